@@ -1,0 +1,55 @@
+//! The only way in which values cross between nodes.
+
+mod exchange;
+mod simulated;
+
+pub use exchange::Exchange;
+pub(crate) use simulated::Simulated;
+
+use crate::{Result, Rows, Scope, Sgd};
+
+/// Moves values between nodes, counts the bytes that a real network would carry, and advances the
+/// simulated clock.
+///
+/// Buffers have one row for each of [`crate::Fleet::local_nodes`]; nodes are named by their number
+/// in the whole cluster. The trait is sealed, so that it can gain methods.
+pub trait Collectives: sealed::Sealed {
+    /// Sets each member's row to the reduced value of its group.
+    fn all_reduce(&mut self, rows: &mut Rows, exchange: &Exchange) -> Result<()>;
+
+    /// An all-reduce that leaves `rows` alone and returns the result as one row.
+    fn reduced(&mut self, rows: &Rows, exchange: &Exchange) -> Result<Rows>;
+
+    /// An all-reduce of `rows`, a step of `sgd` on the one row of `shared` with the gradient
+    /// `shared − result`, and a copy of `shared` into each member's row, all in one pass.
+    fn outer_step(
+        &mut self,
+        rows: &mut Rows,
+        shared: &mut Rows,
+        sgd: &Sgd,
+        state: Scope,
+        exchange: &Exchange,
+    ) -> Result<()>;
+
+    /// Gives the `i`-th of `n` members the reduced value of columns `i·width/n..(i+1)·width/n`. The
+    /// rest of its row is unspecified afterwards.
+    fn reduce_scatter(&mut self, rows: &mut Rows, exchange: &Exchange) -> Result<()>;
+
+    /// Returns a row for every node of the cluster, with zeros for those that are not members.
+    fn all_gather(&mut self, rows: &Rows, exchange: &Exchange) -> Result<Rows>;
+
+    /// Copies the row of `root` to the other members.
+    fn broadcast(&mut self, rows: &mut Rows, root: usize, exchange: &Exchange) -> Result<()>;
+
+    /// Copies the row of one node to another. The exchange's members are not used.
+    fn send(&mut self, rows: &mut Rows, from: usize, to: usize, exchange: &Exchange) -> Result<()>;
+
+    /// Waits for what was started [`in_background`](Exchange::in_background) under this name.
+    fn wait(&mut self, name: &str) -> Result<()>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for super::Simulated {}
+}

@@ -1,0 +1,147 @@
+//! Data sets, and which of their examples each node sees when.
+
+use burn::tensor::Device;
+
+use crate::{Key, Permutation, Result, require};
+
+/// Numbered examples that can be gathered into batches.
+pub trait Dataset: Send + Sync {
+    /// What the model takes.
+    type Batch;
+
+    /// The number of examples.
+    fn examples(&self) -> usize;
+
+    /// These examples, in this order, on `device`.
+    fn batch(&self, examples: &[usize], device: &Device) -> Self::Batch;
+
+    /// How many terms a loss over these examples is the mean of. Override it when examples differ,
+    /// as padded sequences do, so that means over several batches weigh every term alike.
+    fn terms(&self, examples: &[usize]) -> usize {
+        examples.len()
+    }
+
+    /// The class of an example, if there are classes. [`Partition::Dirichlet`] needs it.
+    fn class(&self, _example: usize) -> Option<usize> {
+        None
+    }
+
+    /// Whether the examples already lie on the device. If not, a GPU's batches are made one step
+    /// ahead, on another thread.
+    fn is_on_device(&self) -> bool {
+        false
+    }
+}
+
+/// How a data set is dealt out to the nodes. Shards are disjoint and cover it.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub enum Partition {
+    /// Equal shards, drawn at random.
+    #[default]
+    Iid,
+    /// Equal runs of examples, in the data set's order.
+    Contiguous,
+}
+
+/// The examples that one node trains on.
+#[derive(Clone, Debug)]
+pub(crate) enum Shard {
+    /// A run of examples, or of the places in an order of all of them.
+    Run { start: usize, len: usize, order: Option<Permutation> },
+}
+
+impl Shard {
+    pub(crate) fn whole(len: usize) -> Result<Self> {
+        require((1..=u32::MAX as usize).contains(&len), "data", "1 to 2^32 - 1 examples", len)?;
+        Ok(Self::Run { start: 0, len, order: None })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Run { len, .. } => *len,
+        }
+    }
+
+    fn example(&self, at: usize) -> usize {
+        match self {
+            Self::Run { start, order: None, .. } => start + at,
+            Self::Run { start, order: Some(order), .. } => order.get((start + at) as u32) as usize,
+        }
+    }
+}
+
+impl Partition {
+    pub(crate) fn shards(&self, examples: usize, nodes: usize, key: Key) -> Result<Vec<Shard>> {
+        Shard::whole(examples)?;
+        let allowed = format!("at most the number of training examples, {examples}");
+        require(nodes <= examples, "nodes", allowed, nodes)?;
+        let order = (*self == Self::Iid).then(|| Permutation::new(key, examples as u32));
+        let start = |node: usize| node * (examples / nodes) + node.min(examples % nodes);
+        let shard =
+            |node| Shard::Run { start: start(node), len: start(node + 1) - start(node), order };
+        Ok((0..nodes).map(shard).collect())
+    }
+}
+
+/// Gives each node an endless stream of examples: its shard, over and over, in a new order each
+/// time. A batch is a function of the node and the step, so there is no position to keep.
+#[derive(Debug)]
+pub(crate) struct Sampler {
+    pub(crate) shards: Vec<Shard>,
+    /// `None` reads each shard in order.
+    pub(crate) shuffle: Option<Key>,
+}
+
+impl Sampler {
+    /// Appends `count` examples of a node's stream, from its `first`, to `examples`.
+    pub(crate) fn draw(&self, node: usize, first: u64, count: usize, examples: &mut Vec<usize>) {
+        let shard = &self.shards[node];
+        let (len, end) = (shard.len() as u64, first + count as u64);
+        for epoch in first / len..end.div_ceil(len) {
+            let places = first.saturating_sub(epoch * len)..len.min(end - epoch * len);
+            let order = (self.shuffle)
+                .map(|key| Permutation::new(key.at(node as u64).at(epoch), len as u32));
+            let place = |at: u64| order.map_or(at as usize, |order| order.get(at as u32) as usize);
+            examples.extend(places.map(|at| shard.example(place(at))));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stream(sampler: &Sampler, node: usize, first: u64, count: usize) -> Vec<usize> {
+        let mut examples = Vec::new();
+        sampler.draw(node, first, count, &mut examples);
+        examples
+    }
+
+    fn sorted(mut values: Vec<usize>) -> Vec<usize> {
+        values.sort_unstable();
+        values
+    }
+
+    #[test]
+    fn shards_are_disjoint_cover_the_data_and_are_reshuffled_each_epoch() {
+        let shards = Partition::Iid.shards(103, 4, Key::new(1)).unwrap();
+        let sampler = Sampler { shards, shuffle: Some(Key::new(2)) };
+        let mut seen = Vec::new();
+        for (node, len) in [26, 26, 26, 25].into_iter().enumerate() {
+            let [first, second] = [0, len as u64].map(|start| stream(&sampler, node, start, len));
+            assert_ne!(first, second);
+            assert_eq!(sorted(first.clone()), sorted(second));
+            seen.extend(first);
+        }
+        assert_ne!(sorted(seen[..26].to_vec()), Vec::from_iter(0..26));
+        assert_eq!(sorted(seen), Vec::from_iter(0..103));
+    }
+
+    #[test]
+    fn an_unshuffled_contiguous_shard_is_read_in_order_and_wraps_around() {
+        let shards = Partition::Contiguous.shards(7, 2, Key::new(1)).unwrap();
+        let sampler = Sampler { shards, shuffle: None };
+        assert_eq!(stream(&sampler, 1, 2, 8), [6, 4, 5, 6, 4, 5, 6, 4]);
+    }
+}

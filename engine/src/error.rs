@@ -1,0 +1,86 @@
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+/// What can go wrong in a run.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting has a value that cannot work.
+    #[error("`{key}` {problem}")]
+    #[non_exhaustive]
+    Setting {
+        /// Its dotted name in a configuration file.
+        key: String,
+        /// What is wrong with it, and what is allowed.
+        problem: String,
+    },
+    /// A file that the user gave cannot be used.
+    #[error("{}: {problem}", path.display())]
+    #[non_exhaustive]
+    Input {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong with it, and where.
+        problem: String,
+    },
+    /// A result could not be saved.
+    #[error("cannot write {}: {cause}", path.display())]
+    #[non_exhaustive]
+    Output {
+        /// The file or folder.
+        path: PathBuf,
+        /// What the system said.
+        cause: String,
+    },
+    /// A loss or gradient was NaN or infinite. No update was made from it.
+    #[error("node {node} had a loss or gradient that is not finite at step {step}")]
+    #[non_exhaustive]
+    Diverged {
+        /// The lowest node that was affected, counted from 0.
+        node: usize,
+        /// The step, counted from 1.
+        step: u64,
+    },
+    /// A model, data set or strategy broke the contract of its trait.
+    #[error("{0}")]
+    Contract(String),
+    /// A device is absent or has failed, or an operation on it was refused.
+    #[error(transparent)]
+    Device(#[from] manynode_kernels::Error),
+}
+
+/// The result of anything that manynode does.
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// A setting that cannot work. `problem` continues a sentence that starts with the key.
+    pub fn setting(key: impl Into<String>, problem: impl Display) -> Self {
+        Self::Setting { key: key.into(), problem: problem.to_string() }
+    }
+
+    /// A file that cannot be used.
+    pub fn input(path: impl AsRef<Path>, problem: impl Display) -> Self {
+        Self::Input { path: path.as_ref().into(), problem: problem.to_string() }
+    }
+
+    /// A file that could not be written.
+    pub fn output(path: impl AsRef<Path>, cause: impl Display) -> Self {
+        Self::Output { path: path.as_ref().into(), cause: cause.to_string() }
+    }
+
+    /// A device that could not run or read back its work.
+    pub fn device(cause: impl Display) -> Self {
+        manynode_kernels::Error::execution(cause).into()
+    }
+
+    /// Whether the cause lies in what the user asked for, and not in the run.
+    pub fn is_bad_input(&self) -> bool {
+        let is_absent = matches!(self, Self::Device(manynode_kernels::Error::Unavailable { .. }));
+        is_absent || matches!(self, Self::Setting { .. } | Self::Input { .. })
+    }
+}
+
+/// Refuses the setting `key` unless `holds`: "`key` must be `allowed`, not `got`".
+pub fn require(holds: bool, key: &str, allowed: impl Display, got: impl Display) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::setting(key, format!("must be {allowed}, not {got}"))) }
+}

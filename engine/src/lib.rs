@@ -1,0 +1,34 @@
+//! The core of manynode: a fleet of model replicas as rows of device buffers, the collectives that
+//! join them, the clock that charges for it, and the training loop.
+//!
+//! This crate is a part of `manynode`; only what that crate re-exports is stable.
+
+mod cluster;
+mod collectives;
+mod data;
+mod error;
+mod fleet;
+mod metrics;
+mod model;
+mod optimizer;
+mod run;
+mod schedule;
+mod state;
+mod strategy;
+mod trainer;
+pub mod weights;
+
+pub use cluster::{AllReduce, Cluster, PerNode};
+pub use collectives::{Collectives, Exchange};
+pub use data::{Dataset, Partition};
+pub use error::{Error, Result, require};
+pub use fleet::Fleet;
+pub use manynode_kernels::{Key, Mask, Permutation, Rows, device, layers};
+pub use metrics::{Evaluation, Observer, Record};
+pub use model::{Layout, Model, Pass, Score, Span};
+pub use optimizer::{Adagrad, Adam, Decay, Optimizer, RmsProp, Sgd, Update};
+pub use run::{Outcome, Run};
+pub use schedule::Schedule;
+pub use state::{Scope, State};
+pub use strategy::{Chain, Communication, Strategy};
+pub use trainer::Trainer;

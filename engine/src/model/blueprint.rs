@@ -1,0 +1,166 @@
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
+use burn::tensor::{Device, Shape, Tensor};
+
+use crate::{Layout, Result, Rows};
+
+/// A module and the places of its tensors in the rows: makes a replica from a row, and back.
+pub(crate) struct Blueprint<M> {
+    /// As the user gave it, outside autodiff. It holds the frozen parameters, which all nodes share.
+    original: M,
+    /// The same in training mode, with no gradients required, so that it starts no graph of its own.
+    training: M,
+    pub(crate) params: Arc<Layout>,
+    pub(crate) buffers: Layout,
+    /// Whether some parameter is computed from others, as under LoRA.
+    pub(crate) is_reparameterised: bool,
+}
+
+impl<M: Module> Blueprint<M> {
+    pub(crate) fn new(module: M, device: &Device) -> Self {
+        // `valid` comes first: it gives running statistics cells of their own.
+        let original = module.valid().to_device(device).valid();
+        let as_given = Survey::of(&original.valid().train());
+        // Only running statistics refuse to take gradients when all are told to.
+        let unfrozen = Survey::of(&original.valid().train().set_require_grad(true));
+        let frozen: HashSet<_> = as_given.without_gradients.iter().map(|it| it.0).collect();
+        let mut trainable = as_given.with_gradients;
+        trainable.retain(|(id, ..)| !frozen.contains(id));
+        Self {
+            training: original.valid().no_grad().train(),
+            original,
+            params: Arc::new(Layout::new(trainable)),
+            buffers: Layout::new(unfrozen.without_gradients),
+            is_reparameterised: as_given.is_reparameterised,
+        }
+    }
+
+    /// The module in training mode, for a pass that takes its weights from elsewhere.
+    pub(crate) fn module(&self) -> &M {
+        &self.training
+    }
+
+    /// `nodes` rows of the module's initial values of `layout`'s tensors.
+    pub(crate) fn rows(&self, layout: &Layout, nodes: usize, device: &Device) -> Result<Rows> {
+        let mut rows = Rows::zeros(nodes, layout.width(), device)?;
+        let mut first = rows.zeros_like(1)?;
+        for (span, values) in layout.spans().iter().zip(extract(&self.original, layout)) {
+            first.assign(0, span.columns.start, values)?;
+        }
+        rows.copy_from(&first)?;
+        Ok(rows)
+    }
+
+    /// A replica in training mode. Both lists hold a `[1, values]` tensor for each span.
+    pub(crate) fn for_training(&self, params: &[Tensor<2>], buffers: &[Tensor<2>]) -> M {
+        let buffers: Vec<_> = buffers.iter().cloned().map(Tensor::autodiff).collect();
+        // `train` gives running statistics cells of their own; a clone alone would share them.
+        self.training
+            .clone()
+            .train()
+            .map(&mut Binder([(&self.params, params), (&self.buffers, &buffers)]))
+    }
+
+    /// A replica in inference mode, from one row of each buffer.
+    pub(crate) fn for_inference(&self, params: &Rows, buffers: &Rows, row: usize) -> Result<M> {
+        let params = views(params, &self.params, row..row + 1)?;
+        let buffers = views(buffers, &self.buffers, row..row + 1)?;
+        Ok(self
+            .original
+            .valid()
+            .map(&mut Binder([(&self.params, &params), (&self.buffers, &buffers)])))
+    }
+
+    /// The running statistics of a replica after its forward pass.
+    pub(crate) fn buffers_of(&self, replica: &M) -> Vec<Tensor<2>> {
+        match self.buffers.width() {
+            0 => Vec::new(),
+            // `valid` folds in the update that the forward pass left pending.
+            _ => extract(&replica.valid(), &self.buffers),
+        }
+    }
+
+    pub(crate) fn param_views(&self, params: &Rows, rows: Range<usize>) -> Result<Vec<Tensor<2>>> {
+        views(params, &self.params, rows)
+    }
+
+    pub(crate) fn buffer_views(
+        &self,
+        buffers: &Rows,
+        rows: Range<usize>,
+    ) -> Result<Vec<Tensor<2>>> {
+        views(buffers, &self.buffers, rows)
+    }
+}
+
+fn views(buffer: &Rows, layout: &Layout, rows: Range<usize>) -> Result<Vec<Tensor<2>>> {
+    layout.spans().iter().map(|span| Ok(buffer.view(rows.clone(), span.columns.clone())?)).collect()
+}
+
+/// The module's tensor for each span, as `[1, values]`.
+fn extract(module: &impl Module, layout: &Layout) -> Vec<Tensor<2>> {
+    struct Extractor<'a>(&'a Layout, Vec<Option<Tensor<2>>>);
+
+    impl ModuleVisitor for Extractor<'_> {
+        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+            if let Some(at) = self.0.index_of(param.id) {
+                self.1[at] = Some(param.val().reshape([1, param.shape().num_elements()]));
+            }
+        }
+    }
+
+    let mut extractor = Extractor(layout, vec![None; layout.spans().len()]);
+    module.visit(&mut extractor);
+    extractor.1.into_iter().flatten().collect()
+}
+
+struct Binder<'a>([(&'a Layout, &'a [Tensor<2>]); 2]);
+
+impl ModuleMapper for Binder<'_> {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let mut places = self.0.iter();
+        match places.find_map(|(layout, values)| Some(&values[layout.index_of(param.id)?])) {
+            Some(values) => param.map(|old| values.clone().reshape::<D, Shape>(old.shape())),
+            None => param,
+        }
+    }
+}
+
+/// Lists a module's float tensors.
+#[derive(Default)]
+struct Survey {
+    path: Vec<String>,
+    with_gradients: Vec<(ParamId, String, Vec<usize>)>,
+    without_gradients: Vec<(ParamId, String, Vec<usize>)>,
+    is_reparameterised: bool,
+}
+
+impl Survey {
+    fn of(module: &impl Module) -> Self {
+        let mut survey = Self::default();
+        module.visit(&mut survey);
+        survey
+    }
+}
+
+impl ModuleVisitor for Survey {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        self.is_reparameterised |= container == "Reparameterization";
+        self.path.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let list = match param.is_require_grad() {
+            true => &mut self.with_gradients,
+            false => &mut self.without_gradients,
+        };
+        list.push((param.id, self.path.join("."), param.dims().to_vec()));
+    }
+}

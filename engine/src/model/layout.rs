@@ -1,0 +1,60 @@
+use std::collections::HashMap;
+use std::ops::Range;
+
+use burn::module::ParamId;
+
+/// Where each tensor of a model lies in a row.
+///
+/// Tensors of two or more dimensions come first, then the others, each in the module's order and
+/// with no gaps. A tied tensor has one span; a frozen one has none.
+#[derive(Clone, Debug, Default)]
+pub struct Layout {
+    spans: Vec<Span>,
+    by_id: HashMap<ParamId, usize>,
+}
+
+/// One tensor's place in a row, where it lies row-major.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Span {
+    /// Its path in the module, such as `layers.0.weight`.
+    pub name: String,
+    /// Its shape.
+    pub dims: Vec<usize>,
+    /// Its columns.
+    pub columns: Range<usize>,
+}
+
+impl Layout {
+    pub(super) fn new(mut tensors: Vec<(ParamId, String, Vec<usize>)>) -> Self {
+        tensors.sort_by_key(|(.., dims)| dims.len() < 2);
+        let mut layout = Self::default();
+        for (id, name, dims) in tensors {
+            let columns = layout.width()..layout.width() + dims.iter().product::<usize>();
+            if !columns.is_empty() && !layout.by_id.contains_key(&id) {
+                layout.by_id.insert(id, layout.spans.len());
+                layout.spans.push(Span { name, dims, columns });
+            }
+        }
+        layout
+    }
+
+    /// All spans, from the first column to the last.
+    pub fn spans(&self) -> &[Span] {
+        &self.spans
+    }
+
+    /// The number of values in a row.
+    pub fn width(&self) -> usize {
+        self.spans.last().map_or(0, |span| span.columns.end)
+    }
+
+    /// How many leading columns belong to tensors of two or more dimensions.
+    pub fn matrix_columns(&self) -> usize {
+        self.spans.iter().rfind(|span| span.dims.len() >= 2).map_or(0, |span| span.columns.end)
+    }
+
+    pub(crate) fn index_of(&self, id: ParamId) -> Option<usize> {
+        self.by_id.get(&id).copied()
+    }
+}

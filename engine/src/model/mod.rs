@@ -1,0 +1,69 @@
+//! What the engine asks of a model, and how it binds one to rows.
+
+mod blueprint;
+mod layout;
+mod pass;
+
+use burn::module::Module;
+use burn::tensor::{Int, Tensor};
+
+pub(crate) use blueprint::Blueprint;
+pub use layout::{Layout, Span};
+pub use pass::Pass;
+
+/// A Burn module with a loss.
+pub trait Model: Module + Sync + 'static {
+    /// What its data set yields.
+    type Batch: Send;
+
+    /// The mean loss over `batch`.
+    ///
+    /// # Shapes
+    /// - result: `[pass.nodes()]`, which is `[1]` unless the model offers the stacked form
+    fn loss(&self, batch: Self::Batch, pass: &Pass) -> Tensor<1>;
+
+    /// The loss over a validation batch, and for a classifier its correct answers.
+    fn score(&self, batch: Self::Batch, pass: &Pass) -> Score {
+        Score::new(self.loss(batch, pass))
+    }
+
+    /// Offers the *stacked form*, in which one pass computes many nodes, by giving about how many
+    /// values a pass holds for each example.
+    ///
+    /// [`loss`](Self::loss) must then take every trainable parameter from [`Pass::weight`]. Its
+    /// batch holds equally many examples of each of [`Pass::nodes`] nodes, node after node.
+    fn stacked_activations(&self) -> Option<usize> {
+        None
+    }
+
+    /// About how many values a pass holds for each example, from which its memory is planned.
+    fn activations(&self) -> Option<usize> {
+        self.stacked_activations()
+    }
+}
+
+/// How a model did on one validation batch.
+#[derive(Clone, Debug)]
+pub struct Score {
+    pub(crate) loss: Tensor<1>,
+    pub(crate) accuracy: Option<(Tensor<1, Int>, usize)>,
+}
+
+impl Score {
+    /// A mean loss, of shape `[1]`.
+    pub fn new(loss: Tensor<1>) -> Self {
+        Self { loss, accuracy: None }
+    }
+
+    /// Also counts the rows whose largest logit is at the target.
+    ///
+    /// # Shapes
+    /// - `logits`: `[rows, classes]`
+    /// - `targets`: `[rows]`
+    #[must_use]
+    pub fn with_accuracy(self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Self {
+        let [rows] = targets.dims();
+        let guesses = logits.argmax(1).reshape([rows]).cast(targets.dtype());
+        Self { accuracy: Some((guesses.equal(targets).int().sum_dim(0), rows)), ..self }
+    }
+}

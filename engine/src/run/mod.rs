@@ -1,0 +1,215 @@
+//! The training loop.
+
+mod consensus;
+mod evaluate;
+mod global_rng;
+mod gradients;
+mod stopwatch;
+
+use burn::tensor::Device;
+use manynode_kernels::Guard;
+
+use self::evaluate::Evaluator;
+use self::gradients::Workers;
+use self::stopwatch::Stopwatch;
+use crate::collectives::Simulated;
+use crate::data::Shard;
+use crate::model::Blueprint;
+use crate::trainer::Settings;
+use crate::{
+    Error, Evaluation, Fleet, Key, Model, Observer, Record, Result, Rows, State, Strategy, Trainer,
+    device, require,
+};
+
+/// A run that has been set up, and can be taken to its end or a step at a time.
+pub struct Run<M: Model> {
+    settings: Settings,
+    steps: u64,
+    fleet: Fleet,
+    network: Simulated,
+    strategy: Box<dyn Strategy>,
+    workers: Workers<M>,
+    evaluator: Option<Evaluator<M::Batch>>,
+    history: Vec<Record>,
+}
+
+/// What a run leaves behind.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Outcome<M> {
+    /// The mean of the nodes, in inference mode.
+    pub model: M,
+    /// Every logged step.
+    pub history: Vec<Record>,
+    /// The last step, with its evaluation.
+    pub last: Record,
+    /// The number of trainable parameters, with tied ones counted once.
+    pub params: usize,
+    /// Steps of single nodes in a second of real time, without warm-up, evaluation and observers.
+    pub node_steps_per_second: f64,
+}
+
+impl<M: Model> Run<M> {
+    pub(crate) fn new(trainer: Trainer<M>) -> Result<Self> {
+        let Trainer { model, source, validation, strategy, optimizer, device, settings } = trainer;
+        let device = device.or_else(|| model.devices().into_iter().next());
+        let device = device.unwrap_or_else(Device::flex).without_autodiff();
+        let (nodes, key) = (settings.nodes, Key::new(settings.seed));
+        let (data, sampler) = settings.deal(source)?;
+        let shard_sizes: Vec<_> = sampler.shards.iter().map(Shard::len).collect();
+        let steps = settings.steps(shard_sizes.iter().sum());
+
+        let blueprint = global_rng::exclusively(&device, || {
+            // Burn draws a parameter's initial values when it is first used, which is here.
+            for device in model.devices() {
+                device.seed(key.with("initial weights").bits());
+            }
+            Blueprint::new(model, &device)
+        });
+        let width = blueprint.params.width();
+        require(width > 0, "model", "a module with trainable parameters", "one with none")?;
+        let params = blueprint.rows(&blueprint.params, nodes, &device)?;
+        let mut fleet = Fleet {
+            gradients: params.zeros_like(nodes)?,
+            params,
+            state: State::default(),
+            buffers: blueprint.rows(&blueprint.buffers, nodes, &device)?,
+            losses: Rows::zeros(nodes, 1, &device)?,
+            guard: Guard::new(nodes, &device),
+            layout: blueprint.params.clone(),
+            optimizer,
+            clip_norm: settings.clip_norm.map(|norm| norm as f32),
+            shard_sizes,
+            key,
+            step: 0,
+            lr_factor: 1.0,
+        };
+        strategy.start(&mut fleet)?;
+
+        let workers = Workers::new(blueprint, data, sampler, &settings, &fleet)?;
+        let evaluator = validation.map(|data| Evaluator::new(data, &workers)).transpose()?;
+        let network = Simulated::new(settings.cluster.clone(), nodes);
+        Ok(Self {
+            settings,
+            steps,
+            fleet,
+            network,
+            strategy,
+            workers,
+            evaluator,
+            history: Vec::new(),
+        })
+    }
+
+    /// The steps that each node takes in the whole run.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// The nodes as they are now.
+    pub fn fleet(&self) -> &Fleet {
+        &self.fleet
+    }
+
+    /// Takes one step on every node. It reads nothing back from the device.
+    pub fn step(&mut self) -> Result<()> {
+        let fleet = &mut self.fleet;
+        fleet.lr_factor = self.settings.schedule.factor(fleet.step, self.steps);
+        fleet.step += 1;
+        self.workers.compute_gradients(fleet)?;
+        fleet.inspect()?;
+        self.network.compute();
+        self.strategy.step(fleet, &mut self.network)
+    }
+
+    /// Trains to the end, or until an observer asks to stop.
+    pub fn train(mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<M>> {
+        let Settings { log_every, eval_every, .. } = self.settings;
+        let device = self.fleet.params.device().clone();
+        let mut stopwatch = Stopwatch::new(self.steps.saturating_sub(self.fleet.step));
+        let mut is_stopping = false;
+        while self.fleet.step < self.steps && !is_stopping {
+            stopwatch.start_step(|| Ok(device::synchronise(&device)?))?;
+            self.step()?;
+            let step = self.fleet.step;
+            let is_evaluated = step == self.steps || step.is_multiple_of(eval_every);
+            if !(is_evaluated || step.is_multiple_of(log_every)) {
+                continue;
+            }
+            let mut record = self.record()?;
+            stopwatch.pause();
+            if is_evaluated {
+                record.evaluation = Some(self.evaluate()?);
+            }
+            for observer in observers.iter_mut() {
+                is_stopping |= observer.observe(&record)?.is_break();
+            }
+            self.history.push(record);
+        }
+        self.finish(stopwatch.steps_per_second())
+    }
+
+    /// The figures of the last step, without an evaluation. Waits for the device, and fails if any
+    /// step so far was not finite.
+    pub fn record(&self) -> Result<Record> {
+        self.fleet.check_finite()?;
+        let mean = |values: Vec<f32>| {
+            values.iter().map(|&it| f64::from(it)).sum::<f64>() / values.len() as f64
+        };
+        Ok(Record {
+            step: self.fleet.step,
+            train_loss: mean(self.fleet.losses()?),
+            lr: self.fleet.learning_rate(),
+            grad_norm: mean(self.fleet.gradient_norms()?),
+            bytes_sent: self.network.clock.bytes_sent(),
+            sim_seconds: self.network.clock.seconds(),
+            evaluation: None,
+        })
+    }
+
+    /// The mean of the nodes, in inference mode. Nothing is charged for it.
+    pub fn mean_model(&self) -> Result<M> {
+        let params = self.network.observe_mean(&self.fleet.params)?;
+        let buffers = self.network.observe_mean(&self.fleet.buffers)?;
+        self.workers.blueprint.for_inference(&params, &buffers, 0)
+    }
+
+    /// Evaluates the mean of the nodes and node 0, and measures how far the nodes are apart.
+    pub fn evaluate(&self) -> Result<Evaluation> {
+        let mut evaluation = consensus::measure(&self.fleet.params)?;
+        if !evaluation.consensus_distance.is_finite() {
+            // The last update overflowed, which no gradient has shown yet.
+            let node = consensus::first_non_finite_row(&self.fleet.params)?;
+            return Err(Error::Diverged { node, step: self.fleet.step });
+        }
+        let Some(evaluator) = &self.evaluator else { return Ok(evaluation) };
+        let of_mean = evaluator.score(&self.mean_model()?)?;
+        let are_equal = evaluation.consensus_distance == 0.0 && self.fleet.buffers.width() == 0;
+        let of_local = match are_equal || self.fleet.nodes() == 1 {
+            true => of_mean,
+            false => {
+                let Fleet { params, buffers, .. } = &self.fleet;
+                evaluator.score(&self.workers.blueprint.for_inference(params, buffers, 0)?)?
+            }
+        };
+        (evaluation.val_loss, evaluation.val_accuracy) = (Some(of_mean.0), of_mean.1);
+        (evaluation.local_val_loss, evaluation.local_val_accuracy) = (Some(of_local.0), of_local.1);
+        Ok(evaluation)
+    }
+
+    fn finish(self, steps_per_second: f64) -> Result<Outcome<M>> {
+        let mut last = self.record()?;
+        let logged = self.history.last().filter(|record| record.step == last.step);
+        last.evaluation = match logged.and_then(|record| record.evaluation.clone()) {
+            Some(evaluation) => Some(evaluation),
+            None => Some(self.evaluate()?),
+        };
+        Ok(Outcome {
+            model: self.mean_model()?,
+            params: self.fleet.params.width(),
+            node_steps_per_second: steps_per_second * self.fleet.nodes() as f64,
+            history: self.history,
+            last,
+        })
+    }
+}

@@ -1,0 +1,68 @@
+use std::collections::BTreeMap;
+
+use crate::{Error, Result, Rows};
+
+/// The named buffers that strategies and optimizers keep between steps.
+///
+/// Whatever is kept here is checkpointed, so a strategy needs no code for that.
+#[derive(Clone, Debug, Default)]
+pub struct State {
+    pub(crate) buffers: BTreeMap<String, Rows>,
+}
+
+impl State {
+    /// Stores a buffer, in place of any that has this name.
+    pub fn put(&mut self, name: &str, rows: Rows) {
+        self.buffers.insert(name.to_owned(), rows);
+    }
+
+    /// Removes a buffer, to be changed and [`put`](Self::put) back.
+    pub fn take(&mut self, name: &str) -> Result<Rows> {
+        self.buffers.remove(name).ok_or_else(|| missing(name))
+    }
+
+    /// The buffer with this name.
+    pub fn get(&self, name: &str) -> Result<&Rows> {
+        self.buffers.get(name).ok_or_else(|| missing(name))
+    }
+
+    /// The buffers whose names start with `prefix` and a dot.
+    pub fn scope<'a>(&'a mut self, prefix: &'a str) -> Scope<'a> {
+        Scope { state: self, prefix }
+    }
+}
+
+fn missing(name: &str) -> Error {
+    Error::Contract(format!("the state has no buffer named `{name}`"))
+}
+
+/// The part of a [`State`] that belongs to one optimizer or one module.
+#[derive(Debug)]
+pub struct Scope<'a> {
+    state: &'a mut State,
+    prefix: &'a str,
+}
+
+impl Scope<'_> {
+    /// The buffers with these names. Those that do not exist yet start as zeros shaped like `like`.
+    pub fn buffers<const N: usize>(
+        &mut self,
+        names: [&str; N],
+        like: &Rows,
+    ) -> Result<[&mut Rows; N]> {
+        let found = self.buffer_list(&names, like)?;
+        Ok(found.try_into().expect("one buffer for each name"))
+    }
+
+    pub(crate) fn buffer_list(&mut self, names: &[&str], like: &Rows) -> Result<Vec<&mut Rows>> {
+        let names: Vec<_> = names.iter().map(|name| format!("{}.{name}", self.prefix)).collect();
+        for name in &names {
+            if !self.state.buffers.contains_key(name) {
+                self.state.put(name, like.zeros_like(like.rows())?);
+            }
+        }
+        let mut unclaimed: BTreeMap<_, _> = self.state.buffers.iter_mut().collect();
+        let twice = |name| Error::Contract(format!("the buffer `{name}` was asked for twice"));
+        names.iter().map(|name| unclaimed.remove(name).ok_or_else(|| twice(name))).collect()
+    }
+}

@@ -1,0 +1,88 @@
+use crate::{Collectives, Fleet, Result};
+
+/// A way to train on many nodes: what happens between one step's gradients and the next's.
+///
+/// It has no mutable state of its own. What it must remember goes in [`Fleet::state`], and whatever
+/// crosses between nodes goes through the [`Collectives`], which charge for it.
+pub trait Strategy: Send + Sync {
+    /// Refuses settings that cannot work, and creates state. All nodes still have the same weights.
+    fn start(&self, _fleet: &mut Fleet) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes one step, given each node's own gradient in [`Fleet::gradients`].
+    fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()>;
+}
+
+impl Strategy for Box<dyn Strategy> {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
+        (**self).start(fleet)
+    }
+
+    fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        (**self).step(fleet, network)
+    }
+}
+
+/// An exchange that follows the nodes' local optimizer step, on a timing of its own.
+///
+/// Each one is a [`Strategy`] by itself, and [`then`](Self::then) puts several in a row.
+pub trait Communication: Send + Sync {
+    /// As [`Strategy::start`].
+    fn prepare(&self, _fleet: &mut Fleet) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether it runs after step number `step`, counted from 1.
+    fn is_due(&self, step: u64) -> bool;
+
+    /// Does the exchange.
+    fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()>;
+
+    /// This exchange followed by `next`, each when it is due.
+    fn then<Next: Communication>(self, next: Next) -> Chain<Self, Next>
+    where
+        Self: Sized,
+    {
+        Chain(self, next)
+    }
+}
+
+impl<C: Communication> Strategy for C {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
+        self.prepare(fleet)
+    }
+
+    fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        fleet.local_step()?;
+        communicate_if_due(self, fleet, network)
+    }
+}
+
+fn communicate_if_due(
+    module: &impl Communication,
+    fleet: &mut Fleet,
+    network: &mut dyn Collectives,
+) -> Result<()> {
+    if module.is_due(fleet.step()) { module.communicate(fleet, network) } else { Ok(()) }
+}
+
+/// Two exchanges in a row; see [`Communication::then`].
+#[derive(Clone, Debug)]
+pub struct Chain<First, Second>(First, Second);
+
+impl<First: Communication, Second: Communication> Communication for Chain<First, Second> {
+    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+        self.0.prepare(fleet)?;
+        self.1.prepare(fleet)
+    }
+
+    fn is_due(&self, step: u64) -> bool {
+        self.0.is_due(step) || self.1.is_due(step)
+    }
+
+    fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        communicate_if_due(&self.0, fleet, network)?;
+        communicate_if_due(&self.1, fleet, network)
+    }
+}

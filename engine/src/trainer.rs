@@ -1,0 +1,236 @@
+use std::sync::Arc;
+
+use burn::tensor::Device;
+
+use crate::data::{Sampler, Shard};
+use crate::{
+    Adam, Cluster, Dataset, Key, Model, Optimizer, Outcome, Partition, Result, Rows, Run, Schedule,
+    Strategy, require,
+};
+
+pub(crate) type SharedData<Batch> = Arc<dyn Dataset<Batch = Batch>>;
+
+/// Describes a run: a model, its data, a strategy, and how long to train.
+///
+/// Unless told otherwise it takes 600 steps on 4 nodes with batches of 32, under AdamW at 1e-3, on
+/// the device that holds the model.
+#[must_use]
+pub struct Trainer<M: Model> {
+    pub(crate) model: M,
+    pub(crate) source: Source<M::Batch>,
+    pub(crate) validation: Option<SharedData<M::Batch>>,
+    pub(crate) strategy: Box<dyn Strategy>,
+    pub(crate) optimizer: Box<dyn Optimizer>,
+    pub(crate) device: Option<Device>,
+    pub(crate) settings: Settings,
+}
+
+pub(crate) enum Source<Batch> {
+    Shared(SharedData<Batch>),
+    PerNode(Box<dyn Fn(usize) -> SharedData<Batch> + Send>),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub(crate) nodes: usize,
+    length: Length,
+    pub(crate) seed: u64,
+    pub(crate) batch_size: usize,
+    pub(crate) micro_batches: usize,
+    partition: Partition,
+    shuffle: bool,
+    pub(crate) clip_norm: Option<f64>,
+    pub(crate) schedule: Schedule,
+    pub(crate) cluster: Cluster,
+    pub(crate) log_every: u64,
+    pub(crate) eval_every: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Length {
+    Steps(u64),
+    Epochs(f64),
+}
+
+/// Defines a builder method for each named setting.
+macro_rules! setters {
+    ($($(#[$doc:meta])+ $field:ident: $type:ty,)+) => {$(
+        $(#[$doc])+
+        pub fn $field(mut self, $field: $type) -> Self {
+            self.settings.$field = $field.into();
+            self
+        }
+    )+};
+}
+
+impl<M: Model> Trainer<M> {
+    /// Trains `model` under `strategy`, with each node on its own shard of `data`.
+    pub fn new(
+        model: M,
+        data: impl Dataset<Batch = M::Batch> + 'static,
+        strategy: impl Strategy + 'static,
+    ) -> Self {
+        Self::with_source(model, Source::Shared(Arc::new(data)), Box::new(strategy))
+    }
+
+    /// Trains `model` under `strategy`, with each node on all of the data set that `factory` makes
+    /// for its number.
+    pub fn with_node_data<D: Dataset<Batch = M::Batch> + 'static>(
+        model: M,
+        factory: impl Fn(usize) -> D + Send + 'static,
+        strategy: impl Strategy + 'static,
+    ) -> Self {
+        let source = Source::PerNode(Box::new(move |node| Arc::new(factory(node))));
+        Self::with_source(model, source, Box::new(strategy))
+    }
+
+    fn with_source(model: M, source: Source<M::Batch>, strategy: Box<dyn Strategy>) -> Self {
+        let settings = Settings {
+            nodes: 4,
+            length: Length::Steps(600),
+            seed: 0,
+            batch_size: 32,
+            micro_batches: 1,
+            partition: Partition::Iid,
+            shuffle: true,
+            clip_norm: None,
+            schedule: Schedule::constant(),
+            cluster: Cluster::default(),
+            log_every: 10,
+            eval_every: 0,
+        };
+        let optimizer = Box::new(Adam::decoupled(1e-3));
+        Self { model, source, validation: None, strategy, optimizer, device: None, settings }
+    }
+
+    /// Evaluates on all of `data`.
+    pub fn validation(mut self, data: impl Dataset<Batch = M::Batch> + 'static) -> Self {
+        self.validation = Some(Arc::new(data));
+        self
+    }
+
+    /// Sets the optimizer that each node steps with.
+    pub fn optimizer(mut self, optimizer: impl Optimizer + 'static) -> Self {
+        self.optimizer = Box::new(optimizer);
+        self
+    }
+
+    /// Trains on this device, and moves the model there.
+    pub fn device(mut self, device: &Device) -> Self {
+        self.device = Some(device.clone());
+        self
+    }
+
+    /// Trains for this many steps on each node.
+    pub fn steps(mut self, steps: u64) -> Self {
+        self.settings.length = Length::Steps(steps);
+        self
+    }
+
+    /// Trains until the nodes together have drawn this many times the data, rounded up to a step.
+    pub fn epochs(mut self, epochs: f64) -> Self {
+        self.settings.length = Length::Epochs(epochs);
+        self
+    }
+
+    setters! {
+        /// Sets the number of simulated nodes.
+        nodes: usize,
+        /// Sets the seed of every random choice, and of parameters that are still uninitialised.
+        seed: u64,
+        /// Sets the examples that each node takes in a step.
+        batch_size: usize,
+        /// Cuts each batch into this many equal parts, whose gradients are averaged.
+        micro_batches: usize,
+        /// Sets how a shared data set is dealt out to the nodes.
+        partition: Partition,
+        /// Sets whether each node reads its shard in a new order each epoch, or always in order.
+        shuffle: bool,
+        /// Scales a node's gradient down to this norm, taken over all its parameters.
+        clip_norm: f64,
+        /// Sets the schedule of the inner learning rate.
+        schedule: Schedule,
+        /// Sets the machines and network that simulated time follows from.
+        cluster: Cluster,
+        /// Records every this many steps (by default 10), besides evaluated steps and the last.
+        log_every: u64,
+        /// Evaluates every this many steps; with 0, the default, only at the end.
+        eval_every: u64,
+    }
+
+    /// Checks the settings and sets up the nodes, without taking a step.
+    pub fn start(self) -> Result<Run<M>> {
+        self.settings.check()?;
+        self.optimizer.check("optimizer")?;
+        Run::new(self)
+    }
+
+    /// Trains to the end.
+    pub fn train(self) -> Result<Outcome<M>> {
+        self.start()?.train(&mut [])
+    }
+}
+
+impl Settings {
+    fn check(&self) -> Result<()> {
+        let Self { nodes, batch_size, micro_batches, .. } = *self;
+        let most = Rows::MAX_ROWS;
+        require((1..=most).contains(&nodes), "nodes", format!("from 1 to {most}"), nodes)?;
+        match self.length {
+            Length::Steps(steps) => require(steps > 0, "steps", "1 or more", steps)?,
+            Length::Epochs(epochs) => {
+                require(epochs.is_finite() && epochs > 0.0, "epochs", "above 0", epochs)?
+            }
+        }
+        require(
+            (1..=1 << 24).contains(&batch_size),
+            "data.batch_size",
+            "from 1 to 16777216",
+            batch_size,
+        )?;
+        let divides = micro_batches > 0 && batch_size.is_multiple_of(micro_batches);
+        let allowed = format!("a divisor of `data.batch_size`, which is {batch_size}");
+        require(divides, "data.micro_batches", allowed, micro_batches)?;
+        if let Some(norm) = self.clip_norm {
+            require(
+                (norm as f32).is_normal() && norm > 0.0,
+                "optimizer.clip_norm",
+                "above 0 and finite",
+                norm,
+            )?;
+        }
+        self.schedule.check()?;
+        self.cluster.check(nodes)
+    }
+
+    pub(crate) fn steps(&self, examples: usize) -> u64 {
+        match self.length {
+            Length::Steps(steps) => steps,
+            Length::Epochs(epochs) => {
+                (epochs * examples as f64 / (self.nodes * self.batch_size) as f64).ceil() as u64
+            }
+        }
+    }
+
+    /// The data sets (one, or one for each node) and the nodes' shards of them.
+    pub(crate) fn deal<Batch>(
+        &self,
+        source: Source<Batch>,
+    ) -> Result<(Vec<SharedData<Batch>>, Sampler)> {
+        let key = Key::new(self.seed);
+        let (data, shards) = match source {
+            Source::Shared(data) => {
+                let shards =
+                    self.partition.shards(data.examples(), self.nodes, key.with("partition"))?;
+                (vec![data], shards)
+            }
+            Source::PerNode(factory) => {
+                let data: Vec<_> = (0..self.nodes).map(factory).collect();
+                let shards =
+                    data.iter().map(|data| Shard::whole(data.examples())).collect::<Result<_>>()?;
+                (data, shards)
+            }
+        };
+        Ok((data, Sampler { shards, shuffle: self.shuffle.then(|| key.with("shuffle")) }))
+    }
+}

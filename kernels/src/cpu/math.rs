@@ -1,0 +1,104 @@
+//! Arithmetic without branches or library calls, which the compiler can vectorise.
+
+const LANES: usize = 16;
+
+/// Folds the pairs of `left` and `right` into 16 running values, then those into one. The order is
+/// the same on every instruction set.
+#[inline(always)]
+fn fold(
+    left: &[f32],
+    right: &[f32],
+    start: f32,
+    step: impl Fn(f32, f32, f32) -> f32,
+    join: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    let (left, left_rest) = left.as_chunks::<LANES>();
+    let (right, right_rest) = right.as_chunks::<LANES>();
+    let mut total = start;
+    if !left.is_empty() {
+        let mut lanes = [start; LANES];
+        for (left, right) in left.iter().zip(right) {
+            for lane in 0..LANES {
+                lanes[lane] = step(lanes[lane], left[lane], right[lane]);
+            }
+        }
+        // Seeing the joins below, the compiler would narrow the loop above to two lanes.
+        let mut lanes = std::hint::black_box(lanes);
+        for half in [8, 4, 2, 1] {
+            for lane in 0..half {
+                lanes[lane] = join(lanes[lane], lanes[lane + half]);
+            }
+        }
+        total = lanes[0];
+    }
+    for (&left, &right) in left_rest.iter().zip(right_rest) {
+        total = step(total, left, right);
+    }
+    total
+}
+
+#[inline(always)]
+pub(crate) fn sum(values: &[f32]) -> f32 {
+    fold(values, values, 0.0, |total, value, _| total + value, |a, b| a + b)
+}
+
+#[inline(always)]
+pub(crate) fn dot(left: &[f32], right: &[f32]) -> f32 {
+    fold(left, right, 0.0, |total, left, right| left.mul_add(right, total), |a, b| a + b)
+}
+
+/// The largest value. A NaN is passed over.
+#[inline(always)]
+pub(crate) fn max(values: &[f32]) -> f32 {
+    let larger = |best: f32, value: f32| if value > best { value } else { best };
+    fold(values, values, f32::NEG_INFINITY, |best, value, _| larger(best, value), larger)
+}
+
+/// `e^x` for `x <= 0`, within two units in the last place. Below `e^-87` it is zero.
+#[inline(always)]
+pub(crate) fn exp(x: f32) -> f32 {
+    // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
+    const ROUND: f32 = 12_582_912.0;
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+    let shifted = x.mul_add(std::f32::consts::LOG2_E, ROUND);
+    let power = shifted - ROUND;
+    let rest = power.mul_add(-LN_2_LOW, power.mul_add(-LN_2_HIGH, x));
+    let mut series: f32 = 1.0 / 5040.0;
+    for term in [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = series.mul_add(rest, term);
+    }
+    let two_to_the_power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    if x < -87.0 { 0.0 } else { series * two_to_the_power }
+}
+
+/// The distribution and density of the standard normal at `x`, within 3e-7
+/// (Abramowitz and Stegun, formula 7.1.26).
+#[inline(always)]
+pub(crate) fn normal_cdf_and_density(x: f32) -> (f32, f32) {
+    use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+    let bell = exp(-0.5 * x * x);
+    let t = 1.0 / x.abs().mul_add(0.327_591_1 * FRAC_1_SQRT_2, 1.0);
+    let mut series: f32 = 1.061_405_4;
+    for term in [-1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6] {
+        series = series.mul_add(t, term);
+    }
+    let tail = 0.5 * series * t * bell;
+    (if x < 0.0 { tail } else { 1.0 - tail }, bell * (0.5 * FRAC_1_SQRT_2 * FRAC_2_SQRT_PI))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_is_within_two_units_in_the_last_place() {
+        for step in 0..87_000 {
+            let x = step as f32 * -1e-3;
+            let error = f64::from(exp(x)) / f64::from(x).exp() - 1.0;
+            assert!(error.abs() < 2.0 * f64::from(f32::EPSILON), "{x}: {error}");
+        }
+        assert_eq!(exp(f32::NEG_INFINITY), 0.0);
+        assert!(exp(f32::NAN).is_nan());
+    }
+}

@@ -1,0 +1,48 @@
+/// What can go wrong in a device operation.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An operation was given arguments that do not fit each other.
+    #[error("{operation}: expected {expected}, got {got}")]
+    #[non_exhaustive]
+    Mismatch {
+        /// The operation that refused.
+        operation: &'static str,
+        /// What it needs.
+        expected: String,
+        /// What it was given.
+        got: String,
+    },
+    /// The device that was asked for is unknown or absent.
+    #[error("device `{name}` {reason}")]
+    #[non_exhaustive]
+    Unavailable {
+        /// The name that was asked for.
+        name: String,
+        /// Why it cannot be used, and what can.
+        reason: String,
+    },
+    /// The device could not run or read back its work.
+    #[error("the device failed: {0}")]
+    Execution(String),
+}
+
+/// The result of a device operation.
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub(crate) fn mismatch(
+        operation: &'static str,
+        expected: impl ToString,
+        got: impl ToString,
+    ) -> Self {
+        Self::Mismatch { operation, expected: expected.to_string(), got: got.to_string() }
+    }
+
+    /// Keeps the cause of a backend's error and drops the backtrace that follows it.
+    pub fn execution(error: impl ToString) -> Self {
+        let text = error.to_string();
+        let cause = text.lines().take_while(|line| !line.to_lowercase().contains("backtrace"));
+        Self::Execution(cause.map(str::trim).collect::<Vec<_>>().join(" "))
+    }
+}

@@ -1,0 +1,205 @@
+//! The Burn backend extension through which every kernel runs.
+
+use std::sync::Arc;
+
+use burn::backend::{Backend, Cube, DispatchKindConversion, DispatchTensor, Flex};
+use burn::backend::{flex::FlexTensor, tensor::FloatTensor};
+use burn::tensor::{DType, Device, Tensor};
+use burn_cubecl::{CubeBackend, kernel::into_contiguous, tensor::CubeTensor};
+use cubecl::{calculate_cube_count_elemwise, client::Client, prelude::*};
+
+use crate::cpu::Floats;
+use crate::device::is_cpu;
+use crate::{Error, Result};
+
+/// Floats in one vector load on a GPU.
+pub(crate) const LANES: usize = 4;
+/// Threads in one workgroup.
+pub(crate) const THREADS: usize = 128;
+pub(crate) type Lanes = Vector<f32, Const<LANES>>;
+
+/// An operation that changes `WRITES` buffers in place and reads `READS` others.
+///
+/// Together they may be six: WebGPU guarantees eight bindings and CubeCL takes two.
+pub(crate) trait Kernel<const WRITES: usize, const READS: usize>:
+    Send + Sync + 'static
+{
+    fn cpu(&self, writes: [&mut [f32]; WRITES], reads: [&[f32]; READS]);
+    fn gpu(&self, gpu: &Gpu, writes: [BufferArg; WRITES], reads: [BufferArg; READS]);
+}
+
+/// Runs `kernel` on the device that holds the buffers.
+pub(crate) fn launch<const WRITES: usize, const READS: usize>(
+    kernel: impl Kernel<WRITES, READS>,
+    mut writes: [&mut Buffer; WRITES],
+    reads: [&Buffer; READS],
+) {
+    let taken = writes.each_mut().map(|buffer| buffer.take());
+    let reads = reads.map(Buffer::tensor);
+    let written = if is_cpu(&taken[0].device()) {
+        launch_on::<Flex, WRITES, READS>(kernel, taken, reads)
+    } else {
+        launch_on::<Cube, WRITES, READS>(kernel, taken, reads)
+    };
+    for (buffer, tensor) in writes.into_iter().zip(written) {
+        buffer.0 = Some(tensor);
+    }
+}
+
+fn launch_on<B: InPlace, const WRITES: usize, const READS: usize>(
+    kernel: impl Kernel<WRITES, READS>,
+    writes: [Tensor<1>; WRITES],
+    reads: [Tensor<1>; READS],
+) -> [Tensor<1>; WRITES]
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    let primitive = |tensor: Tensor<1>| {
+        tensor.try_into_primitive::<B>().expect("operands are checked to share a device")
+    };
+    B::run(Arc::new(kernel), writes.map(primitive), reads.map(primitive))
+        .map(Tensor::from_primitive::<B>)
+}
+
+/// The extension. Buffers are taken by value, so that an unshared one is written where it lies.
+trait InPlace: Backend {
+    fn run<const WRITES: usize, const READS: usize>(
+        kernel: Arc<impl Kernel<WRITES, READS>>,
+        writes: [FloatTensor<Self>; WRITES],
+        reads: [FloatTensor<Self>; READS],
+    ) -> [FloatTensor<Self>; WRITES];
+}
+
+impl InPlace for Flex {
+    fn run<const WRITES: usize, const READS: usize>(
+        kernel: Arc<impl Kernel<WRITES, READS>>,
+        writes: [FlexTensor; WRITES],
+        reads: [FlexTensor; READS],
+    ) -> [FlexTensor; WRITES] {
+        // A buffer that spans its whole allocation is its own contiguous form.
+        let whole = |tensor: FlexTensor| tensor.to_contiguous();
+        let (mut writes, reads) = (writes.map(whole), reads.map(whole));
+        kernel.cpu(
+            writes.each_mut().map(FlexTensor::storage_mut),
+            reads.each_ref().map(FlexTensor::storage),
+        );
+        writes
+    }
+}
+
+impl InPlace for CubeBackend {
+    fn run<const WRITES: usize, const READS: usize>(
+        kernel: Arc<impl Kernel<WRITES, READS>>,
+        writes: [CubeTensor; WRITES],
+        reads: [CubeTensor; READS],
+    ) -> [CubeTensor; WRITES] {
+        let writes = writes
+            .map(into_contiguous)
+            .map(|tensor| if tensor.can_mut() { tensor } else { tensor.copy() });
+        kernel.gpu(
+            &Gpu { client: writes[0].client.clone() },
+            writes.clone().map(CubeTensor::into_buffer_arg),
+            reads.map(into_contiguous).map(CubeTensor::into_buffer_arg),
+        );
+        writes
+    }
+}
+
+#[cfg(feature = "fusion")]
+impl<B> InPlace for burn::backend::fusion::Fusion<B>
+where
+    B: InPlace + burn::backend::fusion::FusionBackend,
+{
+    fn run<const WRITES: usize, const READS: usize>(
+        kernel: Arc<impl Kernel<WRITES, READS>>,
+        writes: [FloatTensor<Self>; WRITES],
+        reads: [FloatTensor<Self>; READS],
+    ) -> [FloatTensor<Self>; WRITES] {
+        use burn::backend::fusion::custom::*;
+
+        let client = writes[0].client.clone();
+        let (writes, reads) = (writes.map(|it| it.into_ir()), reads.map(|it| it.into_ir()));
+        let outputs = writes.each_ref().map(|input| {
+            TensorIr::uninit(client.create_empty_handle(), input.shape.clone(), input.dtype)
+        });
+        let inputs = [writes.as_slice(), reads.as_slice()].concat();
+        let description = OperationIr::Custom(CustomOpIr::new("manynode", &inputs, &outputs));
+        let operation = OperationFn(move |handles: &mut HandleContainer<_>| {
+            let writes = writes.each_ref().map(|it| handles.get_float_tensor::<B>(it));
+            let reads = reads.each_ref().map(|it| handles.get_float_tensor::<B>(it));
+            for (output, tensor) in outputs.iter().zip(B::run(kernel.clone(), writes, reads)) {
+                handles.register_float_tensor::<B>(&output.id, tensor);
+            }
+            Ok(())
+        });
+        let mut results = client.register(StreamId::current(), description, operation).into_iter();
+        std::array::from_fn(|_| results.next().expect("one result for each output"))
+    }
+}
+
+/// What a kernel needs to launch on a CubeCL device.
+pub(crate) struct Gpu {
+    pub(crate) client: Client,
+}
+
+impl Gpu {
+    /// At least `count` workgroups. Past 65,535 there are a few more, so kernels check bounds.
+    pub(crate) fn workgroups(&self, count: usize) -> CubeCount {
+        calculate_cube_count_elemwise(&self.client, count, CubeDim::new_single())
+    }
+
+    /// Workgroups of [`THREADS`] that give a thread to each of `count` items.
+    pub(crate) fn threads(&self, count: usize) -> (CubeCount, CubeDim) {
+        (self.workgroups(count.div_ceil(THREADS)), CubeDim::new_1d(THREADS as u32))
+    }
+
+    /// Copies a small table to the device.
+    pub(crate) fn upload<T: bytemuck::Pod>(&self, values: &[T]) -> BufferArg {
+        let handle = self.client.create_from_slice(bytemuck::cast_slice(values));
+        // SAFETY: the handle was just made from this many elements.
+        unsafe { BufferArg::from_raw_parts(handle, values.len()) }
+    }
+}
+
+/// This thread's number in a launch laid out by [`Gpu::threads`].
+#[cube]
+pub(crate) fn thread() -> usize {
+    CUBE_POS * THREADS + UNIT_POS as usize
+}
+
+/// A flat `f32` tensor that can be lent to a kernel by value.
+#[derive(Clone, Debug)]
+pub(crate) struct Buffer(Option<Tensor<1>>);
+
+impl Buffer {
+    pub(crate) fn new(tensor: Tensor<1>) -> Self {
+        Self(Some(tensor))
+    }
+
+    pub(crate) fn zeros(len: usize, device: &Device) -> Self {
+        Self::new(match is_cpu(device) {
+            true => Tensor::from_primitive::<Flex>(Floats::zeros(len).into_tensor([len])),
+            false => Tensor::zeros([len], (device, DType::F32)),
+        })
+    }
+
+    /// A buffer with arbitrary content, for a kernel to fill or to bind without using.
+    pub(crate) fn scratch(len: usize, device: &Device) -> Self {
+        Self::new(match is_cpu(device) {
+            true => Tensor::from_primitive::<Flex>(Floats::scratch(len).into_tensor([len])),
+            false => Tensor::empty([len], (device, DType::F32)),
+        })
+    }
+
+    pub(crate) fn tensor(&self) -> Tensor<1> {
+        self.0.clone().expect("a buffer is lent out only during a launch")
+    }
+
+    pub(crate) fn take(&mut self) -> Tensor<1> {
+        self.0.take().expect("a buffer is lent out only during a launch")
+    }
+
+    pub(crate) fn read(&self) -> Result<Vec<f32>> {
+        self.tensor().try_into_vec_as().map_err(Error::execution)
+    }
+}

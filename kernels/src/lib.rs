@@ -1,0 +1,31 @@
+//! Device operations on `[nodes, width]` buffers, and fused layers that run many nodes at once.
+//!
+//! Every operation has a CubeCL kernel and a vectorised, parallel CPU version, side by side in one
+//! file. They work in place and sum in a fixed order. This crate is a part of `manynode`; only
+//! what that crate re-exports is stable.
+
+#![expect(unsafe_code, reason = "kernels launch unchecked and use raw pointers")]
+
+mod block;
+mod cpu;
+pub mod device;
+mod error;
+mod launch;
+pub mod layers;
+mod ops;
+mod random;
+mod rows;
+
+pub use block::Block;
+pub use error::{Error, Result};
+pub use ops::{
+    guard::{Fault, Guard},
+    mask::{Mask, masked_reduce},
+    optimizer::{RowStep, Rule, Step, optimizer_step},
+    outer::{OuterSgd, outer_step},
+    reduce::{all_reduce, reduce},
+    reduction::Reduction,
+    scale::scale,
+};
+pub use random::{Key, Permutation};
+pub use rows::Rows;

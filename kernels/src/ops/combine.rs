@@ -1,0 +1,119 @@
+//! Linear combinations of two buffers, row by row.
+
+use std::sync::Arc;
+
+use cubecl::prelude::*;
+use rayon::prelude::*;
+
+use crate::cpu::{TASK, vectorised};
+use crate::launch::{Gpu, Kernel, LANES, Lanes, launch, thread};
+use crate::{Error, Result, Rows};
+
+impl Rows {
+    /// Sets this buffer to `keep * self + add * other`. If `other` has one row, it serves every row.
+    pub fn combine(&mut self, keep: f32, add: f32, other: &Rows) -> Result<()> {
+        self.combine_rows(&vec![[keep, add]; self.rows()], other)
+    }
+
+    /// Overwrites this buffer with `other`. If `other` has one row, every row becomes that one.
+    pub fn copy_from(&mut self, other: &Rows) -> Result<()> {
+        self.combine(0.0, 1.0, other)
+    }
+
+    /// As [`copy_from`](Self::copy_from), for some rows only.
+    pub fn copy_into(&mut self, rows: &[usize], other: &Rows) -> Result<()> {
+        let mut factors = vec![[1.0, 0.0]; self.rows()];
+        for &row in rows {
+            let outside = || Error::mismatch("copy", format!("rows below {}", self.rows()), row);
+            *factors.get_mut(row).ok_or_else(outside)? = [0.0, 1.0];
+        }
+        self.combine_rows(&factors, other)
+    }
+
+    /// As [`combine`](Self::combine), with a `[keep, add]` for each row. A term whose factor is 0 is
+    /// left out, even if it is not finite.
+    pub fn combine_rows(&mut self, factors: &[[f32; 2]], other: &Rows) -> Result<()> {
+        let (height, is_shared) = (self.rows(), other.rows() == 1);
+        self.check_like("combine", other, if is_shared { 1 } else { height })?;
+        if factors.len() != height || !factors.as_flattened().iter().all(|it| it.is_finite()) {
+            let expected = format!("finite factors for {height} rows");
+            return Err(Error::mismatch("combine", expected, format!("{factors:?}")));
+        }
+        let factors: Arc<[_]> = factors.into();
+        for (segment, other) in self.segments.iter_mut().zip(&other.segments) {
+            let other_stride = if is_shared { 0 } else { segment.stride };
+            let kernel = Combine { factors: factors.clone(), stride: segment.stride, other_stride };
+            launch(kernel, [&mut segment.buffer], [&other.buffer]);
+        }
+        Ok(())
+    }
+}
+
+struct Combine {
+    factors: Arc<[[f32; 2]]>,
+    stride: usize,
+    other_stride: usize,
+}
+
+impl Kernel<1, 1> for Combine {
+    fn cpu(&self, [data]: [&mut [f32]; 1], [other]: [&[f32]; 1]) {
+        let rows = data.par_chunks_mut(self.stride).enumerate().with_min_len(TASK / self.stride);
+        rows.filter(|&(row, _)| self.factors[row] != [1.0, 0.0]).for_each(|(row, data)| {
+            let ([keep, add], other) = (self.factors[row], &other[row * self.other_stride..]);
+            data.par_chunks_mut(TASK).zip(other.par_chunks(TASK)).for_each(|(data, other)| {
+                vectorised!({
+                    for (value, other) in data.iter_mut().zip(other) {
+                        let kept = if keep == 0.0 { 0.0 } else { keep * *value };
+                        *value = if add == 0.0 { kept } else { kept + add * other };
+                    }
+                });
+            });
+        });
+    }
+
+    fn gpu(&self, gpu: &Gpu, [data]: [BufferArg; 1], [other]: [BufferArg; 1]) {
+        let (rows, vectors) = (self.factors.len(), self.stride / LANES);
+        let (count, dim) = gpu.threads(rows * vectors);
+        let (factors, other_vectors) =
+            (gpu.upload(self.factors.as_flattened()), self.other_stride / LANES);
+        // SAFETY: the kernel stays below `rows` and `vectors`, and `other` has a row for each or one.
+        unsafe {
+            combine_kernel::launch_unchecked(
+                &gpu.client,
+                count,
+                dim,
+                data,
+                other,
+                factors,
+                rows,
+                vectors,
+                other_vectors,
+            );
+        }
+    }
+}
+
+#[cube(launch_unchecked)]
+fn combine_kernel(
+    data: &mut [Lanes],
+    other: &[Lanes],
+    factors: &[f32],
+    rows: usize,
+    vectors: usize,
+    other_vectors: usize,
+) {
+    let at = thread();
+    let row = at / vectors;
+    if row < rows {
+        let keep = factors[2 * row];
+        let add = factors[2 * row + 1];
+        let mut value = Lanes::new(0.0f32);
+        if keep != 0.0f32 {
+            value = Lanes::new(keep) * data[at];
+        }
+        if add != 0.0f32 {
+            value += Lanes::new(add) * other[row * other_vectors + at % vectors];
+        }
+        data[at] = value;
+    }
+}

@@ -1,0 +1,11 @@
+//! One file for each operation, with its CPU version and its CubeCL kernel side by side.
+
+mod combine;
+pub(crate) mod dropout;
+pub(crate) mod guard;
+pub(crate) mod mask;
+pub(crate) mod optimizer;
+pub(crate) mod outer;
+pub(crate) mod reduce;
+pub(crate) mod reduction;
+pub(crate) mod scale;

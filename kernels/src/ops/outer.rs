@@ -1,0 +1,144 @@
+//! DiLoCo's outer step in one pass.
+
+use cubecl::prelude::*;
+use rayon::prelude::*;
+
+use super::reduction::{Form, Grid, Plan, TILE, gather, locate, scatter};
+use crate::cpu::{strips, vectorised};
+use crate::launch::{Gpu, Kernel, Lanes, launch};
+use crate::{Error, Reduction, Result, Rows};
+
+/// The outer optimizer that [`outer_step`] applies.
+#[derive(Clone, Copy, Debug)]
+pub struct OuterSgd {
+    /// The learning rate.
+    pub lr: f32,
+    /// The momentum; with 0 this is plain SGD.
+    pub momentum: f32,
+    /// Whether the step looks ahead along the momentum.
+    pub nesterov: bool,
+    /// The share of the weights that is added to their gradient.
+    pub weight_decay: f32,
+}
+
+/// Takes a step of SGD on `shared` with the gradient `shared - mean(rows)`, and sets the rows to the
+/// result. `mean` has one group; `shared` and `velocity` have one row.
+pub fn outer_step(
+    rows: &mut Rows,
+    shared: &mut Rows,
+    velocity: &mut Rows,
+    mean: &Reduction,
+    sgd: OuterSgd,
+) -> Result<()> {
+    const OPERATION: &str = "outer step";
+    mean.check(OPERATION, rows.rows())?;
+    if mean.groups.len() != 1 {
+        return Err(Error::mismatch(OPERATION, "one group", mean.groups.len()));
+    }
+    rows.check_like(OPERATION, shared, 1)?;
+    rows.check_like(OPERATION, velocity, 1)?;
+    let state = shared.segments.iter_mut().zip(&mut velocity.segments);
+    for (segment, (shared, velocity)) in rows.segments.iter_mut().zip(state) {
+        let kernel = OuterStep { mean: mean.clone(), stride: segment.stride, sgd };
+        launch(kernel, [&mut segment.buffer, &mut shared.buffer, &mut velocity.buffer], []);
+    }
+    Ok(())
+}
+
+struct OuterStep {
+    mean: Reduction,
+    stride: usize,
+    sgd: OuterSgd,
+}
+
+impl OuterSgd {
+    /// How much of the gradient and of the velocity make up the step's direction.
+    fn direction(self) -> (f32, f32) {
+        if self.nesterov { (1.0, self.momentum) } else { (0.0, 1.0) }
+    }
+}
+
+impl Kernel<3, 0> for OuterStep {
+    fn cpu(&self, [data, shared, velocity]: [&mut [f32]; 3], []: [&[f32]; 0]) {
+        let OuterSgd { lr, momentum, weight_decay, .. } = self.sgd;
+        let (of_gradient, of_velocity) = self.sgd.direction();
+        let strips = strips(data, self.stride);
+        let width = strips[0].1[0].len();
+        let state = shared.par_chunks_mut(width).zip(velocity.par_chunks_mut(width));
+        strips.into_par_iter().zip(state).for_each(|((_, mut rows), (shared, velocity))| {
+            vectorised!({
+                self.mean.groups[0].apply(
+                    &mut rows,
+                    #[inline(always)]
+                    |start, tile| {
+                        let state = shared[start..][..TILE].iter_mut().zip(&mut velocity[start..]);
+                        for (mean, (shared, velocity)) in tile.iter_mut().zip(state) {
+                            let gradient = (*shared - *mean) + weight_decay * *shared;
+                            *velocity = momentum * *velocity + gradient;
+                            *shared -= lr * (of_gradient * gradient + of_velocity * *velocity);
+                            *mean = *shared;
+                        }
+                    },
+                );
+            });
+        });
+    }
+
+    fn gpu(&self, gpu: &Gpu, [data, shared, velocity]: [BufferArg; 3], []: [BufferArg; 0]) {
+        let Plan { count, dim, grid, form } = self.mean.plan(gpu, self.stride);
+        let OuterSgd { lr, momentum, weight_decay, .. } = self.sgd;
+        let (of_gradient, of_velocity) = self.sgd.direction();
+        let sgd = CoefficientsLaunch::new(lr, momentum, weight_decay, of_gradient, of_velocity);
+        let table = self.mean.table(gpu);
+        // SAFETY: the group was checked against the rows, `locate` bounds the columns, and the
+        // state has one row of the same stride.
+        unsafe {
+            outer_step_kernel::launch_unchecked(
+                &gpu.client,
+                count,
+                dim,
+                data,
+                shared,
+                velocity,
+                table,
+                grid,
+                sgd,
+                form,
+            );
+        }
+    }
+}
+
+#[derive(CubeLaunch, CubeType)]
+struct Coefficients {
+    lr: f32,
+    momentum: f32,
+    weight_decay: f32,
+    of_gradient: f32,
+    of_velocity: f32,
+}
+
+#[cube(launch_unchecked)]
+fn outer_step_kernel(
+    data: &mut [Lanes],
+    shared: &mut [Lanes],
+    velocities: &mut [Lanes],
+    table: &[u32],
+    grid: &Grid,
+    sgd: &Coefficients,
+    #[comptime] form: Form,
+) {
+    let place = locate(grid, form);
+    let mut value = gather(&*data, table, grid, &place, form);
+    if place.is_inside && place.member == 0 {
+        let before = shared[place.column];
+        let gradient = (before - value) + Lanes::new(sgd.weight_decay) * before;
+        let velocity = Lanes::new(sgd.momentum) * velocities[place.column] + gradient;
+        let direction =
+            Lanes::new(sgd.of_gradient) * gradient + Lanes::new(sgd.of_velocity) * velocity;
+        value = before - Lanes::new(sgd.lr) * direction;
+        velocities[place.column] = velocity;
+        shared[place.column] = value;
+    }
+    scatter(data, table, grid, &place, value, form);
+}

@@ -1,0 +1,114 @@
+//! Sums, means and broadcasts over rows.
+
+use cubecl::prelude::*;
+use rayon::prelude::*;
+
+use super::reduction::{Form, Grid, Plan, TILE, gather, locate, scatter};
+use crate::cpu::{TASK, strips, vectorised};
+use crate::launch::{Gpu, Kernel, Lanes, launch};
+use crate::{Reduction, Result, Rows};
+
+/// Replaces each group's rows by their reduced value, in place. Other rows stay as they are.
+pub fn all_reduce(rows: &mut Rows, reduction: &Reduction) -> Result<()> {
+    reduction.check("all-reduce", rows.rows())?;
+    for segment in &mut rows.segments {
+        let kernel = AllReduce { reduction: reduction.clone(), stride: segment.stride };
+        launch(kernel, [&mut segment.buffer], []);
+    }
+    Ok(())
+}
+
+/// The reduced value of each group, as a buffer with one row for each group.
+pub fn reduce(rows: &Rows, reduction: &Reduction) -> Result<Rows> {
+    reduction.check("reduce", rows.rows())?;
+    let mut results = rows.zeros_like(reduction.groups.len())?;
+    for (result, segment) in results.segments.iter_mut().zip(&rows.segments) {
+        let kernel = Reduce { reduction: reduction.clone(), stride: segment.stride };
+        launch(kernel, [&mut result.buffer], [&segment.buffer]);
+    }
+    Ok(results)
+}
+
+struct AllReduce {
+    reduction: Reduction,
+    stride: usize,
+}
+
+impl Kernel<1, 0> for AllReduce {
+    fn cpu(&self, [data]: [&mut [f32]; 1], []: [&[f32]; 0]) {
+        strips(data, self.stride).into_par_iter().for_each(|(_, mut rows)| {
+            for group in self.reduction.groups.iter() {
+                vectorised!({ group.apply(&mut rows, |_, _| ()) });
+            }
+        });
+    }
+
+    fn gpu(&self, gpu: &Gpu, [data]: [BufferArg; 1], []: [BufferArg; 0]) {
+        let Plan { count, dim, grid, form } = self.reduction.plan(gpu, self.stride);
+        let table = self.reduction.table(gpu);
+        // SAFETY: the groups were checked against the rows, and `locate` bounds the columns.
+        unsafe {
+            all_reduce_kernel::launch_unchecked(&gpu.client, count, dim, data, table, grid, form)
+        }
+    }
+}
+
+#[cube(launch_unchecked)]
+fn all_reduce_kernel(data: &mut [Lanes], table: &[u32], grid: &Grid, #[comptime] form: Form) {
+    let place = locate(grid, form);
+    let value = gather(&*data, table, grid, &place, form);
+    scatter(data, table, grid, &place, value, form);
+}
+
+struct Reduce {
+    reduction: Reduction,
+    stride: usize,
+}
+
+impl Kernel<1, 1> for Reduce {
+    fn cpu(&self, [results]: [&mut [f32]; 1], [data]: [&[f32]; 1]) {
+        for (group, result) in self.reduction.groups.iter().zip(results.chunks_mut(self.stride)) {
+            let tiles = result.par_chunks_mut(TILE).enumerate();
+            tiles.with_min_len(TASK / TILE / group.sources.len()).for_each(|(tile, out)| {
+                vectorised!({
+                    out.copy_from_slice(
+                        &group.tile(|row| &data[row * self.stride + tile * TILE..]),
+                    );
+                });
+            });
+        }
+    }
+
+    fn gpu(&self, gpu: &Gpu, [results]: [BufferArg; 1], [data]: [BufferArg; 1]) {
+        let Plan { count, dim, grid, form } = self.reduction.plan(gpu, self.stride);
+        let table = self.reduction.table(gpu);
+        // SAFETY: as above, and `results` has a row of this stride for each group.
+        unsafe {
+            reduce_kernel::launch_unchecked(
+                &gpu.client,
+                count,
+                dim,
+                results,
+                data,
+                table,
+                grid,
+                form,
+            )
+        }
+    }
+}
+
+#[cube(launch_unchecked)]
+fn reduce_kernel(
+    results: &mut [Lanes],
+    data: &[Lanes],
+    table: &[u32],
+    grid: &Grid,
+    #[comptime] form: Form,
+) {
+    let place = locate(grid, form);
+    let value = gather(data, table, grid, &place, form);
+    if place.is_inside && place.member == 0 {
+        results[place.group * grid.vectors + place.column] = value;
+    }
+}

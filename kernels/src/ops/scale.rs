@@ -1,0 +1,47 @@
+//! The plainest in-place pass: the yardstick for the other kernels' bandwidth.
+
+use cubecl::prelude::*;
+use rayon::prelude::*;
+
+use crate::Rows;
+use crate::cpu::{TASK, vectorised};
+use crate::launch::{Gpu, Kernel, LANES, Lanes, launch, thread};
+
+/// Multiplies every value by `factor`, which must be finite, reading and writing each once.
+pub fn scale(rows: &mut Rows, factor: f32) {
+    let height = rows.rows();
+    for segment in &mut rows.segments {
+        launch(Scale { factor, len: height * segment.stride }, [&mut segment.buffer], []);
+    }
+}
+
+struct Scale {
+    factor: f32,
+    len: usize,
+}
+
+impl Kernel<1, 0> for Scale {
+    fn cpu(&self, [data]: [&mut [f32]; 1], []: [&[f32]; 0]) {
+        let factor = self.factor;
+        data.par_chunks_mut(TASK).for_each(|values| {
+            vectorised!({ values.iter_mut().for_each(|value| *value *= factor) });
+        });
+    }
+
+    fn gpu(&self, gpu: &Gpu, [data]: [BufferArg; 1], []: [BufferArg; 0]) {
+        let vectors = self.len / LANES;
+        let (count, dim) = gpu.threads(vectors);
+        // SAFETY: the kernel stays below `vectors`, the buffer's length.
+        unsafe {
+            scale_kernel::launch_unchecked(&gpu.client, count, dim, data, vectors, self.factor)
+        }
+    }
+}
+
+#[cube(launch_unchecked)]
+fn scale_kernel(data: &mut [Lanes], vectors: usize, factor: f32) {
+    let at = thread();
+    if at < vectors {
+        data[at] *= Lanes::new(factor);
+    }
+}

@@ -1,0 +1,199 @@
+//! Counter-based randomness: a draw is a function of a key and an index, on the host and on the
+//! device alike, so there is no generator state to share, order or save.
+
+use cubecl::prelude::*;
+
+/// Names one stream of random numbers, for example `Key::new(seed).with("dropout").at(step)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Key(u64);
+
+impl Key {
+    /// The root key of a run.
+    pub fn new(seed: u64) -> Self {
+        Self(split_mix(seed))
+    }
+
+    /// An independent key for the named purpose.
+    #[must_use]
+    pub fn with(self, purpose: &str) -> Self {
+        let key = purpose.bytes().fold(self, |key, byte| key.at(byte.into()));
+        key.at(u64::MAX)
+    }
+
+    /// An independent key for a node, a step or another counter.
+    #[must_use]
+    #[inline]
+    pub fn at(self, index: u64) -> Self {
+        Self(split_mix(self.0 ^ split_mix(index)))
+    }
+
+    /// The 64 random bits that this key stands for.
+    #[inline]
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+
+    /// A number drawn uniformly from `[0, 1)`.
+    #[inline]
+    pub fn uniform(self) -> f64 {
+        (self.0 >> 11) as f64 / (1u64 << 53) as f64
+    }
+
+    /// A number drawn from the standard normal distribution (Box-Muller).
+    pub fn normal(self) -> f64 {
+        let radius = (-2.0 * (1.0 - self.uniform()).ln()).sqrt();
+        radius * (std::f64::consts::TAU * self.at(0).uniform()).cos()
+    }
+
+    /// The two words that kernels take in place of the key.
+    pub(crate) fn words(self) -> [u32; 2] {
+        [self.0 as u32, (self.0 >> 32) as u32]
+    }
+}
+
+/// The largest draw that counts as a hit of the given probability, which must be above zero.
+pub(crate) fn threshold(probability: f64) -> u32 {
+    ((probability * 2f64.powi(32)).ceil() - 1.0) as u32
+}
+
+#[inline]
+fn split_mix(value: u64) -> u64 {
+    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    value ^ (value >> 31)
+}
+
+/// 32 random bits for `index`. It uses 32-bit arithmetic only, because WGSL has no other.
+#[inline(always)]
+pub(crate) fn draw([low, high]: [u32; 2], index: u32) -> u32 {
+    #[inline(always)]
+    fn mix(value: u32) -> u32 {
+        let value = (value ^ (value >> 16)).wrapping_mul(0x85eb_ca6b);
+        let value = (value ^ (value >> 13)).wrapping_mul(0xc2b2_ae35);
+        value ^ (value >> 16)
+    }
+    mix(mix(index ^ low).wrapping_add(high))
+}
+
+#[cube]
+fn device_mix(value: u32) -> u32 {
+    let first = (value ^ (value >> 16)) * 0x85eb_ca6bu32;
+    let second = (first ^ (first >> 13)) * 0xc2b2_ae35u32;
+    second ^ (second >> 16)
+}
+
+/// The same bits as [`draw`].
+#[cube]
+pub(crate) fn device_draw(low: u32, high: u32, index: u32) -> u32 {
+    device_mix(device_mix(index ^ low) + high)
+}
+
+const FEISTEL_DOUBLE_ROUNDS: u32 = 3;
+
+/// A random order of `0..len` that takes no memory.
+///
+/// It is a Feistel network over the next power of two, applied again while the result is too large.
+#[derive(Clone, Copy, Debug)]
+pub struct Permutation {
+    pub(crate) words: [u32; 2],
+    pub(crate) len: u32,
+    pub(crate) low_bits: u32,
+    pub(crate) high_bits: u32,
+}
+
+impl Permutation {
+    /// The order that `key` gives to `len` items.
+    pub fn new(key: Key, len: u32) -> Self {
+        // Halves of a bit or two mix poorly, so short orders are cut from a longer one.
+        let bits = (u32::BITS - len.saturating_sub(1).leading_zeros()).max(4);
+        Self { words: key.words(), len, low_bits: bits / 2, high_bits: bits - bits / 2 }
+    }
+
+    /// The item at `index`, which wraps around at the length.
+    #[inline]
+    pub fn get(&self, index: u32) -> u32 {
+        let (low_mask, high_mask) = ((1 << self.low_bits) - 1, (1 << self.high_bits) - 1);
+        let Some(mut value) = index.checked_rem(self.len) else { return 0 };
+        loop {
+            let (mut high, mut low) = (value >> self.low_bits, value & low_mask);
+            for round in 0..FEISTEL_DOUBLE_ROUNDS {
+                high = high.wrapping_add(draw(self.words, low | (2 * round) << 16)) & high_mask;
+                low = low.wrapping_add(draw(self.words, high | (2 * round + 1) << 16)) & low_mask;
+            }
+            value = high << self.low_bits | low;
+            if value < self.len {
+                return value;
+            }
+        }
+    }
+}
+
+/// The same item as [`Permutation::get`], for an `index` below `len`.
+#[cube]
+pub(crate) fn device_permute(
+    key_low: u32,
+    key_high: u32,
+    len: u32,
+    low_bits: u32,
+    high_bits: u32,
+    index: u32,
+) -> u32 {
+    let low_mask = (1u32 << low_bits) - 1;
+    let high_mask = (1u32 << high_bits) - 1;
+    let mut value = index;
+    loop {
+        let mut high = value >> low_bits;
+        let mut low = value & low_mask;
+        #[unroll]
+        for round in 0..FEISTEL_DOUBLE_ROUNDS {
+            high = (high + device_draw(key_low, key_high, low | ((2 * round) << 16))) & high_mask;
+            low = (low + device_draw(key_low, key_high, high | ((2 * round + 1) << 16))) & low_mask;
+        }
+        value = (high << low_bits) | low;
+        if value < len {
+            break;
+        }
+    }
+    value
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_permutation_holds_every_item_once() {
+        for len in [1, 2, 3, 16, 17, 1000, 65_537] {
+            let order = Permutation::new(Key::new(7), len);
+            let mut items: Vec<u32> = (0..len).map(|index| order.get(index)).collect();
+            items.sort_unstable();
+            assert!(items.into_iter().eq(0..len), "length {len}");
+        }
+    }
+
+    #[test]
+    fn all_orders_of_four_items_are_about_equally_likely() {
+        let mut counts = std::collections::HashMap::new();
+        for seed in 0..24_000 {
+            let order = Permutation::new(Key::new(seed), 4);
+            *counts.entry([0, 1, 2, 3].map(|index| order.get(index))).or_insert(0) += 1;
+        }
+        assert_eq!(counts.len(), 24);
+        assert!(counts.values().all(|count| (850..1150).contains(count)), "{counts:?}");
+    }
+
+    #[test]
+    fn normal_draws_have_zero_mean_and_unit_variance() {
+        let draws: Vec<f64> = (0..100_000).map(|index| Key::new(1).at(index).normal()).collect();
+        let moment = |power| draws.iter().map(|draw| draw.powi(power)).sum::<f64>() / 1e5;
+        assert!(moment(1).abs() < 0.01 && (moment(2) - 1.0).abs() < 0.02);
+    }
+
+    #[test]
+    fn keys_depend_on_the_order_of_their_parts() {
+        let key = Key::new(0);
+        assert_ne!(key.at(1).at(2), key.at(2).at(1));
+        assert_ne!(key.with("ab").with("c"), key.with("a").with("bc"));
+    }
+}

@@ -1,0 +1,231 @@
+use std::ops::Range;
+
+use burn::tensor::{DType, Device, Tensor, TensorData};
+
+use crate::launch::Buffer;
+use crate::{Error, Result, device};
+
+/// Rows start every 64 floats (256 bytes), the strictest alignment that a device asks of a view.
+pub(crate) const ALIGNMENT: usize = 64;
+/// Floats that cross to or from the device at a time.
+const TRANSFER: usize = 1 << 22;
+
+/// A `[rows, width]` buffer of `f32` on a device, usually with one row for each node.
+///
+/// A buffer larger than the device can bind is cut into segments of columns, so that an operation
+/// across rows never leaves a segment. Cloning is cheap: memory is copied on the first write.
+#[derive(Clone, Debug)]
+pub struct Rows {
+    rows: usize,
+    width: usize,
+    segment_width: usize,
+    device: Device,
+    pub(crate) segments: Vec<Segment>,
+}
+
+/// Some columns of every row. The padding after them is zero, and every kernel keeps it so.
+#[derive(Clone, Debug)]
+pub(crate) struct Segment {
+    pub(crate) buffer: Buffer,
+    pub(crate) columns: Range<usize>,
+    pub(crate) stride: usize,
+}
+
+impl Rows {
+    /// The most rows that a buffer can have. Kernels loop over rows, and some drivers end a thread
+    /// after 65,535 turns.
+    pub const MAX_ROWS: usize = 1 << 14;
+    /// The widest that a row can be; kernels count positions in 32 bits.
+    pub const MAX_WIDTH: usize = u32::MAX as usize - ALIGNMENT;
+
+    /// A buffer of zeros.
+    pub fn zeros(rows: usize, width: usize, device: &Device) -> Result<Self> {
+        Self::zeros_within(rows, width, device::binding_limit(device) / size_of::<f32>(), device)
+    }
+
+    /// A buffer of zeros whose segments hold at most `limit` floats, as on a smaller device.
+    #[doc(hidden)]
+    pub fn zeros_within(rows: usize, width: usize, limit: usize, device: &Device) -> Result<Self> {
+        let segment_width = (limit / rows.max(1) / ALIGNMENT).max(1) * ALIGNMENT;
+        Self::allocate(rows, width, segment_width, &device.clone().without_autodiff())
+    }
+
+    /// Zeros of this width on this device, cut into the same segments, so that the two buffers can
+    /// meet in one operation. `rows` may not exceed this buffer's if it is near the binding limit.
+    pub fn zeros_like(&self, rows: usize) -> Result<Self> {
+        Self::allocate(rows, self.width, self.segment_width, &self.device)
+    }
+
+    fn allocate(rows: usize, width: usize, segment_width: usize, device: &Device) -> Result<Self> {
+        if !(1..=Self::MAX_ROWS).contains(&rows) || width > Self::MAX_WIDTH {
+            let expected = format!("1 to {} rows of at most {}", Self::MAX_ROWS, Self::MAX_WIDTH);
+            return Err(Error::mismatch("allocate", expected, format!("{rows} rows of {width}")));
+        }
+        let segment = |start: usize| {
+            let columns = start..width.min(start.saturating_add(segment_width));
+            let stride = columns.len().next_multiple_of(ALIGNMENT);
+            let (bytes, limit) = (rows * stride * size_of::<f32>(), device::binding_limit(device));
+            if bytes > limit {
+                return Err(Error::mismatch("allocate", format!("at most {limit} bytes"), bytes));
+            }
+            Ok(Segment { buffer: Buffer::zeros(rows * stride, device), columns, stride })
+        };
+        let segments = (0..width).step_by(segment_width).map(segment).collect::<Result<_>>()?;
+        Ok(Self { rows, width, segment_width, device: device.clone(), segments })
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The number of values in a row.
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    /// The device that holds the buffer.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// A rectangle of the buffer. It shares the buffer's memory where it can, and a write to the
+    /// buffer while the view lives costs a copy.
+    pub fn view(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Tensor<2>> {
+        self.check_inside("view", &rows, &columns)?;
+        let mut parts: Vec<_> = (self.segments.iter())
+            .filter_map(|segment| {
+                let (inside, _) = segment.overlap(&columns)?;
+                let matrix = segment.buffer.tensor().reshape([self.rows, segment.stride]);
+                Some(matrix.slice([rows.clone(), inside]))
+            })
+            .collect();
+        Ok(if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(parts, 1) })
+    }
+
+    /// Overwrites the rectangle that starts at `row` and `column` with `values`.
+    pub fn assign(&mut self, row: usize, column: usize, values: Tensor<2>) -> Result<()> {
+        let [height, width] = values.dims();
+        let (rows, columns) = (row..row + height, column..column + width);
+        self.check_inside("assign", &rows, &columns)?;
+        let values = values.without_autodiff().cast(DType::F32).to_device(&self.device);
+        for segment in &mut self.segments {
+            let Some((inside, part)) = segment.overlap(&columns) else { continue };
+            let part = match part.len() == width {
+                true => values.clone(),
+                false => values.clone().slice([0..height, part]),
+            };
+            let matrix = segment.buffer.take().reshape([self.rows, segment.stride]);
+            let matrix = matrix.slice_assign([rows.clone(), inside], part);
+            segment.buffer = Buffer::new(matrix.flatten(0, 1));
+        }
+        Ok(())
+    }
+
+    /// Replaces the values by `change` of them. It is given `[rows, columns]` and returns the same
+    /// shape; a buffer too large for the device to bind comes in several runs of columns.
+    pub fn map(&mut self, mut change: impl FnMut(Tensor<2>) -> Tensor<2>) -> Result<()> {
+        for index in 0..self.segments.len() {
+            let columns = self.segments[index].columns.clone();
+            let changed = change(self.view(0..self.rows, columns.clone())?);
+            let (expected, got) = ([self.rows, columns.len()], changed.dims());
+            if got != expected {
+                return Err(Error::mismatch("map", format!("{expected:?}"), format!("{got:?}")));
+            }
+            self.assign(0, columns.start, changed)?;
+        }
+        Ok(())
+    }
+
+    /// Copies `values`, row after row, from the host.
+    pub fn write(&mut self, values: &[f32]) -> Result<()> {
+        if values.len() != self.rows * self.width {
+            let expected = format!("{} rows of {} values", self.rows, self.width);
+            return Err(Error::mismatch("write", expected, values.len()));
+        }
+        for (rows, columns) in self.transfers(0..self.rows) {
+            let part = rows.clone().flat_map(|row| &values[row * self.width..][columns.clone()]);
+            let data = TensorData::new(part.copied().collect(), [rows.len(), columns.len()]);
+            let part = Tensor::from_data(data, (&self.device, DType::F32));
+            self.assign(rows.start, columns.start, part)?;
+        }
+        Ok(())
+    }
+
+    /// Copies some rows to the host, row after row, and waits for the device to do so.
+    pub fn read(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; rows.len() * self.width];
+        for (part, columns) in self.transfers(rows.clone()) {
+            let view = self.view(part.clone(), columns.clone())?;
+            let read: Vec<f32> = view.try_into_vec_as().map_err(Error::execution)?;
+            for (row, read) in part.zip(read.chunks_exact(columns.len())) {
+                values[(row - rows.start) * self.width..][columns.clone()].copy_from_slice(read);
+            }
+        }
+        Ok(values)
+    }
+
+    /// Copies all rows to the host.
+    pub fn to_vec(&self) -> Result<Vec<f32>> {
+        self.read(0..self.rows)
+    }
+
+    /// Rectangles that cover `rows`, each within one segment and of moderate size.
+    fn transfers(&self, rows: Range<usize>) -> Vec<(Range<usize>, Range<usize>)> {
+        let mut rectangles = Vec::new();
+        for segment in &self.segments {
+            let height = (TRANSFER / segment.stride).max(1);
+            for top in rows.clone().step_by(height) {
+                rectangles.push((top..rows.end.min(top + height), segment.columns.clone()));
+            }
+        }
+        rectangles
+    }
+
+    fn check_inside(
+        &self,
+        operation: &'static str,
+        rows: &Range<usize>,
+        columns: &Range<usize>,
+    ) -> Result<()> {
+        if rows.is_empty() || columns.is_empty() || rows.end > self.rows || columns.end > self.width
+        {
+            let expected = format!("a rectangle inside [{}, {}]", self.rows, self.width);
+            return Err(Error::mismatch(operation, expected, format!("[{rows:?}, {columns:?}]")));
+        }
+        Ok(())
+    }
+
+    /// Checks that `other` has `rows` rows and otherwise this buffer's form.
+    pub(crate) fn check_like(
+        &self,
+        operation: &'static str,
+        other: &Self,
+        rows: usize,
+    ) -> Result<()> {
+        let first = |it: &Self| it.segment_width.min(it.width);
+        let describe = |it: &Self, rows| {
+            format!("[{rows}, {}] in segments of {} on {:?}", it.width, first(it), it.device)
+        };
+        if (other.rows, other.width, first(other)) != (rows, self.width, first(self))
+            || other.device != self.device
+        {
+            return Err(Error::mismatch(
+                operation,
+                describe(self, rows),
+                describe(other, other.rows),
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl Segment {
+    /// The part of `columns` that lies here, counted from this segment's start and from theirs.
+    fn overlap(&self, columns: &Range<usize>) -> Option<(Range<usize>, Range<usize>)> {
+        let (start, end) =
+            (columns.start.max(self.columns.start), columns.end.min(self.columns.end));
+        let from = |origin: usize| start - origin..end - origin;
+        (start < end).then(|| (from(self.columns.start), from(columns.start)))
+    }
+}

@@ -1,0 +1,76 @@
+use burn::tensor::{Device, Tensor};
+use manynode_kernels::{Error, Rows, scale};
+use manynode_testkit::{Test, tests};
+
+use crate::fleets::{Fleet, Size, for_many_sizes};
+
+pub(crate) fn tests() -> Vec<Test> {
+    tests![
+        Both: combinations_match_a_loop,
+        a_write_leaves_clones_and_views_as_they_were,
+        blocks_add_up_their_runs_and_zero_the_rest,
+        buffers_that_do_not_fit_each_other_are_refused,
+    ]
+}
+
+fn combinations_match_a_loop(device: &Device) {
+    for_many_sizes(|size| {
+        let (mut fleet, other) = (size.fleet(1, device), size.fleet(2, device));
+        let single = Fleet::filled(fleet.rows.zeros_like(1).unwrap(), 3);
+        let copied = size.groups().remove(0);
+        fleet.rows.combine(0.5, -2.0, &other.rows).unwrap();
+        fleet.rows.map(|values| values + 1.0).unwrap();
+        scale(&mut fleet.rows, 3.0);
+        fleet.rows.copy_into(&copied, &single.rows).unwrap();
+        for (row, values) in fleet.expected.iter_mut().enumerate() {
+            for (value, other) in values.iter_mut().zip(&other.expected[row]) {
+                *value = 3.0 * (0.5 * *value - 2.0 * other + 1.0);
+            }
+            if copied.contains(&row) {
+                values.clone_from(&single.expected[0]);
+            }
+        }
+        fleet.check("combined", 2e-6);
+    });
+}
+
+fn a_write_leaves_clones_and_views_as_they_were(device: &Device) {
+    let mut fleet = Size::new(2, 128).fleet(0, device);
+    let (view, mut clone) = (fleet.rows.view(1..2, 64..128).unwrap(), fleet.rows.clone());
+    scale(&mut clone, 0.0);
+    fleet.check("the original", 0.0);
+    scale(&mut fleet.rows, 0.0);
+    let seen: Vec<f64> = view.try_into_vec_as().unwrap();
+    assert_eq!(seen, fleet.expected[1][64..]);
+}
+
+fn blocks_add_up_their_runs_and_zero_the_rest(device: &Device) {
+    for limit in [None, Some(5 * 64)] {
+        let mut fleet = Size { limit, ..Size::new(5, 100) }.fleet(0, device);
+        let firsts = fleet.rows.fill_blocks(2, true, |block| {
+            for _ in 0..2 {
+                block.add(
+                    60,
+                    Tensor::full([block.rows().len(), 10], block.rows().end as f32, device),
+                );
+            }
+            Ok::<_, Error>(block.rows().start)
+        });
+        assert_eq!(firsts.unwrap(), [0, 2, 4]);
+        for (row, end) in fleet.expected.iter_mut().zip([2.0, 2.0, 4.0, 4.0, 5.0]) {
+            row.fill(0.0);
+            row[60..70].fill(2.0 * end);
+        }
+        fleet.check("filled", 0.0);
+    }
+}
+
+fn buffers_that_do_not_fit_each_other_are_refused(device: &Device) {
+    let mut rows = Rows::zeros(3, 10, device).unwrap();
+    let message = |result: Result<(), Error>| result.unwrap_err().to_string();
+    assert!(message(rows.copy_from(&Rows::zeros(3, 11, device).unwrap())).contains("got [3, 11]"));
+    assert!(message(rows.copy_from(&Rows::zeros(2, 10, device).unwrap())).contains("got [2, 10]"));
+    assert!(message(rows.write(&[0.0; 29])).contains("3 rows of 10"));
+    assert!(message(rows.view(0..4, 0..1).map(drop)).contains("inside [3, 10]"));
+    assert!(message(Rows::zeros(0, 1, device).map(drop)).contains("got 0 rows"));
+}

@@ -1,0 +1,20 @@
+//! Every kernel against a plain `f64` loop, and every fused layer against Burn's autodiff.
+
+mod buffers;
+mod fleets;
+mod guard;
+mod layers;
+mod masks;
+mod optimizers;
+mod reductions;
+
+fn main() -> std::process::ExitCode {
+    manynode_testkit::run([
+        buffers::tests(),
+        reductions::tests(),
+        masks::tests(),
+        optimizers::tests(),
+        guard::tests(),
+        layers::tests(),
+    ])
+}

@@ -1,0 +1,78 @@
+use manynode_engine::{Collectives, Communication, Exchange, Fleet, Key, Mask, Result, require};
+
+/// SPARTA: after every step, nodes average a small share of their parameters.
+///
+/// ```text
+/// θₖ[i] ← mean θⱼ[i], for each position i that the selector picks
+/// ```
+///
+/// All nodes derive the positions from the seed, so only values travel. For SPARTA+DiLoCo, write
+/// `Sparta::new(selector).then(Diloco::new(sync_every))`.
+pub struct Sparta {
+    selector: Box<dyn Selector>,
+}
+
+/// Decides which positions are averaged.
+pub trait Selector: Send + Sync {
+    /// The positions for `step`, which counts from 0. Any randomness must come from `key`, which is
+    /// the same in every step.
+    fn mask(&self, step: u64, key: Key) -> Mask;
+
+    /// Refuses settings that cannot work.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The built-in selectors, each with the share `p` of positions that it picks in a step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Selection {
+    /// Each position on its own, with probability `p`.
+    Random(f64),
+    /// One random order of the positions, cut into `⌈1/p⌉` slices that take turns.
+    Shuffled(f64),
+    /// The same, with a new order after each cycle.
+    Partitioned(f64),
+}
+
+impl Sparta {
+    /// Averages what `selector` picks.
+    pub fn new(selector: impl Selector + 'static) -> Self {
+        Self { selector: Box::new(selector) }
+    }
+}
+
+impl Communication for Sparta {
+    fn prepare(&self, _: &mut Fleet) -> Result<()> {
+        self.selector.check()
+    }
+
+    fn is_due(&self, _: u64) -> bool {
+        true
+    }
+
+    fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        let mask = self.selector.mask(fleet.step() - 1, fleet.key("sparta"));
+        network.all_reduce(&mut fleet.params, &Exchange::everyone().masked(mask))
+    }
+}
+
+impl Selector for Selection {
+    fn mask(&self, step: u64, key: Key) -> Mask {
+        // The margin keeps rounding from turning a share of exactly 1/n into n + 1 slices.
+        let slices = |share: f64| ((1.0 / share - 1e-9).ceil() as usize).max(1);
+        match *self {
+            Self::Random(share) => Mask::random(key.at(step), share),
+            Self::Shuffled(share) => Mask::slice(key, step, slices(share)),
+            Self::Partitioned(share) => {
+                Mask::slice(key.at(step / slices(share) as u64), step, slices(share))
+            }
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        let (Self::Random(share) | Self::Shuffled(share) | Self::Partitioned(share)) = *self;
+        require(share > 0.0 && share <= 1.0, "strategy.fraction", "above 0 and at most 1", share)
+    }
+}

@@ -1,0 +1,155 @@
+//! Finds the delimiter and the header, and walks the rows below.
+
+use std::collections::BTreeMap;
+
+use csv::{Reader, ReaderBuilder, StringRecord};
+
+use super::Problem;
+use crate::data::file::line_at;
+
+/// In the order in which they win a tie: a comma is the likeliest to be part of a cell.
+const DELIMITERS: [u8; 4] = [b'\t', b';', b'|', b','];
+/// The rows from which the delimiter and the header are found.
+const SAMPLE: usize = 200;
+
+pub(super) struct Sheet<'a> {
+    text: &'a str,
+    pub(super) delimiter: u8,
+    pub(super) header: Vec<String>,
+    /// The byte at which the rows start.
+    body: usize,
+}
+
+pub(super) struct Row<'a> {
+    sheet: &'a Sheet<'a>,
+    record: &'a StringRecord,
+}
+
+/// The form in which names are compared: letter case, spaces and underscores do not count.
+pub(super) fn plain(name: &str) -> String {
+    name.to_lowercase().split([' ', '\u{a0}', '\n', '_', '-']).collect()
+}
+
+fn reader(text: &str, delimiter: u8) -> Reader<&[u8]> {
+    ReaderBuilder::new()
+        .delimiter(delimiter)
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(text.as_bytes())
+}
+
+/// A cell without the space around it, nor the quotes that such space hid from the parser.
+fn clean(cell: &str) -> &str {
+    let cell = cell.trim_matches(|it: char| {
+        it.is_whitespace() || matches!(it, '\u{feff}' | '\u{200b}' | '\u{1a}')
+    });
+    cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).map_or(cell, str::trim)
+}
+
+/// The number of cells, without empty ones at the end.
+fn width(record: &StringRecord) -> usize {
+    record.len() - record.iter().rev().take_while(|cell| clean(cell).is_empty()).count()
+}
+
+/// The first rows that have two cells or more, each with the byte at which the next one starts.
+fn sample(text: &str, delimiter: u8) -> Vec<(StringRecord, usize)> {
+    let (mut reader, mut record, mut rows) =
+        (reader(text, delimiter), StringRecord::new(), Vec::new());
+    let mut seen = 0;
+    while seen < SAMPLE && reader.read_record(&mut record).unwrap_or(false) {
+        seen += usize::from(width(&record) > 0);
+        if record.iter().filter(|cell| !clean(cell).is_empty()).count() >= 2 {
+            rows.push((record.clone(), reader.position().byte() as usize));
+        }
+    }
+    rows
+}
+
+/// How many rows have the commonest width, and that width.
+fn commonest_width(rows: &[(StringRecord, usize)]) -> (usize, usize) {
+    let mut counts = BTreeMap::new();
+    rows.iter().for_each(|(record, _)| *counts.entry(width(record)).or_insert(0) += 1);
+    counts.into_iter().map(|(width, count)| (count, width)).max().unwrap_or_default()
+}
+
+impl<'a> Sheet<'a> {
+    /// The header is the first row that is as wide as most, or that names all of `targets`. Rows above
+    /// it are titles.
+    pub(super) fn find(text: &'a str, targets: &[String]) -> Result<Self, Problem> {
+        let samples =
+            DELIMITERS.iter().rev().map(|&delimiter| (delimiter, sample(text, delimiter)));
+        let (delimiter, rows) =
+            samples.max_by_key(|(_, rows)| commonest_width(rows).0).unwrap_or_default();
+        let usual = commonest_width(&rows).1;
+        let names_targets = |record: &StringRecord| {
+            let names: Vec<_> = record.iter().map(|cell| plain(clean(cell))).collect();
+            !targets.is_empty() && targets.iter().all(|target| names.contains(&plain(target)))
+        };
+        let by_names =
+            rows.iter().find(|(record, _)| names_targets(record) && width(record) >= usual);
+        let Some((record, body)) =
+            by_names.or(rows.iter().find(|(record, _)| width(record) == usual))
+        else {
+            return Err(match text.trim().is_empty() {
+                true => "is empty".into(),
+                false => "has no rows of two or more cells, separated by commas, semicolons, tabs or bars".into(),
+            });
+        };
+        let header: Vec<_> =
+            record.iter().take(width(record)).map(|cell| clean(cell).to_owned()).collect();
+        let is_number = |name: &String| name.replace(',', ".").parse::<f64>().is_ok();
+        if by_names.is_none() && header[..header.len() - 1].iter().all(is_number) {
+            let line = line_at(text, body.saturating_sub(1));
+            return Err(format!(
+                "line {line} holds numbers where the header should be; give each column a name above them, \
+                 or if these are the names, set `data.target`"
+            ));
+        }
+        Ok(Self { text, delimiter, header, body: *body })
+    }
+
+    /// Calls `visit` on each row that is not empty, for as long as it returns true.
+    pub(super) fn for_each_row(
+        &self,
+        mut visit: impl FnMut(Row) -> Result<bool, Problem>,
+    ) -> Result<(), Problem> {
+        let (mut reader, mut record) =
+            (reader(&self.text[self.body..], self.delimiter), StringRecord::new());
+        while reader.read_record(&mut record).map_err(|error| error.to_string())? {
+            let (row, cells, columns) =
+                (Row { sheet: self, record: &record }, width(&record), self.header.len());
+            if cells > columns || (cells > 0 && record.len() < columns) {
+                return Err(format!(
+                    "line {} has {cells} cells, and the header has {columns}",
+                    row.line()
+                ));
+            }
+            if cells > 0 && !visit(row)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Row<'_> {
+    pub(super) fn cell(&self, column: usize) -> &str {
+        clean(&self.record[column])
+    }
+
+    pub(super) fn problem(&self, column: usize, problem: Problem) -> Problem {
+        format!(
+            "line {}, column {} (`{}`): {problem}",
+            self.line(),
+            column + 1,
+            self.sheet.header[column]
+        )
+    }
+
+    fn line(&self) -> usize {
+        let text = self.sheet.text;
+        // The parser's position lies before any blank lines that it skipped.
+        let start = self.sheet.body + self.record.position().map_or(0, |it| it.byte() as usize);
+        line_at(text, text.len() - text[start..].trim_start_matches('\n').len())
+    }
+}

@@ -1,0 +1,111 @@
+//! Images in the IDX format of MNIST and Fashion-MNIST.
+
+use std::path::{Path, PathBuf};
+
+use burn::tensor::Device;
+use manynode_engine::{Error, Result};
+
+use super::file::{LIMIT, open, read_up_to};
+use super::table::{RawTable, Scaling};
+use super::{Loaded, Schema, Table, Validation};
+
+/// Reads a file of images and the file of labels beside it, whose name has `labels-idx1` for
+/// `images-idx3`. Either may be gzipped. Pixels are standardised by the training images.
+///
+/// `path` may also be a folder with MNIST's file names. Its test images are then the validation set,
+/// unless `validation` says otherwise; for a file, that default is a fifth of its images.
+pub fn read_idx(
+    path: impl AsRef<Path>,
+    validation: Option<&Validation>,
+    device: &Device,
+) -> Result<Loaded<Table>> {
+    let path = path.as_ref();
+    let in_folder = |set: &str| {
+        let names = ["-idx3", ".idx3"].map(|infix| path.join(format!("{set}-images{infix}-ubyte")));
+        let missing =
+            || Error::input(path, format!("holds no {set}-images-idx3-ubyte, gzipped or not"));
+        names.iter().find_map(|name| existing(name)).ok_or_else(missing)
+    };
+    let (mut train, image) =
+        read_set(&if path.is_dir() { in_folder("train")? } else { path.into() })?;
+    let read_other = |other: &Path| match read_set(other)? {
+        (table, size) if size == image => Ok(Some(table)),
+        (_, size) => Err(Error::input(
+            other,
+            format!("has images of {size:?}, and the training set of {image:?}"),
+        )),
+    };
+    let validation = match validation {
+        Some(Validation::File(other)) => read_other(other)?,
+        Some(Validation::Fraction(fraction)) => train.hold_out(*fraction)?,
+        None if path.is_dir() => read_other(&in_folder("t10k")?)?,
+        None => train.hold_out(0.2)?,
+    };
+    let tables = [&train].into_iter().chain(&validation);
+    let classes =
+        tables.flat_map(|table| &table.classes).max().map_or(0, |&class| class as usize + 1);
+    let labels = (0..classes).map(|class| class.to_string()).collect();
+    let inputs = image.iter().product();
+    let schema =
+        Schema { inputs, outputs: classes, image: Some(image), labels, ..Schema::default() };
+    train.load(validation, schema, Scaling::Whole, device)
+}
+
+/// The file with this name, with or without `.gz`.
+fn existing(path: &Path) -> Option<PathBuf> {
+    let plain = if path.extension().is_some_and(|it| it == "gz") {
+        path.with_extension("")
+    } else {
+        path.into()
+    };
+    [path.into(), plain.with_added_extension("gz"), plain]
+        .into_iter()
+        .find(|path: &PathBuf| path.is_file())
+}
+
+fn read_set(images: &Path) -> Result<(RawTable, [usize; 3])> {
+    let ([rows, height, width], pixels) = read_array(images)?;
+    let name = images.file_name().unwrap_or_default().to_string_lossy();
+    let labels_name = name.replace("images", "labels").replace("idx3", "idx1");
+    let labels = existing(&images.with_file_name(&labels_name)).filter(|_| labels_name != name);
+    let unlabelled = "has no file of labels beside it, named with `labels-idx1` for `images-idx3`";
+    let labels = labels.ok_or_else(|| Error::input(images, unlabelled))?;
+    let ([count], classes) = read_array(&labels)?;
+    if count != rows {
+        return Err(Error::input(labels, format!("has {count} labels for {rows} images")));
+    }
+    let (inputs, classes) =
+        (pixels.into_iter().map(f32::from).collect(), classes.into_iter().map(i32::from).collect());
+    Ok((RawTable { rows, inputs, classes, values: Vec::new() }, [1, height, width]))
+}
+
+fn read_array<const D: usize>(path: &Path) -> Result<([usize; D], Vec<u8>)> {
+    let refuse = |problem: String| Err(Error::input(path, problem));
+    let mut reader = open(path)?;
+    let header = read_up_to(&mut reader, 4 + 4 * D as u64, path)?;
+    let dims: [usize; D] = match header.as_chunks().0 {
+        [[0, 0, 8, rank], dims @ ..] if usize::from(*rank) == D && dims.len() == D => {
+            std::array::from_fn(|at| u32::from_be_bytes(dims[at]) as usize)
+        }
+        _ => return refuse(format!("does not start as an IDX file of bytes with {D} dimensions")),
+    };
+    let promised = dims.iter().fold(1, |size: u64, &dim| size.saturating_mul(dim as u64));
+    // Each byte becomes a float.
+    if !(1..=LIMIT / 4).contains(&promised) {
+        return refuse(format!(
+            "has a header that promises {dims:?} values; 1 to {} can be read",
+            LIMIT / 4
+        ));
+    }
+    let values = read_up_to(&mut reader, promised + 1, path)?;
+    match (values.len() as u64).cmp(&promised) {
+        std::cmp::Ordering::Less => refuse(format!(
+            "is cut short: it promises {promised} values and holds {}",
+            values.len()
+        )),
+        std::cmp::Ordering::Greater => {
+            refuse(format!("holds more than the {promised} values that it promises"))
+        }
+        std::cmp::Ordering::Equal => Ok((dims, values)),
+    }
+}

@@ -1,0 +1,97 @@
+//! Built-in data sets and file readers.
+
+mod csv;
+mod file;
+mod idx;
+mod store;
+mod synthetic;
+mod table;
+mod text;
+mod tokens;
+mod windows;
+
+use std::path::PathBuf;
+
+use manynode_engine::{Result, require};
+use serde::{Deserialize, Serialize};
+
+pub use self::csv::{CsvConfig, Decimal, Task, digits};
+#[doc(hidden)]
+pub use self::file::read_text;
+pub use self::idx::read_idx;
+pub use self::synthetic::{synthetic_classes, synthetic_tokens};
+pub use self::table::{Examples, Table, Targets};
+pub use self::text::read_characters;
+pub use self::tokens::{TokenType, read_tokens};
+pub use self::windows::{Sequences, Windows};
+
+/// Where the validation set comes from.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Validation {
+    /// This share of the data, or none for 0: a fixed random choice of a table's rows, or the end
+    /// of a text.
+    Fraction(f64),
+    /// Another file of the same form.
+    File(PathBuf),
+}
+
+/// A data set that is ready to train on.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Loaded<D> {
+    /// The training examples.
+    pub train: D,
+    /// The validation examples.
+    pub validation: Option<D>,
+    /// What the inputs and outputs mean.
+    pub schema: Schema,
+    /// A checksum of the values, by which a change of the data shows.
+    pub checksum: u32,
+    /// What the reader assumed or left out, for the user to see.
+    pub notes: Vec<String>,
+}
+
+/// What a model's inputs and outputs mean. It is saved with the model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Schema {
+    /// The number of values in a row of inputs; 0 for tokens.
+    pub inputs: usize,
+    /// The number of classes, of values to predict, or of different tokens.
+    pub outputs: usize,
+    /// The channels, height and width, if a row is an image.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<[usize; 3]>,
+    /// The names of the input columns.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub features: Vec<String>,
+    /// The names of the predicted columns.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub targets: Vec<String>,
+    /// The label of each class.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<String>,
+    /// The character of each token.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub vocabulary: Vec<char>,
+    /// The model sees `(value - mean) / deviation`: one for each input, or one for all.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mean: Vec<f64>,
+    /// See `mean`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deviation: Vec<f64>,
+}
+
+/// How many of `total` items a validation `fraction` holds out.
+fn held_out(fraction: f64, total: usize) -> Result<usize> {
+    require(
+        (0.0..1.0).contains(&fraction),
+        "data.validation",
+        "at least 0 and below 1, or a path",
+        fraction,
+    )?;
+    let count = (fraction * total as f64).round() as usize;
+    Ok(if fraction > 0.0 { count.max(1).min(total.saturating_sub(1)) } else { 0 })
+}

@@ -1,0 +1,52 @@
+use burn::tensor::kind::Basic;
+use burn::tensor::{Device, Element, Int, Tensor, TensorData};
+use manynode_engine::device;
+
+/// Rows of equal width. They live on the device if they fit in one of its buffers, and otherwise on
+/// the host, from where each batch is copied.
+#[derive(Clone, Debug)]
+pub(super) enum Store<K: Basic, E> {
+    Device(Tensor<2, K>),
+    Host { values: Vec<E>, width: usize },
+}
+
+impl<K: Basic, E: Element> Store<K, E> {
+    pub(super) fn new(values: Vec<E>, width: usize, device: &Device) -> Self {
+        if !fits_on(device, values.len()) {
+            return Self::Host { values, width };
+        }
+        let shape = [values.len() / width, width];
+        Self::Device(Tensor::from_data(
+            TensorData::new(values, shape),
+            &device.clone().without_autodiff(),
+        ))
+    }
+
+    pub(super) fn is_on_device(&self) -> bool {
+        matches!(self, Self::Device(_))
+    }
+
+    pub(super) fn gather(&self, rows: &[usize], device: &Device) -> Tensor<2, K> {
+        let plain = device.clone().without_autodiff();
+        match self {
+            Self::Device(all) => {
+                let indices =
+                    TensorData::new(rows.iter().map(|&row| row as i32).collect(), [rows.len()]);
+                all.clone()
+                    .select(0, Tensor::<1, Int>::from_data(indices, &all.device()))
+                    .to_device(&plain)
+            }
+            Self::Host { values, width } => {
+                let mut gathered = Vec::with_capacity(rows.len() * width);
+                rows.iter()
+                    .for_each(|row| gathered.extend_from_slice(&values[row * width..][..*width]));
+                Tensor::from_data(TensorData::new(gathered, [rows.len(), *width]), &plain)
+            }
+        }
+    }
+}
+
+/// Whether this many four-byte values should be kept on a GPU. On the CPU, plain vectors are quicker.
+pub(super) fn fits_on(device: &Device, values: usize) -> bool {
+    !device::is_cpu(device) && values <= device::binding_limit(device).min(1 << 30) / 4
+}

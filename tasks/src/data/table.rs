@@ -1,0 +1,232 @@
+use burn::tensor::{DType, Device, Float, Int, Tensor};
+use manynode_engine::{Dataset, Key, Permutation, Result, Score, layers, require};
+
+use super::store::Store;
+use super::{Loaded, Schema, held_out};
+
+/// Rows of numbers, each with a class or with values to predict.
+#[derive(Clone, Debug)]
+pub struct Table {
+    rows: usize,
+    inputs: Store<Float, f32>,
+    targets: StoredTargets,
+}
+
+#[derive(Clone, Debug)]
+enum StoredTargets {
+    /// The classes are kept on the host too, for partitions by class.
+    Classes(Store<Int, i32>, Vec<i32>),
+    Values(Store<Float, f32>),
+}
+
+/// A batch of a [`Table`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Examples {
+    /// `[rows, features]`
+    pub inputs: Tensor<2>,
+    /// What to predict.
+    pub targets: Targets,
+}
+
+/// What a batch should predict.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Targets {
+    /// `[rows]`
+    Classes(Tensor<1, Int>),
+    /// `[rows, outputs]`
+    Values(Tensor<2>),
+}
+
+impl Targets {
+    /// Each node's mean loss over its share of the rows: cross-entropy for classes, and the squared
+    /// error for values.
+    pub fn loss(self, outputs: Tensor<2>, nodes: usize) -> Tensor<1> {
+        match self {
+            Self::Classes(classes) => layers::cross_entropy(outputs, classes, nodes),
+            Self::Values(values) => {
+                let errors = (outputs.cast(DType::F32) - values).reshape([nodes as i64, -1]);
+                (errors.clone() * errors).mean_dim(1).reshape([nodes])
+            }
+        }
+    }
+
+    /// The loss, and for classes the correct answers.
+    pub fn score(self, outputs: Tensor<2>) -> Score {
+        let score = Score::new(self.clone().loss(outputs.clone(), 1));
+        match self {
+            Self::Classes(classes) => score.with_accuracy(outputs, classes),
+            Self::Values(_) => score,
+        }
+    }
+}
+
+impl Table {
+    /// A table with one class for each row. `inputs` holds the rows one after another.
+    pub fn of_classes(inputs: Vec<f32>, classes: Vec<u32>, device: &Device) -> Result<Self> {
+        let (rows, classes) = (classes.len(), classes.into_iter().map(|it| it as i32).collect());
+        RawTable { rows, inputs, classes, values: Vec::new() }.place(device)
+    }
+
+    /// A table of `rows` rows with values to predict. Both lists hold the rows one after another.
+    pub fn of_values(
+        rows: usize,
+        inputs: Vec<f32>,
+        values: Vec<f32>,
+        device: &Device,
+    ) -> Result<Self> {
+        RawTable { rows, inputs, classes: Vec::new(), values }.place(device)
+    }
+}
+
+impl Dataset for Table {
+    type Batch = Examples;
+
+    fn examples(&self) -> usize {
+        self.rows
+    }
+
+    fn batch(&self, examples: &[usize], device: &Device) -> Examples {
+        let inputs = self.inputs.gather(examples, device);
+        let targets = match &self.targets {
+            StoredTargets::Classes(store, _) => {
+                Targets::Classes(store.gather(examples, device).flatten(0, 1))
+            }
+            StoredTargets::Values(store) => Targets::Values(store.gather(examples, device)),
+        };
+        // Burn's Dropout and BatchNorm learn from their input whether they are training.
+        Examples { inputs: if device.is_autodiff() { inputs.autodiff() } else { inputs }, targets }
+    }
+
+    fn class(&self, example: usize) -> Option<usize> {
+        match &self.targets {
+            StoredTargets::Classes(_, classes) => Some(classes[example] as usize),
+            StoredTargets::Values(_) => None,
+        }
+    }
+
+    fn is_on_device(&self) -> bool {
+        self.inputs.is_on_device()
+    }
+}
+
+/// A table on the host, as a reader makes it. One of `classes` and `values` is empty.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct RawTable {
+    pub(super) rows: usize,
+    pub(super) inputs: Vec<f32>,
+    pub(super) classes: Vec<i32>,
+    pub(super) values: Vec<f32>,
+}
+
+/// Which statistics of the training rows the inputs are standardised by.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Scaling {
+    None,
+    EachColumn,
+    /// One mean and deviation for all columns, as suits pixels.
+    Whole,
+}
+
+impl RawTable {
+    /// Moves a `fraction` of the rows, always the same ones, to a second table. Both keep the order.
+    pub(super) fn hold_out(&mut self, fraction: f64) -> Result<Option<Self>> {
+        let count = held_out(fraction, self.rows)?;
+        if count == 0 {
+            return Ok(None);
+        }
+        let order = Permutation::new(Key::new(0).with("validation"), self.rows as u32);
+        let is_held: Vec<_> =
+            (0..self.rows as u32).map(|row| (order.get(row) as usize) < count).collect();
+        let held = Self {
+            rows: count,
+            inputs: extract_rows(&mut self.inputs, &is_held),
+            classes: extract_rows(&mut self.classes, &is_held),
+            values: extract_rows(&mut self.values, &is_held),
+        };
+        self.rows -= count;
+        Ok(Some(held))
+    }
+
+    /// Standardises the tables and puts them on the device.
+    pub(super) fn load(
+        mut self,
+        mut validation: Option<Self>,
+        mut schema: Schema,
+        scaling: Scaling,
+        device: &Device,
+    ) -> Result<Loaded<Table>> {
+        if scaling != Scaling::None {
+            let width = if scaling == Scaling::Whole { 1 } else { schema.inputs };
+            (schema.mean, schema.deviation) = moments(&self.inputs, width);
+        }
+        let mut checksum = crc32fast::Hasher::new();
+        for table in [&mut self].into_iter().chain(&mut validation) {
+            checksum.update(bytemuck::cast_slice(&table.inputs));
+            checksum.update(bytemuck::cast_slice(&table.classes));
+            checksum.update(bytemuck::cast_slice(&table.values));
+            let statistics = schema.mean.iter().zip(&schema.deviation).cycle();
+            for (value, (mean, deviation)) in table.inputs.iter_mut().zip(statistics) {
+                *value = ((f64::from(*value) - mean) / deviation) as f32;
+            }
+        }
+        let (train, validation) =
+            (self.place(device)?, validation.map(|it| it.place(device)).transpose()?);
+        Ok(Loaded { train, validation, schema, checksum: checksum.finalize(), notes: Vec::new() })
+    }
+
+    fn place(self, device: &Device) -> Result<Table> {
+        let Self { rows, inputs, classes, values } = self;
+        let width = |len: usize| {
+            let allowed = format!("{rows} equal rows with at least one value");
+            require(len > 0 && len.is_multiple_of(rows), "data", allowed, format!("{len} values"))?;
+            Ok::<_, manynode_engine::Error>(len / rows)
+        };
+        let features = width(inputs.len())?;
+        let targets = match classes.is_empty() {
+            true => width(values.len())
+                .map(|width| StoredTargets::Values(Store::new(values, width, device)))?,
+            false => StoredTargets::Classes(Store::new(classes.clone(), 1, device), classes),
+        };
+        Ok(Table { rows, inputs: Store::new(inputs, features, device), targets })
+    }
+}
+
+/// Removes the marked rows from `values` and returns them.
+fn extract_rows<T: Copy>(values: &mut Vec<T>, is_marked: &[bool]) -> Vec<T> {
+    let (width, mut marked, mut kept) = (values.len() / is_marked.len(), Vec::new(), 0);
+    for (row, &is_marked) in is_marked.iter().enumerate() {
+        let span = row * width..(row + 1) * width;
+        if is_marked {
+            marked.extend_from_slice(&values[span]);
+        } else {
+            values.copy_within(span, kept);
+            kept += width;
+        }
+    }
+    values.truncate(kept);
+    marked
+}
+
+/// The mean and deviation of each of `width` columns. A constant column gets a deviation of 1.
+fn moments(values: &[f32], width: usize) -> (Vec<f64>, Vec<f64>) {
+    let average = |term: &dyn Fn(usize, f64) -> f64| {
+        let mut sums = vec![0.0; width];
+        for row in values.chunks_exact(width) {
+            sums.iter_mut()
+                .zip(row)
+                .enumerate()
+                .for_each(|(at, (sum, &it))| *sum += term(at, it.into()));
+        }
+        sums.into_iter().map(|sum| sum / (values.len() / width) as f64).collect::<Vec<_>>()
+    };
+    let means = average(&|_, value| value);
+    let variances = average(&|column, value| (value - means[column]).powi(2));
+    let deviation = |(variance, mean): (&f64, &f64)| match variance.sqrt() {
+        deviation if deviation > 1e-10 * mean.abs() => deviation,
+        _ => 1.0,
+    };
+    let deviations = variances.iter().zip(&means).map(deviation).collect();
+    (means, deviations)
+}

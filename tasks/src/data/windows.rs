@@ -1,0 +1,160 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use burn::tensor::{Device, Int, Tensor, TensorData};
+use manynode_engine::{Dataset, Result, require};
+use memmap2::Mmap;
+
+use super::store::{Store, fits_on};
+use super::{Loaded, Schema, TokenType, held_out};
+
+/// A run of tokens, cut into consecutive windows in which each token is predicted once. Tokens past
+/// the last whole window are left out.
+#[derive(Clone, Debug)]
+pub struct Windows {
+    tokens: Arc<Tokens>,
+    start: usize,
+    count: usize,
+    context: usize,
+    /// `[count, context + 1]`, on a GPU that has room for it.
+    resident: Option<Store<Int, i32>>,
+}
+
+/// A batch of [`Windows`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Sequences {
+    /// `[sequences, context]`
+    pub inputs: Tensor<2, Int>,
+    /// The same, one token further on.
+    pub targets: Tensor<2, Int>,
+}
+
+#[derive(Debug)]
+pub(super) enum Tokens {
+    Memory(Vec<u32>),
+    Mapped(Mmap, TokenType),
+}
+
+/// Some of the tokens.
+pub(super) type Part = (Arc<Tokens>, Range<usize>);
+
+impl Tokens {
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Memory(tokens) => tokens.len(),
+            Self::Mapped(bytes, kind) => bytes.len() / kind.bytes(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn get(&self, at: usize) -> u32 {
+        match self {
+            Self::Memory(tokens) => tokens[at],
+            Self::Mapped(bytes, TokenType::U16) => {
+                u16::from_le_bytes(bytes.as_chunks().0[at]).into()
+            }
+            Self::Mapped(bytes, TokenType::U32) => u32::from_le_bytes(bytes.as_chunks().0[at]),
+        }
+    }
+
+    fn bytes(&self, range: Range<usize>) -> &[u8] {
+        match self {
+            Self::Memory(tokens) => bytemuck::cast_slice(&tokens[range]),
+            Self::Mapped(bytes, kind) => {
+                &bytes[range.start * kind.bytes()..range.end * kind.bytes()]
+            }
+        }
+    }
+
+    pub(super) fn whole(self) -> Part {
+        let len = self.len();
+        (Arc::new(self), 0..len)
+    }
+
+    /// The training part, and the last `fraction` for validation.
+    pub(super) fn hold_out(self, fraction: f64) -> Result<(Part, Option<Part>)> {
+        let (tokens, Range { end, .. }) = self.whole();
+        let cut = end - held_out(fraction, end)?;
+        Ok(((tokens.clone(), 0..cut), (cut < end).then_some((tokens, cut..end))))
+    }
+}
+
+impl Windows {
+    /// Windows of `context` tokens over `tokens`.
+    pub fn new(tokens: Vec<u32>, context: usize, device: &Device) -> Result<Self> {
+        Self::over(Tokens::Memory(tokens).whole(), context, "training", device)
+    }
+
+    pub(super) fn load(
+        train: Part,
+        validation: Option<Part>,
+        context: usize,
+        schema: Schema,
+        device: &Device,
+    ) -> Result<Loaded<Self>> {
+        let mut checksum = crc32fast::Hasher::new();
+        for (tokens, range) in [&train].into_iter().chain(&validation) {
+            checksum.update(tokens.bytes(range.clone()));
+        }
+        Ok(Loaded {
+            train: Self::over(train, context, "training", device)?,
+            validation: validation
+                .map(|it| Self::over(it, context, "validation", device))
+                .transpose()?,
+            schema,
+            checksum: checksum.finalize(),
+            notes: Vec::new(),
+        })
+    }
+
+    fn over((tokens, range): Part, context: usize, role: &str, device: &Device) -> Result<Self> {
+        let allowed = format!("above 0 and below the number of {role} tokens, {}", range.len());
+        require((1..range.len()).contains(&context), "model.context", allowed, context)?;
+        let count = (range.len() - 1) / context;
+        let mut windows = Self { tokens, start: range.start, count, context, resident: None };
+        if fits_on(device, count * (context + 1)) {
+            windows.resident = Some(Store::new(windows.copy(0..count), context + 1, device));
+        }
+        Ok(windows)
+    }
+
+    fn copy(&self, windows: impl Iterator<Item = usize>) -> Vec<i32> {
+        let starts = windows.map(|window| self.start + window * self.context);
+        starts
+            .flat_map(|start| start..=start + self.context)
+            .map(|at| self.tokens.get(at) as i32)
+            .collect()
+    }
+}
+
+impl Dataset for Windows {
+    type Batch = Sequences;
+
+    fn examples(&self) -> usize {
+        self.count
+    }
+
+    fn batch(&self, examples: &[usize], device: &Device) -> Sequences {
+        let windows = match &self.resident {
+            Some(store) => store.gather(examples, device),
+            None => {
+                let data = TensorData::new(
+                    self.copy(examples.iter().copied()),
+                    [examples.len(), self.context + 1],
+                );
+                Tensor::from_data(data, &device.clone().without_autodiff())
+            }
+        };
+        let [inputs, targets] = [0, 1].map(|first| windows.clone().narrow(1, first, self.context));
+        Sequences { inputs, targets }
+    }
+
+    fn terms(&self, examples: &[usize]) -> usize {
+        examples.len() * self.context
+    }
+
+    fn is_on_device(&self) -> bool {
+        self.resident.is_some()
+    }
+}

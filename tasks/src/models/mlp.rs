@@ -1,0 +1,109 @@
+use burn::module::Module;
+use burn::nn::Linear;
+use burn::tensor::{Device, Tensor};
+use manynode_engine::{Key, Model, Pass, Result, Score};
+
+use super::{Activation, check_dropout, check_sizes, init};
+use crate::data::Examples;
+
+/// Describes an [`Mlp`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MlpConfig {
+    /// The number of features.
+    pub inputs: usize,
+    /// The widths of the hidden layers.
+    pub hidden: Vec<usize>,
+    /// The number of classes, or of values to predict.
+    pub outputs: usize,
+    /// The function after each hidden layer.
+    pub activation: Activation,
+    /// The probability of dropout after each hidden layer.
+    pub dropout: f64,
+}
+
+/// A multilayer perceptron, for classification or regression.
+#[derive(Module, Debug)]
+pub struct Mlp {
+    layers: Vec<Linear>,
+    #[module(skip)]
+    activation: Activation,
+    dropout: f64,
+}
+
+impl MlpConfig {
+    /// An MLP with ReLU and no dropout.
+    pub fn new(inputs: usize, hidden: &[usize], outputs: usize) -> Self {
+        Self {
+            inputs,
+            hidden: hidden.to_vec(),
+            outputs,
+            activation: Activation::Relu,
+            dropout: 0.0,
+        }
+    }
+
+    /// The number of parameters that it will have, if the sizes can work.
+    pub fn params(&self) -> Result<usize> {
+        check_sizes("model.hidden", &self.hidden)?;
+        check_sizes("data", &[self.inputs, self.outputs])?;
+        check_dropout(self.dropout)?;
+        Ok(init::linear_params(&self.sizes()))
+    }
+
+    /// Makes the model, initialised as PyTorch would.
+    pub fn init(&self, seed: u64, device: &Device) -> Result<Mlp> {
+        self.params()?;
+        let layers = init::linear_layers(&self.sizes(), Key::new(seed).with("mlp"), device);
+        Ok(Mlp { layers, activation: self.activation, dropout: self.dropout })
+    }
+
+    fn sizes(&self) -> Vec<usize> {
+        [&[self.inputs], self.hidden.as_slice(), &[self.outputs]].concat()
+    }
+}
+
+impl Mlp {
+    /// The logits or predictions.
+    ///
+    /// # Shapes
+    /// - `inputs`: `[rows, inputs]`
+    /// - result: `[rows, outputs]`
+    pub fn forward(&self, inputs: Tensor<2>, pass: &Pass) -> Tensor<2> {
+        perceptron(&self.layers, self.activation, self.dropout, pass.cast(inputs), pass)
+    }
+}
+
+pub(super) fn perceptron(
+    layers: &[Linear],
+    activation: Activation,
+    dropout: f64,
+    mut values: Tensor<2>,
+    pass: &Pass,
+) -> Tensor<2> {
+    for (index, layer) in layers.iter().enumerate() {
+        if index > 0 {
+            values = pass.dropout(activation.apply(values), dropout);
+        }
+        values = pass.linear(layer, values);
+    }
+    values
+}
+
+impl Model for Mlp {
+    type Batch = Examples;
+
+    fn loss(&self, batch: Examples, pass: &Pass) -> Tensor<1> {
+        batch.targets.loss(self.forward(batch.inputs, pass), pass.nodes())
+    }
+
+    fn score(&self, batch: Examples, pass: &Pass) -> Score {
+        batch.targets.score(self.forward(batch.inputs, pass))
+    }
+
+    fn stacked_activations(&self) -> Option<usize> {
+        Some(
+            self.layers.iter().map(|layer| layer.weight.dims()).map(|[it, out]| it + 2 * out).sum(),
+        )
+    }
+}

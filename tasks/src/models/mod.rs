@@ -1,0 +1,58 @@
+//! Built-in models. Their initial weights follow from a seed and are the same on every device.
+
+mod cnn;
+mod gpt;
+mod gpt2;
+mod init;
+mod mlp;
+mod sample;
+
+pub use cnn::{Cnn, CnnConfig};
+pub use gpt::{Gpt, GptConfig};
+pub use mlp::{Mlp, MlpConfig};
+pub use sample::Sampling;
+
+use burn::tensor::{Tensor, activation};
+use manynode_engine::{Result, layers, require};
+
+/// The function between two layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activation {
+    /// `max(0, x)`
+    Relu,
+    /// The hyperbolic tangent.
+    Tanh,
+    /// The exact GELU.
+    Gelu,
+    /// GELU's approximation by `tanh`, which GPT-2 was trained with.
+    GeluTanh,
+}
+
+impl Activation {
+    fn apply<const D: usize>(self, input: Tensor<D>) -> Tensor<D> {
+        match self {
+            Self::Relu => activation::relu(input),
+            Self::Tanh => activation::tanh(input),
+            Self::Gelu => layers::gelu(input),
+            Self::GeluTanh => activation::gelu_approximate(input),
+        }
+    }
+}
+
+fn check_dropout(probability: f64) -> Result<()> {
+    require(
+        (0.0..1.0).contains(&probability),
+        "model.dropout",
+        "at least 0 and below 1",
+        probability,
+    )
+}
+
+/// The largest size of any one dimension, so that no product of two overflows.
+const LARGEST: usize = 1 << 24;
+
+fn check_sizes(key: &str, sizes: &[usize]) -> Result<()> {
+    let allowed = format!("from 1 to {LARGEST}");
+    sizes.iter().try_for_each(|&size| require((1..=LARGEST).contains(&size), key, &allowed, size))
+}

@@ -1,0 +1,98 @@
+//! Runs each test once on the CPU and once on a GPU adapter.
+//!
+//! Without an adapter those tests are reported as ignored, unless `MANYNODE_REQUIRE_GPU` is set, in
+//! which case they fail. `MANYNODE_TEST_GPU` names the device, and is `wgpu` by default.
+
+use std::process::ExitCode;
+
+use burn::tensor::Device;
+use libtest_mimic::{Arguments, Trial};
+use manynode_kernels::Key;
+use manynode_kernels::device::DeviceInfo;
+
+/// Where a test runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum On {
+    /// Only on the CPU.
+    Cpu,
+    /// Only on the GPU adapter.
+    Gpu,
+    /// On both.
+    Both,
+}
+
+/// A named test.
+pub struct Test {
+    /// Its name, without the device.
+    pub name: String,
+    /// Where it runs.
+    pub on: On,
+    /// Its body, which fails by panicking.
+    pub body: std::sync::Arc<dyn Fn(&Device) + Send + Sync>,
+}
+
+/// Lists test functions that take a device: `tests![Both: one, two; Cpu: three]`.
+#[macro_export]
+macro_rules! tests {
+    ($($on:ident: $($test:ident),+ $(,)?);+ $(;)?) => {
+        vec![$($($crate::Test {
+            name: concat!(module_path!(), "::", stringify!($test)).into(),
+            on: $crate::On::$on,
+            body: std::sync::Arc::new($test),
+        }),+),+]
+    };
+}
+
+/// The name of the GPU device that tests use.
+pub fn gpu_name() -> String {
+    std::env::var("MANYNODE_TEST_GPU").unwrap_or_else(|_| "wgpu".into())
+}
+
+/// Runs the tests as `cargo test` would, taking the same arguments.
+pub fn run(tests: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
+    let gpu = gpu_name();
+    let skip_gpu =
+        std::env::var_os("MANYNODE_REQUIRE_GPU").is_none() && DeviceInfo::find(&gpu).is_err();
+    let mut trials = Vec::new();
+    for test in tests.into_iter().flatten() {
+        for (on, device) in [(On::Cpu, "cpu".to_owned()), (On::Gpu, gpu.clone())] {
+            if test.on != on && test.on != On::Both {
+                continue;
+            }
+            let name = test.name.split_once("::").map_or(&*test.name, |(_crate, rest)| rest);
+            let body = test.body.clone();
+            let trial = Trial::test(format!("{name}::{device}"), move || {
+                body(&DeviceInfo::find(&device)?.open()?);
+                Ok(())
+            });
+            trials.push(trial.with_ignored_flag(on == On::Gpu && skip_gpu));
+        }
+    }
+    let mut arguments = Arguments::from_args();
+    // Tests that count a device's launches need it to themselves.
+    arguments.test_threads.get_or_insert(1);
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
+
+/// `len` numbers in `[-1, 1)` that depend on `seed` alone.
+pub fn values(seed: u64, len: usize) -> Vec<f32> {
+    let key = Key::new(seed);
+    (0..len as u64).map(|index| (key.at(index).uniform() * 2.0 - 1.0) as f32).collect()
+}
+
+/// Fails unless both have the same length and no two values differ by more than `tolerance`.
+#[track_caller]
+pub fn assert_close<A, E>(what: &str, actual: &[A], expected: &[E], tolerance: f64)
+where
+    A: Copy + Into<f64>,
+    E: Copy + Into<f64>,
+{
+    assert_eq!(actual.len(), expected.len(), "{what}: lengths differ");
+    for (index, (&actual, &expected)) in actual.iter().zip(expected).enumerate() {
+        let (actual, expected): (f64, f64) = (actual.into(), expected.into());
+        assert!(
+            (actual - expected).abs() <= tolerance,
+            "{what}[{index}]: {actual}, not {expected}"
+        );
+    }
+}
