@@ -1,1 +1,50 @@
-//! x
+//! Trains Burn models under simulated multi-node strategies on one device.
+//!
+//! All replicas really train. Whatever they exchange is charged in bytes and simulated seconds, so
+//! a run tells what loss a cluster would reach, and when.
+//!
+//! ```
+//! use manynode::prelude::*;
+//! use manynode::{data, models::MlpConfig};
+//!
+//! let device = Device::flex();
+//! let digits = data::digits(0.2, &device)?;
+//! let model = MlpConfig::new(64, &[64], 10).init(0, &device)?;
+//!
+//! let outcome = Trainer::new(model, digits.train, Diloco::new(20))
+//!     .validation(digits.validation.unwrap())
+//!     .nodes(4)
+//!     .steps(600)
+//!     .train()?;
+//!
+//! assert!(outcome.last.evaluation.unwrap().val_accuracy.unwrap() > 0.94);
+//! assert_eq!(outcome.last.bytes_sent, 30 * 2 * 3 * 4 * outcome.params as u64);
+//! # Ok::<(), manynode::Error>(())
+//! ```
+//!
+//! Implement [`Model`] and [`Dataset`] to train your own module, and [`Strategy`] or
+//! [`Communication`] for your own algorithm.
+
+pub use burn;
+pub use manynode_engine::weights::Weights;
+pub use manynode_engine::{
+    Adagrad, Adam, AllReduce, Chain, Checkpoints, Cluster, Collectives, Communication, Dataset,
+    Decay, Error, Evaluation, Exchange, Fleet, Key, Layout, Mask, Model, Observer, Optimizer,
+    Outcome, Partition, Pass, PerNode, Precision, Record, Result, Resumed, RmsProp, Rows, Run,
+    Schedule, Scope, Score, Sgd, Span, State, Strategy, Trainer, Update, device::DeviceInfo,
+    layers,
+};
+pub use manynode_strategies as strategies;
+pub use manynode_tasks::{data, models};
+
+/// What most programs need.
+pub mod prelude {
+    pub use burn::module::Module;
+    pub use burn::tensor::{Device, Int, Tensor, TensorData};
+
+    pub use crate::strategies::{Ddp, Diloco, FedAvg, Selection, Sparta};
+    pub use crate::{
+        Adam, Cluster, Collectives, Communication, Dataset, DeviceInfo, Exchange, Fleet, Model,
+        Pass, Schedule, Score, Sgd, Strategy, Trainer,
+    };
+}

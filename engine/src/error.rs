@@ -32,8 +32,10 @@ pub enum Error {
         /// What the system said.
         cause: String,
     },
-    /// A loss or gradient was NaN or infinite. No update was made from it.
-    #[error("node {node} had a loss or gradient that is not finite at step {step}")]
+    /// A loss, gradient or weight was NaN or infinite. No checkpoint was written after it.
+    #[error(
+        "training diverged: node {node} had a NaN or infinite loss, gradient or weight at step {step}"
+    )]
     #[non_exhaustive]
     Diverged {
         /// The lowest node that was affected, counted from 0.

@@ -1,7 +1,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use manynode_kernels::Guard;
+use manynode_kernels::{Guard, Status};
 
 use crate::{Collectives, Error, Exchange, Key, Layout, Optimizer, Result, Rows, State, Update};
 
@@ -22,7 +22,7 @@ pub struct Fleet {
     pub(crate) losses: Rows,
     pub(crate) guard: Guard,
     pub(crate) layout: Arc<Layout>,
-    pub(crate) optimizer: Box<dyn Optimizer>,
+    pub(crate) optimizer: Arc<dyn Optimizer>,
     pub(crate) clip_norm: Option<f32>,
     pub(crate) shard_sizes: Vec<usize>,
     pub(crate) key: Key,
@@ -74,15 +74,26 @@ impl Fleet {
 
     /// Clips each node's gradient, if the run clips, and takes a step of the inner optimizer.
     pub fn local_step(&mut self) -> Result<()> {
-        if self.clip_norm.is_some() {
-            // The strategy may have changed the gradients since they were checked.
-            self.inspect()?;
-            if !self.optimizer.is_fused() {
-                self.guard.clip(&mut self.gradients)?;
+        // The strategy may have changed the gradients since they were inspected.
+        if let Some(max_norm) = self.clip_norm {
+            self.guard.clip(&self.gradients, max_norm)?;
+        }
+        let mut count = self.step;
+        if !self.optimizer.is_fused() {
+            // Only the built-in kernels can learn on the device that a step is skipped.
+            if self.guard.policy().may_skip() {
+                let status = self.status()?;
+                if status.is_held {
+                    return Ok(());
+                }
+                count -= status.skipped;
+            }
+            if self.clip_norm.is_some() {
+                self.guard.apply_factors(&mut self.gradients)?;
             }
         }
         let (lr, state) = (self.learning_rate(), self.state.scope("inner"));
-        let mut update = Update::new(&mut self.params, &self.gradients, state, lr, self.step);
+        let mut update = Update::new(&mut self.params, &self.gradients, state, lr, count);
         update.matrix_columns = self.layout.matrix_columns();
         update.guard = Some(&self.guard);
         self.optimizer.update(update)
@@ -112,15 +123,39 @@ impl Fleet {
         Ok(self.guard.norms()?)
     }
 
-    pub(crate) fn inspect(&mut self) -> Result<()> {
-        Ok(self.guard.inspect(&self.gradients, &self.losses, self.step, self.clip_norm)?)
+    /// Judges this step's losses and gradients. A step that is skipped gets back `buffers_before`.
+    pub(crate) fn inspect(&mut self, buffers_before: Option<Rows>) -> Result<()> {
+        self.guard.inspect(&mut self.gradients, &self.losses, self.step)?;
+        if let Some(before) = buffers_before {
+            let [after, before] =
+                [&self.buffers, &before].map(|it| it.view(0..it.rows(), 0..it.width()));
+            self.buffers.assign(0, 0, self.guard.choose(after?, before?))?;
+        }
+        Ok(())
     }
 
-    /// Fails if any step so far had a loss or gradient that is not finite. Waits for the device.
-    pub(crate) fn check_finite(&self) -> Result<()> {
-        match self.guard.fault()? {
-            Some(fault) => Err(Error::Diverged { node: fault.row, step: fault.step }),
-            None => Ok(()),
-        }
+    /// What the guard has seen, or an error if that includes a fault. Waits for the device.
+    pub(crate) fn status(&self) -> Result<Status> {
+        let status = self.guard.status()?;
+        status
+            .fault
+            .map_or(Ok(status), |fault| Err(Error::Diverged { node: fault.row, step: fault.step }))
+    }
+
+    /// Fails if the last update overflowed, which no gradient has shown yet.
+    pub(crate) fn check_finite_params(&self) -> Result<()> {
+        let mut seen = 0;
+        self.params.read_in_blocks(|values| {
+            match values.iter().position(|value| !value.is_finite()) {
+                Some(at) => Err(Error::Diverged {
+                    node: (seen + at) / self.params.width(),
+                    step: self.step,
+                }),
+                None => {
+                    seen += values.len();
+                    Ok(())
+                }
+            }
+        })
     }
 }

@@ -3,14 +3,17 @@
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
+mod checkpoint;
 mod cluster;
 mod collectives;
 mod data;
 mod error;
 mod fleet;
+mod memory;
 mod metrics;
 mod model;
 mod optimizer;
+mod precision;
 mod run;
 mod schedule;
 mod state;
@@ -18,15 +21,18 @@ mod strategy;
 mod trainer;
 pub mod weights;
 
+pub use checkpoint::{Checkpoints, Resumed};
 pub use cluster::{AllReduce, Cluster, PerNode};
 pub use collectives::{Collectives, Exchange};
 pub use data::{Dataset, Partition};
 pub use error::{Error, Result, require};
 pub use fleet::Fleet;
 pub use manynode_kernels::{Key, Mask, Permutation, Rows, device, layers};
+pub use memory::{Footprint, format_bytes};
 pub use metrics::{Evaluation, Observer, Record};
 pub use model::{Layout, Model, Pass, Score, Span};
 pub use optimizer::{Adagrad, Adam, Decay, Optimizer, RmsProp, Sgd, Update};
+pub use precision::Precision;
 pub use run::{Outcome, Run};
 pub use schedule::Schedule;
 pub use state::{Scope, State};

@@ -1,11 +1,9 @@
 use std::ops::ControlFlow;
 
-use serde::{Deserialize, Serialize};
-
 use crate::Result;
 
 /// The state of a run after one logged step.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Record {
     /// The steps that each node has taken.
@@ -20,13 +18,17 @@ pub struct Record {
     pub bytes_sent: u64,
     /// The simulated time at which the last node finished this step.
     pub sim_seconds: f64,
+    /// The steps so far that were skipped because they were not finite.
+    pub skipped_steps: u64,
+    /// The factor on the next step's loss, under half precision.
+    pub loss_scale: Option<f64>,
     /// Present when the step was also evaluated.
     pub evaluation: Option<Evaluation>,
 }
 
 /// How good the models are and how far apart. Losses need a validation set, and accuracies also a
 /// model that counts its correct answers.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Evaluation {
     /// The validation loss of the mean of the nodes.
@@ -43,10 +45,79 @@ pub struct Evaluation {
     pub correlation: Option<f64>,
 }
 
+impl Record {
+    /// The names of its [`values`](Self::values). Later versions may add more at the end.
+    pub const COLUMNS: &[&str] = &[
+        "step",
+        "train_loss",
+        "val_loss",
+        "val_accuracy",
+        "local_val_loss",
+        "local_val_accuracy",
+        "consensus_distance",
+        "correlation",
+        "bytes_sent",
+        "sim_seconds",
+        "lr",
+        "grad_norm",
+        "skipped_steps",
+        "loss_scale",
+    ];
+
+    /// Its figures as a row of a table, with `None` for those that this step does not have.
+    pub fn values(&self) -> Vec<Option<f64>> {
+        let evaluation = self.evaluation.clone().unwrap_or_default();
+        vec![
+            Some(self.step as f64),
+            Some(self.train_loss),
+            evaluation.val_loss,
+            evaluation.val_accuracy,
+            evaluation.local_val_loss,
+            evaluation.local_val_accuracy,
+            self.evaluation.as_ref().map(|it| it.consensus_distance),
+            evaluation.correlation,
+            Some(self.bytes_sent as f64),
+            Some(self.sim_seconds),
+            Some(self.lr),
+            Some(self.grad_norm),
+            Some(self.skipped_steps as f64),
+            self.loss_scale,
+        ]
+    }
+
+    pub(crate) fn from_values(value: impl Fn(&str) -> Option<f64>) -> Self {
+        let number = |name| value(name).unwrap_or_default();
+        Self {
+            step: number("step") as u64,
+            train_loss: number("train_loss"),
+            lr: number("lr"),
+            grad_norm: number("grad_norm"),
+            bytes_sent: number("bytes_sent") as u64,
+            sim_seconds: number("sim_seconds"),
+            skipped_steps: number("skipped_steps") as u64,
+            loss_scale: value("loss_scale"),
+            evaluation: value("consensus_distance").map(|consensus_distance| Evaluation {
+                val_loss: value("val_loss"),
+                val_accuracy: value("val_accuracy"),
+                local_val_loss: value("local_val_loss"),
+                local_val_accuracy: value("local_val_accuracy"),
+                consensus_distance,
+                correlation: value("correlation"),
+            }),
+        }
+    }
+}
+
 /// Hears of each logged step: a logger, a progress bar or a rule for stopping early.
 pub trait Observer {
     /// Takes note of a record. `Break` ends the run after this step.
     fn observe(&mut self, record: &Record) -> Result<ControlFlow<()>>;
+
+    /// Hears of every step, logged or not, which the device may still be working on. `Break` ends
+    /// the run after it.
+    fn after_step(&mut self, _step: u64) -> ControlFlow<()> {
+        ControlFlow::Continue(())
+    }
 }
 
 impl<F: FnMut(&Record) -> Result<ControlFlow<()>>> Observer for F {

@@ -1,5 +1,7 @@
 //! Update rules. The built-in ones follow PyTorch's definitions and defaults.
 
+use std::sync::Arc;
+
 use manynode_kernels::{Guard, OuterSgd, RowStep, Rule, Step, optimizer_step};
 
 use crate::{Result, Rows, Scope, require};
@@ -30,7 +32,7 @@ pub trait Optimizer: Send + Sync {
     }
 }
 
-impl Optimizer for Box<dyn Optimizer> {
+impl Optimizer for Arc<dyn Optimizer> {
     fn learning_rate(&self) -> f64 {
         (**self).learning_rate()
     }

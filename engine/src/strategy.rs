@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use crate::{Collectives, Fleet, Result};
 
 /// A way to train on many nodes: what happens between one step's gradients and the next's.
@@ -12,9 +14,18 @@ pub trait Strategy: Send + Sync {
 
     /// Takes one step, given each node's own gradient in [`Fleet::gradients`].
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()>;
+
+    /// About how many rows of the model's width it keeps in all, from which memory is planned.
+    fn state_rows(&self, _nodes: usize) -> usize {
+        0
+    }
 }
 
-impl Strategy for Box<dyn Strategy> {
+impl Strategy for Arc<dyn Strategy> {
+    fn state_rows(&self, nodes: usize) -> usize {
+        (**self).state_rows(nodes)
+    }
+
     fn start(&self, fleet: &mut Fleet) -> Result<()> {
         (**self).start(fleet)
     }
@@ -39,6 +50,11 @@ pub trait Communication: Send + Sync {
     /// Does the exchange.
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()>;
 
+    /// As [`Strategy::state_rows`].
+    fn kept_rows(&self, _nodes: usize) -> usize {
+        0
+    }
+
     /// This exchange followed by `next`, each when it is due.
     fn then<Next: Communication>(self, next: Next) -> Chain<Self, Next>
     where
@@ -49,6 +65,10 @@ pub trait Communication: Send + Sync {
 }
 
 impl<C: Communication> Strategy for C {
+    fn state_rows(&self, nodes: usize) -> usize {
+        self.kept_rows(nodes)
+    }
+
     fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.prepare(fleet)
     }
@@ -72,6 +92,10 @@ fn communicate_if_due(
 pub struct Chain<First, Second>(First, Second);
 
 impl<First: Communication, Second: Communication> Communication for Chain<First, Second> {
+    fn kept_rows(&self, nodes: usize) -> usize {
+        self.0.kept_rows(nodes) + self.1.kept_rows(nodes)
+    }
+
     fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
         self.0.prepare(fleet)?;
         self.1.prepare(fleet)

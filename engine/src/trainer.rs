@@ -4,8 +4,8 @@ use burn::tensor::Device;
 
 use crate::data::{Sampler, Shard};
 use crate::{
-    Adam, Cluster, Dataset, Key, Model, Optimizer, Outcome, Partition, Result, Rows, Run, Schedule,
-    Strategy, require,
+    Adam, Cluster, Dataset, Key, Model, Optimizer, Outcome, Partition, Precision, Result, Rows,
+    Run, Schedule, Strategy, require,
 };
 
 pub(crate) type SharedData<Batch> = Arc<dyn Dataset<Batch = Batch>>;
@@ -20,7 +20,7 @@ pub struct Trainer<M: Model> {
     pub(crate) source: Source<M::Batch>,
     pub(crate) validation: Option<SharedData<M::Batch>>,
     pub(crate) strategy: Box<dyn Strategy>,
-    pub(crate) optimizer: Box<dyn Optimizer>,
+    pub(crate) optimizer: Arc<dyn Optimizer>,
     pub(crate) device: Option<Device>,
     pub(crate) settings: Settings,
 }
@@ -36,7 +36,11 @@ pub(crate) struct Settings {
     length: Length,
     pub(crate) seed: u64,
     pub(crate) batch_size: usize,
-    pub(crate) micro_batches: usize,
+    /// `None` for as few as fit in memory.
+    pub(crate) micro_batches: Option<usize>,
+    pub(crate) memory: Option<u64>,
+    pub(crate) precision: Precision,
+    pub(crate) skip_non_finite: bool,
     partition: Partition,
     shuffle: bool,
     pub(crate) clip_norm: Option<f64>,
@@ -90,7 +94,10 @@ impl<M: Model> Trainer<M> {
             length: Length::Steps(600),
             seed: 0,
             batch_size: 32,
-            micro_batches: 1,
+            micro_batches: Some(1),
+            memory: None,
+            precision: Precision::F32,
+            skip_non_finite: false,
             partition: Partition::Iid,
             shuffle: true,
             clip_norm: None,
@@ -99,7 +106,7 @@ impl<M: Model> Trainer<M> {
             log_every: 10,
             eval_every: 0,
         };
-        let optimizer = Box::new(Adam::decoupled(1e-3));
+        let optimizer = Arc::new(Adam::decoupled(1e-3));
         Self { model, source, validation: None, strategy, optimizer, device: None, settings }
     }
 
@@ -111,7 +118,7 @@ impl<M: Model> Trainer<M> {
 
     /// Sets the optimizer that each node steps with.
     pub fn optimizer(mut self, optimizer: impl Optimizer + 'static) -> Self {
-        self.optimizer = Box::new(optimizer);
+        self.optimizer = Arc::new(optimizer);
         self
     }
 
@@ -133,7 +140,20 @@ impl<M: Model> Trainer<M> {
         self
     }
 
+    /// Cuts each batch into as few equal parts as fit in memory, going by [`Model::activations`].
+    pub fn auto_micro_batches(mut self) -> Self {
+        self.settings.micro_batches = None;
+        self
+    }
+
     setters! {
+        /// Sets the bytes that the run may use; by default, what the device has.
+        memory: u64,
+        /// Sets the type that passes compute in.
+        precision: Precision,
+        /// Sets whether a step with a NaN or infinite loss or gradient is skipped on all nodes, or,
+        /// by default, ends the run.
+        skip_non_finite: bool,
         /// Sets the number of simulated nodes.
         nodes: usize,
         /// Sets the seed of every random choice, and of parameters that are still uninitialised.
@@ -173,7 +193,8 @@ impl<M: Model> Trainer<M> {
 
 impl Settings {
     fn check(&self) -> Result<()> {
-        let Self { nodes, batch_size, micro_batches, .. } = *self;
+        let (nodes, batch_size, micro_batches) =
+            (self.nodes, self.batch_size, self.micro_batches.unwrap_or(1));
         let most = Rows::MAX_ROWS;
         require((1..=most).contains(&nodes), "nodes", format!("from 1 to {most}"), nodes)?;
         match self.length {
@@ -220,8 +241,12 @@ impl Settings {
         let key = Key::new(self.seed);
         let (data, shards) = match source {
             Source::Shared(data) => {
-                let shards =
-                    self.partition.shards(data.examples(), self.nodes, key.with("partition"))?;
+                let shards = self.partition.shards(
+                    data.examples(),
+                    |at| data.class(at),
+                    self.nodes,
+                    key.with("partition"),
+                )?;
                 (vec![data], shards)
             }
             Source::PerNode(factory) => {

@@ -190,3 +190,11 @@ pub fn binding_limit(device: &Device) -> usize {
 pub fn synchronise(device: &Device) -> Result<()> {
     device.sync().map_err(Error::execution)
 }
+
+/// The bytes of memory that a GPU has, if its driver says.
+pub fn gpu_memory(device: &Device) -> Option<u64> {
+    match device.clone().without_autodiff().as_dispatch() {
+        DispatchDevice::Cube(cube) => cube.client().properties().memory.max_memory(),
+        _ => None,
+    }
+}

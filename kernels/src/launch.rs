@@ -183,6 +183,10 @@ impl Buffer {
         })
     }
 
+    pub(crate) fn from_values(values: &[f32], device: &Device) -> Self {
+        Self::new(Tensor::from_data(values, (device, DType::F32)))
+    }
+
     /// A buffer with arbitrary content, for a kernel to fill or to bind without using.
     pub(crate) fn scratch(len: usize, device: &Device) -> Self {
         Self::new(match is_cpu(device) {

@@ -19,7 +19,7 @@ mod rows;
 pub use block::Block;
 pub use error::{Error, Result};
 pub use ops::{
-    guard::{Fault, Guard},
+    guard::{Fault, Guard, Policy, Status},
     mask::{Mask, masked_reduce},
     optimizer::{RowStep, Rule, Step, optimizer_step},
     outer::{OuterSgd, outer_step},

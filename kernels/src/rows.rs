@@ -8,7 +8,7 @@ use crate::{Error, Result, device};
 /// Rows start every 64 floats (256 bytes), the strictest alignment that a device asks of a view.
 pub(crate) const ALIGNMENT: usize = 64;
 /// Floats that cross to or from the device at a time.
-const TRANSFER: usize = 1 << 22;
+const TRANSFER: usize = 1 << 20;
 
 /// A `[rows, width]` buffer of `f32` on a device, usually with one row for each node.
 ///
@@ -163,6 +163,18 @@ impl Rows {
             }
         }
         Ok(values)
+    }
+
+    /// Shows all rows to `visit` in order, a few whole rows at a time, so that the host never holds
+    /// a second copy of a large buffer.
+    pub fn read_in_blocks<E: From<Error>>(
+        &self,
+        mut visit: impl FnMut(&[f32]) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        let height = (TRANSFER / self.width.max(1)).max(1);
+        (0..self.rows)
+            .step_by(height)
+            .try_for_each(|top| visit(&self.read(top..self.rows.min(top + height))?))
     }
 
     /// Copies all rows to the host.

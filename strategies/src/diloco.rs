@@ -41,6 +41,10 @@ impl Communication for Diloco {
         Ok(())
     }
 
+    fn kept_rows(&self, _: usize) -> usize {
+        2
+    }
+
     fn is_due(&self, step: u64) -> bool {
         step.is_multiple_of(self.sync_every)
     }

@@ -8,6 +8,8 @@ use manynode_engine::{
 /// ```text
 /// θₖ ← mean θⱼ, over all nodes j or over those of k's island
 /// ```
+///
+/// Each node counts by the size of its shard, unless the shards differ by one example at most.
 pub struct FedAvg {
     sync_every: u64,
     grouping: Option<Box<dyn Grouping>>,
@@ -63,6 +65,7 @@ impl Communication for FedAvg {
             }
             None => Exchange::everyone(),
         };
+        let exchange = crate::weighted_by_shard(exchange, fleet);
         network.all_reduce(&mut fleet.params, &exchange)?;
         fleet.average_buffers(network, &exchange)
     }

@@ -5,14 +5,16 @@ use std::sync::Arc;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Device, Shape, Tensor};
 
-use crate::{Layout, Result, Rows};
+use crate::{Layout, Precision, Result, Rows};
 
 /// A module and the places of its tensors in the rows: makes a replica from a row, and back.
 pub(crate) struct Blueprint<M> {
     /// As the user gave it, outside autodiff. It holds the frozen parameters, which all nodes share.
     original: M,
-    /// The same in training mode, with no gradients required, so that it starts no graph of its own.
+    /// The same in training mode and at the run's precision, with no gradients required, so that it
+    /// starts no graph of its own.
     training: M,
+    pub(crate) precision: Precision,
     pub(crate) params: Arc<Layout>,
     pub(crate) buffers: Layout,
     /// Whether some parameter is computed from others, as under LoRA.
@@ -20,7 +22,7 @@ pub(crate) struct Blueprint<M> {
 }
 
 impl<M: Module> Blueprint<M> {
-    pub(crate) fn new(module: M, device: &Device) -> Self {
+    pub(crate) fn new(module: M, precision: Precision, device: &Device) -> Self {
         // `valid` comes first: it gives running statistics cells of their own.
         let original = module.valid().to_device(device).valid();
         let as_given = Survey::of(&original.valid().train());
@@ -30,7 +32,8 @@ impl<M: Module> Blueprint<M> {
         let mut trainable = as_given.with_gradients;
         trainable.retain(|(id, ..)| !frozen.contains(id));
         Self {
-            training: original.valid().no_grad().train(),
+            training: original.valid().no_grad().map(&mut Caster(precision)).train(),
+            precision,
             original,
             params: Arc::new(Layout::new(trainable)),
             buffers: Layout::new(unfrozen.without_gradients),
@@ -56,7 +59,8 @@ impl<M: Module> Blueprint<M> {
 
     /// A replica in training mode. Both lists hold a `[1, values]` tensor for each span.
     pub(crate) fn for_training(&self, params: &[Tensor<2>], buffers: &[Tensor<2>]) -> M {
-        let buffers: Vec<_> = buffers.iter().cloned().map(Tensor::autodiff).collect();
+        let buffers: Vec<_> =
+            buffers.iter().map(|it| self.precision.cast(it.clone()).autodiff()).collect();
         // `train` gives running statistics cells of their own; a clone alone would share them.
         self.training
             .clone()
@@ -115,6 +119,14 @@ fn extract(module: &impl Module, layout: &Layout) -> Vec<Tensor<2>> {
     let mut extractor = Extractor(layout, vec![None; layout.spans().len()]);
     module.visit(&mut extractor);
     extractor.1.into_iter().flatten().collect()
+}
+
+struct Caster(Precision);
+
+impl ModuleMapper for Caster {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.map(|tensor| self.0.cast(tensor))
+    }
 }
 
 struct Binder<'a>([(&'a Layout, &'a [Tensor<2>]); 2]);

@@ -6,7 +6,7 @@ use burn::nn::{Embedding, LayerNorm, Linear};
 use burn::tensor::{Int, Tensor};
 
 use crate::layers::{self, Weight};
-use crate::{Key, Layout};
+use crate::{Key, Layout, Precision};
 
 /// One forward pass: whose weights it uses, and where its randomness comes from.
 ///
@@ -20,6 +20,7 @@ pub struct Pass {
     /// One for each node; none outside training.
     keys: Vec<Key>,
     dropouts: Cell<u64>,
+    precision: Precision,
 }
 
 impl Pass {
@@ -28,9 +29,14 @@ impl Pass {
         Self::default()
     }
 
-    pub(crate) fn training(layout: Arc<Layout>, weights: Vec<Weight>, keys: Vec<Key>) -> Self {
+    pub(crate) fn training(
+        layout: Arc<Layout>,
+        weights: Vec<Weight>,
+        keys: Vec<Key>,
+        precision: Precision,
+    ) -> Self {
         let weights = weights.into_iter().map(|weight| (weight, Cell::new(false))).collect();
-        Self { layout, weights, keys, dropouts: Cell::new(0) }
+        Self { layout, weights, keys, dropouts: Cell::new(0), precision }
     }
 
     /// The number of nodes that it computes.
@@ -43,9 +49,9 @@ impl Pass {
         !self.keys.is_empty()
     }
 
-    /// Converts an input to the type that the run computes in.
+    /// Converts an input to the type that the pass computes in, which its parameters already have.
     pub fn cast<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        input
+        self.precision.cast(input)
     }
 
     /// The values of `param` on each node of this pass.

@@ -1,26 +1,13 @@
 //! How far the nodes have drifted apart. It is measured on the host in `f64`, at evaluations only.
 
-use crate::{Evaluation, Result, Rows};
-
-/// Floats that are read from the device at a time.
-const READ: usize = 1 << 22;
-
-fn for_each_row(rows: &Rows, mut visit: impl FnMut(&[f32])) -> Result<()> {
-    let height = (READ / rows.width()).max(1);
-    for top in (0..rows.rows()).step_by(height) {
-        rows.read(top..rows.rows().min(top + height))?
-            .chunks_exact(rows.width())
-            .for_each(&mut visit);
-    }
-    Ok(())
-}
+use crate::{Error, Evaluation, Result, Rows};
 
 /// An evaluation with only the consensus distance and the correlation filled in.
 pub(super) fn measure(params: &Rows) -> Result<Evaluation> {
     let (nodes, width) = (params.rows() as f64, params.width());
     let (mut means, mut directions) = (vec![0.0; width], vec![0.0; width]);
     let (mut seen, mut squared_distances) = (0.0, 0.0);
-    for_each_row(params, |row| {
+    let mut add_row = |row: &[f32]| {
         seen += 1.0;
         let centre = row.iter().map(|&value| f64::from(value)).sum::<f64>() / width as f64;
         let length =
@@ -32,6 +19,10 @@ pub(super) fn measure(params: &Rows) -> Result<Evaluation> {
             squared_distances += (value - before) * (value - *mean);
             *direction += (value - centre) / length;
         }
+    };
+    params.read_in_blocks(|rows| {
+        rows.chunks_exact(width).for_each(&mut add_row);
+        Ok::<_, Error>(())
     })?;
     // For unit vectors u, the sum of uᵢ·uⱼ over all pairs i ≠ j is |Σu|² − K.
     let pairs = directions.iter().map(|it| it * it).sum::<f64>() - nodes;
@@ -41,12 +32,6 @@ pub(super) fn measure(params: &Rows) -> Result<Evaluation> {
         correlation: correlation.map(|it| it.clamp(-1.0, 1.0)),
         ..Evaluation::default()
     })
-}
-
-pub(super) fn first_non_finite_row(params: &Rows) -> Result<usize> {
-    let mut are_finite = Vec::new();
-    for_each_row(params, |row| are_finite.push(row.iter().all(|value| value.is_finite())))?;
-    Ok(are_finite.iter().position(|is_finite| !is_finite).unwrap_or(0))
 }
 
 #[cfg(test)]

@@ -7,15 +7,12 @@ use burn::tensor::{Device, Tensor, TensorData};
 use manynode_kernels::Block;
 
 use super::global_rng;
+use super::plan::Plan;
 use crate::data::Sampler;
 use crate::layers::Weight;
 use crate::model::Blueprint;
-use crate::trainer::{Settings, SharedData};
-use crate::{Error, Fleet, Key, Model, Pass, Result, Rows, device};
-
-/// On the CPU, nodes are stacked while one pass still fits a core's own cache.
-const CPU_GROUP_BYTES: usize = 1 << 20;
-const CPU_GROUP_NODES: usize = 32;
+use crate::trainer::SharedData;
+use crate::{Error, Fleet, Key, Model, Pass, Precision, Result, Rows, device};
 
 /// Computes the nodes' gradients, a group of nodes in each pass.
 pub(super) struct Workers<M: Model> {
@@ -26,18 +23,24 @@ pub(super) struct Workers<M: Model> {
     pub(super) device: Device,
     key: Key,
     nodes: usize,
-    batch_size: usize,
-    pub(super) micro_batch_size: usize,
-    /// Whether passes take the model's stacked form, or bind a replica to one node.
-    is_stacked: bool,
-    group_size: usize,
+    pub(super) plan: Plan,
     pub(super) uses_global_rng: bool,
     /// The batches of each group for the given step, made during the step before.
-    ahead: Option<(u64, Vec<Mutex<Option<Batches<M::Batch>>>>)>,
+    ahead: Option<(u64, Vec<Slot<M::Batch>>)>,
 }
 
 /// A group's micro-batches, each with the share that it has in each node's loss.
 type Batches<Batch> = Vec<(Batch, Vec<f32>)>;
+/// Batches that wait for the one pass that takes them.
+type Slot<Batch> = Mutex<Option<Batches<Batch>>>;
+
+/// What all passes of a step read.
+struct StepInputs<'a> {
+    params: &'a Rows,
+    buffers: &'a Rows,
+    step: u64,
+    loss_scale: Option<Tensor<1>>,
+}
 
 /// What a group's passes leave besides their gradients.
 struct Leftovers {
@@ -51,30 +54,19 @@ impl<M: Model> Workers<M> {
         blueprint: Blueprint<M>,
         data: Vec<SharedData<M::Batch>>,
         sampler: Sampler,
-        settings: &Settings,
+        plan: Plan,
         fleet: &Fleet,
     ) -> Result<Self> {
-        let device = fleet.params.device().clone();
-        let micro_batch_size = settings.batch_size / settings.micro_batches;
-        let can_stack = blueprint.buffers.width() == 0 && !blueprint.is_reparameterised;
-        let activations = blueprint.module().stacked_activations().filter(|_| can_stack);
-        let group_size = match activations {
-            Some(values) if data.len() == 1 => {
-                group_size(&device, 2 * blueprint.params.width() + values * micro_batch_size)
-            }
-            _ => 1,
-        };
+        let (device, key, nodes) =
+            (fleet.params.device().clone(), fleet.key.with("passes"), fleet.nodes());
         let mut workers = Self {
             blueprint,
             data,
             sampler,
             device,
-            key: fleet.key.with("passes"),
-            nodes: settings.nodes,
-            batch_size: settings.batch_size,
-            micro_batch_size,
-            is_stacked: activations.is_some(),
-            group_size: group_size.min(settings.nodes),
+            key,
+            nodes,
+            plan,
             uses_global_rng: false,
             ahead: None,
         };
@@ -87,29 +79,40 @@ impl<M: Model> Workers<M> {
     fn rehearse(&self, fleet: &Fleet) -> Result<()> {
         let rehearsal = |block: &Block| {
             let batches = vec![(self.batch(0..1, 0).0, vec![1.0])];
-            self.run_group(block, &fleet.params, &fleet.buffers, 1, batches).map(drop)
+            self.run_group(
+                block,
+                &StepInputs {
+                    params: &fleet.params,
+                    buffers: &fleet.buffers,
+                    step: 1,
+                    loss_scale: None,
+                },
+                batches,
+            )
+            .map(drop)
         };
         fleet.params.zeros_like(1)?.fill_blocks(1, false, rehearsal).map(drop)
     }
 
     /// Fills the fleet's gradients and losses for its current step, and updates its buffers.
     pub(super) fn compute_gradients(&mut self, fleet: &mut Fleet) -> Result<()> {
-        let Fleet { params, gradients, buffers, losses, step, .. } = fleet;
+        let Fleet { params, gradients, buffers, losses, step, guard, .. } = fleet;
         let step = *step;
         let ahead = self.ahead.take().filter(|(made_for, _)| *made_for == step).map(|it| it.1);
-        let this = &*self;
+        let (this, inputs) =
+            (&*self, StepInputs { params, buffers, step, loss_scale: guard.loss_scale() });
         let run_group = |block: &Block| {
             let made = ahead
                 .as_ref()
-                .and_then(|it| it[block.rows().start / this.group_size].lock().ok()?.take());
+                .and_then(|it| it[block.rows().start / this.plan.group_size].lock().ok()?.take());
             let batches = made.unwrap_or_else(|| this.batches(block.rows(), step));
             if this.uses_global_rng {
                 this.device.seed(this.key.at(block.rows().start as u64).at(step).bits());
             }
-            this.run_group(block, params, buffers, step, batches)
+            this.run_group(block, &inputs, batches)
         };
         let mut run_all =
-            || gradients.fill_blocks(this.group_size, !this.uses_global_rng, run_group);
+            || gradients.fill_blocks(this.plan.group_size, !this.uses_global_rng, run_group);
 
         let mut next = None;
         let results = rayon::in_place_scope(|scope| {
@@ -134,17 +137,18 @@ impl<M: Model> Workers<M> {
         Ok(())
     }
 
-    fn all_batches(&self, step: u64) -> Vec<Mutex<Option<Batches<M::Batch>>>> {
-        let group = |first| self.batches(first..self.nodes.min(first + self.group_size), step);
+    fn all_batches(&self, step: u64) -> Vec<Slot<M::Batch>> {
+        let group = |first| self.batches(first..self.nodes.min(first + self.plan.group_size), step);
         (0..self.nodes)
-            .step_by(self.group_size)
+            .step_by(self.plan.group_size)
             .map(|first| Mutex::new(Some(group(first))))
             .collect()
     }
 
     fn batches(&self, nodes: Range<usize>, step: u64) -> Batches<M::Batch> {
-        let first = (step - 1) * self.batch_size as u64;
-        let starts = (first..first + self.batch_size as u64).step_by(self.micro_batch_size);
+        let batch_size = (self.plan.micro_batches * self.plan.micro_batch_size) as u64;
+        let first = (step - 1) * batch_size;
+        let starts = (first..first + batch_size).step_by(self.plan.micro_batch_size);
         let parts: Vec<_> = starts.map(|start| self.batch(nodes.clone(), start)).collect();
         let total =
             |node| parts.iter().map(|(_, terms): &(_, Vec<usize>)| terms[node]).sum::<usize>();
@@ -158,22 +162,22 @@ impl<M: Model> Workers<M> {
     /// One micro-batch of each node's stream from `start` on, and the terms of each node's loss.
     fn batch(&self, nodes: Range<usize>, start: u64) -> (M::Batch, Vec<usize>) {
         let data = &self.data[nodes.start % self.data.len()];
-        let mut examples = Vec::with_capacity(nodes.len() * self.micro_batch_size);
+        let mut examples = Vec::with_capacity(nodes.len() * self.plan.micro_batch_size);
         for node in nodes {
-            self.sampler.draw(node, start, self.micro_batch_size, &mut examples);
+            self.sampler.draw(node, start, self.plan.micro_batch_size, &mut examples);
         }
-        let terms = examples.chunks(self.micro_batch_size).map(|part| data.terms(part)).collect();
+        let terms =
+            examples.chunks(self.plan.micro_batch_size).map(|part| data.terms(part)).collect();
         (data.batch(&examples, &self.device.clone().autodiff()), terms)
     }
 
     fn run_group(
         &self,
         block: &Block,
-        params: &Rows,
-        buffers: &Rows,
-        step: u64,
+        inputs: &StepInputs,
         batches: Batches<M::Batch>,
     ) -> Result<Leftovers> {
+        let StepInputs { params, buffers, step, loss_scale } = inputs;
         let (rows, is_whole) = (block.rows(), batches.len() == 1);
         let views = self.blueprint.param_views(params, rows.clone())?;
         let mut statistics = self.blueprint.buffer_views(buffers, rows.clone())?;
@@ -181,14 +185,20 @@ impl<M: Model> Workers<M> {
         for (index, (batch, shares)) in batches.into_iter().enumerate() {
             let leaves: Vec<_> =
                 views.iter().map(|view| view.clone().autodiff().require_grad()).collect();
-            let keys = rows.clone().map(|node| self.key.at(node as u64).at(step).at(index as u64));
-            let pass = self.pass(block, &leaves, keys.collect());
-            let mut losses = self.forward(batch, &pass, &leaves, &mut statistics)?;
+            let keys = rows.clone().map(|node| self.key.at(node as u64).at(*step).at(index as u64));
+            let weights: Vec<_> =
+                leaves.iter().map(|leaf| self.blueprint.precision.cast(leaf.clone())).collect();
+            let pass = self.pass(block, &weights, keys.collect());
+            let mut losses =
+                Precision::F32.cast(self.forward(batch, &pass, &weights, &mut statistics)?);
             if !is_whole {
                 let shares = TensorData::new(shares, [rows.len()]);
                 losses = losses.clone() * Tensor::from_data(shares, (&self.device, losses.dtype()));
             }
-            let mut gradients = losses.backward();
+            let mut gradients = match loss_scale {
+                Some(scale) => (losses.clone() * scale.clone()).backward(),
+                None => losses.backward(),
+            };
             for (span, leaf) in self.blueprint.params.spans().iter().zip(&leaves) {
                 if let Some(gradient) = leaf.grad_remove(&mut gradients) {
                     block.add(span.columns.start, gradient);
@@ -208,7 +218,7 @@ impl<M: Model> Workers<M> {
         let weights = spans.map(|(span, leaf)| {
             Weight::of_nodes(leaf.clone(), &span.dims, Some((block.clone(), span.columns.start)))
         });
-        Pass::training(layout.clone(), weights.collect(), keys)
+        Pass::training(layout.clone(), weights.collect(), keys, self.blueprint.precision)
     }
 
     /// Each node's loss. Running statistics are updated in `statistics`.
@@ -219,7 +229,7 @@ impl<M: Model> Workers<M> {
         leaves: &[Tensor<2>],
         statistics: &mut Vec<Tensor<2>>,
     ) -> Result<Tensor<1>> {
-        let losses = if self.is_stacked {
+        let losses = if self.plan.is_stacked {
             self.blueprint.module().loss(batch, pass)
         } else {
             let replica = self.blueprint.for_training(leaves, statistics);
@@ -229,7 +239,7 @@ impl<M: Model> Workers<M> {
         };
         let ([got], nodes) = (losses.dims(), pass.nodes());
         let broken = match pass.unused_weight() {
-            Some(name) if self.is_stacked => {
+            Some(name) if self.plan.is_stacked => {
                 format!("offers the stacked form, but did not take `{name}` from `Pass::weight`")
             }
             _ if got != nodes => format!("returned {got} losses for {nodes} nodes"),
@@ -240,14 +250,4 @@ impl<M: Model> Workers<M> {
         };
         Err(Error::Contract(format!("the model {broken}")))
     }
-}
-
-/// How many nodes go into one pass if each needs `values` floats. It follows from the device and the
-/// sizes alone, never from timing or the number of threads, so that a run repeats.
-fn group_size(device: &Device, values: usize) -> usize {
-    let (bytes, most) = match device::is_cpu(device) {
-        true => (CPU_GROUP_BYTES, CPU_GROUP_NODES),
-        false => (device::binding_limit(device), usize::MAX),
-    };
-    (bytes / (values * size_of::<f32>())).clamp(1, most)
 }

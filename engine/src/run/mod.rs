@@ -4,21 +4,24 @@ mod consensus;
 mod evaluate;
 mod global_rng;
 mod gradients;
+mod plan;
+mod resume;
 mod stopwatch;
 
 use burn::tensor::Device;
-use manynode_kernels::Guard;
+use manynode_kernels::{Guard, Policy};
 
 use self::evaluate::Evaluator;
 use self::gradients::Workers;
+use self::plan::Plan;
 use self::stopwatch::Stopwatch;
 use crate::collectives::Simulated;
 use crate::data::Shard;
 use crate::model::Blueprint;
 use crate::trainer::Settings;
 use crate::{
-    Error, Evaluation, Fleet, Key, Model, Observer, Record, Result, Rows, State, Strategy, Trainer,
-    device, require,
+    Checkpoints, Evaluation, Fleet, Footprint, Key, Model, Observer, Precision, Record, Result,
+    Rows, State, Strategy, Trainer, require,
 };
 
 /// A run that has been set up, and can be taken to its end or a step at a time.
@@ -31,6 +34,8 @@ pub struct Run<M: Model> {
     workers: Workers<M>,
     evaluator: Option<Evaluator<M::Batch>>,
     history: Vec<Record>,
+    checkpoints: Option<Checkpoints>,
+    saved_step: u64,
 }
 
 /// What a run leaves behind.
@@ -55,6 +60,7 @@ impl<M: Model> Run<M> {
         let device = device.or_else(|| model.devices().into_iter().next());
         let device = device.unwrap_or_else(Device::flex).without_autodiff();
         let (nodes, key) = (settings.nodes, Key::new(settings.seed));
+        settings.precision.check(&device)?;
         let (data, sampler) = settings.deal(source)?;
         let shard_sizes: Vec<_> = sampler.shards.iter().map(Shard::len).collect();
         let steps = settings.steps(shard_sizes.iter().sum());
@@ -64,10 +70,16 @@ impl<M: Model> Run<M> {
             for device in model.devices() {
                 device.seed(key.with("initial weights").bits());
             }
-            Blueprint::new(model, &device)
+            Blueprint::new(model, settings.precision, &device)
         });
         let width = blueprint.params.width();
         require(width > 0, "model", "a module with trainable parameters", "one with none")?;
+        let footprint = Footprint::new(nodes, width, &*optimizer, strategy.state_rows(nodes));
+        let plan = Plan::new(&blueprint, data.len() == 1, &settings, &footprint, &device)?;
+        let policy = Policy {
+            skips: settings.skip_non_finite,
+            scales_loss: settings.precision != Precision::F32,
+        };
         let params = blueprint.rows(&blueprint.params, nodes, &device)?;
         let mut fleet = Fleet {
             gradients: params.zeros_like(nodes)?,
@@ -75,7 +87,7 @@ impl<M: Model> Run<M> {
             state: State::default(),
             buffers: blueprint.rows(&blueprint.buffers, nodes, &device)?,
             losses: Rows::zeros(nodes, 1, &device)?,
-            guard: Guard::new(nodes, &device),
+            guard: Guard::new(nodes, policy, &device),
             layout: blueprint.params.clone(),
             optimizer,
             clip_norm: settings.clip_norm.map(|norm| norm as f32),
@@ -86,7 +98,7 @@ impl<M: Model> Run<M> {
         };
         strategy.start(&mut fleet)?;
 
-        let workers = Workers::new(blueprint, data, sampler, &settings, &fleet)?;
+        let workers = Workers::new(blueprint, data, sampler, plan, &fleet)?;
         let evaluator = validation.map(|data| Evaluator::new(data, &workers)).transpose()?;
         let network = Simulated::new(settings.cluster.clone(), nodes);
         Ok(Self {
@@ -98,12 +110,24 @@ impl<M: Model> Run<M> {
             workers,
             evaluator,
             history: Vec::new(),
+            checkpoints: None,
+            saved_step: 0,
         })
     }
 
     /// The steps that each node takes in the whole run.
     pub fn steps(&self) -> u64 {
         self.steps
+    }
+
+    /// The parts that each batch is cut into.
+    pub fn micro_batches(&self) -> usize {
+        self.workers.plan.micro_batches
+    }
+
+    /// The logged steps so far, with those before a resume.
+    pub fn history(&self) -> &[Record] {
+        &self.history
     }
 
     /// The nodes as they are now.
@@ -116,35 +140,42 @@ impl<M: Model> Run<M> {
         let fleet = &mut self.fleet;
         fleet.lr_factor = self.settings.schedule.factor(fleet.step, self.steps);
         fleet.step += 1;
+        let may_revert = fleet.guard.policy().may_skip() && fleet.buffers.width() > 0;
+        let buffers_before = may_revert.then(|| fleet.buffers.clone());
         self.workers.compute_gradients(fleet)?;
-        fleet.inspect()?;
+        fleet.inspect(buffers_before)?;
         self.network.compute();
         self.strategy.step(fleet, &mut self.network)
     }
 
-    /// Trains to the end, or until an observer asks to stop.
+    /// Trains to the end, or until an observer asks to stop, and then saves a checkpoint.
     pub fn train(mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<M>> {
         let Settings { log_every, eval_every, .. } = self.settings;
-        let device = self.fleet.params.device().clone();
-        let mut stopwatch = Stopwatch::new(self.steps.saturating_sub(self.fleet.step));
+        let save_every = self.checkpoints.as_ref().map_or(0, |checkpoints| checkpoints.every);
+        let mut stopwatch =
+            Stopwatch::new(self.steps.saturating_sub(self.fleet.step), &self.workers.device);
         let mut is_stopping = false;
         while self.fleet.step < self.steps && !is_stopping {
-            stopwatch.start_step(|| Ok(device::synchronise(&device)?))?;
+            stopwatch.start_step()?;
             self.step()?;
             let step = self.fleet.step;
             let is_evaluated = step == self.steps || step.is_multiple_of(eval_every);
-            if !(is_evaluated || step.is_multiple_of(log_every)) {
-                continue;
-            }
-            let mut record = self.record()?;
-            stopwatch.pause();
-            if is_evaluated {
-                record.evaluation = Some(self.evaluate()?);
+            if is_evaluated || step.is_multiple_of(log_every) {
+                let mut record = self.record()?;
+                stopwatch.pause()?;
+                record.evaluation = is_evaluated.then(|| self.evaluate()).transpose()?;
+                for observer in observers.iter_mut() {
+                    is_stopping |= observer.observe(&record)?.is_break();
+                }
+                self.history.push(record);
             }
             for observer in observers.iter_mut() {
-                is_stopping |= observer.observe(&record)?.is_break();
+                is_stopping |= observer.after_step(step).is_break();
             }
-            self.history.push(record);
+            if is_stopping || step == self.steps || step.is_multiple_of(save_every) {
+                stopwatch.pause()?;
+                self.save()?;
+            }
         }
         self.finish(stopwatch.steps_per_second())
     }
@@ -152,7 +183,7 @@ impl<M: Model> Run<M> {
     /// The figures of the last step, without an evaluation. Waits for the device, and fails if any
     /// step so far was not finite.
     pub fn record(&self) -> Result<Record> {
-        self.fleet.check_finite()?;
+        let status = self.fleet.status()?;
         let mean = |values: Vec<f32>| {
             values.iter().map(|&it| f64::from(it)).sum::<f64>() / values.len() as f64
         };
@@ -163,6 +194,8 @@ impl<M: Model> Run<M> {
             grad_norm: mean(self.fleet.gradient_norms()?),
             bytes_sent: self.network.clock.bytes_sent(),
             sim_seconds: self.network.clock.seconds(),
+            skipped_steps: status.skipped,
+            loss_scale: self.fleet.guard.policy().scales_loss.then_some(status.loss_scale.into()),
             evaluation: None,
         })
     }
@@ -178,9 +211,7 @@ impl<M: Model> Run<M> {
     pub fn evaluate(&self) -> Result<Evaluation> {
         let mut evaluation = consensus::measure(&self.fleet.params)?;
         if !evaluation.consensus_distance.is_finite() {
-            // The last update overflowed, which no gradient has shown yet.
-            let node = consensus::first_non_finite_row(&self.fleet.params)?;
-            return Err(Error::Diverged { node, step: self.fleet.step });
+            self.fleet.check_finite_params()?;
         }
         let Some(evaluator) = &self.evaluator else { return Ok(evaluation) };
         let of_mean = evaluator.score(&self.mean_model()?)?;

@@ -1,6 +1,8 @@
 use std::time::{Duration, Instant};
 
-use crate::Result;
+use burn::tensor::Device;
+
+use crate::{Result, device};
 
 /// Times training steps, leaving out the first few and whatever happens during a pause.
 pub(super) struct Stopwatch {
@@ -9,34 +11,36 @@ pub(super) struct Stopwatch {
     steps: u64,
     elapsed: Duration,
     since: Option<Instant>,
+    device: Device,
 }
 
 impl Stopwatch {
-    pub(super) fn new(steps: u64) -> Self {
+    pub(super) fn new(steps: u64, device: &Device) -> Self {
         let warm_up = (steps / 4).clamp(1, 10).min(steps.saturating_sub(1));
-        Self { warm_up, steps: 0, elapsed: Duration::ZERO, since: None }
+        Self { warm_up, steps: 0, elapsed: Duration::ZERO, since: None, device: device.clone() }
     }
 
-    /// Call it before each step. If the watch must be started, it first calls `wait_for_device`.
-    pub(super) fn start_step(
-        &mut self,
-        wait_for_device: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
+    /// Call it before each step.
+    pub(super) fn start_step(&mut self) -> Result<()> {
         if self.warm_up > 0 {
             self.warm_up -= 1;
             return Ok(());
         }
         if self.since.is_none() {
-            wait_for_device()?;
+            device::synchronise(&self.device)?;
             self.since = Some(Instant::now());
         }
         self.steps += 1;
         Ok(())
     }
 
-    /// Stops the watch until the next step. The device must be idle.
-    pub(super) fn pause(&mut self) {
-        self.elapsed += self.since.take().map_or(Duration::ZERO, |since| since.elapsed());
+    /// Waits for the device, and stops the watch until the next step.
+    pub(super) fn pause(&mut self) -> Result<()> {
+        if let Some(since) = self.since.take() {
+            device::synchronise(&self.device)?;
+            self.elapsed += since.elapsed();
+        }
+        Ok(())
     }
 
     /// Zero if no step was timed.

@@ -1,4 +1,4 @@
-use burn::tensor::{Int, Tensor, activation};
+use burn::tensor::{DType, Int, Tensor, activation};
 
 use super::embedding::host_indices;
 use super::fused::{self, Layer, Operands};
@@ -15,14 +15,14 @@ pub fn cross_entropy(logits: Tensor<2>, targets: Tensor<1, Int>, nodes: usize) -
     assert_eq!(targets.dims(), [rows], "cross-entropy: one target for each row");
     assert!(rows > 0 && rows.is_multiple_of(nodes), "cross-entropy: {rows} rows for {nodes} nodes");
 
+    // Half precision is too coarse for a mean of logarithms.
+    let logits = if logits.dtype() == DType::F32 { logits } else { logits.cast(DType::F32) };
     if fused::is_fusable(&logits) {
         let targets = host_indices("cross-entropy", targets, classes);
         let layer =
             CrossEntropy { nodes, classes, targets, slopes: Floats::scratch(rows * classes) };
         return fused::apply(layer, Some(logits), Vec::new(), [nodes]);
     }
-    // Half precision is too coarse for a mean of logarithms.
-    let logits = logits.cast(burn::tensor::DType::F32);
     let likelihoods = activation::log_softmax(logits, 1).gather(1, targets.unsqueeze_dim(1));
     -likelihoods.reshape([nodes, rows / nodes]).mean_dim(1).reshape([nodes])
 }

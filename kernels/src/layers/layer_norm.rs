@@ -1,4 +1,4 @@
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 use super::Weight;
 use super::fused::{self, Layer, Operands, Target};
@@ -29,10 +29,11 @@ pub fn layer_norm<const D: usize>(
         let layer = LayerNorm { rows, width, eps: eps as f32, standard, scales };
         return fused::apply(layer, Some(input), [gain].into_iter().chain(bias).collect(), shape);
     }
-    let input = input.reshape([nodes, rows, width]);
+    // The squares would overflow in half precision.
+    let (dtype, input) = (input.dtype(), input.reshape([nodes, rows, width]).cast(DType::F32));
     let centred = input.clone() - input.mean_dim(2);
     let deviation = ((centred.clone() * centred.clone()).mean_dim(2) + eps).sqrt();
-    let output = centred / deviation * gain.values.unsqueeze_dim(1);
+    let output = (centred / deviation).cast(dtype) * gain.values.unsqueeze_dim(1);
     match bias {
         Some(bias) => output + bias.values.unsqueeze_dim(1),
         None => output,

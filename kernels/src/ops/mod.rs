@@ -1,9 +1,11 @@
 //! One file for each operation, with its CPU version and its CubeCL kernel side by side.
 
+mod bias_correction;
 mod combine;
 pub(crate) mod dropout;
 pub(crate) mod guard;
 pub(crate) mod mask;
+mod norm;
 pub(crate) mod optimizer;
 pub(crate) mod outer;
 pub(crate) mod reduce;

@@ -1,10 +1,10 @@
 //! One optimizer step for all rows in one pass.
 
-use std::sync::Arc;
-
+use burn::tensor::Device;
 use cubecl::prelude::*;
 use rayon::prelude::*;
 
+use super::bias_correction::{BiasCorrection, corrections};
 use crate::cpu::{TASK, vectorised};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch, thread};
 use crate::{Error, Guard, Result, Rows};
@@ -24,11 +24,11 @@ pub enum Rule {
 }
 
 /// One row's part in a step.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RowStep {
     /// Its learning rate.
     pub lr: f64,
-    /// How many steps it will have taken after this one.
+    /// How many steps it will have taken after this one, with any that the guard skipped.
     pub count: u64,
 }
 
@@ -105,14 +105,28 @@ impl Rule {
         (form, Coefficients { keep, add, keep_square, add_square, eps, weight_decay })
     }
 
-    /// Whether the row is active, its learning rate, and Adam's two bias corrections.
-    fn rates(self, step: Option<RowStep>) -> [f32; 4] {
-        let Some(RowStep { lr, count }) = step else { return [0.0; 4] };
-        let [first, second] = match self {
-            Self::Adam { betas, .. } => betas.map(|beta| 1.0 - beta.powf(count.max(1) as f64)),
-            _ => [1.0; 2],
-        };
-        [1.0, lr, 1.0 / first, 1.0 / second.sqrt()].map(|value| value as f32)
+    /// For each row: whether it is active, its learning rate, and Adam's two bias corrections.
+    fn rates(self, step: &Step, device: &Device) -> Buffer {
+        let mut rates = Vec::with_capacity(4 * step.rows.len());
+        // Rows are mostly in step, and powers are slow.
+        for same in step.rows.chunk_by(PartialEq::eq) {
+            let of_row = same[0].map_or([0.0; 4], |RowStep { lr, count }| {
+                let [mean, root] = match self {
+                    Self::Adam { betas, .. } => corrections(betas, count),
+                    _ => [1.0; 2],
+                };
+                [1.0, lr as f32, mean, root]
+            });
+            same.iter().for_each(|_| rates.extend(of_row));
+        }
+        let mut rates = Buffer::from_values(&rates, device);
+        if let (Self::Adam { betas, .. }, Some(guard)) = (self, step.guard)
+            && guard.policy().may_skip()
+        {
+            let counts = step.rows.iter().map(|row| row.map_or(0, |row| row.count)).collect();
+            launch(BiasCorrection { betas, counts }, [&mut rates], [&guard.status]);
+        }
+        rates
     }
 }
 
@@ -135,7 +149,7 @@ pub fn optimizer_step(
     params.check_like(OPERATION, gradients, rows)?;
     moments.iter().try_for_each(|moment| params.check_like(OPERATION, moment, rows))?;
 
-    let rates: Arc<[_]> = step.rows.iter().map(|&row| step.rule.rates(row)).collect();
+    let rates = step.rule.rates(&step, &device);
     let unused = || Buffer::scratch(LANES, &device);
     let factors = step.guard.map_or_else(unused, |guard| guard.factors.clone());
     let mut spare = [unused(), unused()];
@@ -143,7 +157,7 @@ pub fn optimizer_step(
         let kernel = Update {
             form,
             coefficients,
-            rates: rates.clone(),
+            rows,
             is_guarded: step.guard.is_some(),
             stride: segment.stride,
             decayed: step.decayed.saturating_sub(segment.columns.start).min(segment.stride),
@@ -153,7 +167,7 @@ pub fn optimizer_step(
             *buffer = &mut moment.segments[index].buffer;
         }
         let ([first, second], gradients) = (buffers, &gradients.segments[index].buffer);
-        launch(kernel, [&mut segment.buffer, first, second], [gradients, &factors]);
+        launch(kernel, [&mut segment.buffer, first, second], [gradients, &factors, &rates]);
     }
     Ok(())
 }
@@ -161,7 +175,7 @@ pub fn optimizer_step(
 struct Update {
     form: Form,
     coefficients: Coefficients,
-    rates: Arc<[[f32; 4]]>,
+    rows: usize,
     is_guarded: bool,
     stride: usize,
     decayed: usize,
@@ -172,14 +186,14 @@ impl Update {
     #[inline(always)]
     fn run(
         &self,
-        row: usize,
+        rates: [f32; 4],
         factor: f32,
         decay: f32,
         buffers: [&mut [f32]; 3],
         gradients: &[f32],
     ) {
         let Coefficients { keep, add, keep_square, add_square, eps, .. } = self.coefficients;
-        let [_, lr, unbias, unbias_root] = self.rates[row];
+        let [_, lr, unbias, unbias_root] = rates;
         let [params, first, second] = buffers;
         let values = params.iter_mut().zip(gradients);
         match self.form {
@@ -216,8 +230,12 @@ impl Update {
     }
 }
 
-impl Kernel<3, 2> for Update {
-    fn cpu(&self, [params, first, second]: [&mut [f32]; 3], [gradients, factors]: [&[f32]; 2]) {
+impl Kernel<3, 3> for Update {
+    fn cpu(
+        &self,
+        [params, first, second]: [&mut [f32]; 3],
+        [gradients, factors, rates]: [&[f32]; 3],
+    ) {
         let [mut first, mut second] = [first, second].map(|moment| {
             let kept = if moment.len() == params.len() { moment } else { &mut [] };
             kept.chunks_mut(TASK)
@@ -239,8 +257,9 @@ impl Kernel<3, 2> for Update {
                 let len = rest[0].len().min(end - column);
                 let run = rest.each_mut().map(|rest| rest.split_off_mut(..len).unwrap_or_default());
                 let factor = if self.is_guarded { factors[row] } else { 1.0 };
-                if self.rates[row][0] > 0.0 && factor >= 0.0 {
-                    vectorised!({ self.run(row, factor, decay, run, &gradients[at..at + len]) });
+                let rates = rates.as_chunks().0[row];
+                if rates[0] > 0.0 && factor >= 0.0 {
+                    vectorised!({ self.run(rates, factor, decay, run, &gradients[at..at + len]) });
                 }
                 at += len;
             }
@@ -251,15 +270,15 @@ impl Kernel<3, 2> for Update {
         &self,
         gpu: &Gpu,
         [params, first, second]: [BufferArg; 3],
-        [gradients, factors]: [BufferArg; 2],
+        [gradients, factors, rates]: [BufferArg; 3],
     ) {
         let Coefficients { keep, add, keep_square, add_square, eps, weight_decay } =
             self.coefficients;
         let coefficients =
             CoefficientsLaunch::new(keep, add, keep_square, add_square, eps, weight_decay);
-        let (rows, vectors) = (self.rates.len(), self.stride / LANES);
+        let (rows, vectors) = (self.rows, self.stride / LANES);
         let (count, dim) = gpu.threads(rows * vectors);
-        let rates = gpu.upload(self.rates.as_flattened());
+
         // SAFETY: the kernel stays below `rows` and `vectors`, and touches a moment or the factors
         // only if the form has it, in which case its size was checked.
         unsafe {

@@ -6,7 +6,7 @@ use manynode_engine::device;
 /// the host, from where each batch is copied.
 #[derive(Clone, Debug)]
 pub(super) enum Store<K: Basic, E> {
-    Device(Tensor<2, K>),
+    Device(Box<Tensor<2, K>>),
     Host { values: Vec<E>, width: usize },
 }
 
@@ -16,14 +16,21 @@ impl<K: Basic, E: Element> Store<K, E> {
             return Self::Host { values, width };
         }
         let shape = [values.len() / width, width];
-        Self::Device(Tensor::from_data(
+        Self::Device(Box::new(Tensor::from_data(
             TensorData::new(values, shape),
             &device.clone().without_autodiff(),
-        ))
+        )))
     }
 
     pub(super) fn is_on_device(&self) -> bool {
         matches!(self, Self::Device(_))
+    }
+
+    pub(super) fn to_vec(&self) -> Vec<E> {
+        match self {
+            Self::Device(all) => all.to_data().iter().collect(),
+            Self::Host { values, .. } => values.clone(),
+        }
     }
 
     pub(super) fn gather(&self, rows: &[usize], device: &Device) -> Tensor<2, K> {

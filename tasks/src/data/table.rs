@@ -78,6 +78,23 @@ impl Table {
     ) -> Result<Self> {
         RawTable { rows, inputs, classes: Vec::new(), values }.place(device)
     }
+
+    /// A table that was standardised as `from` says, standardised as `to` says.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn restandardised(&self, from: &Schema, to: &Schema, device: &Device) -> Self {
+        let mut inputs = self.inputs.to_vec();
+        let [from, to] = [from, to].map(|schema| schema.mean.iter().zip(&schema.deviation).cycle());
+        for ((value, from), to) in inputs.iter_mut().zip(from).zip(to) {
+            *value = ((f64::from(*value) * from.1 + from.0 - to.0) / to.1) as f32;
+        }
+        let width = inputs.len() / self.rows;
+        Self {
+            rows: self.rows,
+            inputs: Store::new(inputs, width, device),
+            targets: self.targets.clone(),
+        }
+    }
 }
 
 impl Dataset for Table {

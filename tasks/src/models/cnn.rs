@@ -2,7 +2,7 @@ use burn::module::Module;
 use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, PaddingConfig2d};
-use burn::tensor::{DType, Device, Tensor, activation};
+use burn::tensor::{Device, Tensor, activation};
 use manynode_engine::weights::Weights;
 use manynode_engine::{Key, Model, Pass, Result, Score, require};
 
@@ -101,13 +101,11 @@ impl Cnn {
     /// - result: `[rows, outputs]`
     pub fn forward(&self, inputs: Tensor<2>, pass: &Pass) -> Tensor<2> {
         let ([rows, _], [channels, height, width]) = (inputs.dims(), self.image);
-        let mut images = inputs.reshape([rows, channels, height, width]);
+        let mut images = pass.cast(inputs).reshape([rows, channels, height, width]);
         for (conv, norm) in self.convs.iter().zip(&self.norms) {
-            // Statistics are taken in f32 at every precision.
-            let normalised = norm.forward(conv.forward(pass.cast(images)).cast(DType::F32));
-            images = activation::relu(self.pool.forward(normalised));
+            images = activation::relu(self.pool.forward(norm.forward(conv.forward(images))));
         }
-        let features = pass.dropout(pass.cast(images.flatten(1, 3)), self.dropout);
+        let features = pass.dropout(images.flatten(1, 3), self.dropout);
         mlp::perceptron(&self.layers, Activation::Relu, self.dropout, features, pass)
     }
 

@@ -1,8 +1,13 @@
 //! Data sets, and which of their examples each node sees when.
 
+mod dirichlet;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use burn::tensor::Device;
 
-use crate::{Key, Permutation, Result, require};
+use crate::{Error, Key, Permutation, Result, require};
 
 /// Numbered examples that can be gathered into batches.
 pub trait Dataset: Send + Sync {
@@ -33,8 +38,32 @@ pub trait Dataset: Send + Sync {
     }
 }
 
+impl<D: Dataset + ?Sized> Dataset for Arc<D> {
+    type Batch = D::Batch;
+
+    fn examples(&self) -> usize {
+        (**self).examples()
+    }
+
+    fn batch(&self, examples: &[usize], device: &Device) -> D::Batch {
+        (**self).batch(examples, device)
+    }
+
+    fn terms(&self, examples: &[usize]) -> usize {
+        (**self).terms(examples)
+    }
+
+    fn class(&self, example: usize) -> Option<usize> {
+        (**self).class(example)
+    }
+
+    fn is_on_device(&self) -> bool {
+        (**self).is_on_device()
+    }
+}
+
 /// How a data set is dealt out to the nodes. Shards are disjoint and cover it.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub enum Partition {
     /// Equal shards, drawn at random.
@@ -42,13 +71,21 @@ pub enum Partition {
     Iid,
     /// Equal runs of examples, in the data set's order.
     Contiguous,
+    /// Each class is dealt out in shares drawn from a Dirichlet distribution with this alpha. The
+    /// smaller it is, the more the shards differ in their classes and sizes.
+    Dirichlet(f64),
 }
 
 /// The examples that one node trains on.
 #[derive(Clone, Debug)]
 pub(crate) enum Shard {
     /// A run of examples, or of the places in an order of all of them.
-    Run { start: usize, len: usize, order: Option<Permutation> },
+    Run {
+        start: usize,
+        len: usize,
+        order: Option<Permutation>,
+    },
+    Listed(Vec<u32>),
 }
 
 impl Shard {
@@ -60,11 +97,13 @@ impl Shard {
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Run { len, .. } => *len,
+            Self::Listed(examples) => examples.len(),
         }
     }
 
     fn example(&self, at: usize) -> usize {
         match self {
+            Self::Listed(examples) => examples[at] as usize,
             Self::Run { start, order: None, .. } => start + at,
             Self::Run { start, order: Some(order), .. } => order.get((start + at) as u32) as usize,
         }
@@ -72,11 +111,35 @@ impl Shard {
 }
 
 impl Partition {
-    pub(crate) fn shards(&self, examples: usize, nodes: usize, key: Key) -> Result<Vec<Shard>> {
+    pub(crate) fn shards(
+        self,
+        examples: usize,
+        class_of: impl Fn(usize) -> Option<usize>,
+        nodes: usize,
+        key: Key,
+    ) -> Result<Vec<Shard>> {
         Shard::whole(examples)?;
         let allowed = format!("at most the number of training examples, {examples}");
         require(nodes <= examples, "nodes", allowed, nodes)?;
-        let order = (*self == Self::Iid).then(|| Permutation::new(key, examples as u32));
+        if let Self::Dirichlet(alpha) = self {
+            require((1e-9..=1e9).contains(&alpha), "data.alpha", "from 1e-9 to 1e9", alpha)?;
+            let mut by_class = BTreeMap::<_, Vec<_>>::new();
+            for example in 0..examples {
+                let unclassed = || {
+                    Error::setting(
+                        "data.partition",
+                        "can be \"dirichlet\" only for data with classes",
+                    )
+                };
+                by_class
+                    .entry(class_of(example).ok_or_else(unclassed)?)
+                    .or_default()
+                    .push(example as u32);
+            }
+            let shards = dirichlet::deal(by_class.into_values().collect(), nodes, alpha, key);
+            return Ok(shards.into_iter().map(Shard::Listed).collect());
+        }
+        let order = (self == Self::Iid).then(|| Permutation::new(key, examples as u32));
         let start = |node: usize| node * (examples / nodes) + node.min(examples % nodes);
         let shard =
             |node| Shard::Run { start: start(node), len: start(node + 1) - start(node), order };
@@ -125,7 +188,7 @@ mod tests {
 
     #[test]
     fn shards_are_disjoint_cover_the_data_and_are_reshuffled_each_epoch() {
-        let shards = Partition::Iid.shards(103, 4, Key::new(1)).unwrap();
+        let shards = Partition::Iid.shards(103, |_| None, 4, Key::new(1)).unwrap();
         let sampler = Sampler { shards, shuffle: Some(Key::new(2)) };
         let mut seen = Vec::new();
         for (node, len) in [26, 26, 26, 25].into_iter().enumerate() {
@@ -140,7 +203,7 @@ mod tests {
 
     #[test]
     fn an_unshuffled_contiguous_shard_is_read_in_order_and_wraps_around() {
-        let shards = Partition::Contiguous.shards(7, 2, Key::new(1)).unwrap();
+        let shards = Partition::Contiguous.shards(7, |_| None, 2, Key::new(1)).unwrap();
         let sampler = Sampler { shards, shuffle: None };
         assert_eq!(stream(&sampler, 1, 2, 8), [6, 4, 5, 6, 4, 5, 6, 4]);
     }

@@ -1,0 +1,74 @@
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::{MANIFEST, Unreadable};
+use crate::cluster::Clock;
+use crate::weights::write_atomically;
+use crate::{Error, Result};
+
+/// The newest format that this version reads, and the one that it writes.
+pub(super) const FORMAT: u64 = 1;
+
+/// The part of a checkpoint that is not arrays.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    format: u64,
+    pub(crate) step: u64,
+    /// What must be the same for the run to go on.
+    pub(crate) identity: BTreeMap<String, String>,
+    pub(crate) clock: Clock,
+    /// The columns of the `history` array.
+    pub(crate) history_columns: Vec<String>,
+    pub(super) state_bytes: u64,
+    pub(super) state_crc32: u32,
+}
+
+/// The file's first line, which holds the checksum of the bytes after it.
+fn first_line(rest: &str) -> String {
+    format!("{{ \"crc32\": \"{:08x}\",", crc32fast::hash(rest.as_bytes()))
+}
+
+impl Manifest {
+    pub(crate) fn new(
+        step: u64,
+        identity: BTreeMap<String, String>,
+        clock: Clock,
+        history_columns: Vec<String>,
+    ) -> Self {
+        Self {
+            format: FORMAT,
+            step,
+            identity,
+            clock,
+            history_columns,
+            state_bytes: 0,
+            state_crc32: 0,
+        }
+    }
+
+    pub(super) fn write(&self, path: &Path) -> Result<()> {
+        let json =
+            serde_json::to_string_pretty(self).map_err(|error| Error::output(path, error))?;
+        let rest = format!("{}\n", json.trim_start_matches("{\n"));
+        write_atomically(path, format!("{}\n{rest}", first_line(&rest)).as_bytes())
+    }
+
+    pub(super) fn read(path: &Path) -> std::result::Result<Self, Unreadable> {
+        let damaged =
+            |why: &dyn std::fmt::Display| Unreadable::Damaged(format!("{MANIFEST}: {why}"));
+        let text = fs::read_to_string(path).map_err(|error| damaged(&error))?.replace("\r\n", "\n");
+        let json: serde_json::Value =
+            serde_json::from_str(&text).map_err(|error| damaged(&error))?;
+        // A newer format may check itself in another way, so the format is looked at first.
+        if let Some(format) = json["format"].as_u64().filter(|&format| format > FORMAT) {
+            return Err(Unreadable::NewerFormat(format));
+        }
+        if text.split_once('\n').is_none_or(|(first, rest)| first != first_line(rest)) {
+            return Err(damaged(&"its checksum does not match"));
+        }
+        serde_json::from_value(json).map_err(|error| damaged(&error))
+    }
+}

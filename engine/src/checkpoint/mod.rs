@@ -1,0 +1,197 @@
+//! A run's whole state on disk.
+//!
+//! A checkpoint is a folder `step-N` with `state.safetensors` and `manifest.json`. It is written
+//! under another name, synced and then renamed, so one that has its name is whole.
+
+mod manifest;
+mod state_file;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+
+pub(crate) use self::manifest::Manifest;
+pub(crate) use self::state_file::{Entry, StateFile};
+use crate::{Error, Result, require};
+
+const MANIFEST: &str = "manifest.json";
+const STATE: &str = "state.safetensors";
+const UNFINISHED: &str = "unfinished";
+
+/// A folder of checkpoints, which no other process can use while this value lives.
+#[derive(Debug)]
+pub struct Checkpoints {
+    folder: PathBuf,
+    pub(crate) every: u64,
+    keep: usize,
+    pub(crate) identity: BTreeMap<String, String>,
+    _lock: File,
+}
+
+/// Where a run was taken up again.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Resumed {
+    /// The steps that had been taken; 0 if there was no checkpoint.
+    pub step: u64,
+    /// Why each newer checkpoint was passed over.
+    pub damaged: Vec<Error>,
+}
+
+pub(crate) type Checkpoint = (Manifest, StateFile);
+
+/// Why a checkpoint cannot be read.
+pub(crate) enum Unreadable {
+    /// An older one may serve.
+    Damaged(String),
+    /// Going on from an older one would overwrite good work.
+    NewerFormat(u64),
+}
+
+impl Checkpoints {
+    /// Creates the folder if need be, and locks it. By default a run saves every 100 steps and when it
+    /// ends, and the last two checkpoints are kept.
+    pub fn open(folder: impl Into<PathBuf>) -> Result<Self> {
+        let folder = folder.into();
+        let unusable = |error| Error::input(&folder, format!("cannot be written to: {error}"));
+        fs::create_dir_all(&folder).map_err(unusable)?;
+        let lock = File::options()
+            .create(true)
+            .append(true)
+            .open(folder.join(".lock"))
+            .map_err(unusable)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                Err(Error::input(&folder, "is in use by another process"))
+            }
+            // Some network file systems have no locks, which is no reason not to train.
+            Ok(()) | Err(TryLockError::Error(_)) => {
+                Ok(Self { folder, every: 100, keep: 2, identity: BTreeMap::new(), _lock: lock })
+            }
+        }
+    }
+
+    /// Saves every this many steps; with 0, only when the run ends or is stopped.
+    #[must_use]
+    pub fn every(self, steps: u64) -> Self {
+        Self { every: steps, ..self }
+    }
+
+    /// Keeps this many checkpoints.
+    #[must_use]
+    pub fn keep(self, count: usize) -> Self {
+        Self { keep: count, ..self }
+    }
+
+    /// Notes something that must be the same when the run is resumed, such as a checksum of the data.
+    #[must_use]
+    pub fn pin(mut self, name: impl Into<String>, value: impl ToString) -> Self {
+        self.identity.insert(name.into(), value.to_string());
+        self
+    }
+
+    /// The steps of the checkpoints in `folder`, oldest first. It takes no lock.
+    pub fn steps_in(folder: impl AsRef<Path>) -> Vec<u64> {
+        let step =
+            |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok();
+        let mut steps: Vec<_> =
+            fs::read_dir(folder).into_iter().flatten().flatten().filter_map(step).collect();
+        steps.sort_unstable();
+        steps
+    }
+
+    /// Deletes every checkpoint.
+    pub fn clear(&self) -> Result<()> {
+        self.steps().into_iter().try_for_each(|step| self.remove(step))
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        require(self.keep > 0, "checkpoint.keep", "1 or more", self.keep)
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub(crate) fn steps(&self) -> Vec<u64> {
+        Self::steps_in(&self.folder)
+    }
+
+    pub(crate) fn path(&self, step: u64) -> PathBuf {
+        self.folder.join(format!("step-{step:08}"))
+    }
+
+    /// Writes a checkpoint, and only then deletes old ones.
+    pub(crate) fn save(&self, mut manifest: Manifest, entries: &[(String, Entry)]) -> Result<()> {
+        let (unfinished, step) = (self.folder.join(UNFINISHED), manifest.step);
+        let mut write = || {
+            remove_folder(&unfinished)
+                .and_then(|()| fs::create_dir(&unfinished))
+                .map_err(|it| Error::output(&unfinished, it))?;
+            (manifest.state_bytes, manifest.state_crc32) =
+                state_file::write(&unfinished.join(STATE), entries)?;
+            manifest.write(&unfinished.join(MANIFEST))?;
+            // A checkpoint that is in the way is a damaged one, which this run resumed from before.
+            let publish = sync_folder(&unfinished)
+                .and_then(|()| remove_folder(&self.path(step)))
+                .and_then(|()| fs::rename(&unfinished, self.path(step)))
+                .and_then(|()| sync_folder(&self.folder));
+            publish.map_err(|error| Error::output(self.path(step), error))
+        };
+        // After a failure, the space is given back; if that fails too, the next save does it.
+        write().inspect_err(|_| drop(remove_folder(&unfinished)))?;
+        let older: Vec<_> = self.steps().into_iter().filter(|&other| other <= step).collect();
+        older.into_iter().rev().skip(self.keep).try_for_each(|step| self.remove(step))
+    }
+
+    /// Takes the name away first, so that a crash cannot leave half a checkpoint under it.
+    fn remove(&self, step: u64) -> Result<()> {
+        let (path, unfinished) = (self.path(step), self.folder.join(UNFINISHED));
+        let removed = remove_folder(&unfinished).and_then(|()| fs::rename(&path, &unfinished));
+        removed
+            .and_then(|()| remove_folder(&unfinished))
+            .map_err(|error| Error::output(path, error))
+    }
+
+    /// The newest checkpoint that is whole, and why each newer one is not.
+    pub(crate) fn newest(&self) -> Result<(Option<Checkpoint>, Vec<Error>)> {
+        let mut damaged = Vec::new();
+        for path in self.steps().into_iter().rev().map(|step| self.path(step)) {
+            let read = Manifest::read(&path.join(MANIFEST)).and_then(|manifest| {
+                Ok((StateFile::open(&path.join(STATE), &manifest)?, manifest))
+            });
+            match read {
+                Ok((state, manifest)) => return Ok((Some((manifest, state)), damaged)),
+                Err(Unreadable::Damaged(why)) => {
+                    damaged.push(Error::input(path, format!("is damaged: {why}")))
+                }
+                Err(Unreadable::NewerFormat(format)) => {
+                    let known = manifest::FORMAT;
+                    let problem = format!(
+                        "has the newer format {format}, and this manynode reads up to {known}; upgrade it"
+                    );
+                    return Err(Error::input(path, problem));
+                }
+            }
+        }
+        if damaged.is_empty() {
+            return Ok((None, damaged));
+        }
+        let reasons: Vec<_> = damaged.iter().map(Error::to_string).collect();
+        Err(Error::input(
+            &self.folder,
+            format!("holds no whole checkpoint:\n  {}", reasons.join("\n  ")),
+        ))
+    }
+}
+
+fn remove_folder(path: &Path) -> io::Result<()> {
+    fs::remove_dir_all(path)
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// Makes a folder's list of names durable. Windows cannot open a folder, and journals renames itself.
+fn sync_folder(path: &Path) -> io::Result<()> {
+    if cfg!(windows) { Ok(()) } else { File::open(path)?.sync_all() }
+}

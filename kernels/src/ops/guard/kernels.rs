@@ -1,0 +1,251 @@
+use cubecl::prelude::*;
+use rayon::prelude::*;
+
+use super::{
+    FAULT_ROW, FAULT_STEP, GROWTH_STREAK, HELD, LARGEST_SCALE, LOSS_SCALE, Policy, SKIPPED, STREAK,
+    UNSCALE,
+};
+use crate::cpu::{TASK, vectorised};
+use crate::launch::{Gpu, Kernel, LANES, Lanes, THREADS, thread};
+use crate::ops::norm::{norm, squared_norm};
+
+/// Takes the norms, decides whether the step is held back, and updates the status.
+pub(super) struct Judge {
+    pub(super) rows: usize,
+    pub(super) parts: usize,
+    pub(super) loss_stride: usize,
+    pub(super) step: [f32; 2],
+    pub(super) policy: Policy,
+}
+
+impl Kernel<3, 2> for Judge {
+    fn cpu(&self, [factors, norms, status]: [&mut [f32]; 3], [sums, losses]: [&[f32]; 2]) {
+        let scale = status[LOSS_SCALE];
+        for (out, parts) in norms.iter_mut().zip(sums.chunks_exact(self.parts)) {
+            *out = norm(parts) / scale;
+        }
+        let bad_loss = (0..self.rows).find(|row| !losses[row * self.loss_stride].is_finite());
+        let bad_row = bad_loss.into_iter().chain(norms.iter().position(|it| !it.is_finite())).min();
+        if let Some(row) = bad_row {
+            if bad_loss.is_none() && scale > 1.0 {
+                (status[LOSS_SCALE], status[STREAK]) = (scale / 2.0, 0.0);
+            } else if !self.policy.skips && status[FAULT_ROW] == 0.0 {
+                status[FAULT_ROW] = (bad_loss.filter(|_| scale > 1.0).unwrap_or(row) + 1) as f32;
+                status[FAULT_STEP..][..2].copy_from_slice(&self.step);
+            }
+            status[SKIPPED] += 1.0;
+        } else if self.policy.scales_loss {
+            status[STREAK] += 1.0;
+            if status[STREAK] >= GROWTH_STREAK {
+                (status[LOSS_SCALE], status[STREAK]) = ((scale * 2.0).min(LARGEST_SCALE), 0.0);
+            }
+        }
+        let is_held = bad_row.is_some() || status[FAULT_ROW] != 0.0;
+        status[UNSCALE] = if is_held { 0.0 } else { 1.0 / scale };
+        factors.fill(if is_held { HELD } else { 1.0 });
+    }
+
+    fn gpu(
+        &self,
+        gpu: &Gpu,
+        [factors, norms, status]: [BufferArg; 3],
+        [sums, losses]: [BufferArg; 2],
+    ) {
+        let Self { rows, parts, loss_stride, step: [low, high], policy } = *self;
+        let (case, (count, dim)) =
+            (CaseLaunch::new(rows, parts, loss_stride, low, high), gpu.threads(1));
+        // SAFETY: the kernel stays below `rows` and `parts`, by which the buffers were sized.
+        unsafe {
+            judge_kernel::launch_unchecked(
+                &gpu.client,
+                count,
+                dim,
+                factors,
+                norms,
+                status,
+                sums,
+                losses,
+                case,
+                policy,
+            );
+        }
+    }
+}
+
+#[derive(CubeLaunch, CubeType)]
+struct Case {
+    rows: usize,
+    parts: usize,
+    loss_stride: usize,
+    step_low: f32,
+    step_high: f32,
+}
+
+/// Shader compilers may assume that floats are finite, so this looks at the bits.
+#[cube]
+fn is_finite(value: f32) -> bool {
+    (u32::reinterpret(value) & 0x7f80_0000u32) != 0x7f80_0000u32
+}
+
+/// Runs as one workgroup, so that all rows can learn of trouble in any.
+#[cube(launch_unchecked)]
+fn judge_kernel(
+    factors: &mut [f32],
+    norms: &mut [f32],
+    status: &mut [f32],
+    sums: &[f32],
+    losses: &[f32],
+    case: &Case,
+    #[comptime] policy: Policy,
+) {
+    let unit = UNIT_POS as usize;
+    let scale = status[LOSS_SCALE];
+    let mut bad_loss = case.rows;
+    let mut bad_row = case.rows;
+    for row in range_stepped(unit, case.rows, THREADS) {
+        let squared = squared_norm(sums, row, case.parts);
+        norms[row] = squared.sqrt() / scale;
+        if !is_finite(losses[row * case.loss_stride]) {
+            bad_loss = bad_loss.min(row);
+        }
+        if !is_finite(squared) {
+            bad_row = bad_row.min(row);
+        }
+    }
+    let mut found = Shared::<[usize]>::new_slice(2 * THREADS);
+    let mut factor = Shared::<f32>::new();
+    found[unit] = bad_loss;
+    found[THREADS + unit] = bad_row.min(bad_loss);
+    sync_cube();
+    if unit == 0 {
+        for other in 0..THREADS {
+            bad_loss = bad_loss.min(found[other]);
+            bad_row = bad_row.min(found[THREADS + other]);
+        }
+        if bad_row < case.rows {
+            if bad_loss == case.rows && scale > 1.0f32 {
+                status[LOSS_SCALE] = scale / 2.0f32;
+                status[STREAK] = 0.0f32;
+            } else if comptime!(!policy.skips) {
+                let is_first = status[FAULT_ROW] == 0.0f32;
+                if is_first {
+                    status[FAULT_ROW] = (select(scale > 1.0f32, bad_loss, bad_row) + 1) as f32;
+                    status[FAULT_STEP] = case.step_low;
+                    status[FAULT_STEP + 1] = case.step_high;
+                }
+            }
+            status[SKIPPED] += 1.0f32;
+        } else if comptime!(policy.scales_loss) {
+            status[STREAK] += 1.0f32;
+            if status[STREAK] >= GROWTH_STREAK {
+                status[LOSS_SCALE] = (scale * 2.0f32).min(LARGEST_SCALE);
+                status[STREAK] = 0.0f32;
+            }
+        }
+        let is_held = bad_row < case.rows || status[FAULT_ROW] != 0.0f32;
+        status[UNSCALE] = select(is_held, 0.0f32, 1.0f32 / scale);
+        *factor = select(is_held, HELD, 1.0f32);
+    }
+    sync_cube();
+    for row in range_stepped(unit, case.rows, THREADS) {
+        factors[row] = *factor;
+    }
+}
+
+/// Takes the norms, and turns the factors of rows that are not held back into those of clipping.
+pub(super) struct Clip {
+    pub(super) rows: usize,
+    pub(super) parts: usize,
+    pub(super) max_norm: f32,
+}
+
+impl Kernel<2, 1> for Clip {
+    fn cpu(&self, [factors, norms]: [&mut [f32]; 2], [sums]: [&[f32]; 1]) {
+        for (row, parts) in sums.chunks_exact(self.parts).enumerate() {
+            if factors[row] != HELD {
+                norms[row] = norm(parts);
+                factors[row] = (self.max_norm / (norms[row] + 1e-6)).min(1.0);
+            }
+        }
+    }
+
+    fn gpu(&self, gpu: &Gpu, [factors, norms]: [BufferArg; 2], [sums]: [BufferArg; 1]) {
+        let Self { rows, parts, max_norm } = *self;
+        let (count, dim) = gpu.threads(rows);
+        // SAFETY: the kernel stays below `rows` and `parts`, by which the buffers were sized.
+        unsafe {
+            clip_kernel::launch_unchecked(
+                &gpu.client,
+                count,
+                dim,
+                factors,
+                norms,
+                sums,
+                rows,
+                parts,
+                max_norm,
+            )
+        }
+    }
+}
+
+#[cube(launch_unchecked)]
+fn clip_kernel(
+    factors: &mut [f32],
+    norms: &mut [f32],
+    sums: &[f32],
+    rows: usize,
+    parts: usize,
+    max_norm: f32,
+) {
+    let row = thread();
+    if row >= rows {
+        terminate!();
+    }
+    if factors[row] != HELD {
+        let norm = squared_norm(sums, row, parts).sqrt();
+        norms[row] = norm;
+        factors[row] = (max_norm / (norm + 1e-6f32)).min(1.0f32);
+    }
+}
+
+/// Undoes the loss scale, or zeroes the gradients of a step that is held back.
+pub(super) struct Unscale {
+    pub(super) len: usize,
+}
+
+impl Kernel<1, 1> for Unscale {
+    fn cpu(&self, [gradients]: [&mut [f32]; 1], [status]: [&[f32]; 1]) {
+        let factor = status[UNSCALE];
+        if factor == 0.0 {
+            gradients.fill(0.0);
+        } else if factor != 1.0 {
+            gradients.par_chunks_mut(TASK).for_each(|values| {
+                vectorised!({ values.iter_mut().for_each(|value| *value *= factor) });
+            });
+        }
+    }
+
+    fn gpu(&self, gpu: &Gpu, [gradients]: [BufferArg; 1], [status]: [BufferArg; 1]) {
+        let vectors = self.len / LANES;
+        let (count, dim) = gpu.threads(vectors);
+        // SAFETY: the kernel stays below `vectors`, the buffer's length.
+        unsafe {
+            unscale_kernel::launch_unchecked(&gpu.client, count, dim, gradients, status, vectors)
+        }
+    }
+}
+
+#[cube(launch_unchecked)]
+fn unscale_kernel(gradients: &mut [Lanes], status: &[f32], vectors: usize) {
+    let at = thread();
+    let factor = status[UNSCALE];
+    if at >= vectors || factor == 1.0f32 {
+        terminate!();
+    }
+    if factor == 0.0f32 {
+        gradients[at] = Lanes::new(0.0f32);
+    } else {
+        gradients[at] *= Lanes::new(factor);
+    }
+}

@@ -1,0 +1,115 @@
+use std::path::{Path, PathBuf};
+
+use burn::tensor::TensorData;
+use manynode::{Error, Result, Weights};
+use serde_json::json;
+
+use crate::cli::args::AverageArgs;
+use crate::cli::folder::Folder;
+use crate::cli::job::ModelNote;
+use crate::cli::output;
+
+pub(in crate::cli) fn run(args: &AverageArgs, json: bool) -> Result<()> {
+    if args.out.exists() && !args.overwrite {
+        return Err(Error::input(
+            &args.out,
+            "exists already; choose another --out, or pass --overwrite",
+        ));
+    }
+    let model_file = |path: &PathBuf| {
+        if path.is_dir() { Folder::at(path).existing_model() } else { Ok(path.clone()) }
+    };
+    let paths: Vec<_> = args.files.iter().map(model_file).collect::<Result<_>>()?;
+    let mut mean = Weights::read(&paths[0])?;
+    let mut sums: Vec<_> = mean.tensors.values().map(Sum::new).collect();
+    for path in &paths[1..] {
+        let other = Weights::read(path)?;
+        require_alike(&mean, &paths[0], &other).map_err(|problem| Error::input(path, problem))?;
+        sums.iter_mut().zip(other.tensors.values()).for_each(|(sum, tensor)| sum.add(tensor));
+    }
+    mean.tensors
+        .values_mut()
+        .zip(sums)
+        .for_each(|(tensor, sum)| *tensor = sum.mean(paths.len(), tensor));
+    mean.write(&args.out)?;
+
+    let (files, tensors, out) = (paths.len(), mean.tensors.len(), args.out.display().to_string());
+    let result = json!({ "files": files, "tensors": tensors, "out": out });
+    output::result(&result, json, |_| {
+        format!("wrote the mean of {files} files, {tensors} tensors, to {out}")
+    })
+}
+
+fn require_alike(
+    first: &Weights,
+    first_path: &Path,
+    other: &Weights,
+) -> std::result::Result<(), String> {
+    let form = |weights: &Weights, name: &str| match weights.tensors.get(name) {
+        Some(tensor) if tensor.dtype().is_float() => {
+            format!("floats of shape {:?}", tensor.shape().as_slice())
+        }
+        Some(tensor) => format!("integers of shape {:?}", tensor.shape().as_slice()),
+        None => "absent".into(),
+    };
+    let names: std::collections::BTreeSet<_> =
+        first.tensors.keys().chain(other.tensors.keys()).collect();
+    let forms = names.into_iter().map(|name| (name, form(other, name), form(first, name)));
+    let mut problems: Vec<_> = forms
+        .filter(|(_, here, there)| here != there)
+        .map(|(name, here, there)| format!("`{name}` is {here} here, and {there} there"))
+        .collect();
+    if let (Some(first), Some(other)) = (ModelNote::of(first), ModelNote::of(other))
+        && (first.data.labels, first.data.vocabulary) != (other.data.labels, other.data.vocabulary)
+    {
+        problems.push("the labels or characters differ".into());
+    }
+    match problems.is_empty() {
+        true => Ok(()),
+        false => {
+            Err(format!("does not match {}:\n  {}", first_path.display(), problems.join("\n  ")))
+        }
+    }
+}
+
+/// A running sum. Integers are summed exactly, so those that are equal in all files stay as they are.
+enum Sum {
+    Floats(Vec<f64>),
+    Integers(Vec<i128>),
+}
+
+impl Sum {
+    fn new(tensor: &TensorData) -> Self {
+        match tensor.dtype().is_float() {
+            true => Self::Floats(tensor.iter().collect()),
+            false => Self::Integers(tensor.iter::<i64>().map(i128::from).collect()),
+        }
+    }
+
+    fn add(&mut self, tensor: &TensorData) {
+        match self {
+            Self::Floats(sums) => {
+                sums.iter_mut().zip(tensor.iter::<f64>()).for_each(|(sum, it)| *sum += it)
+            }
+            Self::Integers(sums) => sums
+                .iter_mut()
+                .zip(tensor.iter::<i64>())
+                .for_each(|(sum, it)| *sum += i128::from(it)),
+        }
+    }
+
+    /// The mean, rounded down for integers, with the shape and type of `like`.
+    fn mean(self, count: usize, like: &TensorData) -> TensorData {
+        let shape = like.shape().clone();
+        match self {
+            Self::Floats(sums) => {
+                TensorData::new(sums.iter().map(|sum| sum / count as f64).collect(), shape)
+            }
+            Self::Integers(sums) => TensorData::new(
+                sums.iter().map(|sum| sum.div_euclid(count as i128) as i64).collect(),
+                shape,
+            ),
+        }
+        .convert_dtype(like.dtype())
+    }
+}

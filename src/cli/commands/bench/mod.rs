@@ -1,0 +1,112 @@
+//! `bench`: the kernels against the device's own bandwidth, and four whole workloads.
+
+mod kernels;
+mod timing;
+mod workloads;
+
+use std::time::Duration;
+
+use manynode::Result;
+use manynode_engine::require;
+use serde::Serialize;
+
+use self::kernels::KernelResult;
+use self::timing::Spread;
+use self::workloads::WorkloadResult;
+use super::devices::Description;
+use crate::cli::args::BenchArgs;
+use crate::cli::job::open_device;
+use crate::cli::output::{self, row};
+
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    device: Description,
+    kernels: Vec<KernelResult>,
+    workloads: Vec<WorkloadResult>,
+}
+
+pub(in crate::cli) fn run(args: &BenchArgs, json: bool) -> Result<()> {
+    require(
+        args.seconds > 0.0 && args.seconds <= 3600.0,
+        "--seconds",
+        "above 0 and at most 3600",
+        args.seconds,
+    )?;
+    let names = [&["kernels", "workloads"][..], &kernels::names(), &workloads::names()].concat();
+    for name in &args.only {
+        require(
+            names.contains(&name.as_str()),
+            "--only",
+            format!("some of {}", names.join(", ")),
+            name,
+        )?;
+    }
+    let is_wanted = |group: &str, name: &str| {
+        args.only.is_empty() || args.only.iter().any(|it| it == group || it == name)
+    };
+    let ((info, device), budget) =
+        (open_device(&args.device)?, Duration::from_secs_f64(args.seconds));
+    let report = Report {
+        version: env!("CARGO_PKG_VERSION"),
+        kernels: kernels::measure(&device, budget, |name| is_wanted("kernels", name))?,
+        workloads: workloads::measure(&info.name, budget, |name| is_wanted("workloads", name))?,
+        device: info.into(),
+    };
+    output::result(&report, json, describe)
+}
+
+fn describe(report: &Report) -> String {
+    let Description { name, model, driver, software } = &report.device;
+    let caveat =
+        if *software { "\nThis is a software adapter: these are not GPU figures." } else { "" };
+    let mut parts =
+        vec![format!("manynode {} on {name}: {model}; {driver}{caveat}", report.version)];
+    let spread = |it: &Spread| format!("±{:.0} %", 50.0 * (it.high - it.low) / it.median);
+    if !report.kernels.is_empty() {
+        let header = row![
+            "kernel",
+            "nodes",
+            "width",
+            "GB/s",
+            "spread",
+            "in-place GB/s",
+            "share",
+            "Burn's GB/s"
+        ];
+        let line = |it: &KernelResult| {
+            let [ours, plain, burn] =
+                [it.gb_per_second, it.in_place_gb_per_second, it.burn_gb_per_second]
+                    .map(|it| format!("{:.1}", it.median));
+            row![
+                it.kernel,
+                it.nodes,
+                it.width,
+                ours,
+                spread(&it.gb_per_second),
+                plain,
+                format!("{:.0} %", 100.0 * it.share),
+                burn
+            ]
+        };
+        parts.push(output::table([header].into_iter().chain(report.kernels.iter().map(line)), 1));
+    }
+    if !report.workloads.is_empty() {
+        let header = row!["workload", "strategy", "nodes", "parameters", "node-steps/s", "spread"];
+        let line = |it: &WorkloadResult| {
+            let rate = &it.node_steps_per_second;
+            row![
+                it.workload,
+                it.strategy,
+                it.nodes,
+                it.params,
+                format!("{:.1}", rate.median),
+                spread(rate)
+            ]
+        };
+        parts.push(output::table([header].into_iter().chain(report.workloads.iter().map(line)), 2));
+    }
+    parts
+        .push("Figures are medians; the spread is half the distance between the quartiles.".into());
+    parts.join("\n\n")
+}

@@ -1,0 +1,49 @@
+use manynode::{Error, Result};
+use serde::Serialize;
+
+use crate::cli::args::EvalArgs;
+use crate::cli::config::{Config, Source};
+use crate::cli::folder::Folder;
+use crate::cli::job::{Job, ModelNote};
+use crate::cli::output::{self, row};
+
+#[derive(Serialize)]
+struct Scores {
+    examples: usize,
+    val_loss: Option<f64>,
+    val_accuracy: Option<f64>,
+}
+
+pub(in crate::cli) fn run(args: &EvalArgs, json: bool) -> Result<()> {
+    let folder = Folder::of_run(&args.dir)?;
+    let path = folder.existing_model()?;
+    let source =
+        Source::new(Some(&folder.config()), &args.set)?.with(&format!("device={}", args.device))?;
+    let mut config = Config::new(&source)?;
+    let mut job = Job::load(&config)?;
+    if job.examples[1] == 0 {
+        return Err(Error::setting(
+            "data.validation",
+            "is 0, so there is nothing to evaluate on; give a file with --set",
+        ));
+    }
+    let weights = job.read_weights(&path)?;
+    if let Some(note) = ModelNote::of(&weights) {
+        job.standardise_as(&note.data).map_err(|problem| Error::input(&path, problem))?;
+    }
+    config.for_one_node();
+    let evaluation = job.start(&config, Some(weights))?.evaluate()?;
+    let scores = Scores {
+        examples: job.examples[1],
+        val_loss: evaluation.val_loss,
+        val_accuracy: evaluation.val_accuracy,
+    };
+    output::result(&scores, json, |scores| {
+        let rows = [
+            row!["examples", scores.examples],
+            row!["validation loss", output::loss(scores.val_loss)],
+            row!["accuracy", output::percent(scores.val_accuracy)],
+        ];
+        output::table(rows, 2)
+    })
+}

@@ -1,0 +1,54 @@
+use std::path::PathBuf;
+
+use manynode::models::{Activation, CnnConfig, GptConfig, MlpConfig};
+
+use super::reader::{Read, Section};
+
+/// A model whose sizes at both ends are still to be taken from the data.
+#[derive(Clone, Debug)]
+pub(in crate::cli) enum ModelConfig {
+    Mlp(MlpConfig),
+    Cnn(CnnConfig),
+    Gpt(GptConfig),
+}
+
+const ACTIVATIONS: [(&str, Activation); 4] = [
+    ("relu", Activation::Relu),
+    ("tanh", Activation::Tanh),
+    ("gelu", Activation::Gelu),
+    ("gelu-tanh", Activation::GeluTanh),
+];
+
+/// The model, and the file that it starts from.
+pub(super) fn read(section: &mut Section, has_tokens: bool) -> (ModelConfig, Option<PathBuf>) {
+    let kinds: [(_, Read<ModelConfig>); 3] = [("mlp", mlp), ("cnn", cnn), ("gpt", gpt)];
+    let read_kind = section.choice("kind", if has_tokens { "gpt" } else { "mlp" }, &kinds);
+    (read_kind(section), section.optional("init"))
+}
+
+fn mlp(section: &mut Section) -> ModelConfig {
+    let mut config = MlpConfig::new(0, &section.get("hidden", vec![64]), 0);
+    config.activation = section.choice("activation", "relu", &ACTIVATIONS);
+    config.dropout = section.get("dropout", config.dropout);
+    ModelConfig::Mlp(config)
+}
+
+fn cnn(section: &mut Section) -> ModelConfig {
+    let mut config = CnnConfig::new([0; 3], 0);
+    config.channels = section.get("channels", config.channels);
+    config.hidden = section.get("hidden", config.hidden);
+    config.dropout = section.get("dropout", config.dropout);
+    ModelConfig::Cnn(config)
+}
+
+fn gpt(section: &mut Section) -> ModelConfig {
+    let mut config = GptConfig::new(0);
+    config.layers = section.get("layers", config.layers);
+    config.heads = section.get("heads", config.heads);
+    config.width = section.get("width", config.width);
+    config.context = section.get("context", config.context);
+    config.bias = section.get("bias", config.bias);
+    config.activation = section.choice("activation", "gelu", &ACTIVATIONS);
+    config.dropout = section.get("dropout", config.dropout);
+    ModelConfig::Gpt(config)
+}

@@ -1,0 +1,331 @@
+//! Joins a built-in model to its data, and hides which pair it is from the commands.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use burn::module::{Module, ModuleVisitor};
+use burn::tensor::Device;
+use manynode::data::{self, Loaded, Schema, Table, Windows};
+use manynode::models::{Cnn, Gpt};
+use manynode::{
+    Checkpoints, Dataset, DeviceInfo, Error, Evaluation, Model, Observer, Record, Result, Resumed,
+    Run, Trainer, Weights,
+};
+use manynode_engine::Footprint;
+use serde::{Deserialize, Serialize};
+
+use super::config::{Config, DataConfig, Length, ModelConfig};
+use super::output;
+
+/// The examples in a synthetic pool, unless the nodes' batches need more.
+const SYNTHETIC_POOL: usize = 4096;
+
+/// Data on a device, from which runs can be started.
+pub(super) struct Job {
+    pub(super) device_info: DeviceInfo,
+    device: Device,
+    data: Data,
+    pub(super) schema: Schema,
+    pub(super) checksum: u32,
+    /// In the training and the validation set.
+    pub(super) examples: [usize; 2],
+}
+
+enum Data {
+    Table(Sets<Table>),
+    Windows(Sets<Windows>),
+}
+
+type Sets<D> = (Arc<D>, Option<Arc<D>>);
+
+/// What is saved beside a model's tensors, so that it can be used without its run.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct ModelNote {
+    pub(super) model: toml::Table,
+    pub(super) data: Schema,
+}
+
+/// A [`Run`] of any built-in model.
+pub(super) trait AnyRun {
+    fn steps(&self) -> u64;
+    fn micro_batches(&self) -> usize;
+    fn params(&self) -> usize;
+    fn history(&self) -> &[Record];
+    fn evaluate(&self) -> Result<Evaluation>;
+    /// The model's tensors, and how many layers of each type it has.
+    fn describe(&self) -> Result<(Weights, BTreeMap<String, usize>)>;
+    fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed>;
+    fn train(self: Box<Self>, observers: &mut [&mut dyn Observer]) -> Result<Trained>;
+}
+
+pub(super) struct Trained {
+    pub(super) weights: Weights,
+    pub(super) last: Record,
+    pub(super) node_steps_per_second: f64,
+}
+
+/// Finds and starts a device, and says so if it only imitates a GPU.
+pub(super) fn open_device(name: &str) -> Result<(DeviceInfo, Device)> {
+    let info = DeviceInfo::find(name)?;
+    if info.is_software {
+        output::note(format!(
+            "note: {} is a software adapter ({}), far slower than `cpu`",
+            info.name, info.model
+        ));
+    }
+    info.open().map(|device| (info, device)).map_err(Error::from)
+}
+
+impl ModelNote {
+    pub(super) fn of(weights: &Weights) -> Option<Self> {
+        serde_json::from_str(weights.note.as_deref()?).ok()
+    }
+}
+
+impl Job {
+    pub(super) fn load(config: &Config) -> Result<Self> {
+        let (info, device) = open_device(&config.device)?;
+        let pool = SYNTHETIC_POOL.max(
+            config.nodes.min(manynode::Rows::MAX_ROWS).saturating_mul(config.batching.batch_size),
+        );
+        let context = match &config.model {
+            ModelConfig::Gpt(gpt) => gpt.context,
+            _ if matches!(config.data, DataConfig::Text { .. } | DataConfig::Tokens { .. }) => {
+                return Err(mismatch());
+            }
+            _ => 0,
+        };
+        let table = |loaded: Loaded<Table>| Self::new(&info, &device, loaded, Data::Table);
+        let windows = |loaded: Loaded<Windows>| Self::new(&info, &device, loaded, Data::Windows);
+        Ok(match &config.data {
+            DataConfig::Digits { validation } => table(data::digits(*validation, &device)?),
+            DataConfig::Csv(csv) => table(csv.load(&device)?),
+            DataConfig::Idx { path, validation } => {
+                table(data::read_idx(path, validation.as_ref(), &device)?)
+            }
+            DataConfig::SyntheticClasses { features, classes, validation } => {
+                table(data::synthetic_classes(pool, *features, *classes, *validation, &device)?)
+            }
+            DataConfig::Text { path, validation } => {
+                windows(data::read_characters(path, validation, context, &device)?)
+            }
+            DataConfig::Tokens { path, kind, vocab, validation } => {
+                windows(data::read_tokens(path, *kind, *vocab, validation, context, &device)?)
+            }
+            DataConfig::SyntheticTokens { vocab, validation } => {
+                windows(data::synthetic_tokens(pool, *vocab, context, *validation, &device)?)
+            }
+        })
+    }
+
+    fn new<D: Dataset>(
+        info: &DeviceInfo,
+        device: &Device,
+        loaded: Loaded<D>,
+        wrap: fn(Sets<D>) -> Data,
+    ) -> Self {
+        let Loaded { train, validation, schema, checksum, notes, .. } = loaded;
+        notes.iter().for_each(|note| output::note(format!("note: {note}")));
+        let examples = [train.examples(), validation.as_ref().map_or(0, D::examples)];
+        let data = wrap((Arc::new(train), validation.map(Arc::new)));
+        Self { device_info: info.clone(), device: device.clone(), data, schema, checksum, examples }
+    }
+
+    /// Reads a model's file, and refuses one whose outputs mean something else than this data's.
+    pub(super) fn read_weights(&self, path: &Path) -> Result<Weights> {
+        let weights = Weights::read(path)?;
+        if let Some(ModelNote { data: theirs, .. }) = ModelNote::of(&weights) {
+            fn clash<T: PartialEq>(theirs: &[T], ours: &[T]) -> bool {
+                !theirs.is_empty() && !ours.is_empty() && theirs != ours
+            }
+            if clash(&theirs.vocabulary, &self.schema.vocabulary)
+                || clash(&theirs.labels, &self.schema.labels)
+            {
+                return Err(Error::input(
+                    path,
+                    "was trained with other labels or characters than this data has",
+                ));
+            }
+        }
+        Ok(weights)
+    }
+
+    /// Gives the validation inputs the form in which a model with this schema was trained.
+    pub(super) fn standardise_as(
+        &mut self,
+        schema: &Schema,
+    ) -> std::result::Result<(), &'static str> {
+        if schema.features != self.schema.features || schema.mean.len() != self.schema.mean.len() {
+            return Err("was trained on other columns, or with another `data.normalize`");
+        }
+        if let Data::Table((_, Some(table))) = &mut self.data
+            && (&schema.mean, &schema.deviation) != (&self.schema.mean, &self.schema.deviation)
+        {
+            *table = Arc::new(table.restandardised(&self.schema, schema, &self.device));
+        }
+        Ok(())
+    }
+
+    /// Sets up a run, whose model starts from `weights` or else from the seed.
+    pub(super) fn start(
+        &self,
+        config: &Config,
+        weights: Option<Weights>,
+    ) -> Result<Box<dyn AnyRun>> {
+        let (Schema { inputs, outputs, image, .. }, device) = (&self.schema, &self.device);
+        // The model itself may be too large to make.
+        let require_room = |params: usize| {
+            let nodes = config.nodes.min(manynode::Rows::MAX_ROWS);
+            Footprint::new(nodes, params, &config.optimizer, config.strategy.state_rows(nodes))
+                .require_room(0, config.memory, device)
+        };
+        match (config.model.clone(), &self.data) {
+            (ModelConfig::Mlp(mut mlp), Data::Table(sets)) => {
+                (mlp.inputs, mlp.outputs) = (*inputs, *outputs);
+                require_room(mlp.params()?)?;
+                self.begin(
+                    config,
+                    mlp.init(config.seed, device)?,
+                    weights,
+                    |it, weights| weights.load_into(it),
+                    sets,
+                )
+            }
+            (ModelConfig::Cnn(mut cnn), Data::Table(sets)) => {
+                let side = inputs.isqrt();
+                let square = (side * side == *inputs).then_some([1, side, side]);
+                let no_image = || {
+                    Error::setting(
+                        "model.kind",
+                        format!(
+                            "can be \"cnn\" only for images, and {inputs} features are no square"
+                        ),
+                    )
+                };
+                (cnn.image, cnn.outputs) = (image.or(square).ok_or_else(no_image)?, *outputs);
+                require_room(cnn.params()?)?;
+                self.begin(config, cnn.init(config.seed, device)?, weights, Cnn::load, sets)
+            }
+            (ModelConfig::Gpt(mut gpt), Data::Windows(sets)) => {
+                gpt.vocab = *outputs;
+                require_room(gpt.params()?)?;
+                self.begin(config, gpt.init(config.seed, device)?, weights, Gpt::load, sets)
+            }
+            _ => Err(mismatch()),
+        }
+    }
+
+    fn begin<M: Model, D: Dataset<Batch = M::Batch> + 'static>(
+        &self,
+        config: &Config,
+        mut model: M,
+        weights: Option<Weights>,
+        load: fn(M, Weights) -> Result<M>,
+        (train, validation): &Sets<D>,
+    ) -> Result<Box<dyn AnyRun>> {
+        if let Some(weights) = weights {
+            model = load(model, weights)?;
+        }
+        let mut trainer = Trainer::new(model, train.clone(), config.strategy.clone())
+            .device(&self.device)
+            .nodes(config.nodes)
+            .seed(config.seed)
+            .precision(config.precision)
+            .skip_non_finite(config.skip_non_finite)
+            .partition(config.batching.partition)
+            .shuffle(config.batching.shuffle)
+            .batch_size(config.batching.batch_size)
+            .optimizer(config.optimizer.clone())
+            .schedule(config.schedule)
+            .cluster(config.cluster.clone())
+            .log_every(config.log_every)
+            .eval_every(config.eval_every);
+        trainer = match config.length {
+            Length::Steps(steps) => trainer.steps(steps),
+            Length::Epochs(epochs) => trainer.epochs(epochs),
+        };
+        trainer = match config.batching.micro_batches {
+            Some(parts) => trainer.micro_batches(parts),
+            None => trainer.auto_micro_batches(),
+        };
+        trainer = validation.iter().cloned().fold(trainer, Trainer::validation);
+        trainer = config.clip_norm.into_iter().fold(trainer, Trainer::clip_norm);
+        trainer = config.memory.into_iter().fold(trainer, Trainer::memory);
+        Ok(Box::new(trainer.start()?))
+    }
+}
+
+fn mismatch() -> Error {
+    let pairs = "\"gpt\" goes with text, tokens or synthetic, and \"mlp\" and \"cnn\" with digits, csv, idx or synthetic";
+    Error::setting("model.kind", format!("does not fit `data.kind`: {pairs}"))
+}
+
+impl<M: Model> AnyRun for Run<M> {
+    fn steps(&self) -> u64 {
+        self.steps()
+    }
+
+    fn micro_batches(&self) -> usize {
+        self.micro_batches()
+    }
+
+    fn params(&self) -> usize {
+        self.fleet().params.width()
+    }
+
+    fn history(&self) -> &[Record] {
+        self.history()
+    }
+
+    fn evaluate(&self) -> Result<Evaluation> {
+        self.evaluate()
+    }
+
+    fn describe(&self) -> Result<(Weights, BTreeMap<String, usize>)> {
+        let model = self.mean_model()?;
+        Ok((Weights::of(&model)?, layers_by_type(&model)))
+    }
+
+    fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed> {
+        self.resume_from(checkpoints)
+    }
+
+    fn train(self: Box<Self>, observers: &mut [&mut dyn Observer]) -> Result<Trained> {
+        let outcome = Run::train(*self, observers)?;
+        let weights = Weights::of(&outcome.model)?;
+        Ok(Trained {
+            weights,
+            last: outcome.last,
+            node_steps_per_second: outcome.node_steps_per_second,
+        })
+    }
+}
+
+/// Counts the modules inside `model` by the name of their type.
+fn layers_by_type(model: &impl Module) -> BTreeMap<String, usize> {
+    #[derive(Default)]
+    struct Census {
+        path: Vec<String>,
+        types: BTreeMap<Vec<String>, String>,
+    }
+
+    impl ModuleVisitor for Census {
+        fn enter_module(&mut self, field: &str, container: &str) {
+            if let Some(name) = container.strip_prefix("Struct:").filter(|_| !self.path.is_empty())
+            {
+                self.types.insert(self.path.clone(), name.into());
+            }
+            self.path.push(field.into());
+        }
+
+        fn exit_module(&mut self, _: &str, _: &str) {
+            self.path.pop();
+        }
+    }
+
+    let (mut census, mut counts) = (Census::default(), BTreeMap::new());
+    model.visit(&mut census);
+    census.types.into_values().for_each(|name| *counts.entry(name).or_default() += 1);
+    counts
+}
