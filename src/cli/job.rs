@@ -302,7 +302,7 @@ impl<M: Model> AnyRun for Run<M> {
     }
 }
 
-/// Counts the modules inside `model` by the name of their type.
+/// Counts the modules with parameters inside `model` by the name of their type.
 fn layers_by_type(model: &impl Module) -> BTreeMap<String, usize> {
     #[derive(Default)]
     struct Census {

@@ -181,21 +181,26 @@ impl Product<'_> {
 /// Reads floats that end somewhere in the last of `VECTORS` vectors.
 #[inline(always)]
 fn load<S: Simd, const VECTORS: usize>(simd: S, values: &[f32]) -> [S::f32s; VECTORS] {
-    let (whole, last) = values.split_at((VECTORS - 1) * S::F32_LANES);
-    let mut vectors = [simd.partial_load_f32s(last); VECTORS];
-    for (vector, values) in vectors.iter_mut().zip(whole.chunks_exact(S::F32_LANES)) {
-        *vector = bytemuck::pod_read_unaligned(bytemuck::cast_slice(values));
+    let mut vectors = [simd.splat_f32s(0.0); VECTORS];
+    for (at, vector) in vectors.iter_mut().enumerate() {
+        let rest = &values[at * S::F32_LANES..];
+        *vector = match at + 1 < VECTORS || rest.len() == S::F32_LANES {
+            true => bytemuck::pod_read_unaligned(bytemuck::cast_slice(&rest[..S::F32_LANES])),
+            false => simd.partial_load_f32s(rest),
+        };
     }
     vectors
 }
 
 #[inline(always)]
 fn store<S: Simd, const VECTORS: usize>(simd: S, out: &mut [f32], vectors: [S::f32s; VECTORS]) {
-    let (whole, last) = out.split_at_mut((VECTORS - 1) * S::F32_LANES);
-    for (out, vector) in whole.chunks_exact_mut(S::F32_LANES).zip(vectors) {
-        out.copy_from_slice(bytemuck::cast_slice(&[vector]));
+    for (at, vector) in vectors.into_iter().enumerate() {
+        let rest = &mut out[at * S::F32_LANES..];
+        match at + 1 < VECTORS || rest.len() == S::F32_LANES {
+            true => rest[..S::F32_LANES].copy_from_slice(bytemuck::cast_slice(&[vector])),
+            false => simd.partial_store_f32s(rest, vector),
+        }
     }
-    simd.partial_store_f32s(last, vectors[VECTORS - 1]);
 }
 
 #[cfg(test)]

@@ -13,13 +13,20 @@ pub(crate) const TASK: usize = 1 << 15;
 /// Whatever the block calls must be `#[inline(always)]` to be compiled along with it.
 macro_rules! vectorised {
     ($body:block) => {
-        pulp::Arch::new().dispatch(
+        $crate::cpu::dispatch(
             #[inline(always)]
             || $body,
         )
     };
 }
 pub(crate) use vectorised;
+
+/// The bound makes `body` a closure that can only be called once. Any other is called through a
+/// shim that is not inlined, and so is compiled for the oldest instruction set.
+#[inline(always)]
+pub(crate) fn dispatch<T>(body: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(body)
+}
 
 /// Cuts `[rows, stride]` into strips of columns for threads to work on: each strip is its first
 /// column and its piece of every row.
@@ -35,4 +42,15 @@ pub(crate) fn strips(data: &mut [f32], stride: usize) -> Vec<(usize, Vec<&mut [f
         }
     }
     strips
+}
+
+/// Asks for the cache line that lies `ahead` floats past the start of `values`, if there is one.
+#[inline(always)]
+pub(crate) fn prefetch(values: &[f32], ahead: usize) {
+    let _address = values.as_ptr().wrapping_add(ahead);
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint; it reads nothing, and is ignored for an address that is not mapped.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
 }

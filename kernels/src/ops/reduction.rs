@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use cubecl::prelude::*;
 
+use crate::cpu::prefetch;
 use crate::launch::{Gpu, LANES, Lanes, THREADS};
 use crate::{Error, Result};
 
@@ -285,6 +286,10 @@ impl Group {
         let mut sums = [0.0; TILE];
         for &(row, weight) in &self.sources {
             let values = &source(row)[..TILE];
+            // The processor does not follow this many streams on its own.
+            for line in (0..TILE).step_by(16) {
+                prefetch(values, 2 * TILE + line);
+            }
             for lane in 0..TILE {
                 sums[lane] += weight * values[lane];
             }

@@ -9,6 +9,8 @@ use toml::{Table, Value};
 /// The keys whose text is a path, which is made absolute from where it was written.
 pub(in crate::cli) const PATH_KEYS: [&str; 3] = ["data.path", "data.validation", "model.init"];
 
+const WINDOWS_PATHS: &str = "\nWrite a Windows path in single quotes, or with forward slashes.";
+
 #[derive(Clone, Debug, Default)]
 pub(in crate::cli) struct Source {
     pub(super) file: Table,
@@ -74,14 +76,19 @@ fn read_file(path: &Path) -> Result<Table> {
             .span()
             .and_then(|span| text.lines().nth(text.get(..span.start)?.matches('\n').count()));
         let hint = match line.unwrap_or_default() {
-            line if line.contains('\\') => {
-                "\nWrite a Windows path in single quotes, or with forward slashes."
-            }
+            line if line.contains('\\') => WINDOWS_PATHS,
             line if line.contains(['“', '”', '„', '‘', '’']) => "\nUse straight quotes.",
             _ => "",
         };
         Error::input(path, format!("{}{hint}", error.to_string().trim_end()))
     })?;
+    // In double quotes, the `\t` of `C:\temp` is a valid escape.
+    let is_mangled = |key: &&&str| {
+        lookup(&table, key).and_then(Value::as_str).is_some_and(|it| it.contains(char::is_control))
+    };
+    if let Some(key) = PATH_KEYS.iter().find(is_mangled) {
+        return Err(Error::input(path, format!("`{key}` has a control character.{WINDOWS_PATHS}")));
+    }
     anchor_paths(&mut table, path.parent().unwrap_or(Path::new(".")));
     Ok(table)
 }

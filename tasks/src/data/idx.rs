@@ -109,3 +109,23 @@ fn read_array<const D: usize>(path: &Path) -> Result<([usize; D], Vec<u8>)> {
         std::cmp::Ordering::Equal => Ok((dims, values)),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_file_is_read_only_if_it_holds_just_what_its_header_promises(
+            dims in prop::array::uniform3(prop_oneof![4 => 0..4u32, 1 => any::<u32>()]),
+            values in prop::collection::vec(any::<u8>(), 0..9),
+        ) {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, [&[0, 0, 8, 3], dims.map(u32::to_be_bytes).as_flattened(), &values].concat()).unwrap();
+            let is_whole = !values.is_empty() && dims.iter().map(|&dim| u128::from(dim)).product::<u128>() == values.len() as u128;
+            prop_assert_eq!(read_array::<3>(file.path()).ok(), is_whole.then(|| (dims.map(|dim| dim as usize), values)));
+        }
+    }
+}

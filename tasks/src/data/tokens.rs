@@ -108,3 +108,28 @@ fn check(
         _ => Ok(largest + 1),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use manynode_engine::Dataset;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn each_token_of_the_whole_windows_is_predicted_once(
+            tokens in prop::collection::vec(4..=u16::MAX, 9..200),
+            context in 1..8usize,
+        ) {
+            let (file, device) = (tempfile::NamedTempFile::new().unwrap(), Device::flex());
+            std::fs::write(&file, tokens.iter().flat_map(|token| token.to_le_bytes()).collect::<Vec<_>>()).unwrap();
+            let loaded = read_tokens(&file, TokenType::U16, None, &Validation::Fraction(0.0), context, &device).unwrap();
+            let batch = loaded.train.batch(&Vec::from_iter(0..loaded.train.examples()), &device);
+            let used = (tokens.len() - 1) / context * context;
+            prop_assert_eq!(batch.inputs.try_into_vec_as::<u16>().unwrap(), &tokens[..used]);
+            prop_assert_eq!(batch.targets.try_into_vec_as::<u16>().unwrap(), &tokens[1..=used]);
+            prop_assert_eq!(loaded.schema.outputs, usize::from(*tokens.iter().max().unwrap()) + 1);
+        }
+    }
+}

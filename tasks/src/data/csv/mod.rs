@@ -4,6 +4,8 @@ mod columns;
 mod labels;
 mod number;
 mod sheet;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 

@@ -1,0 +1,120 @@
+use burn::tensor::Device;
+use manynode_testkit::{Test, tests};
+
+use crate::sandbox::{Sandbox, utf16};
+
+pub(crate) fn tests() -> Vec<Test> {
+    tests![
+        Cpu: a_bad_setting_is_named_before_any_work,
+        a_diverged_run_fails_and_keeps_its_last_good_checkpoint,
+        settings_saved_on_windows_are_read,
+    ]
+}
+
+fn a_bad_setting_is_named_before_any_work(_: &Device) {
+    let cases: &[(&str, &[&str])] = &[
+        ("--nodes 0", &["`nodes` must be from 1 to 16384, not 0"]),
+        ("--nodes -1", &["`nodes` must be a whole number"]),
+        ("--nodes 2000", &["`nodes` must be at most the number of training examples, 1438"]),
+        ("--steps 0", &["`steps` must be 1 or more"]),
+        ("steps=5 epochs=1", &["`epochs` cannot be set together with `steps`"]),
+        ("--strategy dilocco", &["`strategy.kind` must be one of ddp,", "did you mean `diloco`"]),
+        ("strategy.sync_every=0", &["`strategy.sync_every` must be 1 or more"]),
+        ("strategy.sync_evry=5", &["`strategy.sync_evry`", "did you mean `strategy.sync_every`"]),
+        (
+            "--strategy ddp strategy.sync_every=5",
+            &["`strategy.sync_every` is not a setting for `strategy.kind = \"ddp\"`"],
+        ),
+        (
+            "--strategy sparta strategy.fraction=1.5",
+            &["`strategy.fraction` must be above 0 and at most 1"],
+        ),
+        (
+            "--strategy fedavg strategy.island_size=5",
+            &["`strategy.island_size` must be from 1 to the number of nodes, 4"],
+        ),
+        (
+            "strategy.outer.momentum=1",
+            &["`strategy.outer.momentum` must be at least 0 and below 1"],
+        ),
+        ("strategy=ddp", &["`strategy` must be a table"]),
+        (
+            "data.micro_batches=5",
+            &["`data.micro_batches` must be a divisor of `data.batch_size`, which is 32"],
+        ),
+        ("data.micro_batches=0", &["`data.micro_batches`"]),
+        ("data.batch_size=0", &["`data.batch_size` must be from 1"]),
+        ("data.validation=1", &["`data.validation` must be at least 0 and below 1"]),
+        ("data.kind=csv", &["`data.path` is needed"]),
+        ("data.kind=csv data.pth=a.csv", &["did you mean `data.path`"]),
+        ("data.kind=csv data.path=absent.csv", &["absent.csv"]),
+        ("data.partition=dirichlet data.alpha=0", &["`data.alpha`"]),
+        ("optimizer.learning_rate=0.1", &["did you mean `optimizer.lr`"]),
+        ("optimizer.lr=nan", &["`optimizer.lr` must be a finite number"]),
+        ("optimizer.lr=fast", &["`optimizer.lr` must be a number"]),
+        ("optimizer.betas=[0.9]", &["`optimizer.betas` must be two numbers"]),
+        ("optimizer.clip_norm=0", &["`optimizer.clip_norm` must be above 0"]),
+        ("model.hidden=[0]", &["`model.hidden` must be from 1"]),
+        ("model.dropout=1", &["`model.dropout`"]),
+        ("model.kind=gpt", &["`model.kind` does not fit `data.kind`"]),
+        ("model.kind=gpt data.kind=synthetic model.heads=5", &["`model.heads` must be a divisor"]),
+        ("model.kind=gpt data.kind=synthetic model.context=0", &["`model.context`"]),
+        ("model.kind=cnn model.channels=[4,4,4,4]", &["`model.channels` must be 1 to 3 stages"]),
+        ("model.hidden=[1000000,1000000]", &["`memory`", "the run needs", "TB"]),
+        ("model.init=absent.safetensors", &["absent.safetensors"]),
+        (
+            "cluster.bandwidth=100",
+            &["`cluster.bandwidth` must be a number of 0 or more with a unit"],
+        ),
+        ("cluster.bandwidth=0B/s", &["`cluster.bandwidth` must be above 0"]),
+        ("cluster.step_time=[1s,2s]", &["one value, or one for each of 4 nodes"]),
+        ("checkpoint.keep=0", &["`checkpoint.keep` must be 1 or more"]),
+        ("modle.kind=mlp", &["did you mean `model`"]),
+        ("--set nodes", &["must be KEY=VALUE"]),
+        ("--device tpu", &["device `tpu` is unknown; use auto, cpu"]),
+        ("--device wgpu:99", &["device `wgpu:99` is not present; this machine has cpu"]),
+        ("--device cuda:99", &["device `cuda:99`"]),
+        ("absent.toml", &["absent.toml"]),
+    ];
+    let sandbox = Sandbox::new();
+    for (arguments, expected) in cases {
+        sandbox.assert_fails(&format!("train {arguments}"), 2, expected);
+    }
+    sandbox.assert_fails(
+        "compare --strategies ddp,diloco strategy.sync_every=0",
+        2,
+        &["`strategy.sync_every`"],
+    );
+    sandbox.assert_fails("resume nowhere", 2, &["is not the folder of a run"]);
+    assert_eq!(std::fs::read_dir(sandbox.path(".")).unwrap().count(), 0);
+}
+
+fn a_diverged_run_fails_and_keeps_its_last_good_checkpoint(_: &Device) {
+    let sandbox = Sandbox::new();
+    let settings = "optimizer.kind=sgd optimizer.lr=1000 optimizer.weight_decay=1 checkpoint.every=2 --steps 50";
+    // The weights grow a thousandfold with each step, until the seventh gradient's norm overflows.
+    let expected = ["node 0", "at step 7", "the last good checkpoint is that of step 6"];
+    sandbox.assert_fails(&format!("train --out run {settings}"), 1, &expected);
+    assert!(!sandbox.path("run/model.safetensors").exists());
+    let skipping =
+        sandbox.json(&format!("train {settings} on_non_finite=skip strategy.sync_every=99"));
+    assert_eq!(skipping["skipped_steps"], 50 - 6);
+}
+
+fn settings_saved_on_windows_are_read(_: &Device) {
+    let (sandbox, settings) =
+        (Sandbox::new(), "# Größe\r\nsteps = 3\r\n[model]\r\nhidden = [5]\r\n");
+    let marked = format!("\u{feff}{settings}");
+    for bytes in [
+        marked.clone().into_bytes(),
+        utf16(&marked, u16::to_le_bytes),
+        utf16(settings, u16::to_be_bytes),
+    ] {
+        sandbox.write("run.toml", bytes);
+        assert_eq!(sandbox.json("train run.toml")["params"], 385);
+    }
+    sandbox.write("run.toml", "[data]\npath = \"C:\\data\\table.csv\"");
+    sandbox.assert_fails("train run.toml", 2, &["line 2", "single quotes"]);
+    sandbox.write("run.toml", "[data]\npath = \"C:\\temp\\new.csv\"\nkind = \"csv\"");
+    sandbox.assert_fails("train run.toml", 2, &["data.path", "single quotes"]);
+}

@@ -1,0 +1,181 @@
+use std::fs;
+use std::path::Path;
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use burn::tensor::Device;
+use manynode::{Checkpoints, Key, Weights};
+use manynode_testkit::{Test, assert_close, tests};
+
+use crate::sandbox::Sandbox;
+
+pub(crate) fn tests() -> Vec<Test> {
+    let mut tests = tests![
+        Cpu: a_stopped_run_resumes_to_the_same_files,
+        a_run_that_is_killed_at_random_moments_ends_the_same,
+        changed_data_or_settings_are_refused,
+        a_checkpoint_of_format_1_still_opens,
+    ];
+    if cfg!(unix) {
+        tests.extend(tests![Cpu: a_signal_saves_and_a_second_process_is_refused]);
+    }
+    tests
+}
+
+const SETTINGS: &str =
+    "--strategy sparta-diloco model.dropout=0.1 schedule.kind=cosine log.every=3";
+
+fn a_stopped_run_resumes_to_the_same_files(_: &Device) {
+    let sandbox = Sandbox::new();
+    let whole = sandbox.json(&format!("train {SETTINGS} --steps 50 --out whole"));
+    let stopped = sandbox.json(&format!("train {SETTINGS} --steps 50 --out parts --stop-after 13"));
+    assert_eq!((&stopped["status"], &stopped["steps"]), (&"stopped".into(), &13.into()));
+    sandbox.assert_fails("resume parts --stop-after 13", 2, &["above the 13 steps already taken"]);
+    sandbox.output("resume parts --stop-after 31");
+
+    sandbox.write("parts/checkpoints/step-00000031/state.safetensors", "spoiled");
+    let output = sandbox.run("resume parts");
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        message.contains("step-00000031: is damaged") && message.contains("resuming after step 13"),
+        "{message}"
+    );
+    sandbox.assert_same_run("whole", "parts");
+
+    let again = sandbox.json("resume parts");
+    sandbox.assert_same_run("whole", "parts");
+    for key in ["status", "steps", "train_loss", "val_loss", "bytes_sent", "sim_seconds"] {
+        assert_eq!(again[key], whole[key], "{key}");
+    }
+}
+
+/// Starts a command, and returns once `run` has a checkpoint past step `past`, or the command ends.
+fn start_and_wait(sandbox: &Sandbox, line: &str, past: u64) -> Child {
+    let mut child =
+        sandbox.command(line).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    while newest(sandbox) <= past && child.try_wait().unwrap().is_none() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    child
+}
+
+fn newest(sandbox: &Sandbox) -> u64 {
+    Checkpoints::steps_in(sandbox.path("run/checkpoints")).pop().unwrap_or(0)
+}
+
+fn a_run_that_is_killed_at_random_moments_ends_the_same(_: &Device) {
+    // With a checkpoint after every step, most kills land in the middle of one.
+    let (sandbox, train) =
+        (Sandbox::new(), format!("train {SETTINGS} --steps 1500 checkpoint.every=1"));
+    sandbox.output(&format!("{train} checkpoint.every=0 --out whole"));
+    let mut kills = 0;
+    for attempt in 0..25 {
+        let line = if attempt == 0 { format!("{train} --out run") } else { "resume run".into() };
+        // Every third attempt is killed while it is still starting up.
+        let mut child = start_and_wait(
+            &sandbox,
+            &line,
+            newest(&sandbox).saturating_sub(u64::from(attempt % 3 == 2)),
+        );
+        std::thread::sleep(Duration::from_secs_f64(0.02 * Key::new(attempt).uniform()));
+        child.kill().unwrap();
+        let status = child.wait().unwrap();
+        assert!(!matches!(status.code(), Some(2)), "attempt {attempt} was refused");
+        kills += u32::from(!status.success());
+    }
+    assert!(kills >= 3, "the run ended after {kills} kills");
+    let output = sandbox.run("resume run checkpoint.every=0");
+    assert!(
+        output.status.success() && !String::from_utf8_lossy(&output.stderr).contains("damaged")
+    );
+    sandbox.assert_same_run("whole", "run");
+}
+
+fn a_signal_saves_and_a_second_process_is_refused(_: &Device) {
+    let (sandbox, train) = (Sandbox::new(), format!("train {SETTINGS} --steps 10000000"));
+    for (signal, line) in [("-INT", format!("{train} --out run")), ("-TERM", "resume run".into())] {
+        let mut child = start_and_wait(&sandbox, &line, newest(&sandbox));
+        sandbox.assert_fails("resume run", 2, &["in use by another process"]);
+        sandbox.assert_fails("train --out run --overwrite", 2, &["in use by another process"]);
+        assert!(
+            std::process::Command::new("kill")
+                .args([signal, &child.id().to_string()])
+                .status()
+                .unwrap()
+                .success()
+        );
+        assert_eq!(child.wait().unwrap().code(), Some(130));
+        let summary: serde_json::Value =
+            serde_json::from_slice(&sandbox.read("run/summary.json")).unwrap();
+        assert_eq!(
+            (&summary["status"], &summary["steps"]),
+            (&"interrupted".into(), &newest(&sandbox).into())
+        );
+    }
+    sandbox.output(&format!(
+        "{train} --out whole checkpoint.every=0 --stop-after {}",
+        newest(&sandbox)
+    ));
+    sandbox.assert_same_run("whole", "run");
+}
+
+fn changed_data_or_settings_are_refused(_: &Device) {
+    let (sandbox, table) = (Sandbox::new(), format!("a,b,label\n{}", "1,2,x\n3,4,y\n".repeat(10)));
+    sandbox.write("table.csv", &table);
+    sandbox.output("train data.kind=csv data.path=table.csv --steps 9 --stop-after 4 --out run");
+    sandbox.assert_fails(
+        "resume run optimizer.lr=0.5",
+        2,
+        &["`optimizer.lr` has changed from 0.001 to 0.5"],
+    );
+    sandbox.assert_fails(
+        "resume run optimizer.clip_norm=1",
+        2,
+        &["`optimizer.clip_norm` has changed from not set to 1.0"],
+    );
+    sandbox.write("table.csv", table.replacen('3', "5", 1));
+    sandbox.assert_fails("resume run", 2, &["`checksum of the data` has changed"]);
+    // The same values, moved and saved in another way, are the same data.
+    sandbox.write("moved.csv", table.replace('\n', "\r\n"));
+    assert_eq!(sandbox.json("resume run data.path=moved.csv")["steps"], 9);
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let target = to.join(entry.file_name());
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &target)
+        } else {
+            fs::copy(entry.path(), target).map(drop).unwrap()
+        }
+    }
+}
+
+/// The fixture must never be regenerated: it stands for the runs that users have on their disks.
+fn a_checkpoint_of_format_1_still_opens(_: &Device) {
+    let (sandbox, fixture) =
+        (Sandbox::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1"));
+    copy_folder(&fixture.join("stopped"), &sandbox.path("run"));
+    let summary = sandbox.json("resume run");
+    let expected: serde_json::Value =
+        serde_json::from_slice(&fs::read(fixture.join("summary.json")).unwrap()).unwrap();
+    for key in ["steps", "bytes_sent", "sim_seconds", "train_loss", "val_loss"] {
+        assert_close(
+            key,
+            &[summary[key].as_f64().unwrap()],
+            &[expected[key].as_f64().unwrap()],
+            1e-5,
+        );
+    }
+    assert_eq!(sandbox.text("run/metrics.csv").lines().count(), 1 + 12);
+    let actual = Weights::read(sandbox.path("run/model.safetensors")).unwrap();
+    for (name, expected) in Weights::read(fixture.join("model.safetensors")).unwrap().tensors {
+        assert_close(
+            &name,
+            actual.tensors[&name].as_slice::<f32>().unwrap(),
+            expected.as_slice::<f32>().unwrap(),
+            1e-5,
+        );
+    }
+}

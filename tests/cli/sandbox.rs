@@ -1,0 +1,108 @@
+//! A temporary folder in which to run the binary.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Output};
+
+use assert_cmd::assert::OutputAssertExt;
+use serde_json::Value;
+
+pub(crate) struct Sandbox(tempfile::TempDir);
+
+impl Sandbox {
+    pub(crate) fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub(crate) fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    pub(crate) fn text(&self, name: &str) -> String {
+        String::from_utf8(self.read(name)).unwrap()
+    }
+
+    /// `line` is cut at its spaces. A word with `=` gets a `--set`, and runs default to the CPU.
+    pub(crate) fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_manynode"));
+        for word in line.split_whitespace() {
+            if word.contains('=') && !word.starts_with('-') {
+                command.arg("--set");
+            }
+            command.arg(word);
+        }
+        if ["train", "compare", "eval"].iter().any(|it| line.starts_with(it))
+            && !line.contains("--device")
+        {
+            command.args(["--device", "cpu"]);
+        }
+        command.current_dir(self.0.path());
+        command
+    }
+
+    pub(crate) fn run(&self, line: &str) -> Output {
+        self.command(line).output().unwrap()
+    }
+
+    /// The standard output of a command that must succeed.
+    #[track_caller]
+    pub(crate) fn output(&self, line: &str) -> String {
+        String::from_utf8(self.command(line).assert().success().get_output().stdout.clone())
+            .unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.output(&format!("{line} --json"))).unwrap()
+    }
+
+    /// Checks that a command ends with `status`, prints no result, and says all of `expected`.
+    #[track_caller]
+    pub(crate) fn assert_fails(&self, line: &str, status: i32, expected: &[&str]) {
+        let output = self.run(line);
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(
+            (output.status.code(), output.stdout.len()),
+            (Some(status), 0),
+            "{line}: {message}"
+        );
+        assert!(
+            expected.iter().all(|part| message.contains(part)),
+            "{line}: {expected:?} are not all in: {message}"
+        );
+    }
+
+    /// Checks that two runs left the same model and metrics.
+    #[track_caller]
+    pub(crate) fn assert_same_run(&self, first: &str, second: &str) {
+        for file in ["model.safetensors", "metrics.csv"] {
+            assert!(
+                self.read(&format!("{first}/{file}")) == self.read(&format!("{second}/{file}")),
+                "{file} of {first} and {second} differ"
+            );
+        }
+    }
+}
+
+pub(crate) fn utf16(text: &str, to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(to_bytes).collect()
+}
+
+pub(crate) fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut encoder, bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+/// Settings of a GPT that trains in no time.
+pub(crate) const TINY_GPT: &str =
+    "model.kind=gpt model.layers=1 model.width=16 model.context=8 data.batch_size=4";

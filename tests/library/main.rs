@@ -1,0 +1,26 @@
+//! The library through its public API: engine, strategies and tasks together.
+
+mod checkpoints;
+mod collectives;
+mod failures;
+mod fixtures;
+mod identities;
+mod launches;
+mod models;
+mod own_parts;
+mod recordings;
+mod repeatability;
+
+fn main() -> std::process::ExitCode {
+    manynode_testkit::run([
+        recordings::tests(),
+        identities::tests(),
+        collectives::tests(),
+        own_parts::tests(),
+        repeatability::tests(),
+        models::tests(),
+        failures::tests(),
+        checkpoints::tests(),
+        launches::tests(),
+    ])
+}
