@@ -3,7 +3,7 @@
 use burn::tensor::{Device, Tensor};
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use manynode::{DeviceInfo, Rows};
-use manynode_kernels::{Reduction, all_reduce, scale};
+use manynode_kernels::{Reduction, all_reduce, device::is_cpu, scale};
 
 const NODES: usize = 8;
 const WIDTH: usize = 2_000_000;
@@ -40,7 +40,17 @@ fn on_device(criterion: &mut Criterion, name: &str, device: &Device) {
 
     time("in-place pass", &mut || scale(&mut rows, 1.0));
     time("mean all-reduce", &mut || all_reduce(&mut rows, &mean).expect("the group fits"));
-    time("mean_dim + repeat_dim", &mut || tensor.inplace(|it| it.mean_dim(0).repeat_dim(0, NODES)));
+    time("mean_dim + repeat_dim", &mut || {
+        let repeated = tensor.clone().mean_dim(0).repeat_dim(0, NODES);
+        // On a GPU that is only a view, which must still be written to the rows.
+        tensor.inplace(|rows| {
+            if is_cpu(device) {
+                repeated
+            } else {
+                rows.slice_assign([0..NODES, 0..WIDTH], repeated)
+            }
+        });
+    });
 }
 
 criterion_group!(benches, on_every_device);

@@ -8,8 +8,11 @@ use std::ops::{Deref, DerefMut};
 use burn::backend::flex::{FlexTensor, Layout};
 use burn::tensor::{DType, Shape};
 use burn_std::{AccessError, AccessPolicy, AllocationController, AllocationProperty, Bytes};
+use memmap2::MmapMut;
 
 const LINE: usize = 16;
+/// From this size on, a long-lived buffer is put on huge pages.
+const HUGE_BYTES: usize = 4 << 20;
 /// The most that one thread keeps for reuse.
 const POOL_BYTES: usize = 256 << 20;
 
@@ -28,15 +31,37 @@ thread_local! {
 }
 
 pub(crate) struct Floats {
-    lines: Vec<Line>,
+    memory: Memory,
     len: usize,
-    reusable: bool,
+}
+
+enum Memory {
+    /// Goes back to the pool when dropped.
+    Reusable(Vec<Line>),
+    Owned(Vec<Line>),
+    Mapped(MmapMut),
+}
+
+fn zero_lines(len: usize) -> Vec<Line> {
+    vec![Line([0.0; LINE]); len.div_ceil(LINE)]
+}
+
+/// Zeroed memory straight from the system. On huge pages, a pass over many rows at once does not
+/// wait for address translation.
+fn map_huge_pages(bytes: usize) -> Option<MmapMut> {
+    let map = MmapMut::map_anon(bytes).ok()?;
+    // It is only advice, which a system may have turned off.
+    #[cfg(target_os = "linux")]
+    let _ = map.advise(memmap2::Advice::HugePage);
+    Some(map)
 }
 
 impl Floats {
     /// Zeros that are meant to live long, and go back to the system when dropped.
     pub(crate) fn zeros(len: usize) -> Self {
-        Self { lines: vec![Line([0.0; LINE]); len.div_ceil(LINE)], len, reusable: false }
+        let bytes = len * size_of::<f32>();
+        let mapped = (bytes >= HUGE_BYTES).then(|| map_huge_pages(bytes)).flatten();
+        Self { memory: mapped.map_or_else(|| Memory::Owned(zero_lines(len)), Memory::Mapped), len }
     }
 
     /// A buffer that holds whatever its last user left in it.
@@ -46,8 +71,7 @@ impl Floats {
             pool.bytes -= size_of_val(lines.as_slice());
             Some(lines)
         });
-        let lines = reused.unwrap_or_else(|| std::mem::take(&mut Self::zeros(len).lines));
-        Self { lines, len, reusable: true }
+        Self { memory: Memory::Reusable(reused.unwrap_or_else(|| zero_lines(len))), len }
     }
 
     pub(crate) fn into_tensor(self, shape: impl Into<Shape>) -> FlexTensor {
@@ -60,8 +84,9 @@ impl Floats {
 
 impl Drop for Floats {
     fn drop(&mut self) {
-        let bytes = size_of_val(self.lines.as_slice());
-        if !self.reusable || bytes > POOL_BYTES {
+        let Memory::Reusable(lines) = &mut self.memory else { return };
+        let bytes = size_of_val(lines.as_slice());
+        if bytes > POOL_BYTES {
             return;
         }
         // While a thread exits its pool may be gone already; the buffer is then simply freed.
@@ -71,7 +96,7 @@ impl Drop for Floats {
                 *pool = Pool::default();
             }
             pool.bytes += bytes;
-            pool.by_len.entry(self.lines.len()).or_default().push(std::mem::take(&mut self.lines));
+            pool.by_len.entry(lines.len()).or_default().push(std::mem::take(lines));
         });
     }
 }
@@ -81,14 +106,24 @@ impl Deref for Floats {
 
     #[inline(always)]
     fn deref(&self) -> &[f32] {
-        &bytemuck::cast_slice(&self.lines)[..self.len]
+        match &self.memory {
+            Memory::Reusable(lines) | Memory::Owned(lines) => {
+                &bytemuck::cast_slice(lines)[..self.len]
+            }
+            Memory::Mapped(map) => bytemuck::cast_slice(map),
+        }
     }
 }
 
 impl DerefMut for Floats {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [f32] {
-        &mut bytemuck::cast_slice_mut(&mut self.lines)[..self.len]
+        match &mut self.memory {
+            Memory::Reusable(lines) | Memory::Owned(lines) => {
+                &mut bytemuck::cast_slice_mut(lines)[..self.len]
+            }
+            Memory::Mapped(map) => bytemuck::cast_slice_mut(map),
+        }
     }
 }
 

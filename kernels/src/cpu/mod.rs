@@ -31,9 +31,10 @@ pub(crate) fn dispatch<T>(body: impl FnOnce() -> T) -> T {
 /// Cuts `[rows, stride]` into strips of columns for threads to work on: each strip is its first
 /// column and its piece of every row.
 pub(crate) fn strips(data: &mut [f32], stride: usize) -> Vec<(usize, Vec<&mut [f32]>)> {
-    let count = (data.len() / TASK).clamp(1, 4 * rayon::current_num_threads());
-    let width = stride.div_ceil(count).next_multiple_of(crate::rows::ALIGNMENT);
     let rows = data.len() / stride;
+    // Many strips balance the threads, but each costs a slice for every row.
+    let count = (data.len() / TASK).clamp(1, (2048 / rows).max(2 * rayon::current_num_threads()));
+    let width = stride.div_ceil(count).next_multiple_of(crate::rows::ALIGNMENT);
     let mut strips: Vec<_> =
         (0..stride).step_by(width).map(|start| (start, Vec::with_capacity(rows))).collect();
     for row in data.chunks_exact_mut(stride) {

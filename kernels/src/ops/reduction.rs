@@ -275,7 +275,13 @@ impl Group {
             let mut tile = self.tile(|row| &rows[row][start..]);
             finish(start, &mut tile);
             for &row in &self.targets {
-                rows[row][start..start + TILE].copy_from_slice(&tile);
+                let out = &mut rows[row][start..start + TILE];
+                out.copy_from_slice(&tile);
+                // These writes hit the cache, so the memory is free to fetch what comes next; the
+                // processor does not follow this many streams on its own.
+                for line in (0..TILE).step_by(16) {
+                    prefetch(out, 2 * TILE + line);
+                }
             }
         }
     }
@@ -286,10 +292,6 @@ impl Group {
         let mut sums = [0.0; TILE];
         for &(row, weight) in &self.sources {
             let values = &source(row)[..TILE];
-            // The processor does not follow this many streams on its own.
-            for line in (0..TILE).step_by(16) {
-                prefetch(values, 2 * TILE + line);
-            }
             for lane in 0..TILE {
                 sums[lane] += weight * values[lane];
             }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use burn::tensor::{Device, Distribution, Tensor};
 use manynode::{Key, Mask, Result, Rows};
+use manynode_kernels::device::is_cpu;
 use manynode_kernels::{self as kernels, Guard, OuterSgd, Policy, Reduction, RowStep, Rule, Step};
 use serde::Serialize;
 
@@ -57,7 +58,7 @@ const CASES: [Case; 5] = [
         buffers: 1,
         traffic: [2.0, 0.0],
         ours: |it, context| Ok(kernels::all_reduce(&mut it.fleet[0], &context.mean)?),
-        burn: |it| it.fleet[0] = spread_mean(&it.fleet[0]),
+        burn: burn_all_reduce,
     },
     Case {
         name: "outer-step",
@@ -168,8 +169,19 @@ impl Case {
     }
 }
 
-fn spread_mean(rows: &Tensor<2>) -> Tensor<2> {
-    rows.clone().mean_dim(0).repeat_dim(0, rows.dims()[0])
+/// Sets every row to `row`. On a GPU `repeat_dim` only makes a view, which must still be written.
+fn fill(rows: &mut Tensor<2>, row: Tensor<2>) {
+    let [nodes, width] = rows.dims();
+    let repeated = row.repeat_dim(0, nodes);
+    match is_cpu(&rows.device()) {
+        true => *rows = repeated,
+        false => rows.inplace(|rows| rows.slice_assign([0..nodes, 0..width], repeated)),
+    }
+}
+
+fn burn_all_reduce(Buffers { fleet, .. }: &mut Buffers<Tensor<2>>) {
+    let mean = fleet[0].clone().mean_dim(0);
+    fill(&mut fleet[0], mean);
 }
 
 fn outer_step(
@@ -185,7 +197,7 @@ fn burn_outer_step(Buffers { fleet, single: [shared, velocity] }: &mut Buffers<T
     let gradient = shared.clone() - fleet[0].clone().mean_dim(0);
     *velocity = velocity.clone() * 0.9 + gradient.clone();
     *shared = shared.clone() - (gradient + velocity.clone() * 0.9) * 0.7;
-    fleet[0] = shared.clone().repeat_dim(0, fleet[0].dims()[0]);
+    fill(&mut fleet[0], shared.clone());
 }
 
 fn adamw(buffers: &mut Buffers<Rows>, context: &mut Context) -> Result<()> {
@@ -224,5 +236,6 @@ fn burn_masked_mean(Buffers { fleet, single }: &mut Buffers<Tensor<2>>) {
         .random_like(Distribution::Default)
         .lower_elem(MASKED_SHARE)
         .expand(fleet[0].dims());
-    fleet[0] = fleet[0].clone().mask_where(mask, spread_mean(&fleet[0]));
+    let mean = fleet[0].clone().mean_dim(0).expand(fleet[0].dims());
+    fleet[0].inplace(|rows| rows.mask_where(mask, mean));
 }
