@@ -28,11 +28,11 @@
 pub use burn;
 pub use manynode_engine::weights::Weights;
 pub use manynode_engine::{
-    Adagrad, Adam, AllReduce, Chain, Checkpoints, Cluster, Collectives, Communication, Dataset,
-    Decay, Error, Evaluation, Exchange, Fleet, Key, Layout, Mask, Model, Observer, Optimizer,
-    Outcome, Partition, Pass, PerNode, Precision, Record, Result, Resumed, RmsProp, Rows, Run,
-    Schedule, Scope, Score, Sgd, Span, State, Strategy, Trainer, Update, device::DeviceInfo,
-    layers,
+    Adagrad, Adam, AllReduce, Asynchronous, Chain, Checkpoints, Cluster, Collectives,
+    Communication, Compression, Dataset, Decay, Error, Evaluation, Exchange, Failure, Fleet, Key,
+    Layout, Mask, Model, Muon, NodeTime, Observer, Optimizer, Outcome, Partition, Pass, PerNode,
+    Permutation, Precision, Record, Result, Resumed, RmsProp, Rows, Run, Schedule, Scope, Score,
+    Sgd, Span, State, Strategy, Tiling, Trainer, Update, device::DeviceInfo, layers,
 };
 pub use manynode_strategies as strategies;
 pub use manynode_tasks::{data, models};

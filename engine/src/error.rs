@@ -43,6 +43,13 @@ pub enum Error {
         /// The step, counted from 1.
         step: u64,
     },
+    /// Every node of the cluster was down at once.
+    #[error("no node is left: all had failed before step {step}")]
+    #[non_exhaustive]
+    NoNodeLeft {
+        /// The step that nobody could take.
+        step: u64,
+    },
     /// A model, data set or strategy broke the contract of its trait.
     #[error("{0}")]
     Contract(String),

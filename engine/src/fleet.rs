@@ -3,7 +3,11 @@ use std::sync::Arc;
 
 use manynode_kernels::{Guard, Status};
 
+use crate::roster::Roster;
 use crate::{Collectives, Error, Exchange, Key, Layout, Optimizer, Result, Rows, State, Update};
+
+/// The scope of the inner optimizer's state.
+const INNER: &str = "inner";
 
 /// The nodes that this process holds, as rows of buffers.
 ///
@@ -25,6 +29,8 @@ pub struct Fleet {
     pub(crate) optimizer: Arc<dyn Optimizer>,
     pub(crate) clip_norm: Option<f32>,
     pub(crate) shard_sizes: Vec<usize>,
+    pub(crate) roster: Roster,
+    pub(crate) closes_rounds: bool,
     pub(crate) key: Key,
     pub(crate) step: u64,
     pub(crate) lr_factor: f64,
@@ -41,6 +47,36 @@ impl Fleet {
         0..self.params.rows()
     }
 
+    /// The nodes that are not down.
+    pub fn live_nodes(&self) -> Vec<usize> {
+        self.roster.live()
+    }
+
+    /// The live nodes that take steps.
+    pub fn working_nodes(&self) -> Vec<usize> {
+        self.roster.working()
+    }
+
+    /// From the next step on, only these nodes take steps. If all of them fail, the others step in.
+    pub fn set_working_nodes(&mut self, nodes: &[usize]) {
+        self.roster.nodes.iter_mut().for_each(|node| node.is_resting = true);
+        for &node in nodes {
+            self.roster.nodes.get_mut(node).into_iter().for_each(|node| node.is_resting = false);
+        }
+    }
+
+    /// Whether the cluster has a deadline or a quorum. These act on reductions of whole rows among all
+    /// nodes, or through a server, that are not in the background.
+    pub fn closes_rounds(&self) -> bool {
+        self.closes_rounds
+    }
+
+    /// Whether this step is skipped because it was not finite; its gradients are then zero. If the run
+    /// can skip steps at all, this waits for the device.
+    pub fn is_step_skipped(&self) -> Result<bool> {
+        Ok(self.guard.policy().may_skip() && self.status()?.is_held)
+    }
+
     /// The number of the step being taken, counted from 1; between steps, of the last one.
     pub fn step(&self) -> u64 {
         self.step
@@ -52,8 +88,8 @@ impl Fleet {
     }
 
     /// Where each parameter tensor lies in a row.
-    pub fn layout(&self) -> &Layout {
-        &self.layout
+    pub fn layout(&self) -> Arc<Layout> {
+        self.layout.clone()
     }
 
     /// The number of examples in each node's shard, for all nodes of the cluster.
@@ -68,34 +104,61 @@ impl Fleet {
 
     /// A copy of the weights that all nodes start from, as one row. For [`crate::Strategy::start`].
     pub fn initial_params(&self) -> Result<Rows> {
-        let first = manynode_kernels::Reduction::copy(0, &[]);
-        Ok(manynode_kernels::reduce(&self.params, &first)?)
+        Ok(self.params.row(0)?)
     }
 
-    /// Clips each node's gradient, if the run clips, and takes a step of the inner optimizer.
+    /// Clips each node's gradient in place, if the run clips, for a strategy that owns its update.
+    pub fn clip_gradients(&mut self) -> Result<()> {
+        let Some(max_norm) = self.clip_norm else { return Ok(()) };
+        self.guard.clip(&self.gradients, max_norm)?;
+        Ok(self.guard.apply_factors(&mut self.gradients)?)
+    }
+
+    /// Clips each working node's gradient, if the run clips, and takes a step of the inner optimizer.
     pub fn local_step(&mut self) -> Result<()> {
+        if !self.optimizer.is_fused() {
+            return self.unfused_step();
+        }
         // The strategy may have changed the gradients since they were inspected.
         if let Some(max_norm) = self.clip_norm {
             self.guard.clip(&self.gradients, max_norm)?;
         }
-        let mut count = self.step;
-        if !self.optimizer.is_fused() {
-            // Only the built-in kernels can learn on the device that a step is skipped.
-            if self.guard.policy().may_skip() {
-                let status = self.status()?;
-                if status.is_held {
-                    return Ok(());
-                }
-                count -= status.skipped;
-            }
-            if self.clip_norm.is_some() {
-                self.guard.apply_factors(&mut self.gradients)?;
-            }
+        self.update(0)
+    }
+
+    /// Does for an optimizer what the built-in kernels do themselves: skipping, clipping, and leaving
+    /// idle rows alone.
+    fn unfused_step(&mut self) -> Result<()> {
+        let status = self.guard.policy().may_skip().then(|| self.status()).transpose()?;
+        if status.is_some_and(|status| status.is_held) {
+            return Ok(());
         }
-        let (lr, state) = (self.learning_rate(), self.state.scope("inner"));
-        let mut update = Update::new(&mut self.params, &self.gradients, state, lr, count);
-        update.matrix_columns = self.layout.matrix_columns();
-        update.guard = Some(&self.guard);
+        self.clip_gradients()?;
+        let idle = self.roster.those(|node| !node.is_stepping);
+        let before = (!idle.is_empty()).then(|| (self.params.clone(), self.state.clone()));
+        self.update(status.map_or(0, |status| status.skipped))?;
+
+        let Some((params, state)) = before else { return Ok(()) };
+        self.params.copy_into(&idle, &params)?;
+        let own = |(name, rows): &(&String, &mut Rows)| {
+            name.starts_with(INNER) && rows.rows() == params.rows()
+        };
+        for (name, rows) in self.state.buffers.iter_mut().filter(own) {
+            let old = state.get(name).cloned().or_else(|_| rows.zeros_like(1))?;
+            rows.copy_into(&idle, &old)?;
+        }
+        Ok(())
+    }
+
+    fn update(&mut self, skipped: u64) -> Result<()> {
+        let lr = self.learning_rate();
+        let rows = self.roster.row_steps(lr, skipped);
+        let count = rows.iter().flatten().map(|row| row.count).max().unwrap_or(1);
+        let mut update =
+            Update::new(&mut self.params, &self.gradients, self.state.scope(INNER), lr, count)
+                .of_model(&self.layout);
+        (update.guard, update.rows) =
+            (self.optimizer.is_fused().then_some(&self.guard), Some(rows.as_slice()));
         self.optimizer.update(update)
     }
 

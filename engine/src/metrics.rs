@@ -8,7 +8,7 @@ use crate::Result;
 pub struct Record {
     /// The steps that each node has taken.
     pub step: u64,
-    /// The mean over nodes of this step's loss, before the update.
+    /// The mean over the working nodes of this step's loss, before the update.
     pub train_loss: f64,
     /// The inner optimizer's learning rate in this step.
     pub lr: f64,
@@ -22,6 +22,11 @@ pub struct Record {
     pub skipped_steps: u64,
     /// The factor on the next step's loss, under half precision.
     pub loss_scale: Option<f64>,
+    /// The nodes that are not down.
+    pub live_nodes: usize,
+    /// Under an asynchronous strategy, how many other contributions the server has received, on average
+    /// so far, between a node's start and its own.
+    pub staleness: Option<f64>,
     /// Present when the step was also evaluated.
     pub evaluation: Option<Evaluation>,
 }
@@ -35,7 +40,7 @@ pub struct Evaluation {
     pub val_loss: Option<f64>,
     /// Its accuracy, from 0 to 1.
     pub val_accuracy: Option<f64>,
-    /// The validation loss of node 0's own model.
+    /// The validation loss of the first live node's own model.
     pub local_val_loss: Option<f64>,
     /// Its accuracy, from 0 to 1.
     pub local_val_accuracy: Option<f64>,
@@ -62,6 +67,8 @@ impl Record {
         "grad_norm",
         "skipped_steps",
         "loss_scale",
+        "live_nodes",
+        "staleness",
     ];
 
     /// Its figures as a row of a table, with `None` for those that this step does not have.
@@ -82,6 +89,8 @@ impl Record {
             Some(self.grad_norm),
             Some(self.skipped_steps as f64),
             self.loss_scale,
+            Some(self.live_nodes as f64),
+            self.staleness,
         ]
     }
 
@@ -96,6 +105,8 @@ impl Record {
             sim_seconds: number("sim_seconds"),
             skipped_steps: number("skipped_steps") as u64,
             loss_scale: value("loss_scale"),
+            live_nodes: number("live_nodes") as usize,
+            staleness: value("staleness"),
             evaluation: value("consensus_distance").map(|consensus_distance| Evaluation {
                 val_loss: value("val_loss"),
                 val_accuracy: value("val_accuracy"),

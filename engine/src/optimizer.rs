@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use manynode_kernels::{Guard, OuterSgd, RowStep, Rule, Step, optimizer_step};
 
-use crate::{Result, Rows, Scope, require};
+use crate::{Layout, Result, Rows, Scope, Span, require};
 
 /// Turns gradients into new weights, for all rows at once. It serves as the inner optimizer of the
 /// nodes and as the outer optimizer of DiLoCo.
@@ -70,6 +70,8 @@ pub struct Update<'a> {
     pub count: u64,
     /// How many leading columns belong to tensors of two or more dimensions.
     pub matrix_columns: usize,
+    /// The tensors in a row, if they are known.
+    pub spans: &'a [Span],
     pub(crate) guard: Option<&'a Guard>,
     /// Each row's own step, where they differ.
     pub(crate) rows: Option<&'a [Option<RowStep>]>,
@@ -85,7 +87,23 @@ impl<'a> Update<'a> {
         count: u64,
     ) -> Self {
         let matrix_columns = params.width();
-        Self { params, gradients, state, lr, count, matrix_columns, guard: None, rows: None }
+        Self {
+            params,
+            gradients,
+            state,
+            lr,
+            count,
+            matrix_columns,
+            spans: &[],
+            guard: None,
+            rows: None,
+        }
+    }
+
+    /// Says that the rows hold a model with this layout.
+    #[must_use]
+    pub fn of_model(self, layout: &'a Layout) -> Self {
+        Self { matrix_columns: layout.matrix_columns(), spans: layout.spans(), ..self }
     }
 
     fn apply(mut self, rule: Rule, names: &[&str], weight_decay: f64, decay: Decay) -> Result<()> {
@@ -229,7 +247,11 @@ impl Adagrad {
 }
 
 /// Refuses any of `sizes` that is negative or not finite, and any of `shares` outside `[0, 1)`.
-fn check_ranges(section: &str, sizes: &[(&str, f64)], shares: &[(&str, f64)]) -> Result<()> {
+pub(crate) fn check_ranges(
+    section: &str,
+    sizes: &[(&str, f64)],
+    shares: &[(&str, f64)],
+) -> Result<()> {
     for &(key, value) in sizes {
         let fits = (0.0..=f32::MAX.into()).contains(&value);
         require(fits, &format!("{section}.{key}"), "a finite number, 0 or more", value)?;

@@ -11,6 +11,10 @@ pub struct State {
 }
 
 impl State {
+    /// A buffer whose name ends with this holds what a node has failed to send. A node that returns
+    /// from a failure starts it from zero, and fetches all others from a live node.
+    pub const RESIDUAL: &str = "residual";
+
     /// Stores a buffer, in place of any that has this name.
     pub fn put(&mut self, name: &str, rows: Rows) {
         self.buffers.insert(name.to_owned(), rows);

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::{Collectives, Fleet, Result};
+use crate::{Collectives, Fleet, Result, Rows};
 
 /// A way to train on many nodes: what happens between one step's gradients and the next's.
 ///
@@ -19,9 +19,38 @@ pub trait Strategy: Send + Sync {
     fn state_rows(&self, _nodes: usize) -> usize {
         0
     }
+
+    /// Itself, if nodes do not wait for each other. [`step`](Self::step) is then only the local part.
+    fn asynchronous(&self) -> Option<&dyn Asynchronous> {
+        None
+    }
+}
+
+/// A strategy in which each node, on its own clock, takes some steps, sends a contribution to a server
+/// and starts again from the reply. The engine calls it in the order of simulated time, and charges
+/// both messages.
+pub trait Asynchronous {
+    /// The steps in a round of a node whose speed is this share of the fastest one's.
+    fn round_steps(&self, relative_speed: f64) -> u64;
+
+    /// The bytes of a contribution, for a model of this width. A reply is the whole model.
+    fn upload_bytes(&self, width: usize) -> usize;
+
+    /// Takes in the contribution of `node`, which is arrival number `arrival`, counted from 1.
+    fn receive(&self, fleet: &mut Fleet, node: usize, arrival: u64) -> Result<()>;
+
+    /// Gives `node` the weights that its next round starts from.
+    fn reply(&self, fleet: &mut Fleet, node: usize) -> Result<()>;
+
+    /// The server's weights, as one row. They are what is evaluated and saved.
+    fn server_params(&self, fleet: &Fleet) -> Result<Rows>;
 }
 
 impl Strategy for Arc<dyn Strategy> {
+    fn asynchronous(&self) -> Option<&dyn Asynchronous> {
+        (**self).asynchronous()
+    }
+
     fn state_rows(&self, nodes: usize) -> usize {
         (**self).state_rows(nodes)
     }
@@ -41,6 +70,11 @@ impl Strategy for Arc<dyn Strategy> {
 pub trait Communication: Send + Sync {
     /// As [`Strategy::start`].
     fn prepare(&self, _fleet: &mut Fleet) -> Result<()> {
+        Ok(())
+    }
+
+    /// May change the gradients before each local step.
+    fn before_local_step(&self, _fleet: &mut Fleet) -> Result<()> {
         Ok(())
     }
 
@@ -74,6 +108,7 @@ impl<C: Communication> Strategy for C {
     }
 
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        self.before_local_step(fleet)?;
         fleet.local_step()?;
         communicate_if_due(self, fleet, network)
     }
@@ -92,6 +127,11 @@ fn communicate_if_due(
 pub struct Chain<First, Second>(First, Second);
 
 impl<First: Communication, Second: Communication> Communication for Chain<First, Second> {
+    fn before_local_step(&self, fleet: &mut Fleet) -> Result<()> {
+        self.0.before_local_step(fleet)?;
+        self.1.before_local_step(fleet)
+    }
+
     fn kept_rows(&self, nodes: usize) -> usize {
         self.0.kept_rows(nodes) + self.1.kept_rows(nodes)
     }

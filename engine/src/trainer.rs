@@ -19,7 +19,7 @@ pub struct Trainer<M: Model> {
     pub(crate) model: M,
     pub(crate) source: Source<M::Batch>,
     pub(crate) validation: Option<SharedData<M::Batch>>,
-    pub(crate) strategy: Box<dyn Strategy>,
+    pub(crate) strategy: Arc<dyn Strategy>,
     pub(crate) optimizer: Arc<dyn Optimizer>,
     pub(crate) device: Option<Device>,
     pub(crate) settings: Settings,
@@ -74,7 +74,7 @@ impl<M: Model> Trainer<M> {
         data: impl Dataset<Batch = M::Batch> + 'static,
         strategy: impl Strategy + 'static,
     ) -> Self {
-        Self::with_source(model, Source::Shared(Arc::new(data)), Box::new(strategy))
+        Self::with_source(model, Source::Shared(Arc::new(data)), Arc::new(strategy))
     }
 
     /// Trains `model` under `strategy`, with each node on all of the data set that `factory` makes
@@ -85,10 +85,10 @@ impl<M: Model> Trainer<M> {
         strategy: impl Strategy + 'static,
     ) -> Self {
         let source = Source::PerNode(Box::new(move |node| Arc::new(factory(node))));
-        Self::with_source(model, source, Box::new(strategy))
+        Self::with_source(model, source, Arc::new(strategy))
     }
 
-    fn with_source(model: M, source: Source<M::Batch>, strategy: Box<dyn Strategy>) -> Self {
+    fn with_source(model: M, source: Source<M::Batch>, strategy: Arc<dyn Strategy>) -> Self {
         let settings = Settings {
             nodes: 4,
             length: Length::Steps(600),

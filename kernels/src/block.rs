@@ -114,21 +114,21 @@ impl Block {
 }
 
 impl Rows {
-    /// Calls `job` on each block of `height` rows, and returns its results in order. On the CPU the
-    /// jobs run at the same time if `parallel` is set.
+    /// Calls `job` on each of `blocks`, which must rise and not overlap, and returns its results in
+    /// order. Other rows stay as they are. On the CPU the jobs run at the same time if `parallel` is set.
     #[doc(hidden)]
     pub fn fill_blocks<T: Send, E: From<Error> + Send>(
         &mut self,
-        height: usize,
+        blocks: &[Range<usize>],
         parallel: bool,
         job: impl Fn(&Block) -> Result<T, E> + Sync,
     ) -> Result<Vec<T>, E> {
         if is_cpu(self.device()) && self.segments.len() == 1 {
-            return self.fill_on_host(height, parallel, job);
+            return self.fill_on_host(blocks, parallel, job);
         }
         let mut results = Vec::new();
-        for top in (0..self.rows()).step_by(height) {
-            let rows = top..self.rows().min(top + height);
+        for rows in blocks {
+            let top = rows.start;
             let open = Open::new(rows.clone(), Target::Device(Vec::new()));
             results.push(job(&open.0)?);
             let Target::Device(parts) = open.close() else { continue };
@@ -145,15 +145,14 @@ impl Rows {
 
     fn fill_on_host<T: Send, E: Send>(
         &mut self,
-        height: usize,
+        blocks: &[Range<usize>],
         parallel: bool,
         job: impl Fn(&Block) -> Result<T, E> + Sync,
     ) -> Result<Vec<T>, E> {
         let (width, segment) = (self.width(), &mut self.segments[0]);
         let stride = segment.stride;
         let mut tensor = segment.buffer.take().try_into_primitive::<Flex>().expect("on the CPU");
-        let fill = |(index, memory): (usize, &mut [f32])| {
-            let rows = index * height..index * height + memory.len() / stride;
+        let fill = |(rows, memory): (Range<usize>, &mut [f32])| {
             let target = Target::Host { memory: Memory(memory), stride, written: Vec::new() };
             let open = Open::new(rows, target);
             let result = job(&open.0);
@@ -164,10 +163,18 @@ impl Rows {
             }
             result
         };
-        let memory = tensor.storage_mut();
+        let (mut rest, mut passed) = (tensor.storage_mut(), 0);
+        let lend = |rows: &Range<usize>| {
+            let skipped = rows.start - std::mem::replace(&mut passed, rows.end);
+            let (block, after) =
+                std::mem::take(&mut rest)[skipped * stride..].split_at_mut(rows.len() * stride);
+            rest = after;
+            (rows.clone(), block)
+        };
+        let blocks: Vec<_> = blocks.iter().map(lend).collect();
         let results: Vec<_> = match parallel {
-            true => memory.par_chunks_mut(height * stride).enumerate().map(fill).collect(),
-            false => memory.chunks_mut(height * stride).enumerate().map(fill).collect(),
+            true => blocks.into_par_iter().map(fill).collect(),
+            false => blocks.into_iter().map(fill).collect(),
         };
         segment.buffer = Buffer::new(Tensor::from_primitive::<Flex>(tensor));
         results.into_iter().collect()

@@ -19,6 +19,7 @@ mod rows;
 pub use block::Block;
 pub use error::{Error, Result};
 pub use ops::{
+    compress::{Codec, Feedback, Rounding, compress},
     guard::{Fault, Guard, Policy, Status},
     mask::{Mask, masked_reduce},
     optimizer::{RowStep, Rule, Step, optimizer_step},
@@ -26,6 +27,7 @@ pub use ops::{
     reduce::{all_reduce, reduce},
     reduction::Reduction,
     scale::scale,
+    tiling::Tiling,
 };
 pub use random::{Key, Permutation};
 pub use rows::Rows;

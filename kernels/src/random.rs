@@ -3,6 +3,8 @@
 
 use cubecl::prelude::*;
 
+use crate::cpu::vectorised;
+
 /// Names one stream of random numbers, for example `Key::new(seed).with("dropout").at(step)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Key(u64);
@@ -111,21 +113,44 @@ impl Permutation {
     }
 
     /// The item at `index`, which wraps around at the length.
-    #[inline]
     pub fn get(&self, index: u32) -> u32 {
-        let (low_mask, high_mask) = ((1 << self.low_bits) - 1, (1 << self.high_bits) - 1);
-        let Some(mut value) = index.checked_rem(self.len) else { return 0 };
-        loop {
-            let (mut high, mut low) = (value >> self.low_bits, value & low_mask);
-            for round in 0..FEISTEL_DOUBLE_ROUNDS {
-                high = high.wrapping_add(draw(self.words, low | (2 * round) << 16)) & high_mask;
-                low = low.wrapping_add(draw(self.words, high | (2 * round + 1) << 16)) & low_mask;
-            }
-            value = high << self.low_bits | low;
-            if value < self.len {
-                return value;
-            }
+        let mut item = self.scramble(index % self.len.max(1));
+        while item >= self.len.max(1) {
+            item = self.scramble(item);
         }
+        item
+    }
+
+    /// Replaces each index by its item, sixteen at a time.
+    pub fn apply(&self, indices: &mut [u32]) {
+        let (order, len) = (*self, self.len.max(1));
+        indices.iter_mut().filter(|index| **index >= len).for_each(|index| *index %= len);
+        vectorised!({
+            for indices in indices.chunks_mut(16) {
+                let mut items = [0; 16];
+                items[..indices.len()].copy_from_slice(indices);
+                let mut least_pending = 0;
+                while items.iter().fold(0, |largest, &item| item.max(largest)) >= least_pending {
+                    for item in &mut items {
+                        let next = order.scramble(*item);
+                        *item = if *item >= least_pending { next } else { *item };
+                    }
+                    least_pending = len;
+                }
+                indices.copy_from_slice(&items[..indices.len()]);
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn scramble(&self, value: u32) -> u32 {
+        let (low_mask, high_mask) = ((1 << self.low_bits) - 1, (1 << self.high_bits) - 1);
+        let (mut high, mut low) = (value >> self.low_bits, value & low_mask);
+        for round in 0..FEISTEL_DOUBLE_ROUNDS {
+            high = high.wrapping_add(draw(self.words, low | (2 * round) << 16)) & high_mask;
+            low = low.wrapping_add(draw(self.words, high | (2 * round + 1) << 16)) & low_mask;
+        }
+        high << self.low_bits | low
     }
 }
 
@@ -166,7 +191,9 @@ mod tests {
     fn a_permutation_holds_every_item_once() {
         for len in [1, 2, 3, 16, 17, 1000, 65_537] {
             let order = Permutation::new(Key::new(7), len);
-            let mut items: Vec<u32> = (0..len).map(|index| order.get(index)).collect();
+            let mut items = Vec::from_iter(0..len);
+            order.apply(&mut items);
+            assert!((0..len).all(|index| items[index as usize] == order.get(index)));
             items.sort_unstable();
             assert!(items.into_iter().eq(0..len), "length {len}");
         }

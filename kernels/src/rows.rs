@@ -7,6 +7,8 @@ use crate::{Error, Result, device};
 
 /// Rows start every 64 floats (256 bytes), the strictest alignment that a device asks of a view.
 pub(crate) const ALIGNMENT: usize = 64;
+/// Segments start at a multiple of this where they can, so that no run of a codec crosses two.
+const SEGMENT_ALIGNMENT: usize = 4096;
 /// Floats that cross to or from the device at a time.
 const TRANSFER: usize = 1 << 20;
 
@@ -46,7 +48,9 @@ impl Rows {
     /// A buffer of zeros whose segments hold at most `limit` floats, as on a smaller device.
     #[doc(hidden)]
     pub fn zeros_within(rows: usize, width: usize, limit: usize, device: &Device) -> Result<Self> {
-        let segment_width = (limit / rows.max(1) / ALIGNMENT).max(1) * ALIGNMENT;
+        let columns = limit / rows.max(1);
+        let multiple = if columns >= SEGMENT_ALIGNMENT { SEGMENT_ALIGNMENT } else { ALIGNMENT };
+        let segment_width = (columns / multiple).max(1) * multiple;
         Self::allocate(rows, width, segment_width, &device.clone().without_autodiff())
     }
 
@@ -54,6 +58,31 @@ impl Rows {
     /// meet in one operation. `rows` may not exceed this buffer's if it is near the binding limit.
     pub fn zeros_like(&self, rows: usize) -> Result<Self> {
         Self::allocate(rows, self.width, self.segment_width, &self.device)
+    }
+
+    /// As [`zeros_like`](Self::zeros_like), with another width.
+    pub fn zeros_shaped(&self, rows: usize, width: usize) -> Result<Self> {
+        Self::allocate(rows, width, self.segment_width, &self.device)
+    }
+
+    /// A copy of some columns of every row.
+    pub fn columns(&self, columns: Range<usize>) -> Result<Self> {
+        let mut part = self.zeros_shaped(self.rows, columns.len())?;
+        for piece in part.segments.iter().map(|segment| segment.columns.clone()).collect::<Vec<_>>()
+        {
+            let values =
+                self.view(0..self.rows, columns.start + piece.start..columns.start + piece.end)?;
+            part.assign(0, piece.start, values)?;
+        }
+        Ok(part)
+    }
+
+    /// Overwrites the columns from `column` on with `part`.
+    pub fn set_columns(&mut self, column: usize, part: &Self) -> Result<()> {
+        for Segment { columns, .. } in &part.segments {
+            self.assign(0, column + columns.start, part.view(0..part.rows, columns.clone())?)?;
+        }
+        Ok(())
     }
 
     fn allocate(rows: usize, width: usize, segment_width: usize, device: &Device) -> Result<Self> {

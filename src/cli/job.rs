@@ -9,8 +9,8 @@ use burn::tensor::Device;
 use manynode::data::{self, Loaded, Schema, Table, Windows};
 use manynode::models::{Cnn, Gpt};
 use manynode::{
-    Checkpoints, Dataset, DeviceInfo, Error, Evaluation, Model, Observer, Record, Result, Resumed,
-    Run, Trainer, Weights,
+    Checkpoints, Dataset, DeviceInfo, Error, Evaluation, Model, NodeTime, Observer, Record, Result,
+    Resumed, Run, Trainer, Weights,
 };
 use manynode_engine::Footprint;
 use serde::{Deserialize, Serialize};
@@ -62,6 +62,7 @@ pub(super) trait AnyRun {
 pub(super) struct Trained {
     pub(super) weights: Weights,
     pub(super) last: Record,
+    pub(super) node_times: Vec<NodeTime>,
     pub(super) node_steps_per_second: f64,
 }
 
@@ -78,6 +79,27 @@ pub(super) fn open_device(name: &str) -> Result<(DeviceInfo, Device)> {
 }
 
 impl ModelNote {
+    /// What differs between two models in a way that the shapes of their tensors do not show.
+    pub(super) fn clash(&self, other: &Self) -> Option<&'static str> {
+        fn differ<T: PartialEq>(first: &[T], second: &[T]) -> bool {
+            !first.is_empty() && !second.is_empty() && first != second
+        }
+        let setting =
+            |key| self.model.get(key).zip(other.model.get(key)).is_some_and(|(a, b)| a != b);
+        let clashes = [
+            ("labels", differ(&self.data.labels, &other.data.labels)),
+            ("characters", differ(&self.data.vocabulary, &other.data.vocabulary)),
+            ("columns", differ(&self.data.features, &other.data.features)),
+            ("`model.heads`", setting("heads")),
+            ("`model.activation`", setting("activation")),
+        ];
+        clashes.into_iter().find_map(|(what, differs)| differs.then_some(what))
+    }
+
+    pub(super) fn standardises_like(&self, other: &Self) -> bool {
+        (&self.data.mean, &self.data.deviation) == (&other.data.mean, &other.data.deviation)
+    }
+
     pub(super) fn of(weights: &Weights) -> Option<Self> {
         serde_json::from_str(weights.note.as_deref()?).ok()
     }
@@ -132,23 +154,21 @@ impl Job {
         Self { device_info: info.clone(), device: device.clone(), data, schema, checksum, examples }
     }
 
-    /// Reads a model's file, and refuses one whose outputs mean something else than this data's.
-    pub(super) fn read_weights(&self, path: &Path) -> Result<Weights> {
+    /// Reads a model's file, and refuses one that means something else than this run's model.
+    pub(super) fn read_weights(&self, path: &Path, config: &Config) -> Result<Weights> {
         let weights = Weights::read(path)?;
-        if let Some(ModelNote { data: theirs, .. }) = ModelNote::of(&weights) {
-            fn clash<T: PartialEq>(theirs: &[T], ours: &[T]) -> bool {
-                !theirs.is_empty() && !ours.is_empty() && theirs != ours
+        match ModelNote::of(&weights).and_then(|theirs| theirs.clash(&self.note(config))) {
+            Some(what) => {
+                Err(Error::input(path, format!("was trained with other {what} than this run has")))
             }
-            if clash(&theirs.vocabulary, &self.schema.vocabulary)
-                || clash(&theirs.labels, &self.schema.labels)
-            {
-                return Err(Error::input(
-                    path,
-                    "was trained with other labels or characters than this data has",
-                ));
-            }
+            None => Ok(weights),
         }
-        Ok(weights)
+    }
+
+    pub(super) fn note(&self, config: &Config) -> ModelNote {
+        let mut model = config.resolved["model"].as_table().cloned().unwrap_or_default();
+        model.remove("init");
+        ModelNote { model, data: self.schema.clone() }
     }
 
     /// Gives the validation inputs the form in which a model with this schema was trained.
@@ -297,6 +317,7 @@ impl<M: Model> AnyRun for Run<M> {
         Ok(Trained {
             weights,
             last: outcome.last,
+            node_times: outcome.node_times,
             node_steps_per_second: outcome.node_steps_per_second,
         })
     }

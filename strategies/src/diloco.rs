@@ -1,6 +1,8 @@
 use manynode_engine::{
-    Collectives, Communication, Exchange, Fleet, Optimizer, Result, Sgd, Update,
+    Collectives, Communication, Compression, Exchange, Fleet, Optimizer, Result, Update,
 };
+
+use crate::common::{check_rounds, mean_delta, nesterov, setters};
 
 const THETA: &str = "diloco.theta";
 const OUTER: &str = "diloco.outer";
@@ -8,7 +10,7 @@ const OUTER: &str = "diloco.outer";
 /// DiLoCo (Douillard et al., arXiv 2311.08105). Nodes train alone for `H` steps, and then:
 ///
 /// ```text
-/// Δ ← θ − mean θₖ
+/// Δ ← mean (θ − θₖ)
 /// θ ← OuterOpt(θ, Δ)
 /// θₖ ← θ
 /// ```
@@ -17,13 +19,14 @@ const OUTER: &str = "diloco.outer";
 pub struct Diloco {
     sync_every: u64,
     outer: Box<dyn Optimizer>,
+    compression: Compression,
 }
 
 impl Diloco {
     /// Rounds of `sync_every` steps, with the paper's outer optimizer: SGD at 0.7, with Nesterov
     /// momentum of 0.9.
     pub fn new(sync_every: u64) -> Self {
-        Self { sync_every, outer: Box::new(Sgd::new(0.7).momentum(0.9).nesterov(true)) }
+        Self { sync_every, outer: Box::new(nesterov(0.9)), compression: Compression::default() }
     }
 
     /// Sets the outer optimizer.
@@ -31,18 +34,19 @@ impl Diloco {
     pub fn outer(self, outer: impl Optimizer + 'static) -> Self {
         Self { outer: Box::new(outer), ..self }
     }
+
+    setters! {
+        /// Compresses each `θ − θₖ`.
+        compression: Compression,
+    }
 }
 
 impl Communication for Diloco {
     fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
-        crate::check_sync_every(self.sync_every)?;
+        check_rounds(self.sync_every, &self.compression)?;
         self.outer.check("strategy.outer")?;
         fleet.state.put(THETA, fleet.initial_params()?);
         Ok(())
-    }
-
-    fn kept_rows(&self, _: usize) -> usize {
-        2
     }
 
     fn is_due(&self, step: u64) -> bool {
@@ -50,26 +54,34 @@ impl Communication for Diloco {
     }
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        let (everyone, round) = (Exchange::everyone(), fleet.step() / self.sync_every);
-        let matrix_columns = fleet.layout().matrix_columns();
+        let (everyone, round, layout) =
+            (Exchange::everyone(), fleet.step() / self.sync_every, fleet.layout());
         let mut theta = fleet.state.take(THETA)?;
-        let state = fleet.state.scope(OUTER);
 
-        if let Some(sgd) = self.outer.as_sgd() {
+        if let Some(sgd) = self.outer.as_sgd().filter(|_| self.compression.is_none()) {
             // The same three lines as below, in one pass over memory.
-            network.outer_step(&mut fleet.params, &mut theta, sgd, state, &everyone)?;
+            network.outer_step(
+                &mut fleet.params,
+                &mut theta,
+                sgd,
+                fleet.state.scope(OUTER),
+                &everyone,
+            )?;
         } else {
-            let mut delta = network.reduced(&fleet.params, &everyone)?;
-            delta.combine(-1.0, 1.0, &theta)?;
+            let form = (&self.compression, &*fleet.live_nodes(), fleet.state.scope("diloco"));
+            let delta = mean_delta(&mut fleet.params, &theta, form, network, everyone.clone())?;
 
-            let mut update =
-                Update::new(&mut theta, &delta, state, self.outer.learning_rate(), round);
-            update.matrix_columns = matrix_columns;
-            self.outer.update(update)?;
+            let (state, lr) = (fleet.state.scope(OUTER), self.outer.learning_rate());
+            self.outer
+                .update(Update::new(&mut theta, &delta, state, lr, round).of_model(&layout))?;
 
             fleet.params.copy_from(&theta)?;
         }
         fleet.state.put(THETA, theta);
         fleet.average_buffers(network, &everyone)
+    }
+
+    fn kept_rows(&self, nodes: usize) -> usize {
+        2 + self.compression.state_rows(nodes)
     }
 }

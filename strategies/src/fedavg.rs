@@ -1,18 +1,29 @@
 use manynode_engine::{
-    Collectives, Communication, Exchange, Fleet, Key, Permutation, Result, require,
+    Collectives, Communication, Compression, Exchange, Fleet, Key, Result, require,
 };
+
+use crate::common::{
+    Participation, check_rounds, check_size, mix_compressed, refuse_deadline, setters, shuffled,
+    weighted_by_shard,
+};
+
+/// Each node's weights at the start of the round.
+const ORIGIN: &str = "fedavg.origin";
 
 /// Federated averaging (McMahan et al., arXiv 1602.05629), also known as local SGD. Nodes train
 /// alone for `H` steps, and then:
 ///
 /// ```text
-/// θₖ ← mean θⱼ, over all nodes j or over those of k's island
+/// θₖ ← mean θⱼ, over all nodes j, over those that took part, or over those of k's island
 /// ```
 ///
 /// Each node counts by the size of its shard, unless the shards differ by one example at most.
 pub struct FedAvg {
     sync_every: u64,
     grouping: Option<Box<dyn Grouping>>,
+    participation: Participation,
+    proximal: f64,
+    compression: Compression,
 }
 
 /// Decides which nodes average with each other.
@@ -37,7 +48,8 @@ pub struct Islands {
 impl FedAvg {
     /// Rounds of `sync_every` steps, in which all nodes average together.
     pub fn new(sync_every: u64) -> Self {
-        Self { sync_every, grouping: None }
+        let (participation, compression) = (Participation(1.0), Compression::default());
+        Self { sync_every, grouping: None, participation, proximal: 0.0, compression }
     }
 
     /// Averages within groups only.
@@ -45,12 +57,48 @@ impl FedAvg {
     pub fn grouping(self, grouping: impl Grouping + 'static) -> Self {
         Self { grouping: Some(Box::new(grouping)), ..self }
     }
+
+    setters! {
+        /// Lets only this share of the nodes, drawn anew each round, work and report to a server.
+        participation: f64,
+        /// Makes it FedProx: `μ·(θₖ − θ)` is added to each gradient, before clipping, where θ is the
+        /// node's weights at the start of the round.
+        proximal: f64,
+        /// Compresses each node's change over the round; within islands, its weights.
+        compression: Compression,
+    }
+
+    fn sends_changes(&self) -> bool {
+        !self.compression.is_none() && self.grouping.is_none()
+    }
+
+    fn start_round(&self, fleet: &mut Fleet) -> Result<()> {
+        if self.proximal > 0.0 || self.sends_changes() {
+            fleet.state.put(ORIGIN, fleet.params.clone());
+        }
+        self.participation.sample(fleet)
+    }
 }
 
 impl Communication for FedAvg {
     fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
-        crate::check_sync_every(self.sync_every)?;
-        self.grouping.as_ref().map_or(Ok(()), |grouping| grouping.check(fleet.nodes()))
+        check_rounds(self.sync_every, &self.compression)?;
+        check_size("proximal", self.proximal)?;
+        if let Some(grouping) = &self.grouping {
+            grouping.check(fleet.nodes())?;
+            let share = self.participation.0;
+            require(share == 1.0, "strategy.participation", "1 when there are islands", share)?;
+            refuse_deadline(fleet, "FedAvg with islands")?;
+        }
+        self.start_round(fleet)
+    }
+
+    fn before_local_step(&self, fleet: &mut Fleet) -> Result<()> {
+        if self.proximal > 0.0 {
+            fleet.gradients.combine(1.0, self.proximal as f32, &fleet.params)?;
+            fleet.gradients.combine(1.0, -self.proximal as f32, fleet.state.get(ORIGIN)?)?;
+        }
+        Ok(())
     }
 
     fn is_due(&self, step: u64) -> bool {
@@ -59,15 +107,37 @@ impl Communication for FedAvg {
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let round = fleet.step() / self.sync_every - 1;
-        let exchange = match &self.grouping {
+        let members = match &self.grouping {
             Some(grouping) => {
                 Exchange::within(grouping.groups(fleet.nodes(), round, fleet.key("islands")))
             }
-            None => Exchange::everyone(),
+            None => self.participation.exchange(fleet),
         };
-        let exchange = crate::weighted_by_shard(exchange, fleet);
-        network.all_reduce(&mut fleet.params, &exchange)?;
-        fleet.average_buffers(network, &exchange)
+        let (exchange, senders) =
+            (weighted_by_shard(members.clone(), fleet), fleet.working_nodes());
+        if self.sends_changes() {
+            fleet.params.combine(1.0, -1.0, fleet.state.get(ORIGIN)?)?;
+            let exchange = self.compression.apply(
+                &mut fleet.params,
+                &senders,
+                fleet.state.scope("fedavg"),
+                exchange,
+            )?;
+            network.all_reduce(&mut fleet.params, &exchange)?;
+            fleet.params.combine(1.0, 1.0, fleet.state.get(ORIGIN)?)?;
+        } else {
+            let form = (&self.compression, &*senders, fleet.state.scope("fedavg"));
+            mix_compressed(&mut fleet.params, form, exchange, |rows, exchange| {
+                network.all_reduce(rows, exchange)
+            })?;
+        }
+        fleet.average_buffers(network, &members)?;
+        self.start_round(fleet)
+    }
+
+    fn kept_rows(&self, nodes: usize) -> usize {
+        self.compression.state_rows(nodes)
+            + if self.proximal > 0.0 || !self.compression.is_none() { nodes } else { 0 }
     }
 }
 
@@ -80,10 +150,8 @@ impl Islands {
 
 impl Grouping for Islands {
     fn groups(&self, nodes: usize, round: u64, key: Key) -> Vec<Vec<usize>> {
-        let order = Permutation::new(key.at(round), nodes as u32);
-        let shuffled: Vec<_> = (0..nodes as u32).map(|place| order.get(place) as usize).collect();
-        let mut islands: Vec<_> =
-            shuffled.chunks(self.size.max(1)).map(<[usize]>::to_vec).collect();
+        let order = shuffled(&Vec::from_iter(0..nodes), key.at(round));
+        let mut islands: Vec<_> = order.chunks(self.size.max(1)).map(<[usize]>::to_vec).collect();
         islands.iter_mut().for_each(|island| island.sort_unstable());
         islands
     }

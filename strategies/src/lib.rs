@@ -2,28 +2,31 @@
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
+mod async_diloco;
+mod common;
 mod ddp;
+mod demo;
 mod diloco;
+mod fedadam;
 mod fedavg;
+mod gossip;
+mod muloco;
+mod noloco;
+mod power_sgd;
+mod sparse_loco;
 mod sparta;
+mod streaming_diloco;
 
+pub use async_diloco::AsyncDiloco;
 pub use ddp::Ddp;
+pub use demo::Demo;
 pub use diloco::Diloco;
+pub use fedadam::FedAdam;
 pub use fedavg::{FedAvg, Grouping, Islands};
+pub use gossip::{Gossip, Topology};
+pub use muloco::muloco;
+pub use noloco::Noloco;
+pub use power_sgd::PowerSgd;
+pub use sparse_loco::sparse_loco;
 pub use sparta::{Selection, Selector, Sparta};
-
-use manynode_engine::{Exchange, Fleet, Result, require};
-
-fn check_sync_every(steps: u64) -> Result<()> {
-    require(steps > 0, "strategy.sync_every", "1 or more", steps)
-}
-
-/// Weights nodes by their examples. An even split that leaves a remainder still counts as even.
-fn weighted_by_shard(exchange: Exchange, fleet: &Fleet) -> Exchange {
-    let sizes = fleet.shard_sizes();
-    let smallest = sizes.iter().min().map_or(0, |&size| size);
-    match sizes.iter().all(|size| size - smallest <= 1) {
-        true => exchange,
-        false => exchange.weighted(sizes.iter().map(|&size| size as f64).collect()),
-    }
-}
+pub use streaming_diloco::StreamingDiloco;

@@ -44,8 +44,9 @@ impl Sparta {
 }
 
 impl Communication for Sparta {
-    fn prepare(&self, _: &mut Fleet) -> Result<()> {
-        self.selector.check()
+    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+        self.selector.check()?;
+        crate::common::refuse_deadline(fleet, "SPARTA's exchange")
     }
 
     fn is_due(&self, _: u64) -> bool {

@@ -7,7 +7,7 @@ pub(crate) fn tests() -> Vec<Test> {
     tests![
         Cpu: a_bad_setting_is_named_before_any_work,
         a_diverged_run_fails_and_keeps_its_last_good_checkpoint,
-        settings_saved_on_windows_are_read,
+        settings_saved_on_windows_are_read, a_finished_runs_model_is_never_lost_by_accident,
     ]
 }
 
@@ -68,6 +68,23 @@ fn a_bad_setting_is_named_before_any_work(_: &Device) {
         ),
         ("cluster.bandwidth=0B/s", &["`cluster.bandwidth` must be above 0"]),
         ("cluster.step_time=[1s,2s]", &["one value, or one for each of 4 nodes"]),
+        ("cluster.quorum=5", &["`cluster.quorum` must be from 1 to 4"]),
+        ("cluster.sites=9", &["`cluster.sites` must be from 1"]),
+        ("cluster.all_reduce=two-level", &["`cluster.sites` must be set"]),
+        ("cluster.failures={node=4,step=1}", &["`cluster.failures` must be of nodes from 0 to 3"]),
+        ("cluster.failures={node=0,at=1}", &["`cluster.failures` must be a table such as"]),
+        ("--strategy gossip cluster.deadline=1s", &["`cluster.deadline`", "gossip has none"]),
+        (
+            "--strategy streaming-diloco strategy.fragments=0",
+            &["`strategy.fragments` must be a divisor"],
+        ),
+        ("--strategy streaming-diloco strategy.delay=5", &["`strategy.delay` must be below"]),
+        ("--strategy sparse-loco strategy.bits=9", &["`strategy.bits` must be from 1 to 8"]),
+        (
+            "strategy.compression.kind=top-k strategy.compression.chunk=0",
+            &["`strategy.compression.chunk`"],
+        ),
+        ("--strategy demo strategy.top_k=0", &["`strategy.top_k`"]),
         ("checkpoint.keep=0", &["`checkpoint.keep` must be 1 or more"]),
         ("modle.kind=mlp", &["did you mean `model`"]),
         ("--set nodes", &["must be KEY=VALUE"]),
@@ -117,4 +134,24 @@ fn settings_saved_on_windows_are_read(_: &Device) {
     sandbox.assert_fails("train run.toml", 2, &["line 2", "single quotes"]);
     sandbox.write("run.toml", "[data]\npath = \"C:\\temp\\new.csv\"\nkind = \"csv\"");
     sandbox.assert_fails("train run.toml", 2, &["data.path", "single quotes"]);
+}
+
+fn a_finished_runs_model_is_never_lost_by_accident(_: &Device) {
+    let sandbox = Sandbox::new();
+    sandbox.output("train --steps 3 --out run");
+    let model = sandbox.read("run/model.safetensors");
+    sandbox.assert_fails(
+        "train --out run --overwrite model.init=run/model.safetensors",
+        2,
+        &["would delete it"],
+    );
+    sandbox.assert_fails(
+        "train model.activation=tanh model.init=run/model.safetensors",
+        2,
+        &["other `model.activation`"],
+    );
+    sandbox.assert_fails("eval run data.validation=0.9", 2, &["would score training rows"]);
+    std::fs::remove_dir_all(sandbox.path("run/checkpoints")).unwrap();
+    sandbox.assert_fails("resume run", 2, &["has no checkpoint"]);
+    assert!(sandbox.read("run/model.safetensors") == model);
 }

@@ -7,13 +7,14 @@ use crate::sandbox::Sandbox;
 
 pub(crate) fn tests() -> Vec<Test> {
     tests![
-        Cpu: the_default_comparison_learns_the_digits_under_five_strategies,
-        a_run_leaves_its_folder_and_its_settings_repeat_it,
-        a_recording_is_reproduced_from_files,
-        a_key_applies_to_the_strategies_that_have_it,
-        devices_and_bench_name_the_cpu;
-        Gpu: the_comparison_on_a_gpu_matches_the_cpu,
-    ]
+            Cpu: the_default_comparison_learns_the_digits_under_five_strategies,
+            a_run_leaves_its_folder_and_its_settings_repeat_it,
+            a_recording_is_reproduced_from_files,
+            a_key_applies_to_the_strategies_that_have_it,
+            every_strategy_runs_on_a_described_cluster_and_resumes,
+    devices_and_bench_name_the_cpu;
+            Gpu: the_comparison_on_a_gpu_matches_the_cpu,
+        ]
 }
 
 fn the_default_comparison_learns_the_digits_under_five_strategies(_: &Device) {
@@ -225,4 +226,30 @@ fn devices_and_bench_name_the_cpu(_: &Device) {
         (&report["workloads"][1]["strategy"], &report["workloads"][1]["params"]),
         (&"ddp".into(), &203_530.into())
     );
+}
+
+fn every_strategy_runs_on_a_described_cluster_and_resumes(_: &Device) {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "run.toml",
+        r#"strategy = { compression = { kind = "int4", error_feedback = true } }
+        [cluster]
+        preset = "cross-region"
+        sites = 2
+        step_time = ["1 s", "2 s", "1 s", "500 ms"]
+        jitter = 0.1
+        failures = [{ node = 1, step = 10, rejoin = 45 }, { node = 3, step = 200 }]"#,
+    );
+    let names = "ddp,fedavg,diloco,sparta,sparta-diloco,demo,streaming-diloco,sparse-loco,muloco,power-sgd,gossip,noloco,fedadam,async-diloco";
+    let runs = sandbox.json(&format!("compare run.toml --strategies {names} --out whole"));
+    sandbox.output(&format!("compare run.toml --strategies {names} --out parts --stop-after 33"));
+    for (name, run) in names.split(',').zip(runs.as_array().unwrap()) {
+        assert!(run["val_accuracy"].as_f64().unwrap() > 0.9 && run["live_nodes"] == 3, "{run}");
+        let times =
+            run["node_times"][1].as_object().unwrap().values().map(|it| it.as_f64().unwrap());
+        assert_close(name, &[times.sum::<f64>()], &[run["sim_seconds"].as_f64().unwrap()], 1e-6);
+        sandbox.output(&format!("resume parts/{name}"));
+        sandbox.assert_same_run(&format!("whole/{name}"), &format!("parts/{name}"));
+    }
+    sandbox.assert_fails("train cluster.failure_rate=1", 1, &["no node is left"]);
 }

@@ -55,6 +55,7 @@ pub(crate) fn check_resume<M: Model>(
         let actual = train_until(trainer(), broken.path(), 0).unwrap().0;
         assert_eq!((&actual.history, &actual.last), (&expected.history, &expected.last), "{name}");
         assert_eq!(flat_params(&actual.model), flat_params(&expected.model), "{name}");
+        assert_eq!(actual.node_times, expected.node_times, "{name}");
     }
 }
 

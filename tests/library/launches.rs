@@ -118,6 +118,10 @@ fn a_step_reads_nothing_back(device: &Device) {
             );
         }
     }
+    for entry in crate::contract::entries() {
+        let mut run = entry.on_regression(device).start().unwrap();
+        assert_eq!(read_backs(&mut || step_to_end(&mut run).unwrap()), 0, "{}", entry.name);
+    }
     let mut run = Trainer::new(small_gpt().init(0, device).unwrap(), tokens(device), Ddp::new())
         .nodes(3)
         .batch_size(4)

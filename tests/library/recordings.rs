@@ -6,7 +6,7 @@ use burn::module::Param;
 use manynode::data::Table;
 use manynode::models::{Activation, Mlp, MlpConfig};
 use manynode::prelude::*;
-use manynode::strategies::{Grouping, Selector};
+use manynode::strategies::{Demo, Grouping, Selector};
 use manynode::{Key, Mask, Optimizer, Result};
 use manynode_testkit::{On, Test, assert_close};
 use serde_json::Value;
@@ -14,12 +14,14 @@ use serde_json::Value;
 use crate::fixtures::in_order;
 
 const TOLERANCE: f64 = 1e-5;
-const NAMES: [&str; 12] = [
+const NAMES: [&str; 14] = [
     "ddp_accumulation",
     "ddp_adamw_clip",
     "ddp_adamw_schedule",
     "ddp_sgd",
     "ddp_sgd_momentum",
+    "demo",
+    "demo_schedule",
     "diloco-paper",
     "diloco_clip_schedule-paper",
     "diloco_one_node-paper",
@@ -144,6 +146,13 @@ impl Recording {
             "fedavg" => Arc::new(
                 FedAvg::new(sync_every()).grouping(RecordedIslands(self.0["islands"].clone())),
             ),
+            "demo" => {
+                let demo = Demo::new()
+                    .decay(number(&settings["decay"]))
+                    .top_k(count(&settings["top_k"]))
+                    .chunk(count(&settings["chunk"]));
+                Arc::new(demo.weight_decay(number(&self.0["optimizer"]["weight_decay"])))
+            }
             "diloco" => Arc::new(diloco()),
             "sparta" => Arc::new(sparta()),
             "sparta_diloco" => Arc::new(sparta().then(diloco())),

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{MANIFEST, Unreadable};
 use crate::cluster::Clock;
+use crate::roster::Roster;
 use crate::weights::write_atomically;
 use crate::{Error, Result};
 
@@ -20,6 +21,7 @@ pub(crate) struct Manifest {
     /// What must be the same for the run to go on.
     pub(crate) identity: BTreeMap<String, String>,
     pub(crate) clock: Clock,
+    pub(crate) roster: Roster,
     /// The columns of the `history` array.
     pub(crate) history_columns: Vec<String>,
     pub(super) state_bytes: u64,
@@ -36,6 +38,7 @@ impl Manifest {
         step: u64,
         identity: BTreeMap<String, String>,
         clock: Clock,
+        roster: Roster,
         history_columns: Vec<String>,
     ) -> Self {
         Self {
@@ -43,6 +46,7 @@ impl Manifest {
             step,
             identity,
             clock,
+            roster,
             history_columns,
             state_bytes: 0,
             state_crc32: 0,

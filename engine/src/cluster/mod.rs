@@ -2,19 +2,28 @@
 
 mod clock;
 mod cost;
+mod faults;
 
 pub(crate) use clock::Clock;
-pub(crate) use cost::Collective;
+pub use clock::NodeTime;
+pub(crate) use cost::{Collective, Cost};
+pub use faults::Failure;
+use {cost::Link, faults::Faults};
 
 use crate::{Result, require};
 
-/// The machines and the network that a run pretends to have. It decides simulated time alone.
+/// The machines and the network that a run pretends to have.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cluster {
     bandwidth: PerNode,
     latency: PerNode,
     step_time: PerNode,
     all_reduce: AllReduce,
+    /// Each node's site, and the link inside a site.
+    sites: Option<(Vec<usize>, Link)>,
+    faults: Faults,
+    deadline: Option<f64>,
+    quorum: Option<usize>,
 }
 
 /// One value for all nodes, or one for each.
@@ -30,6 +39,8 @@ pub enum AllReduce {
     Ring,
     /// `2⌈log₂ n⌉α + 2S/B`
     Tree,
+    /// A ring inside each site, one between their leaders, and a broadcast inside each site.
+    TwoLevel,
 }
 
 impl From<f64> for PerNode {
@@ -67,7 +78,16 @@ impl Default for Cluster {
     /// 100 Mbit/s, a latency of 20 ms, and 100 ms for a step.
     fn default() -> Self {
         let [bandwidth, latency, step_time] = [12.5e6, 0.02, 0.1].map(PerNode::from);
-        Self { bandwidth, latency, step_time, all_reduce: AllReduce::Ring }
+        Self {
+            bandwidth,
+            latency,
+            step_time,
+            all_reduce: AllReduce::Ring,
+            sites: None,
+            faults: Faults::default(),
+            deadline: None,
+            quorum: None,
+        }
     }
 }
 
@@ -96,7 +116,78 @@ impl Cluster {
         Self { all_reduce, ..self }
     }
 
+    /// Puts node `i` in site `sites[i]`. Nodes of one site are joined by a link of this bandwidth and
+    /// latency; each node's own then holds between sites.
+    #[must_use]
+    pub fn sites(self, sites: Vec<usize>, bytes_per_second: f64, latency: f64) -> Self {
+        Self { sites: Some((sites, Link { latency, bandwidth: bytes_per_second })), ..self }
+    }
+
+    /// Closes a round this many seconds after its first node is ready. Later nodes give up their
+    /// work, are left out of the mean, and are sent the result.
+    #[must_use]
+    pub fn deadline(self, seconds: f64) -> Self {
+        Self { deadline: Some(seconds), ..self }
+    }
+
+    /// Closes a round, as a [`deadline`](Self::deadline) does, once this many nodes are ready.
+    #[must_use]
+    pub fn quorum(self, nodes: usize) -> Self {
+        Self { quorum: Some(nodes), ..self }
+    }
+
+    pub(crate) fn closes_rounds(&self) -> bool {
+        self.deadline.is_some() || self.quorum.is_some()
+    }
+
+    /// When a round closes whose members are ready at these times; infinity if it waits for all.
+    pub(crate) fn closing_time(&self, ready: impl Iterator<Item = f64>) -> f64 {
+        if !self.closes_rounds() {
+            return f64::INFINITY;
+        }
+        let mut ready = Vec::from_iter(ready);
+        ready.sort_by(f64::total_cmp);
+        let by_quorum = self.quorum.and_then(|quorum| ready.get(quorum - 1).copied());
+        let by_deadline = self.deadline.and_then(|seconds| Some(ready.first()? + seconds));
+        by_quorum.into_iter().chain(by_deadline).fold(f64::INFINITY, f64::min)
+    }
+
+    /// A node's planned speed as a share of the fastest one's.
+    pub(crate) fn relative_speed(&self, node: usize) -> f64 {
+        let (own, fastest) = (
+            self.step_time.of(node),
+            self.step_time.0.iter().copied().fold(f64::INFINITY, f64::min),
+        );
+        if own > 0.0 { fastest / own } else { 1.0 }
+    }
+
     pub(crate) fn check(&self, nodes: usize) -> Result<()> {
+        self.faults.check(nodes)?;
+        let (deadline, quorum) = (self.deadline.unwrap_or(0.0), self.quorum.unwrap_or(1));
+        require(deadline >= 0.0, "cluster.deadline", "0 or more", deadline)?;
+        require(
+            (1..=nodes).contains(&quorum),
+            "cluster.quorum",
+            format!("from 1 to {nodes}"),
+            quorum,
+        )?;
+        let has_levels = self.all_reduce != AllReduce::TwoLevel || self.sites.is_some();
+        require(has_levels, "cluster.sites", "set for a two-level all-reduce", "absent")?;
+        if let Some((sites, Link { latency, bandwidth })) = &self.sites {
+            require(
+                sites.len() == nodes,
+                "cluster.sites",
+                format!("given for each of {nodes} nodes"),
+                sites.len(),
+            )?;
+            require(*bandwidth > 0.0, "cluster.site_bandwidth", "above 0", bandwidth)?;
+            require(
+                latency.is_finite() && *latency >= 0.0,
+                "cluster.site_latency",
+                "finite and 0 or more",
+                latency,
+            )?;
+        }
         let is_duration = |seconds: f64| seconds.is_finite() && seconds >= 0.0;
         self.bandwidth.check("cluster.bandwidth", nodes, "above 0", |rate| rate > 0.0)?;
         self.latency.check("cluster.latency", nodes, "finite and 0 or more", is_duration)?;

@@ -1,11 +1,12 @@
 use manynode_kernels::Reduction;
 
-use crate::{Error, Mask, Result};
+use crate::Mask;
 
 /// Who takes part in a collective, how their rows are combined, and what it costs them.
 #[derive(Clone, Debug, Default)]
 pub struct Exchange {
-    groups: Option<Vec<Vec<usize>>>,
+    pub(super) groups: Option<Vec<Vec<usize>>>,
+    pub(super) route: Route,
     combine: Combine,
     pub(super) mask: Option<Mask>,
     payload: Option<u64>,
@@ -18,10 +19,20 @@ enum Combine {
     Mean,
     Sum,
     Weighted(Vec<f64>),
+    OfSenders,
+}
+
+/// The way that a reduction's bytes take.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Route {
+    #[default]
+    AllReduce,
+    AllGather,
+    Server,
 }
 
 impl Exchange {
-    /// All nodes, with a plain mean of whole rows, at four bytes a value.
+    /// All live nodes, with a plain mean of whole rows, at four bytes a value.
     pub fn everyone() -> Self {
         Self::default()
     }
@@ -48,6 +59,28 @@ impl Exchange {
         Self { combine: Combine::Weighted(weights), ..self }
     }
 
+    /// Takes, at each position, the mean of the members that are not zero there.
+    #[must_use]
+    pub fn mean_of_senders(self) -> Self {
+        Self { combine: Combine::OfSenders, ..self }
+    }
+
+    /// Charges a reduction as an all-gather, as payloads that cannot be added up in transit need.
+    #[must_use]
+    pub fn by_all_gather(self) -> Self {
+        Self {
+            route: if self.route == Route::Server { Route::Server } else { Route::AllGather },
+            ..self
+        }
+    }
+
+    /// Charges a reduction as a push to a server and a pull from it. All live nodes get the result,
+    /// members or not.
+    #[must_use]
+    pub fn through_server(self) -> Self {
+        Self { route: Route::Server, ..self }
+    }
+
     /// Limits an all-reduce to some positions. All nodes know the mask, so only values are charged.
     #[must_use]
     pub fn masked(self, mask: Mask) -> Self {
@@ -68,33 +101,23 @@ impl Exchange {
         Self { background: Some(name.to_owned()), ..self }
     }
 
-    /// The same members and nothing else.
+    /// The same members, and the same server if there is one, and nothing else.
     pub(crate) fn plain_mean(&self) -> Self {
-        Self { groups: self.groups.clone(), ..Self::default() }
-    }
-
-    pub(super) fn groups(&self, nodes: usize) -> Vec<Vec<usize>> {
-        self.groups.clone().unwrap_or_else(|| vec![(0..nodes).collect()])
-    }
-
-    /// The members, for an `operation` that takes one group and no mask.
-    pub(super) fn members(&self, operation: &str, nodes: usize) -> Result<Vec<usize>> {
-        match <[_; 1]>::try_from(self.groups(nodes)) {
-            Ok([members]) if self.mask.is_none() => Ok(members),
-            _ => Err(Error::Contract(format!("{operation} takes one group of nodes and no mask"))),
-        }
+        let route = if self.route == Route::Server { Route::Server } else { Route::AllReduce };
+        Self { groups: self.groups.clone(), route, ..Self::default() }
     }
 
     pub(super) fn reduction(&self, groups: &[Vec<usize>]) -> Reduction {
         match &self.combine {
             Combine::Mean => Reduction::mean(groups),
+            Combine::OfSenders => Reduction::sparse_mean(groups),
             Combine::Sum => Reduction::sum(groups),
             Combine::Weighted(weights) => Reduction::weighted_mean(groups, weights),
         }
     }
 
     /// The bytes that a member contributes when `values` values travel.
-    pub(super) fn payload(&self, values: usize) -> u64 {
+    pub(crate) fn payload(&self, values: usize) -> u64 {
         self.payload.unwrap_or((values * size_of::<f32>()) as u64)
     }
 }

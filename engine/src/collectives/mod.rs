@@ -12,7 +12,7 @@ use crate::{Result, Rows, Scope, Sgd};
 /// simulated clock.
 ///
 /// Buffers have one row for each of [`crate::Fleet::local_nodes`]; nodes are named by their number
-/// in the whole cluster. The trait is sealed, so that it can gain methods.
+/// in the whole cluster. Nodes that are down take no part. The trait is sealed, so that it can gain methods.
 pub trait Collectives: sealed::Sealed {
     /// Sets each member's row to the reduced value of its group.
     fn all_reduce(&mut self, rows: &mut Rows, exchange: &Exchange) -> Result<()>;
@@ -43,6 +43,9 @@ pub trait Collectives: sealed::Sealed {
 
     /// Copies the row of one node to another. The exchange's members are not used.
     fn send(&mut self, rows: &mut Rows, from: usize, to: usize, exchange: &Exchange) -> Result<()>;
+
+    /// Sets each node's row to the reduced value of its own and those of the nodes that it `hears`.
+    fn gossip(&mut self, rows: &mut Rows, hears: &[Vec<usize>], exchange: &Exchange) -> Result<()>;
 
     /// Waits for what was started [`in_background`](Exchange::in_background) under this name.
     fn wait(&mut self, name: &str) -> Result<()>;

@@ -101,11 +101,16 @@ impl Shard {
         }
     }
 
-    fn example(&self, at: usize) -> usize {
+    /// Replaces places in the shard by their examples.
+    fn look_up(&self, places: &mut [u32]) {
         match self {
-            Self::Listed(examples) => examples[at] as usize,
-            Self::Run { start, order: None, .. } => start + at,
-            Self::Run { start, order: Some(order), .. } => order.get((start + at) as u32) as usize,
+            Self::Listed(examples) => {
+                places.iter_mut().for_each(|place| *place = examples[*place as usize])
+            }
+            Self::Run { start, order, .. } => {
+                places.iter_mut().for_each(|place| *place += *start as u32);
+                order.iter().for_each(|order| order.apply(places));
+            }
         }
     }
 }
@@ -163,10 +168,12 @@ impl Sampler {
         let (len, end) = (shard.len() as u64, first + count as u64);
         for epoch in first / len..end.div_ceil(len) {
             let places = first.saturating_sub(epoch * len)..len.min(end - epoch * len);
-            let order = (self.shuffle)
-                .map(|key| Permutation::new(key.at(node as u64).at(epoch), len as u32));
-            let place = |at: u64| order.map_or(at as usize, |order| order.get(at as u32) as usize);
-            examples.extend(places.map(|at| shard.example(place(at))));
+            let mut places = Vec::from_iter(places.start as u32..places.end as u32);
+            if let Some(key) = self.shuffle {
+                Permutation::new(key.at(node as u64).at(epoch), len as u32).apply(&mut places);
+            }
+            shard.look_up(&mut places);
+            examples.extend(places.into_iter().map(|example| example as usize));
         }
     }
 }

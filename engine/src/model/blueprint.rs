@@ -5,7 +5,7 @@ use std::sync::Arc;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Device, Shape, Tensor};
 
-use crate::{Layout, Precision, Result, Rows};
+use crate::{Layout, Precision, Result, Rows, Span};
 
 /// A module and the places of its tensors in the rows: makes a replica from a row, and back.
 pub(crate) struct Blueprint<M> {
@@ -145,8 +145,9 @@ impl ModuleMapper for Binder<'_> {
 #[derive(Default)]
 struct Survey {
     path: Vec<String>,
-    with_gradients: Vec<(ParamId, String, Vec<usize>)>,
-    without_gradients: Vec<(ParamId, String, Vec<usize>)>,
+    with_gradients: Vec<(ParamId, Span)>,
+    without_gradients: Vec<(ParamId, Span)>,
+    is_in_linear: bool,
     is_reparameterised: bool,
 }
 
@@ -161,6 +162,7 @@ impl Survey {
 impl ModuleVisitor for Survey {
     fn enter_module(&mut self, name: &str, container: &str) {
         self.is_reparameterised |= container == "Reparameterization";
+        self.is_in_linear = container == "Struct:Linear";
         self.path.push(name.to_owned());
     }
 
@@ -173,6 +175,10 @@ impl ModuleVisitor for Survey {
             true => &mut self.with_gradients,
             false => &mut self.without_gradients,
         };
-        list.push((param.id, self.path.join("."), param.dims().to_vec()));
+        let (name, dims) = (self.path.join("."), param.dims().to_vec());
+        list.push((
+            param.id,
+            Span { name, dims, columns: 0..0, is_transposed: self.is_in_linear && D == 2 },
+        ));
     }
 }

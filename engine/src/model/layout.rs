@@ -23,17 +23,20 @@ pub struct Span {
     pub dims: Vec<usize>,
     /// Its columns.
     pub columns: Range<usize>,
+    /// Whether its shape is `[inputs, outputs]`, as that of Burn's `Linear` is.
+    pub is_transposed: bool,
 }
 
 impl Layout {
-    pub(super) fn new(mut tensors: Vec<(ParamId, String, Vec<usize>)>) -> Self {
-        tensors.sort_by_key(|(.., dims)| dims.len() < 2);
+    /// Gives the tensors their columns.
+    pub(super) fn new(mut tensors: Vec<(ParamId, Span)>) -> Self {
+        tensors.sort_by_key(|(_, span)| span.dims.len() < 2);
         let mut layout = Self::default();
-        for (id, name, dims) in tensors {
-            let columns = layout.width()..layout.width() + dims.iter().product::<usize>();
+        for (id, span) in tensors {
+            let columns = layout.width()..layout.width() + span.dims.iter().product::<usize>();
             if !columns.is_empty() && !layout.by_id.contains_key(&id) {
                 layout.by_id.insert(id, layout.spans.len());
-                layout.spans.push(Span { name, dims, columns });
+                layout.spans.push(Span { columns, ..span });
             }
         }
         layout

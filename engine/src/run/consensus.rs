@@ -3,8 +3,9 @@
 use crate::{Error, Evaluation, Result, Rows};
 
 /// An evaluation with only the consensus distance and the correlation filled in.
-pub(super) fn measure(params: &Rows) -> Result<Evaluation> {
-    let (nodes, width) = (params.rows() as f64, params.width());
+pub(super) fn measure(params: &Rows, is_live: &[bool]) -> Result<Evaluation> {
+    let (nodes, width) = (is_live.iter().filter(|&&it| it).count() as f64, params.width());
+    let mut is_live = is_live.iter();
     let (mut means, mut directions) = (vec![0.0; width], vec![0.0; width]);
     let (mut seen, mut squared_distances) = (0.0, 0.0);
     let mut add_row = |row: &[f32]| {
@@ -21,7 +22,7 @@ pub(super) fn measure(params: &Rows) -> Result<Evaluation> {
         }
     };
     params.read_in_blocks(|rows| {
-        rows.chunks_exact(width).for_each(&mut add_row);
+        rows.chunks_exact(width).filter(|_| is_live.next() == Some(&true)).for_each(&mut add_row);
         Ok::<_, Error>(())
     })?;
     // For unit vectors u, the sum of uᵢ·uⱼ over all pairs i ≠ j is |Σu|² − K.
@@ -43,7 +44,7 @@ mod tests {
     fn measured(rows: usize, values: &[f32]) -> Evaluation {
         let mut params = Rows::zeros(rows, values.len() / rows, &Device::flex()).unwrap();
         params.write(values).unwrap();
-        measure(&params).unwrap()
+        measure(&params, &vec![true; rows]).unwrap()
     }
 
     #[test]

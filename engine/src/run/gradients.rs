@@ -1,7 +1,8 @@
 //! The forward and backward pass of every node.
 
+use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 
 use burn::tensor::{Device, Tensor, TensorData};
 use manynode_kernels::Block;
@@ -22,23 +23,32 @@ pub(super) struct Workers<M: Model> {
     sampler: Sampler,
     pub(super) device: Device,
     key: Key,
-    nodes: usize,
     pub(super) plan: Plan,
     pub(super) uses_global_rng: bool,
-    /// The batches of each group for the given step, made during the step before.
-    ahead: Option<(u64, Vec<Slot<M::Batch>>)>,
+    /// Batches that were made during the step before, on the guess that the same nodes step again.
+    ahead: Mutex<HashMap<Turn, Batches<M::Batch>>>,
 }
 
 /// A group's micro-batches, each with the share that it has in each node's loss.
 type Batches<Batch> = Vec<(Batch, Vec<f32>)>;
-/// Batches that wait for the one pass that takes them.
-type Slot<Batch> = Mutex<Option<Batches<Batch>>>;
+
+/// Some consecutive nodes, and the number of the step that each is to take.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Turn {
+    first_node: usize,
+    steps: Vec<u64>,
+}
+
+impl Turn {
+    fn nodes(&self) -> impl Iterator<Item = (usize, u64)> {
+        (self.first_node..).zip(self.steps.iter().copied())
+    }
+}
 
 /// What all passes of a step read.
 struct StepInputs<'a> {
     params: &'a Rows,
     buffers: &'a Rows,
-    step: u64,
     loss_scale: Option<Tensor<1>>,
 }
 
@@ -57,18 +67,16 @@ impl<M: Model> Workers<M> {
         plan: Plan,
         fleet: &Fleet,
     ) -> Result<Self> {
-        let (device, key, nodes) =
-            (fleet.params.device().clone(), fleet.key.with("passes"), fleet.nodes());
+        let (device, key) = (fleet.params.device().clone(), fleet.key.with("passes"));
         let mut workers = Self {
             blueprint,
             data,
             sampler,
             device,
             key,
-            nodes,
             plan,
             uses_global_rng: false,
-            ahead: None,
+            ahead: Mutex::default(),
         };
         workers.uses_global_rng =
             global_rng::is_used_by(&workers.device, || workers.rehearse(fleet))?;
@@ -77,56 +85,57 @@ impl<M: Model> Workers<M> {
 
     /// Runs node 0's first micro-batch and throws the result away.
     fn rehearse(&self, fleet: &Fleet) -> Result<()> {
+        let turn = Turn { first_node: 0, steps: vec![1] };
+        let inputs =
+            StepInputs { params: &fleet.params, buffers: &fleet.buffers, loss_scale: None };
         let rehearsal = |block: &Block| {
-            let batches = vec![(self.batch(0..1, 0).0, vec![1.0])];
-            self.run_group(
-                block,
-                &StepInputs {
-                    params: &fleet.params,
-                    buffers: &fleet.buffers,
-                    step: 1,
-                    loss_scale: None,
-                },
-                batches,
-            )
-            .map(drop)
+            self.run_group(block, &turn, &inputs, vec![(self.batch(&turn, 0).0, vec![1.0])])
         };
-        fleet.params.zeros_like(1)?.fill_blocks(1, false, rehearsal).map(drop)
+        fleet
+            .params
+            .zeros_like(1)?
+            .fill_blocks(std::slice::from_ref(&(0..1)), false, rehearsal)
+            .map(drop)
     }
 
-    /// Fills the fleet's gradients and losses for its current step, and updates its buffers.
-    pub(super) fn compute_gradients(&mut self, fleet: &mut Fleet) -> Result<()> {
-        let Fleet { params, gradients, buffers, losses, step, guard, .. } = fleet;
-        let step = *step;
-        let ahead = self.ahead.take().filter(|(made_for, _)| *made_for == step).map(|it| it.1);
-        let (this, inputs) =
-            (&*self, StepInputs { params, buffers, step, loss_scale: guard.loss_scale() });
-        let run_group = |block: &Block| {
-            let made = ahead
-                .as_ref()
-                .and_then(|it| it[block.rows().start / this.plan.group_size].lock().ok()?.take());
-            let batches = made.unwrap_or_else(|| this.batches(block.rows(), step));
-            if this.uses_global_rng {
-                this.device.seed(this.key.at(block.rows().start as u64).at(step).bits());
-            }
-            this.run_group(block, &inputs, batches)
+    /// Fills the gradients and losses of `nodes`, which are in rising order, and updates their buffers.
+    pub(super) fn compute_gradients(&self, fleet: &mut Fleet, nodes: &[usize]) -> Result<()> {
+        let Fleet { params, gradients, buffers, losses, guard, roster, .. } = fleet;
+        let runs = nodes
+            .chunk_by(|node, next| node + 1 == *next)
+            .flat_map(|run| run.chunks(self.plan.group_size));
+        let groups: Vec<_> = runs.map(|run| run[0]..run[0] + run.len()).collect();
+        let turn = |group: Range<usize>, later: u64| Turn {
+            first_node: group.start,
+            steps: roster.nodes[group].iter().map(|node| node.steps + later).collect(),
         };
-        let mut run_all =
-            || gradients.fill_blocks(this.plan.group_size, !this.uses_global_rng, run_group);
+        let inputs = StepInputs { params, buffers, loss_scale: guard.loss_scale() };
+        let ahead = || self.ahead.lock().unwrap_or_else(PoisonError::into_inner);
+        let run_group = |block: &Block| {
+            let turn = turn(block.rows(), 0);
+            let made = ahead().remove(&turn);
+            let batches = made.unwrap_or_else(|| self.batches(&turn));
+            if self.uses_global_rng {
+                self.device.seed(self.key.at(turn.first_node as u64).at(turn.steps[0]).bits());
+            }
+            self.run_group(block, &turn, &inputs, batches)
+        };
+        let mut run_all = || gradients.fill_blocks(&groups, !self.uses_global_rng, run_group);
 
-        let mut next = None;
+        let mut next = HashMap::new();
         let results = rayon::in_place_scope(|scope| {
             // On the CPU every core is busy already, and a batch is best made where it is used.
-            if !device::is_cpu(&this.device) && !this.data.iter().all(|data| data.is_on_device()) {
-                scope.spawn(|_| next = Some((step + 1, this.all_batches(step + 1))));
+            if !device::is_cpu(&self.device) && !self.data.iter().all(|data| data.is_on_device()) {
+                let turns = groups.iter().map(|group| turn(group.clone(), 1));
+                scope.spawn(|_| next.extend(turns.map(|turn| (turn.clone(), self.batches(&turn)))));
             }
-            if this.uses_global_rng {
-                global_rng::exclusively(&this.device, run_all)
+            if self.uses_global_rng {
+                global_rng::exclusively(&self.device, run_all)
             } else {
                 run_all()
             }
         })?;
-        self.ahead = next;
+        *ahead() = next;
 
         for Leftovers { first_row, losses: values, buffers: statistics } in results {
             losses.assign(first_row, 0, values.unsqueeze_dim(1))?;
@@ -137,34 +146,26 @@ impl<M: Model> Workers<M> {
         Ok(())
     }
 
-    fn all_batches(&self, step: u64) -> Vec<Slot<M::Batch>> {
-        let group = |first| self.batches(first..self.nodes.min(first + self.plan.group_size), step);
-        (0..self.nodes)
-            .step_by(self.plan.group_size)
-            .map(|first| Mutex::new(Some(group(first))))
-            .collect()
-    }
-
-    fn batches(&self, nodes: Range<usize>, step: u64) -> Batches<M::Batch> {
-        let batch_size = (self.plan.micro_batches * self.plan.micro_batch_size) as u64;
-        let first = (step - 1) * batch_size;
-        let starts = (first..first + batch_size).step_by(self.plan.micro_batch_size);
-        let parts: Vec<_> = starts.map(|start| self.batch(nodes.clone(), start)).collect();
+    fn batches(&self, turn: &Turn) -> Batches<M::Batch> {
+        let parts: Vec<_> =
+            (0..self.plan.micro_batches).map(|part| self.batch(turn, part)).collect();
         let total =
             |node| parts.iter().map(|(_, terms): &(_, Vec<usize>)| terms[node]).sum::<usize>();
-        let totals: Vec<_> = (0..nodes.len()).map(|node| total(node).max(1) as f32).collect();
+        let totals: Vec<_> = (0..turn.steps.len()).map(|node| total(node).max(1) as f32).collect();
         let shares = |terms: Vec<usize>| {
             terms.iter().zip(&totals).map(|(&it, total)| it as f32 / total).collect()
         };
         parts.into_iter().map(|(batch, terms)| (batch, shares(terms))).collect()
     }
 
-    /// One micro-batch of each node's stream from `start` on, and the terms of each node's loss.
-    fn batch(&self, nodes: Range<usize>, start: u64) -> (M::Batch, Vec<usize>) {
-        let data = &self.data[nodes.start % self.data.len()];
-        let mut examples = Vec::with_capacity(nodes.len() * self.plan.micro_batch_size);
-        for node in nodes {
-            self.sampler.draw(node, start, self.plan.micro_batch_size, &mut examples);
+    /// One micro-batch of each node, and the terms of each node's loss.
+    fn batch(&self, turn: &Turn, part: usize) -> (M::Batch, Vec<usize>) {
+        let Plan { micro_batches, micro_batch_size, .. } = self.plan;
+        let data = &self.data[turn.first_node % self.data.len()];
+        let mut examples = Vec::with_capacity(turn.steps.len() * micro_batch_size);
+        for (node, step) in turn.nodes() {
+            let start = ((step - 1) * micro_batches as u64 + part as u64) * micro_batch_size as u64;
+            self.sampler.draw(node, start, micro_batch_size, &mut examples);
         }
         let terms =
             examples.chunks(self.plan.micro_batch_size).map(|part| data.terms(part)).collect();
@@ -174,10 +175,11 @@ impl<M: Model> Workers<M> {
     fn run_group(
         &self,
         block: &Block,
+        turn: &Turn,
         inputs: &StepInputs,
         batches: Batches<M::Batch>,
     ) -> Result<Leftovers> {
-        let StepInputs { params, buffers, step, loss_scale } = inputs;
+        let StepInputs { params, buffers, loss_scale } = inputs;
         let (rows, is_whole) = (block.rows(), batches.len() == 1);
         let views = self.blueprint.param_views(params, rows.clone())?;
         let mut statistics = self.blueprint.buffer_views(buffers, rows.clone())?;
@@ -185,7 +187,8 @@ impl<M: Model> Workers<M> {
         for (index, (batch, shares)) in batches.into_iter().enumerate() {
             let leaves: Vec<_> =
                 views.iter().map(|view| view.clone().autodiff().require_grad()).collect();
-            let keys = rows.clone().map(|node| self.key.at(node as u64).at(*step).at(index as u64));
+            let keys =
+                turn.nodes().map(|(node, step)| self.key.at(node as u64).at(step).at(index as u64));
             let weights: Vec<_> =
                 leaves.iter().map(|leaf| self.blueprint.precision.cast(leaf.clone())).collect();
             let pass = self.pass(block, &weights, keys.collect());

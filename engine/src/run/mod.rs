@@ -2,11 +2,15 @@
 
 mod consensus;
 mod evaluate;
+mod events;
+mod failures;
 mod global_rng;
 mod gradients;
 mod plan;
 mod resume;
 mod stopwatch;
+
+use std::sync::Arc;
 
 use burn::tensor::Device;
 use manynode_kernels::{Guard, Policy};
@@ -18,10 +22,11 @@ use self::stopwatch::Stopwatch;
 use crate::collectives::Simulated;
 use crate::data::Shard;
 use crate::model::Blueprint;
+use crate::roster::Roster;
 use crate::trainer::Settings;
 use crate::{
-    Checkpoints, Evaluation, Fleet, Footprint, Key, Model, Observer, Precision, Record, Result,
-    Rows, State, Strategy, Trainer, require,
+    Checkpoints, Evaluation, Fleet, Footprint, Key, Model, NodeTime, Observer, Precision, Record,
+    Result, Rows, State, Strategy, Trainer, require,
 };
 
 /// A run that has been set up, and can be taken to its end or a step at a time.
@@ -30,7 +35,7 @@ pub struct Run<M: Model> {
     steps: u64,
     fleet: Fleet,
     network: Simulated,
-    strategy: Box<dyn Strategy>,
+    strategy: Arc<dyn Strategy>,
     workers: Workers<M>,
     evaluator: Option<Evaluator<M::Batch>>,
     history: Vec<Record>,
@@ -50,6 +55,8 @@ pub struct Outcome<M> {
     pub last: Record,
     /// The number of trainable parameters, with tied ones counted once.
     pub params: usize,
+    /// What each node spent the simulated time on.
+    pub node_times: Vec<NodeTime>,
     /// Steps of single nodes in a second of real time, without warm-up, evaluation and observers.
     pub node_steps_per_second: f64,
 }
@@ -92,6 +99,8 @@ impl<M: Model> Run<M> {
             optimizer,
             clip_norm: settings.clip_norm.map(|norm| norm as f32),
             shard_sizes,
+            roster: Roster::new(nodes),
+            closes_rounds: settings.cluster.closes_rounds(),
             key,
             step: 0,
             lr_factor: 1.0,
@@ -135,17 +144,56 @@ impl<M: Model> Run<M> {
         &self.fleet
     }
 
-    /// Takes one step on every node. It reads nothing back from the device.
+    /// Takes one step on every working node; under an asynchronous strategy, one for each node on
+    /// average. It reads nothing back from the device.
     pub fn step(&mut self) -> Result<()> {
+        self.fleet.lr_factor = self.settings.schedule.factor(self.fleet.step, self.steps);
+        self.fleet.step += 1;
+        self.fail_and_rejoin()?;
+        match self.strategy.clone().asynchronous() {
+            Some(strategy) => self.step_asynchronously(strategy),
+            None => self.step_nodes(&self.fleet.roster.working()),
+        }
+    }
+
+    /// `nodes` must be in rising order.
+    fn step_nodes(&mut self, nodes: &[usize]) -> Result<()> {
         let fleet = &mut self.fleet;
-        fleet.lr_factor = self.settings.schedule.factor(fleet.step, self.steps);
-        fleet.step += 1;
+        // What idle rows held from their last step must not count again.
+        let stopping = fleet
+            .roster
+            .those(|node| node.is_stepping)
+            .into_iter()
+            .filter(|node| nodes.binary_search(node).is_err());
+        let stopping = Vec::from_iter(stopping);
+        for rows in
+            [&mut fleet.gradients, &mut fleet.losses].into_iter().filter(|_| !stopping.is_empty())
+        {
+            rows.copy_into(&stopping, &rows.zeros_like(1)?)?;
+        }
+        fleet.roster.begin_step(nodes);
+
         let may_revert = fleet.guard.policy().may_skip() && fleet.buffers.width() > 0;
         let buffers_before = may_revert.then(|| fleet.buffers.clone());
-        self.workers.compute_gradients(fleet)?;
+        self.workers.compute_gradients(fleet, nodes)?;
         fleet.inspect(buffers_before)?;
-        self.network.compute();
+
+        let key = fleet.key.with("step times");
+        for &node in nodes {
+            let seconds =
+                self.network.cluster.step_seconds(node, fleet.roster.nodes[node].steps, key);
+            self.network.clock.compute(node, seconds);
+        }
         self.strategy.step(fleet, &mut self.network)
+    }
+
+    /// The simulated present: the time of the live node that is furthest along, or under an
+    /// asynchronous strategy, whose nodes compute ahead, of the one that is furthest behind.
+    fn sim_seconds(&self) -> f64 {
+        let times = self.fleet.roster.live().into_iter().map(|node| self.network.clock.now(node));
+        times
+            .reduce(if self.strategy.asynchronous().is_some() { f64::min } else { f64::max })
+            .unwrap_or(0.0)
     }
 
     /// Trains to the end, or until an observer asks to stop, and then saves a checkpoint.
@@ -184,8 +232,11 @@ impl<M: Model> Run<M> {
     /// step so far was not finite.
     pub fn record(&self) -> Result<Record> {
         let status = self.fleet.status()?;
+        let roster = &self.fleet.roster;
+        let stepping = roster.those(|node| node.is_stepping);
         let mean = |values: Vec<f32>| {
-            values.iter().map(|&it| f64::from(it)).sum::<f64>() / values.len() as f64
+            stepping.iter().map(|&node| f64::from(values[node])).sum::<f64>()
+                / stepping.len() as f64
         };
         Ok(Record {
             step: self.fleet.step,
@@ -193,34 +244,45 @@ impl<M: Model> Run<M> {
             lr: self.fleet.learning_rate(),
             grad_norm: mean(self.fleet.gradient_norms()?),
             bytes_sent: self.network.clock.bytes_sent(),
-            sim_seconds: self.network.clock.seconds(),
+            sim_seconds: self.sim_seconds(),
+            live_nodes: roster.live().len(),
+            staleness: (roster.arrivals > 0)
+                .then(|| roster.staleness as f64 / roster.arrivals as f64),
             skipped_steps: status.skipped,
             loss_scale: self.fleet.guard.policy().scales_loss.then_some(status.loss_scale.into()),
             evaluation: None,
         })
     }
 
-    /// The mean of the nodes, in inference mode. Nothing is charged for it.
+    /// The mean of the live nodes, or an asynchronous strategy's server, in inference mode. Nothing is
+    /// charged for it.
     pub fn mean_model(&self) -> Result<M> {
-        let params = self.network.observe_mean(&self.fleet.params)?;
+        let params = match self.strategy.asynchronous() {
+            Some(strategy) => strategy.server_params(&self.fleet)?,
+            None => self.network.observe_mean(&self.fleet.params)?,
+        };
         let buffers = self.network.observe_mean(&self.fleet.buffers)?;
         self.workers.blueprint.for_inference(&params, &buffers, 0)
     }
 
-    /// Evaluates the mean of the nodes and node 0, and measures how far the nodes are apart.
+    /// Evaluates the mean of the nodes and the first live one, and measures how far the nodes are apart.
     pub fn evaluate(&self) -> Result<Evaluation> {
-        let mut evaluation = consensus::measure(&self.fleet.params)?;
+        let mut evaluation = consensus::measure(&self.fleet.params, &self.network.is_live)?;
         if !evaluation.consensus_distance.is_finite() {
             self.fleet.check_finite_params()?;
         }
         let Some(evaluator) = &self.evaluator else { return Ok(evaluation) };
         let of_mean = evaluator.score(&self.mean_model()?)?;
         let are_equal = evaluation.consensus_distance == 0.0 && self.fleet.buffers.width() == 0;
-        let of_local = match are_equal || self.fleet.nodes() == 1 {
+        let of_local = match are_equal && self.strategy.asynchronous().is_none() {
             true => of_mean,
             false => {
                 let Fleet { params, buffers, .. } = &self.fleet;
-                evaluator.score(&self.workers.blueprint.for_inference(params, buffers, 0)?)?
+                evaluator.score(&self.workers.blueprint.for_inference(
+                    params,
+                    buffers,
+                    self.fleet.roster.live()[0],
+                )?)?
             }
         };
         (evaluation.val_loss, evaluation.val_accuracy) = (Some(of_mean.0), of_mean.1);
@@ -235,7 +297,11 @@ impl<M: Model> Run<M> {
             Some(evaluation) => Some(evaluation),
             None => Some(self.evaluate()?),
         };
+        let spent = |(node, &is_live): (usize, &bool)| {
+            self.network.clock.spent(node, last.sim_seconds, !is_live)
+        };
         Ok(Outcome {
+            node_times: self.network.is_live.iter().enumerate().map(spent).collect(),
             model: self.mean_model()?,
             params: self.fleet.params.width(),
             node_steps_per_second: steps_per_second * self.fleet.nodes() as f64,

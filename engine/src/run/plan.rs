@@ -6,7 +6,10 @@ use crate::{Footprint, Model, Result, device};
 
 /// On the CPU, nodes are stacked while one pass still fits a core's own cache.
 const CPU_GROUP_BYTES: u64 = 1 << 20;
-const CPU_GROUP_NODES: usize = 32;
+/// The CPU is planned for as if it ran this many passes at once.
+const CPU_PASSES: usize = 8;
+/// The least that makes a pass's fixed cost small, and the most that is of use.
+const CPU_GROUP_NODES: [usize; 2] = [8, 64];
 
 /// How a step is cut into passes.
 ///
@@ -36,7 +39,11 @@ impl Plan {
         let is_stacked = can_stack && blueprint.module().stacked_activations().is_some();
         let activations = blueprint.module().activations().unwrap_or(0) as u64;
         let (group_bytes, most_nodes, passes_at_once) = match device::is_cpu(device) {
-            true => (CPU_GROUP_BYTES, CPU_GROUP_NODES.min(nodes), rayon::current_num_threads()),
+            true => (
+                CPU_GROUP_BYTES,
+                (nodes / CPU_PASSES).clamp(CPU_GROUP_NODES[0], CPU_GROUP_NODES[1]).min(nodes),
+                CPU_PASSES,
+            ),
             false => (device::binding_limit(device) as u64, nodes, 1),
         };
         let with_parts = |micro_batches: usize| {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Run;
 use crate::checkpoint::{Entry, Manifest, StateFile};
-use crate::{Checkpoints, Error, Model, Record, Result, Resumed, Rows};
+use crate::{Checkpoints, Error, Model, Record, Result, Resumed};
 
 const STATE_PREFIX: &str = "state.";
 /// Stands for "no value" in the history: a NaN that no arithmetic gives.
@@ -96,6 +96,7 @@ impl<M: Model> Run<M> {
             fleet.step,
             self.identity(checkpoints),
             self.network.clock.clone(),
+            fleet.roster.clone(),
             columns,
         );
         checkpoints.save(manifest, &entries)?;
@@ -119,8 +120,7 @@ impl<M: Model> Run<M> {
             // State must be cut into the same segments as the buffers that it meets.
             let mut buffer = match fresh.remove(name) {
                 Some(buffer) if [buffer.rows(), buffer.width()] == [rows, width] => buffer,
-                _ if width == fleet.params.width() => fleet.params.zeros_like(rows)?,
-                _ => Rows::zeros(rows, width, fleet.params.device())?,
+                _ => fleet.params.zeros_shaped(rows, width)?,
             };
             buffer.write(values)?;
             fleet.state.put(name, buffer);
@@ -137,7 +137,8 @@ impl<M: Model> Run<M> {
         fleet.step = manifest.step;
         fleet.lr_factor =
             self.settings.schedule.factor(manifest.step.saturating_sub(1), self.steps);
-        self.network.clock = manifest.clock;
+        (self.network.clock, fleet.roster) = (manifest.clock, manifest.roster);
+        self.tell_network_who_is_live();
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ pub(crate) mod matmul;
 pub(crate) use floats::Floats;
 
 /// Floats below which a task is not worth handing to another thread.
-pub(crate) const TASK: usize = 1 << 15;
+pub(crate) const TASK: usize = 1 << 14;
 
 /// Compiles a block once for each instruction set and runs the best one that this CPU has.
 /// Whatever the block calls must be `#[inline(always)]` to be compiled along with it.

@@ -86,12 +86,14 @@ impl Layer for Linear {
     fn forward(&mut self, operands: &Operands) -> Floats {
         let mut output = Floats::scratch(self.nodes * self.rows * self.outputs);
         for (node, out) in output.chunks_exact_mut(self.rows * self.outputs).enumerate() {
-            let bias = operands.weight(1, node);
-            if let Some(bias) = bias {
-                out.chunks_exact_mut(self.outputs).for_each(|row| row.copy_from_slice(bias));
-            }
             let input = self.part(operands.input(), node, self.inputs);
-            matmul(out, self.outputs, input, self.weight(operands, node), bias.is_some());
+            matmul(out, self.outputs, input, self.weight(operands, node), false);
+            let Some(bias) = operands.weight(1, node) else { continue };
+            vectorised!({
+                for row in out.chunks_exact_mut(bias.len()) {
+                    row.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
+                }
+            });
         }
         output
     }

@@ -17,11 +17,16 @@ pub struct Weight {
 }
 
 impl Weight {
-    /// The weight whose row `i` holds node `i`'s tensor of shape `dims`.
+    /// As [`stack`](Self::stack), with a place for fused layers to write the gradient.
     #[doc(hidden)]
     pub fn of_nodes(values: Tensor<2>, dims: &[usize], sink: Option<(Block, usize)>) -> Self {
         assert_eq!(values.dims()[1], dims.iter().product::<usize>(), "values for shape {dims:?}");
         Self { values, dims: dims.to_vec(), sink }
+    }
+
+    /// The weight whose row `i` of `values` holds node `i`'s tensor of shape `dims`.
+    pub fn stack(values: Tensor<2>, dims: &[usize]) -> Self {
+        Self::of_nodes(values, dims, None)
     }
 
     /// The number of nodes whose values it holds.

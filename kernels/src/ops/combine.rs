@@ -10,6 +10,11 @@ use crate::launch::{Gpu, Kernel, LANES, Lanes, launch, thread};
 use crate::{Error, Result, Rows};
 
 impl Rows {
+    /// A copy of one row.
+    pub fn row(&self, row: usize) -> Result<Rows> {
+        crate::reduce(self, &crate::Reduction::copy(row, &[]))
+    }
+
     /// Sets this buffer to `keep * self + add * other`. If `other` has one row, it serves every row.
     pub fn combine(&mut self, keep: f32, add: f32, other: &Rows) -> Result<()> {
         self.combine_rows(&vec![[keep, add]; self.rows()], other)

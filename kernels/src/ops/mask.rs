@@ -82,8 +82,8 @@ impl Mask {
             }
             Source::Slice { key, index, slices } => {
                 let order = Permutation::new(key, width as u32);
-                let mut positions: Vec<_> =
-                    slice_of(width, index, slices).map(|at| order.get(at)).collect();
+                let mut positions: Vec<_> = slice_of(width, index, slices).collect();
+                order.apply(&mut positions);
                 positions.sort_unstable();
                 positions.into()
             }
@@ -124,6 +124,9 @@ pub fn masked_reduce(rows: &mut Rows, reduction: &Reduction, mask: &Mask) -> Res
     const OPERATION: &str = "masked all-reduce";
     let width = rows.width();
     reduction.check(OPERATION, rows.rows())?;
+    if reduction.groups[0].is_sparse {
+        return Err(Error::mismatch(OPERATION, "a sum or a mean of all members", "a sparse mean"));
+    }
     if let Source::Listed(positions) = &mask.0
         && let Some(&last) = positions.last().filter(|&&last| last as usize >= width)
     {

@@ -2,6 +2,8 @@
 
 mod bias_correction;
 mod combine;
+pub(crate) mod compress;
+mod dct;
 pub(crate) mod dropout;
 pub(crate) mod guard;
 pub(crate) mod mask;
@@ -11,3 +13,4 @@ pub(crate) mod outer;
 pub(crate) mod reduce;
 pub(crate) mod reduction;
 pub(crate) mod scale;
+pub(crate) mod tiling;

@@ -67,16 +67,21 @@ struct Reduce {
 
 impl Kernel<1, 1> for Reduce {
     fn cpu(&self, [results]: [&mut [f32]; 1], [data]: [&[f32]; 1]) {
-        for (group, result) in self.reduction.groups.iter().zip(results.chunks_mut(self.stride)) {
-            let tiles = result.par_chunks_mut(TILE).enumerate();
-            tiles.with_min_len(TASK / TILE / group.sources.len()).for_each(|(tile, out)| {
-                vectorised!({
-                    out.copy_from_slice(
-                        &group.tile(|row| &data[row * self.stride + tile * TILE..]),
-                    );
+        self.reduction.groups.par_iter().zip(results.par_chunks_mut(self.stride)).for_each(
+            |(group, result)| {
+                let task = (TASK / group.sources.len()).next_multiple_of(TILE);
+                result.par_chunks_mut(task).enumerate().for_each(|(index, result)| {
+                    vectorised!({
+                        for (tile, out) in result.chunks_exact_mut(TILE).enumerate() {
+                            let start = index * task + tile * TILE;
+                            out.copy_from_slice(
+                                &group.tile(|row| &data[row * self.stride + start..]),
+                            );
+                        }
+                    });
                 });
-            });
-        }
+            },
+        );
     }
 
     fn gpu(&self, gpu: &Gpu, [results]: [BufferArg; 1], [data]: [BufferArg; 1]) {

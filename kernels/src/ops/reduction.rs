@@ -20,6 +20,8 @@ pub(super) struct Group {
     pub(super) sources: Vec<(usize, f32)>,
     pub(super) targets: Vec<usize>,
     pub(super) divisor: f32,
+    /// Whether each column is divided by its number of sources that are not zero instead.
+    pub(super) is_sparse: bool,
 }
 
 impl Reduction {
@@ -41,9 +43,31 @@ impl Reduction {
         Self::within(groups, |row| weight(row) as f32, total)
     }
 
+    /// In each column, the mean of those rows of the group that are not zero there, or zero.
+    pub fn sparse_mean(groups: &[Vec<usize>]) -> Self {
+        Self::sum(groups).changed(|group| group.is_sparse = true)
+    }
+
+    /// The same sources, with the result going to `targets`. Without targets, groups may overlap.
+    #[must_use]
+    pub fn to(self, targets: &[usize]) -> Self {
+        self.changed(|group| group.targets = targets.to_vec())
+    }
+
+    fn changed(self, change: impl Fn(&mut Group)) -> Self {
+        let mut groups = self.groups.to_vec();
+        groups.iter_mut().for_each(change);
+        Self { groups: groups.into() }
+    }
+
     /// A copy of one row into others: a broadcast.
     pub fn copy(source: usize, targets: &[usize]) -> Self {
-        let group = Group { sources: vec![(source, 1.0)], targets: targets.to_vec(), divisor: 1.0 };
+        let group = Group {
+            sources: vec![(source, 1.0)],
+            targets: targets.to_vec(),
+            divisor: 1.0,
+            is_sparse: false,
+        };
         Self { groups: Arc::new([group]) }
     }
 
@@ -56,6 +80,7 @@ impl Reduction {
             sources: rows.iter().map(|&row| (row, weight(row))).collect(),
             targets: rows.clone(),
             divisor: divisor(rows),
+            is_sparse: false,
         };
         Self { groups: groups.iter().map(group).collect() }
     }
@@ -68,12 +93,13 @@ impl Reduction {
         }
         let mut owners = vec![None; rows];
         let mut is_target = vec![false; rows];
+        let writes = self.groups.iter().any(|group| !group.targets.is_empty());
         for (index, group) in self.groups.iter().enumerate() {
             for &row in group.sources.iter().map(|(row, _)| row).chain(&group.targets) {
                 let Some(owner) = owners.get_mut(row) else {
                     return refuse(&format!("rows below {rows}"), format!("row {row}"));
                 };
-                if owner.replace(index).is_some_and(|other| other != index) {
+                if writes && owner.replace(index).is_some_and(|other| other != index) {
                     return refuse("disjoint groups", format!("row {row} in two"));
                 }
             }
@@ -112,7 +138,8 @@ impl Reduction {
         let largest = largest.unwrap_or(0);
         // With one thread for each column, many narrow rows would leave a GPU idle.
         let is_narrow = vectors * self.groups.len() < BUSY_THREADS && largest >= 4 * TEAM;
-        let team = if is_narrow { TEAM } else { 1 };
+        let is_sparse = self.groups[0].is_sparse;
+        let team = if is_narrow && !is_sparse { TEAM } else { 1 };
         let tiles = vectors.div_ceil(THREADS / team);
         let is_plain = matches!(&*self.groups, [group]
             if group.sources.iter().copied().eq((0..group.targets.len()).map(|row| (row, 1.0)))
@@ -121,7 +148,7 @@ impl Reduction {
             count: gpu.workgroups(tiles * self.groups.len()),
             dim: CubeDim::new_1d(THREADS as u32),
             grid: GridLaunch::new(vectors, tiles, self.groups.len()),
-            form: Form { team, is_plain },
+            form: Form { team, is_plain, is_sparse },
         }
     }
 }
@@ -154,6 +181,7 @@ pub(super) struct Form {
     team: usize,
     /// One unweighted group of the first rows in order, so the lists need not be read.
     is_plain: bool,
+    is_sparse: bool,
 }
 
 /// A thread's share of the work.
@@ -195,18 +223,24 @@ pub(super) fn gather(
 ) -> Lanes {
     let team = comptime!(form.team);
     let mut sum = Lanes::new(0.0f32);
+    let mut senders = Lanes::new(0.0f32);
     let mut divisor = 1.0f32;
     if place.is_inside {
         let header = place.group * HEADER;
         divisor = f32::reinterpret(table[header]);
         let start = table[header + 1] as usize;
         for at in range_stepped(place.member, table[header + 2] as usize, team) {
-            if comptime!(form.is_plain) {
-                sum += data[at * grid.vectors + place.column];
-            } else {
-                let row = table[start + 2 * at] as usize;
-                let weight = f32::reinterpret(table[start + 2 * at + 1]);
-                sum += Lanes::new(weight) * data[row * grid.vectors + place.column];
+            let mut row = at;
+            if comptime!(!form.is_plain) {
+                row = table[start + 2 * at] as usize;
+            }
+            let mut value = data[row * grid.vectors + place.column];
+            if comptime!(!form.is_plain) {
+                value *= Lanes::new(f32::reinterpret(table[start + 2 * at + 1]));
+            }
+            sum += value;
+            if comptime!(form.is_sparse) {
+                senders += Lanes::cast_from(value.not_equal(&Lanes::new(0.0f32)));
             }
         }
     }
@@ -220,6 +254,9 @@ pub(super) fn gather(
                 sum += partial[UNIT_POS as usize + other * comptime!(THREADS / team)];
             }
         }
+    }
+    if comptime!(form.is_sparse) {
+        sum /= senders.max(Lanes::new(1.0f32));
     }
     sum / Lanes::new(divisor)
 }
@@ -296,8 +333,17 @@ impl Group {
                 sums[lane] += weight * values[lane];
             }
         }
-        for sum in &mut sums {
-            *sum /= self.divisor;
+        let mut divisors = [self.divisor; TILE];
+        if self.is_sparse {
+            divisors = [0.0; TILE];
+            for &(row, _) in &self.sources {
+                for (count, &value) in divisors.iter_mut().zip(&source(row)[..TILE]) {
+                    *count += if value == 0.0 { 0.0 } else { 1.0 };
+                }
+            }
+        }
+        for lane in 0..TILE {
+            sums[lane] /= if divisors[lane] == 0.0 { 1.0 } else { divisors[lane] };
         }
         sums
     }

@@ -47,7 +47,7 @@ fn a_write_leaves_clones_and_views_as_they_were(device: &Device) {
 fn blocks_add_up_their_runs_and_zero_the_rest(device: &Device) {
     for limit in [None, Some(5 * 64)] {
         let mut fleet = Size { limit, ..Size::new(5, 100) }.fleet(0, device);
-        let firsts = fleet.rows.fill_blocks(2, true, |block| {
+        let firsts = fleet.rows.fill_blocks(&[0..2, 3..4, 4..5], true, |block| {
             for _ in 0..2 {
                 block.add(
                     60,
@@ -56,10 +56,10 @@ fn blocks_add_up_their_runs_and_zero_the_rest(device: &Device) {
             }
             Ok::<_, Error>(block.rows().start)
         });
-        assert_eq!(firsts.unwrap(), [0, 2, 4]);
-        for (row, end) in fleet.expected.iter_mut().zip([2.0, 2.0, 4.0, 4.0, 5.0]) {
-            row.fill(0.0);
-            row[60..70].fill(2.0 * end);
+        assert_eq!(firsts.unwrap(), [0, 3, 4]);
+        for (row, end) in [(0, 2.0), (1, 2.0), (3, 4.0), (4, 5.0)] {
+            fleet.expected[row].fill(0.0);
+            fleet.expected[row][60..70].fill(2.0 * end);
         }
         fleet.check("filled", 0.0);
     }

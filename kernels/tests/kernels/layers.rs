@@ -88,7 +88,10 @@ fn compare(
     if device::is_cpu(device) && !shapes.is_empty() {
         let mut sink = Rows::zeros(NODES, lens.iter().sum(), device).unwrap();
         sink.map(|values| values + 7.0).unwrap();
-        sink.fill_blocks(NODES, false, |block| Ok::<_, Error>(run(Some(block)))).unwrap();
+        sink.fill_blocks(std::slice::from_ref(&(0..NODES)), false, |block| {
+            Ok::<_, Error>(run(Some(block)))
+        })
+        .unwrap();
         for (at, expected) in expected[2..].iter().enumerate() {
             check(
                 "sink",

@@ -1,6 +1,7 @@
 //! Every kernel against a plain `f64` loop, and every fused layer against Burn's autodiff.
 
 mod buffers;
+mod compression;
 mod fleets;
 mod guard;
 mod layers;
@@ -15,6 +16,7 @@ fn main() -> std::process::ExitCode {
         masks::tests(),
         optimizers::tests(),
         guard::tests(),
+        compression::tests(),
         layers::tests(),
     ])
 }

@@ -92,6 +92,6 @@ fn every_rule_matches_a_loop(device: &Device) {
 }
 
 fn a_fleet_larger_than_one_binding_is_stepped(device: &Device) {
-    // The first binding is full, and takes 65,536 workgroups.
-    check(larger_than_one_binding(device), ADAMW, 1, device);
+    // With four rows the first binding is full, and takes 65,536 workgroups.
+    check(Size { rows: 4, width: 8_400_001, ..larger_than_one_binding(device) }, ADAMW, 1, device);
 }

@@ -59,10 +59,14 @@ fn require_alike(
         .filter(|(_, here, there)| here != there)
         .map(|(name, here, there)| format!("`{name}` is {here} here, and {there} there"))
         .collect();
-    if let (Some(first), Some(other)) = (ModelNote::of(first), ModelNote::of(other))
-        && (first.data.labels, first.data.vocabulary) != (other.data.labels, other.data.vocabulary)
-    {
-        problems.push("the labels or characters differ".into());
+    if let (Some(first), Some(other)) = (ModelNote::of(first), ModelNote::of(other)) {
+        problems
+            .extend(first.clash(&other).map(|what| format!("it was trained with other {what}")));
+        if !first.standardises_like(&other) {
+            output::note(
+                "note: the models standardise their inputs differently; the mean keeps the first one's way",
+            );
+        }
     }
     match problems.is_empty() {
         true => Ok(()),

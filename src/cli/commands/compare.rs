@@ -26,15 +26,26 @@ pub(in crate::cli) fn run(args: &CompareArgs, json: bool) -> Result<()> {
     configs.iter().try_for_each(|config| start(&job, config).map(drop))?;
 
     let root = chosen.map_or_else(|| Folder::fresh("compare"), Ok)?;
-    let mut summaries = Vec::new();
+    let (mut summaries, mut failure) = (Vec::new(), None);
     for config in configs.iter().take_while(|_| !progress::is_interrupted()) {
         let (folder, started) = (&inside(&root, config), Instant::now());
         let session =
             Session { job: &job, config, folder, stop_after: args.run.stop_after, started };
-        summaries.push(session.begin(start(&job, config)?, args.run.overwrite)?);
+        match session.begin(start(&job, config)?, args.run.overwrite) {
+            Ok(summary) => summaries.push(summary),
+            Err(error @ Error::Diverged { .. }) => {
+                output::note(format!(
+                    "warning: {} failed, and the other runs go on: {error}",
+                    config.strategy_name
+                ));
+                failure.get_or_insert(error);
+            }
+            Err(error) => return Err(error),
+        }
     }
     output::note(format!("saved in {}", root.path().display()));
-    output::result(&summaries, json, |summaries| describe(summaries))
+    output::result(&summaries, json, |summaries| describe(summaries))?;
+    failure.map_or(Ok(()), Err)
 }
 
 fn configs(args: &CompareArgs) -> Result<Vec<Config>> {

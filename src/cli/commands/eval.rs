@@ -2,7 +2,7 @@ use manynode::{Error, Result};
 use serde::Serialize;
 
 use crate::cli::args::EvalArgs;
-use crate::cli::config::{Config, Source};
+use crate::cli::config::{Config, Source, lookup};
 use crate::cli::folder::Folder;
 use crate::cli::job::{Job, ModelNote};
 use crate::cli::output::{self, row};
@@ -20,6 +20,15 @@ pub(in crate::cli) fn run(args: &EvalArgs, json: bool) -> Result<()> {
     let source =
         Source::new(Some(&folder.config()), &args.set)?.with(&format!("device={}", args.device))?;
     let mut config = Config::new(&source)?;
+    let trained = Config::new(&Source::new(Some(&folder.config()), &[])?)?;
+    let [held_out, asked] = [&trained, &config]
+        .map(|it| lookup(&it.resolved, "data.validation").and_then(|it| it.as_float()));
+    if asked.is_some() && asked != held_out {
+        return Err(Error::setting(
+            "data.validation",
+            "can be changed only to a file: another fraction would score training rows",
+        ));
+    }
     let mut job = Job::load(&config)?;
     if job.examples[1] == 0 {
         return Err(Error::setting(
@@ -27,7 +36,7 @@ pub(in crate::cli) fn run(args: &EvalArgs, json: bool) -> Result<()> {
             "is 0, so there is nothing to evaluate on; give a file with --set",
         ));
     }
-    let weights = job.read_weights(&path)?;
+    let weights = job.read_weights(&path, &config)?;
     if let Some(note) = ModelNote::of(&weights) {
         job.standardise_as(&note.data).map_err(|problem| Error::input(&path, problem))?;
     }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use manynode::{Checkpoints, Error, Result};
+use manynode::{Checkpoints, Error, NodeTime, Result};
 use manynode_engine::format_bytes;
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +39,10 @@ pub(super) struct Summary {
     pub(super) skipped_steps: u64,
     pub(super) bytes_sent: u64,
     pub(super) sim_seconds: f64,
+    pub(super) live_nodes: usize,
+    pub(super) staleness: Option<f64>,
+    /// For each node, in simulated seconds.
+    pub(super) node_times: Vec<NodeTime>,
     pub(super) wall_seconds: f64,
     pub(super) node_steps_per_second: f64,
 }
@@ -64,6 +68,7 @@ pub(in crate::cli) fn train(args: &RunArgs, json: bool) -> Result<()> {
 pub(in crate::cli) fn resume(args: &ResumeArgs, json: bool) -> Result<()> {
     let started = Instant::now();
     let folder = Folder::of_run(&args.dir)?;
+    folder.require_resumable()?;
     let checkpoints = folder.lock()?;
     let device = args.device.iter().map(|device| format!("device={device}"));
     let overrides: Vec<_> = args.set.iter().cloned().chain(device).collect();
@@ -81,7 +86,15 @@ pub(in crate::cli) fn resume(args: &ResumeArgs, json: bool) -> Result<()> {
 
 /// Sets up a run from its first step, which checks every setting.
 pub(super) fn start(job: &Job, config: &Config) -> Result<Box<dyn AnyRun>> {
-    job.start(config, config.init.as_deref().map(|path| job.read_weights(path)).transpose()?)
+    let Some(path) = &config.init else { return job.start(config, None) };
+    let weights = job.read_weights(path, config)?;
+    if ModelNote::of(&weights).is_some_and(|theirs| !theirs.standardises_like(&job.note(config))) {
+        output::note(format!(
+            "note: {} was trained on inputs that were standardised by other rows",
+            path.display()
+        ));
+    }
+    job.start(config, Some(weights))
 }
 
 /// One process's work on one run's folder.
@@ -98,6 +111,13 @@ impl Session<'_> {
     pub(super) fn begin(&self, run: Box<dyn AnyRun>, overwrite: bool) -> Result<Summary> {
         if !overwrite {
             self.folder.require_vacant()?;
+        }
+        if let Some(init) = self.config.init.as_ref().filter(|init| self.folder.is_own_model(init))
+        {
+            return Err(Error::input(
+                init,
+                "is `model.init`, and --overwrite would delete it; choose another --out",
+            ));
         }
         let checkpoints = self.folder.lock()?;
         self.folder.clear(&checkpoints)?;
@@ -138,18 +158,18 @@ impl Session<'_> {
 
         progress::catch_interrupts();
         folder.write_config(&settings)?;
+        if resumed.step < steps {
+            folder.remove_results()?;
+        }
         let (mut metrics, mut events) =
             (MetricsLog::create(folder, run.history())?, EventLog::create(folder, run.history())?);
         let mut progress = Progress::new(config.strategy_name, resumed.step, steps, stop_after);
         let trained = run.train(&mut [&mut metrics, &mut events, &mut progress]);
         drop(progress);
-        let Trained { mut weights, last, node_steps_per_second } =
+        let Trained { mut weights, last, node_times, node_steps_per_second } =
             trained.inspect_err(|_| self.name_last_checkpoint())?;
 
-        let mut model = settings["model"].as_table().cloned().unwrap_or_default();
-        model.remove("init");
-        weights.note =
-            serde_json::to_string(&ModelNote { model, data: self.job.schema.clone() }).ok();
+        weights.note = serde_json::to_string(&self.job.note(config)).ok();
         weights.write(folder.model())?;
 
         // A run that had finished before keeps the times that it measured then.
@@ -169,6 +189,15 @@ impl Session<'_> {
         } else {
             "stopped"
         };
+        if last.skipped_steps > 0 && config.skip_non_finite {
+            output::note(format!(
+                "warning: {} of {} steps were not finite, and were skipped",
+                last.skipped_steps, last.step
+            ));
+        }
+        if evaluation.val_loss.is_some_and(|loss| !loss.is_finite()) {
+            output::note("warning: the validation loss is NaN or infinite");
+        }
         let summary = Summary {
             status: status.into(),
             folder: folder.path().display().to_string(),
@@ -189,6 +218,9 @@ impl Session<'_> {
             skipped_steps: last.skipped_steps,
             bytes_sent: last.bytes_sent,
             sim_seconds: last.sim_seconds,
+            live_nodes: last.live_nodes,
+            staleness: last.staleness,
+            node_times,
             wall_seconds: self.started.elapsed().as_secs_f64(),
             node_steps_per_second,
         };
@@ -199,12 +231,12 @@ impl Session<'_> {
     fn pin(&self, checkpoints: Checkpoints, settings: &toml::Table) -> Checkpoints {
         let checkpoints =
             checkpoints.every(self.config.checkpoint_every).keep(self.config.checkpoint_keep);
-        let is_free = |key: &str| FREE_KEYS.contains(&key) || PATH_KEYS.contains(&key);
-        let pinned = flatten(settings).into_iter().filter(|(key, _)| !is_free(key));
-        // Keys that may be absent are pinned as such, so that setting them later is a change too.
-        let absent = ["optimizer.clip_norm", "strategy.island_size"]
-            .map(|key| (key.to_owned(), "not set".to_owned()));
-        let pins = absent.into_iter().chain(pinned.map(|(key, value)| (key, value.to_string())));
+        let is_path = |key: &str, value: &toml::Value| PATH_KEYS.contains(&key) && value.is_str();
+        let pinned = flatten(settings).into_iter().filter(|(key, value)| !is_path(key, value));
+        // What is absent is pinned as such, so that setting it later is a change too.
+        let absent = self.config.absent.iter().map(|key| (key.clone(), "not set".to_owned()));
+        let pins = absent.chain(pinned.map(|(key, value)| (key, value.to_string())));
+        let pins = pins.filter(|(key, _)| !FREE_KEYS.contains(&key.as_str()));
         let checkpoints =
             pins.fold(checkpoints, |checkpoints, (key, value)| checkpoints.pin(key, value));
         checkpoints.pin("checksum of the data", format!("{:08x}", self.job.checksum))
@@ -231,6 +263,7 @@ fn describe(summary: &Summary) -> String {
         row!["accuracy", output::percent(summary.val_accuracy)],
         row!["bytes sent", format_bytes(summary.bytes_sent)],
         row!["simulated time", output::duration(summary.sim_seconds)],
+        row!["of which", time_shares(&summary.node_times)],
         row![
             "real time",
             format!(
@@ -246,4 +279,24 @@ fn describe(summary: &Summary) -> String {
         (status != "finished").then(|| row!["continue with", format!("manynode resume {folder}")]),
     );
     output::table(rows, 2)
+}
+
+fn time_shares(nodes: &[NodeTime]) -> String {
+    let add = |sums: [f64; 4], it: &NodeTime| {
+        [
+            sums[0] + it.computing,
+            sums[1] + it.communicating,
+            sums[2] + it.waiting,
+            sums[3] + it.down,
+        ]
+    };
+    let sums = nodes.iter().fold([0.0; 4], add);
+    let share = |(seconds, name): (&f64, &str)| {
+        format!("{:.0} % {name}", 100.0 * seconds / sums.iter().sum::<f64>())
+    };
+    let spent = sums
+        .iter()
+        .zip(["computing", "communicating", "waiting", "down"])
+        .filter(|(seconds, _)| **seconds > 0.0);
+    spent.map(share).collect::<Vec<_>>().join(", ")
 }

@@ -48,6 +48,8 @@ pub(super) struct Config {
     pub(super) checkpoint_keep: usize,
     /// Every setting, with the defaults filled in.
     pub(super) resolved: Table,
+    /// The keys that have no default and were not set.
+    pub(super) absent: Vec<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -111,7 +113,7 @@ impl Config {
         };
         kept.extend(unknown_as_filed.into_iter().filter(is_new));
         findings.unknown = kept;
-        (Self { resolved, ..config }, findings)
+        (Self { resolved, absent: std::mem::take(&mut findings.absent), ..config }, findings)
     }
 
     fn read(top: &mut Section) -> Self {
@@ -129,12 +131,13 @@ impl Config {
         let has_tokens = data::has_tokens(top);
         let (model, init) = top.section("model", |section| model::read(section, has_tokens));
         let (data, batching) = top.section("data", |section| data::read(section, &model));
-        let (optimizer, clip_norm) = top.section("optimizer", |section| {
+        let (mut inner, clip_norm) = top.section("optimizer", |section| {
             (optimizer::inner(section), section.optional("clip_norm"))
         });
         let schedule = top.section("schedule", optimizer::schedule);
-        let (strategy_name, strategy) = top.section("strategy", strategy::read);
-        let cluster = top.section("cluster", cluster::read);
+        let (strategy_name, strategy) =
+            top.section("strategy", |section| strategy::read(section, &mut inner));
+        let cluster = top.section("cluster", |section| cluster::read(section, nodes));
         let log_every = top.section("log", |section| section.get("every", 10));
         let eval_every = top.section("eval", |section| section.get("every", 100));
         let (checkpoint_every, checkpoint_keep) = top.section("checkpoint", |section| {
@@ -156,7 +159,7 @@ impl Config {
             init,
             data,
             batching,
-            optimizer,
+            optimizer: inner.optimizer,
             clip_norm,
             schedule,
             strategy_name,
@@ -167,6 +170,7 @@ impl Config {
             checkpoint_every,
             checkpoint_keep,
             resolved: Table::new(),
+            absent: Vec::new(),
         }
     }
 }

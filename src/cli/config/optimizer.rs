@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use manynode::{Adagrad, Adam, Decay, Optimizer, RmsProp, Schedule, Sgd};
+use manynode::{Adagrad, Adam, Decay, Muon, Optimizer, RmsProp, Schedule, Sgd};
 
 use super::reader::Section;
 
@@ -11,45 +11,68 @@ enum Kind {
     AdamW,
     RmsProp,
     Adagrad,
+    Muon,
 }
 
-const KINDS: [(&str, Kind); 5] = [
+const KINDS: [(&str, Kind); 6] = [
     ("sgd", Kind::Sgd),
     ("adam", Kind::Adam),
     ("adamw", Kind::AdamW),
     ("rmsprop", Kind::RmsProp),
     ("adagrad", Kind::Adagrad),
+    ("muon", Kind::Muon),
 ];
 
 /// The defaults of SGD: its learning rate and momentum, and whether that is Nesterov's.
 type SgdDefaults = (f64, f64, bool);
 
-/// The nodes' optimizer, with PyTorch's defaults.
-pub(super) fn inner(section: &mut Section) -> Arc<dyn Optimizer> {
-    read(section, "adamw", (1e-3, 0.0, false))
+/// An optimizer, and what strategies need to know of it.
+pub(super) struct Inner {
+    pub(super) optimizer: Arc<dyn Optimizer>,
+    pub(super) weight_decay: f64,
+    pub(super) is_muon: bool,
 }
 
-/// An outer optimizer, whose SGD has the defaults of the DiLoCo paper.
-pub(super) fn outer(section: &mut Section) -> Arc<dyn Optimizer> {
-    read(section, "sgd", (0.7, 0.9, true))
+/// The nodes' optimizer, with PyTorch's defaults.
+pub(super) fn inner(section: &mut Section) -> Inner {
+    read(section, "adamw", &KINDS, (1e-3, 0.0, false))
+}
+
+/// An outer optimizer, whose SGD has the defaults of the DiLoCo paper but for `momentum`.
+pub(super) fn outer(section: &mut Section, momentum: f64) -> Arc<dyn Optimizer> {
+    let without_muon = &KINDS[..KINDS.len() - 1];
+    read(section, "sgd", without_muon, (0.7, momentum, true)).optimizer
 }
 
 fn read(
     section: &mut Section,
     default: &str,
+    kinds: &[(&'static str, Kind)],
     (sgd_lr, momentum, nesterov): SgdDefaults,
-) -> Arc<dyn Optimizer> {
-    let kind = section.choice("kind", default, &KINDS);
+) -> Inner {
+    let kind = section.choice("kind", default, kinds);
     let default_lr = match kind {
         Kind::Sgd => sgd_lr,
         Kind::Adam | Kind::AdamW => 1e-3,
         Kind::RmsProp | Kind::Adagrad => 1e-2,
+        Kind::Muon => 0.02,
     };
     let lr = section.get("lr", default_lr);
     let weight_decay = section.get("weight_decay", if kind == Kind::AdamW { 0.01 } else { 0.0 });
     let decay =
         section.choice("decay", "all", &[("all", Decay::All), ("matrices", Decay::Matrices)]);
-    match kind {
+    let optimizer: Arc<dyn Optimizer> = match kind {
+        Kind::Muon => {
+            let rest = Adam::decoupled(section.get("adamw_lr", 1e-3))
+                .weight_decay(weight_decay)
+                .decay(decay);
+            Arc::new(
+                Muon::new(lr)
+                    .momentum(section.get("momentum", 0.95))
+                    .weight_decay(weight_decay)
+                    .rest(rest),
+            )
+        }
         Kind::Sgd => {
             let sgd = Sgd::new(lr).momentum(section.get("momentum", momentum));
             Arc::new(
@@ -71,7 +94,8 @@ fn read(
         Kind::Adagrad => Arc::new(
             Adagrad::new(lr).eps(section.get("eps", 1e-10)).weight_decay(weight_decay).decay(decay),
         ),
-    }
+    };
+    Inner { optimizer, weight_decay, is_muon: kind == Kind::Muon }
 }
 
 pub(super) fn schedule(section: &mut Section) -> Schedule {

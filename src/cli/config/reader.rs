@@ -19,6 +19,8 @@ pub(super) struct Findings {
     /// Keys that nothing read, in dotted form.
     pub(super) unknown: Vec<(String, Error)>,
     pub(super) invalid: Vec<Error>,
+    /// Keys that exist and have no value.
+    pub(super) absent: Vec<String>,
 }
 
 pub(super) struct Section<'a> {
@@ -161,7 +163,14 @@ impl<'a> Section<'a> {
             .unwrap_or_default()
     }
 
+    /// Keeps the error of a check that is made here.
+    pub(super) fn check_own(&self, result: manynode::Result<()>) {
+        self.findings.borrow_mut().invalid.extend(result.err());
+    }
+
     fn finish(self) -> Table {
+        let absent = self.known.iter().filter(|key| !self.resolved.contains_key(**key));
+        self.findings.borrow_mut().absent.extend(absent.map(|key| format!("{}{key}", self.prefix)));
         for name in self.given.keys() {
             let (key, nearest) =
                 (format!("{}{name}", self.prefix), suggestion(name, &self.known, &self.prefix));

@@ -1,38 +1,76 @@
 use std::sync::Arc;
 
-use manynode::strategies::{Ddp, Diloco, FedAvg, Islands, Selection, Sparta};
-use manynode::{Communication, Strategy};
+use manynode::strategies::{
+    AsyncDiloco, Ddp, Demo, Diloco, FedAdam, FedAvg, Gossip, Islands, Noloco, PowerSgd, Selection,
+    Sparta, StreamingDiloco, Topology, sparse_loco,
+};
+use manynode::{Adam, Communication, Compression, Muon, Strategy};
 
-use super::optimizer;
-use super::reader::{Read, Section};
+use super::optimizer::{self, Inner};
+use super::reader::Section;
 
-const KINDS: [(&str, Read<Arc<dyn Strategy>>); 5] = [
-    ("ddp", |_| Arc::new(Ddp::new())),
-    ("fedavg", |section| Arc::new(fedavg(section))),
-    ("diloco", |section| Arc::new(diloco(section))),
-    ("sparta", |section| Arc::new(sparta(section))),
-    ("sparta-diloco", |section| Arc::new(sparta(section).then(diloco(section)))),
+/// Reads one kind's keys. It may draw on the inner optimizer, or replace it.
+type Read = fn(&mut Section, &mut Inner) -> Arc<dyn Strategy>;
+
+const KINDS: [(&str, Read); 14] = [
+    ("ddp", |it, _| Arc::new(Ddp::new().compression(compression(it)))),
+    ("fedavg", |it, _| Arc::new(fedavg(it))),
+    ("diloco", |it, _| Arc::new(diloco(it, 20, 0.9))),
+    ("sparta", |it, _| Arc::new(sparta(it))),
+    ("sparta-diloco", |it, _| Arc::new(sparta(it).then(diloco(it, 20, 0.9)))),
+    ("demo", |it, inner| Arc::new(demo(it).weight_decay(inner.weight_decay))),
+    ("streaming-diloco", |it, _| Arc::new(streaming_diloco(it))),
+    ("sparse-loco", |it, _| Arc::new(sparse(it))),
+    ("muloco", |it, inner| Arc::new(muloco(it, inner))),
+    ("power-sgd", |it, _| Arc::new(PowerSgd::new(it.get("rank", 2)))),
+    ("gossip", |it, _| Arc::new(gossip(it))),
+    ("noloco", |it, _| Arc::new(noloco(it))),
+    ("fedadam", |it, _| Arc::new(fedadam(it))),
+    ("async-diloco", |it, _| Arc::new(async_diloco(it))),
 ];
 
-pub(super) fn read(section: &mut Section) -> (&'static str, Arc<dyn Strategy>) {
+pub(super) fn read(section: &mut Section, inner: &mut Inner) -> (&'static str, Arc<dyn Strategy>) {
     let (name, read) = section.named_choice("kind", "diloco", &KINDS);
-    (name, read(section))
+    (name, read(section, inner))
 }
 
-fn sync_every(section: &mut Section) -> u64 {
-    section.get("sync_every", 20)
+fn compression(strategy: &mut Section) -> Compression {
+    let kinds = [
+        ("none", Some(Compression::default())),
+        ("f16", Some(Compression::f16())),
+        ("bf16", Some(Compression::bf16())),
+        ("int8", Some(Compression::bits(8))),
+        ("int4", Some(Compression::bits(4))),
+        ("int2", Some(Compression::bits(2))),
+        ("top-k", None),
+    ];
+    strategy.section("compression", |section| {
+        let compression =
+            section.choice("kind", "none", &kinds).unwrap_or_else(|| top_k(section, 32));
+        match !compression.is_none() && section.get("error_feedback", false) {
+            true => compression.error_feedback(section.get("decay", 1.0)),
+            false => compression,
+        }
+    })
+}
+
+fn top_k(section: &mut Section, default_bits: u64) -> Compression {
+    let top_k = Compression::top_k(section.get("density", 0.03), section.get("chunk", 4096));
+    top_k.value_bits(section.get("bits", default_bits).try_into().unwrap_or(u32::MAX))
 }
 
 fn fedavg(section: &mut Section) -> FedAvg {
-    let fedavg = FedAvg::new(sync_every(section));
-    match section.optional("island_size") {
-        Some(size) => fedavg.grouping(Islands::of(size)),
-        None => fedavg,
-    }
+    let fedavg = FedAvg::new(section.get("sync_every", 20))
+        .participation(section.get("participation", 1.0))
+        .proximal(section.get("proximal", 0.0))
+        .compression(compression(section));
+    section.optional("island_size").into_iter().map(Islands::of).fold(fedavg, FedAvg::grouping)
 }
 
-fn diloco(section: &mut Section) -> Diloco {
-    Diloco::new(sync_every(section)).outer(section.section("outer", optimizer::outer))
+fn diloco(section: &mut Section, sync_every: u64, momentum: f64) -> Diloco {
+    Diloco::new(section.get("sync_every", sync_every))
+        .outer(section.section("outer", |outer| optimizer::outer(outer, momentum)))
+        .compression(compression(section))
 }
 
 fn sparta(section: &mut Section) -> Sparta {
@@ -44,4 +82,72 @@ fn sparta(section: &mut Section) -> Sparta {
     ];
     let fraction = section.get("fraction", 0.05);
     Sparta::new(section.choice("selector", "random", &selectors)(fraction))
+}
+
+fn demo(section: &mut Section) -> Demo {
+    Demo::new()
+        .decay(section.get("decay", 0.999))
+        .top_k(section.get("top_k", 32))
+        .chunk(section.get("chunk", 64))
+}
+
+fn streaming_diloco(section: &mut Section) -> StreamingDiloco {
+    StreamingDiloco::new(section.get("sync_every", 20), section.get("fragments", 4))
+        .delay(section.get("delay", 0))
+        .mix(section.get("mix", 0.0))
+        .outer(section.section("outer", |outer| optimizer::outer(outer, 0.9)))
+        .compression(compression(section))
+}
+
+fn sparse(section: &mut Section) -> Diloco {
+    let (sync_every, form) = (section.get("sync_every", 20), top_k(section, 2));
+    let (decay, lr) = (section.get("decay", 0.95), section.get("lr", 1.0));
+    // The library names these after the parts that it builds from them.
+    section.check_own(form.error_feedback(decay).check("strategy"));
+    section.check_own(manynode::Optimizer::check(&manynode::Sgd::new(lr), "strategy"));
+    sparse_loco(sync_every, form, decay, lr)
+}
+
+fn muloco(section: &mut Section, inner: &mut Inner) -> Diloco {
+    if !inner.is_muon {
+        let muon = Muon::new(section.get("muon_lr", 0.02)).weight_decay(inner.weight_decay);
+        inner.optimizer = Arc::new(muon.rest(inner.optimizer.clone()));
+    }
+    diloco(section, 30, 0.6)
+}
+
+fn gossip(section: &mut Section) -> Gossip {
+    let topologies = [
+        ("ring", Topology::Ring),
+        ("exponential", Topology::Exponential),
+        ("pairs", Topology::Pairs),
+    ];
+    Gossip::new(section.choice("topology", "ring", &topologies))
+        .sync_every(section.get("sync_every", 1))
+        .compression(compression(section))
+}
+
+fn noloco(section: &mut Section) -> Noloco {
+    Noloco::new(section.get("sync_every", 50))
+        .lr(section.get("lr", 0.7))
+        .pull(section.get("pull", 0.7))
+        .momentum(section.get("momentum", 0.5))
+        .compression(compression(section))
+}
+
+fn fedadam(section: &mut Section) -> FedAdam {
+    let server = Adam::new(section.get("lr", 0.01)).betas(section.get("betas", [0.9, 0.99]));
+    FedAdam::new(section.get("sync_every", 20))
+        .server(server.eps(section.get("eps", 1e-3)))
+        .participation(section.get("participation", 1.0))
+        .compression(compression(section))
+}
+
+fn async_diloco(section: &mut Section) -> AsyncDiloco {
+    let strategy = AsyncDiloco::new(section.get("sync_every", 20))
+        .lr(section.get("lr", 0.7))
+        .momentum(section.get("momentum", 0.9))
+        .scale_steps(section.get("scale_steps", false))
+        .compression(compression(section));
+    section.optional("buffer").into_iter().fold(strategy, AsyncDiloco::buffer)
 }

@@ -104,15 +104,38 @@ impl Folder {
         Err(Error::input(&self.0, format!("already holds a run ({name}); {advice}")))
     }
 
+    /// Refuses a folder in which a run would start again from nothing and replace results.
+    pub(super) fn require_resumable(&self) -> Result<()> {
+        let has_results = self.model().exists() || self.summary().exists();
+        match self.0.join(CHECKPOINTS).is_dir()
+            && !(has_results && self.checkpoint_steps().is_empty())
+        {
+            true => Ok(()),
+            false => Err(Error::input(&self.0, "has no checkpoint to resume from")),
+        }
+    }
+
+    pub(super) fn is_own_model(&self, path: &Path) -> bool {
+        path.canonicalize()
+            .is_ok_and(|path| self.model().canonicalize().is_ok_and(|own| own == path))
+    }
+
     /// Deletes an earlier run's files, and no others. The settings go first, so that what a crash
     /// leaves cannot be resumed.
     pub(super) fn clear(&self, checkpoints: &Checkpoints) -> Result<()> {
-        for path in [CONFIG, METRICS, SUMMARY, MODEL].map(|name| self.0.join(name)) {
-            if path.exists() {
-                fs::remove_file(&path).map_err(|error| Error::output(&path, error))?;
-            }
-        }
-        checkpoints.clear()
+        self.remove(&[CONFIG, METRICS, SUMMARY, MODEL]).and_then(|()| checkpoints.clear())
+    }
+
+    /// Deletes the model and summary of a run that goes on, so that a crash leaves no stale ones.
+    pub(super) fn remove_results(&self) -> Result<()> {
+        self.remove(&[SUMMARY, MODEL])
+    }
+
+    fn remove(&self, names: &[&str]) -> Result<()> {
+        let mut present = names.iter().map(|name| self.0.join(name)).filter(|path| path.exists());
+        present.try_for_each(|path| {
+            fs::remove_file(&path).map_err(|error| Error::output(&path, error))
+        })
     }
 
     pub(super) fn write_config(&self, settings: &toml::Table) -> Result<()> {

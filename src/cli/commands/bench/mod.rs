@@ -1,5 +1,6 @@
 //! `bench`: the kernels against the device's own bandwidth, and four whole workloads.
 
+mod cases;
 mod kernels;
 mod timing;
 mod workloads;
@@ -76,8 +77,8 @@ fn describe(report: &Report) -> String {
         ];
         let line = |it: &KernelResult| {
             let [ours, plain, burn] =
-                [it.gb_per_second, it.in_place_gb_per_second, it.burn_gb_per_second]
-                    .map(|it| format!("{:.1}", it.median));
+                [Some(it.gb_per_second), Some(it.in_place_gb_per_second), it.burn_gb_per_second]
+                    .map(|it| it.map_or_else(|| "-".into(), |it| format!("{:.1}", it.median)));
             row![
                 it.kernel,
                 it.nodes,

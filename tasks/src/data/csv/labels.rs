@@ -1,8 +1,11 @@
 //! Turns labels into class numbers.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
-use super::{Decimal, Problem};
+use unicode_normalization::UnicodeNormalization;
+
+use super::Problem;
 
 /// What spreadsheets, R and pandas write for a missing value.
 const MISSING: [&str; 7] = ["NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null"];
@@ -15,16 +18,8 @@ pub(super) struct Labels {
 
 impl Labels {
     /// The provisional class of a cell. A label that is new is added only if `may_add`.
-    pub(super) fn class(
-        &mut self,
-        cell: &str,
-        decimal: Decimal,
-        may_add: bool,
-    ) -> Result<i32, Problem> {
-        // `1`, `1.0` and `1,0` are one label.
-        let number = decimal.parse(cell).or_else(|| Decimal::Comma.parse(cell));
-        let label = number.filter(|it| it.abs() < 1e15).map(|it| (it + 0.0).to_string());
-        let label = label.as_deref().unwrap_or(cell);
+    pub(super) fn class(&mut self, cell: &str, may_add: bool) -> Result<i32, Problem> {
+        let label = &*canonical(cell);
         match self.classes.get(label) {
             Some(&class) => Ok(class),
             None if label.is_empty() => Err("the label is empty".into()),
@@ -68,6 +63,29 @@ impl Labels {
     }
 }
 
+/// One form for each label: `1.0` and `1,0` are `1`, and accents are composed. Codes such as `01` and
+/// `1.10` stay as they are.
+fn canonical(cell: &str) -> Cow<'_, str> {
+    match cell.split_once(['.', ',']) {
+        Some((whole, zeros))
+            if whole.parse::<i64>().is_ok()
+                && !zeros.is_empty()
+                && zeros.bytes().all(|it| it == b'0') =>
+        {
+            whole.into()
+        }
+        _ if cell.is_ascii() => cell.into(),
+        _ => cell.nfc().collect::<String>().into(),
+    }
+}
+
+/// Whether a cell marks a spreadsheet's row of sums.
+pub(super) fn is_total(cell: &str) -> bool {
+    ["total", "totals", "sum", "grand total"]
+        .iter()
+        .any(|word| cell.trim_end_matches(':').eq_ignore_ascii_case(word))
+}
+
 fn check(labels: &[String], counts: &[usize], notes: &mut Vec<String>) -> Result<(), Problem> {
     let rows: usize = counts.iter().sum();
     if let [only] = labels {
@@ -75,8 +93,11 @@ fn check(labels: &[String], counts: &[usize], notes: &mut Vec<String>) -> Result
             "every row has the label `{only}`; is `data.target` the right column?"
         ));
     }
-    let is_fraction = |label: &String| label.parse::<f64>().is_ok_and(|it| it.fract() != 0.0);
-    if labels.iter().any(is_fraction) && 2 * labels.len() > rows {
+    let numbers: Option<Vec<f64>> =
+        labels.iter().map(|label| label.replace(',', ".").parse().ok()).collect();
+    let look_measured =
+        numbers.is_some_and(|it| it.len() > 20 || it.iter().any(|number| number.fract() != 0.0));
+    if look_measured && 2 * labels.len() > rows {
         return Err(format!(
             "the target has {} different values in {rows} rows; to predict numbers, set `data.task = \"regression\"`",
             labels.len()
@@ -84,15 +105,14 @@ fn check(labels: &[String], counts: &[usize], notes: &mut Vec<String>) -> Result
     }
     let mut by_folded_case = HashMap::new();
     for (label, &count) in labels.iter().zip(counts) {
-        let folded = label.to_lowercase();
-        if count == 1
-            && ["total", "totals", "sum", "grand total"].contains(&folded.trim_end_matches(':'))
-        {
+        let folded: String =
+            label.trim_end_matches('.').nfkc().flat_map(char::to_lowercase).collect();
+        if count == 1 && is_total(label) {
             return Err(format!("one row has the label `{label}`; remove the row of totals"));
         }
         if let Some(other) = by_folded_case.insert(folded, label) {
             notes.push(format!(
-                "the labels `{other}` and `{label}` differ only in case, and are two classes"
+                "the labels `{other}` and `{label}` look alike, and are two classes"
             ));
         }
     }

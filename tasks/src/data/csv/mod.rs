@@ -79,6 +79,8 @@ impl CsvConfig {
             config: self,
             schema: Schema::default(),
             labels: Labels::default(),
+            shifts: scaling == Scaling::EachColumn,
+            origin: Vec::new(),
             notes: Vec::new(),
         };
         let mut train = reader.read(&self.path, bytes)?;
@@ -86,7 +88,7 @@ impl CsvConfig {
             Validation::Fraction(fraction) => train.hold_out(*fraction)?,
             Validation::File(path) => Some(reader.read(path, &file::read_all(path)?)?),
         };
-        let Reader { mut schema, labels, mut notes, .. } = reader;
+        let Reader { mut schema, labels, origin, mut notes, .. } = reader;
         schema.outputs = schema.targets.len();
         if self.task == Task::Classification {
             let classes =
@@ -95,7 +97,10 @@ impl CsvConfig {
                 labels.finish(classes, &mut notes).map_err(|it| Error::input(&self.path, it))?;
             schema.outputs = schema.labels.len();
         }
-        Ok(Loaded { notes, ..train.load(validation, schema, scaling, device)? })
+        let mut loaded = Loaded { notes, ..train.load(validation, schema, scaling, device)? };
+        loaded.schema.mean.iter_mut().zip(&origin).for_each(|(mean, origin)| *mean += origin);
+        loaded.checksum ^= crc32fast::hash(bytemuck::cast_slice(&origin));
+        Ok(loaded)
     }
 }
 
@@ -115,6 +120,10 @@ struct Reader<'a> {
     config: &'a CsvConfig,
     schema: Schema,
     labels: Labels,
+    /// Whether inputs are stored less those of the first row, which are then the `origin`. An `f32`
+    /// would lose the small differences between large numbers, such as times.
+    shifts: bool,
+    origin: Vec<f64>,
     notes: Vec<String>,
 }
 
@@ -150,25 +159,42 @@ impl Reader<'_> {
             None => Decimal::detect(&sheet, &[&columns.inputs, values].concat())?,
         };
 
-        let mut table = RawTable::default();
+        let is_unused =
+            |column: &usize| !columns.inputs.contains(column) && !columns.targets.contains(column);
+        let unused: Vec<_> = (0..sheet.header.len()).filter(is_unused).collect();
+        let (mut table, mut last_row_problem) = (RawTable::default(), None);
         sheet.for_each_row(|row| {
-            for (columns, numbers) in
-                [(&*columns.inputs, &mut table.inputs), (values, &mut table.values)]
-            {
-                for &column in columns {
-                    numbers.push(
-                        decimal.read(row.cell(column)).map_err(|it| row.problem(column, it))?,
-                    );
-                }
+            let number = |column: usize| {
+                decimal.read(row.cell(column)).map_err(|it| row.problem(column, it))
+            };
+            if self.origin.is_empty() {
+                self.origin = columns
+                    .inputs
+                    .iter()
+                    .map(|&column| if self.shifts { number(column) } else { Ok(0.0) })
+                    .collect::<std::result::Result<_, _>>()?;
             }
+            for (&column, origin) in columns.inputs.iter().zip(&self.origin) {
+                table.inputs.push((number(column)? - origin) as f32);
+            }
+            for &column in values {
+                table.values.push(number(column)? as f32);
+            }
+            let total = unused.iter().find(|&&column| labels::is_total(row.cell(column)));
+            last_row_problem =
+                total.map(|&column| row.problem(column, "remove the row of totals".into()));
             if !is_regression {
                 let column = columns.targets[0];
-                let class = self.labels.class(row.cell(column), decimal, is_first);
+                let class = self.labels.class(row.cell(column), is_first);
                 table.classes.push(class.map_err(|problem| row.problem(column, problem))?);
             }
             table.rows += 1;
             Ok(true)
         })?;
-        if table.rows == 0 { Err("has a header but no rows".into()) } else { Ok(table) }
+        if table.rows == 0 {
+            Err("has a header but no rows".into())
+        } else {
+            last_row_problem.map_or(Ok(table), Err)
+        }
     }
 }

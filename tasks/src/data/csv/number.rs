@@ -43,12 +43,12 @@ impl Decimal {
     }
 
     /// The number in a cell, or why there is none.
-    pub(super) fn read(self, cell: &str) -> Result<f32, Problem> {
+    pub(super) fn read(self, cell: &str) -> Result<f64, Problem> {
         let (mark, other) =
             if self == Self::Point { ("point", Self::Comma) } else { ("comma", Self::Point) };
         let shown = || cell.chars().take(40).collect::<String>();
-        match self.parse(cell).map(|number| number as f32) {
-            Some(number) if number.is_finite() => Ok(number),
+        match self.parse(cell) {
+            Some(number) if (number as f32).is_finite() => Ok(number),
             Some(_) => Err(format!("`{}` is too large for a 32-bit float", shown())),
             None if cell.is_empty() => Err("the cell is empty".into()),
             None if other.parse(cell).is_some() => {
@@ -61,7 +61,7 @@ impl Decimal {
         }
     }
 
-    pub(super) fn parse(self, cell: &str) -> Option<f64> {
+    fn parse(self, cell: &str) -> Option<f64> {
         let finite = |text: &str| text.parse().ok().filter(|number: &f64| number.is_finite());
         let (mark, thousands) = if self == Self::Point { ('.', ',') } else { (',', '.') };
         if let Some(number) = finite(cell).filter(|_| self == Self::Point || !cell.contains('.')) {

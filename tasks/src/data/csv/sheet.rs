@@ -85,10 +85,15 @@ impl<'a> Sheet<'a> {
             let names: Vec<_> = record.iter().map(|cell| plain(clean(cell))).collect();
             !targets.is_empty() && targets.iter().all(|target| names.contains(&plain(target)))
         };
+        // A header is wider than most rows if its last column is mostly empty.
+        let usual_len =
+            rows.iter().rfind(|(record, _)| width(record) == usual).map(|(record, _)| record.len());
+        let is_full = |record: &StringRecord| {
+            width(record) == usual || (width(record) > usual && Some(record.len()) == usual_len)
+        };
         let by_names =
             rows.iter().find(|(record, _)| names_targets(record) && width(record) >= usual);
-        let Some((record, body)) =
-            by_names.or(rows.iter().find(|(record, _)| width(record) == usual))
+        let Some((record, body)) = by_names.or(rows.iter().find(|(record, _)| is_full(record)))
         else {
             return Err(match text.trim().is_empty() {
                 true => "is empty".into(),
@@ -122,6 +127,16 @@ impl<'a> Sheet<'a> {
                 return Err(format!(
                     "line {} has {cells} cells, and the header has {columns}",
                     row.line()
+                ));
+            }
+            let holds_rows = |cell: &str| {
+                cell.contains('\n')
+                    && cell.bytes().filter(|&it| it == self.delimiter).count() + 1 >= columns
+            };
+            if let Some(column) = record.iter().position(holds_rows).filter(|&it| it < columns) {
+                return Err(row.problem(
+                    column,
+                    "the cell runs over whole rows; is a quote left open?".into(),
                 ));
             }
             if cells > 0 && !visit(row)? {

@@ -176,3 +176,34 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn codes_stay_apart_and_accents_are_composed() {
+    let labels = read("a,y\n1,1.1\n2,1.10\n3,01\n4,1\n5,e\u{301}\n6,\u{e9}\n").unwrap().2;
+    assert_eq!(labels, ["01", "1", "1.1", "1.10", "\u{e9}"]);
+}
+
+#[test]
+fn an_ignored_column_hides_neither_rows_nor_the_header() {
+    let read =
+        |text: &str| read_with(text.as_bytes(), |config| config.ignore = vec!["note".into()]);
+    assert_eq!(read("a,y,note\n1,p,\n2,q,ripe\n3,p,\n4,q,\n").unwrap().0, [1.0, 2.0, 3.0, 4.0]);
+    let faults = [
+        ("a,y,note\n1,p,x\n2,q,\"big\n3,p,x\n", "is a quote left open"),
+        ("note,a,y\nx,1,p\nx,2,q\nTotal,3,p\n", "line 4"),
+    ];
+    for (text, expected) in faults {
+        assert!(read(text).unwrap_err().to_string().contains(expected), "{text}");
+    }
+}
+
+#[test]
+fn small_differences_between_large_numbers_survive_standardising() {
+    let config = CsvConfig { validation: Validation::Fraction(0.0), ..CsvConfig::new("table.csv") };
+    let loaded = config
+        .load_bytes(b"time,y\n1700000000,p\n1700000002,q\n", Scaling::EachColumn, &Device::flex())
+        .unwrap();
+    let inputs: Vec<f32> =
+        loaded.train.batch(&[0, 1], &Device::flex()).inputs.try_into_vec_as().unwrap();
+    assert_eq!((inputs, loaded.schema.mean), (vec![-1.0, 1.0], vec![1_700_000_001.0]));
+}

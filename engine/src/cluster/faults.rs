@@ -1,0 +1,130 @@
+use super::Cluster;
+use crate::{Key, Result, require};
+
+/// A node that is down from one step until another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failure {
+    node: usize,
+    step: u64,
+    rejoin: u64,
+}
+
+impl Failure {
+    /// `node` fails before it takes `step`, which counts from 1, and never returns.
+    pub fn new(node: usize, step: u64) -> Self {
+        Self { node, step, rejoin: u64::MAX }
+    }
+
+    /// It returns before `step`.
+    #[must_use]
+    pub fn rejoin(self, step: u64) -> Self {
+        Self { rejoin: step, ..self }
+    }
+}
+
+/// What makes nodes slower than planned, or takes them down.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Faults {
+    jitter: f64,
+    straggler_probability: f64,
+    straggler_slowdown: Option<f64>,
+    script: Vec<Failure>,
+    failure_rate: f64,
+    downtime: u64,
+}
+
+impl Cluster {
+    /// Multiplies each step's time by a log-normal factor with a mean of 1, whose logarithm has this
+    /// deviation.
+    #[must_use]
+    pub fn jitter(mut self, deviation: f64) -> Self {
+        self.faults.jitter = deviation;
+        self
+    }
+
+    /// Makes each step of each node take `slowdown` times as long, with this probability.
+    #[must_use]
+    pub fn stragglers(mut self, probability: f64, slowdown: f64) -> Self {
+        (self.faults.straggler_probability, self.faults.straggler_slowdown) =
+            (probability, Some(slowdown));
+        self
+    }
+
+    /// Adds a failure to the script.
+    #[must_use]
+    pub fn failure(mut self, failure: Failure) -> Self {
+        self.faults.script.push(failure);
+        self
+    }
+
+    /// Lets each node fail before each step with this probability, and return `downtime` steps later;
+    /// with 0, never.
+    #[must_use]
+    pub fn failure_rate(mut self, probability: f64, downtime: u64) -> Self {
+        (self.faults.failure_rate, self.faults.downtime) = (probability, downtime);
+        self
+    }
+
+    /// The time that a node takes for its step number `count`.
+    pub(crate) fn step_seconds(&self, node: usize, count: u64, key: Key) -> f64 {
+        let (Faults { jitter, straggler_probability, .. }, planned) =
+            (&self.faults, self.step_time.of(node));
+        if (*jitter, *straggler_probability) == (0.0, 0.0) {
+            return planned;
+        }
+        let key = key.at(node as u64).at(count);
+        let slowdown =
+            self.faults.straggler_slowdown.filter(|_| key.at(1).uniform() < *straggler_probability);
+        planned * (jitter * key.normal() - jitter * jitter / 2.0).exp() * slowdown.unwrap_or(1.0)
+    }
+
+    pub(crate) fn has_failures(&self) -> bool {
+        self.faults.failure_rate > 0.0 || !self.faults.script.is_empty()
+    }
+
+    /// If `node` fails before `step`, the step before which it returns.
+    pub(crate) fn fails_until(&self, node: usize, step: u64, key: Key) -> Option<u64> {
+        let Faults { script, failure_rate, downtime, .. } = &self.faults;
+        let scripted =
+            script.iter().filter(|it| it.node == node && (it.step..it.rejoin).contains(&step));
+        let is_unlucky = key.at(node as u64).at(step).uniform() < *failure_rate;
+        let random = is_unlucky
+            .then(|| if *downtime == 0 { u64::MAX } else { step.saturating_add(*downtime) });
+        scripted.map(|failure| failure.rejoin).chain(random).max()
+    }
+}
+
+impl Faults {
+    pub(super) fn check(&self, nodes: usize) -> Result<()> {
+        let slowdown = self.straggler_slowdown.unwrap_or(1.0);
+        require((0.0..=3.0).contains(&self.jitter), "cluster.jitter", "from 0 to 3", self.jitter)?;
+        require(
+            (1.0..=1e6).contains(&slowdown),
+            "cluster.straggler_slowdown",
+            "from 1 to a million",
+            slowdown,
+        )?;
+        for (key, rate) in [
+            ("cluster.straggler_rate", self.straggler_probability),
+            ("cluster.failure_rate", self.failure_rate),
+        ] {
+            require((0.0..=1.0).contains(&rate), key, "from 0 to 1", rate)?;
+        }
+        for &Failure { node, step, rejoin } in &self.script {
+            require(
+                node < nodes,
+                "cluster.failures",
+                format!("of nodes from 0 to {}", nodes - 1),
+                node,
+            )?;
+            let got = format!("step {step} and rejoin {rejoin}");
+            require(
+                step > 0 && rejoin > step,
+                "cluster.failures",
+                "at a step of 1 or more, and rejoin at a later one",
+                got,
+            )?;
+        }
+        Ok(())
+    }
+}

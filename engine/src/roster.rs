@@ -1,0 +1,66 @@
+use manynode_kernels::RowStep;
+use serde::{Deserialize, Serialize};
+
+/// Which nodes are up and at work, and how far each has got.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Roster {
+    pub(crate) nodes: Vec<NodeStatus>,
+    /// The contributions that an asynchronous strategy's server has received.
+    pub(crate) arrivals: u64,
+    /// The sum of their staleness.
+    pub(crate) staleness: u64,
+    /// The steps of all nodes together.
+    pub(crate) node_steps: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct NodeStatus {
+    /// While it is down, the step at which it returns.
+    pub(crate) down_until: Option<u64>,
+    /// Whether the strategy has left it out of this round.
+    pub(crate) is_resting: bool,
+    /// Whether it takes the step at hand.
+    pub(crate) is_stepping: bool,
+    /// Its steps so far, from which its batches and bias corrections follow.
+    pub(crate) steps: u64,
+    /// Its steps since it last heard from the server, and the server's arrivals at that time.
+    pub(crate) round_steps: u64,
+    pub(crate) round_start: u64,
+}
+
+impl Roster {
+    pub(crate) fn new(nodes: usize) -> Self {
+        Self { nodes: vec![NodeStatus::default(); nodes], arrivals: 0, staleness: 0, node_steps: 0 }
+    }
+
+    pub(crate) fn those(&self, holds: impl Fn(&NodeStatus) -> bool) -> Vec<usize> {
+        (0..self.nodes.len()).filter(|&node| holds(&self.nodes[node])).collect()
+    }
+
+    pub(crate) fn live(&self) -> Vec<usize> {
+        self.those(|node| node.down_until.is_none())
+    }
+
+    /// The live nodes that are not resting; if the last of them has failed, all live ones.
+    pub(crate) fn working(&self) -> Vec<usize> {
+        let working = self.those(|node| node.down_until.is_none() && !node.is_resting);
+        if working.is_empty() { self.live() } else { working }
+    }
+
+    pub(crate) fn begin_step(&mut self, stepping: &[usize]) {
+        self.nodes.iter_mut().for_each(|node| node.is_stepping = false);
+        for &node in stepping {
+            let node = &mut self.nodes[node];
+            (node.is_stepping, node.steps, node.round_steps) =
+                (true, node.steps + 1, node.round_steps + 1);
+        }
+        self.node_steps += stepping.len() as u64;
+    }
+
+    /// Each row's part in an optimizer step, if `skipped` of its steps did not count.
+    pub(crate) fn row_steps(&self, lr: f64, skipped: u64) -> Vec<Option<RowStep>> {
+        let step =
+            |node: &NodeStatus| RowStep { lr, count: node.steps.saturating_sub(skipped).max(1) };
+        self.nodes.iter().map(|node| node.is_stepping.then(|| step(node))).collect()
+    }
+}

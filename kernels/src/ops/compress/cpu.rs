@@ -1,0 +1,151 @@
+use rayon::prelude::*;
+
+use super::{
+    Codec, Compress, F16_STEPS_IN_ONE, LARGEST_BF16, LARGEST_F16, MAGNITUDE, Rounding,
+    SMALLEST_NORMAL_F16,
+};
+use crate::cpu::{TASK, vectorised};
+
+pub(super) fn compress(kernel: &Compress, values: &mut [f32], residual: &mut [f32]) {
+    let Compress { codec, decay, width, stride, .. } = *kernel;
+    let task = if kernel.tiling.is_some() { width } else { TASK.next_multiple_of(codec.run) };
+    let mut residuals = residual.chunks_mut(stride).filter(|_| decay.is_some());
+    let mut tasks = Vec::new();
+    for (row, &is_chosen) in values.chunks_mut(stride).zip(&*kernel.is_chosen) {
+        let mut residual = residuals.next().unwrap_or_default().chunks_mut(task);
+        if is_chosen {
+            tasks.extend(
+                row[..width]
+                    .chunks_mut(task)
+                    .map(|values| (values, residual.next().unwrap_or_default())),
+            );
+        }
+    }
+    tasks.into_par_iter().with_min_len(TASK / width).for_each(|(values, residual)| {
+        vectorised!({
+            match &kernel.tiling {
+                Some([starts, offsets]) => compress_tiles(codec, values, starts, offsets),
+                None => compress_runs(codec, values, residual, decay.unwrap_or(0.0)),
+            }
+        });
+    });
+}
+
+#[inline(always)]
+fn compress_tiles(codec: Codec, values: &mut [f32], starts: &[u32], offsets: &[u32]) {
+    let mut tile = vec![0.0; offsets.len()];
+    for &start in starts {
+        let values = &mut values[start as usize..];
+        tile.iter_mut().zip(offsets).for_each(|(out, &at)| *out = values[at as usize]);
+        compress_run(codec, &mut tile);
+        tile.iter().zip(offsets).for_each(|(&value, &at)| values[at as usize] = value);
+    }
+}
+
+/// Without error feedback, `residual` is empty.
+#[inline(always)]
+fn compress_runs(codec: Codec, values: &mut [f32], residual: &mut [f32], decay: f32) {
+    let mut residuals = residual.chunks_mut(codec.run);
+    for run in values.chunks_mut(codec.run) {
+        let residual = residuals.next().unwrap_or_default();
+        for (value, residual) in run.iter_mut().zip(&mut *residual) {
+            *value += decay * *residual;
+            *residual = *value;
+        }
+        compress_run(codec, run);
+        for (residual, value) in residual.iter_mut().zip(&*run) {
+            *residual -= value;
+        }
+    }
+}
+
+#[inline(always)]
+fn compress_run(codec: Codec, run: &mut [f32]) {
+    let (threshold, last_tie) = select(run, codec.kept(run.len()));
+    let (mut least, mut greatest) = (i32::MAX, i32::MIN);
+    for (at, value) in run.iter_mut().enumerate() {
+        let is_kept = is_kept(*value, at, threshold, last_tie);
+        // Comparing floats as ordered integers vectorises; comparing them as floats does not.
+        least = least.min(if is_kept { ordered(value.to_bits() as i32) } else { i32::MAX });
+        greatest = greatest.max(if is_kept { ordered(value.to_bits() as i32) } else { i32::MIN });
+        *value = if is_kept { *value } else { 0.0 };
+    }
+    match codec.rounding {
+        Rounding::Exact => {}
+        Rounding::F16 => {
+            for value in run {
+                let tiny = (*value * F16_STEPS_IN_ONE).round_ties_even() / F16_STEPS_IN_ONE;
+                *value = if magnitude(*value) < SMALLEST_NORMAL_F16 {
+                    tiny
+                } else {
+                    shorten(*value, 13, LARGEST_F16)
+                };
+            }
+        }
+        Rounding::Bf16 => {
+            for value in run {
+                *value = shorten(*value, 16, LARGEST_BF16);
+            }
+        }
+        Rounding::Levels { bits } => {
+            let [least, greatest] =
+                [least, greatest].map(|bits| f32::from_bits(ordered(bits) as u32));
+            let step = (greatest - least) / ((1 << bits) - 1) as f32;
+            let divisor = step.max(f32::MIN_POSITIVE);
+            for (at, value) in run.iter_mut().enumerate() {
+                let level = least + ((*value - least) / divisor).round_ties_even() * step;
+                *value = if is_kept(*value, at, threshold, last_tie) { level } else { 0.0 };
+            }
+        }
+    }
+}
+
+/// Maps a float's bits to an integer with the same order, and back.
+#[inline(always)]
+fn ordered(bits: i32) -> i32 {
+    bits ^ ((bits >> 31) & i32::MAX)
+}
+
+#[inline(always)]
+fn magnitude(value: f32) -> u32 {
+    value.to_bits() & MAGNITUDE
+}
+
+#[inline(always)]
+fn is_kept(value: f32, at: usize, threshold: u32, last_tie: u32) -> bool {
+    (magnitude(value) > threshold) | ((magnitude(value) == threshold) & (at as u32 <= last_tie))
+}
+
+/// Drops the lowest bits of the mantissa, rounding to even.
+#[inline(always)]
+fn shorten(value: f32, bits: u32, largest: u32) -> f32 {
+    let rounded =
+        (magnitude(value) + (1 << (bits - 1)) - 1 + (magnitude(value) >> bits & 1)) >> bits << bits;
+    f32::from_bits(rounded.min(largest)).copysign(value)
+}
+
+/// A magnitude that `count` values reach, and the last position at which one that equals it is kept.
+/// It is found bit by bit through counting, which vectorises and needs no sorting.
+#[inline(always)]
+fn select(run: &[f32], count: usize) -> (u32, u32) {
+    let (mut threshold, mut reached) = (0, run.len());
+    for bit in (0..31).rev() {
+        if reached == count {
+            break;
+        }
+        let candidate = threshold | 1 << bit;
+        let mut reaching = 0u32;
+        for &value in run {
+            reaching += u32::from(magnitude(value) >= candidate);
+        }
+        if reaching as usize >= count {
+            (threshold, reached) = (candidate, reaching as usize);
+        }
+    }
+    if reached == count {
+        return (threshold, u32::MAX);
+    }
+    let last_tie =
+        (0..run.len()).rev().filter(|&at| magnitude(run[at]) == threshold).nth(reached - count);
+    (threshold, last_tie.unwrap_or(0) as u32)
+}

@@ -1,0 +1,158 @@
+//! Lossy compression in place: values become what a receiver would decode.
+
+mod cpu;
+mod gpu;
+
+use std::sync::Arc;
+
+use burn::tensor::Tensor;
+use cubecl::prelude::BufferArg;
+
+use super::tiling::Tiling;
+use crate::launch::{Buffer, Gpu, Kernel, launch};
+use crate::{Error, Result, Rows};
+
+/// The most values in a run, so that no GPU thread loops too long.
+const LONGEST_RUN: usize = 1 << 17;
+
+/// How each value that is kept travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Rounding {
+    /// As it is.
+    Exact,
+    /// As the nearest `f16`, or the largest finite one.
+    F16,
+    /// As the nearest `bf16`, or the largest finite one.
+    Bf16,
+    /// As the nearest of `2^bits` evenly spaced levels from the run's least kept value to its greatest.
+    Levels {
+        /// From 1 to 8.
+        bits: u32,
+    },
+}
+
+/// Cuts a row into runs, keeps the values of largest magnitude in each, and rounds them. Among equal
+/// magnitudes the earlier position wins. Values must be finite.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Codec {
+    /// The length of a run; the last may be shorter.
+    pub run: usize,
+    /// The share of each run that is kept, rounded up.
+    pub density: f64,
+    /// What happens to those values.
+    pub rounding: Rounding,
+}
+
+impl Codec {
+    /// How many of a run of `len` values are kept.
+    pub fn kept(&self, len: usize) -> usize {
+        // The margin keeps rounding from turning a share of exactly k / len into k + 1.
+        ((self.density * len as f64 - 1e-9).ceil() as usize).clamp(len.min(1), len)
+    }
+}
+
+/// Error feedback: `decay` times the residual is added before compressing, and what compressing then
+/// loses is the new residual.
+#[derive(Debug)]
+pub struct Feedback<'a> {
+    /// Shaped like the values; zeros at first.
+    pub residual: &'a mut Rows,
+    /// 1 keeps all that was lost.
+    pub decay: f32,
+}
+
+/// Compresses the given rows of `values` in one pass, and leaves the others alone.
+pub fn compress(
+    values: &mut Rows,
+    rows: &[usize],
+    codec: Codec,
+    mut feedback: Option<Feedback>,
+) -> Result<()> {
+    const OPERATION: &str = "compress";
+    if let Some(Feedback { residual, .. }) = &feedback {
+        values.check_like(OPERATION, residual, values.rows())?;
+    }
+    let mut is_chosen = vec![false; values.rows()];
+    for &row in rows {
+        let outside = || Error::mismatch(OPERATION, format!("rows below {}", values.rows()), row);
+        *is_chosen.get_mut(row).ok_or_else(outside)? = true;
+    }
+    let is_aligned =
+        values.segments.iter().all(|segment| segment.columns.start.is_multiple_of(codec.run));
+    if !(1..=LONGEST_RUN).contains(&codec.run) || !is_aligned {
+        let expected =
+            format!("runs of at most {LONGEST_RUN} that do not cross the buffer's segments");
+        return Err(Error::mismatch(OPERATION, expected, codec.run));
+    }
+    let (is_chosen, mut unused): (Arc<[_]>, _) =
+        (is_chosen.into(), Buffer::scratch(1, values.device()));
+    for (index, segment) in values.segments.iter_mut().enumerate() {
+        let (width, stride) = (segment.columns.len(), segment.stride);
+        let decay = feedback.as_ref().map(|feedback| feedback.decay);
+        let kernel =
+            Compress { codec, decay, is_chosen: is_chosen.clone(), width, stride, tiling: None };
+        let residual =
+            feedback.as_mut().map_or(&mut unused, |it| &mut it.residual.segments[index].buffer);
+        launch(kernel, [&mut segment.buffer, residual], []);
+    }
+    Ok(())
+}
+
+impl Tiling {
+    /// The most values that a tile may have for [`keep_largest`](Self::keep_largest).
+    pub const LARGEST_TILE: usize = LONGEST_RUN;
+
+    /// Zeroes all but the `count` values of largest magnitude in each tile.
+    ///
+    /// # Shapes
+    /// - `values` and result: `[rows, values of the tensor]`
+    pub fn keep_largest(&self, values: Tensor<2>, count: usize) -> Result<Tensor<2>> {
+        let ([rows, width], run) = (self.check("top-k", &values)?, self.tile_len());
+        if run > LONGEST_RUN {
+            return Err(Error::mismatch(
+                "top-k",
+                format!("tiles of at most {LONGEST_RUN} values"),
+                run,
+            ));
+        }
+        let codec = Codec { run, density: count as f64 / run as f64, rounding: Rounding::Exact };
+        let (is_chosen, tiling) = (vec![true; rows].into(), Some(self.places()));
+        let mut unused = Buffer::scratch(1, &values.device());
+        let mut buffer = Buffer::new(values.flatten(0, 1));
+        launch(
+            Compress { codec, decay: None, is_chosen, width, stride: width, tiling },
+            [&mut buffer, &mut unused],
+            [],
+        );
+        Ok(buffer.take().reshape([rows, width]))
+    }
+}
+
+struct Compress {
+    codec: Codec,
+    /// `None` without error feedback.
+    decay: Option<f32>,
+    is_chosen: Arc<[bool]>,
+    width: usize,
+    stride: usize,
+    /// If runs are tiles: where each starts, and how far from there each of its values lies.
+    tiling: Option<[Vec<u32>; 2]>,
+}
+
+impl Kernel<2, 0> for Compress {
+    fn cpu(&self, [values, residual]: [&mut [f32]; 2], []: [&[f32]; 0]) {
+        cpu::compress(self, values, residual);
+    }
+
+    fn gpu(&self, gpu: &Gpu, [values, residual]: [BufferArg; 2], []: [BufferArg; 0]) {
+        gpu::compress(self, gpu, values, residual);
+    }
+}
+
+/// The bits of the largest finite `f16` and `bf16`, as an `f32`.
+const LARGEST_F16: u32 = 0x477f_e000;
+const LARGEST_BF16: u32 = 0x7f7f_0000;
+/// Below 2^-14, an `f16` is a multiple of 2^-24.
+const SMALLEST_NORMAL_F16: u32 = 0x3880_0000;
+const F16_STEPS_IN_ONE: f32 = 16_777_216.0;
+const MAGNITUDE: u32 = 0x7fff_ffff;

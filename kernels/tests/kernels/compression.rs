@@ -1,0 +1,223 @@
+use burn::tensor::{Device, Tensor, TensorData, bf16, f16};
+use manynode_kernels::{Codec, Feedback, Reduction, Rounding, Rows, Tiling, compress, reduce};
+use manynode_testkit::{Test, assert_close, tests, values};
+
+use crate::fleets::{Size, for_many_sizes};
+
+pub(crate) fn tests() -> Vec<Test> {
+    tests![
+        Both: top_k_keeps_what_a_stable_sort_would_and_feeds_back_the_rest,
+        half_types_round_as_the_half_crate_does,
+        levels_are_the_nearest_of_an_even_grid,
+        the_sparse_mean_counts_senders_only,
+        tiles_are_transformed_as_the_definition_says,
+    ]
+}
+
+/// The positions of the `count` largest magnitudes, earlier ones first among equals.
+fn largest(run: &[f64], count: usize) -> Vec<usize> {
+    let mut order = Vec::from_iter(0..run.len());
+    order.sort_by(|&a, &b| run[b].abs().total_cmp(&run[a].abs()));
+    order[..count].to_vec()
+}
+
+fn top_k_keeps_what_a_stable_sort_would_and_feeds_back_the_rest(device: &Device) {
+    let cases = [
+        (Size::new(1, 1), 64),
+        (Size::new(3, 9001), 4096),
+        (Size { limit: Some(5 * 128), ..Size::new(5, 331) }, 64),
+    ];
+    for (size, run) in cases {
+        let [mut fleet, mut residual] = [1, 2].map(|salt| size.fleet(salt, device));
+        // Eighths add up exactly, and make many ties.
+        for part in [&mut fleet, &mut residual] {
+            part.expected
+                .iter_mut()
+                .flatten()
+                .for_each(|value| *value = (*value * 8.0).round() / 8.0);
+            part.rows
+                .write(&part.expected.concat().iter().map(|&it| it as f32).collect::<Vec<_>>())
+                .unwrap();
+        }
+        let (codec, rows) = (
+            Codec { run, density: 0.1, rounding: Rounding::Exact },
+            Vec::from_iter((0..size.rows).step_by(2)),
+        );
+        compress(
+            &mut fleet.rows,
+            &rows,
+            codec,
+            Some(Feedback { residual: &mut residual.rows, decay: 0.5 }),
+        )
+        .unwrap();
+        for &row in &rows {
+            for (values, residual) in
+                fleet.expected[row].chunks_mut(run).zip(residual.expected[row].chunks_mut(run))
+            {
+                residual.iter_mut().zip(&mut *values).for_each(|(residual, value)| {
+                    *residual = std::mem::take(value) + 0.5 * *residual
+                });
+                for at in largest(residual, values.len().div_ceil(10)) {
+                    values[at] = std::mem::take(&mut residual[at]);
+                }
+            }
+        }
+        fleet.check("sent", 0.0);
+        residual.check("residual", 0.0);
+    }
+}
+
+fn compressed(values: &[f32], codec: Codec, device: &Device) -> Vec<f32> {
+    let mut rows = Rows::zeros(1, values.len(), device).unwrap();
+    rows.write(values).unwrap();
+    compress(&mut rows, &[0], codec, None).unwrap();
+    rows.to_vec().unwrap()
+}
+
+fn half_types_round_as_the_half_crate_does(device: &Device) {
+    let scaled = values(1, 5000)
+        .into_iter()
+        .zip((-30..20).cycle())
+        .map(|(value, power)| value * 2f32.powi(power));
+    let ties = [
+        1.0 + 2f32.powi(-11),
+        1.0 + 3.0 * 2f32.powi(-11),
+        1.0 + 2f32.powi(-8),
+        2.5 * 2f32.powi(-24),
+        0.0,
+    ];
+    let inputs: Vec<_> = scaled.chain(ties).collect();
+    let rounded =
+        |rounding| compressed(&inputs, Codec { run: 256, density: 1.0, rounding }, device);
+    let as_f16: Vec<_> =
+        inputs.iter().map(|it| f16::from_f32(it.clamp(-65_504.0, 65_504.0)).to_f32()).collect();
+    assert_close("f16", &rounded(Rounding::F16), &as_f16, 0.0);
+    let as_bf16: Vec<_> = inputs.iter().map(|&it| bf16::from_f32(it).to_f32()).collect();
+    assert_close("bf16", &rounded(Rounding::Bf16), &as_bf16, 0.0);
+}
+
+fn levels_are_the_nearest_of_an_even_grid(device: &Device) {
+    let inputs: Vec<_> = [
+        vec![0.0; 256],
+        vec![0.7; 256],
+        values(1, 700).iter().map(|it| it + 3.0).collect(),
+        values(2, 401),
+    ]
+    .concat();
+    for (bits, density) in [(8, 1.0), (4, 1.0), (2, 1.0), (2, 0.25)] {
+        let codec = Codec { run: 256, density, rounding: Rounding::Levels { bits } };
+        let mut expected = vec![0.0; inputs.len()];
+        for (run, expected) in inputs.chunks(256).zip(expected.chunks_mut(256)) {
+            let run: Vec<f64> = run.iter().map(|&it| it.into()).collect();
+            let kept = largest(&run, (density * run.len() as f64).ceil() as usize);
+            let [least, greatest] = [f64::min, f64::max]
+                .map(|pick| kept.iter().map(|&at| run[at]).reduce(pick).unwrap());
+            for at in kept {
+                let levels = (0..1 << bits).map(|level| {
+                    least + (greatest - least) * f64::from(level) / f64::from((1 << bits) - 1)
+                });
+                expected[at] = levels
+                    .min_by(|a, b| (a - run[at]).abs().total_cmp(&(b - run[at]).abs()))
+                    .unwrap();
+            }
+        }
+        assert_close(&format!("{bits} bits"), &compressed(&inputs, codec, device), &expected, 1e-6);
+    }
+}
+
+fn the_sparse_mean_counts_senders_only(device: &Device) {
+    for_many_sizes(|size| {
+        let mut fleet = size.fleet(0, device);
+        fleet
+            .expected
+            .iter_mut()
+            .flatten()
+            .filter(|value| value.abs() < 0.7)
+            .for_each(|value| *value = 0.0);
+        fleet
+            .rows
+            .write(&fleet.expected.concat().iter().map(|&it| it as f32).collect::<Vec<_>>())
+            .unwrap();
+        for group in [size.everyone().remove(0), size.groups().remove(0)] {
+            let mean = |column: usize| {
+                let sent: Vec<_> = group
+                    .iter()
+                    .map(|&row| fleet.expected[row][column])
+                    .filter(|&it| it != 0.0)
+                    .collect();
+                sent.iter().sum::<f64>() / sent.len().max(1) as f64
+            };
+            let actual =
+                reduce(&fleet.rows, &Reduction::sparse_mean(std::slice::from_ref(&group))).unwrap();
+            assert_close(
+                "mean",
+                &actual.to_vec().unwrap(),
+                &(0..size.width).map(mean).collect::<Vec<_>>(),
+                3e-7,
+            );
+        }
+    });
+}
+
+fn tiles_are_transformed_as_the_definition_says(device: &Device) {
+    let cases: [(&[usize], usize, &[usize]); 5] = [
+        (&[12], 5, &[4]),
+        (&[13, 10], 6, &[1, 5]),
+        (&[4, 6, 3, 3], 3, &[2, 3, 3, 3]),
+        (&[1], 64, &[1]),
+        (&[70, 64], 64, &[35, 64]),
+    ];
+    for (dims, longest_side, sides) in cases {
+        let (tiling, len) = (Tiling::new(dims, longest_side), dims.iter().product::<usize>());
+        let inputs = values(1, 2 * len);
+        let coordinates = |at: usize| {
+            (0..dims.len())
+                .map(move |axis| at / dims[axis + 1..].iter().product::<usize>() % dims[axis])
+        };
+        let mut tiles = std::collections::BTreeMap::<Vec<usize>, Vec<usize>>::new();
+        for at in 0..2 * len {
+            let tile =
+                coordinates(at).zip(sides).map(|(place, side)| place / side).chain([at / len]);
+            tiles.entry(tile.collect()).or_default().push(at);
+        }
+        let cosine = |((frequency, place), &side): ((usize, usize), &usize)| {
+            let (frequency, place, side) =
+                ((frequency % side) as f64, (place % side) as f64, side as f64);
+            ((1.0 + frequency.min(1.0)) / side).sqrt()
+                * (std::f64::consts::PI * frequency * (place + 0.5) / side).cos()
+        };
+        let (mut expected, mut kept) = (vec![0.0; 2 * len], vec![0.0; 2 * len]);
+        for tile in tiles.values() {
+            for &out in tile {
+                let term = |&at: &usize| {
+                    f64::from(inputs[at])
+                        * coordinates(out)
+                            .zip(coordinates(at))
+                            .zip(sides)
+                            .map(cosine)
+                            .product::<f64>()
+                };
+                expected[out] = tile.iter().map(term).sum();
+            }
+            for at in
+                largest(&tile.iter().map(|&at| expected[at]).collect::<Vec<_>>(), tile.len().min(3))
+            {
+                kept[tile[at]] = expected[tile[at]];
+            }
+        }
+
+        let read = |tensor: Tensor<2>| tensor.try_into_vec_as::<f32>().unwrap();
+        let coefficients = tiling
+            .dct(Tensor::from_data(TensorData::new(inputs.clone(), [2, len]), device))
+            .unwrap();
+        assert_eq!(2 * tiling.tiles(), tiles.len());
+        assert_close(
+            "largest",
+            &read(tiling.keep_largest(coefficients.clone(), 3).unwrap()),
+            &kept,
+            2e-6,
+        );
+        assert_close("coefficients", &read(coefficients.clone()), &expected, 2e-6);
+        assert_close("inverse", &read(tiling.inverse_dct(coefficients).unwrap()), &inputs, 2e-6);
+    }
+}

@@ -1,0 +1,144 @@
+//! What several strategies share.
+
+use manynode_engine::{
+    Collectives, Compression, Error, Exchange, Fleet, Key, Permutation, Result, Rows, Scope, Sgd,
+    require,
+};
+
+/// Defines a builder method for each named field.
+macro_rules! setters {
+    ($($(#[$doc:meta])+ $field:ident: $type:ty,)+) => {$(
+        $(#[$doc])+
+        #[must_use]
+        pub fn $field(self, $field: $type) -> Self {
+            Self { $field: $field.into(), ..self }
+        }
+    )+};
+}
+pub(crate) use setters;
+
+/// The outer optimizer of the DiLoCo paper.
+pub(crate) fn nesterov(momentum: f64) -> Sgd {
+    Sgd::new(0.7).momentum(momentum).nesterov(true)
+}
+
+pub(crate) fn check_rounds(sync_every: u64, compression: &Compression) -> Result<()> {
+    require(sync_every > 0, "strategy.sync_every", "1 or more", sync_every)?;
+    compression.check("strategy.compression")
+}
+
+/// Refuses a setting outside `[0, 1]`.
+pub(crate) fn check_share(name: &str, share: f64) -> Result<()> {
+    require((0.0..=1.0).contains(&share), &format!("strategy.{name}"), "from 0 to 1", share)
+}
+
+/// Refuses a setting that is negative or not finite.
+pub(crate) fn check_size(name: &str, size: f64) -> Result<()> {
+    require(
+        (0.0..=f32::MAX.into()).contains(&size),
+        &format!("strategy.{name}"),
+        "a finite number, 0 or more",
+        size,
+    )
+}
+
+/// For a strategy that has no moment at which all nodes wait for one result.
+pub(crate) fn refuse_deadline(fleet: &Fleet, strategy: &str) -> Result<()> {
+    let problem = format!(
+        "and `cluster.quorum` close rounds in which all nodes wait for one mean, and {strategy} has none"
+    );
+    if fleet.closes_rounds() { Err(Error::setting("cluster.deadline", problem)) } else { Ok(()) }
+}
+
+/// Weights nodes by their examples. An even split that leaves a remainder still counts as even.
+pub(crate) fn weighted_by_shard(exchange: Exchange, fleet: &Fleet) -> Exchange {
+    let sizes = fleet.shard_sizes();
+    let smallest = sizes.iter().min().map_or(0, |&size| size);
+    match sizes.iter().all(|size| size - smallest <= 1) {
+        true => exchange,
+        false => exchange.weighted(sizes.iter().map(|&size| size as f64).collect()),
+    }
+}
+
+pub(crate) fn shuffled(nodes: &[usize], key: Key) -> Vec<usize> {
+    let order = Permutation::new(key, nodes.len() as u32);
+    (0..nodes.len() as u32).map(|place| nodes[order.get(place) as usize]).collect()
+}
+
+/// For each node of the cluster, its partner among the live ones, if it has one.
+pub(crate) fn random_pairs(fleet: &Fleet, key: Key) -> Vec<Vec<usize>> {
+    let mut partners = vec![Vec::new(); fleet.nodes()];
+    for &[first, second] in shuffled(&fleet.live_nodes(), key).as_chunks().0 {
+        (partners[first], partners[second]) = (vec![second], vec![first]);
+    }
+    partners
+}
+
+/// Client sampling: the share of the nodes that works in each round.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Participation(pub(crate) f64);
+
+impl From<f64> for Participation {
+    fn from(share: f64) -> Self {
+        Self(share)
+    }
+}
+
+impl Participation {
+    /// Chooses the nodes of the round that starts after the fleet's current step.
+    pub(crate) fn sample(self, fleet: &mut Fleet) -> Result<()> {
+        require(
+            self.0 > 0.0 && self.0 <= 1.0,
+            "strategy.participation",
+            "above 0 and at most 1",
+            self.0,
+        )?;
+        if self.0 < 1.0 {
+            let mut chosen =
+                shuffled(&fleet.live_nodes(), fleet.key("participation").at(fleet.step()));
+            chosen.truncate(((self.0 * fleet.nodes() as f64).round() as usize).max(1));
+            fleet.set_working_nodes(&chosen);
+        }
+        Ok(())
+    }
+
+    /// Sampled nodes have no ring to join, so they go through a server.
+    pub(crate) fn exchange(self, fleet: &Fleet) -> Exchange {
+        if self.0 < 1.0 {
+            Exchange::among(fleet.working_nodes()).through_server()
+        } else {
+            Exchange::everyone()
+        }
+    }
+}
+
+/// `mean (θ − θₖ)`, with each `θ − θₖ` of `senders` compressed. It leaves those in `weights`.
+pub(crate) fn mean_delta(
+    weights: &mut Rows,
+    theta: &Rows,
+    (compression, senders, residuals): (&Compression, &[usize], Scope),
+    network: &mut dyn Collectives,
+    exchange: Exchange,
+) -> Result<Rows> {
+    weights.combine(-1.0, 1.0, theta)?;
+    let exchange = compression.apply(weights, senders, residuals, exchange)?;
+    network.reduced(weights, &exchange)
+}
+
+/// Lets `mix` average weights that have no common origin to take a difference from. Each node keeps
+/// what compression takes from its own, `x ← x − C(x) + mix(C(x))`, so the mean of all stays as it was.
+pub(crate) fn mix_compressed(
+    weights: &mut Rows,
+    (compression, senders, residuals): (&Compression, &[usize], Scope),
+    exchange: Exchange,
+    mix: impl FnOnce(&mut Rows, &Exchange) -> Result<()>,
+) -> Result<()> {
+    if compression.is_none() {
+        return mix(weights, &exchange);
+    }
+    let mut sent = weights.clone();
+    let exchange = compression.apply(&mut sent, senders, residuals, exchange)?;
+    weights.combine(1.0, -1.0, &sent)?;
+    mix(&mut sent, &exchange)?;
+    Ok(weights.combine(1.0, 1.0, &sent)?)
+}

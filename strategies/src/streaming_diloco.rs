@@ -1,0 +1,160 @@
+use std::ops::Range;
+
+use manynode_engine::{
+    Collectives, Communication, Compression, Exchange, Fleet, Optimizer, Result, Update, require,
+};
+
+use crate::common::{check_rounds, check_share, mean_delta, nesterov, refuse_deadline, setters};
+
+/// The one mean that can be in flight.
+const DELTA: &str = "streaming.delta";
+
+/// Streaming DiLoCo (Douillard et al., arXiv 2501.18512). The row is cut into `F` equal fragments, each
+/// with its own θ and outer state, and one of them is due every `H/F` steps.
+///
+/// ```text
+/// τ steps before it is due:  start Δ ← mean (θ − θₖ), and train on
+/// when it is due:            θ ← OuterOpt(θ, Δ);  θₖ ← α·θₖ + (1 − α)·θ
+/// ```
+pub struct StreamingDiloco {
+    sync_every: u64,
+    fragments: u64,
+    delay: u64,
+    mix: f64,
+    outer: Box<dyn Optimizer>,
+    compression: Compression,
+}
+
+impl StreamingDiloco {
+    /// Each of `fragments` fragments is due every `sync_every` steps, with τ = 0, α = 0 and DiLoCo's
+    /// outer optimizer.
+    pub fn new(sync_every: u64, fragments: u64) -> Self {
+        Self {
+            sync_every,
+            fragments,
+            delay: 0,
+            mix: 0.0,
+            outer: Box::new(nesterov(0.9)),
+            compression: Compression::default(),
+        }
+    }
+
+    /// Sets the outer optimizer.
+    #[must_use]
+    pub fn outer(self, outer: impl Optimizer + 'static) -> Self {
+        Self { outer: Box::new(outer), ..self }
+    }
+
+    setters! {
+        /// Sets τ, the steps that overlap with an exchange.
+        delay: u64,
+        /// Sets α, the weight of a node's own copy.
+        mix: f64,
+        /// Compresses each `θ − θₖ`.
+        compression: Compression,
+    }
+
+    /// The fragment that is due after `step`, if any.
+    fn due(&self, step: u64) -> Option<u64> {
+        let interval = self.sync_every / self.fragments;
+        step.is_multiple_of(interval).then(|| (step / interval - 1) % self.fragments)
+    }
+
+    fn columns(&self, fragment: u64, fleet: &Fleet) -> Range<usize> {
+        let edge =
+            |fragment: u64| (fleet.params.width() as u64 * fragment / self.fragments) as usize;
+        edge(fragment)..edge(fragment + 1)
+    }
+
+    fn send(&self, fragment: u64, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        let (scope, theta) =
+            (format!("streaming.{fragment}"), fleet.state.get(&theta_of(fragment))?.clone());
+        let mut weights = fleet.params.columns(self.columns(fragment, fleet))?;
+        let form = (&self.compression, &*fleet.live_nodes(), fleet.state.scope(&scope));
+        let delta = mean_delta(
+            &mut weights,
+            &theta,
+            form,
+            network,
+            Exchange::everyone().in_background(DELTA),
+        )?;
+        fleet.state.put(DELTA, delta);
+        Ok(())
+    }
+
+    fn merge(&self, fragment: u64, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        network.wait(DELTA)?;
+        let (columns, round) =
+            (self.columns(fragment, fleet), fleet.step().div_ceil(self.sync_every));
+        let matrix_columns =
+            fleet.layout().matrix_columns().saturating_sub(columns.start).min(columns.len());
+        let (mut theta, delta) = (fleet.state.take(&theta_of(fragment))?, fleet.state.take(DELTA)?);
+
+        let scope = format!("streaming.{fragment}.outer");
+        let mut update = Update::new(
+            &mut theta,
+            &delta,
+            fleet.state.scope(&scope),
+            self.outer.learning_rate(),
+            round,
+        );
+        update.matrix_columns = matrix_columns;
+        self.outer.update(update)?;
+
+        let mut weights = fleet.params.columns(columns.clone())?;
+        weights.combine(self.mix as f32, (1.0 - self.mix) as f32, &theta)?;
+        fleet.params.set_columns(columns.start, &weights)?;
+        fleet.state.put(&theta_of(fragment), theta);
+        if fragment + 1 == self.fragments {
+            fleet.average_buffers(network, &Exchange::everyone())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn theta_of(fragment: u64) -> String {
+    format!("streaming.{fragment}.theta")
+}
+
+impl Communication for StreamingDiloco {
+    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+        let Self { sync_every, fragments, delay, .. } = *self;
+        check_rounds(sync_every, &self.compression).and(check_share("mix", self.mix))?;
+        let fits = sync_every.is_multiple_of(fragments) && fragments <= fleet.params.width() as u64;
+        let allowed = format!(
+            "a divisor of `strategy.sync_every`, which is {sync_every}, and at most the parameters"
+        );
+        require(fits, "strategy.fragments", allowed, fragments)?;
+        let interval = sync_every / fragments;
+        require(
+            delay < interval,
+            "strategy.delay",
+            format!("below sync_every / fragments, which is {interval}"),
+            delay,
+        )?;
+        self.outer.check("strategy.outer")?;
+
+        let initial = fleet.initial_params()?;
+        for fragment in 0..fragments {
+            let theta = initial.columns(self.columns(fragment, fleet))?;
+            fleet.state.put(&theta_of(fragment), theta);
+        }
+        refuse_deadline(fleet, "Streaming DiLoCo")
+    }
+
+    fn is_due(&self, step: u64) -> bool {
+        self.due(step + self.delay).or(self.due(step)).is_some()
+    }
+
+    fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        if let Some(fragment) = self.due(fleet.step() + self.delay) {
+            self.send(fragment, fleet, network)?;
+        }
+        self.due(fleet.step()).map_or(Ok(()), |fragment| self.merge(fragment, fleet, network))
+    }
+
+    fn kept_rows(&self, nodes: usize) -> usize {
+        3 + nodes.div_ceil(self.fragments.max(1) as usize) + self.compression.state_rows(nodes)
+    }
+}

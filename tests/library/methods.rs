@@ -1,0 +1,211 @@
+//! The identities of the newer methods, and their rules worked out by hand.
+
+use std::sync::{Arc, Mutex};
+
+use manynode::prelude::*;
+use manynode::strategies::{
+    AsyncDiloco, FedAdam, Gossip, Noloco, PowerSgd, StreamingDiloco, Topology, sparse_loco,
+};
+use manynode::{Compression, Muon, Result};
+use manynode_testkit::{Test, assert_close, tests, values};
+
+use crate::fixtures::{PARAMS, final_params, trainer};
+
+pub(crate) fn tests() -> Vec<Test> {
+    tests![
+        Both: fedprox_without_a_pull_is_fedavg,
+        streaming_with_one_fragment_is_diloco,
+        dense_sparse_loco_is_diloco_without_momentum,
+        async_diloco_on_one_node_is_diloco,
+        power_sgd_at_full_rank_is_ddp,
+        power_sgd_recovers_a_mean_gradient_of_its_rank,
+        gossip_keeps_the_mean;
+        Cpu: rules_match_a_worked_example, muon_steps_along_the_orthogonalised_momentum,
+    ]
+}
+
+#[track_caller]
+fn assert_same(
+    first: impl Strategy + 'static,
+    second: impl Strategy + 'static,
+    nodes: usize,
+    device: &Device,
+) {
+    let first = final_params(trainer(first, device).nodes(nodes));
+    assert_close("params", &first, &final_params(trainer(second, device).nodes(nodes)), 2e-6);
+}
+
+fn fedprox_without_a_pull_is_fedavg(device: &Device) {
+    // Not quite zero, so that the proximal term is really computed.
+    assert_same(FedAvg::new(5).proximal(1e-12), FedAvg::new(5), 3, device);
+}
+
+fn streaming_with_one_fragment_is_diloco(device: &Device) {
+    assert_same(StreamingDiloco::new(5, 1), Diloco::new(5), 3, device);
+}
+
+fn dense_sparse_loco_is_diloco_without_momentum(device: &Device) {
+    assert_same(
+        sparse_loco(5, Compression::top_k(1.0, 64), 0.95, 0.8),
+        Diloco::new(5).outer(Sgd::new(0.8)),
+        3,
+        device,
+    );
+}
+
+fn async_diloco_on_one_node_is_diloco(device: &Device) {
+    assert_same(AsyncDiloco::new(5), Diloco::new(5), 1, device);
+}
+
+fn power_sgd_at_full_rank_is_ddp(device: &Device) {
+    assert_same(PowerSgd::new(8), Ddp::new(), 3, device);
+}
+
+/// Replaces the gradients by those that a function gives for (node, step), and keeps the weights that
+/// the run started from.
+struct Given<S>(S, fn(usize, u64) -> Vec<f32>, Arc<Mutex<Vec<f32>>>);
+
+impl<S: Strategy> Strategy for Given<S> {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
+        *self.2.lock().unwrap() = fleet.params.to_vec()?;
+        self.0.start(fleet)
+    }
+
+    fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        fleet.gradients.write(
+            &fleet.local_nodes().flat_map(|node| self.1(node, fleet.step())).collect::<Vec<_>>(),
+        )?;
+        self.0.step(fleet, network)
+    }
+
+    fn asynchronous(&self) -> Option<&dyn manynode::Asynchronous> {
+        self.0.asynchronous()
+    }
+}
+
+/// How far each parameter of each node has fallen, under SGD at a rate of 1 unless `change` says otherwise.
+fn descent(
+    strategy: impl Strategy + 'static,
+    gradients: fn(usize, u64) -> Vec<f32>,
+    [nodes, steps]: [usize; 2],
+    change: impl Fn(Trainer<manynode::models::Mlp>) -> Trainer<manynode::models::Mlp>,
+    device: &Device,
+) -> Vec<f32> {
+    let start = Arc::default();
+    let trainer = trainer(Given(strategy, gradients, Arc::clone(&start)), device)
+        .nodes(nodes)
+        .steps(steps as u64);
+    let end = final_params(change(trainer.optimizer(Sgd::new(1.0))));
+    start.lock().unwrap().iter().zip(end).map(|(start, end)| start - end).collect()
+}
+
+fn power_sgd_recovers_a_mean_gradient_of_its_rank(device: &Device) {
+    // Two nodes with matrices of rank one, whose mean has rank two. The first step's are zero, and the
+    // second's leave one of the two columns idle.
+    fn gradients(node: usize, step: u64) -> Vec<f32> {
+        let seed = if step == 2 { 0 } else { 10 * node as u64 + 20 };
+        let outer = |height, width| {
+            values(seed, height)
+                .into_iter()
+                .flat_map(move |a| values(seed + 1, width).into_iter().map(move |b| a * b))
+        };
+        outer(6, 8)
+            .chain(outer(8, 4))
+            .chain(values(seed + 2, 12))
+            .map(|it| if step == 1 { 0.0 } else { it })
+            .collect()
+    }
+    let expected: Vec<_> = (0..PARAMS)
+        .map(|at| gradients(0, 2)[at] + (gradients(0, 3)[at] + gradients(1, 3)[at]) / 2.0)
+        .collect();
+    assert_close(
+        "descent",
+        &descent(PowerSgd::new(2), gradients, [2, 3], |it| it, device),
+        &expected.repeat(2),
+        1e-5,
+    );
+}
+
+fn gossip_keeps_the_mean(device: &Device) {
+    let gradients = |node: usize, step: u64| values(100 * step + node as u64, PARAMS);
+    let mean = |rows: &[f32]| {
+        (0..PARAMS)
+            .map(|at| rows[at..].iter().step_by(PARAMS).sum::<f32>() / 5.0)
+            .collect::<Vec<_>>()
+    };
+    let alone = descent(FedAvg::new(99), gradients, [5, 4], |it| it, device);
+    for topology in [Topology::Ring, Topology::Exponential, Topology::Pairs] {
+        for compression in [Compression::default(), Compression::bits(4)] {
+            let mixed = descent(
+                Gossip::new(topology).compression(compression),
+                gradients,
+                [5, 4],
+                |it| it,
+                device,
+            );
+            assert_close("mean", &mean(&mixed), &mean(&alone), 2e-6);
+            assert_ne!(mixed, alone);
+        }
+    }
+}
+
+fn rules_match_a_worked_example(device: &Device) {
+    /// Node 0's gradient is always 1, and node 1's is 3. Checks each node's first and last parameter.
+    #[track_caller]
+    fn check(strategy: impl Strategy + 'static, steps: usize, expected: [f64; 4], device: &Device) {
+        let fallen = descent(
+            strategy,
+            |node, _| vec![1.0 + 2.0 * node as f32; PARAMS],
+            [2, steps],
+            |it| it,
+            device,
+        );
+        assert_close(
+            "descent",
+            &[0, PARAMS - 1, PARAMS, 2 * PARAMS - 1].map(|at| fallen[at]),
+            &expected,
+            1e-5,
+        );
+    }
+    // The second step's gradients are 1 - 0.5 and 3 - 1.5.
+    check(FedAvg::new(2).proximal(0.5), 2, [3.0; 4], device);
+    // d = 2 twice: m is 0.2, then 0.38; v is 0.04, then 0.0796.
+    check(FedAdam::new(1), 2, [0.01 * (0.2 / 0.201 + 0.38 / (0.0796f64.sqrt() + 1e-3)); 4], device);
+    // δ is 0.7 · 2, then 0.5 · 1.4 + 1.4.
+    check(Noloco::new(1), 2, [3.5; 4], device);
+    // The first fragment's Δ = 2 is taken after step 1, and merged after step 2, where θ = 2 and the nodes
+    // are at 2 and 6. The second fragment is not due yet.
+    let streaming = StreamingDiloco::new(4, 2).delay(1).mix(0.25).outer(Sgd::new(1.0));
+    check(streaming, 2, [2.0, 2.0, 3.0, 6.0], device);
+    // Node 0's Δ = 1 moves θ by 0.35. Node 1's Δ = 3 adds 1.05, and then 0.7 · 0.9 · 2 of momentum.
+    check(AsyncDiloco::new(1), 1, [0.35, 0.35, 2.66, 2.66], device);
+    // Naively, m is 1 and then 3.9.
+    check(AsyncDiloco::new(1).buffer(1), 1, [1.33, 1.33, 5.887, 5.887], device);
+}
+
+fn muon_steps_along_the_orthogonalised_momentum(device: &Device) {
+    // Both matrices are diagonal, with the singular values 3 and 4.
+    fn gradients(_: usize, _: u64) -> Vec<f32> {
+        let mut gradients = vec![0.0; PARAMS];
+        [(0, 3.0), (9, 4.0), (48, 3.0), (53, -4.0), (PARAMS - 1, 5.0)]
+            .into_iter()
+            .for_each(|(at, value)| gradients[at] = value);
+        gradients
+    }
+    let iterate = |start: f64| {
+        0.1 * (0..5).fold(start, |x, _| 3.4445 * x - 4.775 * x.powi(3) + 2.0315 * x.powi(5))
+    };
+    // The first layer has 8 outputs for 6 inputs; AdamW's first step is its rate.
+    let (mut expected, aspect) = (vec![0.0; PARAMS], (8.0f64 / 6.0).sqrt());
+    (expected[0], expected[9], expected[48], expected[53]) =
+        (aspect * iterate(0.6), aspect * iterate(0.8), iterate(0.6), -iterate(0.8));
+    expected[PARAMS - 1] = 0.01;
+    let fallen = descent(
+        Ddp::new(),
+        gradients,
+        [1, 1],
+        |it| it.optimizer(Muon::new(0.1).rest(Adam::new(0.01))),
+        device,
+    );
+    assert_close("descent", &fallen, &expected, 1e-5);
+}
