@@ -23,19 +23,25 @@
 //! ```
 //!
 //! Implement [`Model`] and [`Dataset`] to train your own module, and [`Strategy`] or
-//! [`Communication`] for your own algorithm.
+//! [`Communication`] for your own algorithm. A [`Sweep`] compares several and writes a [`Report`], and a
+//! [`Plan`] costs a cluster on paper. [`evolution`], [`rl`] and the parameter [`server`] stand on the same core.
 
 pub use burn;
 pub use manynode_engine::weights::Weights;
+pub use manynode_engine::world::Ranks;
 pub use manynode_engine::{
     Adagrad, Adam, AllReduce, Asynchronous, Chain, Checkpoints, Cluster, Collectives,
-    Communication, Compression, Dataset, Decay, Error, Evaluation, Exchange, Failure, Fleet, Key,
-    Layout, Mask, Model, Muon, NodeTime, Observer, Optimizer, Outcome, Partition, Pass, PerNode,
-    Permutation, Precision, Record, Result, Resumed, RmsProp, Rows, Run, Schedule, Scope, Score,
-    Sgd, Span, State, Strategy, Tiling, Trainer, Update, device::DeviceInfo, layers,
+    Communication, Compression, Dataset, Decay, Error, Estimate, Evaluation, Exchange, Failure,
+    Fleet, History, Key, Layout, Mask, Measured, Model, Muon, NodeTime, Observer, Optimizer,
+    Outcome, Partition, Pass, PerNode, Permutation, Placement, Plan, Precision, Probe, Record,
+    Result, Resumed, RmsProp, Rows, Run, Schedule, Scope, Score, Sgd, Span, State, Strategy,
+    Tiling, Traffic, Trainer, Update, device::DeviceInfo, layers, server,
 };
+pub use manynode_evolution as evolution;
+pub use manynode_report::{Report, RunFolder, Standing, Summary, Sweep};
+pub use manynode_rl as rl;
 pub use manynode_strategies as strategies;
-pub use manynode_tasks::{data, models};
+pub use manynode_tasks::{Normaliser, data, environments, games, models};
 
 /// What most programs need.
 pub mod prelude {

@@ -122,26 +122,36 @@ impl Compression {
         if kept >= len { 0 } else { (kept * len.next_power_of_two().ilog2() as usize).div_ceil(8) }
     }
 
-    /// Turns the given rows of `values` into what a receiver would decode, and returns `exchange`
+    /// `exchange` with the cost of this form, for rows of `width` values.
+    pub fn charge(&self, width: usize, exchange: Exchange) -> Exchange {
+        if self.is_none() {
+            return exchange;
+        }
+        let mut exchange = exchange.payload_bytes(self.payload_bytes(width));
+        exchange.codec = Some(self.codec);
+        if self.is_sparse { exchange.by_all_gather() } else { exchange }
+    }
+
+    /// Turns the rows of the given nodes into what a receiver would decode, and returns `exchange`
     /// with the cost of that form. Residuals are kept in `state`.
     pub fn apply(
         &self,
         values: &mut Rows,
-        rows: &[usize],
+        nodes: &[usize],
         mut state: Scope,
         exchange: Exchange,
     ) -> Result<Exchange> {
         if self.is_none() {
             return Ok(exchange);
         }
+        let rows = state.rows_of(nodes, values);
         let residual =
             self.feedback.map(|_| state.buffers([crate::State::RESIDUAL], values)).transpose()?;
         let feedback = residual
             .zip(self.feedback)
             .map(|([residual], decay)| Feedback { residual, decay: decay as f32 });
-        compress(values, rows, self.codec, feedback)?;
-        let exchange = exchange.payload_bytes(self.payload_bytes(values.width()));
-        Ok(if self.is_sparse { exchange.by_all_gather() } else { exchange })
+        compress(values, &rows, self.codec, feedback)?;
+        Ok(self.charge(values.width(), exchange))
     }
 }
 

@@ -50,6 +50,12 @@ pub enum Error {
         /// The step that nobody could take.
         step: u64,
     },
+    /// No member of a generation had a fitness that is a number.
+    #[error("evolution cannot go on: every member of generation {generation} had a fitness of NaN")]
+    NoFitness {
+        /// The generation, counted from 1.
+        generation: u64,
+    },
     /// A model, data set or strategy broke the contract of its trait.
     #[error("{0}")]
     Contract(String),

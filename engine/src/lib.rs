@@ -10,36 +10,61 @@ mod compression;
 mod data;
 mod error;
 mod fleet;
+mod history;
+mod locking;
 mod memory;
 mod metrics;
 mod model;
 mod muon;
+mod observer;
 mod optimizer;
+mod planning;
 mod precision;
 mod roster;
 mod run;
 mod schedule;
+pub mod server;
 mod state;
 mod strategy;
 mod trainer;
 pub mod weights;
+pub mod world;
 
-pub use checkpoint::{Checkpoints, Resumed};
-pub use cluster::{AllReduce, Cluster, Failure, NodeTime, PerNode};
-pub use collectives::{Collectives, Exchange};
+pub use checkpoint::{Checkpoints, Resumed, Snapshot, Stored};
+pub use cluster::{
+    Activity, AllReduce, Cluster, Failure, Ledger, NodeTime, PerNode, Retimed, Timeline,
+};
+pub use collectives::{Collectives, Exchange, Measured, Network};
 pub use compression::Compression;
 pub use data::{Dataset, Partition};
 pub use error::{Error, Result, require};
-pub use fleet::Fleet;
-pub use manynode_kernels::{Key, Mask, Permutation, Rows, Tiling, device, layers};
+pub use fleet::{Fleet, Placement};
+pub use history::History;
+pub use manynode_kernels::{
+    Key, Mask, Permutation, Rows, Tiling, control, device, layers, perturb, recombine,
+};
 pub use memory::{Footprint, format_bytes};
-pub use metrics::{Evaluation, Observer, Record};
-pub use model::{Layout, Model, Pass, Score, Span};
+pub use metrics::{Evaluation, Record};
+pub use model::{Binding, Layout, Model, Pass, Score, Span, cast};
 pub use muon::Muon;
+pub use observer::{Observer, Probe};
 pub use optimizer::{Adagrad, Adam, Decay, Optimizer, RmsProp, Sgd, Update};
+pub use planning::{Estimate, Plan, Traffic};
 pub use precision::Precision;
-pub use run::{Outcome, Run};
+pub use run::{Costs, Inside, Outcome, Run};
 pub use schedule::Schedule;
 pub use state::{Scope, State};
 pub use strategy::{Asynchronous, Chain, Communication, Strategy};
 pub use trainer::Trainer;
+
+/// Defines a builder method for each named field.
+#[macro_export]
+macro_rules! setters {
+    ($($(#[$doc:meta])+ $field:ident: $type:ty,)+) => {$(
+        $(#[$doc])+
+        #[must_use]
+        pub fn $field(self, $field: $type) -> Self {
+            Self { $field: $field.into(), ..self }
+        }
+    )+};
+}

@@ -3,28 +3,61 @@
 use burn::tensor::Device;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use crate::{Error, Optimizer, Result, Rows, State, Update, device};
+use crate::{Error, Optimizer, Placement, Result, Rows, State, Strategy, Update, device, world};
 
 /// What the nodes of a run hold, apart from the passes of the moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
     nodes: usize,
     params: usize,
-    /// Copies of the parameters on each node: weights, gradients and the optimizer's buffers.
-    copies: usize,
+    optimizer_buffers: usize,
+    /// The values of each of them that a node keeps on its device.
+    optimizer_width: usize,
     /// Further rows that the strategy keeps.
     other_rows: usize,
 }
 
 impl Footprint {
-    /// The footprint of `nodes` nodes with `params` parameters each.
-    pub fn new(nodes: usize, params: usize, optimizer: &dyn Optimizer, other_rows: usize) -> Self {
-        Self { nodes, params, copies: 2 + buffers_of(optimizer).unwrap_or(2), other_rows }
+    /// The footprint of this process's share of `nodes` nodes with `params` parameters each.
+    pub fn new(
+        nodes: usize,
+        params: usize,
+        optimizer: &dyn Optimizer,
+        placement: Placement,
+        strategy: &dyn Strategy,
+    ) -> Self {
+        let optimizer_width = match placement {
+            Placement::Device => params,
+            Placement::Host => 0,
+            Placement::Sharded => params.div_ceil(nodes.max(1)),
+        };
+        let (nodes, optimizer_buffers) =
+            (nodes.div_ceil(world::count()), buffers_of(optimizer).unwrap_or(2));
+        Self {
+            nodes,
+            params,
+            optimizer_buffers,
+            optimizer_width,
+            other_rows: strategy.state_rows(nodes),
+        }
+    }
+
+    /// The bytes of optimizer state on one node's device.
+    pub fn optimizer_bytes(&self) -> u64 {
+        (self.optimizer_width as u64)
+            .saturating_mul((self.optimizer_buffers * size_of::<f32>()) as u64)
+    }
+
+    /// The bytes that each node's device is spared by where that state is placed.
+    pub fn saved_bytes(&self) -> u64 {
+        Self { optimizer_width: self.params - self.optimizer_width, ..*self }.optimizer_bytes()
     }
 
     /// The bytes of one node's weights, gradients and optimizer state.
     pub fn bytes_per_node(&self) -> u64 {
-        (self.params as u64).saturating_mul((self.copies * size_of::<f32>()) as u64)
+        (self.params as u64)
+            .saturating_mul(2 * size_of::<f32>() as u64)
+            .saturating_add(self.optimizer_bytes())
     }
 
     /// The bytes of all nodes, with the strategy's state, the initial model and the mean one.
@@ -42,16 +75,23 @@ impl Footprint {
         limit: Option<u64>,
         device: &Device,
     ) -> Result<()> {
+        // The CPU's memory is the host's.
+        let on_host = if self.optimizer_width == 0 && device::is_cpu(device) {
+            self.saved_bytes()
+        } else {
+            0
+        };
+        let state = self.bytes().saturating_add(on_host.saturating_mul(self.nodes as u64));
         let (needed, room) =
-            (self.bytes().saturating_add(activations), limit.unwrap_or_else(|| available(device)));
+            (state.saturating_add(activations), limit.unwrap_or_else(|| available(device)));
         if needed <= room {
             return Ok(());
         }
-        let advice = match self.bytes() > room {
+        let advice = match state > room {
             true => "use fewer `nodes` or a smaller model",
             false => "use a smaller `data.batch_size` or more `data.micro_batches`",
         };
-        let [needed, room, state] = [needed, room, self.bytes()].map(format_bytes);
+        let [needed, room, state] = [needed, room, state].map(format_bytes);
         let Self { nodes, params, .. } = self;
         let problem = format!(
             "of {room} is too little: the run needs {needed}, of which {state} are the state of {nodes} nodes with {params} parameters; {advice}"

@@ -1,6 +1,6 @@
-use std::ops::ControlFlow;
+use std::collections::BTreeMap;
 
-use crate::Result;
+use crate::History;
 
 /// The state of a run after one logged step.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +29,8 @@ pub struct Record {
     pub staleness: Option<f64>,
     /// Present when the step was also evaluated.
     pub evaluation: Option<Evaluation>,
+    /// What observers have [measured](crate::Observer::measure) in this step.
+    pub metrics: BTreeMap<String, f64>,
 }
 
 /// How good the models are and how far apart. Losses need a validation set, and accuracies also a
@@ -51,8 +53,7 @@ pub struct Evaluation {
 }
 
 impl Record {
-    /// The names of its [`values`](Self::values). Later versions may add more at the end.
-    pub const COLUMNS: &[&str] = &[
+    pub(crate) const COLUMNS: &[&str] = &[
         "step",
         "train_loss",
         "val_loss",
@@ -71,8 +72,13 @@ impl Record {
         "staleness",
     ];
 
-    /// Its figures as a row of a table, with `None` for those that this step does not have.
-    pub fn values(&self) -> Vec<Option<f64>> {
+    /// Its figures under their names in `metrics.csv`, with `None` for those that this step lacks.
+    pub fn figures(&self) -> Vec<(&str, Option<f64>)> {
+        let own = self.metrics.iter().map(|(name, &value)| (name.as_str(), Some(value)));
+        Self::COLUMNS.iter().copied().zip(self.values()).chain(own).collect()
+    }
+
+    fn values(&self) -> Vec<Option<f64>> {
         let evaluation = self.evaluation.clone().unwrap_or_default();
         vec![
             Some(self.step as f64),
@@ -94,7 +100,9 @@ impl Record {
         ]
     }
 
-    pub(crate) fn from_values(value: impl Fn(&str) -> Option<f64>) -> Self {
+    pub(crate) fn from_history(history: &History, row: usize) -> Self {
+        let value = |name: &str| history.get(row, name);
+        let own = history.columns.iter().filter(|name| !Self::COLUMNS.contains(&name.as_str()));
         let number = |name| value(name).unwrap_or_default();
         Self {
             step: number("step") as u64,
@@ -107,6 +115,7 @@ impl Record {
             loss_scale: value("loss_scale"),
             live_nodes: number("live_nodes") as usize,
             staleness: value("staleness"),
+            metrics: own.filter_map(|name| Some((name.clone(), value(name)?))).collect(),
             evaluation: value("consensus_distance").map(|consensus_distance| Evaluation {
                 val_loss: value("val_loss"),
                 val_accuracy: value("val_accuracy"),
@@ -116,23 +125,5 @@ impl Record {
                 correlation: value("correlation"),
             }),
         }
-    }
-}
-
-/// Hears of each logged step: a logger, a progress bar or a rule for stopping early.
-pub trait Observer {
-    /// Takes note of a record. `Break` ends the run after this step.
-    fn observe(&mut self, record: &Record) -> Result<ControlFlow<()>>;
-
-    /// Hears of every step, logged or not, which the device may still be working on. `Break` ends
-    /// the run after it.
-    fn after_step(&mut self, _step: u64) -> ControlFlow<()> {
-        ControlFlow::Continue(())
-    }
-}
-
-impl<F: FnMut(&Record) -> Result<ControlFlow<()>>> Observer for F {
-    fn observe(&mut self, record: &Record) -> Result<ControlFlow<()>> {
-        self(record)
     }
 }

@@ -1,4 +1,5 @@
-use manynode_kernels::RowStep;
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 /// Which nodes are up and at work, and how far each has got.
@@ -26,6 +27,8 @@ pub(crate) struct NodeStatus {
     /// Its steps since it last heard from the server, and the server's arrivals at that time.
     pub(crate) round_steps: u64,
     pub(crate) round_start: u64,
+    /// Whether the server holds its reply back, because it is too far ahead of the slowest node.
+    pub(crate) is_held_back: bool,
 }
 
 impl Roster {
@@ -57,10 +60,10 @@ impl Roster {
         self.node_steps += stepping.len() as u64;
     }
 
-    /// Each row's part in an optimizer step, if `skipped` of its steps did not count.
-    pub(crate) fn row_steps(&self, lr: f64, skipped: u64) -> Vec<Option<RowStep>> {
-        let step =
-            |node: &NodeStatus| RowStep { lr, count: node.steps.saturating_sub(skipped).max(1) };
-        self.nodes.iter().map(|node| node.is_stepping.then(|| step(node))).collect()
+    /// The number of each node's optimizer step, if it takes one and `skipped` did not count.
+    pub(crate) fn counts(&self, nodes: Range<usize>, skipped: u64) -> Vec<Option<u64>> {
+        let count =
+            |node: &NodeStatus| node.is_stepping.then(|| node.steps.saturating_sub(skipped).max(1));
+        self.nodes[nodes].iter().map(count).collect()
     }
 }

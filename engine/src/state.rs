@@ -8,6 +8,8 @@ use crate::{Error, Result, Rows};
 #[derive(Clone, Debug, Default)]
 pub struct State {
     pub(crate) buffers: BTreeMap<String, Rows>,
+    /// The node that has row 0.
+    pub(crate) first_node: usize,
 }
 
 impl State {
@@ -28,6 +30,10 @@ impl State {
     /// The buffer with this name.
     pub fn get(&self, name: &str) -> Result<&Rows> {
         self.buffers.get(name).ok_or_else(|| missing(name))
+    }
+
+    pub(crate) fn clear(&mut self) -> BTreeMap<String, Rows> {
+        std::mem::take(&mut self.buffers)
     }
 
     /// The buffers whose names start with `prefix` and a dot.
@@ -58,11 +64,24 @@ impl Scope<'_> {
         Ok(found.try_into().expect("one buffer for each name"))
     }
 
+    /// The rows of `like` that those of `nodes` have which this process holds.
+    pub(crate) fn rows_of(&self, nodes: &[usize], like: &Rows) -> Vec<usize> {
+        let rows = nodes.iter().filter_map(|node| node.checked_sub(self.state.first_node));
+        rows.filter(|&row| row < like.rows() || crate::world::count() == 1).collect()
+    }
+
     pub(crate) fn buffer_list(&mut self, names: &[&str], like: &Rows) -> Result<Vec<&mut Rows>> {
         let names: Vec<_> = names.iter().map(|name| format!("{}.{name}", self.prefix)).collect();
         for name in &names {
-            if !self.state.buffers.contains_key(name) {
-                self.state.put(name, like.zeros_like(like.rows())?);
+            match self.state.buffers.get(name) {
+                None => self.state.put(name, like.zeros_like(like.rows())?),
+                // Ranks with one node each save equal rows as one; see `Snapshot::rows_of_nodes`.
+                Some(saved) if saved.rows() == 1 && like.rows() > 1 => {
+                    let mut widened = like.zeros_like(like.rows())?;
+                    widened.copy_from(saved)?;
+                    self.state.put(name, widened);
+                }
+                Some(_) => {}
             }
         }
         let mut unclaimed: BTreeMap<_, _> = self.state.buffers.iter_mut().collect();

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::{Collectives, Fleet, Result, Rows};
+use crate::{Collectives, Fleet, Layout, Result, Rows, Traffic};
 
 /// A way to train on many nodes: what happens between one step's gradients and the next's.
 ///
@@ -18,6 +18,16 @@ pub trait Strategy: Send + Sync {
     /// About how many rows of the model's width it keeps in all, from which memory is planned.
     fn state_rows(&self, _nodes: usize) -> usize {
         0
+    }
+
+    /// What it sends for a model of this layout, so that a [`Plan`](crate::Plan) needs no training.
+    fn traffic(&self, _nodes: usize, _layout: &Layout) -> Option<Traffic> {
+        None
+    }
+
+    /// Whether it updates through [`Fleet::step_with_mean`] alone, which lets optimizer state be sharded.
+    fn steps_with_mean(&self) -> bool {
+        false
     }
 
     /// Itself, if nodes do not wait for each other. [`step`](Self::step) is then only the local part.
@@ -44,9 +54,27 @@ pub trait Asynchronous {
 
     /// The server's weights, as one row. They are what is evaluated and saved.
     fn server_params(&self, fleet: &Fleet) -> Result<Rows>;
+
+    /// Whether the server's link carries one node's messages at a time, or is never the bottleneck.
+    fn queues_at_server(&self) -> bool {
+        false
+    }
+
+    /// The steps that a node may be ahead of the slowest before its reply is held back.
+    fn max_lead(&self) -> Option<u64> {
+        None
+    }
 }
 
 impl Strategy for Arc<dyn Strategy> {
+    fn traffic(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
+        (**self).traffic(nodes, layout)
+    }
+
+    fn steps_with_mean(&self) -> bool {
+        (**self).steps_with_mean()
+    }
+
     fn asynchronous(&self) -> Option<&dyn Asynchronous> {
         (**self).asynchronous()
     }
@@ -89,6 +117,11 @@ pub trait Communication: Send + Sync {
         0
     }
 
+    /// As [`Strategy::traffic`].
+    fn exchanges(&self, _nodes: usize, _layout: &Layout) -> Option<Traffic> {
+        None
+    }
+
     /// This exchange followed by `next`, each when it is due.
     fn then<Next: Communication>(self, next: Next) -> Chain<Self, Next>
     where
@@ -99,6 +132,10 @@ pub trait Communication: Send + Sync {
 }
 
 impl<C: Communication> Strategy for C {
+    fn traffic(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
+        self.exchanges(nodes, layout)
+    }
+
     fn state_rows(&self, nodes: usize) -> usize {
         self.kept_rows(nodes)
     }
@@ -127,6 +164,10 @@ fn communicate_if_due(
 pub struct Chain<First, Second>(First, Second);
 
 impl<First: Communication, Second: Communication> Communication for Chain<First, Second> {
+    fn exchanges(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
+        Some(self.0.exchanges(nodes, layout)?.and(self.1.exchanges(nodes, layout)?))
+    }
+
     fn before_local_step(&self, fleet: &mut Fleet) -> Result<()> {
         self.0.before_local_step(fleet)?;
         self.1.before_local_step(fleet)

@@ -4,8 +4,8 @@ use burn::tensor::Device;
 
 use crate::data::{Sampler, Shard};
 use crate::{
-    Adam, Cluster, Dataset, Key, Model, Optimizer, Outcome, Partition, Precision, Result, Rows,
-    Run, Schedule, Strategy, require,
+    Adam, Cluster, Dataset, Key, Model, Optimizer, Outcome, Partition, Placement, Precision,
+    Result, Rows, Run, Schedule, Strategy, require,
 };
 
 pub(crate) type SharedData<Batch> = Arc<dyn Dataset<Batch = Batch>>;
@@ -21,6 +21,7 @@ pub struct Trainer<M: Model> {
     pub(crate) validation: Option<SharedData<M::Batch>>,
     pub(crate) strategy: Arc<dyn Strategy>,
     pub(crate) optimizer: Arc<dyn Optimizer>,
+    pub(crate) special_optimizers: Vec<(String, Arc<dyn Optimizer>)>,
     pub(crate) device: Option<Device>,
     pub(crate) settings: Settings,
 }
@@ -40,6 +41,7 @@ pub(crate) struct Settings {
     pub(crate) micro_batches: Option<usize>,
     pub(crate) memory: Option<u64>,
     pub(crate) precision: Precision,
+    pub(crate) optimizer_state: Placement,
     pub(crate) skip_non_finite: bool,
     partition: Partition,
     shuffle: bool,
@@ -97,6 +99,7 @@ impl<M: Model> Trainer<M> {
             micro_batches: Some(1),
             memory: None,
             precision: Precision::F32,
+            optimizer_state: Placement::Device,
             skip_non_finite: false,
             partition: Partition::Iid,
             shuffle: true,
@@ -107,7 +110,16 @@ impl<M: Model> Trainer<M> {
             eval_every: 0,
         };
         let optimizer = Arc::new(Adam::decoupled(1e-3));
-        Self { model, source, validation: None, strategy, optimizer, device: None, settings }
+        Self {
+            model,
+            source,
+            validation: None,
+            strategy,
+            optimizer,
+            special_optimizers: Vec::new(),
+            device: None,
+            settings,
+        }
     }
 
     /// Evaluates on all of `data`.
@@ -119,6 +131,12 @@ impl<M: Model> Trainer<M> {
     /// Sets the optimizer that each node steps with.
     pub fn optimizer(mut self, optimizer: impl Optimizer + 'static) -> Self {
         self.optimizer = Arc::new(optimizer);
+        self
+    }
+
+    /// Gives the submodule at this path, such as `critic` or `blocks.0`, an optimizer of its own.
+    pub fn optimizer_for(mut self, module: &str, optimizer: impl Optimizer + 'static) -> Self {
+        self.special_optimizers.push((module.to_owned(), Arc::new(optimizer)));
         self
     }
 
@@ -151,6 +169,8 @@ impl<M: Model> Trainer<M> {
         memory: u64,
         /// Sets the type that passes compute in.
         precision: Precision,
+        /// Sets where the optimizer keeps its state.
+        optimizer_state: Placement,
         /// Sets whether a step with a NaN or infinite loss or gradient is skipped on all nodes, or,
         /// by default, ends the run.
         skip_non_finite: bool,
@@ -182,6 +202,13 @@ impl<M: Model> Trainer<M> {
     pub fn start(self) -> Result<Run<M>> {
         self.settings.check()?;
         self.optimizer.check("optimizer")?;
+        self.settings.optimizer_state.check(&*self.strategy, &self.settings.cluster)?;
+        if self.strategy.asynchronous().is_some() {
+            crate::world::require_alone(
+                "strategy",
+                "it is asynchronous, and its order of arrivals exists only in simulated time",
+            )?;
+        }
         Run::new(self)
     }
 

@@ -9,7 +9,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::{DType, Int, Tensor, TensorData};
+use burn::tensor::{DType, Gradients, Int, Tensor, TensorData};
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 
 use crate::{Error, Result};
@@ -51,6 +51,25 @@ impl Weights {
         Ok(Self { tensors: tensors.collect::<Result<_>>()?, ..Self::default() })
     }
 
+    /// The gradients that a backward pass has left for a module's parameters, named and laid out as
+    /// [`of`](Self::of) gives those. A parameter that had none gets zeros.
+    pub fn of_gradients(module: &impl Module, gradients: &Gradients) -> Result<Self> {
+        struct Swap<'a>(&'a Gradients);
+
+        impl ModuleMapper for Swap<'_> {
+            fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+                let value = param.val();
+                let gradient = value.is_require_grad().then(|| value.grad(self.0)).flatten();
+                Param::initialized(
+                    param.id,
+                    gradient.unwrap_or_else(|| value.without_autodiff().zeros_like()),
+                )
+            }
+        }
+
+        Self::of(&module.clone().map(&mut Swap(gradients)))
+    }
+
     /// Reads a file.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
@@ -73,7 +92,12 @@ impl Weights {
 
     /// Writes a file, which is afterwards either whole or as it was before.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
+        write_atomically(path.as_ref(), &self.bytes(path.as_ref())?)
+    }
+
+    /// The content of a file that errors call `path`.
+    #[doc(hidden)]
+    pub fn bytes(&self, path: &Path) -> Result<Vec<u8>> {
         let mut views = Vec::new();
         for (name, data) in &self.tensors {
             let unknown =
@@ -84,9 +108,7 @@ impl Weights {
             views.push((name, view.map_err(|error| Error::output(path, error))?));
         }
         let metadata = self.note.clone().map(|note| HashMap::from([(NOTE.to_owned(), note)]));
-        let bytes =
-            safetensors::serialize(views, metadata).map_err(|error| Error::output(path, error))?;
-        write_atomically(path, &bytes)
+        safetensors::serialize(views, metadata).map_err(|error| Error::output(path, error))
     }
 
     /// Puts the tensors into `module`. If any is missing, extra or misshapen, it lists them all.
@@ -104,6 +126,34 @@ impl Weights {
             )),
         }
     }
+}
+
+/// Counts the modules with parameters inside `model` by the name of their type.
+pub fn layers_by_type(model: &impl Module) -> BTreeMap<String, usize> {
+    #[derive(Default)]
+    struct Census {
+        path: Vec<String>,
+        types: BTreeMap<Vec<String>, String>,
+    }
+
+    impl ModuleVisitor for Census {
+        fn enter_module(&mut self, field: &str, container: &str) {
+            if let Some(name) = container.strip_prefix("Struct:").filter(|_| !self.path.is_empty())
+            {
+                self.types.insert(self.path.clone(), name.into());
+            }
+            self.path.push(field.into());
+        }
+
+        fn exit_module(&mut self, _: &str, _: &str) {
+            self.path.pop();
+        }
+    }
+
+    let (mut census, mut counts) = (Census::default(), BTreeMap::new());
+    model.visit(&mut census);
+    census.types.into_values().for_each(|name| *counts.entry(name).or_default() += 1);
+    counts
 }
 
 /// Replaces a file so that a crash at any moment leaves the old content or the new.

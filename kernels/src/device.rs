@@ -42,6 +42,12 @@ impl DeviceInfo {
     /// The device with this name: `auto`, `cpu`, `wgpu`, `vulkan`, `metal` or `cuda`, with `:N` for
     /// an index. `auto` is a hardware GPU if there is one, and otherwise the CPU.
     pub fn find(name: &str) -> Result<Self> {
+        Self::find_in_turn(name, 0)
+    }
+
+    /// As [`find`](Self::find), for process number `turn` of this machine: unless the name has an
+    /// index, processes take the GPUs of that kind in turn.
+    pub fn find_in_turn(name: &str, turn: usize) -> Result<Self> {
         let unavailable = |reason| Error::Unavailable { name: name.to_owned(), reason };
         let unknown = || unavailable(format!("is unknown; use {NAMES}"));
         let (family, index) = name.split_once(':').unwrap_or((name, "0"));
@@ -64,6 +70,9 @@ impl DeviceInfo {
             "cuda" => return Err(unavailable("needs a build with `--features cuda`".into())),
             _ => return Err(unknown()),
         };
+        let kind = |it: &Self| (std::mem::discriminant(&it.source), it.is_software);
+        let alike = candidates.iter().take_while(|it| kind(it) == kind(&candidates[0])).count();
+        let index = if name.contains(':') { index } else { turn % alike.max(1) };
         candidates.into_iter().nth(index).ok_or_else(|| {
             let present: Vec<_> = Self::all().into_iter().map(|device| device.name).collect();
             unavailable(format!("is not present; this machine has {}", present.join(", ")))

@@ -161,6 +161,17 @@ impl Gpu {
     }
 }
 
+/// The same buffer, for a further launch.
+pub(crate) fn again(buffer: &BufferArg) -> BufferArg {
+    match buffer {
+        // SAFETY: the length is the one that the buffer was first bound with.
+        BufferArg::Handle { handle } => unsafe {
+            BufferArg::from_raw_parts_binding(handle.handle.clone(), buffer.len())
+        },
+        BufferArg::Alias { input_pos, .. } => BufferArg::alias(*input_pos, buffer.len()),
+    }
+}
+
 /// This thread's number in a launch laid out by [`Gpu::threads`].
 #[cube]
 pub(crate) fn thread() -> usize {

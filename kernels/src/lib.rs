@@ -7,6 +7,7 @@
 #![expect(unsafe_code, reason = "kernels launch unchecked and use raw pointers")]
 
 mod block;
+pub mod control;
 mod cpu;
 pub mod device;
 mod error;
@@ -22,10 +23,11 @@ pub use ops::{
     compress::{Codec, Feedback, Rounding, compress},
     guard::{Fault, Guard, Policy, Status},
     mask::{Mask, masked_reduce},
+    noise::{perturb, recombine},
     optimizer::{RowStep, Rule, Step, optimizer_step},
     outer::{OuterSgd, outer_step},
     reduce::{all_reduce, reduce},
-    reduction::Reduction,
+    reduction::{Group, Reduction},
     scale::scale,
     tiling::Tiling,
 };

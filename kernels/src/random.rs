@@ -47,6 +47,18 @@ impl Key {
         radius * (std::f64::consts::TAU * self.at(0).uniform()).cos()
     }
 
+    /// The place of one of `weights`, drawn in proportion to them. One that is 0 is never drawn, unless all are.
+    pub fn pick(self, weights: impl Iterator<Item = f64> + Clone) -> usize {
+        let (mut rest, mut last) = (self.uniform() * weights.clone().sum::<f64>(), 0);
+        for (place, weight) in weights.enumerate().filter(|(_, weight)| *weight > 0.0) {
+            if rest < weight {
+                return place;
+            }
+            (rest, last) = (rest - weight, place);
+        }
+        last
+    }
+
     /// The two words that kernels take in place of the key.
     pub(crate) fn words(self) -> [u32; 2] {
         [self.0 as u32, (self.0 >> 32) as u32]

@@ -65,6 +65,21 @@ impl Rows {
         Self::allocate(rows, width, self.segment_width, &self.device)
     }
 
+    /// A buffer that holds `values`, cut into `rows` rows.
+    pub fn from_values(rows: usize, values: &[f32], device: &Device) -> Result<Self> {
+        let mut buffer = Self::zeros(rows, values.len() / rows.max(1), device)?;
+        buffer.write(values).map(|()| buffer)
+    }
+
+    /// The same values on the device of `like`, cut into the same segments.
+    pub fn beside(&self, like: &Self) -> Result<Self> {
+        if (&self.device, self.segment_width) == (&like.device, like.segment_width) {
+            return Ok(self.clone());
+        }
+        let mut moved = like.zeros_shaped(self.rows, self.width)?;
+        moved.write(&self.to_vec()?).map(|()| moved)
+    }
+
     /// A copy of some columns of every row.
     pub fn columns(&self, columns: Range<usize>) -> Result<Self> {
         let mut part = self.zeros_shaped(self.rows, columns.len())?;

@@ -1,18 +1,23 @@
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
+use manynode::Report;
+
+use super::config::Source;
+
+/// The end of a help text.
+macro_rules! examples {
+    ($($line:literal),+ $(,)?) => { concat!("Examples:", $("\n  manynode ", $line),+) };
+}
 
 /// Trains models under simulated multi-node strategies on one device.
 #[derive(Debug, Parser)]
-#[command(
-    version,
-    after_help = "\
-Examples:
-  manynode compare
-  manynode train --strategy diloco --nodes 8 --set strategy.sync_every=50
-  manynode train shakespeare.toml --device wgpu --out runs/gpt
-  manynode resume runs/gpt"
-)]
+#[command(version, after_help = examples!(
+    "compare",
+    "train --strategy diloco --nodes 8 --set strategy.sync_every=50",
+    "plan --params 10e9 --nodes 1000",
+    "help train",
+))]
 pub(super) struct Args {
     #[command(subcommand)]
     pub(super) command: Command,
@@ -24,72 +29,107 @@ pub(super) struct Args {
 #[derive(Debug, Subcommand)]
 pub(super) enum Command {
     /// Train one run
+    #[command(after_help = examples!("train --nodes 16 --set cluster.bandwidth=10Mbit/s", "train shakespeare.toml --device wgpu --out runs/gpt"))]
     Train(RunArgs),
-    /// Train under several strategies and put the results side by side
+    /// Train under several strategies, settings and seeds, rank them, and write a page
+    #[command(after_help = examples!("compare --strategies ddp,diloco --seeds 3", "compare --sweep nodes=2,4,8 --total-batch 128"))]
     Compare(CompareArgs),
     /// Continue a run from its newest checkpoint
+    #[command(after_help = examples!("resume runs/gpt", "resume runs/gpt --device cpu"))]
     Resume(ResumeArgs),
+    /// Write one HTML page about finished runs, or time them again on another network
+    #[command(after_help = examples!("report runs/a runs/b --out both.html", "report runs/compare-001 --set cluster.bandwidth=1Mbit/s"))]
+    Report(ReportArgs),
+    /// Predict the bytes, memory and time of a run that is too large to train here
+    #[command(after_help = examples!("plan --params 10e9 --nodes 1000 --steps 20000 --set cluster.preset=cross-region --set cluster.step_time=4s"))]
+    Plan(PlanArgs),
+    /// Evolve a policy across nodes that exchange only fitness values
+    #[command(after_help = examples!("evolve --set env=acrobot", "evolve --set env=pendulum --set optimizer.kind=nsga2"))]
+    Evolve(RunArgs),
+    /// Train a policy with PPO, on learners under any strategy
+    #[command(after_help = examples!("rl --set env=pendulum", "rl --nodes 4 --strategy diloco"))]
+    Rl(RunArgs),
+    /// Approach the equilibrium of a two-player game with a league of policies
+    #[command(after_help = examples!("league", "league --set oracle=learned"))]
+    League(RunArgs),
     /// Evaluate a run's model on its validation set
+    #[command(after_help = examples!("eval runs/mine --set data.validation=test.csv"))]
     Eval(EvalArgs),
     /// Generate text with a run's GPT
+    #[command(after_help = examples!("sample runs/gpt --prompt ROMEO: --temperature 0.8"))]
     Sample(SampleArgs),
     /// Describe a run: settings, model, data, memory and checkpoints
+    #[command(after_help = examples!("inspect runs/gpt"))]
     Inspect(InspectArgs),
     /// Take the mean of safetensors files
+    #[command(after_help = examples!("average runs/a runs/b --out mean.safetensors"))]
     Average(AverageArgs),
     /// List the devices that can be used
     Devices,
     /// Measure the kernels' bandwidth and the speed of four workloads
+    #[command(after_help = examples!("bench --device wgpu", "bench --only mlp,all-reduce --json"))]
     Bench(BenchArgs),
+    /// Print a script that lets a shell complete these commands
+    #[command(after_help = examples!("completions bash > ~/.local/share/bash-completion/completions/manynode"))]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
-#[derive(Debug, Default, clap::Args)]
-pub(super) struct RunArgs {
-    /// A TOML file of settings; without one, an MLP learns the built-in digits
+#[derive(Debug, clap::Args)]
+pub(super) struct SettingArgs {
+    /// A TOML file of settings; without one, the built-in defaults
     pub(super) config: Option<PathBuf>,
     /// Change a setting, as in optimizer.lr=3e-3; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
-    pub(super) set: Vec<String>,
+    set: Vec<String>,
+    /// auto, cpu, wgpu, vulkan, metal or cuda, with :N for an index
+    #[arg(long)]
+    device: Option<String>,
+    /// The number of simulated nodes
+    #[arg(long, allow_negative_numbers = true)]
+    nodes: Option<String>,
+    /// The steps that each node takes; or generations, steps of the environment, or rounds
+    #[arg(long, allow_negative_numbers = true)]
+    steps: Option<String>,
+    /// The kind of strategy
+    #[arg(long)]
+    strategy: Option<String>,
+    /// The seed of every random choice
+    #[arg(long, allow_negative_numbers = true)]
+    seed: Option<String>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(super) struct RunArgs {
+    #[command(flatten)]
+    pub(super) settings: SettingArgs,
     /// The folder to write to [default: the next free one under runs/]
     #[arg(long, value_name = "DIR")]
     pub(super) out: Option<PathBuf>,
     /// Replace a run that the folder already holds
     #[arg(long)]
     pub(super) overwrite: bool,
-    /// auto, cpu, wgpu, vulkan, metal or cuda, with :N for an index
-    #[arg(long)]
-    pub(super) device: Option<String>,
-    /// The number of simulated nodes
-    #[arg(long, allow_negative_numbers = true)]
-    pub(super) nodes: Option<String>,
-    /// The steps that each node takes
-    #[arg(long, allow_negative_numbers = true)]
-    pub(super) steps: Option<String>,
-    /// The kind of strategy
-    #[arg(long)]
-    pub(super) strategy: Option<String>,
-    /// The seed of every random choice
-    #[arg(long, allow_negative_numbers = true)]
-    pub(super) seed: Option<String>,
-    /// End with a checkpoint after step N, with the schedule unchanged
+    /// End with a checkpoint after step, generation, update or round N, with the schedule unchanged
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub(super) stop_after: Option<u64>,
 }
 
-impl RunArgs {
-    /// The shorthands and `--set`s, as `KEY=VALUE`.
-    pub(super) fn overrides(&self) -> Vec<String> {
+impl SettingArgs {
+    /// The file, with the `--set`s and shorthands on top. `--steps` stands for the key `length`.
+    pub(super) fn source(&self, length: &str) -> manynode::Result<Source> {
         let shorthands = [
             ("device", &self.device),
             ("nodes", &self.nodes),
-            ("steps", &self.steps),
+            (length, &self.steps),
             ("strategy.kind", &self.strategy),
             ("seed", &self.seed),
         ];
         let given = shorthands
             .into_iter()
             .filter_map(|(key, value)| Some(format!("{key}={}", value.as_ref()?)));
-        self.set.iter().cloned().chain(given).collect()
+        Source::new(self.config.as_deref(), &Vec::from_iter(self.set.iter().cloned().chain(given)))
     }
 }
 
@@ -98,6 +138,71 @@ pub(super) struct CompareArgs {
     #[command(flatten)]
     pub(super) run: RunArgs,
     /// The strategies to run [default: ddp,fedavg,diloco,sparta,sparta-diloco]
+    #[arg(long, value_delimiter = ',', conflicts_with = "strategy")]
+    pub(super) strategies: Vec<String>,
+    /// Try each of these values of a setting; may be repeated, and all are crossed
+    #[arg(long, value_name = "KEY=V1,V2")]
+    pub(super) sweep: Vec<String>,
+    /// Repeat every run for this many seeds, from `seed` on
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..=1000))]
+    pub(super) seeds: u64,
+    /// Give the nodes of every run this many examples in a step, together
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub(super) total_batch: Option<u64>,
+    #[command(flatten)]
+    pub(super) target: TargetArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub(super) struct TargetArgs {
+    /// The loss to which time and bytes are counted [default: the best that all runs reach]
+    #[arg(long, value_name = "LOSS", allow_negative_numbers = true, value_parser = finite)]
+    target_loss: Option<f64>,
+}
+
+impl TargetArgs {
+    pub(super) fn apply(&self, report: Report) -> Report {
+        self.target_loss.into_iter().fold(report, Report::target_loss)
+    }
+}
+
+fn finite(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("must be a finite number")
+}
+
+/// `10e9`, `10B`, `125M` or `4810`.
+fn count(text: &str) -> Result<usize, &'static str> {
+    let sizes = [("k", 1e3), ("m", 1e6), ("b", 1e9), ("t", 1e12), ("", 1.0)];
+    let read =
+        |(suffix, size)| Some(finite(text.to_lowercase().strip_suffix(suffix)?).ok()? * size);
+    let number =
+        sizes.into_iter().find_map(read).filter(|number: &f64| (1.0..=1e15).contains(number));
+    number.map(|number| number.round() as usize).ok_or("must be from 1 to 1e15, as in 10e9 or 125M")
+}
+
+#[derive(Debug, clap::Args)]
+pub(super) struct ReportArgs {
+    /// Folders of runs, or folders with runs below them
+    #[arg(required = true, value_name = "DIR")]
+    pub(super) dirs: Vec<PathBuf>,
+    /// The page to write, or a folder for it [default: report.html, or with --set retimed.html; inside DIR if there is one]
+    #[arg(long, value_name = "PATH")]
+    pub(super) out: Option<PathBuf>,
+    /// Time the runs again with this setting of the cluster, as in cluster.latency=80ms; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub(super) set: Vec<String>,
+    #[command(flatten)]
+    pub(super) target: TargetArgs,
+}
+
+#[derive(Debug, clap::Args)]
+pub(super) struct PlanArgs {
+    #[command(flatten)]
+    pub(super) settings: SettingArgs,
+    /// The parameters of a transformer, as in 10e9 [default: those of the configured model]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub(super) params: Option<usize>,
+    /// The strategies to cost [default: all that can run on the cluster]
     #[arg(long, value_delimiter = ',', conflicts_with = "strategy")]
     pub(super) strategies: Vec<String>,
 }

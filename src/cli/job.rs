@@ -1,18 +1,14 @@
 //! Joins a built-in model to its data, and hides which pair it is from the commands.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use burn::module::{Module, ModuleVisitor};
 use burn::tensor::Device;
 use manynode::data::{self, Loaded, Schema, Table, Windows};
 use manynode::models::{Cnn, Gpt};
-use manynode::{
-    Checkpoints, Dataset, DeviceInfo, Error, Evaluation, Model, NodeTime, Observer, Record, Result,
-    Resumed, Run, Trainer, Weights,
-};
-use manynode_engine::Footprint;
+use manynode::{Dataset, DeviceInfo, Error, Model, Result, Trainer, Weights};
+use manynode_engine::{Footprint, Inside, world};
+use manynode_report::AnyRun;
 use serde::{Deserialize, Serialize};
 
 use super::config::{Config, DataConfig, Length, ModelConfig};
@@ -46,29 +42,9 @@ pub(super) struct ModelNote {
     pub(super) data: Schema,
 }
 
-/// A [`Run`] of any built-in model.
-pub(super) trait AnyRun {
-    fn steps(&self) -> u64;
-    fn micro_batches(&self) -> usize;
-    fn params(&self) -> usize;
-    fn history(&self) -> &[Record];
-    fn evaluate(&self) -> Result<Evaluation>;
-    /// The model's tensors, and how many layers of each type it has.
-    fn describe(&self) -> Result<(Weights, BTreeMap<String, usize>)>;
-    fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed>;
-    fn train(self: Box<Self>, observers: &mut [&mut dyn Observer]) -> Result<Trained>;
-}
-
-pub(super) struct Trained {
-    pub(super) weights: Weights,
-    pub(super) last: Record,
-    pub(super) node_times: Vec<NodeTime>,
-    pub(super) node_steps_per_second: f64,
-}
-
 /// Finds and starts a device, and says so if it only imitates a GPU.
 pub(super) fn open_device(name: &str) -> Result<(DeviceInfo, Device)> {
-    let info = DeviceInfo::find(name)?;
+    let info = DeviceInfo::find_in_turn(name, world::rank_on_machine())?;
     if info.is_software {
         output::note(format!(
             "note: {} is a software adapter ({}), far slower than `cpu`",
@@ -187,6 +163,21 @@ impl Job {
         Ok(())
     }
 
+    /// Sets up a run from its first step, which checks every setting.
+    pub(super) fn start_anew(&self, config: &Config) -> Result<Box<dyn AnyRun>> {
+        let Some(path) = &config.init else { return self.start(config, None) };
+        let weights = self.read_weights(path, config)?;
+        if ModelNote::of(&weights)
+            .is_some_and(|theirs| !theirs.standardises_like(&self.note(config)))
+        {
+            output::note(format!(
+                "note: {} was trained on inputs that were standardised by other rows",
+                path.display()
+            ));
+        }
+        self.start(config, Some(weights))
+    }
+
     /// Sets up a run, whose model starts from `weights` or else from the seed.
     pub(super) fn start(
         &self,
@@ -197,7 +188,7 @@ impl Job {
         // The model itself may be too large to make.
         let require_room = |params: usize| {
             let nodes = config.nodes.min(manynode::Rows::MAX_ROWS);
-            Footprint::new(nodes, params, &config.optimizer, config.strategy.state_rows(nodes))
+            Footprint::new(nodes, params, &config.optimizer, config.placement, &config.strategy)
                 .require_room(0, config.memory, device)
         };
         match (config.model.clone(), &self.data) {
@@ -257,6 +248,7 @@ impl Job {
             .shuffle(config.batching.shuffle)
             .batch_size(config.batching.batch_size)
             .optimizer(config.optimizer.clone())
+            .optimizer_state(config.placement)
             .schedule(config.schedule)
             .cluster(config.cluster.clone())
             .log_every(config.log_every)
@@ -272,81 +264,11 @@ impl Job {
         trainer = validation.iter().cloned().fold(trainer, Trainer::validation);
         trainer = config.clip_norm.into_iter().fold(trainer, Trainer::clip_norm);
         trainer = config.memory.into_iter().fold(trainer, Trainer::memory);
-        Ok(Box::new(trainer.start()?))
+        Ok(Box::new(Inside(trainer.start()?)))
     }
 }
 
 fn mismatch() -> Error {
     let pairs = "\"gpt\" goes with text, tokens or synthetic, and \"mlp\" and \"cnn\" with digits, csv, idx or synthetic";
     Error::setting("model.kind", format!("does not fit `data.kind`: {pairs}"))
-}
-
-impl<M: Model> AnyRun for Run<M> {
-    fn steps(&self) -> u64 {
-        self.steps()
-    }
-
-    fn micro_batches(&self) -> usize {
-        self.micro_batches()
-    }
-
-    fn params(&self) -> usize {
-        self.fleet().params.width()
-    }
-
-    fn history(&self) -> &[Record] {
-        self.history()
-    }
-
-    fn evaluate(&self) -> Result<Evaluation> {
-        self.evaluate()
-    }
-
-    fn describe(&self) -> Result<(Weights, BTreeMap<String, usize>)> {
-        let model = self.mean_model()?;
-        Ok((Weights::of(&model)?, layers_by_type(&model)))
-    }
-
-    fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed> {
-        self.resume_from(checkpoints)
-    }
-
-    fn train(self: Box<Self>, observers: &mut [&mut dyn Observer]) -> Result<Trained> {
-        let outcome = Run::train(*self, observers)?;
-        let weights = Weights::of(&outcome.model)?;
-        Ok(Trained {
-            weights,
-            last: outcome.last,
-            node_times: outcome.node_times,
-            node_steps_per_second: outcome.node_steps_per_second,
-        })
-    }
-}
-
-/// Counts the modules with parameters inside `model` by the name of their type.
-fn layers_by_type(model: &impl Module) -> BTreeMap<String, usize> {
-    #[derive(Default)]
-    struct Census {
-        path: Vec<String>,
-        types: BTreeMap<Vec<String>, String>,
-    }
-
-    impl ModuleVisitor for Census {
-        fn enter_module(&mut self, field: &str, container: &str) {
-            if let Some(name) = container.strip_prefix("Struct:").filter(|_| !self.path.is_empty())
-            {
-                self.types.insert(self.path.clone(), name.into());
-            }
-            self.path.push(field.into());
-        }
-
-        fn exit_module(&mut self, _: &str, _: &str) {
-            self.path.pop();
-        }
-    }
-
-    let (mut census, mut counts) = (Census::default(), BTreeMap::new());
-    model.visit(&mut census);
-    census.types.into_values().for_each(|name| *counts.entry(name).or_default() += 1);
-    counts
 }

@@ -3,12 +3,21 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use comfy_table::{CellAlignment, Table, presets};
 use manynode::{Error, Result};
+use manynode_engine::world;
+pub(super) use manynode_report::format::{duration, loss, percent, table};
+pub(super) use manynode_report::row;
 use serde::Serialize;
 
-/// Writes a line for the user to standard error.
+/// Writes a line for the user to standard error, unless another MPI rank speaks for all.
 pub(super) fn note(line: impl Display) {
+    if world::is_first() {
+        alarm(line);
+    }
+}
+
+/// The same, from any rank.
+pub(super) fn alarm(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
@@ -18,6 +27,9 @@ pub(super) fn result<T: Serialize>(
     json: bool,
     describe: impl FnOnce(&T) -> String,
 ) -> Result<()> {
+    if !world::is_first() {
+        return Ok(());
+    }
     let failed = |error: &dyn Display| Error::output("standard output", error);
     let text = if json {
         serde_json::to_string_pretty(value).map_err(|it| failed(&it))?
@@ -27,43 +39,5 @@ pub(super) fn result<T: Serialize>(
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(failed(&error)),
         _ => Ok(()),
-    }
-}
-
-/// Aligned columns, of which the first `text_columns` are set left and the others right.
-pub(super) fn table(rows: impl IntoIterator<Item = Vec<String>>, text_columns: usize) -> String {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).add_rows(rows);
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        column.set_cell_alignment(if index < text_columns {
-            CellAlignment::Left
-        } else {
-            CellAlignment::Right
-        });
-    }
-    table.trim_fmt()
-}
-
-/// A row of a [`table`].
-macro_rules! row {
-    ($($cell:expr),* $(,)?) => { vec![$($cell.to_string()),*] };
-}
-pub(super) use row;
-
-pub(super) fn loss(value: Option<f64>) -> String {
-    value.map_or_else(|| "-".into(), |value| format!("{value:.4}"))
-}
-
-pub(super) fn percent(share: Option<f64>) -> String {
-    share.map_or_else(|| "-".into(), |share| format!("{:.1} %", 100.0 * share))
-}
-
-pub(super) fn duration(seconds: f64) -> String {
-    match seconds {
-        ..0.9995 => format!("{:.0} ms", seconds * 1e3),
-        ..600.0 => format!("{seconds:.1} s"),
-        ..7200.0 => format!("{:.1} min", seconds / 60.0),
-        _ => format!("{:.1} h", seconds / 3600.0),
     }
 }

@@ -1,21 +1,30 @@
-//! Shows how far a run is, and stops it when asked.
+//! Shows how far a run is, and hears of interrupts.
 
-use std::ops::ControlFlow;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use manynode::{Observer, Record, Result};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use manynode::History;
+use manynode_engine::world;
+use manynode_report::Notice;
 
 use super::output;
 
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+pub(super) static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 /// The least time between two lines when standard error is no terminal.
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
+/// The columns that are shown if a run has them, and what they are called.
+const SHOWN: [(&str, &str); 5] = [
+    ("train_loss", "loss"),
+    ("val_loss", "validation"),
+    ("mean_fitness", "fitness"),
+    ("episode_return", "return"),
+    ("nash_conv", "NashConv"),
+];
 
 /// From now on, Ctrl-C or SIGTERM ends a run after its current step, with a checkpoint.
-pub(super) fn catch_interrupts() {
+fn catch_interrupts() {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| {
         let handler = || {
@@ -38,47 +47,68 @@ pub(super) fn is_interrupted() -> bool {
 pub(super) struct Progress {
     bar: ProgressBar,
     last_line: Instant,
-    val_loss: Option<f64>,
-    stop_after: Option<u64>,
+    /// The latest value of each of [`SHOWN`].
+    figures: [Option<f64>; SHOWN.len()],
 }
 
 impl Progress {
-    pub(super) fn new(label: &str, done: u64, steps: u64, stop_after: Option<u64>) -> Self {
+    pub(super) fn new(label: &str) -> Self {
         let style =
             ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len} {msg} ({eta} left)");
-        let bar = ProgressBar::new(steps).with_prefix(label.to_owned()).with_position(done);
+        let bar = ProgressBar::hidden()
+            .with_prefix(label.to_owned())
+            .with_finish(ProgressFinish::AndClear);
         bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        bar.reset_eta();
-        Self {
-            bar: bar.with_finish(ProgressFinish::AndClear),
-            last_line: Instant::now(),
-            val_loss: None,
-            stop_after,
+        Self { bar, last_line: Instant::now(), figures: Default::default() }
+    }
+
+    pub(super) fn hear(&mut self, notice: Notice) {
+        match notice {
+            Notice::Started(resumed, steps) => {
+                catch_interrupts();
+                resumed
+                    .damaged
+                    .iter()
+                    .for_each(|damage| output::note(format!("warning: {damage}")));
+                if (1..steps).contains(&resumed.step) {
+                    output::note(format!(
+                        "{}: resuming after step {} of {steps}",
+                        self.bar.prefix(),
+                        resumed.step
+                    ));
+                }
+                self.bar.set_length(steps);
+                self.bar.set_position(resumed.step);
+                self.bar.reset_eta();
+                if world::count() == 1 {
+                    self.bar.set_draw_target(ProgressDrawTarget::stderr());
+                }
+            }
+            Notice::Stepped(step) => self.bar.set_position(step),
+            Notice::Logged(history) => self.show(history),
         }
     }
-}
 
-impl Observer for Progress {
-    fn observe(&mut self, record: &Record) -> Result<ControlFlow<()>> {
-        self.val_loss = record.evaluation.as_ref().map_or(self.val_loss, |it| it.val_loss);
-        let validation =
-            self.val_loss.map(|loss| format!(", validation {loss:.4}")).unwrap_or_default();
-        let losses = format!("loss {:.4}{validation}", record.train_loss);
+    fn show(&mut self, history: &History) {
+        self.figures
+            .iter_mut()
+            .zip(SHOWN)
+            .for_each(|(figure, (column, _))| *figure = history.last(column).or(*figure));
+        let shown = self
+            .figures
+            .iter()
+            .zip(SHOWN)
+            .filter_map(|(figure, (_, name))| Some(format!("{name} {:.4}", (*figure)?)));
+        let message = shown.collect::<Vec<_>>().join(", ");
         if self.bar.is_hidden() && self.last_line.elapsed() >= LINE_INTERVAL {
-            let (label, steps) = (self.bar.prefix(), self.bar.length().unwrap_or(0));
-            output::note(format!("{label}: step {}/{steps}, {losses}", record.step));
+            output::note(format!(
+                "{}: {}/{}, {message}",
+                self.bar.prefix(),
+                self.bar.position(),
+                self.bar.length().unwrap_or(0)
+            ));
             self.last_line = Instant::now();
         }
-        self.bar.set_message(losses);
-        Ok(ControlFlow::Continue(()))
-    }
-
-    fn after_step(&mut self, step: u64) -> ControlFlow<()> {
-        self.bar.set_position(step);
-        if is_interrupted() || self.stop_after == Some(step) {
-            ControlFlow::Break(())
-        } else {
-            ControlFlow::Continue(())
-        }
+        self.bar.set_message(message);
     }
 }

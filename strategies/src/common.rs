@@ -2,20 +2,10 @@
 
 use manynode_engine::{
     Collectives, Compression, Error, Exchange, Fleet, Key, Permutation, Result, Rows, Scope, Sgd,
-    require,
+    Traffic, require,
 };
 
-/// Defines a builder method for each named field.
-macro_rules! setters {
-    ($($(#[$doc:meta])+ $field:ident: $type:ty,)+) => {$(
-        $(#[$doc])+
-        #[must_use]
-        pub fn $field(self, $field: $type) -> Self {
-            Self { $field: $field.into(), ..self }
-        }
-    )+};
-}
-pub(crate) use setters;
+pub(crate) use manynode_engine::setters;
 
 /// The outer optimizer of the DiLoCo paper.
 pub(crate) fn nesterov(momentum: f64) -> Sgd {
@@ -66,9 +56,9 @@ pub(crate) fn shuffled(nodes: &[usize], key: Key) -> Vec<usize> {
 }
 
 /// For each node of the cluster, its partner among the live ones, if it has one.
-pub(crate) fn random_pairs(fleet: &Fleet, key: Key) -> Vec<Vec<usize>> {
-    let mut partners = vec![Vec::new(); fleet.nodes()];
-    for &[first, second] in shuffled(&fleet.live_nodes(), key).as_chunks().0 {
+pub(crate) fn random_pairs(nodes: usize, live: &[usize], key: Key) -> Vec<Vec<usize>> {
+    let mut partners = vec![Vec::new(); nodes];
+    for &[first, second] in shuffled(live, key).as_chunks().0 {
         (partners[first], partners[second]) = (vec![second], vec![first]);
     }
     partners
@@ -96,10 +86,30 @@ impl Participation {
         if self.0 < 1.0 {
             let mut chosen =
                 shuffled(&fleet.live_nodes(), fleet.key("participation").at(fleet.step()));
-            chosen.truncate(((self.0 * fleet.nodes() as f64).round() as usize).max(1));
+            chosen.truncate(self.count(fleet.nodes()));
             fleet.set_working_nodes(&chosen);
         }
         Ok(())
+    }
+
+    fn count(self, nodes: usize) -> usize {
+        ((self.0 * nodes as f64).round() as usize).max(1)
+    }
+
+    pub(crate) fn traffic(
+        self,
+        nodes: usize,
+        every: u64,
+        width: usize,
+        compression: &Compression,
+    ) -> Traffic {
+        let members = if self.0 < 1.0 {
+            Exchange::among(0..self.count(nodes)).through_server()
+        } else {
+            Exchange::everyone()
+        };
+        Traffic::reduction(every, width, compression.charge(width, members))
+            .working(self.count(nodes))
     }
 
     /// Sampled nodes have no ring to join, so they go through a server.
@@ -110,6 +120,18 @@ impl Participation {
             Exchange::everyone()
         }
     }
+}
+
+/// Compresses the live nodes' gradients, and returns `exchange` with their cost.
+pub(crate) fn compress_gradients(
+    fleet: &mut Fleet,
+    compression: &Compression,
+    exchange: Exchange,
+) -> Result<Exchange> {
+    // In a skipped step, a residual would be sent and then thrown away.
+    let keeps_residuals = compression.state_rows(1) > 0 && fleet.is_step_skipped()?;
+    let senders = if keeps_residuals { Vec::new() } else { fleet.live_nodes() };
+    compression.apply(&mut fleet.gradients, &senders, fleet.state.scope("gradients"), exchange)
 }
 
 /// `mean (θ − θₖ)`, with each `θ − θₖ` of `senders` compressed. It leaves those in `weights`.

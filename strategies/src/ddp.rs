@@ -1,4 +1,8 @@
-use manynode_engine::{Collectives, Compression, Exchange, Fleet, Result, Strategy};
+use manynode_engine::{
+    Collectives, Compression, Exchange, Fleet, Layout, Result, Strategy, Traffic,
+};
+
+use crate::common::compress_gradients;
 
 /// Distributed data parallel training: every node steps with the mean gradient.
 ///
@@ -29,18 +33,20 @@ impl Strategy for Ddp {
     }
 
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        // In a skipped step, a residual would be sent and then thrown away.
-        let keeps_residuals = self.compression.state_rows(1) > 0 && fleet.is_step_skipped()?;
-        let senders = if keeps_residuals { Vec::new() } else { fleet.live_nodes() };
-        let exchange = self.compression.apply(
-            &mut fleet.gradients,
-            &senders,
-            fleet.state.scope("ddp"),
-            Exchange::everyone(),
-        )?;
-        network.all_reduce(&mut fleet.gradients, &exchange)?;
-        fleet.average_buffers(network, &exchange)?;
-        fleet.local_step()
+        let exchange = compress_gradients(fleet, &self.compression, Exchange::everyone())?;
+        fleet.step_with_mean(network, &exchange)
+    }
+
+    fn steps_with_mean(&self) -> bool {
+        true
+    }
+
+    fn traffic(&self, _: usize, layout: &Layout) -> Option<Traffic> {
+        Some(Traffic::reduction(
+            1,
+            layout.width(),
+            self.compression.charge(layout.width(), Exchange::everyone()),
+        ))
     }
 
     fn state_rows(&self, nodes: usize) -> usize {

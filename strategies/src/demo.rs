@@ -1,5 +1,6 @@
 use manynode_engine::{
-    Collectives, Compression, Exchange, Fleet, Result, Span, Strategy, Tiling, require,
+    Collectives, Compression, Exchange, Fleet, Layout, Result, Span, Strategy, Tiling, Traffic,
+    require,
 };
 
 use crate::common::{check_share, setters};
@@ -52,6 +53,11 @@ impl Demo {
         Tiling::new(&span.dims, self.chunk)
     }
 
+    fn exchange(&self, layout: &Layout) -> Exchange {
+        let bytes = layout.spans().iter().map(|span| self.payload_bytes(span)).sum();
+        Exchange::everyone().mean_of_senders().by_all_gather().payload_bytes(bytes)
+    }
+
     fn payload_bytes(&self, span: &Span) -> usize {
         let tiling = self.tiling(span);
         let kept = self.top_k.min(tiling.tile_len());
@@ -96,8 +102,7 @@ impl Strategy for Demo {
         }
         fleet.state.put(RESIDUAL, residual);
 
-        let bytes = layout.spans().iter().map(|span| self.payload_bytes(span)).sum();
-        let exchange = Exchange::everyone().mean_of_senders().by_all_gather().payload_bytes(bytes);
+        let exchange = self.exchange(&layout);
         let mut update = network.reduced(sent, &exchange)?;
         for span in layout.spans() {
             let signs =
@@ -106,6 +111,10 @@ impl Strategy for Demo {
         }
         fleet.params.combine((1.0 - lr * self.weight_decay) as f32, -lr as f32, &update)?;
         fleet.average_buffers(network, &exchange)
+    }
+
+    fn traffic(&self, _: usize, layout: &Layout) -> Option<Traffic> {
+        Some(Traffic::reduction(1, layout.width(), self.exchange(layout)))
     }
 
     fn state_rows(&self, nodes: usize) -> usize {

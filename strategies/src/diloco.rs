@@ -1,5 +1,6 @@
 use manynode_engine::{
-    Collectives, Communication, Compression, Exchange, Fleet, Optimizer, Result, Update,
+    Collectives, Communication, Compression, Exchange, Fleet, Layout, Optimizer, Result, Traffic,
+    Update,
 };
 
 use crate::common::{check_rounds, mean_delta, nesterov, setters};
@@ -79,6 +80,14 @@ impl Communication for Diloco {
         }
         fleet.state.put(THETA, theta);
         fleet.average_buffers(network, &everyone)
+    }
+
+    fn exchanges(&self, _: usize, layout: &Layout) -> Option<Traffic> {
+        Some(Traffic::reduction(
+            self.sync_every,
+            layout.width(),
+            self.compression.charge(layout.width(), Exchange::everyone()),
+        ))
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

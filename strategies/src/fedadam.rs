@@ -1,5 +1,6 @@
 use manynode_engine::{
-    Adam, Collectives, Communication, Compression, Fleet, Optimizer, Result, Update,
+    Adam, Collectives, Communication, Compression, Fleet, Layout, Optimizer, Result, Traffic,
+    Update,
 };
 
 use crate::common::{Participation, check_rounds, mean_delta, setters, weighted_by_shard};
@@ -70,6 +71,10 @@ impl Communication for FedAdam {
         fleet.state.put(THETA, theta);
         fleet.average_buffers(network, &exchange)?;
         self.participation.sample(fleet)
+    }
+
+    fn exchanges(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
+        Some(self.participation.traffic(nodes, self.sync_every, layout.width(), &self.compression))
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

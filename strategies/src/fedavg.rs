@@ -1,5 +1,5 @@
 use manynode_engine::{
-    Collectives, Communication, Compression, Exchange, Fleet, Key, Result, require,
+    Collectives, Communication, Compression, Exchange, Fleet, Key, Layout, Result, Traffic, require,
 };
 
 use crate::common::{
@@ -133,6 +133,23 @@ impl Communication for FedAvg {
         }
         fleet.average_buffers(network, &members)?;
         self.start_round(fleet)
+    }
+
+    fn exchanges(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
+        let Some(grouping) = &self.grouping else {
+            return Some(self.participation.traffic(
+                nodes,
+                self.sync_every,
+                layout.width(),
+                &self.compression,
+            ));
+        };
+        let islands = Exchange::within(grouping.groups(nodes, 0, Key::new(0)));
+        Some(Traffic::reduction(
+            self.sync_every,
+            layout.width(),
+            self.compression.charge(layout.width(), islands),
+        ))
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

@@ -1,4 +1,6 @@
-use manynode_engine::{Collectives, Communication, Compression, Exchange, Fleet, Result};
+use manynode_engine::{
+    Collectives, Communication, Compression, Exchange, Fleet, Key, Layout, Result, Traffic,
+};
 
 use crate::common::{check_rounds, mix_compressed, random_pairs, refuse_deadline, setters};
 
@@ -41,13 +43,13 @@ impl Gossip {
         compression: Compression,
     }
 
-    fn neighbours(&self, fleet: &Fleet, round: u64) -> Vec<Vec<usize>> {
-        let (live, mut hears) = (fleet.live_nodes(), vec![Vec::new(); fleet.nodes()]);
+    fn neighbours(&self, nodes: usize, live: &[usize], round: u64, key: Key) -> Vec<Vec<usize>> {
+        let mut hears = vec![Vec::new(); nodes];
         let levels = live.len().next_power_of_two().ilog2().max(1);
         let mut distances = match self.topology {
             Topology::Ring => vec![1, live.len() - 1],
             Topology::Exponential => vec![1 << (round % u64::from(levels))],
-            Topology::Pairs => return random_pairs(fleet, fleet.key("gossip").at(round)),
+            Topology::Pairs => return random_pairs(nodes, live, key.at(round)),
         };
         distances.dedup();
         for (place, &node) in live.iter().enumerate() {
@@ -69,11 +71,22 @@ impl Communication for Gossip {
     }
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        let hears = self.neighbours(fleet, fleet.step() / self.sync_every - 1);
-        let form = (&self.compression, &*fleet.live_nodes(), fleet.state.scope("gossip"));
+        let (live, round) = (fleet.live_nodes(), fleet.step() / self.sync_every - 1);
+        let hears = self.neighbours(fleet.nodes(), &live, round, fleet.key("gossip"));
+        let form = (&self.compression, &*live, fleet.state.scope("gossip"));
         mix_compressed(&mut fleet.params, form, Exchange::everyone(), |rows, exchange| {
             network.gossip(rows, &hears, exchange)
         })
+    }
+
+    fn exchanges(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
+        let hears = self.neighbours(nodes, &Vec::from_iter(0..nodes), 0, Key::new(0));
+        Some(Traffic::gossip(
+            self.sync_every,
+            layout.width(),
+            self.compression.charge(layout.width(), Exchange::everyone()),
+            hears,
+        ))
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

@@ -1,4 +1,6 @@
-use manynode_engine::{Collectives, Communication, Compression, Exchange, Fleet, Result};
+use manynode_engine::{
+    Collectives, Communication, Compression, Exchange, Fleet, Key, Layout, Result, Traffic,
+};
 
 use crate::common::{
     check_rounds, check_share, check_size, mix_compressed, random_pairs, refuse_deadline, setters,
@@ -58,8 +60,8 @@ impl Communication for Noloco {
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let [lr, pull, momentum] = [self.lr, self.pull, self.momentum].map(|it| it as f32);
-        let (partners, live) =
-            (random_pairs(fleet, fleet.key("noloco").at(fleet.step())), fleet.live_nodes());
+        let live = fleet.live_nodes();
+        let partners = random_pairs(fleet.nodes(), &live, fleet.key("noloco").at(fleet.step()));
         let (mut slow, message) = (fleet.state.take(SLOW)?, &mut fleet.params);
 
         message.combine(lr, pull - lr, &slow)?;
@@ -77,6 +79,16 @@ impl Communication for Noloco {
         fleet.params.copy_from(&slow)?;
         fleet.state.put(SLOW, slow);
         Ok(())
+    }
+
+    fn exchanges(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
+        let partners = random_pairs(nodes, &Vec::from_iter(0..nodes), Key::new(0));
+        Some(Traffic::gossip(
+            self.sync_every,
+            layout.width(),
+            self.compression.charge(layout.width(), Exchange::everyone()),
+            partners,
+        ))
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

@@ -2,7 +2,9 @@ use std::ops::Range;
 
 use burn::tensor::{Tensor, TensorData};
 use manynode_engine::layers::{Weight, linear, linear_transposed};
-use manynode_engine::{Collectives, Exchange, Fleet, Result, Rows, Span, Strategy, require};
+use manynode_engine::{
+    Collectives, Exchange, Fleet, Layout, Result, Rows, Span, Strategy, Traffic, require,
+};
 
 const RESIDUAL: &str = "power-sgd.residual";
 /// Every matrix's `Qᵀ`, end to end in one row.
@@ -141,6 +143,11 @@ impl Strategy for PowerSgd {
         fleet.state.put(Q, q);
         fleet.average_buffers(network, &everyone)?;
         fleet.local_step()
+    }
+
+    fn traffic(&self, _: usize, layout: &Layout) -> Option<Traffic> {
+        let widths = self.plan(layout.spans()).1.into_iter().filter(|&width| width > 0);
+        widths.map(|width| Traffic::reduction(1, width, Exchange::everyone())).reduce(Traffic::and)
     }
 
     fn state_rows(&self, nodes: usize) -> usize {

@@ -1,4 +1,6 @@
-use manynode_engine::{Collectives, Communication, Exchange, Fleet, Key, Mask, Result, require};
+use manynode_engine::{
+    Collectives, Communication, Exchange, Fleet, Key, Layout, Mask, Result, Traffic, require,
+};
 
 /// SPARTA: after every step, nodes average a small share of their parameters.
 ///
@@ -17,6 +19,11 @@ pub trait Selector: Send + Sync {
     /// The positions for `step`, which counts from 0. Any randomness must come from `key`, which is
     /// the same in every step.
     fn mask(&self, step: u64, key: Key) -> Mask;
+
+    /// The share of the positions that it picks on average, if a plan can go by one.
+    fn share(&self) -> Option<f64> {
+        None
+    }
 
     /// Refuses settings that cannot work.
     fn check(&self) -> Result<()> {
@@ -53,16 +60,31 @@ impl Communication for Sparta {
         true
     }
 
+    fn exchanges(&self, _: usize, layout: &Layout) -> Option<Traffic> {
+        let values = (self.selector.share()? * layout.width() as f64).round() as usize;
+        Some(Traffic::reduction(1, values, Exchange::everyone()))
+    }
+
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let mask = self.selector.mask(fleet.step() - 1, fleet.key("sparta"));
         network.all_reduce(&mut fleet.params, &Exchange::everyone().masked(mask))
     }
 }
 
+/// The margin keeps rounding from turning a share of exactly 1/n into n + 1 slices.
+fn slices(share: f64) -> usize {
+    ((1.0 / share - 1e-9).ceil() as usize).max(1)
+}
+
 impl Selector for Selection {
+    fn share(&self) -> Option<f64> {
+        Some(match *self {
+            Self::Random(share) => share,
+            Self::Shuffled(share) | Self::Partitioned(share) => 1.0 / slices(share) as f64,
+        })
+    }
+
     fn mask(&self, step: u64, key: Key) -> Mask {
-        // The margin keeps rounding from turning a share of exactly 1/n into n + 1 slices.
-        let slices = |share: f64| ((1.0 / share - 1e-9).ceil() as usize).max(1);
         match *self {
             Self::Random(share) => Mask::random(key.at(step), share),
             Self::Shuffled(share) => Mask::slice(key, step, slices(share)),

@@ -1,7 +1,8 @@
 use std::ops::Range;
 
 use manynode_engine::{
-    Collectives, Communication, Compression, Exchange, Fleet, Optimizer, Result, Update, require,
+    Collectives, Communication, Compression, Exchange, Fleet, Layout, Optimizer, Result, Traffic,
+    Update, require,
 };
 
 use crate::common::{check_rounds, check_share, mean_delta, nesterov, refuse_deadline, setters};
@@ -152,6 +153,15 @@ impl Communication for StreamingDiloco {
             self.send(fragment, fleet, network)?;
         }
         self.due(fleet.step()).map_or(Ok(()), |fragment| self.merge(fragment, fleet, network))
+    }
+
+    fn exchanges(&self, _: usize, layout: &Layout) -> Option<Traffic> {
+        let width = layout.width().div_ceil(self.fragments as usize);
+        let exchange = self.compression.charge(width, Exchange::everyone());
+        Some(
+            Traffic::reduction(self.sync_every / self.fragments, width, exchange)
+                .overlapping(self.delay),
+        )
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

@@ -1,6 +1,11 @@
-//! Built-in models and data readers.
+//! Built-in models, data readers, environments and games.
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
 pub mod data;
+pub mod environments;
+pub mod games;
 pub mod models;
+mod normaliser;
+
+pub use normaliser::Normaliser;

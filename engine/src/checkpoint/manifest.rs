@@ -3,10 +3,9 @@ use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::{MANIFEST, Unreadable};
-use crate::cluster::Clock;
-use crate::roster::Roster;
 use crate::weights::write_atomically;
 use crate::{Error, Result};
 
@@ -15,17 +14,15 @@ pub(super) const FORMAT: u64 = 1;
 
 /// The part of a checkpoint that is not arrays.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Manifest {
+pub(super) struct Manifest {
     format: u64,
-    pub(crate) step: u64,
+    pub(super) step: u64,
     /// What must be the same for the run to go on.
-    pub(crate) identity: BTreeMap<String, String>,
-    pub(crate) clock: Clock,
-    pub(crate) roster: Roster,
-    /// The columns of the `history` array.
-    pub(crate) history_columns: Vec<String>,
+    pub(super) identity: BTreeMap<String, String>,
     pub(super) state_bytes: u64,
     pub(super) state_crc32: u32,
+    /// What the kind of run keeps here, such as its clock.
+    pub(super) values: Map<String, Value>,
 }
 
 /// The file's first line, which holds the checksum of the bytes after it.
@@ -34,23 +31,12 @@ fn first_line(rest: &str) -> String {
 }
 
 impl Manifest {
-    pub(crate) fn new(
+    pub(super) fn new(
         step: u64,
         identity: BTreeMap<String, String>,
-        clock: Clock,
-        roster: Roster,
-        history_columns: Vec<String>,
+        values: Map<String, Value>,
     ) -> Self {
-        Self {
-            format: FORMAT,
-            step,
-            identity,
-            clock,
-            roster,
-            history_columns,
-            state_bytes: 0,
-            state_crc32: 0,
-        }
+        Self { format: FORMAT, step, identity, state_bytes: 0, state_crc32: 0, values }
     }
 
     pub(super) fn write(&self, path: &Path) -> Result<()> {

@@ -4,6 +4,7 @@
 //! under another name, synced and then renamed, so one that has its name is whole.
 
 mod manifest;
+mod snapshot;
 mod state_file;
 
 use std::collections::BTreeMap;
@@ -11,9 +12,10 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub(crate) use self::manifest::Manifest;
-pub(crate) use self::state_file::{Entry, StateFile};
-use crate::{Error, Result, require};
+use self::manifest::Manifest;
+pub use self::snapshot::{Snapshot, Stored};
+use self::state_file::{Entry, StateFile};
+use crate::{Error, Result, require, world};
 
 const MANIFEST: &str = "manifest.json";
 const STATE: &str = "state.safetensors";
@@ -23,10 +25,11 @@ const UNFINISHED: &str = "unfinished";
 #[derive(Debug)]
 pub struct Checkpoints {
     folder: PathBuf,
-    pub(crate) every: u64,
+    every: u64,
     keep: usize,
     pub(crate) identity: BTreeMap<String, String>,
-    _lock: File,
+    /// Absent on all MPI ranks but the first, which never touch the folder.
+    lock: Option<File>,
 }
 
 /// Where a run was taken up again.
@@ -39,10 +42,10 @@ pub struct Resumed {
     pub damaged: Vec<Error>,
 }
 
-pub(crate) type Checkpoint = (Manifest, StateFile);
+type Checkpoint = (Manifest, StateFile);
 
 /// Why a checkpoint cannot be read.
-pub(crate) enum Unreadable {
+enum Unreadable {
     /// An older one may serve.
     Damaged(String),
     /// Going on from an older one would overwrite good work.
@@ -54,6 +57,11 @@ impl Checkpoints {
     /// ends, and the last two checkpoints are kept.
     pub fn open(folder: impl Into<PathBuf>) -> Result<Self> {
         let folder = folder.into();
+        let with =
+            |folder, lock| Self { folder, every: 100, keep: 2, identity: BTreeMap::new(), lock };
+        if !world::is_first() {
+            return Ok(with(folder, None));
+        }
         let unusable = |error| Error::input(&folder, format!("cannot be written to: {error}"));
         fs::create_dir_all(&folder).map_err(unusable)?;
         let lock = File::options()
@@ -66,9 +74,7 @@ impl Checkpoints {
                 Err(Error::input(&folder, "is in use by another process"))
             }
             // Some network file systems have no locks, which is no reason not to train.
-            Ok(()) | Err(TryLockError::Error(_)) => {
-                Ok(Self { folder, every: 100, keep: 2, identity: BTreeMap::new(), _lock: lock })
-            }
+            Ok(()) | Err(TryLockError::Error(_)) => Ok(with(folder, Some(lock))),
         }
     }
 
@@ -106,6 +112,12 @@ impl Checkpoints {
         self.steps().into_iter().try_for_each(|step| self.remove(step))
     }
 
+    /// Whether a checkpoint is due after `step` of a run that goes on.
+    #[doc(hidden)]
+    pub fn is_due(&self, step: u64) -> bool {
+        step.is_multiple_of(self.every)
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         require(self.keep > 0, "checkpoint.keep", "1 or more", self.keep)
     }
@@ -115,7 +127,7 @@ impl Checkpoints {
     }
 
     pub(crate) fn steps(&self) -> Vec<u64> {
-        Self::steps_in(&self.folder)
+        if self.lock.is_some() { Self::steps_in(&self.folder) } else { Vec::new() }
     }
 
     pub(crate) fn path(&self, step: u64) -> PathBuf {
@@ -123,9 +135,9 @@ impl Checkpoints {
     }
 
     /// Writes a checkpoint, and only then deletes old ones.
-    pub(crate) fn save(&self, mut manifest: Manifest, entries: &[(String, Entry)]) -> Result<()> {
+    fn save(&self, mut manifest: Manifest, entries: Vec<(String, Entry)>) -> Result<()> {
         let (unfinished, step) = (self.folder.join(UNFINISHED), manifest.step);
-        let mut write = || {
+        let write = || {
             remove_folder(&unfinished)
                 .and_then(|()| fs::create_dir(&unfinished))
                 .map_err(|it| Error::output(&unfinished, it))?;
@@ -155,7 +167,7 @@ impl Checkpoints {
     }
 
     /// The newest checkpoint that is whole, and why each newer one is not.
-    pub(crate) fn newest(&self) -> Result<(Option<Checkpoint>, Vec<Error>)> {
+    fn newest(&self) -> Result<(Option<Checkpoint>, Vec<Error>)> {
         let mut damaged = Vec::new();
         for path in self.steps().into_iter().rev().map(|step| self.path(step)) {
             let read = Manifest::read(&path.join(MANIFEST)).and_then(|manifest| {

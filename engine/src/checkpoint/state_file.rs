@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapMut};
 use safetensors::SafeTensors;
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
@@ -14,25 +14,35 @@ use crate::{Error, Result, Rows};
 const _: () = assert!(cfg!(target_endian = "little"), "arrays are written as they lie in memory");
 
 /// A two-dimensional array to save.
-pub(crate) enum Entry<'a> {
-    Rows(&'a Rows),
+pub(super) enum Entry {
     /// Values on the host, and how many are in a row.
     Doubles(Vec<f64>, usize),
+    Floats(Vec<f32>, [usize; 2]),
+    Rows(Rows),
+    Bytes(Vec<u8>),
 }
 
-/// Writes and syncs the file, and returns its size and checksum. Doubles must come first, so that
-/// every array is aligned.
-pub(super) fn write(path: &Path, entries: &[(String, Entry)]) -> Result<(u64, u32)> {
+impl Entry {
+    fn form(&self) -> (Dtype, [usize; 2]) {
+        match self {
+            Self::Doubles(values, width) => (Dtype::F64, [values.len() / width, *width]),
+            Self::Floats(_, shape) => (Dtype::F32, *shape),
+            Self::Rows(rows) => (Dtype::F32, [rows.rows(), rows.width()]),
+            Self::Bytes(bytes) => (Dtype::U8, [1, bytes.len()]),
+        }
+    }
+}
+
+/// Writes and syncs the file, and returns its size and checksum.
+pub(super) fn write(path: &Path, mut entries: Vec<(String, Entry)>) -> Result<(u64, u32)> {
     let failed = |error: &dyn std::fmt::Display| Error::output(path, error);
+    // With wider types first, every array is aligned.
+    entries.sort_by_key(|(_, entry)| std::cmp::Reverse(entry.form().0.bitsize()));
     let mut end = 0;
     let describe = |(name, entry): &(String, Entry)| {
-        let (dtype, shape) = match entry {
-            Entry::Rows(rows) => (Dtype::F32, vec![rows.rows(), rows.width()]),
-            Entry::Doubles(values, width) => (Dtype::F64, vec![values.len() / width, *width]),
-        };
-        let start = end;
+        let ((dtype, shape), start) = (entry.form(), end);
         end += shape[0] * shape[1] * dtype.bitsize() / 8;
-        (name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) })
+        (name.clone(), TensorInfo { dtype, shape: shape.into(), data_offsets: (start, end) })
     };
     let header =
         Metadata::new(None, entries.iter().map(describe).collect()).map_err(|it| failed(&it))?;
@@ -47,9 +57,11 @@ pub(super) fn write(path: &Path, entries: &[(String, Entry)]) -> Result<(u64, u3
     };
     append(&(header.len() as u64).to_le_bytes())?;
     append(&header)?;
-    for (_, entry) in entries {
+    for (_, entry) in &entries {
         match entry {
             Entry::Doubles(values, _) => append(bytemuck::cast_slice(values))?,
+            Entry::Floats(values, _) => append(bytemuck::cast_slice(values))?,
+            Entry::Bytes(bytes) => append(bytes)?,
             Entry::Rows(rows) => {
                 rows.read_in_blocks(|values| append(bytemuck::cast_slice(values)))?
             }
@@ -60,7 +72,7 @@ pub(super) fn write(path: &Path, entries: &[(String, Entry)]) -> Result<(u64, u3
 }
 
 /// A file whose size and checksum are those in its manifest.
-pub(crate) struct StateFile {
+pub(super) struct StateFile {
     path: PathBuf,
     bytes: Mmap,
 }
@@ -85,12 +97,25 @@ impl StateFile {
         }
     }
 
-    pub(crate) fn names(&self) -> Result<Vec<String>> {
+    /// A file that another rank has opened and sent.
+    pub(super) fn copy_of(bytes: &[u8]) -> Result<Self> {
+        let copy = MmapMut::map_anon(bytes.len()).and_then(|mut copy| {
+            copy.copy_from_slice(bytes);
+            copy.make_read_only()
+        });
+        Ok(Self { path: STATE.into(), bytes: copy.map_err(|error| Error::input(STATE, error))? })
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub(super) fn names(&self) -> Result<Vec<String>> {
         Ok(self.tensors()?.names().into_iter().map(str::to_owned).collect())
     }
 
     /// An array's values, and its rows and width.
-    pub(crate) fn array<T: bytemuck::Pod>(&self, name: &str) -> Result<(&[T], [usize; 2])> {
+    pub(super) fn array<T: bytemuck::Pod>(&self, name: &str) -> Result<(&[T], [usize; 2])> {
         let tensor =
             self.tensors()?.tensor(name).map_err(|error| Error::input(&self.path, error))?;
         let values = if tensor.data().is_empty() {

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, Cost};
+use super::{Activity, Cluster, Cost, Timeline};
 use crate::{Error, Result};
 
 /// What a node has spent its simulated seconds on.
@@ -19,11 +19,33 @@ pub struct NodeTime {
     pub down: f64,
 }
 
+impl NodeTime {
+    /// The seconds spent on each of [`Activity::ALL`].
+    pub(crate) fn parts(&mut self) -> [&mut f64; 4] {
+        [&mut self.computing, &mut self.communicating, &mut self.waiting, &mut self.down]
+    }
+
+    /// The seconds for which a node is communicating or waiting, on average.
+    pub fn held_up(nodes: &[Self]) -> f64 {
+        nodes.iter().map(|it| it.communicating + it.waiting).sum::<f64>()
+            / nodes.len().max(1) as f64
+    }
+
+    /// The share of the nodes' time that they compute for.
+    pub fn utilisation(nodes: &[Self]) -> Option<f64> {
+        let all: f64 =
+            nodes.iter().map(|it| it.computing + it.communicating + it.waiting + it.down).sum();
+        (all > 0.0).then(|| nodes.iter().map(|it| it.computing).sum::<f64>() / all)
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 struct NodeClock {
     now: f64,
     /// When its link will have carried everything that was given to it.
     link_free: f64,
+    /// The steps that it has been charged for, from which the next one's jitter follows.
+    steps: u64,
     spent: NodeTime,
 }
 
@@ -34,20 +56,33 @@ pub(crate) struct Clock {
     /// Collectives that run in the background: each member, with when its exchange starts and ends.
     in_flight: BTreeMap<String, Vec<(usize, f64, f64)>>,
     bytes_sent: u64,
-}
-
-impl NodeClock {
-    /// Holds the node up until the end of an exchange.
-    fn block(&mut self, start: f64, end: f64) {
-        self.spent.waiting += (start - self.now).max(0.0);
-        self.spent.communicating += (end - start.max(self.now)).max(0.0);
-        self.now = self.now.max(end);
-    }
+    /// As a node's `link_free`, for a server at which messages queue.
+    server_free: f64,
+    /// Too long for a manifest, and so saved apart.
+    #[serde(skip)]
+    pub(crate) timeline: Timeline,
 }
 
 impl Clock {
     pub(crate) fn new(nodes: usize) -> Self {
-        Self { nodes: vec![NodeClock::default(); nodes], in_flight: BTreeMap::new(), bytes_sent: 0 }
+        let (timeline, nodes) = (Timeline::new(nodes), vec![NodeClock::default(); nodes]);
+        Self { nodes, in_flight: BTreeMap::new(), bytes_sent: 0, server_free: 0.0, timeline }
+    }
+
+    /// Lets a node spend its time until `end`, if that is still to come.
+    fn advance(&mut self, node: usize, activity: Activity, end: f64) {
+        let NodeClock { now, spent, .. } = &mut self.nodes[node];
+        if end > *now {
+            *spent.parts()[activity as usize] += end - *now;
+            *now = end;
+            self.timeline.extend(node, activity, end);
+        }
+    }
+
+    /// Holds a node up until the end of an exchange.
+    fn block(&mut self, node: usize, start: f64, end: f64) {
+        self.advance(node, Activity::Waiting, start);
+        self.advance(node, Activity::Communicating, end);
     }
 
     pub(crate) fn bytes_sent(&self) -> u64 {
@@ -72,42 +107,48 @@ impl Clock {
         spent
     }
 
+    /// Counts a step, and returns its number.
+    pub(crate) fn count_step(&mut self, node: usize) -> u64 {
+        self.nodes[node].steps += 1;
+        self.nodes[node].steps
+    }
+
     pub(crate) fn compute(&mut self, node: usize, seconds: f64) {
-        self.nodes[node].now += seconds;
-        self.nodes[node].spent.computing += seconds;
+        self.advance(node, Activity::Computing, self.nodes[node].now + seconds);
     }
 
     /// Makes a node that is late give up the steps that it would have taken after `time`.
     pub(crate) fn cut_off(&mut self, node: usize, time: f64) {
-        let node = &mut self.nodes[node];
-        let given_up = (node.now - time.max(node.link_free)).max(0.0);
-        node.now -= given_up;
-        node.spent.computing -= given_up;
+        let NodeClock { now, link_free, spent, .. } = &mut self.nodes[node];
+        let given_up = (*now - time.max(*link_free)).max(0.0);
+        *now -= given_up;
+        spent.computing -= given_up;
+        self.timeline.cut(node, *now);
     }
 
     pub(crate) fn wait_until(&mut self, node: usize, time: f64) {
-        self.nodes[node].block(time, time);
+        self.advance(node, Activity::Waiting, time);
     }
 
-    /// Brings a node that was down back at `time`.
-    pub(crate) fn revive(&mut self, node: usize, time: f64) {
-        let node = &mut self.nodes[node];
-        node.spent.down += (time - node.now).max(0.0);
-        node.now = node.now.max(time);
+    /// Brings a node that was down back, as far along as `donor`.
+    pub(crate) fn revive(&mut self, node: usize, donor: usize) {
+        self.advance(node, Activity::Down, self.nodes[donor].now);
+        self.nodes[node].steps = self.nodes[donor].steps;
     }
 
-    /// Runs an exchange from the moment its last member is ready, and returns its end. Members wait for
-    /// that, unless it has a `background` name to wait for later.
-    pub(crate) fn charge(
-        &mut self,
-        members: &[usize],
-        cost: Cost,
-        background: Option<&str>,
-    ) -> f64 {
+    /// Lets a node wait for the server's link, and then takes that for `seconds`.
+    pub(crate) fn queue(&mut self, node: usize, seconds: f64) {
+        let start = self.ready(node).max(self.server_free);
+        self.wait_until(node, start);
+        self.server_free = start + seconds;
+    }
+
+    /// Runs an exchange from the moment its last member is ready. Members wait for its end,
+    /// unless it has a `background` name to wait for later.
+    pub(crate) fn charge(&mut self, members: &[usize], cost: Cost, background: Option<&str>) {
         let start = members.iter().map(|&node| self.ready(node)).fold(0.0, f64::max);
         self.bytes_sent = self.bytes_sent.saturating_add(cost.bytes);
         members.iter().for_each(|&node| self.occupy(node, start, start + cost.seconds, background));
-        start + cost.seconds
     }
 
     /// Lets each node receive a payload from each of those that it `hears`, once they are ready.
@@ -139,7 +180,7 @@ impl Clock {
             Some(name) => {
                 self.in_flight.entry(name.to_owned()).or_default().push((node, start, end))
             }
-            None => self.nodes[node].block(start, end),
+            None => self.block(node, start, end),
         }
     }
 
@@ -147,7 +188,7 @@ impl Clock {
         let unknown = || Error::Contract(format!("no collective named `{name}` is in flight"));
         for (node, start, end) in self.in_flight.remove(name).ok_or_else(unknown)? {
             if is_live(node) {
-                self.nodes[node].block(start, end);
+                self.block(node, start, end);
             }
         }
         Ok(())

@@ -1,9 +1,12 @@
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::{AllReduce, Cluster};
 
 /// The kinds of exchange that have a cost formula.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub(crate) enum Collective {
     AllReduce,
     AllGather,
@@ -23,9 +26,10 @@ pub(crate) struct Cost {
     pub(crate) seconds: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Link {
     pub(crate) latency: f64,
+    #[serde(deserialize_with = "super::or_infinite")]
     pub(crate) bandwidth: f64,
 }
 
@@ -98,7 +102,9 @@ impl Cluster {
         let (n, levels) = (count as f64, f64::from(count.next_power_of_two().ilog2()));
         // Payloads that are sent in all; then messages and payloads one after another.
         let (copies, messages, payloads) = match collective {
-            Collective::Server { reply } => return self.server_cost(members, payload + reply),
+            Collective::Server { reply } => {
+                return self.server_cost(members, payload.saturating_add(reply));
+            }
             _ if others == 0 => return Cost::default(),
             Collective::AllReduce if self.all_reduce == AllReduce::Tree => {
                 (2 * others, 2.0 * levels, 2.0)
@@ -115,12 +121,16 @@ impl Cluster {
         }
     }
 
-    /// The server's link, which is as fast as the fastest node's, carries all members' bytes.
+    /// A server's link is as fast as the fastest node's.
+    pub(crate) fn server_bandwidth(&self) -> f64 {
+        self.bandwidth.0.iter().copied().fold(0.0, f64::max)
+    }
+
+    /// The server's link carries all members' bytes.
     fn server_cost(&self, members: &[usize], bytes_each: u64) -> Cost {
         let (link, bytes) =
             (self.outer_link(members), bytes_each.saturating_mul(members.len() as u64));
-        let server =
-            Link { bandwidth: self.bandwidth.0.iter().copied().fold(0.0, f64::max), ..link };
+        let server = Link { bandwidth: self.server_bandwidth(), ..link };
         Cost {
             bytes,
             seconds: server.seconds(2.0, bytes as f64).max(link.seconds(2.0, bytes_each as f64)),

@@ -1,8 +1,10 @@
+use serde::{Deserialize, Serialize};
+
 use super::Cluster;
 use crate::{Key, Result, require};
 
 /// A node that is down from one step until another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     node: usize,
     step: u64,
@@ -23,7 +25,7 @@ impl Failure {
 }
 
 /// What makes nodes slower than planned, or takes them down.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Faults {
     jitter: f64,
     straggler_probability: f64,
@@ -78,8 +80,34 @@ impl Cluster {
         planned * (jitter * key.normal() - jitter * jitter / 2.0).exp() * slowdown.unwrap_or(1.0)
     }
 
+    /// The time that a node takes for a step, on average.
+    pub(crate) fn mean_step_seconds(&self, node: usize) -> f64 {
+        let Faults { straggler_probability, straggler_slowdown, .. } = self.faults;
+        self.step_time.of(node)
+            * (1.0 + straggler_probability * (straggler_slowdown.unwrap_or(1.0) - 1.0))
+    }
+
     pub(crate) fn has_failures(&self) -> bool {
         self.faults.failure_rate > 0.0 || !self.faults.script.is_empty()
+    }
+
+    pub(super) fn fails_like(&self, other: &Self) -> bool {
+        let plan = |Faults { script, failure_rate, downtime, .. }: &Faults| {
+            (script.clone(), (*failure_rate > 0.0).then_some((*failure_rate, *downtime)))
+        };
+        plan(&self.faults) == plan(&other.faults)
+    }
+
+    /// Refuses failures, a deadline and a quorum, which `what` cannot follow.
+    pub(crate) fn require_steady(&self, what: &str) -> Result<()> {
+        let found = if self.has_failures() { "failures" } else { "a deadline or quorum" };
+        let is_steady = !self.has_failures() && !self.closes_rounds();
+        require(
+            is_steady,
+            "cluster",
+            format!("one in which every node always takes part, for {what}"),
+            format!("one with {found}"),
+        )
     }
 
     /// If `node` fails before `step`, the step before which it returns.

@@ -3,17 +3,24 @@
 mod clock;
 mod cost;
 mod faults;
+mod ledger;
+mod timeline;
+mod timing;
 
 pub(crate) use clock::Clock;
 pub use clock::NodeTime;
 pub(crate) use cost::{Collective, Cost};
 pub use faults::Failure;
+pub use ledger::{Ledger, Retimed};
+use serde::{Deserialize, Deserializer, Serialize};
+pub use timeline::{Activity, Timeline};
+pub(crate) use timing::{Event, Nodes, Timing};
 use {cost::Link, faults::Faults};
 
 use crate::{Result, require};
 
 /// The machines and the network that a run pretends to have.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cluster {
     bandwidth: PerNode,
     latency: PerNode,
@@ -27,11 +34,24 @@ pub struct Cluster {
 }
 
 /// One value for all nodes, or one for each.
-#[derive(Clone, Debug, PartialEq)]
-pub struct PerNode(Vec<f64>);
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PerNode(#[serde(deserialize_with = "each_or_infinite")] Vec<f64>);
+
+/// JSON writes infinity as null.
+fn or_infinite<'de, D: Deserializer<'de>>(json: D) -> std::result::Result<f64, D::Error> {
+    Ok(Option::deserialize(json)?.unwrap_or(f64::INFINITY))
+}
+
+fn each_or_infinite<'de, D: Deserializer<'de>>(json: D) -> std::result::Result<Vec<f64>, D::Error> {
+    Ok(Vec::<Option<f64>>::deserialize(json)?
+        .into_iter()
+        .map(|it| it.unwrap_or(f64::INFINITY))
+        .collect())
+}
 
 /// The algorithm by which an all-reduce is charged.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum AllReduce {
     /// `2(n−1)α + 2(n−1)/n · S/B`
@@ -127,7 +147,7 @@ impl Cluster {
     /// work, are left out of the mean, and are sent the result.
     #[must_use]
     pub fn deadline(self, seconds: f64) -> Self {
-        Self { deadline: Some(seconds), ..self }
+        Self { deadline: Some(seconds.clamp(f64::MIN, f64::MAX)), ..self }
     }
 
     /// Closes a round, as a [`deadline`](Self::deadline) does, once this many nodes are ready.

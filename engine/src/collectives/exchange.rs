@@ -1,4 +1,4 @@
-use manynode_kernels::Reduction;
+use manynode_kernels::{Codec, Reduction, Rounding};
 
 use crate::Mask;
 
@@ -11,6 +11,8 @@ pub struct Exchange {
     pub(super) mask: Option<Mask>,
     payload: Option<u64>,
     pub(super) background: Option<String>,
+    /// What the values have been through, so that real ranks can send them in that form.
+    pub(crate) codec: Option<Codec>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -105,6 +107,18 @@ impl Exchange {
     pub(crate) fn plain_mean(&self) -> Self {
         let route = if self.route == Route::Server { Route::Server } else { Route::AllReduce };
         Self { groups: self.groups.clone(), route, ..Self::default() }
+    }
+
+    pub(crate) fn is_all_reduce(&self) -> bool {
+        self.route == Route::AllReduce
+    }
+
+    /// How contributions are packed between ranks, unless they are added up in transit.
+    pub(super) fn packing(&self) -> Option<Codec> {
+        let sparse = Codec { run: 4096, density: 1.0, rounding: Rounding::Exact };
+        self.codec
+            .or((self.route == Route::AllGather || matches!(self.combine, Combine::OfSenders))
+                .then_some(sparse))
     }
 
     pub(super) fn reduction(&self, groups: &[Vec<usize>]) -> Reduction {

@@ -1,10 +1,14 @@
 //! The only way in which values cross between nodes.
 
 mod exchange;
-mod simulated;
+mod network;
+mod packing;
+mod ranks;
+mod rounds;
+mod transport;
 
 pub use exchange::Exchange;
-pub(crate) use simulated::Simulated;
+pub use network::{Measured, Network};
 
 use crate::{Result, Rows, Scope, Sgd};
 
@@ -54,5 +58,5 @@ pub trait Collectives: sealed::Sealed {
 mod sealed {
     pub trait Sealed {}
 
-    impl Sealed for super::Simulated {}
+    impl Sealed for super::Network {}
 }

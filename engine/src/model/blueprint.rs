@@ -32,7 +32,7 @@ impl<M: Module> Blueprint<M> {
         let mut trainable = as_given.with_gradients;
         trainable.retain(|(id, ..)| !frozen.contains(id));
         Self {
-            training: original.valid().no_grad().map(&mut Caster(precision)).train(),
+            training: cast(original.valid().no_grad(), precision).train(),
             precision,
             original,
             params: Arc::new(Layout::new(trainable)),
@@ -68,10 +68,10 @@ impl<M: Module> Blueprint<M> {
             .map(&mut Binder([(&self.params, params), (&self.buffers, &buffers)]))
     }
 
-    /// A replica in inference mode, from one row of each buffer.
-    pub(crate) fn for_inference(&self, params: &Rows, buffers: &Rows, row: usize) -> Result<M> {
-        let params = views(params, &self.params, row..row + 1)?;
-        let buffers = views(buffers, &self.buffers, row..row + 1)?;
+    /// A replica in inference mode, from the first row of each buffer.
+    pub(crate) fn for_inference(&self, params: &Rows, buffers: &Rows) -> Result<M> {
+        let params = views(params, &self.params, 0..1)?;
+        let buffers = views(buffers, &self.buffers, 0..1)?;
         Ok(self
             .original
             .valid()
@@ -119,6 +119,11 @@ fn extract(module: &impl Module, layout: &Layout) -> Vec<Tensor<2>> {
     let mut extractor = Extractor(layout, vec![None; layout.spans().len()]);
     module.visit(&mut extractor);
     extractor.1.into_iter().flatten().collect()
+}
+
+/// The module with its float tensors at this precision.
+pub fn cast<M: Module>(module: M, precision: Precision) -> M {
+    module.map(&mut Caster(precision))
 }
 
 struct Caster(Precision);

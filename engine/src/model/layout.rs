@@ -42,6 +42,18 @@ impl Layout {
         layout
     }
 
+    /// The layout of tensors with these names and shapes.
+    pub(crate) fn of_tensors(tensors: impl IntoIterator<Item = (String, Vec<usize>)>) -> Self {
+        let span = |(name, dims)| {
+            (ParamId::new(), Span { name, dims, columns: 0..0, is_transposed: false })
+        };
+        Self::new(tensors.into_iter().map(span).collect())
+    }
+
+    pub(crate) fn of_shapes(shapes: &[Vec<usize>]) -> Self {
+        Self::of_tensors(shapes.iter().map(|dims| (String::new(), dims.clone())))
+    }
+
     /// All spans, from the first column to the last.
     pub fn spans(&self) -> &[Span] {
         &self.spans

@@ -1,5 +1,6 @@
 //! What the engine asks of a model, and how it binds one to rows.
 
+mod binding;
 mod blueprint;
 mod layout;
 mod pass;
@@ -7,7 +8,9 @@ mod pass;
 use burn::module::Module;
 use burn::tensor::{Int, Tensor};
 
+pub use binding::Binding;
 pub(crate) use blueprint::Blueprint;
+pub use blueprint::cast;
 pub use layout::{Layout, Span};
 pub use pass::Pass;
 

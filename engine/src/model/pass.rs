@@ -29,6 +29,12 @@ impl Pass {
         Self::default()
     }
 
+    /// The same for a module whose tensors have this precision.
+    #[doc(hidden)]
+    pub fn inference_at(precision: Precision) -> Self {
+        Self { precision, ..Self::default() }
+    }
+
     pub(crate) fn training(
         layout: Arc<Layout>,
         weights: Vec<Weight>,

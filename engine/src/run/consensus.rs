@@ -1,11 +1,10 @@
 //! How far the nodes have drifted apart. It is measured on the host in `f64`, at evaluations only.
 
-use crate::{Error, Evaluation, Result, Rows};
+use crate::{Error, Evaluation, Result, Rows, world};
 
 /// An evaluation with only the consensus distance and the correlation filled in.
 pub(super) fn measure(params: &Rows, is_live: &[bool]) -> Result<Evaluation> {
-    let (nodes, width) = (is_live.iter().filter(|&&it| it).count() as f64, params.width());
-    let mut is_live = is_live.iter();
+    let (width, mut is_live) = (params.width(), is_live.iter());
     let (mut means, mut directions) = (vec![0.0; width], vec![0.0; width]);
     let (mut seen, mut squared_distances) = (0.0, 0.0);
     let mut add_row = |row: &[f32]| {
@@ -25,6 +24,21 @@ pub(super) fn measure(params: &Rows, is_live: &[bool]) -> Result<Evaluation> {
         rows.chunks_exact(width).filter(|_| is_live.next() == Some(&true)).for_each(&mut add_row);
         Ok::<_, Error>(())
     })?;
+    let mut totals = [seen, squared_distances];
+    if world::count() > 1 {
+        // A rank's rows are further from the mean of all by as much as their own mean is.
+        let mut sums: Vec<_> = means.iter().map(|mean| mean * seen).chain([seen]).collect();
+        world::sum_doubles(&mut sums);
+        totals[1] += seen
+            * means
+                .iter()
+                .zip(&sums)
+                .map(|(own, sum)| (own - sum / sums[width]).powi(2))
+                .sum::<f64>();
+        world::sum_doubles(&mut totals);
+        world::sum_doubles(&mut directions);
+    }
+    let [nodes, squared_distances] = totals;
     // For unit vectors u, the sum of uᵢ·uⱼ over all pairs i ≠ j is |Σu|² − K.
     let pairs = directions.iter().map(|it| it * it).sum::<f64>() - nodes;
     let correlation = Some(pairs / (nodes * (nodes - 1.0))).filter(|it| it.is_finite());

@@ -32,7 +32,7 @@ impl<Batch: Send> Evaluator<Batch> {
         let fitting = activations.map_or(0, |values| (PASS_VALUES / values.max(1)).min(1024));
         Ok(Self {
             data,
-            batch_size: fitting.max(workers.plan.micro_batch_size),
+            batch_size: fitting.max(workers.grouping.micro_batch_size),
             device: workers.device.clone(),
             uses_global_rng: workers.uses_global_rng,
         })

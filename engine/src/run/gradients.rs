@@ -8,7 +8,7 @@ use burn::tensor::{Device, Tensor, TensorData};
 use manynode_kernels::Block;
 
 use super::global_rng;
-use super::plan::Plan;
+use super::grouping::Grouping;
 use crate::data::Sampler;
 use crate::layers::Weight;
 use crate::model::Blueprint;
@@ -23,7 +23,7 @@ pub(super) struct Workers<M: Model> {
     sampler: Sampler,
     pub(super) device: Device,
     key: Key,
-    pub(super) plan: Plan,
+    pub(super) grouping: Grouping,
     pub(super) uses_global_rng: bool,
     /// Batches that were made during the step before, on the guess that the same nodes step again.
     ahead: Mutex<HashMap<Turn, Batches<M::Batch>>>,
@@ -64,7 +64,7 @@ impl<M: Model> Workers<M> {
         blueprint: Blueprint<M>,
         data: Vec<SharedData<M::Batch>>,
         sampler: Sampler,
-        plan: Plan,
+        grouping: Grouping,
         fleet: &Fleet,
     ) -> Result<Self> {
         let (device, key) = (fleet.params.device().clone(), fleet.key.with("passes"));
@@ -74,7 +74,7 @@ impl<M: Model> Workers<M> {
             sampler,
             device,
             key,
-            plan,
+            grouping,
             uses_global_rng: false,
             ahead: Mutex::default(),
         };
@@ -100,14 +100,18 @@ impl<M: Model> Workers<M> {
 
     /// Fills the gradients and losses of `nodes`, which are in rising order, and updates their buffers.
     pub(super) fn compute_gradients(&self, fleet: &mut Fleet, nodes: &[usize]) -> Result<()> {
+        let (rows, first_node) = (fleet.rows_of(nodes), fleet.local_nodes().start);
         let Fleet { params, gradients, buffers, losses, guard, roster, .. } = fleet;
-        let runs = nodes
+        let runs = rows
             .chunk_by(|node, next| node + 1 == *next)
-            .flat_map(|run| run.chunks(self.plan.group_size));
+            .flat_map(|run| run.chunks(self.grouping.group_size));
         let groups: Vec<_> = runs.map(|run| run[0]..run[0] + run.len()).collect();
         let turn = |group: Range<usize>, later: u64| Turn {
-            first_node: group.start,
-            steps: roster.nodes[group].iter().map(|node| node.steps + later).collect(),
+            first_node: first_node + group.start,
+            steps: roster.nodes[first_node..][group]
+                .iter()
+                .map(|node| node.steps + later)
+                .collect(),
         };
         let inputs = StepInputs { params, buffers, loss_scale: guard.loss_scale() };
         let ahead = || self.ahead.lock().unwrap_or_else(PoisonError::into_inner);
@@ -148,7 +152,7 @@ impl<M: Model> Workers<M> {
 
     fn batches(&self, turn: &Turn) -> Batches<M::Batch> {
         let parts: Vec<_> =
-            (0..self.plan.micro_batches).map(|part| self.batch(turn, part)).collect();
+            (0..self.grouping.micro_batches).map(|part| self.batch(turn, part)).collect();
         let total =
             |node| parts.iter().map(|(_, terms): &(_, Vec<usize>)| terms[node]).sum::<usize>();
         let totals: Vec<_> = (0..turn.steps.len()).map(|node| total(node).max(1) as f32).collect();
@@ -160,7 +164,7 @@ impl<M: Model> Workers<M> {
 
     /// One micro-batch of each node, and the terms of each node's loss.
     fn batch(&self, turn: &Turn, part: usize) -> (M::Batch, Vec<usize>) {
-        let Plan { micro_batches, micro_batch_size, .. } = self.plan;
+        let Grouping { micro_batches, micro_batch_size, .. } = self.grouping;
         let data = &self.data[turn.first_node % self.data.len()];
         let mut examples = Vec::with_capacity(turn.steps.len() * micro_batch_size);
         for (node, step) in turn.nodes() {
@@ -168,7 +172,7 @@ impl<M: Model> Workers<M> {
             self.sampler.draw(node, start, micro_batch_size, &mut examples);
         }
         let terms =
-            examples.chunks(self.plan.micro_batch_size).map(|part| data.terms(part)).collect();
+            examples.chunks(self.grouping.micro_batch_size).map(|part| data.terms(part)).collect();
         (data.batch(&examples, &self.device.clone().autodiff()), terms)
     }
 
@@ -232,7 +236,7 @@ impl<M: Model> Workers<M> {
         leaves: &[Tensor<2>],
         statistics: &mut Vec<Tensor<2>>,
     ) -> Result<Tensor<1>> {
-        let losses = if self.plan.is_stacked {
+        let losses = if self.grouping.is_stacked {
             self.blueprint.module().loss(batch, pass)
         } else {
             let replica = self.blueprint.for_training(leaves, statistics);
@@ -242,7 +246,7 @@ impl<M: Model> Workers<M> {
         };
         let ([got], nodes) = (losses.dims(), pass.nodes());
         let broken = match pass.unused_weight() {
-            Some(name) if self.plan.is_stacked => {
+            Some(name) if self.grouping.is_stacked => {
                 format!("offers the stacked form, but did not take `{name}` from `Pass::weight`")
             }
             _ if got != nodes => format!("returned {got} losses for {nodes} nodes"),

@@ -6,27 +6,30 @@ mod events;
 mod failures;
 mod global_rng;
 mod gradients;
-mod plan;
+mod grouping;
+mod inside;
+mod observe;
 mod resume;
 mod stopwatch;
 
 use std::sync::Arc;
 
 use burn::tensor::Device;
-use manynode_kernels::{Guard, Policy};
+use manynode_kernels::Policy;
 
 use self::evaluate::Evaluator;
 use self::gradients::Workers;
-use self::plan::Plan;
+use self::grouping::Grouping;
+pub use self::inside::{Costs, Inside};
 use self::stopwatch::Stopwatch;
-use crate::collectives::Simulated;
+use crate::cluster::{Event, Nodes};
 use crate::data::Shard;
+use crate::fleet::Inner;
 use crate::model::Blueprint;
-use crate::roster::Roster;
 use crate::trainer::Settings;
 use crate::{
-    Checkpoints, Evaluation, Fleet, Footprint, Key, Model, NodeTime, Observer, Precision, Record,
-    Result, Rows, State, Strategy, Trainer, require,
+    Checkpoints, Fleet, Footprint, Key, Measured, Model, Network, NodeTime, Observer, Precision,
+    Record, Result, Strategy, Trainer, require, world,
 };
 
 /// A run that has been set up, and can be taken to its end or a step at a time.
@@ -34,7 +37,8 @@ pub struct Run<M: Model> {
     settings: Settings,
     steps: u64,
     fleet: Fleet,
-    network: Simulated,
+    footprint: Footprint,
+    network: Network,
     strategy: Arc<dyn Strategy>,
     workers: Workers<M>,
     evaluator: Option<Evaluator<M::Batch>>,
@@ -59,11 +63,22 @@ pub struct Outcome<M> {
     pub node_times: Vec<NodeTime>,
     /// Steps of single nodes in a second of real time, without warm-up, evaluation and observers.
     pub node_steps_per_second: f64,
+    /// What communication really took, if the run was spread over MPI ranks.
+    pub measured: Option<Measured>,
 }
 
 impl<M: Model> Run<M> {
     pub(crate) fn new(trainer: Trainer<M>) -> Result<Self> {
-        let Trainer { model, source, validation, strategy, optimizer, device, settings } = trainer;
+        let Trainer {
+            model,
+            source,
+            validation,
+            strategy,
+            optimizer,
+            special_optimizers,
+            device,
+            settings,
+        } = trainer;
         let device = device.or_else(|| model.devices().into_iter().next());
         let device = device.unwrap_or_else(Device::flex).without_autodiff();
         let (nodes, key) = (settings.nodes, Key::new(settings.seed));
@@ -81,47 +96,58 @@ impl<M: Model> Run<M> {
         });
         let width = blueprint.params.width();
         require(width > 0, "model", "a module with trainable parameters", "one with none")?;
-        let footprint = Footprint::new(nodes, width, &*optimizer, strategy.state_rows(nodes));
-        let plan = Plan::new(&blueprint, data.len() == 1, &settings, &footprint, &device)?;
+        let footprint =
+            Footprint::new(nodes, width, &*optimizer, settings.optimizer_state, &*strategy);
+        let grouping = Grouping::new(&blueprint, data.len() == 1, &settings, &footprint, &device)?;
         let policy = Policy {
             skips: settings.skip_non_finite,
             scales_loss: settings.precision != Precision::F32,
         };
-        let params = blueprint.rows(&blueprint.params, nodes, &device)?;
-        let mut fleet = Fleet {
-            gradients: params.zeros_like(nodes)?,
-            params,
-            state: State::default(),
-            buffers: blueprint.rows(&blueprint.buffers, nodes, &device)?,
-            losses: Rows::zeros(nodes, 1, &device)?,
-            guard: Guard::new(nodes, policy, &device),
-            layout: blueprint.params.clone(),
+        let mut network = Network::new(&settings.cluster, nodes, settings.seed)?;
+        if strategy.asynchronous().is_some() {
+            network
+                .timing
+                .ledger
+                .give_up("it is asynchronous, so the timing decides the order of its updates");
+        }
+        let (rows, layout) = (network.local_nodes().len(), blueprint.params.clone());
+        let inner = Inner::new(
             optimizer,
-            clip_norm: settings.clip_norm.map(|norm| norm as f32),
+            &special_optimizers,
+            settings.optimizer_state,
+            settings.clip_norm,
+            &layout,
+        )?;
+        let params = blueprint.rows(&layout, rows, &device)?;
+        let mut fleet = Fleet::new(
+            params,
+            layout,
+            inner,
             shard_sizes,
-            roster: Roster::new(nodes),
-            closes_rounds: settings.cluster.closes_rounds(),
-            key,
-            step: 0,
-            lr_factor: 1.0,
-        };
+            policy,
+            &settings.cluster,
+            settings.seed,
+        )?;
+        fleet.buffers = blueprint.rows(&blueprint.buffers, rows, &device)?;
         strategy.start(&mut fleet)?;
 
-        let workers = Workers::new(blueprint, data, sampler, plan, &fleet)?;
+        let workers = Workers::new(blueprint, data, sampler, grouping, &fleet)?;
         let evaluator = validation.map(|data| Evaluator::new(data, &workers)).transpose()?;
-        let network = Simulated::new(settings.cluster.clone(), nodes);
-        Ok(Self {
+        let (history, checkpoints, saved_step) = (Vec::new(), None, 0);
+        let run = Self {
             settings,
             steps,
             fleet,
+            footprint,
             network,
             strategy,
             workers,
             evaluator,
-            history: Vec::new(),
-            checkpoints: None,
-            saved_step: 0,
-        })
+            history,
+            checkpoints,
+            saved_step,
+        };
+        run.require_same_on_all_ranks().map(|()| run)
     }
 
     /// The steps that each node takes in the whole run.
@@ -131,7 +157,7 @@ impl<M: Model> Run<M> {
 
     /// The parts that each batch is cut into.
     pub fn micro_batches(&self) -> usize {
-        self.workers.plan.micro_batches
+        self.workers.grouping.micro_batches
     }
 
     /// The logged steps so far, with those before a resume.
@@ -151,9 +177,11 @@ impl<M: Model> Run<M> {
         self.fleet.step += 1;
         self.fail_and_rejoin()?;
         match self.strategy.clone().asynchronous() {
-            Some(strategy) => self.step_asynchronously(strategy),
-            None => self.step_nodes(&self.fleet.roster.working()),
+            Some(strategy) => self.step_asynchronously(strategy)?,
+            None => self.step_nodes(&self.fleet.roster.working())?,
         }
+        self.network.timing.ledger.end_step();
+        Ok(())
     }
 
     /// `nodes` must be in rising order.
@@ -165,7 +193,7 @@ impl<M: Model> Run<M> {
             .those(|node| node.is_stepping)
             .into_iter()
             .filter(|node| nodes.binary_search(node).is_err());
-        let stopping = Vec::from_iter(stopping);
+        let stopping = fleet.rows_of(&Vec::from_iter(stopping));
         for rows in
             [&mut fleet.gradients, &mut fleet.losses].into_iter().filter(|_| !stopping.is_empty())
         {
@@ -178,28 +206,17 @@ impl<M: Model> Run<M> {
         self.workers.compute_gradients(fleet, nodes)?;
         fleet.inspect(buffers_before)?;
 
-        let key = fleet.key.with("step times");
-        for &node in nodes {
-            let seconds =
-                self.network.cluster.step_seconds(node, fleet.roster.nodes[node].steps, key);
-            self.network.clock.compute(node, seconds);
-        }
+        self.network.timing.charge(Event::Compute(Nodes::of(nodes)))?;
         self.strategy.step(fleet, &mut self.network)
-    }
-
-    /// The simulated present: the time of the live node that is furthest along, or under an
-    /// asynchronous strategy, whose nodes compute ahead, of the one that is furthest behind.
-    fn sim_seconds(&self) -> f64 {
-        let times = self.fleet.roster.live().into_iter().map(|node| self.network.clock.now(node));
-        times
-            .reduce(if self.strategy.asynchronous().is_some() { f64::min } else { f64::max })
-            .unwrap_or(0.0)
     }
 
     /// Trains to the end, or until an observer asks to stop, and then saves a checkpoint.
     pub fn train(mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<M>> {
+        self.train_in_place(observers)
+    }
+
+    fn train_in_place(&mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<M>> {
         let Settings { log_every, eval_every, .. } = self.settings;
-        let save_every = self.checkpoints.as_ref().map_or(0, |checkpoints| checkpoints.every);
         let mut stopwatch =
             Stopwatch::new(self.steps.saturating_sub(self.fleet.step), &self.workers.device);
         let mut is_stopping = false;
@@ -212,100 +229,38 @@ impl<M: Model> Run<M> {
                 let mut record = self.record()?;
                 stopwatch.pause()?;
                 record.evaluation = is_evaluated.then(|| self.evaluate()).transpose()?;
-                for observer in observers.iter_mut() {
-                    is_stopping |= observer.observe(&record)?.is_break();
-                }
+                is_stopping = world::any(self.show(&mut record, observers)?);
                 self.history.push(record);
             }
             for observer in observers.iter_mut() {
                 is_stopping |= observer.after_step(step).is_break();
             }
-            if is_stopping || step == self.steps || step.is_multiple_of(save_every) {
+            if is_stopping
+                || step == self.steps
+                || self.checkpoints.as_ref().is_some_and(|it| it.is_due(step))
+            {
                 stopwatch.pause()?;
                 self.save()?;
             }
         }
-        self.finish(stopwatch.steps_per_second())
+        self.outcome(stopwatch.steps_per_second())
     }
 
-    /// The figures of the last step, without an evaluation. Waits for the device, and fails if any
-    /// step so far was not finite.
-    pub fn record(&self) -> Result<Record> {
-        let status = self.fleet.status()?;
-        let roster = &self.fleet.roster;
-        let stepping = roster.those(|node| node.is_stepping);
-        let mean = |values: Vec<f32>| {
-            stepping.iter().map(|&node| f64::from(values[node])).sum::<f64>()
-                / stepping.len() as f64
-        };
-        Ok(Record {
-            step: self.fleet.step,
-            train_loss: mean(self.fleet.losses()?),
-            lr: self.fleet.learning_rate(),
-            grad_norm: mean(self.fleet.gradient_norms()?),
-            bytes_sent: self.network.clock.bytes_sent(),
-            sim_seconds: self.sim_seconds(),
-            live_nodes: roster.live().len(),
-            staleness: (roster.arrivals > 0)
-                .then(|| roster.staleness as f64 / roster.arrivals as f64),
-            skipped_steps: status.skipped,
-            loss_scale: self.fleet.guard.policy().scales_loss.then_some(status.loss_scale.into()),
-            evaluation: None,
-        })
-    }
-
-    /// The mean of the live nodes, or an asynchronous strategy's server, in inference mode. Nothing is
-    /// charged for it.
-    pub fn mean_model(&self) -> Result<M> {
-        let params = match self.strategy.asynchronous() {
-            Some(strategy) => strategy.server_params(&self.fleet)?,
-            None => self.network.observe_mean(&self.fleet.params)?,
-        };
-        let buffers = self.network.observe_mean(&self.fleet.buffers)?;
-        self.workers.blueprint.for_inference(&params, &buffers, 0)
-    }
-
-    /// Evaluates the mean of the nodes and the first live one, and measures how far the nodes are apart.
-    pub fn evaluate(&self) -> Result<Evaluation> {
-        let mut evaluation = consensus::measure(&self.fleet.params, &self.network.is_live)?;
-        if !evaluation.consensus_distance.is_finite() {
-            self.fleet.check_finite_params()?;
-        }
-        let Some(evaluator) = &self.evaluator else { return Ok(evaluation) };
-        let of_mean = evaluator.score(&self.mean_model()?)?;
-        let are_equal = evaluation.consensus_distance == 0.0 && self.fleet.buffers.width() == 0;
-        let of_local = match are_equal && self.strategy.asynchronous().is_none() {
-            true => of_mean,
-            false => {
-                let Fleet { params, buffers, .. } = &self.fleet;
-                evaluator.score(&self.workers.blueprint.for_inference(
-                    params,
-                    buffers,
-                    self.fleet.roster.live()[0],
-                )?)?
-            }
-        };
-        (evaluation.val_loss, evaluation.val_accuracy) = (Some(of_mean.0), of_mean.1);
-        (evaluation.local_val_loss, evaluation.local_val_accuracy) = (Some(of_local.0), of_local.1);
-        Ok(evaluation)
-    }
-
-    fn finish(self, steps_per_second: f64) -> Result<Outcome<M>> {
+    fn outcome(&mut self, steps_per_second: f64) -> Result<Outcome<M>> {
         let mut last = self.record()?;
-        let logged = self.history.last().filter(|record| record.step == last.step);
-        last.evaluation = match logged.and_then(|record| record.evaluation.clone()) {
-            Some(evaluation) => Some(evaluation),
-            None => Some(self.evaluate()?),
-        };
-        let spent = |(node, &is_live): (usize, &bool)| {
-            self.network.clock.spent(node, last.sim_seconds, !is_live)
-        };
+        if let Some(logged) = self.history.last().filter(|record| record.step == last.step) {
+            (last.evaluation, last.metrics) = (logged.evaluation.clone(), logged.metrics.clone());
+        }
+        if last.evaluation.is_none() {
+            last.evaluation = Some(self.evaluate()?);
+        }
         Ok(Outcome {
-            node_times: self.network.is_live.iter().enumerate().map(spent).collect(),
+            node_times: self.network.timing.node_times(last.sim_seconds),
             model: self.mean_model()?,
             params: self.fleet.params.width(),
             node_steps_per_second: steps_per_second * self.fleet.nodes() as f64,
-            history: self.history,
+            measured: self.network.measured(),
+            history: std::mem::take(&mut self.history),
             last,
         })
     }

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::Run;
-use crate::checkpoint::{Entry, Manifest, StateFile};
-use crate::{Checkpoints, Error, Model, Record, Result, Resumed};
+use crate::checkpoint::{Snapshot, Stored};
+use crate::fleet::INNER;
+use crate::{Checkpoints, Error, History, Model, Record, Result, Resumed, world};
 
 const STATE_PREFIX: &str = "state.";
-/// Stands for "no value" in the history: a NaN that no arithmetic gives.
-const ABSENT: u64 = 0x7ff8_dead_0000_0000;
 
 impl<M: Model> Run<M> {
     /// Saves checkpoints to a folder that has none yet.
@@ -27,25 +26,20 @@ impl<M: Model> Run<M> {
     /// The run must have been set up as the first one was, on any device. On the same device it
     /// then gives the same bits as if it had never stopped.
     pub fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed> {
-        checkpoints.check()?;
-        let (newest, damaged) = checkpoints.newest()?;
-        if let Some((manifest, state)) = newest {
-            let identity = self.identity(&checkpoints);
-            for (name, was) in &manifest.identity {
-                let now = identity.get(name).map_or("not set", String::as_str);
-                if now != was {
-                    let problem =
-                        format!("belongs to another run: `{name}` has changed from {was} to {now}");
-                    return Err(Error::input(checkpoints.path(manifest.step), problem));
-                }
-            }
-            self.restore(manifest, &state)?;
+        let checkpoints =
+            self.identity().into_iter().fold(checkpoints, |it, (name, value)| it.pin(name, value));
+        let (newest, resumed) = Stored::newest(&checkpoints)?;
+        if let Some(stored) = newest {
+            let history = stored.history()?;
+            self.restore(&stored)?;
+            self.history =
+                (0..history.len()).map(|row| Record::from_history(&history, row)).collect();
         }
         (self.checkpoints, self.saved_step) = (Some(checkpoints), self.fleet.step);
-        Ok(Resumed { step: self.fleet.step, damaged })
+        Ok(resumed)
     }
 
-    fn identity(&self, checkpoints: &Checkpoints) -> BTreeMap<String, String> {
+    pub(super) fn identity(&self) -> BTreeMap<String, String> {
         let checksum = |words: Vec<usize>| {
             let words: Vec<_> = words.into_iter().map(|word| word as u64).collect();
             format!("{:08x}", crc32fast::hash(bytemuck::cast_slice(&words)))
@@ -60,85 +54,109 @@ impl<M: Model> Run<M> {
             ("checksum of the model's shapes", checksum(shapes.collect())),
             ("checksum of the data's shard sizes", checksum(self.fleet.shard_sizes.clone())),
         ];
-        own.into_iter()
-            .map(|(name, value)| (name.to_owned(), value))
-            .chain(checkpoints.identity.clone())
-            .collect()
+        own.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    pub(super) fn require_same_on_all_ranks(&self) -> Result<()> {
+        if world::count() == 1 {
+            return Ok(());
+        }
+        let (mut identity, weights) = (self.identity(), self.fleet.params.read(0..1)?);
+        let cluster = serde_json::to_vec(&self.settings.cluster).unwrap_or_default();
+        for (name, bytes) in
+            [("initial weights", bytemuck::cast_slice(&weights)), ("cluster", &cluster[..])]
+        {
+            identity.insert(
+                format!("checksum of the {name}"),
+                format!("{:08x}", crc32fast::hash(bytes)),
+            );
+        }
+        world::require_same(&identity)
+    }
+
+    pub(super) fn history_table(&self) -> History {
+        let mut table = History::with_columns(Record::COLUMNS);
+        self.history.iter().for_each(|record| table.push(record.figures()));
+        table
     }
 
     /// Writes a checkpoint, unless this step has one, or the run has no folder for it.
     pub(super) fn save(&mut self) -> Result<()> {
-        let Some(checkpoints) =
+        if let Some(checkpoints) =
             self.checkpoints.as_ref().filter(|_| self.saved_step != self.fleet.step)
-        else {
-            return Ok(());
-        };
-        let fleet = &self.fleet;
-        fleet.status()?;
-        fleet.check_finite_params()?;
-
-        let cells = self.history.iter().flat_map(Record::values);
-        let history = cells.map(|cell| cell.unwrap_or(f64::from_bits(ABSENT))).collect();
-        let guard: Vec<_> = fleet.guard.save()?.into_iter().map(f64::from).collect();
-        let mut entries = vec![
-            ("history".to_owned(), Entry::Doubles(history, Record::COLUMNS.len())),
-            ("guard".to_owned(), Entry::Doubles(guard, 1)),
-            ("params".to_owned(), Entry::Rows(&fleet.params)),
-            ("buffers".to_owned(), Entry::Rows(&fleet.buffers)),
-            ("losses".to_owned(), Entry::Rows(&fleet.losses)),
-        ];
-        let state = fleet.state.buffers.iter();
-        entries
-            .extend(state.map(|(name, rows)| (format!("{STATE_PREFIX}{name}"), Entry::Rows(rows))));
-
-        let columns = Record::COLUMNS.iter().map(|&name| name.to_owned()).collect();
-        let manifest = Manifest::new(
-            fleet.step,
-            self.identity(checkpoints),
-            self.network.clock.clone(),
-            fleet.roster.clone(),
-            columns,
-        );
-        checkpoints.save(manifest, &entries)?;
-        self.saved_step = self.fleet.step;
+        {
+            let mut snapshot = self.snapshot()?;
+            snapshot.history(&self.history_table());
+            snapshot.save(checkpoints, self.fleet.step)?;
+            self.saved_step = self.fleet.step;
+        }
         Ok(())
     }
 
-    fn restore(&mut self, manifest: Manifest, file: &StateFile) -> Result<()> {
-        let fleet = &mut self.fleet;
-        fleet.params.write(file.array("params")?.0)?;
-        fleet.buffers.write(file.array("buffers")?.0)?;
-        fleet.losses.write(file.array("losses")?.0)?;
-        let guard: Vec<_> =
-            file.array::<f64>("guard")?.0.iter().map(|&value| value as f32).collect();
-        fleet.guard.restore(&guard)?;
+    pub(super) fn snapshot(&self) -> Result<Snapshot> {
+        let (fleet, mut snapshot) = (&self.fleet, Snapshot::default());
+        fleet.status()?;
+        fleet.check_finite_params()?;
 
-        let mut fresh = std::mem::take(&mut fleet.state.buffers);
-        for stored in file.names()? {
-            let Some(name) = stored.strip_prefix(STATE_PREFIX) else { continue };
-            let (values, [rows, width]) = file.array(&stored)?;
-            // State must be cut into the same segments as the buffers that it meets.
-            let mut buffer = match fresh.remove(name) {
-                Some(buffer) if [buffer.rows(), buffer.width()] == [rows, width] => buffer,
-                _ => fleet.params.zeros_shaped(rows, width)?,
-            };
-            buffer.write(values)?;
-            fleet.state.put(name, buffer);
+        let (status, norms) = fleet.guard.save()?;
+        snapshot.doubles("guard", status.into_iter().map(f64::from).collect());
+        snapshot
+            .doubles("norms", world::gather(&norms).concat().into_iter().map(f64::from).collect());
+        let own =
+            [("params", &fleet.params), ("buffers", &fleet.buffers), ("losses", &fleet.losses)];
+        let state =
+            fleet.state.buffers.iter().map(|(name, rows)| (format!("{STATE_PREFIX}{name}"), rows));
+        for (name, rows) in own.map(|(name, rows)| (name.to_owned(), rows)).into_iter().chain(state)
+        {
+            snapshot.rows_of_nodes(&name, rows, fleet.nodes())?;
+        }
+        snapshot.value("fleet_step", &fleet.step);
+        snapshot.value("roster", &fleet.roster);
+        self.network.save(&mut snapshot);
+        Ok(snapshot)
+    }
+
+    pub(super) fn restore(&mut self, stored: &Stored) -> Result<()> {
+        let (roster, step): (_, u64) = (stored.value("roster")?, stored.value("fleet_step")?);
+        self.network.restore(stored)?;
+        let (fleet, nodes) = (&mut self.fleet, self.settings.nodes);
+        let floats = |name| {
+            Ok::<_, Error>(Vec::from_iter(stored.doubles(name)?.into_iter().map(|it| it as f32)))
+        };
+        fleet.guard.restore(
+            &floats("guard")?,
+            floats("norms")?.get(fleet.local_nodes()).unwrap_or_default(),
+        )?;
+        for (name, rows) in [
+            ("params", &mut fleet.params),
+            ("buffers", &mut fleet.buffers),
+            ("losses", &mut fleet.losses),
+        ] {
+            let like = rows.zeros_like(1)?;
+            // Lending the buffer out lets it be written in place.
+            *rows = stored.rows_of_nodes(
+                name,
+                nodes,
+                Some(std::mem::replace(rows, like.clone())),
+                &like,
+            )?;
         }
 
-        let (cells, [_, width]) = file.array::<f64>("history")?;
-        let record = |row: &[f64]| {
-            Record::from_values(|name| {
-                let at = manifest.history_columns.iter().position(|column| column == name)?;
-                row.get(at).copied().filter(|cell| cell.to_bits() != ABSENT)
-            })
-        };
-        self.history = cells.chunks(width.max(1)).map(record).collect();
-        fleet.step = manifest.step;
-        fleet.lr_factor =
-            self.settings.schedule.factor(manifest.step.saturating_sub(1), self.steps);
-        (self.network.clock, fleet.roster) = (manifest.clock, manifest.roster);
-        self.tell_network_who_is_live();
+        let (mut fresh, host) = (fleet.state.clear(), fleet.inner.host(&fleet.params)?);
+        for name in stored.names(STATE_PREFIX)? {
+            let like = host.as_ref().filter(|_| name.starts_with(INNER)).unwrap_or(&fleet.params);
+            let rows = stored.rows_of_nodes(
+                &format!("{STATE_PREFIX}{name}"),
+                nodes,
+                fresh.remove(&name),
+                like,
+            )?;
+            fleet.state.put(&name, rows);
+        }
+        (fleet.step, fleet.roster) = (step, roster);
+        fleet.lr_factor = self.settings.schedule.factor(step.saturating_sub(1), self.steps);
+        self.network.timing.is_live =
+            fleet.roster.nodes.iter().map(|node| node.down_until.is_none()).collect();
         Ok(())
     }
 }

@@ -72,6 +72,32 @@ pub(crate) fn exp(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { series * two_to_the_power }
 }
 
+/// The hyperbolic tangent, with a relative error below 4e-7.
+#[inline(always)]
+pub(crate) fn tanh(x: f32) -> f32 {
+    let (falling, square) = (exp(-2.0 * x.abs()), x * x);
+    // Near zero, `1 - falling` would cancel.
+    let mut series: f32 = 62.0 / 2835.0;
+    for term in [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
+        series = series.mul_add(square, term);
+    }
+    if x.abs() < 0.25 { x * series } else { ((1.0 - falling) / (1.0 + falling)).copysign(x) }
+}
+
+/// The natural logarithm of a positive, normal `x`.
+#[inline(always)]
+pub(crate) fn ln(x: f32) -> f32 {
+    // Splits `x` into a power of two and a rest from 1/√2 to √2.
+    let power = (x.to_bits() as i32 - std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32) >> 23;
+    let rest = f32::from_bits((x.to_bits() as i32 - (power << 23)) as u32);
+    let ratio = (rest - 1.0) / (rest + 1.0);
+    let mut series: f32 = 2.0 / 9.0;
+    for term in [2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0] {
+        series = series.mul_add(ratio * ratio, term);
+    }
+    (power as f32).mul_add(std::f32::consts::LN_2, ratio * series)
+}
+
 /// The distribution and density of the standard normal at `x`, within 3e-7
 /// (Abramowitz and Stegun, formula 7.1.26).
 #[inline(always)]
@@ -100,5 +126,17 @@ mod tests {
         }
         assert_eq!(exp(f32::NEG_INFINITY), 0.0);
         assert!(exp(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn tanh_and_ln_are_right_to_seven_digits() {
+        for x in (1..100_000).map(|step| (step as f32 * 4e-5).powi(2)) {
+            let errors = [
+                f64::from(tanh(-x)) / f64::from(-x).tanh() - 1.0,
+                (f64::from(ln(x)) - f64::from(x).ln()) / f64::from(x).ln().abs().max(1e-3),
+            ];
+            assert!(errors.iter().all(|error| error.abs() < 4e-7), "{x}: {errors:?}");
+        }
+        assert!(tanh(f32::INFINITY) == 1.0 && tanh(f32::NAN).is_nan());
     }
 }

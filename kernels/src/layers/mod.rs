@@ -7,21 +7,21 @@
 //!
 //! Like Burn's own operations, these panic when shapes do not fit.
 
+mod activations;
 mod attention;
 mod cross_entropy;
 mod dropout;
 mod embedding;
 mod fused;
-mod gelu;
 mod layer_norm;
 mod linear;
 mod weight;
 
+pub use activations::{gelu, tanh};
 pub use attention::causal_attention;
 pub use cross_entropy::cross_entropy;
 pub use dropout::dropout;
 pub use embedding::embedding;
-pub use gelu::gelu;
 pub use layer_norm::layer_norm;
 pub use linear::{linear, linear_transposed};
 pub use weight::Weight;

@@ -16,15 +16,29 @@ pub struct Reduction {
 
 /// Every target becomes `Σ weight · source / divisor`, summed in the order given.
 #[derive(Clone, Debug)]
-pub(super) struct Group {
-    pub(super) sources: Vec<(usize, f32)>,
-    pub(super) targets: Vec<usize>,
-    pub(super) divisor: f32,
+pub struct Group {
+    /// Each with its weight.
+    pub sources: Vec<(usize, f32)>,
+    /// The rows that receive the result.
+    pub targets: Vec<usize>,
+    /// What the sum is divided by.
+    pub divisor: f32,
     /// Whether each column is divided by its number of sources that are not zero instead.
-    pub(super) is_sparse: bool,
+    pub is_sparse: bool,
+}
+
+impl From<Group> for Reduction {
+    fn from(group: Group) -> Self {
+        Self { groups: Arc::new([group]) }
+    }
 }
 
 impl Reduction {
+    /// Its groups.
+    pub fn groups(&self) -> &[Group] {
+        &self.groups
+    }
+
     /// The sum within each group of rows.
     pub fn sum(groups: &[Vec<usize>]) -> Self {
         Self::within(groups, |_| 1.0, |_| 1.0)
@@ -62,13 +76,13 @@ impl Reduction {
 
     /// A copy of one row into others: a broadcast.
     pub fn copy(source: usize, targets: &[usize]) -> Self {
-        let group = Group {
+        Group {
             sources: vec![(source, 1.0)],
             targets: targets.to_vec(),
             divisor: 1.0,
             is_sparse: false,
-        };
-        Self { groups: Arc::new([group]) }
+        }
+        .into()
     }
 
     fn within(

@@ -4,8 +4,9 @@ use burn::tensor::TensorData;
 use manynode::{Error, Result, Weights};
 use serde_json::json;
 
+use manynode_report::Folder;
+
 use crate::cli::args::AverageArgs;
-use crate::cli::folder::Folder;
 use crate::cli::job::ModelNote;
 use crate::cli::output;
 

@@ -1,9 +1,10 @@
 use manynode::{Error, Result};
+use manynode_report::Folder;
+use manynode_report::settings::lookup;
 use serde::Serialize;
 
 use crate::cli::args::EvalArgs;
-use crate::cli::config::{Config, Source, lookup};
-use crate::cli::folder::Folder;
+use crate::cli::config::{Config, Source};
 use crate::cli::job::{Job, ModelNote};
 use crate::cli::output::{self, row};
 

@@ -2,11 +2,12 @@ use std::collections::BTreeMap;
 
 use manynode::Result;
 use manynode_engine::{Footprint, format_bytes};
+use manynode_report::Folder;
+use manynode_report::settings::flatten;
 use serde::Serialize;
 
 use crate::cli::args::InspectArgs;
-use crate::cli::config::{Config, Source, flatten};
-use crate::cli::folder::Folder;
+use crate::cli::config::{Config, Source};
 use crate::cli::job::Job;
 use crate::cli::output::{self, row};
 
@@ -32,12 +33,11 @@ pub(in crate::cli) fn run(args: &InspectArgs, json: bool) -> Result<()> {
     let mut config = Config::new(&source)?;
     config.device = "cpu".into();
     let job = Job::load(&config)?;
-    let nodes = config.nodes;
-    let other_rows = config.strategy.state_rows(nodes);
+    let (nodes, placement, strategy) = (config.nodes, config.placement, config.strategy.clone());
     config.for_one_node();
     let run = job.start(&config, None)?;
-    let (weights, layers) = run.describe()?;
-    let footprint = Footprint::new(nodes, run.params(), &config.optimizer, other_rows);
+    let (weights, layers) = (run.weights()?, run.layers()?);
+    let footprint = Footprint::new(nodes, run.params(), &config.optimizer, placement, &strategy);
     let description = Description {
         settings: config.resolved,
         total_params: weights.tensors.values().map(|tensor| tensor.num_elements()).sum(),

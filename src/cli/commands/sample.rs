@@ -1,10 +1,10 @@
 use manynode::models::Sampling;
 use manynode::{Error, Result, Weights};
+use manynode_report::Folder;
 use serde::Serialize;
 
 use crate::cli::args::SampleArgs;
 use crate::cli::config::{Config, ModelConfig, Source};
-use crate::cli::folder::Folder;
 use crate::cli::job::{ModelNote, open_device};
 use crate::cli::output;
 
@@ -19,7 +19,7 @@ struct Sample {
 pub(in crate::cli) fn run(args: &SampleArgs, json: bool) -> Result<()> {
     let folder = Folder::of_run(&args.dir)?;
     let ModelConfig::Gpt(mut config) =
-        Config::new(&Source::new(Some(&folder.config()), &[])?)?.model
+        Config::new(&Source::new(Some(&folder.config()), &[])?)?.model.clone()
     else {
         return Err(Error::input(&args.dir, "holds no GPT, and only a GPT generates text"));
     };

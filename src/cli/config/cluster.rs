@@ -15,12 +15,12 @@ const PRESETS: [(&str, [&str; 2]); 4] = [
 const ALL_REDUCES: [(&str, AllReduce); 3] =
     [("ring", AllReduce::Ring), ("tree", AllReduce::Tree), ("two-level", AllReduce::TwoLevel)];
 
-pub(super) fn read(section: &mut Section, nodes: usize) -> Cluster {
+pub(super) fn read(section: &mut Section, nodes: usize, step_time: &'static str) -> Cluster {
     let [bandwidth, latency] = section.choice("preset", "default", &PRESETS);
     let mut cluster = Cluster::default()
         .bandwidth(per_node::<Rate>(section, "bandwidth", bandwidth))
         .latency(per_node::<Time>(section, "latency", latency))
-        .step_time(per_node::<Time>(section, "step_time", "100 ms"))
+        .step_time(per_node::<Time>(section, "step_time", step_time))
         .jitter(section.get("jitter", 0.0))
         .stragglers(section.get("straggler_rate", 0.0), section.get("straggler_slowdown", 5.0))
         .failure_rate(section.get("failure_rate", 0.0), section.get("downtime", 50));

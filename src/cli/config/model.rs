@@ -12,7 +12,7 @@ pub(in crate::cli) enum ModelConfig {
     Gpt(GptConfig),
 }
 
-const ACTIVATIONS: [(&str, Activation); 4] = [
+pub(super) const ACTIVATIONS: [(&str, Activation); 4] = [
     ("relu", Activation::Relu),
     ("tanh", Activation::Tanh),
     ("gelu", Activation::Gelu),

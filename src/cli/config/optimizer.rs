@@ -1,6 +1,8 @@
 use std::sync::Arc;
 
-use manynode::{Adagrad, Adam, Decay, Muon, Optimizer, RmsProp, Schedule, Sgd};
+use manynode::{
+    Adagrad, Adam, Decay, Muon, Optimizer, Placement, Precision, RmsProp, Schedule, Sgd,
+};
 
 use super::reader::Section;
 
@@ -35,13 +37,38 @@ pub(super) struct Inner {
 
 /// The nodes' optimizer, with PyTorch's defaults.
 pub(super) fn inner(section: &mut Section) -> Inner {
-    read(section, "adamw", &KINDS, (1e-3, 0.0, false))
+    read(section, "adamw", &KINDS, (1e-3, 0.0, false), (1e-3, 1e-8))
+}
+
+/// The optimizer of a model in RL: by default Adam at `lr`, with the eps that PPO usually has.
+pub(super) fn for_rl(section: &mut Section, lr: f64) -> Inner {
+    read(section, "adam", &KINDS, (lr, 0.0, false), (lr, 1e-5))
+}
+
+pub(super) fn placement(section: &mut Section) -> Placement {
+    section.choice(
+        "state",
+        "device",
+        &[
+            ("device", Placement::Device),
+            ("host", Placement::Host),
+            ("sharded", Placement::Sharded),
+        ],
+    )
+}
+
+pub(super) fn precision(section: &mut Section, key: &'static str) -> Precision {
+    section.choice(
+        key,
+        "f32",
+        &[("f32", Precision::F32), ("f16", Precision::F16), ("bf16", Precision::Bf16)],
+    )
 }
 
 /// An outer optimizer, whose SGD has the defaults of the DiLoCo paper but for `momentum`.
 pub(super) fn outer(section: &mut Section, momentum: f64) -> Arc<dyn Optimizer> {
     let without_muon = &KINDS[..KINDS.len() - 1];
-    read(section, "sgd", without_muon, (0.7, momentum, true)).optimizer
+    read(section, "sgd", without_muon, (0.7, momentum, true), (1e-3, 1e-8)).optimizer
 }
 
 fn read(
@@ -49,11 +76,12 @@ fn read(
     default: &str,
     kinds: &[(&'static str, Kind)],
     (sgd_lr, momentum, nesterov): SgdDefaults,
+    (adam_lr, adam_eps): (f64, f64),
 ) -> Inner {
     let kind = section.choice("kind", default, kinds);
     let default_lr = match kind {
         Kind::Sgd => sgd_lr,
-        Kind::Adam | Kind::AdamW => 1e-3,
+        Kind::Adam | Kind::AdamW => adam_lr,
         Kind::RmsProp | Kind::Adagrad => 1e-2,
         Kind::Muon => 0.02,
     };
@@ -83,7 +111,8 @@ fn read(
         }
         Kind::Adam | Kind::AdamW => {
             let adam = if kind == Kind::Adam { Adam::new(lr) } else { Adam::decoupled(lr) };
-            let adam = adam.betas(section.get("betas", [0.9, 0.999])).eps(section.get("eps", 1e-8));
+            let adam =
+                adam.betas(section.get("betas", [0.9, 0.999])).eps(section.get("eps", adam_eps));
             Arc::new(adam.weight_decay(weight_decay).decay(decay))
         }
         Kind::RmsProp => {
@@ -98,14 +127,14 @@ fn read(
     Inner { optimizer, weight_decay, is_muon: kind == Kind::Muon }
 }
 
-pub(super) fn schedule(section: &mut Section) -> Schedule {
+pub(super) fn schedule(section: &mut Section, default: &str) -> Schedule {
     type Decaying = fn(f64) -> Schedule;
     let kinds: [(_, Option<Decaying>); 3] = [
         ("constant", None),
         ("linear", Some(Schedule::linear)),
         ("cosine", Some(Schedule::cosine)),
     ];
-    let schedule = match section.choice("kind", "constant", &kinds) {
+    let schedule = match section.choice("kind", default, &kinds) {
         Some(decaying) => decaying(section.get("min_factor", 0.0)),
         None => Schedule::constant(),
     };

@@ -77,7 +77,7 @@ impl<'a> Section<'a> {
 
     /// The value that was given for a dotted key, before it is read.
     pub(super) fn peek(&self, key: &str) -> Option<&Value> {
-        super::source::lookup(&self.given, key)
+        manynode_report::settings::lookup(&self.given, key)
     }
 
     pub(super) fn optional<T: Setting>(&mut self, key: &'static str) -> Option<T> {

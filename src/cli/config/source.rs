@@ -4,6 +4,9 @@ use std::path::Path;
 
 use manynode::data::read_text;
 use manynode::{Error, Result};
+use manynode_engine::world;
+use manynode_report::Folder;
+use manynode_report::settings::{lookup, merge, nest};
 use toml::{Table, Value};
 
 /// The keys whose text is a path, which is made absolute from where it was written.
@@ -25,6 +28,34 @@ impl Source {
             .try_fold(Self { file, overrides: Table::new() }, |source, it| source.with(it))
     }
 
+    /// The settings of a run, which only MPI rank 0 needs to be able to read.
+    pub(in crate::cli) fn of_run(folder: &Folder, overrides: &[String]) -> Result<Self> {
+        let own =
+            world::is_first().then(|| read_file(&folder.config())).transpose()?.unwrap_or_default();
+        let text =
+            String::from_utf8_lossy(&world::from_first(own.to_string().as_bytes())).into_owned();
+        let file = text.parse().map_err(|error| Error::input(folder.config(), error))?;
+        Ok(Self { file, ..Self::new(None, overrides)? })
+    }
+
+    /// The command that the file says it is for.
+    pub(in crate::cli) fn command(&self) -> Option<&str> {
+        self.file.get("command").and_then(Value::as_str)
+    }
+
+    /// What the command line sets this key to.
+    pub(in crate::cli) fn overridden(&self, key: &str) -> Option<&Value> {
+        lookup(&self.overrides, key)
+    }
+
+    /// The keys that the command line sets.
+    pub(in crate::cli) fn overridden_keys(&self) -> Vec<String> {
+        manynode_report::settings::flatten(&self.overrides)
+            .into_iter()
+            .map(|(key, _)| key)
+            .collect()
+    }
+
     /// Adds an override, `KEY=VALUE`. A value that is not TOML is text.
     pub(in crate::cli) fn with(mut self, assignment: &str) -> Result<Self> {
         let malformed =
@@ -35,26 +66,44 @@ impl Source {
             .ok_or_else(malformed)?;
         let text = text.trim();
         let value = text.parse().unwrap_or_else(|_| bare(text));
-        let nest =
-            |value, part: &str| Value::Table(Table::from_iter([(part.trim().to_owned(), value)]));
-        if let Value::Table(mut table) = key.rsplit('.').fold(value, nest) {
-            anchor_paths(&mut table, Path::new("."));
-            merge(&mut self.overrides, table);
-        }
+        let mut table = nest(key, value);
+        anchor_paths(&mut table, Path::new("."));
+        merge(&mut self.overrides, table);
         Ok(self)
     }
 
     /// The strategy that the command line asks for.
     pub(in crate::cli) fn overridden_strategy(&self) -> Option<&str> {
-        lookup(&self.overrides, "strategy.kind")?.as_str()
+        self.overridden("strategy.kind")?.as_str()
+    }
+
+    /// The strategies that are `listed`, or else the one that the command line asks for, or else `defaults`.
+    pub(in crate::cli) fn strategies(&self, listed: &[String], defaults: &[&str]) -> Vec<String> {
+        match (listed, self.overridden_strategy()) {
+            ([], Some(only)) => vec![only.into()],
+            ([], None) => defaults.iter().map(|&name| name.into()).collect(),
+            (names, _) => names.iter().map(|name| name.trim().into()).collect(),
+        }
     }
 
     pub(super) fn merged(&self) -> Table {
         let mut table = self.file.clone();
-        for (given, displaced) in [("steps", "epochs"), ("epochs", "steps")] {
-            if self.overrides.contains_key(given) {
-                table.remove(displaced);
-            }
+        let displacing = [
+            ("steps", "epochs"),
+            ("epochs", "steps"),
+            ("cluster.preset", "cluster.bandwidth"),
+            ("cluster.preset", "cluster.latency"),
+        ];
+        for (_, displaced) in
+            displacing.into_iter().filter(|(given, _)| self.overridden(given).is_some())
+        {
+            match displaced.split_once('.') {
+                Some((section, key)) => table
+                    .get_mut(section)
+                    .and_then(Value::as_table_mut)
+                    .and_then(|it| it.remove(key)),
+                None => table.remove(displaced),
+            };
         }
         merge(&mut table, self.overrides.clone());
         table
@@ -107,32 +156,4 @@ fn anchor_paths(table: &mut Table, base: &Path) {
         }
         *text = std::path::absolute(&path).unwrap_or(path).to_string_lossy().into_owned();
     }
-}
-
-pub(super) fn merge(base: &mut Table, top: Table) {
-    for (key, value) in top {
-        match (base.get_mut(&key), value) {
-            (Some(Value::Table(base)), Value::Table(top)) => merge(base, top),
-            (_, value) => drop(base.insert(key, value)),
-        }
-    }
-}
-
-pub(in crate::cli) fn lookup<'a>(table: &'a Table, key: &str) -> Option<&'a Value> {
-    let mut parts = key.split('.');
-    let first = table.get(parts.next()?)?;
-    parts.try_fold(first, |value, part| value.get(part))
-}
-
-/// Every value that is no table, under its dotted key.
-pub(in crate::cli) fn flatten(table: &Table) -> Vec<(String, &Value)> {
-    let mut entries = Vec::new();
-    for (key, value) in table {
-        match value {
-            Value::Table(inner) => entries
-                .extend(flatten(inner).into_iter().map(|(rest, it)| (format!("{key}.{rest}"), it))),
-            _ => entries.push((key.clone(), value)),
-        }
-    }
-    entries
 }

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
 use manynode::strategies::{
-    AsyncDiloco, Ddp, Demo, Diloco, FedAdam, FedAvg, Gossip, Islands, Noloco, PowerSgd, Selection,
-    Sparta, StreamingDiloco, Topology, sparse_loco,
+    AsyncDiloco, Consistency, Ddp, Demo, Diloco, FedAdam, FedAvg, Gossip, Islands, Noloco,
+    PowerSgd, Selection, ServerSgd, Sparta, StreamingDiloco, Topology, sparse_loco,
 };
 use manynode::{Adam, Communication, Compression, Muon, Strategy};
 
@@ -12,7 +12,7 @@ use super::reader::Section;
 /// Reads one kind's keys. It may draw on the inner optimizer, or replace it.
 type Read = fn(&mut Section, &mut Inner) -> Arc<dyn Strategy>;
 
-const KINDS: [(&str, Read); 14] = [
+const KINDS: [(&str, Read); 15] = [
     ("ddp", |it, _| Arc::new(Ddp::new().compression(compression(it)))),
     ("fedavg", |it, _| Arc::new(fedavg(it))),
     ("diloco", |it, _| Arc::new(diloco(it, 20, 0.9))),
@@ -27,10 +27,19 @@ const KINDS: [(&str, Read); 14] = [
     ("noloco", |it, _| Arc::new(noloco(it))),
     ("fedadam", |it, _| Arc::new(fedadam(it))),
     ("async-diloco", |it, _| Arc::new(async_diloco(it))),
+    ("parameter-server", |it, _| Arc::new(parameter_server(it))),
 ];
 
-pub(super) fn read(section: &mut Section, inner: &mut Inner) -> (&'static str, Arc<dyn Strategy>) {
-    let (name, read) = section.named_choice("kind", "diloco", &KINDS);
+pub(in crate::cli) fn names() -> Vec<&'static str> {
+    KINDS.iter().map(|kind| kind.0).collect()
+}
+
+pub(super) fn read(
+    section: &mut Section,
+    default: &str,
+    inner: &mut Inner,
+) -> (&'static str, Arc<dyn Strategy>) {
+    let (name, read) = section.named_choice("kind", default, &KINDS);
     (name, read(section, inner))
 }
 
@@ -150,4 +159,16 @@ fn async_diloco(section: &mut Section) -> AsyncDiloco {
         .scale_steps(section.get("scale_steps", false))
         .compression(compression(section));
     section.optional("buffer").into_iter().fold(strategy, AsyncDiloco::buffer)
+}
+
+fn parameter_server(section: &mut Section) -> ServerSgd {
+    let modes = [
+        ("sync", Some(Consistency::Synchronous)),
+        ("async", Some(Consistency::Asynchronous)),
+        ("stale", None),
+    ];
+    let consistency = section
+        .choice("mode", "sync", &modes)
+        .unwrap_or_else(|| Consistency::Stale(section.get("max_staleness", 2)));
+    ServerSgd::new(consistency).compression(compression(section))
 }

@@ -1,4 +1,4 @@
-use burn::module::Module;
+use burn::module::{Module, Param};
 use burn::nn::Linear;
 use burn::tensor::{Device, Tensor};
 use manynode_engine::{Key, Model, Pass, Result, Score};
@@ -64,6 +64,33 @@ impl MlpConfig {
 }
 
 impl Mlp {
+    /// The settings that make a model of its form.
+    pub fn config(&self) -> MlpConfig {
+        let sizes: Vec<_> = self.layers.iter().map(|layer| layer.weight.dims()).collect();
+        let hidden = sizes[1..].iter().map(|[inputs, _]| *inputs).collect();
+        MlpConfig {
+            inputs: sizes[0][0],
+            hidden,
+            outputs: sizes[sizes.len() - 1][1],
+            activation: self.activation,
+            dropout: self.dropout,
+        }
+    }
+
+    /// Multiplies the last layer by `factor`. A policy that starts with small outputs explores evenly.
+    #[must_use]
+    pub fn scale_output(mut self, factor: f64) -> Self {
+        fn scaled<const D: usize>(param: Param<Tensor<D>>, factor: f64) -> Param<Tensor<D>> {
+            Param::from_tensor(param.val().without_autodiff() * factor)
+        }
+        let last = self.layers.pop().map(|Linear { weight, bias }| Linear {
+            weight: scaled(weight, factor),
+            bias: bias.map(|it| scaled(it, factor)),
+        });
+        self.layers.extend(last);
+        self
+    }
+
     /// The logits or predictions.
     ///
     /// # Shapes

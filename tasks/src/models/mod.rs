@@ -33,7 +33,7 @@ impl Activation {
     fn apply<const D: usize>(self, input: Tensor<D>) -> Tensor<D> {
         match self {
             Self::Relu => activation::relu(input),
-            Self::Tanh => activation::tanh(input),
+            Self::Tanh => layers::tanh(input),
             Self::Gelu => layers::gelu(input),
             Self::GeluTanh => activation::gelu_approximate(input),
         }

@@ -176,17 +176,21 @@ impl Guard {
         })
     }
 
-    /// Everything that it remembers: the status, then the norms.
-    pub fn save(&self) -> Result<Vec<f32>> {
-        Ok([self.status.read()?, self.norms.read()?].concat())
+    /// Everything that it remembers: the status and the norms.
+    pub fn save(&self) -> Result<(Vec<f32>, Vec<f32>)> {
+        Ok((self.status.read()?, self.norms.read()?))
     }
 
     /// Goes back to what [`save`](Self::save) returned.
-    pub fn restore(&mut self, saved: &[f32]) -> Result<()> {
-        if saved.len() != STATUS_LEN + self.rows {
-            return Err(Error::mismatch("restore a guard", STATUS_LEN + self.rows, saved.len()));
+    pub fn restore(&mut self, status: &[f32], norms: &[f32]) -> Result<()> {
+        if (status.len(), norms.len()) != (STATUS_LEN, self.rows) {
+            return Err(Error::mismatch(
+                "restore a guard",
+                STATUS_LEN + self.rows,
+                status.len() + norms.len(),
+            ));
         }
-        let ((status, norms), device) = (saved.split_at(STATUS_LEN), self.norms.tensor().device());
+        let device = self.norms.tensor().device();
         (self.status, self.norms) =
             (Buffer::from_values(status, &device), Buffer::from_values(norms, &device));
         Ok(())

@@ -67,7 +67,7 @@ fn time_rounds(
     config: &Config,
     budget: Duration,
 ) -> Result<WorkloadResult> {
-    let run = job.start(config, None)?;
+    let mut run = job.start(config, None)?;
     let (params, mut ends) = (run.params(), Vec::<(u64, Instant)>::new());
     run.train(&mut [&mut |record: &Record| {
         ends.push((record.step, Instant::now()));

@@ -1,0 +1,217 @@
+//! What any kind of run puts into a checkpoint, and gets back.
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::{Checkpoints, Entry, Manifest, Resumed, StateFile};
+use crate::{Error, History, Result, Rows, State, world};
+
+/// Stands for "no value" in a history: a NaN that no arithmetic gives.
+const ABSENT: u64 = 0x7ff8_dead_0000_0000;
+
+/// The content of a checkpoint that is about to be saved. All ranks must build it alike.
+#[derive(Default)]
+pub struct Snapshot {
+    values: Map<String, Value>,
+    entries: Vec<(String, Entry)>,
+}
+
+/// A checkpoint that has been read and checked.
+pub struct Stored {
+    path: PathBuf,
+    manifest: Manifest,
+    file: StateFile,
+}
+
+impl Snapshot {
+    /// Adds something small to the manifest. Its numbers must be finite.
+    pub fn value(&mut self, name: &str, value: &impl Serialize) {
+        self.values.insert(name.into(), serde_json::to_value(value).expect("state is plain data"));
+    }
+
+    /// As [`value`](Self::value), for something that would swamp the manifest.
+    pub fn long_value(&mut self, name: &str, value: &impl Serialize) {
+        self.entries.push((
+            name.into(),
+            Entry::Bytes(serde_json::to_vec(value).expect("state is plain data")),
+        ));
+    }
+
+    /// Adds numbers, finite or not.
+    pub fn doubles(&mut self, name: &str, values: Vec<f64>) {
+        self.entries.push((name.into(), Entry::Doubles(values, 1)));
+    }
+
+    /// Adds a buffer that is the same on all ranks.
+    pub fn rows(&mut self, name: &str, rows: &Rows) {
+        self.entries.push((name.into(), Entry::Rows(rows.clone())));
+    }
+
+    /// Adds a buffer of a fleet of `nodes`, which has either a row for each local node or rows that all
+    /// nodes share. If every rank has one node, the two look alike, and equal rows are saved as one.
+    pub fn rows_of_nodes(&mut self, name: &str, rows: &Rows, nodes: usize) -> Result<()> {
+        if world::count() == 1 || world::any(rows.rows() != world::local_nodes(nodes)?.len()) {
+            self.rows(name, rows);
+            return Ok(());
+        }
+        let mut parts = world::gather_at_first(&rows.to_vec()?);
+        let bits = |part: &[f32]| Vec::from_iter(part.iter().map(|value| value.to_bits()));
+        let is_shared =
+            nodes == parts.len() && parts.iter().all(|part| bits(part) == bits(&parts[0]));
+        parts.truncate(if is_shared { 1 } else { nodes });
+        self.entries.push((
+            name.into(),
+            Entry::Floats(parts.concat(), [if is_shared { 1 } else { nodes }, rows.width()]),
+        ));
+        Ok(())
+    }
+
+    /// Adds every buffer of a state that is the same on all ranks.
+    pub fn state(&mut self, prefix: &str, state: &State) {
+        state.buffers.iter().for_each(|(name, rows)| self.rows(&format!("{prefix}{name}"), rows));
+    }
+
+    /// Adds the logged figures.
+    pub fn history(&mut self, history: &History) {
+        let width = history.columns.len();
+        let cells =
+            history.rows.iter().flat_map(|row| (0..width).map(|at| row.get(at).copied().flatten()));
+        let cells = cells.map(|cell| cell.unwrap_or(f64::from_bits(ABSENT))).collect();
+        self.entries.push(("history".into(), Entry::Doubles(cells, width.max(1))));
+        self.value("history_columns", &history.columns);
+    }
+
+    /// Writes it as the checkpoint of `step`.
+    pub fn save(self, checkpoints: &Checkpoints, step: u64) -> Result<()> {
+        let manifest = Manifest::new(step, checkpoints.identity.clone(), self.values);
+        if world::is_first() { checkpoints.save(manifest, self.entries) } else { Ok(()) }
+    }
+}
+
+impl Stored {
+    /// The newest whole checkpoint, if there is any, which must have the identity of `checkpoints`.
+    pub fn newest(checkpoints: &Checkpoints) -> Result<(Option<Self>, Resumed)> {
+        checkpoints.check()?;
+        world::require_same(&checkpoints.identity)?;
+        let (mut newest, damaged) = checkpoints.newest()?;
+        if world::count() > 1 {
+            let manifest = serde_json::to_vec(&newest.as_ref().map(|it| &it.0)).unwrap_or_default();
+            let manifest: Option<Manifest> =
+                serde_json::from_slice(&world::from_first(&manifest)).unwrap_or_default();
+            let bytes = world::from_first(newest.as_ref().map_or(&[][..], |it| it.1.bytes()));
+            newest =
+                manifest.map(|it| Ok::<_, Error>((it, StateFile::copy_of(&bytes)?))).transpose()?;
+        }
+        let stored = newest.map(|(manifest, file)| Self {
+            path: checkpoints.path(manifest.step),
+            manifest,
+            file,
+        });
+        if let Some(stored) = &stored
+            && let Some((name, was, now)) =
+                world::first_difference(&stored.manifest.identity, &checkpoints.identity)
+        {
+            return Err(stored.misfit(format!(
+                "belongs to another run: `{name}` has changed from {was} to {now}"
+            )));
+        }
+        let step = stored.as_ref().map_or(0, Self::step);
+        Ok((stored, Resumed { step, damaged }))
+    }
+
+    /// As [`newest`](Self::newest), in a folder that must have one. `pin` gives the identity.
+    pub fn required(folder: &Path, pin: impl FnOnce(Checkpoints) -> Checkpoints) -> Result<Self> {
+        let missing = || Error::input(folder, "holds no checkpoint");
+        if world::is_first() && Checkpoints::steps_in(folder).is_empty() {
+            return Err(missing());
+        }
+        Self::newest(&pin(Checkpoints::open(folder)?))?.0.ok_or_else(missing)
+    }
+
+    /// The step that it was saved after.
+    pub fn step(&self) -> u64 {
+        self.manifest.step
+    }
+
+    /// An error that names it.
+    pub fn misfit(&self, problem: impl std::fmt::Display) -> Error {
+        Error::input(&self.path, problem)
+    }
+
+    /// What [`Snapshot::value`] or [`Snapshot::long_value`] added.
+    pub fn value<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        let value = match self.manifest.values.get(name) {
+            Some(value) => T::deserialize(value),
+            None => serde_json::from_slice(self.file.array(name)?.0),
+        };
+        value.map_err(|error| self.misfit(format!("has an unexpected `{name}`: {error}")))
+    }
+
+    /// What [`Snapshot::doubles`] added.
+    pub fn doubles(&self, name: &str) -> Result<Vec<f64>> {
+        Ok(self.file.array(name)?.0.to_vec())
+    }
+
+    /// The names of the arrays that start with `prefix`, without it.
+    pub fn names(&self, prefix: &str) -> Result<Vec<String>> {
+        Ok(self
+            .file
+            .names()?
+            .iter()
+            .filter_map(|name| Some(name.strip_prefix(prefix)?.to_owned()))
+            .collect())
+    }
+
+    /// A whole buffer, on the device of `like` and cut into the same segments.
+    pub fn rows(&self, name: &str, like: &Rows) -> Result<Rows> {
+        let (values, [height, width]) = self.file.array(name)?;
+        let mut rows = like.zeros_shaped(height, width)?;
+        Ok(rows.write(values).map(|()| rows)?)
+    }
+
+    /// This process's part of what [`Snapshot::rows_of_nodes`] added. `fresh` is that buffer in a run
+    /// that has just started, if it has one; otherwise the result lies beside `like`.
+    pub fn rows_of_nodes(
+        &self,
+        name: &str,
+        nodes: usize,
+        fresh: Option<Rows>,
+        like: &Rows,
+    ) -> Result<Rows> {
+        let (values, [height, width]) = self.file.array::<f32>(name)?;
+        let part = if height == nodes { world::local_nodes(nodes)? } else { 0..height };
+        let (height, values) = (part.len(), &values[part.start * width..part.end * width]);
+        let mut rows = match fresh.filter(|rows| rows.width() == width) {
+            Some(mut rows) if height == 1 && rows.rows() > 1 => {
+                return Ok(rows.write(&values.repeat(rows.rows())).map(|()| rows)?);
+            }
+            Some(rows) if rows.rows() <= height => rows,
+            _ => like.zeros_shaped(height, width)?,
+        };
+        Ok(rows.write(&values[..rows.rows() * width]).map(|()| rows)?)
+    }
+
+    /// What [`Snapshot::state`] added.
+    pub fn state(&self, prefix: &str, like: &Rows) -> Result<State> {
+        let mut state = State::default();
+        for name in self.names(prefix)? {
+            state.put(&name, self.rows(&format!("{prefix}{name}"), like)?);
+        }
+        Ok(state)
+    }
+
+    /// What [`Snapshot::history`] added.
+    pub fn history(&self) -> Result<History> {
+        let (cells, [_, width]) = self.file.array::<f64>("history")?;
+        let row = |row: &[f64]| {
+            row.iter().map(|&cell| (cell.to_bits() != ABSENT).then_some(cell)).collect()
+        };
+        Ok(History {
+            columns: self.value("history_columns")?,
+            rows: cells.chunks(width.max(1)).map(row).collect(),
+        })
+    }
+}

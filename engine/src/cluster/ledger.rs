@@ -1,0 +1,140 @@
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Cluster, Event, NodeTime, Timeline, Timing};
+use crate::{Error, Result};
+
+/// About the most numbers that a ledger holds.
+const LARGEST: usize = 1 << 22;
+const FORMAT: u64 = 1;
+
+/// A run's record of steps and collectives, from which it can be timed again on another cluster.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Ledger {
+    format: u64,
+    /// Why the run cannot be timed again; the record is then empty.
+    obstacle: Option<String>,
+    cluster: Cluster,
+    nodes: usize,
+    seed: u64,
+    /// What happens in a step, for each kind of step.
+    patterns: Vec<Vec<Event>>,
+    /// Each a pattern, and how many steps in a row have it.
+    steps: Vec<(usize, u64)>,
+    size: usize,
+    #[serde(skip)]
+    current: Vec<Event>,
+    #[serde(skip)]
+    index: HashMap<Vec<Event>, usize>,
+}
+
+/// What a run would have cost on another cluster.
+#[derive(Debug)]
+pub struct Retimed {
+    /// The simulated seconds and the bytes after each of the steps that were asked for.
+    pub totals: Vec<(f64, u64)>,
+    /// Up to the last of those steps.
+    pub node_times: Vec<NodeTime>,
+    /// Up to the last of those steps.
+    pub timeline: Timeline,
+}
+
+impl Ledger {
+    pub(super) fn new(cluster: &Cluster, nodes: usize, seed: u64) -> Self {
+        let obstacle = cluster
+            .closes_rounds()
+            .then(|| "its deadline or quorum lets the timing decide who takes part".into());
+        let (patterns, steps, current, index) = Default::default();
+        Self {
+            format: FORMAT,
+            obstacle,
+            cluster: cluster.clone(),
+            nodes,
+            seed,
+            patterns,
+            steps,
+            size: 0,
+            current,
+            index,
+        }
+    }
+
+    /// The cluster that the run had.
+    pub fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
+    /// Why the run cannot be timed again, if it cannot.
+    pub fn obstacle(&self) -> Option<&str> {
+        let is_whole = (1..=crate::Rows::MAX_ROWS).contains(&self.nodes)
+            && self.patterns.iter().flatten().all(|event| event.fits(self.nodes))
+            && self.steps.iter().all(|step| step.0 < self.patterns.len());
+        let newer =
+            (self.format > FORMAT).then_some("its record of collectives has a newer format");
+        newer
+            .or(self.obstacle.as_deref())
+            .or((!is_whole).then_some("its record of collectives is damaged"))
+    }
+
+    pub(crate) fn give_up(&mut self, why: &str) {
+        (self.patterns, self.steps, self.index) = Default::default();
+        self.obstacle = Some(why.into());
+    }
+
+    pub(super) fn note(&mut self, event: Event) {
+        self.current.extend(self.obstacle.is_none().then_some(event));
+    }
+
+    pub(crate) fn end_step(&mut self) {
+        let events = std::mem::take(&mut self.current);
+        if self.obstacle.is_some() {
+            return;
+        }
+        // The index is not saved, and catches up after a resume.
+        let known = self.index.len().min(self.patterns.len());
+        self.index.extend(self.patterns[known..].iter().cloned().zip(known..));
+        let pattern = self.index.get(&events).copied().unwrap_or_else(|| {
+            self.size += events.iter().map(Event::size).sum::<usize>();
+            self.patterns.push(events);
+            self.patterns.len() - 1
+        });
+        match self.steps.last_mut() {
+            Some((last, repeats)) if *last == pattern => *repeats += 1,
+            _ => self.steps.push((pattern, 1)),
+        }
+        if self.size + 2 * self.steps.len() > LARGEST {
+            self.give_up("its record of collectives grew too long to keep");
+        }
+    }
+
+    /// Times the run on `cluster`, up to the last of `steps`, which are in rising order.
+    pub fn retime(&self, cluster: &Cluster, steps: &[u64]) -> Result<Retimed> {
+        let refuse = |why| {
+            Error::setting("cluster", format!("cannot be changed without training again: {why}"))
+        };
+        let changes_result = cluster.closes_rounds() || !cluster.fails_like(&self.cluster);
+        if let Some(why) = self.obstacle().or(changes_result
+            .then_some("other failures, a deadline or a quorum would change the losses"))
+        {
+            return Err(refuse(why));
+        }
+        cluster.check(self.nodes)?;
+        let (mut timing, mut totals) = (Timing::new(cluster, self.nodes, self.seed), Vec::new());
+        let mut patterns =
+            self.steps.iter().flat_map(|&(pattern, repeats)| (0..repeats).map(move |_| pattern));
+        let mut done = 0;
+        for &step in steps {
+            for _ in done..step {
+                let pattern = patterns
+                    .next()
+                    .ok_or_else(|| refuse("its record of collectives ends too early"))?;
+                self.patterns[pattern].iter().try_for_each(|event| timing.apply(event))?;
+            }
+            done = done.max(step);
+            totals.push((timing.latest(), timing.clock.bytes_sent()));
+        }
+        let end = timing.latest();
+        Ok(Retimed { totals, node_times: timing.node_times(end), timeline: timing.timeline(end) })
+    }
+}

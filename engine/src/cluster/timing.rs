@@ -1,0 +1,176 @@
+use serde::{Deserialize, Serialize};
+
+use super::{Clock, Cluster, Collective, Cost, Ledger, NodeTime, Timeline};
+use crate::{Key, Result};
+
+/// Something that takes simulated time, described without the cluster that decides how much.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Event {
+    /// Each of the nodes takes a step.
+    Compute(Nodes),
+    Collective {
+        kind: Collective,
+        members: Nodes,
+        payload: u64,
+        background: Option<String>,
+    },
+    Gossip {
+        hears: Vec<Vec<usize>>,
+        payload: u64,
+        background: Option<String>,
+    },
+    /// All wait for what runs in the background under this name.
+    Wait(String),
+    /// The nodes wait until the leader's last exchange has ended.
+    Follow {
+        nodes: Nodes,
+        leader: usize,
+    },
+    Revive {
+        node: usize,
+        donor: usize,
+    },
+    /// From now on, these nodes are up.
+    Live(Nodes),
+}
+
+/// A list of nodes, as runs from a first to one past a last.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Nodes(Vec<[usize; 2]>);
+
+impl Nodes {
+    pub(crate) fn of(nodes: &[usize]) -> Self {
+        Self(
+            nodes
+                .chunk_by(|node, next| node + 1 == *next)
+                .map(|run| [run[0], run[0] + run.len()])
+                .collect(),
+        )
+    }
+
+    fn iter(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().flat_map(|&[start, end]| start..end)
+    }
+}
+
+impl Event {
+    /// About how many numbers it holds.
+    pub(super) fn size(&self) -> usize {
+        match self {
+            Self::Gossip { hears, .. } => hears.iter().map(|senders| 1 + senders.len()).sum(),
+            Self::Compute(nodes) | Self::Live(nodes) | Self::Follow { nodes, .. } => {
+                2 * nodes.0.len()
+            }
+            Self::Collective { members, .. } => 8 + 2 * members.0.len(),
+            Self::Wait(_) | Self::Revive { .. } => 2,
+        }
+    }
+
+    /// Whether a cluster of this many nodes can have it.
+    pub(super) fn fits(&self, count: usize) -> bool {
+        let fit = |nodes: &Nodes| {
+            !nodes.0.is_empty() && nodes.0.iter().all(|&[start, end]| start < end && end <= count)
+        };
+        match self {
+            Self::Gossip { hears, .. } => {
+                hears.len() == count && hears.iter().flatten().all(|&it| it < count)
+            }
+            Self::Compute(nodes) | Self::Live(nodes) | Self::Collective { members: nodes, .. } => {
+                fit(nodes)
+            }
+            Self::Follow { nodes, leader } => fit(nodes) && *leader < count,
+            Self::Revive { node, donor } => *node.max(donor) < count,
+            Self::Wait(_) => true,
+        }
+    }
+}
+
+/// A cluster at work. Training, re-timing and planning all charge through it, and so agree.
+#[derive(Debug)]
+pub(crate) struct Timing {
+    pub(crate) cluster: Cluster,
+    pub(crate) clock: Clock,
+    pub(crate) is_live: Vec<bool>,
+    pub(crate) ledger: Ledger,
+    key: Key,
+}
+
+impl Timing {
+    pub(crate) fn new(cluster: &Cluster, nodes: usize, seed: u64) -> Self {
+        let (clock, ledger) = (Clock::new(nodes), Ledger::new(cluster, nodes, seed));
+        let key = Key::new(seed).with("step times");
+        Self { cluster: cluster.clone(), clock, is_live: vec![true; nodes], ledger, key }
+    }
+
+    pub(crate) fn live(&self) -> Vec<usize> {
+        (0..self.is_live.len()).filter(|&node| self.is_live[node]).collect()
+    }
+
+    /// The time of the live node that is furthest along.
+    pub(crate) fn latest(&self) -> f64 {
+        self.live().into_iter().map(|node| self.clock.now(node)).fold(0.0, f64::max)
+    }
+
+    pub(crate) fn node_times(&self, end: f64) -> Vec<NodeTime> {
+        (0..)
+            .zip(&self.is_live)
+            .map(|(node, is_live)| self.clock.spent(node, end, !is_live))
+            .collect()
+    }
+
+    pub(crate) fn timeline(&self, end: f64) -> Timeline {
+        self.clock.timeline.closed(end, &self.is_live)
+    }
+
+    /// Charges an event, and notes it in the ledger.
+    pub(crate) fn charge(&mut self, event: Event) -> Result<()> {
+        self.apply(&event).map(|()| self.ledger.note(event))
+    }
+
+    /// Lets a node take `steps` steps that share one draw of its jitter.
+    pub(crate) fn compute(&mut self, node: usize, steps: u64) {
+        let count = self.clock.count_step(node);
+        self.clock.compute(node, steps as f64 * self.cluster.step_seconds(node, count, self.key));
+    }
+
+    pub(super) fn apply(&mut self, event: &Event) -> Result<()> {
+        let Self { cluster, clock, is_live, .. } = self;
+        match event {
+            Event::Compute(nodes) => nodes.iter().for_each(|node| self.compute(node, 1)),
+            Event::Collective { kind, members, payload, background } => {
+                let members = Vec::from_iter(members.iter());
+                // A lone node has nobody to talk to, not even a server.
+                let cost = if is_live.len() == 1 {
+                    Cost::default()
+                } else {
+                    cluster.cost(*kind, &members, *payload)
+                };
+                clock.charge(&members, cost, background.as_deref());
+            }
+            Event::Gossip { hears, payload, background } => {
+                clock.gossip(cluster, hears, *payload, background.as_deref())
+            }
+            Event::Wait(name) => clock.wait(name, |node| is_live[node])?,
+            Event::Follow { nodes, leader } => {
+                nodes.iter().for_each(|node| clock.wait_until(node, clock.ready(*leader)))
+            }
+            Event::Revive { node, donor } => clock.revive(*node, *donor),
+            Event::Live(nodes) => {
+                is_live.fill(false);
+                nodes.iter().for_each(|node| is_live[node] = true);
+            }
+        }
+        Ok(())
+    }
+
+    /// Charges messages between a node and something outside the fleet, such as a server. If they
+    /// `queue`, that server's link carries one node's at a time.
+    pub(crate) fn message(&mut self, node: usize, messages: u32, bytes: u64, queue: bool) {
+        if queue {
+            self.clock.queue(node, bytes as f64 / self.cluster.server_bandwidth());
+        }
+        let seconds = self.cluster.outer_link(&[node]).seconds(messages.into(), bytes as f64);
+        self.clock.charge(&[node], Cost { bytes, seconds }, None);
+    }
+}

@@ -1,0 +1,289 @@
+use std::ops::Range;
+use std::slice;
+use std::time::Instant;
+
+use manynode_kernels::Reduction;
+use serde::{Deserialize, Serialize};
+
+use super::ranks::AcrossRanks;
+use super::rounds::Round;
+use super::transport::{OneDevice, Transport};
+use crate::checkpoint::{Snapshot, Stored};
+use crate::cluster::{Collective, Event, Timeline, Timing};
+use crate::{Cluster, Collectives, Error, Exchange, NodeTime, Result, Rows, Scope, Sgd, world};
+
+/// The collectives of a cluster: a transport moves the values, and the timing charges for it.
+#[derive(Debug)]
+pub struct Network {
+    pub(crate) timing: Timing,
+    transport: Box<dyn Transport>,
+    local: Range<usize>,
+    measured: Measured,
+}
+
+/// What the charged collectives of a run across MPI ranks really took on this rank, since the process
+/// started it or took it up again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Measured {
+    /// With the time that it waited for other ranks.
+    pub seconds: f64,
+    /// Those that it handed to MPI.
+    pub bytes: u64,
+}
+
+impl Network {
+    /// For `nodes` nodes, of which this process holds its share.
+    pub fn new(cluster: &Cluster, nodes: usize, seed: u64) -> Result<Self> {
+        crate::require(
+            (1..=Rows::MAX_ROWS).contains(&nodes),
+            "nodes",
+            format!("from 1 to {}", Rows::MAX_ROWS),
+            nodes,
+        )?;
+        cluster.check(nodes)?;
+        let local = world::local_nodes(nodes)?;
+        let transport: Box<dyn Transport> = match world::count() {
+            1 => Box::new(OneDevice),
+            _ => Box::new(AcrossRanks { nodes, local: local.clone() }),
+        };
+        Ok(Self {
+            timing: Timing::new(cluster, nodes, seed),
+            transport,
+            local,
+            measured: Measured::default(),
+        })
+    }
+
+    /// The nodes that this process holds.
+    pub fn local_nodes(&self) -> Range<usize> {
+        self.local.clone()
+    }
+
+    /// Refuses failures, a deadline and a quorum, and keeps no record for timing the run again.
+    pub fn require_steady(&mut self, what: &str) -> Result<()> {
+        self.timing.ledger.give_up("only training runs are recorded");
+        self.timing.cluster.require_steady(what)
+    }
+
+    /// Charges a node for `steps` steps.
+    pub fn compute(&mut self, node: usize, steps: u64) {
+        self.timing.compute(node, steps);
+    }
+
+    /// Charges a node for work that is no step.
+    pub fn work(&mut self, node: usize, seconds: f64) {
+        self.timing.clock.compute(node, seconds);
+    }
+
+    /// Charges one message between a node and something outside the fleet.
+    pub fn message(&mut self, node: usize, bytes: u64) {
+        self.timing.message(node, 1, bytes, false);
+    }
+
+    /// The values of all processes in a row. It is charged as an all-gather of `payload` bytes from
+    /// each node, after `before` has been shown them.
+    pub fn gather_values(
+        &mut self,
+        values: &[f64],
+        payload: usize,
+        before: impl FnOnce(&mut Self, &[f64]),
+    ) -> Result<Vec<f64>> {
+        let gathered = self.moving(|_| Ok(world::gather(values).concat()))?;
+        before(self, &gathered);
+        let (live, exchange) = (self.timing.live(), Exchange::everyone().payload_bytes(payload));
+        self.timing.charge_collective(Collective::AllGather, &live, 0, &exchange).map(|()| gathered)
+    }
+
+    /// The bytes of all nodes so far.
+    pub fn bytes_sent(&self) -> u64 {
+        self.timing.clock.bytes_sent()
+    }
+
+    /// The time of the live node that is furthest along.
+    pub fn seconds(&self) -> f64 {
+        self.timing.latest()
+    }
+
+    /// What each node has spent its time on, up to `end`, in sum and in order.
+    pub fn times(&self, end: f64) -> (Vec<NodeTime>, Timeline) {
+        (self.timing.node_times(end), self.timing.timeline(end))
+    }
+
+    /// `None` in a process that has all nodes.
+    pub fn measured(&self) -> Option<Measured> {
+        (world::count() > 1).then_some(self.measured)
+    }
+
+    /// Adds the clock, timeline and ledger to a checkpoint.
+    pub fn save(&self, snapshot: &mut Snapshot) {
+        let Timing { clock, ledger, .. } = &self.timing;
+        snapshot.value("clock", clock);
+        snapshot.long_value("timeline", &clock.timeline);
+        snapshot.long_value("ledger", ledger);
+    }
+
+    /// Goes back to what [`save`](Self::save) added.
+    pub fn restore(&mut self, stored: &Stored) -> Result<()> {
+        let (clock, timeline, ledger): (_, _, crate::Ledger) =
+            (stored.value("clock")?, stored.value("timeline")?, stored.value("ledger")?);
+        if *ledger.cluster() != self.timing.cluster {
+            return Err(stored.misfit("belongs to another run: the cluster has changed"));
+        }
+        (self.timing.clock, self.timing.ledger) = (clock, ledger);
+        self.timing.clock.timeline = timeline;
+        Ok(())
+    }
+
+    /// The mean of some nodes' rows, free of charge, for evaluating and saving.
+    pub(crate) fn observe(&self, rows: &Rows, nodes: Vec<usize>) -> Result<Rows> {
+        self.transport.reduce(rows, &Reduction::mean(&[nodes]), None)
+    }
+
+    /// Copies one node's row to another, for a caller that charges for it.
+    pub(crate) fn copy(&mut self, rows: &mut Rows, from: usize, to: usize) -> Result<()> {
+        self.moving(|transport| transport.all_reduce(rows, &Reduction::copy(from, &[to]), None))
+    }
+
+    fn moving<T>(&mut self, work: impl FnOnce(&dyn Transport) -> Result<T>) -> Result<T> {
+        let (start, bytes) = (Instant::now(), world::bytes_sent());
+        let result = work(&*self.transport);
+        self.measured.seconds += start.elapsed().as_secs_f64();
+        self.measured.bytes += world::bytes_sent() - bytes;
+        result
+    }
+
+    fn check_rows(&self, rows: &Rows) -> Result<()> {
+        match (self.local.len(), rows.rows()) {
+            (needed, got) if needed != got => {
+                Err(Error::Contract(format!("a collective needs {needed} rows, got {got}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The members of an `operation` that takes one group and no mask.
+    fn members(&self, operation: &str, rows: &Rows, exchange: &Exchange) -> Result<Vec<usize>> {
+        self.check_rows(rows)?;
+        match <[_; 1]>::try_from(self.timing.groups(exchange)?) {
+            Ok([members]) if exchange.mask.is_none() => Ok(members),
+            _ => Err(Error::Contract(format!(
+                "{operation} takes one group with a live node, and no mask"
+            ))),
+        }
+    }
+
+    fn single_round(&self, operation: &str, rows: &Rows, exchange: &Exchange) -> Result<Round> {
+        self.members(operation, rows, exchange).and_then(|_| self.timing.round(exchange))
+    }
+}
+
+impl Collectives for Network {
+    fn all_reduce(&mut self, rows: &mut Rows, exchange: &Exchange) -> Result<()> {
+        self.check_rows(rows)?;
+        let round = self.timing.round(exchange)?;
+        if round.groups() == 0 {
+            return Ok(());
+        }
+        let reduction = round.reduction(exchange);
+        let values = self.moving(|transport| match &exchange.mask {
+            Some(mask) => transport.masked_reduce(rows, &reduction, mask),
+            None => {
+                transport.all_reduce(rows, &reduction, exchange.packing()).map(|()| rows.width())
+            }
+        })?;
+        self.timing.charge_round(&round, values, exchange)
+    }
+
+    fn reduced(&mut self, rows: &Rows, exchange: &Exchange) -> Result<Rows> {
+        let round = self.single_round("`reduced`", rows, exchange)?;
+        let result = self.moving(|transport| {
+            transport.reduce(rows, &round.reduction(exchange), exchange.packing())
+        })?;
+        self.timing.charge_round(&round, rows.width(), exchange).map(|()| result)
+    }
+
+    fn outer_step(
+        &mut self,
+        rows: &mut Rows,
+        shared: &mut Rows,
+        sgd: &Sgd,
+        mut state: Scope,
+        exchange: &Exchange,
+    ) -> Result<()> {
+        let round = self.single_round("an outer step", rows, exchange)?;
+        let [velocity] = state.buffers(["velocity"], shared)?;
+        self.moving(|transport| {
+            transport.outer_step(
+                [rows, shared, velocity],
+                &round.reduction(exchange),
+                sgd.as_outer(),
+            )
+        })?;
+        self.timing.charge_round(&round, rows.width(), exchange)
+    }
+
+    fn reduce_scatter(&mut self, rows: &mut Rows, exchange: &Exchange) -> Result<()> {
+        let members = self.members("a reduce-scatter", rows, exchange)?;
+        let reduction = exchange.reduction(slice::from_ref(&members));
+        self.moving(|transport| transport.all_reduce(rows, &reduction, exchange.packing()))?;
+        self.timing.charge_collective(Collective::ReduceScatter, &members, rows.width(), exchange)
+    }
+
+    fn all_gather(&mut self, rows: &Rows, exchange: &Exchange) -> Result<Rows> {
+        let members = self.members("an all-gather", rows, exchange)?;
+        let mut gathered = self.moving(|transport| transport.all_gather(rows))?;
+        if members.len() < gathered.rows() {
+            let all = std::mem::replace(&mut gathered, rows.zeros_like(self.timing.is_live.len())?);
+            gathered.copy_into(&members, &all)?;
+        }
+        self.timing
+            .charge_collective(Collective::AllGather, &members, rows.width(), exchange)
+            .map(|()| gathered)
+    }
+
+    fn broadcast(&mut self, rows: &mut Rows, root: usize, exchange: &Exchange) -> Result<()> {
+        let members = self.members("a broadcast", rows, exchange)?;
+        if !members.contains(&root) {
+            return Err(Error::Contract(format!("the root of a broadcast, {root}, is no member")));
+        }
+        self.moving(|transport| {
+            transport.all_reduce(rows, &Reduction::copy(root, &members), exchange.packing())
+        })?;
+        self.timing.charge_collective(Collective::Broadcast, &members, rows.width(), exchange)
+    }
+
+    fn send(&mut self, rows: &mut Rows, from: usize, to: usize, exchange: &Exchange) -> Result<()> {
+        self.check_rows(rows)?;
+        let pair = if from == to { vec![from] } else { vec![from, to] };
+        if self.timing.groups(&Exchange::among(pair.clone()))?.concat() != pair {
+            return Ok(());
+        }
+        self.moving(|transport| {
+            transport.all_reduce(rows, &Reduction::copy(from, &[to]), exchange.packing())
+        })?;
+        self.timing.charge_collective(Collective::PointToPoint, &pair, rows.width(), exchange)
+    }
+
+    fn gossip(&mut self, rows: &mut Rows, hears: &[Vec<usize>], exchange: &Exchange) -> Result<()> {
+        let nodes = self.members("gossip", rows, exchange).map(|_| self.timing.is_live.len())?;
+        if hears.len() != nodes || hears.iter().flatten().any(|&node| node >= nodes) {
+            return Err(Error::Contract(format!(
+                "gossip needs a list of nodes below {nodes} for each node"
+            )));
+        }
+        let hears = self.timing.audible(hears);
+        let groups: Vec<_> = (0..)
+            .zip(&hears)
+            .map(|(node, senders)| [&[node], senders.as_slice()].concat())
+            .collect();
+        let reduction = exchange.reduction(&groups).to(&[]);
+        *rows = self
+            .moving(|transport| transport.reduce_for_each(rows, &reduction, exchange.packing()))?;
+        self.timing.charge_gossip(hears, rows.width(), exchange)
+    }
+
+    fn wait(&mut self, name: &str) -> Result<()> {
+        self.timing.charge(Event::Wait(name.into()))
+    }
+}

@@ -1,0 +1,71 @@
+//! Losses, gradients and weights that are not finite. All MPI ranks come to the same verdict.
+
+use burn::tensor::Tensor;
+use manynode_kernels::Status;
+
+use crate::{Error, Fleet, Result, Rows, world};
+
+impl Fleet {
+    /// Judges this step's losses and gradients. A step that is skipped gets back `buffers_before`.
+    pub(crate) fn inspect(&mut self, buffers_before: Option<Rows>) -> Result<()> {
+        let shared = (world::count() > 1 && self.guard.policy().may_skip())
+            .then(|| self.share_faults())
+            .transpose()?;
+        self.guard.inspect(
+            &mut self.gradients,
+            shared.as_ref().unwrap_or(&self.losses),
+            self.step,
+        )?;
+        if let Some(before) = buffers_before {
+            let [after, before] =
+                [&self.buffers, &before].map(|it| it.view(0..it.rows(), 0..it.width()));
+            self.buffers.assign(0, 0, self.guard.choose(after?, before?))?;
+        }
+        Ok(())
+    }
+
+    /// A step is skipped on all ranks or on none. So a fault on any is planted in this one's gradients,
+    /// or in the losses that are returned for its guard to see.
+    fn share_faults(&mut self) -> Result<Rows> {
+        let (mut losses, mut probe) = (self.losses.clone(), self.guard.clone());
+        probe.clip(&self.gradients, 1.0)?;
+        let first_bad = |values: Vec<f32>| {
+            world::gather(&values).concat().iter().position(|it| !it.is_finite())
+        };
+        let nan = Tensor::full([1, 1], f32::NAN, self.params.device());
+        match (first_bad(self.losses()?), first_bad(probe.norms()?)) {
+            (Some(node), _) if !self.guard.policy().skips => {
+                return Err(Error::Diverged { node, step: self.step });
+            }
+            (Some(_), _) => losses.assign(0, 0, nan)?,
+            (None, Some(_)) => self.gradients.assign(0, 0, nan)?,
+            (None, None) => {}
+        }
+        Ok(losses)
+    }
+
+    /// What the guard has seen, or an error if that includes a fault. Waits for the device.
+    pub(crate) fn status(&self) -> Result<Status> {
+        let status = self.guard.status()?;
+        self.fail_at_first(status.fault.map(|fault| (fault.step, fault.row))).map(|()| status)
+    }
+
+    /// Fails if the last update overflowed, which no gradient has shown yet.
+    pub(crate) fn check_finite_params(&self) -> Result<()> {
+        let (mut seen, mut first) = (0, None);
+        self.params.read_in_blocks(|values| {
+            first = first
+                .or_else(|| values.iter().position(|value| !value.is_finite()).map(|at| seen + at));
+            seen += values.len();
+            Ok::<_, Error>(())
+        })?;
+        self.fail_at_first(first.map(|at| (self.step, at / self.params.width())))
+    }
+
+    /// Given this rank's fault, as a step and a row, reports the earliest of all ranks'.
+    fn fail_at_first(&self, own: Option<(u64, usize)>) -> Result<()> {
+        let own = own.map(|(step, row)| [step, (self.local_nodes().start + row) as u64]);
+        let first = world::gather(own.as_slice()).concat().into_iter().min();
+        first.map_or(Ok(()), |[step, node]| Err(Error::Diverged { node: node as usize, step }))
+    }
+}

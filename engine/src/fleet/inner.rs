@@ -1,0 +1,347 @@
+//! The step of the nodes' own optimizer, wherever its state is kept.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use burn::tensor::{Device, Tensor};
+use manynode_kernels::{Guard, RowStep};
+
+use crate::{
+    Cluster, Collectives, Error, Exchange, Fleet, Layout, Optimizer, Result, Rows, Span, State,
+    Strategy, Update, device, require,
+};
+
+/// The scope of the inner optimizer's state.
+pub(crate) const INNER: &str = "inner";
+
+/// Where the inner optimizer's state is kept. The update is the same in each case.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Placement {
+    /// Each node has all of it, on its device.
+    #[default]
+    Device,
+    /// Each node has all of it in host memory, where the step is then taken.
+    Host,
+    /// Each node has an equal share: gradients are reduce-scattered, each node steps its share of the
+    /// weights, and those are all-gathered. It needs a strategy in which all step with one gradient.
+    Sharded,
+}
+
+impl Placement {
+    pub(crate) fn check(self, strategy: &dyn Strategy, cluster: &Cluster) -> Result<()> {
+        if self != Self::Sharded {
+            return Ok(());
+        }
+        let problem =
+            "can be \"sharded\" only if all nodes step with the mean gradient, as under `ddp`";
+        match strategy.steps_with_mean() {
+            true => cluster.require_steady("sharded optimizer state"),
+            false => Err(Error::setting("optimizer.state", problem)),
+        }
+    }
+}
+
+/// The optimizers of a fleet.
+pub(crate) struct Inner {
+    pub(crate) optimizer: Arc<dyn Optimizer>,
+    pub(crate) placement: Placement,
+    clip_norm: Option<f32>,
+    /// Empty if `optimizer` takes whole rows.
+    parts: Vec<Part>,
+}
+
+/// A run of columns with one optimizer, which holds either matrices or vectors.
+struct Part {
+    columns: Range<usize>,
+    optimizer: Arc<dyn Optimizer>,
+    is_matrix: bool,
+}
+
+/// What a step is the same in for all parts.
+#[derive(Clone, Copy)]
+struct Occasion<'a> {
+    scope: &'a str,
+    lr_factor: f64,
+    /// For each row, the number of its step, if it takes one.
+    counts: &'a [Option<u64>],
+    guard: Option<&'a Guard>,
+}
+
+impl Inner {
+    /// `special` has the optimizers of the submodules with those names.
+    pub(crate) fn new(
+        optimizer: Arc<dyn Optimizer>,
+        special: &[(String, Arc<dyn Optimizer>)],
+        placement: Placement,
+        clip_norm: Option<f64>,
+        layout: &Layout,
+    ) -> Result<Self> {
+        let holds = |module: &str, span: &Span| {
+            span.name
+                .strip_prefix(module)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        for (module, optimizer) in special {
+            optimizer.check(&format!("optimizer.{module}"))?;
+            require(
+                layout.spans().iter().any(|span| holds(module, span)),
+                "optimizer",
+                "for a part of the model",
+                format!("for `{module}`"),
+            )?;
+        }
+        let kind = |span: &Span| {
+            (special.iter().rposition(|(module, _)| holds(module, span)), span.dims.len() >= 2)
+        };
+        let part = |spans: &[Span]| Part {
+            columns: spans[0].columns.start..spans[spans.len() - 1].columns.end,
+            optimizer: kind(&spans[0]).0.map_or(&optimizer, |at| &special[at].1).clone(),
+            is_matrix: kind(&spans[0]).1,
+        };
+        let is_split = placement == Placement::Sharded || !special.is_empty();
+        let parts: Vec<_> = layout
+            .spans()
+            .chunk_by(|a, b| kind(a) == kind(b))
+            .filter(|_| is_split)
+            .map(part)
+            .collect();
+        let allowed = "SGD, Adam, AdamW, RMSprop or Adagrad when its state is sharded or parts of the model have their own";
+        require(
+            parts.iter().all(|part| part.optimizer.is_fused()),
+            "optimizer",
+            allowed,
+            "one that needs whole tensors",
+        )?;
+        Ok(Self { optimizer, placement, clip_norm: clip_norm.map(|norm| norm as f32), parts })
+    }
+
+    /// A buffer on the device that holds the state, if that is not the one of `params`.
+    pub(crate) fn host(&self, params: &Rows) -> Result<Option<Rows>> {
+        let is_elsewhere = self.placement == Placement::Host && !device::is_cpu(params.device());
+        Ok(is_elsewhere.then(|| Rows::zeros(1, 1, &Device::flex())).transpose()?)
+    }
+
+    fn update(
+        &self,
+        params: &mut Rows,
+        gradients: &Rows,
+        state: &mut State,
+        layout: &Layout,
+        occasion: Occasion,
+    ) -> Result<()> {
+        let Some(host) = self.host(params)? else {
+            return self.update_in_place(params, gradients, state, layout, occasion);
+        };
+        let mut on_host = params.beside(&host)?;
+        self.update_in_place(&mut on_host, &gradients.beside(&host)?, state, layout, occasion)?;
+        Ok(params.write(&on_host.to_vec()?)?)
+    }
+
+    fn update_in_place(
+        &self,
+        params: &mut Rows,
+        gradients: &Rows,
+        state: &mut State,
+        layout: &Layout,
+        occasion: Occasion,
+    ) -> Result<()> {
+        if self.parts.is_empty() {
+            return occasion.apply(
+                &*self.optimizer,
+                Update::new(params, gradients, state.scope(occasion.scope), 0.0, 1)
+                    .of_model(layout),
+            );
+        }
+        for (index, part) in self.parts.iter().enumerate() {
+            let mut weights = params.columns(part.columns.clone())?;
+            part.update(
+                index,
+                &mut weights,
+                &gradients.columns(part.columns.clone())?,
+                state,
+                occasion,
+            )?;
+            params.set_columns(part.columns.start, &weights)?;
+        }
+        Ok(())
+    }
+}
+
+impl Part {
+    fn update(
+        &self,
+        index: usize,
+        weights: &mut Rows,
+        gradients: &Rows,
+        state: &mut State,
+        occasion: Occasion,
+    ) -> Result<()> {
+        let scope = format!("{}.{index}", occasion.scope);
+        let mut update = Update::new(weights, gradients, state.scope(&scope), 0.0, 1);
+        update.matrix_columns *= usize::from(self.is_matrix);
+        occasion.apply(&*self.optimizer, update)
+    }
+
+    /// Cuts this part of the first row into a shard for each node, and keeps those of `local`.
+    fn shards(&self, rows: &Rows, nodes: usize, local: Range<usize>) -> Result<Rows> {
+        let width = self.columns.len().div_ceil(nodes);
+        let padded = Tensor::zeros([1, nodes * width], rows.device())
+            .slice_assign([0..1, 0..self.columns.len()], rows.view(0..1, self.columns.clone())?);
+        let mut shards = rows.zeros_shaped(local.len(), width)?;
+        Ok(shards
+            .assign(0, 0, padded.reshape([nodes, width]).narrow(0, local.start, local.len()))
+            .map(|()| shards)?)
+    }
+}
+
+impl Occasion<'_> {
+    fn apply(self, optimizer: &dyn Optimizer, update: Update) -> Result<()> {
+        let lr = optimizer.learning_rate() * self.lr_factor;
+        let rows: Vec<_> =
+            self.counts.iter().map(|count| count.map(|count| RowStep { lr, count })).collect();
+        let count = self.counts.iter().flatten().copied().max().unwrap_or(1);
+        optimizer.update(Update { lr, count, guard: self.guard, rows: Some(&rows), ..update })
+    }
+}
+
+impl Fleet {
+    /// Clips each node's gradient in place, if the run clips, for a strategy that owns its update.
+    pub fn clip_gradients(&mut self) -> Result<()> {
+        let Some(max_norm) = self.inner.clip_norm else { return Ok(()) };
+        self.guard.clip(&self.gradients, max_norm)?;
+        Ok(self.guard.apply_factors(&mut self.gradients)?)
+    }
+
+    /// Clips each working node's gradient, if the run clips, and takes a step of the inner optimizer.
+    pub fn local_step(&mut self) -> Result<()> {
+        if self.inner.placement == Placement::Sharded {
+            return Err(Error::Contract(
+                "with sharded optimizer state, a strategy must step through `step_with_mean`"
+                    .into(),
+            ));
+        }
+        if !self.inner.optimizer.is_fused() || self.inner.host(&self.params)?.is_some() {
+            return self.unguarded_step();
+        }
+        let counts = self.guarded_counts()?;
+        let occasion = Occasion {
+            scope: INNER,
+            lr_factor: self.lr_factor,
+            counts: &counts,
+            guard: Some(&self.guard),
+        };
+        self.inner.update(
+            &mut self.params,
+            &self.gradients,
+            &mut self.state,
+            &self.layout,
+            occasion,
+        )
+    }
+
+    /// Reduces the gradients and running statistics of all nodes, and lets each take a step with the
+    /// result. A strategy that does only this says so in [`crate::Strategy::steps_with_mean`].
+    pub fn step_with_mean(
+        &mut self,
+        network: &mut dyn Collectives,
+        exchange: &Exchange,
+    ) -> Result<()> {
+        let is_sharded = self.inner.placement == Placement::Sharded;
+        match is_sharded && exchange.is_all_reduce() {
+            true => network.reduce_scatter(&mut self.gradients, exchange)?,
+            false => network.all_reduce(&mut self.gradients, exchange)?,
+        }
+        self.average_buffers(network, exchange)?;
+        if is_sharded { self.sharded_step(network) } else { self.local_step() }
+    }
+
+    /// Step number `count` of the inner optimizer for a server, whose weights are one row.
+    pub fn server_step(&mut self, params: &mut Rows, gradient: &Rows, count: u64) -> Result<()> {
+        let occasion = Occasion {
+            scope: "inner.server",
+            lr_factor: self.lr_factor,
+            counts: &[Some(count)],
+            guard: None,
+        };
+        self.inner.update(params, gradient, &mut self.state, &self.layout, occasion)
+    }
+
+    /// Leaves clipping and skipping to the guard, which the built-in kernels obey.
+    fn guarded_counts(&mut self) -> Result<Vec<Option<u64>>> {
+        // The strategy may have changed the gradients since they were inspected.
+        if let Some(max_norm) = self.inner.clip_norm {
+            self.guard.clip(&self.gradients, max_norm)?;
+        }
+        Ok(self.roster.counts(self.local_nodes(), 0))
+    }
+
+    /// Does on the host what the guard does on the device: skipping, clipping, and for a user's optimizer
+    /// leaving idle rows alone.
+    fn unguarded_step(&mut self) -> Result<()> {
+        let status = self.guard.policy().may_skip().then(|| self.guard.status()).transpose()?;
+        if status.is_some_and(|status| status.is_held) {
+            return Ok(());
+        }
+        self.clip_gradients()?;
+        let idle = self.rows_of(&self.roster.those(|node| !node.is_stepping));
+        let before = (!idle.is_empty()).then(|| (self.params.clone(), self.state.clone()));
+        let counts =
+            self.roster.counts(self.local_nodes(), status.map_or(0, |status| status.skipped));
+        let occasion =
+            Occasion { scope: INNER, lr_factor: self.lr_factor, counts: &counts, guard: None };
+        self.inner.update(
+            &mut self.params,
+            &self.gradients,
+            &mut self.state,
+            &self.layout,
+            occasion,
+        )?;
+
+        let Some((params, state)) = before else { return Ok(()) };
+        self.params.copy_into(&idle, &params)?;
+        let own = |(name, rows): &(&String, &mut Rows)| {
+            name.starts_with(INNER) && rows.rows() == params.rows()
+        };
+        for (name, rows) in self.state.buffers.iter_mut().filter(own) {
+            let old = state.get(name).cloned().or_else(|_| rows.zeros_like(1))?;
+            rows.copy_into(&idle, &old)?;
+        }
+        Ok(())
+    }
+
+    /// Our reduce-scatter leaves the whole mean in every row, so shards may follow the parts, and the
+    /// norm is taken locally; the exchange that real shards would need for it is still made.
+    fn sharded_step(&mut self, network: &mut dyn Collectives) -> Result<()> {
+        let (nodes, local, counts) = (self.nodes(), self.local_nodes(), self.guarded_counts()?);
+        if self.inner.clip_norm.is_some() {
+            network.all_reduce(
+                &mut self.losses.zeros_like(local.len())?,
+                &Exchange::everyone().sum(),
+            )?;
+        }
+        let occasion = Occasion {
+            scope: INNER,
+            lr_factor: self.lr_factor,
+            counts: &counts,
+            guard: Some(&self.guard),
+        };
+        let widths = || self.inner.parts.iter().map(|part| part.columns.len().div_ceil(nodes));
+        let starts = || widths().scan(0, |end, width| Some(std::mem::replace(end, *end + width)));
+        let mut own = self.params.zeros_shaped(local.len(), widths().sum())?;
+        for ((index, part), start) in self.inner.parts.iter().enumerate().zip(starts()) {
+            let [weights, gradients] =
+                [&self.params, &self.gradients].map(|rows| part.shards(rows, nodes, local.clone()));
+            let mut weights = weights?;
+            part.update(index, &mut weights, &gradients?, &mut self.state, occasion)?;
+            own.set_columns(start, &weights)?;
+        }
+        let (all, mut whole) =
+            (network.all_gather(&own, &Exchange::everyone())?, self.params.zeros_like(1)?);
+        for ((part, start), width) in self.inner.parts.iter().zip(starts()).zip(widths()) {
+            let joined = all.view(0..nodes, start..start + width)?.reshape([1, nodes * width]);
+            whole.assign(0, part.columns.start, joined.narrow(1, 0, part.columns.len()))?;
+        }
+        Ok(self.params.copy_from(&whole)?)
+    }
+}

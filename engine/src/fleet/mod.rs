@@ -1,0 +1,176 @@
+//! The nodes of a run.
+
+mod health;
+mod inner;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use manynode_kernels::{Guard, Policy};
+
+pub use self::inner::Placement;
+pub(crate) use self::inner::{INNER, Inner};
+use crate::roster::Roster;
+use crate::{Cluster, Collectives, Exchange, Key, Layout, Result, Rows, State, world};
+
+/// The nodes that this process holds, as rows of buffers.
+///
+/// Row `i` belongs to node `local_nodes().start + i`. [`layout`](Self::layout) names the columns.
+#[non_exhaustive]
+pub struct Fleet {
+    /// Each node's trainable parameters.
+    pub params: Rows,
+    /// Each node's gradient, from this step's batch.
+    pub gradients: Rows,
+    /// What the strategy and the optimizers keep between steps.
+    pub state: State,
+    /// Running statistics, which are averaged and never stepped.
+    pub(crate) buffers: Rows,
+    /// `[nodes, 1]`
+    pub(crate) losses: Rows,
+    pub(crate) guard: Guard,
+    pub(crate) layout: Arc<Layout>,
+    pub(crate) inner: Inner,
+    pub(crate) shard_sizes: Vec<usize>,
+    pub(crate) roster: Roster,
+    pub(crate) closes_rounds: bool,
+    pub(crate) key: Key,
+    pub(crate) step: u64,
+    pub(crate) lr_factor: f64,
+}
+
+impl Fleet {
+    /// `params` has a row for each local node, and `shard_sizes` an entry for every node.
+    pub(crate) fn new(
+        params: Rows,
+        layout: Arc<Layout>,
+        inner: Inner,
+        shard_sizes: Vec<usize>,
+        policy: Policy,
+        cluster: &Cluster,
+        seed: u64,
+    ) -> Result<Self> {
+        let (rows, device, nodes) = (params.rows(), params.device(), shard_sizes.len());
+        Ok(Self {
+            gradients: params.zeros_like(rows)?,
+            state: State { first_node: world::local_nodes(nodes)?.start, ..State::default() },
+            buffers: Rows::zeros(rows, 0, device)?,
+            losses: Rows::zeros(rows, 1, device)?,
+            guard: Guard::new(rows, policy, device),
+            params,
+            layout,
+            inner,
+            shard_sizes,
+            roster: Roster::new(nodes),
+            closes_rounds: cluster.closes_rounds(),
+            key: Key::new(seed),
+            step: 0,
+            lr_factor: 1.0,
+        })
+    }
+
+    /// The number of nodes in the whole cluster.
+    pub fn nodes(&self) -> usize {
+        self.shard_sizes.len()
+    }
+
+    /// The nodes whose rows this process holds.
+    pub fn local_nodes(&self) -> Range<usize> {
+        self.state.first_node..self.state.first_node + self.params.rows()
+    }
+
+    /// The rows of those of `nodes` that this process holds.
+    pub fn rows_of(&self, nodes: &[usize]) -> Vec<usize> {
+        let local = self.local_nodes();
+        nodes.iter().filter(|node| local.contains(node)).map(|node| node - local.start).collect()
+    }
+
+    /// The nodes that have computed a gradient in this step.
+    pub fn stepping_nodes(&self) -> Vec<usize> {
+        self.roster.those(|node| node.is_stepping)
+    }
+
+    /// The nodes that are not down.
+    pub fn live_nodes(&self) -> Vec<usize> {
+        self.roster.live()
+    }
+
+    /// The live nodes that take steps.
+    pub fn working_nodes(&self) -> Vec<usize> {
+        self.roster.working()
+    }
+
+    /// From the next step on, only these nodes take steps. If all of them fail, the others step in.
+    pub fn set_working_nodes(&mut self, nodes: &[usize]) {
+        self.roster.nodes.iter_mut().for_each(|node| node.is_resting = true);
+        for &node in nodes {
+            self.roster.nodes.get_mut(node).into_iter().for_each(|node| node.is_resting = false);
+        }
+    }
+
+    /// Whether the cluster has a deadline or a quorum. These act on reductions of whole rows among all
+    /// nodes, or through a server, that are not in the background.
+    pub fn closes_rounds(&self) -> bool {
+        self.closes_rounds
+    }
+
+    /// Whether this step is skipped because it was not finite; its gradients are then zero. If the run
+    /// can skip steps at all, this waits for the device.
+    pub fn is_step_skipped(&self) -> Result<bool> {
+        Ok(self.guard.policy().may_skip() && self.guard.status()?.is_held)
+    }
+
+    /// The number of the step being taken, counted from 1; between steps, of the last one.
+    pub fn step(&self) -> u64 {
+        self.step
+    }
+
+    /// The inner optimizer's learning rate for this step, after the schedule.
+    pub fn learning_rate(&self) -> f64 {
+        self.inner.optimizer.learning_rate() * self.lr_factor
+    }
+
+    /// Where each parameter tensor lies in a row.
+    pub fn layout(&self) -> Arc<Layout> {
+        self.layout.clone()
+    }
+
+    /// The number of examples in each node's shard, for all nodes of the cluster.
+    pub fn shard_sizes(&self) -> &[usize] {
+        &self.shard_sizes
+    }
+
+    /// A source of randomness that all nodes share and that follows from the run's seed.
+    pub fn key(&self, purpose: &str) -> Key {
+        self.key.with("strategy").with(purpose)
+    }
+
+    /// A copy of the weights that all nodes start from, as one row. For [`crate::Strategy::start`].
+    pub fn initial_params(&self) -> Result<Rows> {
+        Ok(self.params.row(0)?)
+    }
+
+    /// Averages running statistics, such as BatchNorm's, among the members of `exchange`. It
+    /// belongs to every full synchronisation, and costs nothing if the model has none.
+    pub fn average_buffers(
+        &mut self,
+        network: &mut dyn Collectives,
+        exchange: &Exchange,
+    ) -> Result<()> {
+        match self.buffers.width() {
+            0 => Ok(()),
+            _ => network.all_reduce(&mut self.buffers, &exchange.plain_mean()),
+        }
+    }
+
+    /// Each local node's loss in the last step, before its update. Waits for the device.
+    pub fn losses(&self) -> Result<Vec<f32>> {
+        Ok(self.losses.to_vec()?)
+    }
+
+    /// Each local node's gradient norm in the last step: the one that clipping saw, or without
+    /// clipping that of its own gradient. Waits for the device.
+    pub fn gradient_norms(&self) -> Result<Vec<f32>> {
+        Ok(self.guard.norms()?)
+    }
+}

@@ -1,0 +1,93 @@
+//! What manynode's other crates need of a run, and users do not.
+
+use std::collections::BTreeMap;
+
+use super::Run;
+use crate::checkpoint::{Snapshot, Stored};
+use crate::weights::Weights;
+use crate::{
+    Binding, Footprint, History, Ledger, Model, Network, Observer, Outcome, Result, Timeline,
+};
+
+/// A run, with the parts that are no promise to users.
+pub struct Inside<M: Model>(pub Run<M>);
+
+/// Where a run's time went.
+pub struct Costs<'a> {
+    /// Up to the simulated present.
+    pub timeline: Timeline,
+    /// Its record of collectives.
+    pub ledger: &'a Ledger,
+}
+
+impl<M: Model> Inside<M> {
+    /// As [`Run::train`], keeping the run and giving the model as its weights.
+    pub fn train(&mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<Weights>> {
+        let Outcome { model, history, last, params, node_times, node_steps_per_second, measured } =
+            self.0.train_in_place(observers)?;
+        Ok(Outcome {
+            model: Weights::of(&model)?,
+            history,
+            last,
+            params,
+            node_times,
+            node_steps_per_second,
+            measured,
+        })
+    }
+
+    /// Gives every node the parameters of `model`, and starts the strategy from them.
+    pub fn set_model(&mut self, model: M) -> Result<()> {
+        let Run { fleet, strategy, .. } = &mut self.0;
+        let row = Binding::new(model, fleet.params.device())?.row()?.beside(&fleet.params)?;
+        fleet.params.copy_from(&row)?;
+        strategy.start(fleet)
+    }
+
+    /// The settings and checksums that tell this run from others.
+    pub fn identity(&self) -> BTreeMap<String, String> {
+        self.0.identity()
+    }
+
+    /// The logged steps as a table.
+    pub fn history(&self) -> History {
+        self.0.history_table()
+    }
+
+    /// The memory that it holds.
+    pub fn footprint(&self) -> Footprint {
+        self.0.footprint
+    }
+
+    /// Where its time went.
+    pub fn costs(&self) -> Costs<'_> {
+        let timing = &self.0.network.timing;
+        Costs { timeline: timing.timeline(self.0.sim_seconds()), ledger: &timing.ledger }
+    }
+
+    /// Its network.
+    pub fn network(&self) -> &Network {
+        &self.0.network
+    }
+
+    /// Its network, for charging what happens between steps.
+    pub fn network_mut(&mut self) -> &mut Network {
+        &mut self.0.network
+    }
+
+    /// The model in one of this process's rows, in inference mode.
+    pub fn model_of_row(&self, row: usize) -> Result<M> {
+        let Run { fleet, workers, .. } = &self.0;
+        workers.blueprint.for_inference(&fleet.params.row(row)?, &fleet.buffers.row(row)?)
+    }
+
+    /// Its whole state but the history.
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.0.snapshot()
+    }
+
+    /// Goes back to a snapshot.
+    pub fn restore(&mut self, stored: &Stored) -> Result<()> {
+        self.0.restore(stored)
+    }
+}

@@ -1,0 +1,113 @@
+//! Looking at a run, which is never charged. Across MPI ranks, all must look at the same time.
+
+use std::any::Any;
+
+use super::{Run, consensus};
+use crate::{Error, Evaluation, Model, Observer, Probe, Record, Result, world};
+
+impl<M: Model> Run<M> {
+    /// The simulated present: the time of the live node that is furthest along, or under an
+    /// asynchronous strategy, whose nodes compute ahead, of the one that is furthest behind.
+    pub(super) fn sim_seconds(&self) -> f64 {
+        let (timing, roster) = (&self.network.timing, &self.fleet.roster);
+        if self.strategy.asynchronous().is_none() {
+            return timing.latest();
+        }
+        let under_way = roster.those(|node| node.down_until.is_none() && !node.is_held_back);
+        under_way.into_iter().map(|node| timing.clock.now(node)).reduce(f64::min).unwrap_or(0.0)
+    }
+
+    /// The figures of the last step, without an evaluation. Waits for the device, and fails if any
+    /// step so far was not finite.
+    pub fn record(&self) -> Result<Record> {
+        let (status, roster, stepping) =
+            (self.fleet.status()?, &self.fleet.roster, self.fleet.stepping_nodes());
+        let mean = |local: Vec<f32>| {
+            let values = world::gather(&local).concat();
+            stepping.iter().map(|&node| f64::from(values[node])).sum::<f64>()
+                / stepping.len() as f64
+        };
+        Ok(Record {
+            step: self.fleet.step,
+            train_loss: mean(self.fleet.losses()?),
+            lr: self.fleet.learning_rate(),
+            grad_norm: mean(self.fleet.gradient_norms()?),
+            bytes_sent: self.network.bytes_sent(),
+            sim_seconds: self.sim_seconds(),
+            live_nodes: roster.live().len(),
+            staleness: (roster.arrivals > 0)
+                .then(|| roster.staleness as f64 / roster.arrivals as f64),
+            skipped_steps: status.skipped,
+            loss_scale: self.fleet.guard.policy().scales_loss.then_some(status.loss_scale.into()),
+            evaluation: None,
+            metrics: Default::default(),
+        })
+    }
+
+    /// The mean of the live nodes, or an asynchronous strategy's server, in inference mode. Nothing is
+    /// charged for it.
+    pub fn mean_model(&self) -> Result<M> {
+        let live = self.fleet.live_nodes();
+        let params = match self.strategy.asynchronous() {
+            Some(strategy) => strategy.server_params(&self.fleet)?,
+            None => self.network.observe(&self.fleet.params, live.clone())?,
+        };
+        self.workers
+            .blueprint
+            .for_inference(&params, &self.network.observe(&self.fleet.buffers, live)?)
+    }
+
+    /// Evaluates the mean of the nodes and the first live one, and measures how far the nodes are apart.
+    pub fn evaluate(&self) -> Result<Evaluation> {
+        let mut evaluation = consensus::measure(
+            &self.fleet.params,
+            &self.network.timing.is_live[self.fleet.local_nodes()],
+        )?;
+        if !evaluation.consensus_distance.is_finite() {
+            self.fleet.check_finite_params()?;
+        }
+        let Some(evaluator) = &self.evaluator else { return Ok(evaluation) };
+        let of_mean = evaluator.score(&self.mean_model()?)?;
+        let are_equal = evaluation.consensus_distance == 0.0 && self.fleet.buffers.width() == 0;
+        let of_local =
+            match are_equal && self.strategy.asynchronous().is_none() {
+                true => of_mean,
+                false => {
+                    let first =
+                        |rows| self.network.observe(rows, self.fleet.live_nodes()[..1].to_vec());
+                    evaluator.score(&self.workers.blueprint.for_inference(
+                        &first(&self.fleet.params)?,
+                        &first(&self.fleet.buffers)?,
+                    )?)?
+                }
+            };
+        (evaluation.val_loss, evaluation.val_accuracy) = (Some(of_mean.0), of_mean.1);
+        (evaluation.local_val_loss, evaluation.local_val_accuracy) = (Some(of_local.0), of_local.1);
+        Ok(evaluation)
+    }
+
+    /// Lets observers add to a record and then see it. Returns whether one asks to stop.
+    pub(super) fn show(
+        &self,
+        record: &mut Record,
+        observers: &mut [&mut dyn Observer],
+    ) -> Result<bool> {
+        let mean_model = || Ok(Box::new(self.mean_model()?) as Box<dyn Any>);
+        for observer in observers.iter_mut() {
+            for (name, value) in
+                observer.measure(record, &Probe { fleet: &self.fleet, mean_model: &mean_model })?
+            {
+                if Record::COLUMNS.contains(&name.as_str())
+                    || record.metrics.insert(name.clone(), value).is_some()
+                {
+                    return Err(Error::Contract(format!(
+                        "there is a metric named `{name}` already"
+                    )));
+                }
+            }
+        }
+        observers.iter_mut().try_fold(false, |is_stopping, observer| {
+            Ok(observer.observe(record)?.is_break() | is_stopping)
+        })
+    }
+}

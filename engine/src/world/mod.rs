@@ -1,0 +1,214 @@
+//! The processes that share a run: one, or the ranks that `mpirun` started.
+//!
+//! MPI is a property of the process, so once [`Ranks::join`] has been called, every run spreads.
+
+#[cfg(feature = "mpi")]
+mod mpi;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::Pod;
+
+use crate::{Error, Result};
+
+/// Variables by which launchers tell a process how many were started.
+const LAUNCHED: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+
+static LINK: OnceLock<Box<dyn Link>> = OnceLock::new();
+static BYTES_SENT: AtomicU64 = AtomicU64::new(0);
+
+/// What is needed of MPI. All ranks make the same calls in the same order.
+trait Link: Send + Sync {
+    fn rank(&self) -> usize;
+    fn count(&self) -> usize;
+    fn rank_on_machine(&self) -> usize;
+    fn sum_floats(&self, values: &mut [f32]);
+    fn sum_doubles(&self, values: &mut [f64]);
+    /// Sends `outbox[r]` to rank `r`, and returns what each has sent here. This rank's own is empty.
+    fn exchange(&self, outbox: &[&[u8]]) -> Vec<Vec<u8>>;
+    fn finish(&self);
+    fn abort(&self, status: u8);
+}
+
+/// This process's place among those that `mpirun` started.
+#[derive(Debug)]
+#[must_use = "call `finish` or `abort`"]
+pub struct Ranks(());
+
+impl Ranks {
+    /// Call it first in `main`. Under `mpirun`, every run of this process then holds only its share of
+    /// the nodes, and only rank 0 writes files; otherwise nothing changes.
+    ///
+    /// Without the feature `mpi`, it fails if several processes were started.
+    pub fn join() -> Result<Self> {
+        let variable = |name: &&str| std::env::var(name).ok()?.parse::<usize>().ok();
+        let Some(count) = LAUNCHED.iter().find_map(variable).filter(|&count| count > 1) else {
+            return Ok(Self(()));
+        };
+        #[cfg(feature = "mpi")]
+        let problem = match LINK.get_or_init(mpi::start).count() {
+            joined if joined == count => return Ok(Self(())),
+            joined => format!(
+                "MPI joins {joined}; start them with the launcher of the MPI that it was built with"
+            ),
+        };
+        #[cfg(not(feature = "mpi"))]
+        let problem = "this build has no MPI, so each would run a copy of its own; build with `--features mpi`";
+        Err(Error::setting("mpirun", format!("started {count} processes, but {problem}")))
+    }
+
+    /// This process's number, from 0.
+    pub fn rank(&self) -> usize {
+        rank()
+    }
+
+    /// The number of processes.
+    pub fn count(&self) -> usize {
+        count()
+    }
+
+    /// Its number among those on the same machine, for choosing a GPU.
+    pub fn rank_on_machine(&self) -> usize {
+        rank_on_machine()
+    }
+
+    /// Waits for the other ranks to finish too.
+    pub fn finish(self) {
+        LINK.get().into_iter().for_each(|link| link.finish());
+    }
+
+    /// Ends all ranks with this exit status. If there are no others, it returns.
+    pub fn abort(self, status: u8) {
+        LINK.get().into_iter().for_each(|link| link.abort(status));
+    }
+}
+
+/// See [`Ranks::rank`].
+pub fn rank() -> usize {
+    LINK.get().map_or(0, |link| link.rank())
+}
+
+/// See [`Ranks::count`].
+pub fn count() -> usize {
+    LINK.get().map_or(1, |link| link.count())
+}
+
+/// See [`Ranks::rank_on_machine`].
+pub fn rank_on_machine() -> usize {
+    LINK.get().map_or(0, |link| link.rank_on_machine())
+}
+
+/// Whether this is the process that writes files.
+pub fn is_first() -> bool {
+    rank() == 0
+}
+
+/// Part number `part` of `0..items`, when that is cut into runs of nearly equal length.
+pub fn share(items: usize, parts: usize, part: usize) -> Range<usize> {
+    items * part / parts..items * (part + 1) / parts
+}
+
+/// The nodes that this process holds.
+pub fn local_nodes(nodes: usize) -> Result<Range<usize>> {
+    crate::require(
+        nodes >= count(),
+        "nodes",
+        format!("at least the number of ranks, {}", count()),
+        nodes,
+    )?;
+    Ok(share(nodes, count(), rank()))
+}
+
+/// Refuses something that cannot be spread over ranks, if there are several.
+pub fn require_alone(what: &str, why: &str) -> Result<()> {
+    match count() {
+        1 => Ok(()),
+        _ => Err(Error::setting(what, format!("cannot run across MPI ranks: {why}"))),
+    }
+}
+
+/// The bytes that this process has handed to MPI.
+pub(crate) fn bytes_sent() -> u64 {
+    BYTES_SENT.load(Ordering::Relaxed)
+}
+
+pub(crate) fn sum_floats(values: &mut [f32]) {
+    BYTES_SENT.fetch_add(size_of_val(values) as u64, Ordering::Relaxed);
+    LINK.get().into_iter().for_each(|link| link.sum_floats(values));
+}
+
+pub(crate) fn sum_doubles(values: &mut [f64]) {
+    LINK.get().into_iter().for_each(|link| link.sum_doubles(values));
+}
+
+/// Sends `outbox[r]` to rank `r`, and returns what each rank has sent here.
+pub(crate) fn exchange<T: Pod>(outbox: &[&[T]]) -> Vec<Vec<T>> {
+    let mut bytes: Vec<&[u8]> = outbox.iter().map(|values| bytemuck::cast_slice(values)).collect();
+    bytes[rank()] = &[];
+    BYTES_SENT.fetch_add(bytes.iter().map(|it| it.len() as u64).sum(), Ordering::Relaxed);
+    let inbox = LINK.get().map_or_else(|| vec![Vec::new()], |link| link.exchange(&bytes));
+    let mut inbox: Vec<_> =
+        inbox.into_iter().map(|bytes| bytemuck::pod_collect_to_vec(&bytes)).collect();
+    inbox[rank()] = outbox[rank()].to_vec();
+    inbox
+}
+
+/// Every rank's values, in the order of the ranks.
+pub fn gather<T: Pod>(values: &[T]) -> Vec<Vec<T>> {
+    exchange(&vec![values; count()])
+}
+
+/// As [`gather`], for rank 0 only.
+pub(crate) fn gather_at_first<T: Pod>(values: &[T]) -> Vec<Vec<T>> {
+    let mut outbox = vec![&[][..]; count()];
+    outbox[0] = values;
+    exchange(&outbox)
+}
+
+/// The values of rank 0.
+pub fn from_first<T: Pod>(values: &[T]) -> Vec<T> {
+    gather(if is_first() { values } else { &[] }).swap_remove(0)
+}
+
+/// Whether it holds on any rank.
+pub fn any(holds: bool) -> bool {
+    gather(&[u8::from(holds)]).concat().contains(&1)
+}
+
+/// Refuses to go on unless all ranks have these settings and checksums.
+pub fn require_same(identity: &BTreeMap<String, String>) -> Result<()> {
+    if count() == 1 {
+        return Ok(());
+    }
+    let of_ranks = gather(&serde_json::to_vec(identity).unwrap_or_default());
+    let parse = |json: &Vec<u8>| serde_json::from_slice(json).unwrap_or_default();
+    let of_ranks: Vec<BTreeMap<String, String>> = of_ranks.iter().map(parse).collect();
+    for (rank, theirs) in of_ranks.iter().enumerate() {
+        if let Some((name, first, other)) = first_difference(&of_ranks[0], theirs) {
+            return Err(Error::setting(
+                name,
+                format!(
+                    "must be the same on all ranks, and is {first} on rank 0 but {other} on rank {rank}"
+                ),
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// A name of `first` that has another value in `second`, with both values. Settings come before
+/// checksums, which say less.
+pub(crate) fn first_difference<'a>(
+    first: &'a BTreeMap<String, String>,
+    second: &'a BTreeMap<String, String>,
+) -> Option<(&'a str, &'a str, &'a str)> {
+    let pairs = first.iter().map(|(name, value)| {
+        (name.as_str(), value.as_str(), second.get(name).map_or("not set", String::as_str))
+    });
+    pairs.filter(|(_, first, second)| first != second).min_by_key(|(name, ..)| {
+        (name.starts_with("checksum"), name.contains("shape") || name.contains("shard"))
+    })
+}

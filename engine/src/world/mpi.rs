@@ -1,0 +1,104 @@
+//! The calls into MPI. Its default error handler ends all ranks when one of them fails.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use mpi::collective::SystemOperation;
+use mpi::environment::Universe;
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Equivalence, Source};
+
+use super::Link;
+
+struct Mpi {
+    /// Locked during each call, so that any thread may make it. MPI ends when it is dropped.
+    universe: Mutex<Option<Universe>>,
+    rank: usize,
+    count: usize,
+    rank_on_machine: usize,
+    /// The most values in one message, which MPI counts in 31 bits.
+    longest_message: usize,
+}
+
+pub(super) fn start() -> Box<dyn Link> {
+    // A program that has started MPI itself also ends it.
+    let universe = mpi::initialize_with_threading(mpi::Threading::Serialized).map(|it| it.0);
+    let world = SimpleCommunicator::world();
+    let limit = std::env::var("MANYNODE_MPI_LONGEST_MESSAGE").ok().and_then(|it| it.parse().ok());
+    let mut longest_message: u64 = limit.unwrap_or(u64::MAX).clamp(1, 1 << 30);
+    world.all_reduce_into(&longest_message.clone(), &mut longest_message, SystemOperation::min());
+    Box::new(Mpi {
+        universe: Mutex::new(universe),
+        rank: world.rank() as usize,
+        count: world.size() as usize,
+        rank_on_machine: world.split_shared(world.rank()).rank() as usize,
+        longest_message: longest_message as usize,
+    })
+}
+
+impl Mpi {
+    fn turn(&self) -> (MutexGuard<'_, Option<Universe>>, SimpleCommunicator) {
+        (self.universe.lock().unwrap_or_else(PoisonError::into_inner), SimpleCommunicator::world())
+    }
+
+    fn sum<T: Equivalence + Copy>(&self, values: &mut [T]) {
+        let (_turn, world) = self.turn();
+        for part in values.chunks_mut(self.longest_message) {
+            let own = part.to_vec();
+            world.all_reduce_into(&own[..], part, SystemOperation::sum());
+        }
+    }
+}
+
+impl Link for Mpi {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn count(&self) -> usize {
+        self.count
+    }
+
+    fn rank_on_machine(&self) -> usize {
+        self.rank_on_machine
+    }
+
+    fn sum_floats(&self, values: &mut [f32]) {
+        self.sum(values);
+    }
+
+    fn sum_doubles(&self, values: &mut [f64]) {
+        self.sum(values);
+    }
+
+    fn exchange(&self, outbox: &[&[u8]]) -> Vec<Vec<u8>> {
+        let (_turn, world) = self.turn();
+        let (sizes, mut coming) =
+            (Vec::from_iter(outbox.iter().map(|it| it.len() as u64)), vec![0u64; self.count]);
+        world.all_to_all_into(&sizes[..], &mut coming[..]);
+        let mut inbox: Vec<_> = coming.iter().map(|&size| vec![0u8; size as usize]).collect();
+        mpi::request::scope(|scope| {
+            let mut requests = Vec::new();
+            for (rank, (sent, received)) in (0..).zip(outbox.iter().zip(&mut inbox)) {
+                let peer = world.process_at_rank(rank);
+                requests.extend(
+                    received
+                        .chunks_mut(self.longest_message)
+                        .map(|part| peer.immediate_receive_into(scope, part)),
+                );
+                requests.extend(
+                    sent.chunks(self.longest_message).map(|part| peer.immediate_send(scope, part)),
+                );
+            }
+            requests.into_iter().for_each(|request| request.wait_without_status());
+        });
+        inbox
+    }
+
+    fn finish(&self) {
+        self.turn().0.take();
+    }
+
+    fn abort(&self, status: u8) {
+        SimpleCommunicator::world().abort(status.into());
+    }
+}

@@ -1,0 +1,32 @@
+//! Evolution across nodes, which exchange nothing but fitness values.
+//!
+//! Each generation asks a [`Search`] for a population, splits it over the nodes, scores it, gathers the
+//! fitness and tells the search. Noise comes from shared seeds, so parameters never travel.
+
+mod ars;
+mod cma_es;
+mod episodes;
+mod evolution;
+mod fitness;
+mod function;
+mod generation;
+mod noise;
+mod nsga2;
+mod open_es;
+mod outcome;
+pub mod pareto;
+mod problem;
+mod search;
+
+pub use ars::Ars;
+pub use cma_es::CmaEs;
+pub use episodes::{Episodes, Policy, Rollout};
+pub use evolution::Evolution;
+pub use fitness::{Direction, Fitness, Objective};
+pub use function::Function;
+pub use generation::Evolving;
+pub use noise::Noise;
+pub use nsga2::Nsga2;
+pub use open_es::OpenEs;
+pub use outcome::{Evolved, Member};
+pub use search::{Lineage, Search};

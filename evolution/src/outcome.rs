@@ -1,0 +1,309 @@
+//! What an evolution leaves behind: its outcome, its checkpoints and its files.
+
+use std::collections::BTreeMap;
+
+use manynode_engine::weights::Weights;
+use manynode_engine::{History, Result, Snapshot, Stored};
+use manynode_report::format::{csv, inert};
+use manynode_report::plots::{Chart, Line, Unit};
+use manynode_report::workflow::{Conclusion, Workflow};
+use manynode_tasks::Normaliser;
+use serde::Serialize;
+
+use crate::{Direction, Evolving, Objective, pareto};
+
+const FINAL_EPISODES: usize = 100;
+const BEST: &str = "best.safetensors";
+
+/// A member with its score.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Member {
+    /// A value for each objective.
+    pub fitness: Vec<f64>,
+    /// The generation in which it was the best, or which it survived, counted from 1.
+    pub generation: u64,
+    /// Its number in that generation.
+    pub index: usize,
+    /// Its parameters.
+    #[serde(skip)]
+    pub params: Vec<f32>,
+    /// What its observations were standardised by.
+    #[serde(skip)]
+    pub normaliser: Option<Normaliser>,
+}
+
+/// The result of an evolution.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Evolved {
+    /// The parameters that the search has settled for.
+    #[serde(skip)]
+    pub centre: Vec<f32>,
+    /// The same as tensors. Their note holds the normaliser as JSON.
+    #[serde(skip)]
+    pub weights: Weights,
+    /// What the centre's observations must be standardised by.
+    #[serde(skip)]
+    pub normaliser: Option<Normaliser>,
+    /// The survivors that no other dominates, by their first objective, if the search keeps any.
+    #[serde(skip)]
+    pub front: Vec<Member>,
+    /// The figures of each generation.
+    #[serde(skip)]
+    pub history: History,
+    /// The number of nodes.
+    pub nodes: usize,
+    /// The members in a generation.
+    pub population: usize,
+    /// The generations that have been taken.
+    pub generations: u64,
+    /// The parameters of a member.
+    pub params: usize,
+    /// What members are scored on.
+    pub objectives: Vec<Objective>,
+    /// The centre's value for each, over 100 fresh episodes.
+    pub eval_fitness: Vec<f64>,
+    /// Its mean return in those.
+    pub eval_return: Option<f64>,
+    /// The member that was best in the first objective, in any generation.
+    pub best: Option<Member>,
+    /// What the front dominates.
+    pub hypervolume: Option<f64>,
+    /// The objectives' values up to which that counts.
+    pub reference: Option<Vec<f64>>,
+    /// The members so far whose fitness was NaN.
+    pub nan_members: u64,
+    /// The episodes that members have played.
+    pub episodes: u64,
+    /// Their steps, or the calls of a plain function.
+    pub env_steps: u64,
+    /// Those steps in a second of real time, without the scoring of the centre.
+    pub env_steps_per_second: f64,
+    /// By all nodes together.
+    pub bytes_sent: u64,
+    /// The simulated time.
+    pub sim_seconds: f64,
+}
+
+impl Evolving {
+    /// Scores the centre, and sums up the run so far.
+    pub fn outcome(&self) -> Result<Evolved> {
+        let (scored, progress, hypervolume) =
+            (self.score_centre("evaluation", FINAL_EPISODES)?, &self.progress, self.hypervolume());
+        Ok(Evolved {
+            centre: self.centre()?,
+            weights: self.weights()?,
+            normaliser: progress.normaliser.clone(),
+            front: self.front(),
+            history: self.history.clone(),
+            nodes: self.settings.nodes,
+            population: self.lineage.population,
+            generations: self.lineage.generation,
+            params: self.lineage.initial.width(),
+            objectives: self.lineage.objectives.clone(),
+            eval_fitness: scored.fitness,
+            eval_return: scored.mean_return,
+            best: self.best.clone(),
+            hypervolume,
+            reference: hypervolume
+                .and(progress.reference.as_deref())
+                .map(|costs| self.values_of(costs)),
+            nan_members: progress.nan_members,
+            episodes: progress.episodes,
+            env_steps: progress.steps,
+            env_steps_per_second: if self.timed.1 > 0.0 {
+                self.timed.0 as f64 / self.timed.1
+            } else {
+                0.0
+            },
+            bytes_sent: self.network.bytes_sent(),
+            sim_seconds: self.network.seconds(),
+        })
+    }
+
+    fn values_of(&self, costs: &[f64]) -> Vec<f64> {
+        self.lineage
+            .objectives
+            .iter()
+            .zip(costs)
+            .map(|(objective, &cost)| objective.cost(cost))
+            .collect()
+    }
+
+    fn front(&self) -> Vec<Member> {
+        let (params, costs): (Vec<_>, Vec<_>) =
+            self.settings.search.survivors(&self.lineage).into_iter().unzip();
+        let (ranks, generation) = (pareto::ranks(&costs), self.lineage.generation);
+        let member = |(index, params): (usize, Vec<f32>)| Member {
+            fitness: self.values_of(&costs[index]),
+            generation,
+            index,
+            params,
+            normaliser: self.progress.normaliser.clone(),
+        };
+        let mut front: Vec<_> = params
+            .into_iter()
+            .enumerate()
+            .filter(|(index, _)| ranks[*index] == 0)
+            .map(member)
+            .collect();
+        front.sort_by(|a, b| a.fitness[0].total_cmp(&b.fitness[0]));
+        front
+    }
+
+    pub(crate) fn hypervolume(&self) -> Option<f64> {
+        let costs: Vec<_> = self
+            .settings
+            .search
+            .survivors(&self.lineage)
+            .into_iter()
+            .map(|survivor| survivor.1)
+            .collect();
+        self.progress
+            .reference
+            .as_ref()
+            .filter(|_| !costs.is_empty())
+            .map(|reference| pareto::hypervolume(&costs, reference))
+    }
+
+    fn weights_of(&self, params: &[f32], normaliser: Option<&Normaliser>) -> Result<Weights> {
+        let mut weights = self.settings.problem.weights(params)?;
+        weights.note = Some(serde_json::json!({ "observations": normaliser }).to_string());
+        Ok(weights)
+    }
+
+    /// The front as a table with its members' parameters, and as a plot of its first two objectives.
+    fn front_files(&self, front: &[Member]) -> Vec<(&'static str, Vec<u8>)> {
+        let objectives = &self.lineage.objectives;
+        let header = objectives
+            .iter()
+            .map(|it| inert(&it.name))
+            .chain((0..self.lineage.initial.width()).map(|at| format!("param_{at}")));
+        let row = |it: &Member| {
+            it.fitness
+                .iter()
+                .map(f64::to_string)
+                .chain(it.params.iter().map(f32::to_string))
+                .collect()
+        };
+        let mut files =
+            vec![("pareto.csv", csv([header.collect()].into_iter().chain(front.iter().map(row))))];
+        if let [first, second, ..] = &objectives[..] {
+            let title = |it: &Objective| {
+                format!(
+                    "{} ({} is better)",
+                    it.name,
+                    if it.direction == Direction::Maximise { "more" } else { "less" }
+                )
+            };
+            let points = front
+                .iter()
+                .map(|it| [it.fitness[0], it.fitness[1], it.fitness[1], it.fitness[1]])
+                .collect();
+            let label = format!(
+                "Pareto front of {}, with a hypervolume of {:.4}",
+                front.len(),
+                self.hypervolume().unwrap_or_default()
+            );
+            let (titles, lines) =
+                ([first, second].map(title), vec![Line { label, style: 0, points }]);
+            let chart = Chart {
+                axes: [(&titles[0], Unit::Count), (&titles[1], Unit::Count)],
+                lines,
+                is_scatter: true,
+            };
+            files.push(("pareto.svg", chart.svg().into_bytes()));
+        }
+        files
+    }
+}
+
+impl Workflow for Evolving {
+    type Outcome = Evolved;
+
+    fn rounds(&self) -> [u64; 2] {
+        [self.lineage.generation, self.settings.generations]
+    }
+
+    fn advance(&mut self) -> Result<()> {
+        self.step()
+    }
+
+    fn logged(&self) -> &History {
+        &self.history
+    }
+
+    fn identity(&self) -> BTreeMap<String, String> {
+        let it = &self.settings;
+        let sizes = [
+            ("nodes", it.nodes as u64),
+            ("population", it.population as u64),
+            ("generations", it.generations),
+            ("seed", it.seed),
+            ("params", self.lineage.initial.width() as u64),
+        ];
+        sizes.into_iter().map(|(name, size)| (name.into(), size.to_string())).collect()
+    }
+
+    fn snapshot(&self) -> Result<Snapshot> {
+        let mut snapshot = Snapshot::default();
+        snapshot.state("state.", &self.lineage.state);
+        self.lineage
+            .values
+            .iter()
+            .for_each(|(name, values)| snapshot.doubles(&format!("values.{name}"), values.clone()));
+        snapshot.value("progress", &self.progress);
+        snapshot
+            .value("best", &self.best.as_ref().map(|it| (it.generation, it.index, &it.normaliser)));
+        let best = self.best.iter().flat_map(|it| {
+            it.fitness.iter().copied().chain(it.params.iter().map(|&value| value.into()))
+        });
+        snapshot.doubles("best_values", best.collect());
+        self.network.save(&mut snapshot);
+        Ok(snapshot)
+    }
+
+    fn go_back_to(&mut self, stored: &Stored) -> Result<()> {
+        let state = stored.state("state.", &self.lineage.initial)?;
+        let values = stored
+            .names("values.")?
+            .into_iter()
+            .map(|name| Ok((name.clone(), stored.doubles(&format!("values.{name}"))?)));
+        let (values, progress, history) =
+            (values.collect::<Result<_>>()?, stored.value("progress")?, stored.history()?);
+        let mut fitness = stored.doubles("best_values")?;
+        let params = fitness
+            .split_off(self.lineage.objectives.len().min(fitness.len()))
+            .into_iter()
+            .map(|it| it as f32)
+            .collect();
+        let best = stored.value::<Option<_>>("best")?.map(|(generation, index, normaliser)| {
+            Member { fitness, generation, index, params, normaliser }
+        });
+        self.network.restore(stored)?;
+        (self.lineage.state, self.lineage.values, self.lineage.generation) =
+            (state, values, stored.step());
+        (self.progress, self.best, self.history) = (progress, best, history);
+        Ok(())
+    }
+
+    fn weights(&self) -> Result<Weights> {
+        self.weights_of(&self.centre()?, self.progress.normaliser.as_ref())
+    }
+
+    fn conclude(&self) -> Result<Conclusion<Evolved>> {
+        let outcome = self.outcome()?;
+        let mut files =
+            if outcome.front.is_empty() { Vec::new() } else { self.front_files(&outcome.front) };
+        if let Some(best) = &self.best {
+            files.push((
+                BEST,
+                self.weights_of(&best.params, best.normaliser.as_ref())?.bytes(BEST.as_ref())?,
+            ));
+        }
+        let measure =
+            ("centre_fitness", self.lineage.objectives[0].direction == Direction::Maximise);
+        Ok(Conclusion { outcome, measure, spending: (&self.network).into(), files })
+    }
+}

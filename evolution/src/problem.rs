@@ -1,0 +1,37 @@
+use manynode_engine::weights::Weights;
+use manynode_engine::{Key, Result, Rows};
+use manynode_tasks::Normaliser;
+
+use crate::Objective;
+
+/// What members are scored by: a [`Function`](crate::Function) or [`Episodes`](crate::Episodes).
+pub trait Problem: Send + Sync {
+    fn objectives(&self) -> Vec<Objective>;
+    fn initial(&self) -> Result<Vec<f32>>;
+    /// The normaliser to start from, if it has one.
+    fn normaliser(&self) -> Option<Normaliser>;
+    /// A member's score must not depend on which others are scored with it.
+    fn score(&self, members: &Rows, trial: &Trial) -> Result<Vec<Scored>>;
+    /// The parameters as a file holds them.
+    fn weights(&self, params: &[f32]) -> Result<Weights>;
+}
+
+/// What all members of a generation are scored under.
+pub struct Trial<'a> {
+    pub(crate) key: Key,
+    pub(crate) normaliser: Option<&'a Normaliser>,
+    /// In place of the problem's own number.
+    pub(crate) episodes: Option<usize>,
+}
+
+/// One member's score.
+#[derive(Default)]
+pub struct Scored {
+    pub(crate) fitness: Vec<f64>,
+    /// Of its observations, if there is a normaliser.
+    pub(crate) tally: Vec<f64>,
+    pub(crate) episodes: u64,
+    /// A call of a plain function counts as one.
+    pub(crate) steps: u64,
+    pub(crate) mean_return: Option<f64>,
+}

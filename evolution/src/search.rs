@@ -1,0 +1,121 @@
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use manynode_engine::{Error, Key, Result, Rows, State, require};
+
+use crate::{Fitness, Objective};
+
+/// An optimizer that is asked for a population and told its fitness.
+///
+/// It has no mutable state of its own. What it must remember goes in the [`Lineage`], and its randomness
+/// comes from there. Every node runs it alike, which is why no parameters need to travel.
+pub trait Search: Send + Sync {
+    /// Refuses settings that cannot work, and creates state.
+    fn start(&self, lineage: &mut Lineage) -> Result<()>;
+
+    /// A row for each of some members of this generation. A member must not depend on which others are
+    /// asked for with it.
+    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Rows>;
+
+    /// Learns from the fitness of the whole generation, in which at least one member is not NaN.
+    fn tell(&self, lineage: &mut Lineage, fitness: &Fitness) -> Result<()>;
+
+    /// The parameters that it would settle for now.
+    fn centre(&self, lineage: &Lineage) -> Result<Vec<f32>>;
+
+    /// If it keeps members: each one's parameters and [costs](Fitness::costs).
+    fn survivors(&self, _lineage: &Lineage) -> Vec<(Vec<f32>, Vec<f64>)> {
+        Vec::new()
+    }
+}
+
+impl Search for Arc<dyn Search> {
+    fn start(&self, lineage: &mut Lineage) -> Result<()> {
+        (**self).start(lineage)
+    }
+
+    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Rows> {
+        (**self).ask(lineage, members)
+    }
+
+    fn tell(&self, lineage: &mut Lineage, fitness: &Fitness) -> Result<()> {
+        (**self).tell(lineage, fitness)
+    }
+
+    fn centre(&self, lineage: &Lineage) -> Result<Vec<f32>> {
+        (**self).centre(lineage)
+    }
+
+    fn survivors(&self, lineage: &Lineage) -> Vec<(Vec<f32>, Vec<f64>)> {
+        (**self).survivors(lineage)
+    }
+}
+
+/// What a [`Search`] knows and keeps. Whatever is kept here is checkpointed.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Lineage {
+    /// The parameters to start from, as one row on the run's device.
+    pub initial: Rows,
+    /// The members in a generation.
+    pub population: usize,
+    /// What they are scored on.
+    pub objectives: Vec<Objective>,
+    /// The generations that it has been told of.
+    pub generation: u64,
+    /// Buffers on the device.
+    pub state: State,
+    /// Numbers on the host.
+    pub values: BTreeMap<String, Vec<f64>>,
+    pub(crate) key: Key,
+}
+
+impl Lineage {
+    /// The randomness of this generation, which all nodes share.
+    pub fn key(&self) -> Key {
+        self.key.at(self.generation)
+    }
+
+    /// The numbers under this name.
+    pub fn get(&self, name: &str) -> Result<&[f64]> {
+        let missing = || Error::Contract(format!("the lineage has no values named `{name}`"));
+        self.values.get(name).map(Vec::as_slice).ok_or_else(missing)
+    }
+
+    pub(crate) fn put(&mut self, name: &str, values: impl IntoIterator<Item = f64>) {
+        self.values.insert(name.into(), values.into_iter().collect());
+    }
+
+    pub(crate) fn require_one_objective(&self) -> Result<()> {
+        require(
+            self.objectives.len() == 1,
+            "objectives",
+            "one, unless the optimizer is NSGA-II",
+            self.objectives.len(),
+        )
+    }
+
+    /// `height` members on the run's device.
+    pub(crate) fn members(
+        &self,
+        height: usize,
+        values: impl IntoIterator<Item = f64>,
+    ) -> Result<Rows> {
+        Ok(Rows::from_values(
+            height,
+            &Vec::from_iter(values.into_iter().map(|it| it as f32)),
+            self.initial.device(),
+        )?)
+    }
+}
+
+/// Refuses a setting of the optimizer that is not a usable size above 0.
+pub(crate) fn require_size(name: &str, size: f64) -> Result<()> {
+    require(
+        (1e-20..=1e20).contains(&size),
+        &format!("optimizer.{name}"),
+        "from 1e-20 to 1e20",
+        size,
+    )
+}

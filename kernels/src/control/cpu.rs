@@ -1,0 +1,173 @@
+//! Sixteen episodes side by side in SIMD lanes, each with weights of its own.
+
+use std::array::from_fn;
+
+use rayon::prelude::*;
+
+use super::dynamics::choose;
+use super::{
+    Control, EFFORT, IS_OVER, OBSERVATIONS, Perceptron, RECORD, REWARD, Rollout, SQUARES, STEPS,
+    SUMS,
+};
+use crate::cpu::{math, vectorised};
+
+const LANES: usize = 16;
+/// Outputs that are summed at once, to hide the latency of each sum.
+const OUTPUTS: usize = 8;
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Lanes([f32; LANES]);
+
+const ZERO: Lanes = Lanes([0.0; LANES]);
+
+pub(super) fn play(rollout: &Rollout, records: &mut [f32], members: &[f32]) {
+    let policy = &*rollout.policy;
+    records.par_chunks_mut(LANES * RECORD).enumerate().for_each(|(index, records)| {
+        let mut params = vec![ZERO; policy.params()];
+        let mut fields = [ZERO; RECORD];
+        fields[IS_OVER].0.fill(1.0);
+        for (lane, record) in records.chunks_exact(RECORD).enumerate() {
+            let member = &members[(index * LANES + lane) / rollout.per_member * rollout.stride..];
+            params.iter_mut().zip(member).for_each(|(lanes, &value)| lanes.0[lane] = value);
+            fields.iter_mut().zip(record).for_each(|(lanes, &value)| lanes.0[lane] = value);
+        }
+        // Each arm is compiled for its own task.
+        match rollout.control {
+            Control::CartPole => {
+                vectorised!({ episodes(Control::CartPole, policy, &params, &mut fields) })
+            }
+            Control::Pendulum => {
+                vectorised!({ episodes(Control::Pendulum, policy, &params, &mut fields) })
+            }
+            Control::Acrobot => {
+                vectorised!({ episodes(Control::Acrobot, policy, &params, &mut fields) })
+            }
+            Control::MountainCar => {
+                vectorised!({ episodes(Control::MountainCar, policy, &params, &mut fields) })
+            }
+        }
+        for (lane, record) in records.chunks_exact_mut(RECORD).enumerate() {
+            record.iter_mut().zip(&fields).for_each(|(value, lanes)| *value = lanes.0[lane]);
+        }
+    });
+}
+
+/// Runs `body` for each lane. The length is hidden from the compiler, which then vectorises the loop
+/// instead of unrolling it.
+#[inline(always)]
+fn each_lane(mut body: impl FnMut(usize)) {
+    for lane in 0..std::hint::black_box(LANES).min(LANES) {
+        body(lane);
+    }
+}
+
+#[inline(always)]
+fn episodes(control: Control, policy: &Perceptron, params: &[Lanes], fields: &mut [Lanes; RECORD]) {
+    let (mut values, mut spare) = (vec![ZERO; policy.widest()], vec![ZERO; policy.widest()]);
+    let (weights, biases) = params.split_at(policy.weights());
+    let (shift, scale) = (policy.shift, policy.scale);
+    for _ in 0..control.time_limit() {
+        let mut seen = [ZERO; OBSERVATIONS];
+        each_lane(
+            #[inline(always)]
+            |lane| {
+                let observation = control.observe(from_fn(|at| fields[at].0[lane]));
+                for at in 0..control.observations() {
+                    let shifted = observation[at] - shift[at];
+                    let counted = if fields[IS_OVER].0[lane] == 0.0 { shifted } else { 0.0 };
+                    fields[SUMS + at].0[lane] += counted;
+                    fields[SQUARES + at].0[lane] += counted * counted;
+                    seen[at].0[lane] = shifted * scale[at];
+                }
+            },
+        );
+        values[..OBSERVATIONS].copy_from_slice(&seen);
+
+        let (mut weights, mut biases) = (weights, biases);
+        for (index, sizes) in policy.sizes.windows(2).enumerate() {
+            let (inputs, outputs) = (&mut values[..sizes[0]], &mut spare[..sizes[1]]);
+            if index > 0 {
+                activate(inputs, policy.is_relu);
+            }
+            outputs.copy_from_slice(&biases[..sizes[1]]);
+            add_product(inputs, weights, outputs);
+            (weights, biases) = (&weights[sizes[0] * sizes[1]..], &biases[sizes[1]..]);
+            std::mem::swap(&mut values, &mut spare);
+        }
+
+        let [first, second, third] = from_fn(|at| values[at.min(control.outputs() - 1)].0);
+        each_lane(
+            #[inline(always)]
+            |lane| {
+                let push = choose(first[lane], second[lane], third[lane], control);
+                let (state, reward, is_over) = control.step(from_fn(|at| fields[at].0[lane]), push);
+                let is_sound = (first[lane] + second[lane] + third[lane]).is_finite();
+                let ending = if is_sound { f32::from(is_over) } else { 2.0 };
+                let was = fields[IS_OVER].0[lane];
+                for (at, gain) in
+                    [(REWARD, reward), (STEPS, 1.0), (EFFORT, push * push), (IS_OVER, ending)]
+                {
+                    fields[at].0[lane] += if was == 0.0 { gain } else { 0.0 };
+                }
+                for (at, value) in state.into_iter().enumerate() {
+                    fields[at].0[lane] = if was == 0.0 { value } else { 0.0 };
+                }
+            },
+        );
+        if math::dot(&fields[IS_OVER].0.map(|it| f32::from(it == 0.0)), &[1.0; LANES]) == 0.0 {
+            break;
+        }
+    }
+}
+
+#[inline(always)]
+fn activate(values: &mut [Lanes], is_relu: bool) {
+    // SAFETY: `Lanes` is sixteen floats, with no padding.
+    let values: &mut [f32] =
+        unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), LANES * values.len()) };
+    match is_relu {
+        true => {
+            values.iter_mut().for_each(|value| *value = if *value < 0.0 { 0.0 } else { *value })
+        }
+        false => values.iter_mut().for_each(
+            #[inline(always)]
+            |value| *value = math::tanh(*value),
+        ),
+    }
+}
+
+#[inline(always)]
+fn add_product(inputs: &[Lanes], weights: &[Lanes], outputs: &mut [Lanes]) {
+    #[inline(always)]
+    fn tile<const N: usize>(
+        inputs: &[Lanes],
+        weights: &[Lanes],
+        stride: usize,
+        outputs: &mut [Lanes; N],
+    ) {
+        let mut sums = *outputs;
+        for (index, input) in inputs.iter().enumerate() {
+            let weights = &weights[index * stride..][..N];
+            for at in 0..N {
+                sums[at].0 =
+                    from_fn(|lane| input.0[lane].mul_add(weights[at].0[lane], sums[at].0[lane]));
+            }
+        }
+        *outputs = sums;
+    }
+
+    let stride = outputs.len();
+    let (tiles, rest) = outputs.as_chunks_mut::<OUTPUTS>();
+    for (index, outputs) in tiles.iter_mut().enumerate() {
+        tile(inputs, &weights[index * OUTPUTS..], stride, outputs);
+    }
+    for (index, output) in rest.iter_mut().enumerate() {
+        tile(
+            inputs,
+            &weights[tiles.len() * OUTPUTS + index..],
+            stride,
+            std::array::from_mut(output),
+        );
+    }
+}

@@ -1,0 +1,166 @@
+//! What every kind of run does with its folder.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use manynode_engine::weights::Weights;
+use manynode_engine::{Checkpoints, Error, History, Result, Resumed, Timeline, world};
+
+use crate::folder::{EventLog, MetricsLog, TIMELINE, trace::Trace};
+use crate::format::table;
+use crate::settings::{flatten, lookup};
+use crate::{Folder, row};
+
+/// One process's work on one run's folder.
+pub struct Filing {
+    /// Where the run is kept.
+    pub folder: Folder,
+    /// What `config.toml` holds.
+    pub settings: toml::Table,
+    /// What must not change before a resume, besides what the run itself knows.
+    pub pins: BTreeMap<String, String>,
+    /// The steps between checkpoints, and how many are kept.
+    pub checkpoints: (u64, usize),
+    /// The step after which to stop.
+    pub stop_after: Option<u64>,
+    /// Once it is set, the run saves and stops.
+    pub interrupt: Option<&'static AtomicBool>,
+    /// The name of the device.
+    pub device: String,
+    /// What a report calls the run.
+    pub label: Option<String>,
+    /// Text to keep with a trained model.
+    pub model_note: Option<String>,
+    /// Hears how the run is going.
+    pub listener: Box<dyn FnMut(Notice)>,
+    /// When the process turned to this run.
+    pub started: Instant,
+}
+
+/// Something that a progress bar would show.
+pub enum Notice<'a> {
+    /// The run is about to go on from here towards this many steps.
+    Started(&'a Resumed, u64),
+    /// It has taken this many steps.
+    Stepped(u64),
+    /// It has logged a row.
+    Logged(&'a History),
+}
+
+/// The logs that grow as a run goes; nothing on MPI ranks other than the first.
+pub(crate) struct Logs(Option<(MetricsLog, EventLog)>);
+
+impl Logs {
+    pub(crate) fn catch_up(&mut self, history: &History) -> Result<()> {
+        self.0.iter_mut().try_for_each(|(metrics, events)| {
+            metrics.catch_up(history).and_then(|()| events.catch_up(history))
+        })
+    }
+}
+
+impl Filing {
+    /// With no settings, and a checkpoint every 100 steps.
+    pub fn new(folder: Folder) -> Self {
+        Self {
+            folder,
+            settings: toml::Table::new(),
+            pins: BTreeMap::new(),
+            checkpoints: (100, 2),
+            stop_after: None,
+            interrupt: None,
+            device: String::new(),
+            label: None,
+            model_note: None,
+            listener: Box::new(|_| ()),
+            started: Instant::now(),
+        }
+    }
+
+    /// Locks a folder that is new, or holds this same run.
+    pub fn reopen(&self) -> Result<Checkpoints> {
+        if !world::is_first() || !self.folder.config().exists() {
+            return self.folder.require_vacant().and_then(|()| self.folder.lock());
+        }
+        let (checkpoints, earlier) = (self.folder.lock()?, self.folder.settings()?);
+        let shown = |settings, key: &str| {
+            lookup(settings, key).map_or_else(|| "not set".into(), ToString::to_string)
+        };
+        for (key, _) in flatten(&earlier)
+            .into_iter()
+            .chain(flatten(&self.settings))
+            .filter(|(key, _)| self.pins.contains_key(key))
+        {
+            let [was, now] = [&earlier, &self.settings].map(|settings| shown(settings, &key));
+            if was != now {
+                let problem = format!(
+                    "holds another run: `{key}` has changed from {was} to {now}; choose another folder, or overwrite it"
+                );
+                return Err(Error::input(self.folder.path(), problem));
+            }
+        }
+        self.folder.require_resumable().map(|()| checkpoints)
+    }
+
+    pub(crate) fn pin(&self, checkpoints: Checkpoints) -> Checkpoints {
+        let checkpoints = checkpoints.every(self.checkpoints.0).keep(self.checkpoints.1);
+        self.pins.iter().fold(checkpoints, |checkpoints, (key, value)| checkpoints.pin(key, value))
+    }
+
+    /// Makes the folder that of a run which has got as far as `resumed`, of `steps`.
+    pub(crate) fn open_logs(
+        &mut self,
+        resumed: &Resumed,
+        steps: u64,
+        history: &History,
+        model: &str,
+    ) -> Result<Logs> {
+        if let Some(step) =
+            self.stop_after.filter(|&step| step <= resumed.step && resumed.step < steps)
+        {
+            return Err(Error::setting(
+                "--stop-after",
+                format!("must be above the {} steps already taken, not {step}", resumed.step),
+            ));
+        }
+        (self.listener)(Notice::Started(resumed, steps));
+        self.folder.write_config(&self.settings)?;
+        if resumed.step < steps {
+            self.folder.remove_results()?;
+        }
+        let events = world::is_first()
+            .then(|| EventLog::create(&self.folder, &self.settings, model))
+            .transpose()?;
+        let mut logs = Logs(events.map(|events| (MetricsLog::new(&self.folder), events)));
+        logs.catch_up(history).map(|()| logs)
+    }
+
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.interrupt.is_some_and(|flag| flag.load(Ordering::Relaxed))
+    }
+
+    pub(crate) fn status(&self, step: u64, steps: u64) -> &'static str {
+        match step == steps {
+            true => "finished",
+            false if self.is_interrupted() => "interrupted",
+            false => "stopped",
+        }
+    }
+
+    pub(crate) fn write_model(&self, weights: &Weights, timeline: &Timeline) -> Result<()> {
+        if world::is_first() {
+            weights.write(self.folder.model())?;
+        }
+        self.folder.write_json(TIMELINE, &Trace::from(timeline))
+    }
+}
+
+/// A model's tensors with their shapes and sizes.
+pub(crate) fn model_summary(weights: &Weights) -> String {
+    let tensors = weights.tensors.iter().map(|(name, data)| {
+        row![name, format!("{:?}", data.shape().as_slice()), data.num_elements()]
+    });
+    let total =
+        row!["all", "", weights.tensors.values().map(|data| data.num_elements()).sum::<usize>()];
+    table(tensors.chain([total]), 2)
+}

@@ -1,0 +1,21 @@
+//! Run folders, and the tables, plots and traces that are made of them.
+//!
+//! This crate is a part of `manynode`; only what that crate re-exports is stable.
+
+mod filing;
+mod folder;
+pub mod format;
+pub mod plots;
+mod report;
+mod run_folder;
+pub mod settings;
+mod sweep;
+mod training;
+pub mod workflow;
+
+pub use filing::{Filing, Notice};
+pub use folder::Folder;
+pub use report::{Report, Standing};
+pub use run_folder::RunFolder;
+pub use sweep::{Sweep, run_case};
+pub use training::{AnyRun, Summary};

@@ -1,0 +1,82 @@
+//! The time to the target loss, had the links been slower or faster.
+
+use manynode_engine::Result;
+use rayon::prelude::*;
+
+use super::{Report, Saved};
+use crate::plots::Line;
+
+/// From 100 kbit/s to 100 Gbit/s, with four to a decade, in bytes per second.
+fn bandwidths() -> Vec<f64> {
+    (0..=24).map(|at| 1e5 / 8.0 * 10f64.powf(f64::from(at) / 4.0)).collect()
+}
+
+impl Report {
+    /// A line for each group that can be timed again, and for the others why they cannot.
+    pub(super) fn against_bandwidth(&self) -> (Vec<Line>, Vec<String>) {
+        let (mut lines, mut reasons) = (Vec::new(), Vec::new());
+        for (style, group) in self.groups.iter().enumerate() {
+            let runs: Vec<_> = group.sound().collect();
+            match runs
+                .par_iter()
+                .map(|run| self.times_to_target(run))
+                .collect::<std::result::Result<Vec<_>, _>>()
+            {
+                Ok(runs) if runs.is_empty() => {}
+                Ok(runs) => {
+                    let point = |(at, bandwidth)| {
+                        super::page::band(runs.iter().map(|times| [bandwidth, times[at]]))
+                    };
+                    lines.push(Line {
+                        label: group.label.clone(),
+                        style,
+                        points: bandwidths().into_iter().enumerate().map(point).collect(),
+                    });
+                }
+                Err(why) => reasons.push(format!("{} is left out: {why}.", group.label)),
+            }
+        }
+        (lines, reasons)
+    }
+
+    fn times_to_target(&self, run: &Saved) -> std::result::Result<Vec<f64>, String> {
+        let ledger = run.ledger()?;
+        let point = self
+            .target
+            .and_then(|target| self.measure.first_at(target, run))
+            .ok_or("it does not reach the target")?;
+        let cluster = run.retimed_on.as_ref().map_or(ledger.cluster(), |it| &it.0);
+        let time = |bandwidth: f64| {
+            Ok(ledger.retime(&cluster.clone().bandwidth(bandwidth), &[point.step as u64])?.totals
+                [0]
+            .0)
+        };
+        let bandwidths = bandwidths();
+        let mut times = vec![0.0; bandwidths.len()];
+        let filled = time(bandwidths[0]).and_then(|first| {
+            (times[0], times[bandwidths.len() - 1]) =
+                (first, time(bandwidths[bandwidths.len() - 1])?);
+            fill(&bandwidths, &mut times, &time)
+        });
+        filled.map(|()| times).map_err(|error| error.to_string())
+    }
+}
+
+/// Fills in `times` between its ends. The time is convex in 1 / bandwidth, so if one point between two
+/// lies on their chord, all do, and most runs need three replays.
+fn fill(bandwidths: &[f64], times: &mut [f64], time: &impl Fn(f64) -> Result<f64>) -> Result<()> {
+    let (last, middle) = (times.len() - 1, times.len() / 2);
+    if last < 2 {
+        return Ok(());
+    }
+    let (slope, base) =
+        ((times[0] - times[last]) / (1.0 / bandwidths[0] - 1.0 / bandwidths[last]), times[last]);
+    let chord = |at: usize| base + slope * (1.0 / bandwidths[at] - 1.0 / bandwidths[last]);
+    times[middle] = time(bandwidths[middle])?;
+    if (times[middle] - chord(middle)).abs() <= 1e-7 * times[middle] {
+        (1..last).for_each(|at| times[at] = chord(at));
+        return Ok(());
+    }
+    fill(&bandwidths[..=middle], &mut times[..=middle], time)?;
+    fill(&bandwidths[middle..], &mut times[middle..], time)
+}

@@ -1,0 +1,226 @@
+//! Runs side by side.
+
+mod bandwidth;
+mod page;
+mod saved;
+mod standing;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use manynode_engine::{Cluster, Error, Result};
+use rayon::prelude::*;
+
+use self::saved::{Point, Saved};
+pub use self::standing::Standing;
+use crate::Folder;
+
+/// The runs in some folders, grouped over seeds and ranked. It prints as a table.
+pub struct Report {
+    /// The best first.
+    groups: Vec<Group>,
+    measure: Measure,
+    target: Option<f64>,
+    /// What a reader should know about the figures.
+    notes: Vec<String>,
+}
+
+/// Runs that differ in their seed alone.
+struct Group {
+    label: String,
+    runs: Vec<Saved>,
+}
+
+/// The column that runs are ranked by.
+struct Measure {
+    column: String,
+    more_is_better: bool,
+}
+
+impl Measure {
+    fn of(runs: &[Saved]) -> Result<Self> {
+        let mut ended = runs.iter().filter(|run| !run.summary.is_null() && !run.has_failed());
+        let named = |run: &Saved| run.summary["measure"].as_str().map(str::to_owned);
+        let Some(first) = ended.clone().next() else {
+            return Ok(Self { column: "train_loss".into(), more_is_better: false });
+        };
+        if let Some(other) = ended.clone().find(|run| named(run) != named(first)) {
+            let problem = format!(
+                "is another kind of run than {}, and cannot be ranked with it",
+                first.folder.path().display()
+            );
+            return Err(Error::input(other.folder.path(), problem));
+        }
+        let loss = if ended.all(|run| run.summary["val_loss"].is_null()) {
+            "train_loss"
+        } else {
+            "val_loss"
+        };
+        Ok(Self {
+            column: named(first).unwrap_or(loss.into()),
+            more_is_better: first.summary["more_is_better"] == true,
+        })
+    }
+
+    fn name(&self) -> String {
+        self.column
+            .replace("val_", "validation ")
+            .replace("train_", "training ")
+            .replace("nash_conv", "NashConv")
+            .replace('_', " ")
+    }
+
+    /// The value, turned so that less is better, or back.
+    fn oriented(&self, value: f64) -> f64 {
+        if self.more_is_better { -value } else { value }
+    }
+
+    fn first_at<'a>(&self, target: f64, run: &'a Saved) -> Option<&'a Point> {
+        run.points.iter().find(|point| self.oriented(point.measure) <= self.oriented(target))
+    }
+}
+
+impl Group {
+    /// The runs that its figures come from.
+    fn sound(&self) -> impl Iterator<Item = &Saved> + Clone {
+        self.runs.iter().filter(|run| !run.has_failed() && !run.points.is_empty())
+    }
+}
+
+impl Report {
+    /// Reads every run in these folders, and in the folders below them.
+    pub fn of(folders: &[impl AsRef<Path>]) -> Result<Self> {
+        let (mut found, mut seen) = (Vec::<Folder>::new(), BTreeSet::new());
+        for path in folders.iter().map(AsRef::as_ref) {
+            match saved::find(path, 3) {
+                inside if inside.is_empty() => return Err(Error::input(path, "holds no run")),
+                inside => found.extend(
+                    inside.into_iter().filter(|it| seen.insert(it.path().canonicalize().ok())),
+                ),
+            }
+        }
+        let mut runs = found.into_iter().map(Saved::open).collect::<Result<Vec<_>>>()?;
+        let measure = Measure::of(&runs)?;
+        runs.par_iter_mut().try_for_each(|run| run.read_points(&measure.column))?;
+
+        // Every run that has ended soundly reaches the default target.
+        let best = |run: &Saved| {
+            run.points.iter().map(|point| measure.oriented(point.measure)).reduce(f64::min)
+        };
+        let target = runs
+            .iter()
+            .filter(|run| !run.has_failed())
+            .filter_map(best)
+            .filter(|it| it.is_finite())
+            .reduce(f64::max);
+        let mut report = Self {
+            groups: grouped(runs),
+            target: target.map(|it| measure.oriented(it)),
+            measure,
+            notes: Vec::new(),
+        };
+        let rank = |group: &Group| {
+            let loss =
+                Standing::of(group, &report.measure, None).loss.filter(|loss| !loss.is_nan());
+            (
+                group.runs.iter().any(Saved::has_failed),
+                loss.map_or(f64::INFINITY, |loss| report.measure.oriented(loss)),
+            )
+        };
+        report
+            .groups
+            .sort_by(|a, b| rank(a).partial_cmp(&rank(b)).unwrap_or(std::cmp::Ordering::Equal));
+        Ok(report)
+    }
+
+    /// Sets the loss to which time and bytes are counted. By default it is the best that all runs reach.
+    #[must_use]
+    pub fn target_loss(self, loss: f64) -> Self {
+        Self { target: Some(loss), ..self }
+    }
+
+    /// Times every run again on the cluster that `change` makes of its own, without training. A run whose
+    /// result depends on its timing keeps its own, and the [`notes`](Self::notes) say why; it is an error if
+    /// that is so for all.
+    pub fn retime(self, change: impl Fn(Cluster) -> Cluster) -> Result<Self> {
+        self.retime_each(|_, cluster| Ok((change(cluster), Vec::new())))
+    }
+
+    /// As [`retime`](Self::retime). `change` also gives the settings that have changed.
+    #[doc(hidden)]
+    pub fn retime_each(
+        mut self,
+        change: impl Fn(&Path, Cluster) -> Result<(Cluster, Vec<(String, String)>)>,
+    ) -> Result<Self> {
+        for Group { label, runs } in &mut self.groups {
+            let mut obstacle = None;
+            for run in runs.iter_mut().filter(|run| !run.has_failed()) {
+                match run.ledger() {
+                    Ok(ledger) => {
+                        let (cluster, settings) =
+                            change(run.folder.path(), ledger.cluster().clone())?;
+                        run.settings.extend(settings);
+                        run.retime(&ledger, cluster)?;
+                    }
+                    Err(why) => obstacle = Some(why),
+                }
+            }
+            if let Some(why) = obstacle {
+                self.notes.push(format!("{label} cannot be timed again: {why}"));
+                label.push_str(" (not re-timed)");
+            }
+        }
+        match self.groups.iter().flat_map(|group| &group.runs).any(|run| run.retimed_on.is_some()) {
+            true => Ok(self),
+            false => Err(Error::setting(
+                "cluster",
+                format!("cannot be changed without training again: {}", self.notes.join("; ")),
+            )),
+        }
+    }
+
+    /// The rows of its table, the best first.
+    pub fn standings(&self) -> Vec<Standing> {
+        self.groups.iter().map(|group| Standing::of(group, &self.measure, self.target)).collect()
+    }
+
+    /// Why some runs could not be timed again.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// The keys whose values are not the same in all groups.
+    fn differing_keys(&self) -> BTreeSet<&str> {
+        let settings = || self.groups.iter().map(|group| &group.runs[0].settings);
+        let differs = |key: &&str| {
+            settings().any(|it| it.get(*key) != self.groups[0].runs[0].settings.get(*key))
+        };
+        settings().flat_map(BTreeMap::keys).map(String::as_str).filter(differs).collect()
+    }
+}
+
+/// A group is called by its label or strategy, and if others share that, also by its first run's folder.
+fn grouped(runs: Vec<Saved>) -> Vec<Group> {
+    let mut groups = Vec::<Group>::new();
+    for run in runs {
+        let kind = ["strategy.kind", "optimizer.kind", "command"]
+            .into_iter()
+            .find_map(|key| run.settings.get(key));
+        let label =
+            run.summary["label"].as_str().or(kind.map(String::as_str)).unwrap_or("run").to_owned();
+        match groups
+            .iter_mut()
+            .find(|group| group.label == label && group.runs[0].settings == run.settings)
+        {
+            Some(group) => group.runs.push(run),
+            None => groups.push(Group { label, runs: vec![run] }),
+        }
+    }
+    let labels: Vec<_> = groups.iter().map(|group| group.label.clone()).collect();
+    for group in
+        groups.iter_mut().filter(|group| labels.iter().filter(|it| **it == group.label).count() > 1)
+    {
+        group.label = format!("{} ({})", group.label, group.runs[0].folder.path().display());
+    }
+    groups
+}

@@ -1,0 +1,176 @@
+//! The HTML page, with its plots and table also as files.
+
+use std::fs;
+use std::path::Path;
+
+use manynode_engine::weights::write_atomically;
+use manynode_engine::{Error, Result};
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::{Point, Report};
+use crate::format::loss;
+use crate::plots::{self, Chart, Line, Unit};
+
+/// A plot's file name, caption and SVG.
+type Figure = (String, String, String);
+
+/// The mean `[x, y]`, followed by the least and greatest `y`.
+pub(super) fn band(seeds: impl ExactSizeIterator<Item = [f64; 2]>) -> [f64; 4] {
+    let count = seeds.len() as f64;
+    let add = |sum: [f64; 4], [x, y]: [f64; 2]| {
+        [sum[0] + x / count, sum[1] + y / count, sum[2].min(y), sum[3].max(y)]
+    };
+    seeds.fold([0.0, 0.0, f64::INFINITY, f64::NEG_INFINITY], add)
+}
+
+impl Report {
+    /// Writes a page that needs nothing else, such as `report.html`. Beside it go the table as
+    /// `report.csv`, and each plot as SVG in `report-plots/`.
+    pub fn write(&self, page: impl AsRef<Path>) -> Result<()> {
+        let page = page.as_ref();
+        let mut plots = page.with_extension("").into_os_string();
+        plots.push("-plots");
+        let plots = Path::new(&plots);
+        fs::create_dir_all(plots).map_err(|error| Error::output(plots, error))?;
+
+        let (lines, left_out) = self.against_bandwidth();
+        let time_to_target = format!("time to a {} of {}", self.measure.name(), loss(self.target));
+        let chart = Chart {
+            axes: [("bandwidth of each node", Unit::Bandwidth), (&time_to_target, Unit::Duration)],
+            lines,
+            is_scatter: false,
+        };
+        let caption = "The same runs, timed again with every node at each bandwidth.";
+        let bandwidth = Vec::from_iter(
+            chart.has_points().then(|| ("time-bandwidth".into(), caption.into(), chart.svg())),
+        );
+        let (curves, timelines) = (self.curves(), self.timelines()?);
+        for (name, _, svg) in curves.iter().chain(&bandwidth).chain(&timelines) {
+            write_atomically(&plots.join(format!("{name}.svg")), svg.as_bytes())?;
+        }
+        write_atomically(&page.with_extension("csv"), &self.csv())?;
+
+        let errors = self
+            .groups
+            .iter()
+            .flat_map(|group| &group.runs)
+            .filter_map(|run| Some((run.folder.path(), run.summary["error"].as_str()?)));
+        let is_retimed =
+            self.groups.iter().flat_map(|group| &group.runs).any(|run| run.retimed_on.is_some());
+        let html = html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:";
+                    link rel="icon" href="data:,";
+                    title { "manynode report" }
+                    style { (PreEscaped(include_str!("page.css"))) }
+                }
+                body {
+                    h1 { "manynode report" }
+                    (table(self.cells(), "figures"))
+                    p { "Figures are means over seeds, with ± one standard deviation; bands span the seeds. Time is simulated." }
+                    @if is_retimed { p { "These runs were timed again on another cluster than they were trained with." } }
+                    @for note in &self.notes { p.note { (note) "." } }
+                    @for (folder, error) in errors { p.note { (folder.display()) ": " (error) "." } }
+                    (section("Progress", &curves))
+                    (section("What if the network were different?", &bandwidth))
+                    @for why in &left_out { p.note { (why) } }
+                    (section("What the nodes did", &timelines))
+                    h2 { "Settings that differ" }
+                    @if self.differing_keys().is_empty() { p { "None." } } @else { (table(self.differences(), "settings")) }
+                }
+            }
+        };
+        write_atomically(page, html.into_string().as_bytes())
+    }
+
+    fn curves(&self) -> Vec<Figure> {
+        type Pick = fn(&Point) -> [f64; 2];
+        let (name, steps) = (self.measure.name(), ("steps", Unit::Count));
+        let measure = (name.as_str(), Unit::Level);
+        let charts: [(_, _, Pick); 4] = [
+            ("loss-steps", [steps, measure], |it| [it.step, it.measure]),
+            ("loss-bytes", [("bytes sent by all nodes", Unit::Bytes), measure], |it| {
+                [it.bytes, it.measure]
+            }),
+            ("loss-time", [("simulated time", Unit::Seconds), measure], |it| {
+                [it.seconds, it.measure]
+            }),
+            ("consensus", [steps, ("consensus distance", Unit::Level)], |it| {
+                [it.step, it.consensus]
+            }),
+        ];
+        let figure = |(file, axes, pick): (&str, [(&str, Unit); 2], Pick)| {
+            let line = |(style, group): (usize, &super::Group)| {
+                // Where all seeds have failed, their start is still worth seeing.
+                let runs: Vec<_> = if group.sound().count() > 0 {
+                    group.sound().collect()
+                } else {
+                    group.runs.iter().collect()
+                };
+                let shared = runs.iter().map(|run| run.points.len()).min().unwrap_or(0);
+                let points = (0..shared)
+                    .map(|at| band(runs.iter().map(|run| pick(&run.points[at]))))
+                    .collect();
+                Line { label: group.label.clone(), style, points }
+            };
+            let chart = Chart {
+                axes,
+                lines: self.groups.iter().enumerate().map(line).collect(),
+                is_scatter: false,
+            };
+            chart
+                .has_points()
+                .then(|| (file.into(), format!("{} against {}", axes[1].0, axes[0].0), chart.svg()))
+        };
+        charts.into_iter().filter_map(figure).collect()
+    }
+
+    fn timelines(&self) -> Result<Vec<Figure>> {
+        let mut figures = Vec::new();
+        for (rank, group) in (1..).zip(&self.groups) {
+            let timeline = group.sound().next().map(super::Saved::timeline).transpose()?.flatten();
+            figures.extend(
+                timeline
+                    .as_ref()
+                    .and_then(plots::timeline)
+                    .map(|svg| (format!("timeline-{rank}"), group.label.clone(), svg)),
+            );
+        }
+        Ok(figures)
+    }
+
+    /// A row for each group, with the settings in which it differs from others.
+    fn differences(&self) -> Vec<Vec<String>> {
+        let keys = self.differing_keys();
+        let line = |group: &super::Group| {
+            let own = group.runs[0].settings.iter().filter(|(key, _)| keys.contains(key.as_str()));
+            vec![
+                group.label.clone(),
+                own.map(|(key, value)| format!("{key}\u{a0}=\u{a0}{value}"))
+                    .collect::<Vec<_>>()
+                    .join(", "),
+            ]
+        };
+        [crate::row!["run", "settings"]].into_iter().chain(self.groups.iter().map(line)).collect()
+    }
+}
+
+fn table(rows: Vec<Vec<String>>, class: &str) -> Markup {
+    html! {
+        div.scrolls { table class=(class) {
+            thead { tr { @for cell in &rows[0] { th { (cell) } } } }
+            tbody { @for row in &rows[1..] { tr { @for cell in row { td { (cell) } } } } }
+        } }
+    }
+}
+
+fn section(title: &str, figures: &[Figure]) -> Markup {
+    html! {
+        h2 { (title) }
+        div.figures { @for (_, caption, svg) in figures { figure { figcaption { (caption) } (PreEscaped(svg)) } } }
+    }
+}

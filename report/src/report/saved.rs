@@ -1,0 +1,142 @@
+//! One run, as its folder has it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use manynode_engine::{Cluster, Error, Ledger, NodeTime, Result, Timeline};
+use serde_json::Value;
+
+use crate::Folder;
+use crate::folder::{LEDGER, METRICS, TIMELINE, trace::Trace};
+use crate::settings::{flatten, is_incidental, plain};
+
+pub(super) struct Saved {
+    pub(super) folder: Folder,
+    /// Without the seed, and what does not affect the result.
+    pub(super) settings: BTreeMap<String, String>,
+    /// Null while the run is under way.
+    pub(super) summary: Value,
+    pub(super) points: Vec<Point>,
+    pub(super) utilisation: Option<f64>,
+    /// The cluster that it has been timed again on.
+    pub(super) retimed_on: Option<(Cluster, Timeline)>,
+}
+
+/// A logged step. What it did not measure is NaN.
+#[derive(Clone, Copy)]
+pub(super) struct Point {
+    pub(super) step: f64,
+    pub(super) bytes: f64,
+    pub(super) seconds: f64,
+    pub(super) measure: f64,
+    pub(super) consensus: f64,
+}
+
+/// The folders of the runs at or below `path`.
+pub(super) fn find(path: &Path, depth: usize) -> Vec<Folder> {
+    if Folder::at(path).config().is_file() {
+        return vec![Folder::at(path)];
+    }
+    let mut inside: Vec<_> = std::fs::read_dir(path)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(|it| depth > 0 && it.is_dir())
+        .collect();
+    inside.sort();
+    inside.iter().flat_map(|path| find(path, depth - 1)).collect()
+}
+
+impl Saved {
+    /// Without its points, which depend on what all the runs of a report have measured.
+    pub(super) fn open(folder: Folder) -> Result<Self> {
+        let (table, summary) =
+            (folder.settings()?, folder.read_summary::<Value>()?.unwrap_or_default());
+        let settings =
+            flatten(&table).into_iter().filter(|(key, _)| key != "seed" && !is_incidental(key));
+        let (settings, utilisation) = (
+            settings.map(|(key, value)| (key, plain(value))).collect(),
+            summary["utilisation"].as_f64(),
+        );
+        Ok(Self { folder, settings, summary, points: Vec::new(), utilisation, retimed_on: None })
+    }
+
+    pub(super) fn status(&self) -> &str {
+        self.summary["status"].as_str().unwrap_or("unfinished")
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.summary["error"].is_string()
+    }
+
+    /// Keeps the rows that have `measure`. A last row that a running process has half written is left out.
+    pub(super) fn read_points(&mut self, measure: &str) -> Result<()> {
+        let path = self.folder.path().join(METRICS);
+        let bytes = std::fs::read(&path).map_err(|error| Error::input(&path, error))?;
+        let whole_lines =
+            &bytes[..bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1)];
+        let (mut reader, mut row) =
+            (csv::Reader::from_reader(whole_lines), csv::StringRecord::new());
+        let header = reader.headers().map_err(|error| Error::input(&path, error))?;
+        let columns = [measure, "step", "bytes_sent", "sim_seconds", "consensus_distance"]
+            .map(|name| header.iter().position(|it| it == name));
+        while reader.read_record(&mut row).map_err(|error| Error::input(&path, error))? {
+            if columns[0].is_none_or(|at| row[at].is_empty()) {
+                continue;
+            }
+            let number = |column: Option<usize>| match column.map_or("", |at| &row[at]) {
+                "" => Ok(f64::NAN),
+                cell => cell.parse().map_err(|_| {
+                    Error::input(
+                        &path,
+                        format!(
+                            "has `{cell}` for a number in line {}",
+                            row.position().map_or(0, csv::Position::line)
+                        ),
+                    )
+                }),
+            };
+            let [measure, step, bytes, seconds, consensus] = columns.map(number);
+            self.points.push(Point {
+                step: step?,
+                bytes: bytes?,
+                seconds: seconds?,
+                measure: measure?,
+                consensus: consensus?,
+            });
+        }
+        Ok(())
+    }
+
+    pub(super) fn timeline(&self) -> Result<Option<Timeline>> {
+        match &self.retimed_on {
+            Some((_, timeline)) => Ok(Some(timeline.clone())),
+            None => Ok(self.folder.read::<Trace>(TIMELINE)?.map(Timeline::from)),
+        }
+    }
+
+    /// Its record of collectives, or why it cannot be timed again.
+    pub(super) fn ledger(&self) -> std::result::Result<Ledger, String> {
+        let ledger: Option<Ledger> = self.folder.read(LEDGER).map_err(|error| error.to_string())?;
+        let ledger = ledger
+            .ok_or("only a training run that has ended or stopped has a record of collectives")?;
+        ledger.obstacle().map(str::to_owned).map_or(Ok(ledger), Err)
+    }
+
+    pub(super) fn retime(&mut self, ledger: &Ledger, cluster: Cluster) -> Result<()> {
+        let last = self.summary["steps"].as_u64();
+        let steps: Vec<_> = self.points.iter().map(|point| point.step as u64).chain(last).collect();
+        let retimed = ledger.retime(&cluster, &steps)?;
+        for (point, &(seconds, bytes)) in self.points.iter_mut().zip(&retimed.totals) {
+            (point.seconds, point.bytes) = (seconds, bytes as f64);
+        }
+        if let Some(&(seconds, bytes)) = retimed.totals.last() {
+            (self.summary["sim_seconds"], self.summary["bytes_sent"]) =
+                (seconds.into(), bytes.into());
+        }
+        (self.utilisation, self.retimed_on) =
+            (NodeTime::utilisation(&retimed.node_times), Some((cluster, retimed.timeline)));
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+use std::path::Path;
+
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use manynode_engine::server::{ParameterServer, TableKey};
+use manynode_engine::weights::Weights;
+use manynode_engine::{Error, Pass, Precision, Result, cast};
+use manynode_tasks::Normaliser;
+
+use crate::Networks;
+
+/// Networks that only play: it has no gradients and no optimizer state. It runs on the CPU, beside its
+/// environments.
+pub struct Actor<N> {
+    networks: N,
+    precision: Precision,
+    version: u64,
+    /// What observations are standardised by, if it has loaded a policy that has one.
+    normaliser: Option<Normaliser>,
+}
+
+/// The weights in a safetensors file or a run's folder, and the normalisers that were saved with them.
+pub(crate) fn read_policy(path: &Path) -> Result<(Weights, [Option<Normaliser>; 2])> {
+    let weights =
+        Weights::read(if path.is_dir() { path.join("model.safetensors") } else { path.into() })?;
+    let normalisers = ["observations", "values"].map(|name| Normaliser::saved_with(&weights, name));
+    Ok((weights, normalisers))
+}
+
+impl<N: Networks> Actor<N> {
+    /// It keeps the weights, and computes, at this precision.
+    pub fn new(networks: N, precision: Precision) -> Self {
+        Self {
+            networks: cast(networks.valid().to_device(&Device::flex()), precision),
+            precision,
+            version: 0,
+            normaliser: None,
+        }
+    }
+
+    /// Its networks.
+    pub fn networks(&self) -> &N {
+        &self.networks
+    }
+
+    /// The version that it last pulled, or 0.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// Takes a table's weights if they are newer than its own, and returns the bytes that this cost.
+    pub fn pull(&mut self, server: &ParameterServer, table: &TableKey) -> Result<u64> {
+        let Some(published) = server.get_if_newer(table, self.version)? else { return Ok(0) };
+        self.networks = published.weights()?.load_into(self.networks.clone())?;
+        self.version = published.version();
+        Ok(published.params() as u64 * if self.precision == Precision::F32 { 4 } else { 2 })
+    }
+
+    /// Takes the weights alone from a safetensors file or a run's folder, with their normaliser.
+    pub fn load_policy(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let (weights, [normaliser, _]) = read_policy(path.as_ref())?;
+        (self.networks, self.normaliser, self.version) =
+            (weights.load_into(self.networks.clone())?, normaliser, 0);
+        Ok(())
+    }
+
+    /// The policy's outputs for one observation.
+    pub fn act(&self, observation: &[f32]) -> Result<Vec<f32>> {
+        let mut seen = observation.to_vec();
+        standardise(&mut seen, self.normaliser.as_ref());
+        self.run(N::policy, seen, 1)
+    }
+
+    pub(crate) fn run(
+        &self,
+        network: fn(&N, Tensor<2>, &Pass) -> Tensor<2>,
+        inputs: Vec<f32>,
+        rows: usize,
+    ) -> Result<Vec<f32>> {
+        let (width, pass) = (inputs.len() / rows, Pass::inference_at(self.precision));
+        let inputs = Tensor::from_data(
+            TensorData::new(inputs, [rows, width]),
+            (&Device::flex(), DType::F32),
+        );
+        network(&self.networks, pass.cast(inputs), &pass).try_into_vec_as().map_err(Error::device)
+    }
+
+    /// Empty for discrete actions.
+    pub(crate) fn log_deviation(&self) -> Result<Vec<f32>> {
+        self.networks
+            .log_deviation()
+            .map_or(Ok(Vec::new()), |it| it.val().try_into_vec_as().map_err(Error::device))
+    }
+}
+
+/// Standardised observations are cut to ±10.
+pub(crate) fn standardise(values: &mut [f32], normaliser: Option<&Normaliser>) {
+    if let Some(normaliser) = normaliser {
+        normaliser.apply(values);
+        values.iter_mut().for_each(|value| *value = value.clamp(-10.0, 10.0));
+    }
+}

@@ -1,0 +1,20 @@
+//! Reinforcement learning: actors that play, learners that train under any strategy, and leagues.
+
+mod actor;
+mod agent;
+mod collect;
+mod gae;
+mod league;
+mod loss;
+mod networks;
+mod outcome;
+mod ppo;
+mod samples;
+
+pub use actor::Actor;
+pub use agent::Agent;
+pub use gae::{Step, advantages};
+pub use league::{GameTree, League, LeagueOutcome, MetaSolver, Oracle, Season, Solution};
+pub use networks::{ActorCritic, ActorCriticConfig, Networks};
+pub use outcome::Learned;
+pub use ppo::{Ppo, PpoSettings};

@@ -1,0 +1,160 @@
+//! What an agent leaves behind: its outcome and its checkpoints.
+
+use std::collections::BTreeMap;
+
+use burn::tensor::Device;
+use manynode_engine::weights::Weights;
+use manynode_engine::{History, Result, Rows, Snapshot, Stored};
+use manynode_report::workflow::{Conclusion, Workflow};
+use manynode_tasks::Normaliser;
+use serde::Serialize;
+
+use crate::{Agent, Networks};
+
+const FINAL_EPISODES: usize = 100;
+
+/// The result of a run of PPO.
+#[derive(Clone, Debug, Serialize)]
+#[serde(bound = "")]
+#[non_exhaustive]
+pub struct Learned<N> {
+    /// The mean of the learners.
+    #[serde(skip)]
+    pub networks: N,
+    /// What its observations must be standardised by, before they are cut to ±10.
+    #[serde(skip)]
+    pub normaliser: Option<Normaliser>,
+    /// The figures of each update.
+    #[serde(skip)]
+    pub history: History,
+    /// The number of learners.
+    pub nodes: usize,
+    /// The trainable parameters of all networks.
+    pub params: usize,
+    /// The updates that have been made.
+    pub updates: u64,
+    /// A player's mean return over 100 fresh episodes.
+    pub eval_return: f64,
+    /// The episodes that actors have ended.
+    pub episodes: u64,
+    /// The steps of all actors together.
+    pub env_steps: u64,
+    /// Those steps in a second of real time, with learning and without evaluation.
+    pub env_steps_per_second: f64,
+    /// By all learners and actors together.
+    pub bytes_sent: u64,
+    /// The part of those that went between actors and learners.
+    pub actor_bytes: u64,
+    /// The simulated time.
+    pub sim_seconds: f64,
+    /// The optimizer state on one learner's device.
+    pub optimizer_bytes_per_node: u64,
+    /// What offloading or sharding spares that device.
+    pub optimizer_bytes_saved_per_node: u64,
+}
+
+impl<N: Networks> Agent<N> {
+    /// Evaluates the mean of the learners, and sums up the run so far.
+    pub fn outcome(&self) -> Result<Learned<N>> {
+        let (progress, footprint) = (&self.progress, self.run.footprint());
+        Ok(Learned {
+            networks: self.networks()?,
+            normaliser: progress.observations.clone(),
+            history: self.history.clone(),
+            nodes: self.ppo.learners,
+            params: self.run.0.fleet().params.width(),
+            updates: progress.updates,
+            eval_return: self.evaluate(FINAL_EPISODES)?,
+            episodes: progress.episodes,
+            env_steps: progress.env_steps,
+            env_steps_per_second: if self.timed.1 > 0.0 {
+                self.timed.0 as f64 / self.timed.1
+            } else {
+                0.0
+            },
+            bytes_sent: self.run.network().bytes_sent(),
+            actor_bytes: progress.actor_bytes,
+            sim_seconds: self.history.last("sim_seconds").unwrap_or_default(),
+            optimizer_bytes_per_node: footprint.optimizer_bytes(),
+            optimizer_bytes_saved_per_node: footprint.saved_bytes(),
+        })
+    }
+
+    /// A row for each local actor: its worlds, and then what their episodes have earned.
+    fn worlds_as_rows(&self) -> Result<Rows> {
+        let values: Vec<_> =
+            self.stations.iter().flat_map(|it| [it.worlds.states(), &it.earned].concat()).collect();
+        Ok(Rows::from_values(self.stations.len(), &values, &Device::flex())?)
+    }
+}
+
+impl<N: Networks> Workflow for Agent<N> {
+    type Outcome = Learned<N>;
+
+    fn rounds(&self) -> [u64; 2] {
+        [self.progress.updates, self.updates]
+    }
+
+    fn advance(&mut self) -> Result<()> {
+        self.update()
+    }
+
+    fn logged(&self) -> &History {
+        &self.history
+    }
+
+    fn identity(&self) -> BTreeMap<String, String> {
+        let (it, mut identity) = (&self.ppo.settings, self.run.identity());
+        let sizes = [
+            ("ppo.envs", it.envs),
+            ("ppo.horizon", it.horizon),
+            ("size of a world", self.ppo.environment.spec().state),
+        ];
+        identity.extend(sizes.map(|(name, size)| (name.into(), size.to_string())));
+        let flags = [
+            ("ppo.normalise_observations", it.normalise_observations),
+            ("ppo.normalise_values", it.normalise_values),
+        ];
+        identity.extend(flags.map(|(name, flag)| (name.into(), flag.to_string())));
+        identity
+    }
+
+    fn snapshot(&self) -> Result<Snapshot> {
+        let mut snapshot = self.run.snapshot()?;
+        snapshot.value("progress", &self.progress);
+        snapshot
+            .rows_of_nodes("worlds", &self.worlds_as_rows()?, self.ppo.learners)
+            .map(|()| snapshot)
+    }
+
+    fn go_back_to(&mut self, stored: &Stored) -> Result<()> {
+        let (progress, history, fresh) =
+            (stored.value("progress")?, stored.history()?, self.worlds_as_rows()?);
+        let worlds = stored
+            .rows_of_nodes("worlds", self.ppo.learners, Some(fresh.clone()), &fresh)?
+            .to_vec()?;
+        self.run.restore(stored)?;
+        for (station, row) in self.stations.iter_mut().zip(worlds.chunks(fresh.width())) {
+            let (states, earned) = row.split_at(station.worlds.states().len());
+            station.worlds.states_mut().copy_from_slice(states);
+            station.earned = earned.to_vec();
+        }
+        (self.progress, self.history) = (progress, history);
+        Ok(())
+    }
+
+    fn weights(&self) -> Result<Weights> {
+        let mut weights = Weights::of(&self.networks()?)?;
+        weights.note = Some(serde_json::json!({ "observations": self.progress.observations, "values": self.progress.values }).to_string());
+        Ok(weights)
+    }
+
+    fn conclude(&self) -> Result<Conclusion<Learned<N>>> {
+        Ok(Conclusion {
+            outcome: self.outcome()?,
+            measure: ("episode_return", true),
+            spending: self.run.network().into(),
+            files: Vec::new(),
+        })
+    }
+}

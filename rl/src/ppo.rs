@@ -1,0 +1,277 @@
+use std::sync::Arc;
+
+use burn::tensor::Device;
+use manynode_engine::{
+    Adam, Cluster, Inside, Optimizer, Partition, Placement, Precision, Result, Schedule, Strategy,
+    Trainer, require, setters,
+};
+use manynode_tasks::environments::{Actions, Environment};
+
+use crate::loss::Learner;
+use crate::samples::Samples;
+use crate::{Agent, Learned, Networks};
+
+/// What PPO plays and learns by.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct PpoSettings {
+    /// The worlds of each learner's actor.
+    pub envs: usize,
+    /// The decisions in each world between two updates.
+    pub horizon: usize,
+    /// The steps for which a decision is held.
+    pub repeat: usize,
+    /// How often an update goes through its samples.
+    pub epochs: u64,
+    /// The optimizer steps in an epoch.
+    pub minibatches: usize,
+    /// The discount from one decision to the next.
+    pub gamma: f64,
+    /// GAE's λ.
+    pub lambda: f64,
+    /// How far an action's probability may move with any gain.
+    pub clip: f64,
+    /// The weight of the critic's squared error.
+    pub value_weight: f64,
+    /// The weight of the policy's entropy.
+    pub entropy_weight: f64,
+    /// Whether observations are standardised by all that have been seen.
+    pub normalise_observations: bool,
+    /// Whether the critic learns returns that are standardised in the same way.
+    pub normalise_values: bool,
+    /// Whether the critic sees every player's observation, which makes it MAPPO.
+    pub central_critic: bool,
+}
+
+impl Default for PpoSettings {
+    /// What solves CartPole.
+    fn default() -> Self {
+        Self {
+            envs: 8,
+            horizon: 128,
+            repeat: 1,
+            epochs: 10,
+            minibatches: 4,
+            gamma: 0.98,
+            lambda: 0.9,
+            clip: 0.2,
+            value_weight: 0.5,
+            entropy_weight: 0.0,
+            normalise_observations: false,
+            normalise_values: true,
+            central_critic: false,
+        }
+    }
+}
+
+/// Describes a run of PPO: learners that train under a strategy, each on what its own actor plays.
+///
+/// Unless told otherwise, one learner on the CPU takes 100,000 steps of the environment, under Adam at
+/// 1e-3 with a linear decay and gradients clipped to a norm of 0.5.
+pub struct Ppo<N> {
+    pub(crate) environment: Arc<dyn Environment>,
+    pub(crate) networks: N,
+    strategy: Arc<dyn Strategy>,
+    optimizer: Arc<dyn Optimizer>,
+    special_optimizers: Vec<(String, Arc<dyn Optimizer>)>,
+    pub(crate) settings: PpoSettings,
+    pub(crate) learners: usize,
+    env_steps: u64,
+    pub(crate) seed: u64,
+    device: Device,
+    precision: Precision,
+    pub(crate) actor_precision: Precision,
+    optimizer_state: Placement,
+    clip_norm: f64,
+    schedule: Schedule,
+    cluster: Cluster,
+    pub(crate) env_step_time: f64,
+}
+
+impl<N: Networks> Ppo<N> {
+    /// Trains `networks` in `environment`.
+    pub fn new(
+        environment: impl Environment + 'static,
+        networks: N,
+        strategy: impl Strategy + 'static,
+    ) -> Self {
+        Self {
+            environment: Arc::new(environment),
+            networks,
+            strategy: Arc::new(strategy),
+            optimizer: Arc::new(Adam::new(1e-3).eps(1e-5)),
+            special_optimizers: Vec::new(),
+            settings: PpoSettings::default(),
+            learners: 1,
+            env_steps: 100_000,
+            seed: 0,
+            device: Device::flex(),
+            precision: Precision::F32,
+            actor_precision: Precision::F32,
+            optimizer_state: Placement::Device,
+            clip_norm: 0.5,
+            schedule: Schedule::linear(0.0),
+            cluster: Cluster::default(),
+            env_step_time: 1e-4,
+        }
+    }
+
+    /// Sets the strategy that the learners train under.
+    #[must_use]
+    pub fn strategy(self, strategy: impl Strategy + 'static) -> Self {
+        Self { strategy: Arc::new(strategy), ..self }
+    }
+
+    /// Sets the optimizer of the models that have none of their own.
+    #[must_use]
+    pub fn optimizer(self, optimizer: impl Optimizer + 'static) -> Self {
+        Self { optimizer: Arc::new(optimizer), ..self }
+    }
+
+    /// Gives the model with this name, such as `critic`, an optimizer of its own.
+    #[must_use]
+    pub fn optimizer_for(mut self, model: &str, optimizer: impl Optimizer + 'static) -> Self {
+        self.special_optimizers.push((format!("networks.{model}"), Arc::new(optimizer)));
+        self
+    }
+
+    setters! {
+        /// Sets what PPO plays and learns by.
+        settings: PpoSettings,
+        /// Sets the number of learners, which are the cluster's nodes.
+        learners: usize,
+        /// Sets the most steps that all actors together take. Only whole updates are made.
+        env_steps: u64,
+        /// Sets the seed of episodes, actions and minibatches.
+        seed: u64,
+        /// Sets the learners' device.
+        device: Device,
+        /// Sets the type that learners compute in; the half types bring loss scaling.
+        precision: Precision,
+        /// Sets the type in which actors pull, keep and use the weights.
+        actor_precision: Precision,
+        /// Sets where learners keep their optimizer state.
+        optimizer_state: Placement,
+        /// Sets the norm that a learner's gradient is scaled down to.
+        clip_norm: f64,
+        /// Sets the schedule of the learning rates.
+        schedule: Schedule,
+        /// Sets the machines and network. A step is one of the optimizer.
+        cluster: Cluster,
+        /// Sets the simulated seconds that an actor takes for one step of one world.
+        env_step_time: f64,
+    }
+
+    /// Checks the settings and sets up learners and actors, without playing.
+    pub fn start(self) -> Result<Agent<N>> {
+        let (spec, settings) = (self.environment.spec(), &self.settings);
+        spec.check().and(self.check())?;
+        let needed =
+            if let Actions::Continuous(count, _) = spec.actions { Some([count]) } else { None };
+        let got = self.networks.log_deviation().map(|it| it.dims());
+        require(
+            needed == got,
+            "model",
+            format!("one whose `log_deviation` has the shape {needed:?}"),
+            format!("{got:?}"),
+        )?;
+        let decisions = settings.envs * settings.horizon;
+        let (per_learner, per_update) =
+            (decisions * spec.players, (decisions * settings.repeat) as u64 * self.learners as u64);
+        require(
+            per_learner <= 1 << 24,
+            "ppo.envs",
+            "few enough for 2^24 samples in an update",
+            settings.envs,
+        )?;
+        let allowed = format!("a divisor of a learner's {per_learner} samples");
+        require(
+            per_learner.is_multiple_of(settings.minibatches),
+            "ppo.minibatches",
+            allowed,
+            settings.minibatches,
+        )?;
+        require(
+            self.env_steps >= per_update,
+            "env_steps",
+            format!("at least the {per_update} of one update"),
+            self.env_steps,
+        )?;
+
+        let updates = self.env_steps / per_update;
+        let samples =
+            Arc::new(Samples::new(spec, settings.central_critic, self.learners, per_learner));
+        let trainer = Trainer::new(
+            self.learner(self.networks.clone()),
+            samples.clone(),
+            self.strategy.clone(),
+        )
+        .optimizer(self.optimizer.clone())
+        .device(&self.device)
+        .nodes(self.learners)
+        .seed(self.seed)
+        .steps(updates.saturating_mul(settings.epochs * settings.minibatches as u64))
+        .partition(Partition::Contiguous)
+        .batch_size(per_learner / settings.minibatches)
+        .precision(self.precision)
+        .optimizer_state(self.optimizer_state)
+        .clip_norm(self.clip_norm)
+        .schedule(self.schedule)
+        .cluster(self.cluster.clone());
+        let trainer = self
+            .special_optimizers
+            .iter()
+            .fold(trainer, |trainer, (model, it)| trainer.optimizer_for(model, it.clone()));
+        let mut run = Inside(trainer.start()?);
+        run.network_mut().require_steady("RL")?;
+        Agent::new(self, run, samples, updates)
+    }
+
+    /// Trains to the end.
+    pub fn train(self) -> Result<Learned<N>> {
+        let mut agent = self.start()?;
+        (0..agent.updates).try_for_each(|_| agent.update())?;
+        agent.outcome()
+    }
+
+    pub(crate) fn learner(&self, networks: N) -> Learner<N> {
+        let PpoSettings { clip, value_weight, entropy_weight, .. } = self.settings;
+        Learner { networks, clip, value_weight, entropy_weight }
+    }
+
+    fn check(&self) -> Result<()> {
+        let it = &self.settings;
+        let most = manynode_engine::Rows::MAX_ROWS;
+        require(
+            (1..=most).contains(&self.learners),
+            "nodes",
+            format!("from 1 to {most}"),
+            self.learners,
+        )?;
+        for (name, count) in [
+            ("envs", it.envs),
+            ("horizon", it.horizon),
+            ("repeat", it.repeat),
+            ("epochs", it.epochs as usize),
+            ("minibatches", it.minibatches),
+        ] {
+            require(
+                (1..=1 << 16).contains(&count),
+                &format!("ppo.{name}"),
+                "from 1 to 65536",
+                count,
+            )?;
+        }
+        for (name, share) in [("gamma", it.gamma), ("lambda", it.lambda), ("clip", it.clip)] {
+            require((0.0..=1.0).contains(&share), &format!("ppo.{name}"), "from 0 to 1", share)?;
+        }
+        let sizes = [
+            ("ppo.value_weight", it.value_weight),
+            ("ppo.entropy_weight", it.entropy_weight),
+            ("cluster.env_step_time", self.env_step_time),
+        ];
+        sizes.into_iter().try_for_each(|(key, size)| {
+            require((0.0..=1e9).contains(&size), key, "from 0 to 1e9", size)
+        })
+    }
+}

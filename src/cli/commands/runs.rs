@@ -1,0 +1,236 @@
+//! What the commands that start a run share, and `resume`.
+
+use std::path::Path;
+use std::time::Instant;
+
+use manynode::{Checkpoints, Error, NodeTime, Result};
+use manynode_engine::{format_bytes, world};
+use manynode_report::settings::{flatten, is_incidental};
+use manynode_report::workflow::Workflow;
+use manynode_report::{Filing, Folder};
+use serde_json::Value;
+
+use super::{evolve, league, rl, train};
+use crate::cli::args::{ResumeArgs, RunArgs};
+use crate::cli::config::{PATH_KEYS, Settings, Source};
+use crate::cli::output::{self, row};
+use crate::cli::progress::{INTERRUPTED, Progress};
+
+/// A run that has been asked for.
+pub(in crate::cli) struct Launch {
+    pub(super) source: Source,
+    place: Place,
+    stop_after: Option<u64>,
+    started: Instant,
+}
+
+enum Place {
+    Fresh,
+    Chosen { folder: Folder, overwrite: bool },
+    Resumed { folder: Folder, checkpoints: Checkpoints, has_checkpoint: bool },
+}
+
+pub(in crate::cli) fn resume(args: &ResumeArgs, json: bool) -> Result<()> {
+    let (started, folder) = (Instant::now(), Folder::of_run(&args.dir)?);
+    folder.require_resumable()?;
+    let checkpoints = folder.lock()?;
+    let device = args.device.iter().map(|device| format!("device={device}"));
+    let source = Source::of_run(&folder, &Vec::from_iter(args.set.iter().cloned().chain(device)))?;
+    let has_checkpoint = world::any(world::is_first() && !folder.checkpoint_steps().is_empty());
+    let launch = Launch {
+        source,
+        place: Place::Resumed { folder, checkpoints, has_checkpoint },
+        stop_after: args.stop_after,
+        started,
+    };
+    match launch.source.command().unwrap_or_default() {
+        "evolve" => evolve::run(launch, json),
+        "rl" => rl::run(launch, json),
+        "league" => league::run(launch, json),
+        "library" => Err(Error::input(
+            &args.dir,
+            "was made by a program with a model of its own; run that again to continue it",
+        )),
+        _ => train::run(launch, json),
+    }
+}
+
+impl Launch {
+    /// `length` is the key that `--steps` stands for.
+    pub(in crate::cli) fn new(args: &RunArgs, length: &str) -> Result<Self> {
+        let (started, source, overwrite) =
+            (Instant::now(), args.settings.source(length)?, args.overwrite);
+        let place = args
+            .out
+            .as_ref()
+            .map_or(Place::Fresh, |out| Place::Chosen { folder: Folder::at(out), overwrite });
+        Ok(Self { source, place, stop_after: args.stop_after, started })
+    }
+
+    /// Refuses a folder that is taken, before any work is done.
+    pub(super) fn require_room(&self, init: Option<&Path>) -> Result<()> {
+        match &self.place {
+            Place::Chosen { folder, overwrite: false } => folder.require_vacant(),
+            Place::Chosen { folder, .. } => spare_init(folder, init),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a checkpoint will replace the initial weights, whose file may be gone by now.
+    pub(super) fn has_checkpoint(&self) -> bool {
+        matches!(self.place, Place::Resumed { has_checkpoint: true, .. })
+    }
+
+    /// Takes the folder. A new one under `runs/` is called after `name`.
+    pub(super) fn file<T>(
+        self,
+        name: &str,
+        settings: &Settings<T>,
+        device: &str,
+    ) -> Result<(Filing, Checkpoints)> {
+        let cleared = |folder: Folder| {
+            let checkpoints = folder.lock()?;
+            folder.clear(&checkpoints).map(|()| (folder, checkpoints))
+        };
+        self.require_room(None)?;
+        let (folder, checkpoints) = match self.place {
+            Place::Fresh => cleared(Folder::fresh(name)?)?,
+            Place::Chosen { folder, .. } => cleared(folder)?,
+            Place::Resumed { folder, checkpoints, .. } => (folder, checkpoints),
+        };
+        Ok((
+            Filing {
+                stop_after: self.stop_after,
+                started: self.started,
+                ..filing(folder, name, settings, device)
+            },
+            checkpoints,
+        ))
+    }
+
+    /// Takes an evolution, agent or league to its end, and prints its summary after the rows of `describe`.
+    pub(super) fn complete<T, W: Workflow>(
+        self,
+        name: &str,
+        (settings, device): (&Settings<T>, &str),
+        workflow: &mut W,
+        json: bool,
+        describe: impl FnOnce(W::Outcome) -> Vec<Vec<String>>,
+    ) -> Result<()> {
+        let (mut filing, checkpoints) = self.file(name, settings, device)?;
+        let (result, folder) = (filing.run(workflow, checkpoints), filing.folder.clone());
+        drop(filing);
+        let (outcome, summary) = result.inspect_err(|_| name_last_checkpoint(&folder))?;
+        output::result(&summary, json, |summary| {
+            output::table(describe(outcome).into_iter().chain(closing_rows(summary)), 2)
+        })
+    }
+}
+
+pub(super) fn spare_init(folder: &Folder, init: Option<&Path>) -> Result<()> {
+    match init.filter(|init| folder.is_own_model(init)) {
+        Some(init) => Err(Error::input(
+            init,
+            "is `model.init`, and --overwrite would delete it; choose another --out",
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Ties the folder to every setting that affects the result, and shows progress under `label`.
+pub(super) fn filing<T>(
+    folder: Folder,
+    label: &str,
+    settings: &Settings<T>,
+    device: &str,
+) -> Filing {
+    let is_path = |key: &str, value: &toml::Value| PATH_KEYS.contains(&key) && value.is_str();
+    let pinned =
+        flatten(&settings.resolved).into_iter().filter(|(key, value)| !is_path(key, value));
+    // What is absent is pinned as such, so that setting it later is a change too.
+    let absent = settings.absent.iter().map(|key| (key.clone(), "not set".to_owned()));
+    let pins = absent.chain(pinned.map(|(key, value)| (key, value.to_string())));
+    let mut progress = Progress::new(label);
+    Filing {
+        settings: settings.resolved.clone(),
+        pins: pins.filter(|(key, _)| !is_incidental(key)).collect(),
+        checkpoints: settings.checkpoints,
+        interrupt: Some(&INTERRUPTED),
+        device: device.into(),
+        listener: Box::new(move |notice| progress.hear(notice)),
+        ..Filing::new(folder)
+    }
+}
+
+pub(super) fn name_last_checkpoint(folder: &Folder) {
+    if let Some(step) = folder.checkpoint_steps().last() {
+        output::note(format!(
+            "{}: the last good checkpoint is that of step {step}",
+            folder.path().display()
+        ));
+    }
+}
+
+/// What every kind of run says last.
+pub(super) fn closing_rows(summary: &Value) -> Vec<Vec<String>> {
+    let (number, text) = (
+        |key: &str| summary[key].as_f64().unwrap_or_default(),
+        |key: &str| summary[key].as_str().unwrap_or_default(),
+    );
+    let node_times: Vec<NodeTime> =
+        serde_json::from_value(summary["node_times"].clone()).unwrap_or_default();
+    let mut rows = vec![
+        row!["bytes sent", format_bytes(number("bytes_sent") as u64)],
+        row!["simulated time", output::duration(number("sim_seconds"))],
+    ];
+    rows.extend((!node_times.is_empty()).then(|| row!["of which", time_shares(&node_times)]));
+    if let Some(measured) = summary["measured_communication_seconds"].as_f64() {
+        let [measured, simulated] =
+            [measured, number("sim_communication_seconds")].map(output::duration);
+        rows.push(row![
+            "communication",
+            format!("{measured} measured on {} ranks, {simulated} simulated", summary["ranks"])
+        ]);
+    }
+    if number("optimizer_bytes_saved_per_node") > 0.0 {
+        let [kept, saved] = ["optimizer_bytes_per_node", "optimizer_bytes_saved_per_node"]
+            .map(|key| format_bytes(number(key) as u64));
+        rows.push(row![
+            "optimizer state",
+            format!("{kept} on each node's device, which saves {saved}")
+        ]);
+    }
+    let rates = [("node_steps_per_second", "node-steps/s"), ("env_steps_per_second", "steps/s")];
+    let rate: String = rates
+        .into_iter()
+        .filter_map(|(key, unit)| Some(format!(", {:.0} {unit}", summary[key].as_f64()?)))
+        .collect();
+    rows.extend([
+        row!["real time", output::duration(number("wall_seconds")) + &rate],
+        row!["saved in", text("folder")],
+    ]);
+    rows.extend((text("status") != "finished").then(|| {
+        row![text("status"), format!("continue with: manynode resume {}", text("folder"))]
+    }));
+    rows
+}
+
+fn time_shares(nodes: &[NodeTime]) -> String {
+    let add = |sums: [f64; 4], it: &NodeTime| {
+        [
+            sums[0] + it.computing,
+            sums[1] + it.communicating,
+            sums[2] + it.waiting,
+            sums[3] + it.down,
+        ]
+    };
+    let sums = nodes.iter().fold([0.0; 4], add);
+    let share = |(seconds, name): (&f64, &str)| {
+        format!("{:.0} % {name}", 100.0 * seconds / sums.iter().sum::<f64>())
+    };
+    let spent = sums
+        .iter()
+        .zip(["computing", "communicating", "waiting", "down"])
+        .filter(|(seconds, _)| **seconds > 0.0);
+    spent.map(share).collect::<Vec<_>>().join(", ")
+}
