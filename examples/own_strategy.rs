@@ -1,10 +1,10 @@
-//! A new strategy, DDP with gradients of one byte, beside plain DDP.
+//! A new strategy, DDP with gradients of one byte, compared with DDP and DiLoCo on one page.
 //!
 //! `cargo run --release --example own_strategy`
 
-use manynode::models::MlpConfig;
+use manynode::models::{Mlp, MlpConfig};
 use manynode::prelude::*;
-use manynode::{Result, data};
+use manynode::{Result, Sweep, data};
 
 struct Int8Ddp;
 
@@ -22,19 +22,25 @@ impl Strategy for Int8Ddp {
     }
 }
 
-fn train(name: &str, strategy: impl Strategy + 'static) -> Result<()> {
+fn trainer(strategy: impl Strategy + 'static, seed: u64) -> Result<Trainer<Mlp>> {
     let device = DeviceInfo::find("auto")?.open()?;
     let digits = data::digits(0.2, &device)?;
-    let model = MlpConfig::new(64, &[64], 10).init(0, &device)?;
+    let model = MlpConfig::new(64, &[64], 10).init(seed, &device)?;
     let validation = digits.validation.expect("a fifth was held out");
-
-    let last = Trainer::new(model, digits.train, strategy).validation(validation).train()?.last;
-    let accuracy = last.evaluation.and_then(|it| it.val_accuracy).unwrap_or_default();
-    println!("{name}: {:.1} % correct, {} bytes", 100.0 * accuracy, last.bytes_sent);
-    Ok(())
+    let cluster = Cluster::default().bandwidth(1e5);
+    Ok(Trainer::new(model, digits.train, strategy)
+        .validation(validation)
+        .cluster(cluster)
+        .eval_every(20))
 }
 
 fn main() -> Result<()> {
-    train("ddp", Ddp::new())?;
-    train("int8", Int8Ddp)
+    let report = Sweep::new("runs/own-strategy")
+        .seeds(3)
+        .case("int8", |seed| trainer(Int8Ddp, seed))
+        .case("ddp", |seed| trainer(Ddp::new(), seed))
+        .case("diloco", |seed| trainer(Diloco::new(20), seed))
+        .run()?;
+    println!("{report}\n\nSee runs/own-strategy/report.html");
+    Ok(())
 }

@@ -74,6 +74,21 @@ pub fn run(tests: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     libtest_mimic::run(&arguments, trials).exit_code()
 }
 
+/// A command that starts `program` on this many ranks of this machine, and ends them after two minutes.
+pub fn mpirun(ranks: usize, program: impl AsRef<std::ffi::OsStr>) -> std::process::Command {
+    let mut command = std::process::Command::new("mpirun");
+    command
+        .args(["--oversubscribe", "--timeout", "120", "--mca", "btl", "self,vader", "-n"])
+        .arg(ranks.to_string())
+        .arg(program);
+    command.envs([
+        ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+        ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+        ("RAYON_NUM_THREADS", "1"),
+    ]);
+    command
+}
+
 /// `len` numbers in `[-1, 1)` that depend on `seed` alone.
 pub fn values(seed: u64, len: usize) -> Vec<f32> {
     let key = Key::new(seed);

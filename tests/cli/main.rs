@@ -1,11 +1,15 @@
 //! The binary, end to end.
 
 mod bad_input;
+mod comparing;
 mod data_files;
 mod main_job;
 mod model_files;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod resuming;
 mod sandbox;
+mod workflows;
 
 fn main() -> std::process::ExitCode {
     manynode_testkit::run([
@@ -14,5 +18,9 @@ fn main() -> std::process::ExitCode {
         data_files::tests(),
         resuming::tests(),
         model_files::tests(),
+        comparing::tests(),
+        workflows::tests(),
+        #[cfg(feature = "mpi")]
+        ranks::tests(),
     ])
 }

@@ -240,7 +240,7 @@ fn every_strategy_runs_on_a_described_cluster_and_resumes(_: &Device) {
         jitter = 0.1
         failures = [{ node = 1, step = 10, rejoin = 45 }, { node = 3, step = 200 }]"#,
     );
-    let names = "ddp,fedavg,diloco,sparta,sparta-diloco,demo,streaming-diloco,sparse-loco,muloco,power-sgd,gossip,noloco,fedadam,async-diloco";
+    let names = "ddp,fedavg,diloco,sparta,sparta-diloco,demo,streaming-diloco,sparse-loco,muloco,power-sgd,gossip,noloco,fedadam,async-diloco,parameter-server";
     let runs = sandbox.json(&format!("compare run.toml --strategies {names} --out whole"));
     sandbox.output(&format!("compare run.toml --strategies {names} --out parts --stop-after 33"));
     for (name, run) in names.split(',').zip(runs.as_array().unwrap()) {
@@ -248,8 +248,8 @@ fn every_strategy_runs_on_a_described_cluster_and_resumes(_: &Device) {
         let times =
             run["node_times"][1].as_object().unwrap().values().map(|it| it.as_f64().unwrap());
         assert_close(name, &[times.sum::<f64>()], &[run["sim_seconds"].as_f64().unwrap()], 1e-6);
-        sandbox.output(&format!("resume parts/{name}"));
-        sandbox.assert_same_run(&format!("whole/{name}"), &format!("parts/{name}"));
+        sandbox.output(&format!("resume parts/{name}/seed-0"));
+        sandbox.assert_same_run(&format!("whole/{name}/seed-0"), &format!("parts/{name}/seed-0"));
     }
     sandbox.assert_fails("train cluster.failure_rate=1", 1, &["no node is left"]);
 }

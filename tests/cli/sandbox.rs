@@ -40,12 +40,23 @@ impl Sandbox {
             }
             command.arg(word);
         }
-        if ["train", "compare", "eval"].iter().any(|it| line.starts_with(it))
+        if ["train", "compare", "eval", "evolve", "rl", "league"]
+            .iter()
+            .any(|it| line.starts_with(it))
             && !line.contains("--device")
         {
             command.args(["--device", "cpu"]);
         }
         command.current_dir(self.0.path());
+        command
+    }
+
+    /// The same under `mpirun`.
+    #[cfg(feature = "mpi")]
+    pub(crate) fn on_ranks(&self, ranks: usize, line: &str) -> Command {
+        let (alone, mut command) =
+            (self.command(line), manynode_testkit::mpirun(ranks, env!("CARGO_BIN_EXE_manynode")));
+        command.args(alone.get_args()).current_dir(self.0.path());
         command
     }
 

@@ -6,8 +6,8 @@ use manynode::data::{self, Table};
 use manynode::models::{CnnConfig, Mlp, MlpConfig};
 use manynode::prelude::*;
 use manynode::strategies::{
-    AsyncDiloco, Demo, FedAdam, Gossip, Islands, Noloco, PowerSgd, Selector, StreamingDiloco,
-    Topology, muloco, sparse_loco,
+    AsyncDiloco, Consistency, Demo, FedAdam, Gossip, Islands, Noloco, PowerSgd, Selector,
+    ServerSgd, StreamingDiloco, Topology, muloco, sparse_loco,
 };
 use manynode::{Compression, Failure, Optimizer};
 use manynode_testkit::{On, Test, assert_close};
@@ -76,6 +76,9 @@ pub(crate) fn entries() -> Vec<Entry> {
         entry("gossip-pairs", Gossip::new(Topology::Pairs).sync_every(2), |n, _| 10 * 2 * (n / 2) * S),
         entry("noloco", Noloco::new(5), |n, _| 4 * 2 * (n / 2) * S),
         entry("async-diloco", AsyncDiloco::new(5), |n, _| 4 * n * 2 * S),
+        entry("server-sync", ServerSgd::new(Consistency::Synchronous), |n, _| 20 * n * 2 * S),
+        entry("server-async", ServerSgd::new(Consistency::Asynchronous), |n, _| 20 * n * 2 * S),
+        entry("server-stale", ServerSgd::new(Consistency::Stale(1)), |n, _| 20 * n * 2 * S),
     ]
 }
 
@@ -100,7 +103,7 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 impl Entry {
-    fn on_digits(&self, device: &Device) -> Trainer<Mlp> {
+    pub(crate) fn on_digits(&self, device: &Device) -> Trainer<Mlp> {
         let (digits, model) = (
             data::digits(0.2, device).unwrap(),
             MlpConfig::new(64, &[64], 10).init(0, device).unwrap(),
@@ -126,7 +129,7 @@ fn learns_the_digits(entry: &Entry, device: &Device) {
 }
 
 /// Uneven, jittery nodes, of which one fails and returns and another is lost.
-fn rough_cluster() -> Cluster {
+pub(crate) fn rough_cluster() -> Cluster {
     let cluster =
         Cluster::default().step_time(vec![0.1, 0.3, 0.15]).jitter(0.3).stragglers(0.1, 4.0);
     cluster.failure(Failure::new(0, 3).rejoin(7)).failure(Failure::new(2, 9))

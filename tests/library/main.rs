@@ -1,20 +1,36 @@
-//! The library through its public API: engine, strategies and tasks together.
+//! The library through its public API.
 
 mod checkpoints;
 mod clusters;
 mod collectives;
 mod contract;
+mod environments;
+mod evolution;
 mod failures;
 mod fixtures;
 mod identities;
 mod launches;
+mod league;
 mod methods;
 mod models;
 mod own_parts;
+mod placement;
+mod plans;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod recordings;
+mod reference;
 mod repeatability;
+mod reports;
+mod rl;
+mod searches;
+mod server;
 
 fn main() -> std::process::ExitCode {
+    #[cfg(feature = "mpi")]
+    if ranks::serve_as_rank() {
+        return std::process::ExitCode::SUCCESS;
+    }
     manynode_testkit::run([
         recordings::tests(),
         identities::tests(),
@@ -28,5 +44,16 @@ fn main() -> std::process::ExitCode {
         failures::tests(),
         checkpoints::tests(),
         launches::tests(),
+        placement::tests(),
+        plans::tests(),
+        reports::tests(),
+        environments::tests(),
+        searches::tests(),
+        evolution::tests(),
+        server::tests(),
+        rl::tests(),
+        league::tests(),
+        #[cfg(feature = "mpi")]
+        ranks::tests(),
     ])
 }

@@ -12,6 +12,7 @@ use manynode_testkit::{On, Test, assert_close};
 use serde_json::Value;
 
 use crate::fixtures::in_order;
+use crate::reference::{self, number, numbers};
 
 const TOLERANCE: f64 = 1e-5;
 const NAMES: [&str; 14] = [
@@ -40,22 +41,21 @@ pub(crate) fn tests() -> Vec<Test> {
     NAMES.map(test).into()
 }
 
+/// Replays those that have a node for each of `ranks` processes.
+#[cfg(feature = "mpi")]
+pub(crate) fn replay_all(ranks: usize) {
+    let recordings = NAMES.map(Recording::read);
+    recordings
+        .iter()
+        .filter(|it| count(&it.0["nodes"]) >= ranks)
+        .for_each(|it| replay(it, &Device::flex()));
+}
+
 struct Recording(Value);
 
 /// All numbers in nested lists.
-fn numbers(value: &Value) -> Vec<f64> {
-    match value.as_array() {
-        Some(items) => items.iter().flat_map(numbers).collect(),
-        None => vec![value.as_f64().unwrap()],
-    }
-}
-
 fn counts(value: &Value) -> Vec<usize> {
     numbers(value).into_iter().map(|number| number as usize).collect()
-}
-
-fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap()
 }
 
 fn count(value: &Value) -> usize {
@@ -64,8 +64,7 @@ fn count(value: &Value) -> usize {
 
 impl Recording {
     fn read(name: &str) -> Self {
-        let path = format!("{}/tests/reference/{name}.json", env!("CARGO_MANIFEST_DIR"));
-        Self(serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap())
+        Self(reference::read(name))
     }
 
     fn sizes(&self) -> [usize; 3] {
@@ -228,11 +227,16 @@ fn replay(recording: &Recording, device: &Device) {
     let clip_norm = recorded["clip_max_norm"].as_f64();
     let mut run = clip_norm.into_iter().fold(trainer, Trainer::clip_norm).start().unwrap();
 
+    let (nodes, local) = (run.fleet().nodes(), run.fleet().local_nodes());
+    let own = |all: Vec<f64>| {
+        all[local.start * all.len() / nodes..local.end * all.len() / nodes].to_vec()
+    };
+
     for step in 0..run.steps() as usize {
         run.step().unwrap();
         let fleet = run.fleet();
         let check = |what: &str, actual: Vec<f32>, expected: Vec<f64>| {
-            assert_close(&format!("step {step}: {what}"), &actual, &expected, TOLERANCE);
+            assert_close(&format!("step {step}: {what}"), &actual, &own(expected), TOLERANCE);
         };
         check("losses", fleet.losses().unwrap(), numbers(&recorded["loss"][step]));
         check(
@@ -250,7 +254,7 @@ fn replay(recording: &Recording, device: &Device) {
             check("norms", fleet.gradient_norms().unwrap(), numbers(&recorded["grad_norm"][step]));
         }
     }
-    let expected = recording.as_rows(&recorded["first_step_grads"]);
+    let expected = own(recording.as_rows(&recorded["first_step_grads"]));
     assert_close("first gradients", &first_gradients.lock().unwrap(), &expected, TOLERANCE);
     assert_close(
         "mean",

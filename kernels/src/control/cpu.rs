@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 
+use pulp::Simd;
 use rayon::prelude::*;
 
 use super::dynamics::choose;
@@ -66,7 +67,7 @@ fn each_lane(mut body: impl FnMut(usize)) {
 fn episodes(control: Control, policy: &Perceptron, params: &[Lanes], fields: &mut [Lanes; RECORD]) {
     let (mut values, mut spare) = (vec![ZERO; policy.widest()], vec![ZERO; policy.widest()]);
     let (weights, biases) = params.split_at(policy.weights());
-    let (shift, scale) = (policy.shift, policy.scale);
+    let (shift, scale, arch) = (policy.shift, policy.scale, pulp::Arch::new());
     for _ in 0..control.time_limit() {
         let mut seen = [ZERO; OBSERVATIONS];
         each_lane(
@@ -91,7 +92,7 @@ fn episodes(control: Control, policy: &Perceptron, params: &[Lanes], fields: &mu
                 activate(inputs, policy.is_relu);
             }
             outputs.copy_from_slice(&biases[..sizes[1]]);
-            add_product(inputs, weights, outputs);
+            arch.dispatch(Product { inputs, weights, outputs });
             (weights, biases) = (&weights[sizes[0] * sizes[1]..], &biases[sizes[1]..]);
             std::mem::swap(&mut values, &mut spare);
         }
@@ -137,37 +138,46 @@ fn activate(values: &mut [Lanes], is_relu: bool) {
     }
 }
 
-#[inline(always)]
-fn add_product(inputs: &[Lanes], weights: &[Lanes], outputs: &mut [Lanes]) {
+/// Adds `inputs · weights` to `outputs`, in each lane.
+struct Product<'a> {
+    inputs: &'a [Lanes],
+    weights: &'a [Lanes],
+    outputs: &'a mut [Lanes],
+}
+
+impl pulp::WithSimd for Product<'_> {
+    type Output = ();
+
     #[inline(always)]
-    fn tile<const N: usize>(
-        inputs: &[Lanes],
-        weights: &[Lanes],
-        stride: usize,
-        outputs: &mut [Lanes; N],
-    ) {
-        let mut sums = *outputs;
-        for (index, input) in inputs.iter().enumerate() {
-            let weights = &weights[index * stride..][..N];
-            for at in 0..N {
-                sums[at].0 =
-                    from_fn(|lane| input.0[lane].mul_add(weights[at].0[lane], sums[at].0[lane]));
+    fn with_simd<S: Simd>(mut self, simd: S) {
+        let tiled = self.outputs.len() / OUTPUTS * OUTPUTS;
+        // Narrower instruction sets take the lanes in several parts.
+        for part in 0..LANES / S::F32_LANES {
+            for first in (0..tiled).step_by(OUTPUTS) {
+                self.tile::<S, OUTPUTS>(simd, part, first);
+            }
+            for first in tiled..self.outputs.len() {
+                self.tile::<S, 1>(simd, part, first);
             }
         }
-        *outputs = sums;
     }
+}
 
-    let stride = outputs.len();
-    let (tiles, rest) = outputs.as_chunks_mut::<OUTPUTS>();
-    for (index, outputs) in tiles.iter_mut().enumerate() {
-        tile(inputs, &weights[index * OUTPUTS..], stride, outputs);
-    }
-    for (index, output) in rest.iter_mut().enumerate() {
-        tile(
-            inputs,
-            &weights[tiles.len() * OUTPUTS + index..],
-            stride,
-            std::array::from_mut(output),
-        );
+impl Product<'_> {
+    #[inline(always)]
+    fn tile<S: Simd, const N: usize>(&mut self, simd: S, part: usize, first: usize) {
+        let (vector, stride) =
+            (|lanes: &Lanes| S::as_simd_f32s(&lanes.0).0[part], self.outputs.len());
+        let outputs = &mut self.outputs[first..][..N];
+        let mut sums: [_; N] = from_fn(|at| vector(&outputs[at]));
+        for (index, input) in self.inputs.iter().enumerate() {
+            let weights = &self.weights[index * stride + first..][..N];
+            for at in 0..N {
+                sums[at] = simd.mul_add_f32s(vector(input), vector(&weights[at]), sums[at]);
+            }
+        }
+        for (output, sum) in outputs.iter_mut().zip(sums) {
+            S::as_mut_simd_f32s(&mut output.0).0[part] = sum;
+        }
     }
 }

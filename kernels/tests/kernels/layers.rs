@@ -10,6 +10,7 @@ pub(crate) fn tests() -> Vec<Test> {
         Both: linear_matches_autodiff,
         a_weight_that_is_used_twice_gets_both_gradients,
         gelu_matches_autodiff,
+        tanh_matches_autodiff,
         layer_norm_matches_autodiff,
         causal_attention_matches_autodiff,
         cross_entropy_matches_autodiff,
@@ -159,6 +160,16 @@ fn gelu_matches_autodiff(device: &Device) {
         device,
         |input, _| layers::gelu(input * 2.0),
         |_, input, _| exact(input * 2.0),
+    );
+}
+
+fn tanh_matches_autodiff(device: &Device) {
+    compare(
+        [7, 101],
+        &[],
+        device,
+        |input, _| layers::tanh(input * 2.0),
+        |_, input, _| (input * 2.0).tanh(),
     );
 }
 

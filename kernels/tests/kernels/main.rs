@@ -2,6 +2,7 @@
 
 mod buffers;
 mod compression;
+mod evolution;
 mod fleets;
 mod guard;
 mod layers;
@@ -18,5 +19,6 @@ fn main() -> std::process::ExitCode {
         guard::tests(),
         compression::tests(),
         layers::tests(),
+        evolution::tests(),
     ])
 }

@@ -45,7 +45,9 @@ impl<T> Settings<T> {
         command: &'static str,
         read: Read<T>,
     ) -> Result<Vec<Self>> {
-        if let Some(other) = sources.iter().filter_map(Source::command).find(|other| *other != command) {
+        if let Some(other) =
+            sources.iter().filter_map(Source::command).find(|other| *other != command)
+        {
             return Err(Error::setting(
                 "command",
                 format!("is \"{other}\": these settings are not for `manynode {command}`"),

@@ -1,0 +1,165 @@
+//! Runs across MPI ranks against the same in one process. This program starts itself under `mpirun`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use manynode::environments::SimpleSpread;
+use manynode::models::{CnnConfig, Mlp};
+use manynode::prelude::*;
+use manynode::{Placement, Precision, Ranks, RunFolder, Summary, Weights, data};
+use manynode_testkit::{Test, assert_close, mpirun, tests};
+
+use crate::contract::{entries, rough_cluster};
+use crate::fixtures::{assert_refused, regression, trainer};
+use crate::{evolution, recordings, rl};
+
+pub(crate) fn tests() -> Vec<Test> {
+    tests![Cpu: the_recordings_are_reproduced, every_run_matches_one_process_and_resumes_on_any_number_of_ranks]
+}
+
+fn spread(ranks: usize, folder: &Path, task: &str) {
+    let mut command = mpirun(ranks, std::env::current_exe().unwrap());
+    // Messages of more than 100 values take the path of those that are too long for MPI to count.
+    let output =
+        command.arg(folder).arg(task).env("MANYNODE_MPI_LONGEST_MESSAGE", "100").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+/// If this process is one of several ranks, does what its arguments say.
+pub(crate) fn serve_as_rank() -> bool {
+    let ranks = Ranks::join().unwrap();
+    if ranks.count() == 1 {
+        return false;
+    }
+    let arguments: Vec<_> = std::env::args().collect();
+    match arguments[2].parse() {
+        Ok(part) => drop(advance_all(Path::new(&arguments[1]), part)),
+        Err(_) => {
+            recordings::replay_all(ranks.count());
+            let asynchronous =
+                entries().into_iter().filter(|entry| entry.strategy.asynchronous().is_some());
+            asynchronous.for_each(|entry| {
+                assert_refused(
+                    entry.on_regression(&Device::flex()).start(),
+                    "cannot run across MPI ranks",
+                )
+            });
+        }
+    }
+    ranks.finish();
+    true
+}
+
+fn the_recordings_are_reproduced(_: &Device) {
+    [2, 3].into_iter().for_each(|ranks| spread(ranks, Path::new("."), "recordings"));
+}
+
+fn trainers(device: &Device) -> Vec<(String, Trainer<Mlp>)> {
+    let synchronous =
+        || entries().into_iter().filter(|entry| entry.strategy.asynchronous().is_none());
+    let rough = synchronous()
+        .map(|entry| (entry.name.to_owned(), entry.on_regression(device).cluster(rough_cluster())));
+    let wide = synchronous()
+        .map(|entry| (format!("{}-of-seven", entry.name), entry.on_regression(device).nodes(7)));
+    let special = [
+        ("sharded", trainer(Ddp::new(), device).optimizer_state(Placement::Sharded).clip_norm(0.3)),
+        (
+            "quorum",
+            trainer(Diloco::new(3), device).cluster(Cluster::default().jitter(0.5).quorum(2)),
+        ),
+        (
+            "overflowing",
+            trainer(FedAvg::new(12), device).precision(Precision::F16).optimizer(Sgd::new(1.5)),
+        ),
+    ];
+    rough.chain(wide).chain(special.map(|(name, trainer)| (name.to_owned(), trainer))).collect()
+}
+
+/// Takes every kind of run to the end of its `part`-th quarter, and returns their folders.
+fn advance_all(root: &Path, part: u64) -> Vec<PathBuf> {
+    let (device, mut folders) = (Device::flex(), Vec::new());
+    let mut folder = |name: &str, stops: [u64; 4]| {
+        folders.push(root.join(name));
+        RunFolder::new(root.join(name)).stop_after(stops[part as usize - 1])
+    };
+    for (name, trainer) in trainers(&device) {
+        folder(&name, [2, 4, 8, 12])
+            .train(&name, trainer.validation(regression(60..70, &device)).eval_every(3), &mut [])
+            .unwrap();
+    }
+    let cnn = Trainer::new(
+        CnnConfig::new([1, 8, 8], 10).init(0, &device).unwrap(),
+        data::digits(0.0, &device).unwrap().train,
+        Diloco::new(3),
+    );
+    folder("statistics", [1, 2, 4, 5])
+        .train("cnn", cnn.nodes(3).steps(5).optimizer(Sgd::new(0.01)), &mut [])
+        .unwrap();
+    folder("rl", [1, 2, 3, 4]).run(&mut rl::small(SimpleSpread).start().unwrap()).unwrap();
+    for (at, search) in evolution::searches().iter().enumerate() {
+        folder(&format!("evolution-{at}"), [1, 3, 5, 6])
+            .run(&mut evolution::small(search).nodes(8).start().unwrap())
+            .unwrap();
+    }
+    folders
+}
+
+fn every_run_matches_one_process_and_resumes_on_any_number_of_ranks(_: &Device) {
+    let [alone, on_two, on_three, mixed] = [(); 4].map(|()| tempfile::tempdir().unwrap());
+    let expected = advance_all(alone.path(), 4);
+    spread(2, on_two.path(), "4");
+    spread(3, on_three.path(), "4");
+    spread(3, mixed.path(), "1");
+    spread(2, mixed.path(), "2");
+    spread(3, mixed.path(), "3");
+    advance_all(mixed.path(), 4);
+
+    for (expected, root) in
+        expected.iter().flat_map(|it| [&on_two, &on_three, &mixed].map(|root| (it, root)))
+    {
+        let name = expected.file_name().unwrap().to_str().unwrap();
+        let read = |file: &str| {
+            [expected, &root.path().join(name)].map(|folder| fs::read(folder.join(file)).unwrap())
+        };
+        if name.starts_with("evolution") {
+            assert!(
+                ["model.safetensors", "best.safetensors", "metrics.csv"]
+                    .map(read)
+                    .iter()
+                    .all(|[a, b]| a == b),
+                "{name}"
+            );
+            continue;
+        }
+        // A value on the edge between two levels may fall either way, which moves it by one level.
+        let tolerance =
+            if ["int", "f16", "exponential", "sparse"].iter().any(|it| name.contains(it)) {
+                1e-3
+            } else {
+                1e-5
+            };
+        let values = |folder: &Path| {
+            Vec::from_iter(
+                Weights::read(folder.join("model.safetensors"))
+                    .unwrap()
+                    .tensors
+                    .values()
+                    .flat_map(|it| it.iter::<f64>()),
+            )
+        };
+        assert_close(name, &values(&root.path().join(name)), &values(expected), tolerance);
+        let [one, many] =
+            read("summary.json").map(|json| serde_json::from_slice::<Summary>(&json).unwrap());
+        assert_eq!(
+            (one.bytes_sent, one.sim_seconds, one.skipped_steps),
+            (many.bytes_sent, many.sim_seconds, many.skipped_steps),
+            "{name}"
+        );
+        assert!(name != "overflowing" || one.skipped_steps > 0);
+        let figures = |it: &Summary| {
+            [it.train_loss, it.val_loss, it.local_val_loss, it.consensus_distance, it.correlation]
+                .map(|it| it.unwrap_or(0.0).asinh())
+        };
+        assert_close(name, &figures(&many), &figures(&one), 10.0 * tolerance);
+    }
+}
