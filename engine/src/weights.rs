@@ -70,9 +70,10 @@ impl Weights {
         Self::of(&module.clone().map(&mut Swap(gradients)))
     }
 
-    /// Reads a file.
+    /// Reads a file, or the model in a run's folder.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
+        let path = &if path.is_dir() { path.join("model.safetensors") } else { path.to_owned() };
         let bytes = fs::read(path).map_err(|error| Error::input(path, error))?;
         let damaged =
             |error| Error::input(path, format!("is not a whole safetensors file ({error})"));

@@ -1,10 +1,10 @@
 use std::ops::Range;
 
-use manynode_engine::{Result, Rows, require};
+use manynode_engine::{Result, require};
 
 use crate::noise::{Gaussian, mirrored};
 use crate::search::require_size;
-use crate::{Fitness, Lineage, Noise, Search};
+use crate::{Fitness, Lineage, Members, Noise, Search};
 
 const CENTRE: &str = "centre";
 
@@ -56,12 +56,9 @@ impl Search for Ars {
         lineage.require_one_objective()
     }
 
-    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Rows> {
-        self.noise.perturb(
-            lineage,
-            lineage.state.get(CENTRE)?,
-            &mirrored(lineage.population, members, self.sigma),
-        )
+    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Members> {
+        let terms = mirrored(lineage.population, members, self.sigma);
+        self.noise.perturb(lineage, lineage.state.get(CENTRE)?, &terms).map(Members::Rows)
     }
 
     fn tell(&self, lineage: &mut Lineage, fitness: &Fitness) -> Result<()> {
@@ -95,7 +92,7 @@ impl Search for Ars {
         Ok(())
     }
 
-    fn centre(&self, lineage: &Lineage) -> Result<Vec<f32>> {
-        Ok(lineage.state.get(CENTRE)?.to_vec()?)
+    fn centre(&self, lineage: &Lineage) -> Result<Vec<f64>> {
+        lineage.read(CENTRE)
     }
 }

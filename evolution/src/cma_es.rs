@@ -1,10 +1,10 @@
 use std::ops::Range;
 
-use manynode_engine::{Result, Rows, require};
+use manynode_engine::{Result, require};
 use nalgebra::{DMatrix, DVector};
 
 use crate::search::require_size;
-use crate::{Fitness, Lineage, Search};
+use crate::{Fitness, Lineage, Members, Search};
 
 /// The most parameters for which a full covariance is kept.
 const LARGEST_FULL: usize = 4096;
@@ -124,7 +124,7 @@ impl Search for CmaEs {
         )?;
         let identity =
             if self.is_diagonal { DMatrix::repeat(n, 1, 1.0) } else { DMatrix::identity(n, n) };
-        lineage.put("mean", lineage.initial.to_vec()?.into_iter().map(f64::from));
+        lineage.put("mean", lineage.start.clone());
         lineage.put("sigma", [self.sigma]);
         ["path", "sigma_path"].into_iter().for_each(|name| lineage.put(name, vec![0.0; n]));
         // The symmetric square root of the covariance turns draws into steps.
@@ -134,13 +134,12 @@ impl Search for CmaEs {
         lineage.require_one_objective()
     }
 
-    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Rows> {
+    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Members> {
         let ([_, steps], mean, sigma) =
-            (self.draws(lineage, members.clone())?, lineage.get("mean")?, lineage.get("sigma")?[0]);
-        lineage.members(
-            members.len(),
-            steps.iter().zip(mean.iter().cycle()).map(|(step, mean)| mean + sigma * step),
-        )
+            (self.draws(lineage, members)?, lineage.get("mean")?, lineage.get("sigma")?[0]);
+        Ok(Members::Values(
+            steps.iter().zip(mean.iter().cycle()).map(|(step, mean)| mean + sigma * step).collect(),
+        ))
     }
 
     fn tell(&self, lineage: &mut Lineage, fitness: &Fitness) -> Result<()> {
@@ -206,8 +205,8 @@ impl Search for CmaEs {
         Ok(())
     }
 
-    fn centre(&self, lineage: &Lineage) -> Result<Vec<f32>> {
-        Ok(lineage.get("mean")?.iter().map(|&value| value as f32).collect())
+    fn centre(&self, lineage: &Lineage) -> Result<Vec<f64>> {
+        Ok(lineage.get("mean")?.to_vec())
     }
 }
 

@@ -12,8 +12,9 @@ use manynode_tasks::environments::{Environment, Worlds};
 use manynode_tasks::models::{Activation, Mlp};
 use rayon::prelude::*;
 
-use crate::Objective;
 use crate::problem::{Problem, Scored, Trial};
+use crate::search::singles;
+use crate::{Members, Objective};
 
 /// A Burn module that acts.
 pub trait Policy: Module + Sync + 'static {
@@ -31,7 +32,7 @@ impl Policy for Mlp {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Rollout {
-    /// The sum of its rewards; NaN if the policy gave an output that is not finite.
+    /// The sum of its rewards. If the policy gave an output that is not finite, the member's whole fitness is NaN.
     pub reward: f64,
     /// Its steps, the last included.
     pub steps: u64,
@@ -240,19 +241,20 @@ impl<P: Policy> Problem for Episodes<P> {
         self.objectives.clone()
     }
 
-    fn initial(&self) -> Result<Vec<f32>> {
+    fn initial(&self) -> Result<Vec<f64>> {
         require((1..=1024).contains(&self.episodes), "episodes", "from 1 to 1024", self.episodes)?;
         let needed = self.environment.spec().observations;
         let width = self.normaliser.as_ref().map_or(needed, |it| it.mean().len());
         require(width == needed, "normaliser", format!("one of {needed} observations"), width)?;
-        Ok(self.binding.row()?.to_vec()?)
+        Members::Rows(self.binding.row()?).values()
     }
 
     fn normaliser(&self) -> Option<Normaliser> {
         self.normaliser.clone()
     }
 
-    fn score(&self, members: &Rows, trial: &Trial) -> Result<Vec<Scored>> {
+    fn score(&self, members: Members, trial: &Trial) -> Result<Vec<Scored>> {
+        let members = &members.rows(trial.like)?;
         let starts: Vec<_> = (0..trial.episodes.unwrap_or(self.episodes) as u64)
             .map(|at| trial.key.with("starts").at(at))
             .collect();
@@ -269,7 +271,10 @@ impl<P: Policy> Problem for Episodes<P> {
                 .collect::<Result<_>>()?,
         };
         let scored = |((rollouts, tally), params): (Played, &[f32])| Scored {
-            fitness: (self.mapping)(params, &rollouts),
+            fitness: match mean_return(&rollouts).is_nan() {
+                true => vec![f64::NAN; self.objectives.len()],
+                false => (self.mapping)(params, &rollouts),
+            },
             tally: if self.normaliser.is_some() { tally } else { Vec::new() },
             episodes: rollouts.len() as u64,
             steps: rollouts.iter().map(|it| it.steps).sum(),
@@ -278,7 +283,7 @@ impl<P: Policy> Problem for Episodes<P> {
         Ok(played.into_iter().zip(params.chunks(members.width())).map(scored).collect())
     }
 
-    fn weights(&self, params: &[f32]) -> Result<Weights> {
-        Weights::of(&self.binding.module(params)?)
+    fn weights(&self, params: &[f64]) -> Result<Weights> {
+        Weights::of(&self.binding.module(&singles(params))?)
     }
 }

@@ -1,6 +1,5 @@
 //! The loop: ask, shard, score, gather, tell.
 
-use std::ops::Range;
 use std::time::Instant;
 
 use manynode_engine::{Error, History, Key, Network, Result, Rows, State, require, world};
@@ -8,7 +7,8 @@ use manynode_tasks::Normaliser;
 use serde::{Deserialize, Serialize};
 
 use crate::problem::{Scored, Trial};
-use crate::{Evolution, Fitness, Lineage, Member};
+use crate::search::singles;
+use crate::{Evolution, Fitness, Lineage, Member, Members};
 
 /// The most values of a population that are held at once.
 const BATCH_VALUES: usize = 1 << 22;
@@ -60,14 +60,21 @@ impl Evolving {
             population,
         )?;
         require(generations > 0, "generations", "1 or more", generations)?;
-        let (initial, objectives) = (settings.problem.initial()?, settings.problem.objectives());
+        let (start, objectives) = (settings.problem.initial()?, settings.problem.objectives());
         require(
-            !initial.is_empty() && initial.iter().all(|it| it.is_finite()),
+            !start.is_empty() && start.iter().all(|it| it.is_finite()),
             "model",
             "one with finite parameters",
             "this one",
         )?;
         require(!objectives.is_empty(), "objectives", "one or more", "none")?;
+        let is_drifting = settings.search.keeps_scores() && settings.problem.normaliser().is_some();
+        require(
+            !is_drifting,
+            "normalize",
+            "false under an optimizer that keeps old scores, as NSGA-II does",
+            true,
+        )?;
         let reference = settings.reference.as_ref();
         if let Some(point) = reference {
             let fits = point.len() == objectives.len() && point.iter().all(|it| it.is_finite());
@@ -78,9 +85,12 @@ impl Evolving {
         let mut network = Network::new(&settings.cluster, nodes, seed)?;
         network.require_steady("evolution")?;
 
-        let (initial, key) =
-            (Rows::from_values(1, &initial, &settings.device)?, Key::new(seed).with("search"));
+        let (initial, key) = (
+            Rows::from_values(1, &singles(&start), &settings.device)?,
+            Key::new(seed).with("search"),
+        );
         let mut lineage = Lineage {
+            start,
             initial,
             population,
             objectives,
@@ -114,7 +124,7 @@ impl Evolving {
     }
 
     /// The parameters that the search would settle for now.
-    pub fn centre(&self) -> Result<Vec<f32>> {
+    pub fn centre(&self) -> Result<Vec<f64>> {
         self.settings.search.centre(&self.lineage)
     }
 
@@ -138,7 +148,7 @@ impl Evolving {
         if self.best.as_ref().is_none_or(|best| {
             fitness.costs()[leader][0] < self.lineage.objectives[0].cost(best.fitness[0])
         }) {
-            let params = self.settings.search.ask(&self.lineage, leader..leader + 1)?.to_vec()?;
+            let params = self.settings.search.ask(&self.lineage, leader..leader + 1)?.values()?;
             let normaliser = self.progress.normaliser.clone();
             self.best = Some(Member {
                 fitness: values.clone(),
@@ -187,8 +197,10 @@ impl Evolving {
         let (share, local) =
             (|node: usize| world::share(population, nodes, node), self.network.local_nodes());
         let normaliser = self.progress.normaliser.as_ref();
+        let starts = if self.settings.search.keeps_scores() { 0 } else { self.lineage.generation };
         let trial = Trial {
-            key: Key::new(seed).with("trials").at(self.lineage.generation),
+            key: Key::new(seed).with("trials").at(starts),
+            like: &self.lineage.initial,
             normaliser,
             episodes: None,
         };
@@ -198,9 +210,13 @@ impl Evolving {
         let batch = (BATCH_VALUES / self.lineage.initial.width().next_multiple_of(64))
             .clamp(1, Rows::MAX_ROWS / 4);
         for first in (share(local.start).start..end).step_by(batch) {
-            for Scored { fitness, tally, episodes, steps, .. } in
-                self.score(first..end.min(first + batch), &trial)?
-            {
+            let members = first..end.min(first + batch);
+            let scores = self.score(
+                self.settings.search.ask(&self.lineage, members.clone())?,
+                members.len(),
+                &trial,
+            )?;
+            for Scored { fitness, tally, episodes, steps, .. } in scores {
                 own.extend([steps as f64, episodes as f64].into_iter().chain(fitness).chain(tally));
             }
         }
@@ -214,24 +230,15 @@ impl Evolving {
         Ok((self.network.gather_values(&own, payload, charge_scoring)?, 2 + paid))
     }
 
-    fn score(&self, members: Range<usize>, trial: &Trial) -> Result<Vec<Scored>> {
-        let (rows, needed) = (
-            self.settings.search.ask(&self.lineage, members.clone())?,
-            [members.len(), self.lineage.initial.width()],
-        );
-        if [rows.rows(), rows.width()] != needed {
+    fn score(&self, members: Members, count: usize, trial: &Trial) -> Result<Vec<Scored>> {
+        let (got, width) = (members.len(), self.lineage.start.len());
+        if got != count * width || matches!(&members, Members::Rows(rows) if rows.rows() != count) {
             return Err(Error::Contract(format!(
-                "the search gave [{}, {}] when asked for {needed:?}",
-                rows.rows(),
-                rows.width()
+                "the search gave {got} values when asked for {count} members of {width}"
             )));
         }
-        self.score_rows(&rows, trial)
-    }
-
-    fn score_rows(&self, rows: &Rows, trial: &Trial) -> Result<Vec<Scored>> {
         let (scores, objectives) =
-            (self.settings.problem.score(rows, trial)?, self.lineage.objectives.len());
+            (self.settings.problem.score(members, trial)?, self.lineage.objectives.len());
         match scores.iter().find(|scored| scored.fitness.len() != objectives) {
             Some(scored) => Err(Error::Contract(format!(
                 "a fitness has {} values for {objectives} objectives",
@@ -246,11 +253,10 @@ impl Evolving {
         let trial = Trial {
             key: Key::new(self.settings.seed).with(purpose),
             normaliser: self.progress.normaliser.as_ref(),
+            like: &self.lineage.initial,
             episodes: Some(episodes),
         };
-        Ok(self
-            .score_rows(&Rows::from_values(1, &self.centre()?, &self.settings.device)?, &trial)?
-            .remove(0))
+        Ok(self.score(Members::Values(self.centre()?), 1, &trial)?.remove(0))
     }
 }
 

@@ -29,4 +29,4 @@ pub use noise::Noise;
 pub use nsga2::Nsga2;
 pub use open_es::OpenEs;
 pub use outcome::{Evolved, Member};
-pub use search::{Lineage, Search};
+pub use search::{Lineage, Members, Search};

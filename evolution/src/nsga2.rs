@@ -1,10 +1,10 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use manynode_engine::{Key, Permutation, Result, Rows, require};
+use manynode_engine::{Key, Permutation, Result, require};
 
 use crate::pareto::{crowding, ranks};
-use crate::{Fitness, Lineage, Search};
+use crate::{Fitness, Lineage, Members, Search};
 
 /// NSGA-II (Deb et al., 2002), for several objectives. Parents win binary tournaments on front and then
 /// crowding; children come from simulated binary crossover and polynomial mutation; the best of parents
@@ -93,7 +93,9 @@ impl Nsga2 {
                 if key.at(at).uniform() < 0.9 {
                     self.mutate(child, key.at(at));
                 }
-                child.iter_mut().for_each(|value| *value = self.representable(*value));
+                child
+                    .iter_mut()
+                    .for_each(|value| *value = value.clamp(self.bounds[0], self.bounds[1]));
             }
             pair.map(|child| (mating, child))
         };
@@ -101,11 +103,6 @@ impl Nsga2 {
             .flat_map(pair)
             .filter(|(mating, child)| seen.insert(bits(child)) || *mating > 10 * count as u64);
         children.take(count).flat_map(|(_, child)| child).collect()
-    }
-
-    /// Members are scored as `f32`.
-    fn representable(&self, value: f64) -> f64 {
-        f64::from(value.clamp(self.bounds[0], self.bounds[1]) as f32)
     }
 }
 
@@ -132,20 +129,17 @@ impl Search for Nsga2 {
             "small enough for 2^27 values in all, under NSGA-II",
             lineage.population,
         )?;
-        lineage.put(
-            "children",
-            (0..count).map(|at| self.representable(lower + (upper - lower) * key.at(at).uniform())),
-        );
+        lineage
+            .put("children", (0..count).map(|at| lower + (upper - lower) * key.at(at).uniform()));
         ["parents", "costs"].into_iter().for_each(|name| lineage.put(name, []));
         Ok(())
     }
 
-    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Rows> {
+    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Members> {
         let width = lineage.initial.width();
-        lineage.members(
-            members.len(),
-            lineage.get("children")?[members.start * width..members.end * width].iter().copied(),
-        )
+        Ok(Members::Values(
+            lineage.get("children")?[members.start * width..members.end * width].to_vec(),
+        ))
     }
 
     fn tell(&self, lineage: &mut Lineage, fitness: &Fitness) -> Result<()> {
@@ -168,22 +162,24 @@ impl Search for Nsga2 {
         Ok(())
     }
 
-    fn centre(&self, lineage: &Lineage) -> Result<Vec<f32>> {
+    fn centre(&self, lineage: &Lineage) -> Result<Vec<f64>> {
         let sound = self
             .survivors(lineage)
             .into_iter()
             .filter(|(_, costs)| !costs.iter().any(|cost| cost.is_nan()));
-        sound
+        Ok(sound
             .min_by(|a, b| a.1[0].total_cmp(&b.1[0]))
-            .map_or_else(|| Ok(lineage.initial.to_vec()?), |best| Ok(best.0))
+            .map_or_else(|| lineage.start.clone(), |best| best.0))
     }
 
-    fn survivors(&self, lineage: &Lineage) -> Vec<(Vec<f32>, Vec<f64>)> {
-        let [parents, costs] =
-            ["parents", "costs"].map(|name| lineage.get(name).unwrap_or_default());
-        let parents = parents
-            .chunks_exact(lineage.initial.width())
-            .map(|parent| parent.iter().map(|&it| it as f32).collect());
-        parents.zip(costs.chunks_exact(lineage.objectives.len()).map(<[_]>::to_vec)).collect()
+    fn keeps_scores(&self) -> bool {
+        true
+    }
+
+    fn survivors(&self, lineage: &Lineage) -> Vec<(Vec<f64>, Vec<f64>)> {
+        let each = |name, width| {
+            lineage.get(name).unwrap_or_default().chunks_exact(width).map(<[_]>::to_vec)
+        };
+        each("parents", lineage.start.len()).zip(each("costs", lineage.objectives.len())).collect()
     }
 }

@@ -1,10 +1,10 @@
 use std::ops::Range;
 
-use manynode_engine::{Adam, Optimizer, Result, Rows, Update, require};
+use manynode_engine::{Adam, Optimizer, Result, Update, require};
 
 use crate::noise::{Gaussian, mirrored};
 use crate::search::require_size;
-use crate::{Fitness, Lineage, Noise, Search};
+use crate::{Fitness, Lineage, Members, Noise, Search};
 
 const CENTRE: &str = "centre";
 
@@ -30,7 +30,7 @@ impl OpenEs {
             sigma,
             optimizer: Box::new(Adam::new(lr)),
             is_mirrored: true,
-            annealing: (1.0, [0.0; 2]),
+            annealing: (1.0, [1.0; 2]),
             noise: Box::new(Gaussian),
         }
     }
@@ -61,7 +61,8 @@ impl OpenEs {
 
     fn lr_and_sigma(&self, generation: u64) -> [f64; 2] {
         let (first, (decay, last)) = ([self.optimizer.learning_rate(), self.sigma], self.annealing);
-        [0, 1].map(|at| last[at] + decay.powf(generation as f64) * (first[at] - last[at]))
+        let left = decay.powf(generation as f64);
+        [0, 1].map(|at| left * first[at] + (1.0 - left) * last[at])
     }
 }
 
@@ -69,21 +70,19 @@ impl Search for OpenEs {
     fn start(&self, lineage: &mut Lineage) -> Result<()> {
         let (decay, [last_lr, last_sigma]) = self.annealing;
         require((0.0..=1.0).contains(&decay), "optimizer.anneal", "from 0 to 1", decay)?;
-        if decay < 1.0 {
-            require_size("last_lr", last_lr).and(require_size("last_sigma", last_sigma))?;
-        }
+        require_size("last_lr", last_lr).and(require_size("last_sigma", last_sigma))?;
         require_size("sigma", self.sigma).and(self.optimizer.check("optimizer"))?;
         lineage.state.put(CENTRE, lineage.initial.clone());
         lineage.require_one_objective()
     }
 
-    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Rows> {
+    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Members> {
         let [_, sigma] = self.lr_and_sigma(lineage.generation);
         let terms = match self.is_mirrored {
             true => mirrored(lineage.population, members, sigma),
             false => members.map(|member| (member, sigma as f32)).collect(),
         };
-        self.noise.perturb(lineage, lineage.state.get(CENTRE)?, &terms)
+        self.noise.perturb(lineage, lineage.state.get(CENTRE)?, &terms).map(Members::Rows)
     }
 
     fn tell(&self, lineage: &mut Lineage, fitness: &Fitness) -> Result<()> {
@@ -108,7 +107,7 @@ impl Search for OpenEs {
         Ok(())
     }
 
-    fn centre(&self, lineage: &Lineage) -> Result<Vec<f32>> {
-        Ok(lineage.state.get(CENTRE)?.to_vec()?)
+    fn centre(&self, lineage: &Lineage) -> Result<Vec<f64>> {
+        lineage.read(CENTRE)
     }
 }

@@ -27,7 +27,7 @@ pub struct Member {
     pub index: usize,
     /// Its parameters.
     #[serde(skip)]
-    pub params: Vec<f32>,
+    pub params: Vec<f64>,
     /// What its observations were standardised by.
     #[serde(skip)]
     pub normaliser: Option<Normaliser>,
@@ -39,7 +39,7 @@ pub struct Member {
 pub struct Evolved {
     /// The parameters that the search has settled for.
     #[serde(skip)]
-    pub centre: Vec<f32>,
+    pub centre: Vec<f64>,
     /// The same as tensors. Their note holds the normaliser as JSON.
     #[serde(skip)]
     pub weights: Weights,
@@ -135,7 +135,7 @@ impl Evolving {
         let (params, costs): (Vec<_>, Vec<_>) =
             self.settings.search.survivors(&self.lineage).into_iter().unzip();
         let (ranks, generation) = (pareto::ranks(&costs), self.lineage.generation);
-        let member = |(index, params): (usize, Vec<f32>)| Member {
+        let member = |(index, params): (usize, Vec<f64>)| Member {
             fitness: self.values_of(&costs[index]),
             generation,
             index,
@@ -167,7 +167,7 @@ impl Evolving {
             .map(|reference| pareto::hypervolume(&costs, reference))
     }
 
-    fn weights_of(&self, params: &[f32], normaliser: Option<&Normaliser>) -> Result<Weights> {
+    fn weights_of(&self, params: &[f64], normaliser: Option<&Normaliser>) -> Result<Weights> {
         let mut weights = self.settings.problem.weights(params)?;
         weights.note = Some(serde_json::json!({ "observations": normaliser }).to_string());
         Ok(weights)
@@ -184,7 +184,7 @@ impl Evolving {
             it.fitness
                 .iter()
                 .map(f64::to_string)
-                .chain(it.params.iter().map(f32::to_string))
+                .chain(it.params.iter().map(f64::to_string))
                 .collect()
         };
         let mut files =
@@ -256,9 +256,10 @@ impl Workflow for Evolving {
         snapshot.value("progress", &self.progress);
         snapshot
             .value("best", &self.best.as_ref().map(|it| (it.generation, it.index, &it.normaliser)));
-        let best = self.best.iter().flat_map(|it| {
-            it.fitness.iter().copied().chain(it.params.iter().map(|&value| value.into()))
-        });
+        let best = self
+            .best
+            .iter()
+            .flat_map(|it| it.fitness.iter().copied().chain(it.params.iter().copied()));
         snapshot.doubles("best_values", best.collect());
         self.network.save(&mut snapshot);
         Ok(snapshot)
@@ -273,11 +274,7 @@ impl Workflow for Evolving {
         let (values, progress, history) =
             (values.collect::<Result<_>>()?, stored.value("progress")?, stored.history()?);
         let mut fitness = stored.doubles("best_values")?;
-        let params = fitness
-            .split_off(self.lineage.objectives.len().min(fitness.len()))
-            .into_iter()
-            .map(|it| it as f32)
-            .collect();
+        let params = fitness.split_off(self.lineage.objectives.len().min(fitness.len()));
         let best = stored.value::<Option<_>>("best")?.map(|(generation, index, normaliser)| {
             Member { fitness, generation, index, params, normaliser }
         });

@@ -2,23 +2,25 @@ use manynode_engine::weights::Weights;
 use manynode_engine::{Key, Result, Rows};
 use manynode_tasks::Normaliser;
 
-use crate::Objective;
+use crate::{Members, Objective};
 
 /// What members are scored by: a [`Function`](crate::Function) or [`Episodes`](crate::Episodes).
 pub trait Problem: Send + Sync {
     fn objectives(&self) -> Vec<Objective>;
-    fn initial(&self) -> Result<Vec<f32>>;
+    fn initial(&self) -> Result<Vec<f64>>;
     /// The normaliser to start from, if it has one.
     fn normaliser(&self) -> Option<Normaliser>;
     /// A member's score must not depend on which others are scored with it.
-    fn score(&self, members: &Rows, trial: &Trial) -> Result<Vec<Scored>>;
+    fn score(&self, members: Members, trial: &Trial) -> Result<Vec<Scored>>;
     /// The parameters as a file holds them.
-    fn weights(&self, params: &[f32]) -> Result<Weights>;
+    fn weights(&self, params: &[f64]) -> Result<Weights>;
 }
 
 /// What all members of a generation are scored under.
 pub struct Trial<'a> {
     pub(crate) key: Key,
+    /// A row with the width and device of the members.
+    pub(crate) like: &'a Rows,
     pub(crate) normaliser: Option<&'a Normaliser>,
     /// In place of the problem's own number.
     pub(crate) episodes: Option<usize>,

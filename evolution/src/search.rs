@@ -14,28 +14,37 @@ pub trait Search: Send + Sync {
     /// Refuses settings that cannot work, and creates state.
     fn start(&self, lineage: &mut Lineage) -> Result<()>;
 
-    /// A row for each of some members of this generation. A member must not depend on which others are
+    /// Some members of this generation. A member must not depend on which others are
     /// asked for with it.
-    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Rows>;
+    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Members>;
 
     /// Learns from the fitness of the whole generation, in which at least one member is not NaN.
     fn tell(&self, lineage: &mut Lineage, fitness: &Fitness) -> Result<()>;
 
     /// The parameters that it would settle for now.
-    fn centre(&self, lineage: &Lineage) -> Result<Vec<f32>>;
+    fn centre(&self, lineage: &Lineage) -> Result<Vec<f64>>;
+
+    /// Whether it compares scores of different generations, which then all play from the same starts.
+    fn keeps_scores(&self) -> bool {
+        false
+    }
 
     /// If it keeps members: each one's parameters and [costs](Fitness::costs).
-    fn survivors(&self, _lineage: &Lineage) -> Vec<(Vec<f32>, Vec<f64>)> {
+    fn survivors(&self, _lineage: &Lineage) -> Vec<(Vec<f64>, Vec<f64>)> {
         Vec::new()
     }
 }
 
 impl Search for Arc<dyn Search> {
+    fn keeps_scores(&self) -> bool {
+        (**self).keeps_scores()
+    }
+
     fn start(&self, lineage: &mut Lineage) -> Result<()> {
         (**self).start(lineage)
     }
 
-    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Rows> {
+    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Members> {
         (**self).ask(lineage, members)
     }
 
@@ -43,11 +52,11 @@ impl Search for Arc<dyn Search> {
         (**self).tell(lineage, fitness)
     }
 
-    fn centre(&self, lineage: &Lineage) -> Result<Vec<f32>> {
+    fn centre(&self, lineage: &Lineage) -> Result<Vec<f64>> {
         (**self).centre(lineage)
     }
 
-    fn survivors(&self, lineage: &Lineage) -> Vec<(Vec<f32>, Vec<f64>)> {
+    fn survivors(&self, lineage: &Lineage) -> Vec<(Vec<f64>, Vec<f64>)> {
         (**self).survivors(lineage)
     }
 }
@@ -56,7 +65,9 @@ impl Search for Arc<dyn Search> {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Lineage {
-    /// The parameters to start from, as one row on the run's device.
+    /// The parameters to start from.
+    pub start: Vec<f64>,
+    /// The same as one row on the run's device.
     pub initial: Rows,
     /// The members in a generation.
     pub population: usize,
@@ -96,18 +107,52 @@ impl Lineage {
         )
     }
 
-    /// `height` members on the run's device.
-    pub(crate) fn members(
-        &self,
-        height: usize,
-        values: impl IntoIterator<Item = f64>,
-    ) -> Result<Rows> {
-        Ok(Rows::from_values(
-            height,
-            &Vec::from_iter(values.into_iter().map(|it| it as f32)),
-            self.initial.device(),
-        )?)
+    /// One row on the device, as the host's numbers.
+    pub(crate) fn read(&self, name: &str) -> Result<Vec<f64>> {
+        Members::Rows(self.state.get(name)?.clone()).values()
     }
+}
+
+/// The parameters of some members.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Members {
+    /// A row for each, on the run's device.
+    Rows(Rows),
+    /// On the host, member after member. A plain function sees them with all their digits.
+    Values(Vec<f64>),
+}
+
+impl Members {
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Rows(rows) => rows.rows() * rows.width(),
+            Self::Values(values) => values.len(),
+        }
+    }
+
+    pub(crate) fn values(self) -> Result<Vec<f64>> {
+        match self {
+            Self::Rows(rows) => Ok(rows.to_vec()?.into_iter().map(f64::from).collect()),
+            Self::Values(values) => Ok(values),
+        }
+    }
+
+    /// As rows with the width and device of `like`.
+    pub(crate) fn rows(self, like: &Rows) -> Result<Rows> {
+        match self {
+            Self::Rows(rows) => Ok(rows),
+            Self::Values(values) => Ok(Rows::from_values(
+                values.len() / like.width(),
+                &singles(&values),
+                like.device(),
+            )?),
+        }
+    }
+}
+
+pub(crate) fn singles(values: &[f64]) -> Vec<f32> {
+    values.iter().map(|&value| value as f32).collect()
 }
 
 /// Refuses a setting of the optimizer that is not a usable size above 0.

@@ -123,6 +123,8 @@ impl Filing {
                 format!("must be above the {} steps already taken, not {step}", resumed.step),
             ));
         }
+        let stop_after = self.stop_after.map_or_else(|| "not set".into(), |step| step.to_string());
+        world::require_same(&[("--stop-after".into(), stop_after)].into())?;
         (self.listener)(Notice::Started(resumed, steps));
         self.folder.write_config(&self.settings)?;
         if resumed.step < steps {

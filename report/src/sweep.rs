@@ -101,16 +101,10 @@ pub fn run_case(
     }) {
         return Ok(earlier);
     }
-    let (status, steps, failure) = match filing.train(run, checkpoints, &mut []) {
-        Err(failure @ Error::Diverged { step, .. }) => ("diverged", step, failure),
-        Err(failure @ Error::NoNodeLeft { step, .. }) => ("failed", step, failure),
-        other => return other,
-    };
-    let summary = Summary {
-        status: status.into(),
-        error: Some(failure.to_string()),
-        steps,
-        ..filing.blank_summary(run)
-    };
-    filing.folder.write_summary(&summary).map(|()| summary)
+    match filing.train(run, checkpoints, &mut []) {
+        Err(failure @ (Error::Diverged { .. } | Error::NoNodeLeft { .. })) => {
+            filing.folder.read_summary()?.ok_or(failure)
+        }
+        other => other,
+    }
 }

@@ -5,8 +5,8 @@ use std::ops::ControlFlow;
 
 use manynode_engine::weights::Weights;
 use manynode_engine::{
-    Checkpoints, Costs, Evaluation, Footprint, History, Inside, Model, NodeTime, Observer, Outcome,
-    Record, Result, Resumed, world,
+    Checkpoints, Costs, Error, Evaluation, Footprint, History, Inside, Model, NodeTime, Observer,
+    Outcome, Record, Result, Resumed, world,
 };
 use serde::{Deserialize, Serialize};
 
@@ -160,7 +160,7 @@ fn stop_if(is_stopping: bool) -> ControlFlow<()> {
 
 impl Filing {
     /// What is known of a run before it has trained.
-    pub(crate) fn blank_summary(&self, run: &dyn AnyRun) -> Summary {
+    fn blank_summary(&self, run: &dyn AnyRun) -> Summary {
         let (identity, footprint) = (run.identity(), run.footprint());
         Summary {
             folder: self.folder.path().display().to_string(),
@@ -180,6 +180,28 @@ impl Filing {
         }
     }
 
+    /// Refuses a folder that holds another run, whether that shows in its settings or its checkpoints.
+    pub fn check(&self, run: &mut dyn AnyRun) -> Result<()> {
+        run.resume_from(self.pin(self.reopen()?)).map(drop)
+    }
+
+    /// Writes the summary of a run that its own settings have ended.
+    fn mark(&self, failure: &Error, run: &dyn AnyRun) {
+        let (status, steps) = match *failure {
+            Error::Diverged { step, .. } => ("diverged", step),
+            Error::NoNodeLeft { step, .. } => ("failed", step),
+            _ => return,
+        };
+        let summary = Summary {
+            status: status.into(),
+            error: Some(failure.to_string()),
+            steps,
+            ..self.blank_summary(run)
+        };
+        // The failure is the error to report, even if this is one too.
+        let _ = self.folder.write_summary(&summary);
+    }
+
     /// Trains on from the newest checkpoint, or from the start if there is none, and writes the results.
     pub fn train(
         &mut self,
@@ -188,24 +210,30 @@ impl Filing {
         observers: &mut [&mut dyn Observer],
     ) -> Result<Summary> {
         let (resumed, steps) = (run.resume_from(self.pin(checkpoints))?, run.steps());
-        let history = run.history();
+        let (history, earlier) =
+            (run.history(), self.folder.read_summary::<Summary>().unwrap_or_default());
+        self.label = self.label.take().or_else(|| earlier.as_ref()?.label.clone());
         let logs = self.open_logs(&resumed, steps, &history, &model_summary(&run.weights()?))?;
         let mut clerk = Clerk { filing: self, logs, history };
         let mut all: Vec<&mut dyn Observer> = vec![&mut clerk];
         all.extend(observers.iter_mut().map(|observer| &mut **observer as &mut dyn Observer));
         let Outcome {
             model: mut weights, last, node_times, node_steps_per_second, measured, ..
-        } = run.train(&mut all)?;
+        } = run.train(&mut all).inspect_err(|failure| self.mark(failure, run))?;
 
         let Costs { timeline, ledger } = run.costs();
         weights.note = self.model_note.clone();
         self.write_model(&weights, &timeline)?;
         self.folder.write_json(LEDGER, ledger)?;
         // A run that had finished before keeps the times that it measured then.
-        if let Ok(Some(earlier)) = self.folder.read_summary::<Summary>()
-            && (earlier.steps, resumed.step) == (steps, steps)
+        if let Some(earlier) = earlier.filter(|it| it.status == "finished" && resumed.step == steps)
         {
-            return Ok(Summary { folder: self.folder.path().display().to_string(), ..earlier });
+            let summary = Summary {
+                folder: self.folder.path().display().to_string(),
+                label: self.label.clone(),
+                ..earlier
+            };
+            return self.folder.write_summary(&summary).map(|()| summary);
         }
         let evaluation = last.evaluation.unwrap_or_default();
         let summary = Summary {

@@ -13,15 +13,15 @@ use crate::Networks;
 pub struct Actor<N> {
     networks: N,
     precision: Precision,
-    version: u64,
+    /// The table and version that it last pulled.
+    pulled: Option<(TableKey, u64)>,
     /// What observations are standardised by, if it has loaded a policy that has one.
     normaliser: Option<Normaliser>,
 }
 
 /// The weights in a safetensors file or a run's folder, and the normalisers that were saved with them.
 pub(crate) fn read_policy(path: &Path) -> Result<(Weights, [Option<Normaliser>; 2])> {
-    let weights =
-        Weights::read(if path.is_dir() { path.join("model.safetensors") } else { path.into() })?;
+    let weights = Weights::read(path)?;
     let normalisers = ["observations", "values"].map(|name| Normaliser::saved_with(&weights, name));
     Ok((weights, normalisers))
 }
@@ -32,7 +32,7 @@ impl<N: Networks> Actor<N> {
         Self {
             networks: cast(networks.valid().to_device(&Device::flex()), precision),
             precision,
-            version: 0,
+            pulled: None,
             normaliser: None,
         }
     }
@@ -44,22 +44,26 @@ impl<N: Networks> Actor<N> {
 
     /// The version that it last pulled, or 0.
     pub fn version(&self) -> u64 {
-        self.version
+        self.pulled.as_ref().map_or(0, |pulled| pulled.1)
     }
 
-    /// Takes a table's weights if they are newer than its own, and returns the bytes that this cost.
+    /// Takes a table's weights unless it has that version of them, and returns the bytes that this cost.
     pub fn pull(&mut self, server: &ParameterServer, table: &TableKey) -> Result<u64> {
-        let Some(published) = server.get_if_newer(table, self.version)? else { return Ok(0) };
-        self.networks = published.weights()?.load_into(self.networks.clone())?;
-        self.version = published.version();
+        let published = server.get(table)?;
+        let current = Some((table.clone(), published.version()));
+        if self.pulled == current {
+            return Ok(0);
+        }
+        (self.networks, self.pulled) =
+            (published.weights()?.load_into(self.networks.clone())?, current);
         Ok(published.params() as u64 * if self.precision == Precision::F32 { 4 } else { 2 })
     }
 
     /// Takes the weights alone from a safetensors file or a run's folder, with their normaliser.
     pub fn load_policy(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let (weights, [normaliser, _]) = read_policy(path.as_ref())?;
-        (self.networks, self.normaliser, self.version) =
-            (weights.load_into(self.networks.clone())?, normaliser, 0);
+        (self.networks, self.normaliser, self.pulled) =
+            (weights.load_into(self.networks.clone())?, normaliser, None);
         Ok(())
     }
 

@@ -230,11 +230,12 @@ impl<N: Networks> Agent<N> {
     pub fn load_policy(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let (weights, [observations, values]) = read_policy(path.as_ref())?;
         let width = |normaliser: &Option<Normaliser>| normaliser.as_ref().map(|it| it.mean().len());
-        if width(&observations) != width(&self.progress.observations) && observations.is_some() {
-            return Err(Error::input(
-                path,
-                "standardises its observations, and this run does not, or has others",
-            ));
+        if width(&observations) != width(&self.progress.observations) {
+            let problem = format!(
+                "needs `ppo.normalize_observations` to be {}, and the same observations",
+                observations.is_some()
+            );
+            return Err(Error::input(path, problem));
         }
         self.run.set_model(self.ppo.learner(weights.load_into(self.ppo.networks.clone())?))?;
         for (own, theirs) in

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use burn::tensor::Device;
+use manynode_engine::weights::Weights;
 use manynode_engine::{
     Adam, Cluster, Inside, Optimizer, Partition, Placement, Precision, Result, Schedule, Strategy,
     Trainer, require, setters,
@@ -131,7 +132,7 @@ impl<N: Networks> Ppo<N> {
     /// Gives the model with this name, such as `critic`, an optimizer of its own.
     #[must_use]
     pub fn optimizer_for(mut self, model: &str, optimizer: impl Optimizer + 'static) -> Self {
-        self.special_optimizers.push((format!("networks.{model}"), Arc::new(optimizer)));
+        self.special_optimizers.push((model.into(), Arc::new(optimizer)));
         self
     }
 
@@ -218,10 +219,9 @@ impl<N: Networks> Ppo<N> {
         .clip_norm(self.clip_norm)
         .schedule(self.schedule)
         .cluster(self.cluster.clone());
-        let trainer = self
-            .special_optimizers
-            .iter()
-            .fold(trainer, |trainer, (model, it)| trainer.optimizer_for(model, it.clone()));
+        let trainer = self.special_optimizers.iter().fold(trainer, |trainer, (model, it)| {
+            trainer.optimizer_for(&format!("networks.{model}"), it.clone())
+        });
         let mut run = Inside(trainer.start()?);
         run.network_mut().require_steady("RL")?;
         Agent::new(self, run, samples, updates)
@@ -240,6 +240,20 @@ impl<N: Networks> Ppo<N> {
     }
 
     fn check(&self) -> Result<()> {
+        for (model, optimizer) in &self.special_optimizers {
+            let is_part = |name: &String| {
+                name.strip_prefix(model)
+                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+            };
+            let exists = Weights::of(&self.networks)?.tensors.keys().any(is_part);
+            require(
+                exists,
+                &format!("optimizer.{model}"),
+                "for a model that the networks have",
+                "for this one",
+            )?;
+            optimizer.check(&format!("optimizer.{model}"))?;
+        }
         let it = &self.settings;
         let most = manynode_engine::Rows::MAX_ROWS;
         require(

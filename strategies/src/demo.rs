@@ -67,7 +67,7 @@ impl Demo {
 
 impl Strategy for Demo {
     fn start(&self, fleet: &mut Fleet) -> Result<()> {
-        check_share("decay", self.decay)?;
+        check_share("decay", self.decay).and(fleet.refuse_optimizer_settings("DeMo"))?;
         require(self.top_k > 0, "strategy.top_k", "1 or more", self.top_k)?;
         require((1..=1024).contains(&self.chunk), "strategy.chunk", "from 1 to 1024", self.chunk)?;
         for span in fleet.layout().spans() {

@@ -12,6 +12,8 @@ pub(crate) fn tests() -> Vec<Test> {
         a_diverged_run_is_marked_and_the_rest_go_on,
         the_same_command_continues_a_comparison,
         a_report_times_runs_again_or_says_why_it_cannot,
+        partial_and_diverged_runs_leave_the_figures_of_finished_ones,
+        a_comparison_keeps_its_labels_and_its_data,
         a_plan_gives_what_training_costs,
         bad_sweeps_reports_and_plans_are_refused,
     ]
@@ -43,7 +45,7 @@ fn strategies_values_and_seeds_are_crossed(_: &Device) {
             && (loss(0) - loss(2)).abs() < 1e-6
             && (loss(0) - loss(4)).abs() > 1e-3
     );
-    assert_eq!(sandbox.text("all/report.csv").lines().count(), 1 + 3);
+    assert_eq!(sandbox.text("all/report-files/table.csv").lines().count(), 1 + 3);
     assert!(sandbox.text("all/report.html").contains("fedavg sync_every=5"));
 
     let runs = sandbox.json("compare --strategy ddp --sweep=nodes=2,8 --sweep=model.hidden=[4,4],[8] --total-batch 64 --steps 5 --out fixed");
@@ -106,7 +108,7 @@ fn a_report_times_runs_again_or_says_why_it_cannot(_: &Device) {
     for change in [
         "cluster.bandwidth=1Mbit/s",
         "cluster.preset=datacenter",
-        "cluster.sites=2 cluster.all_reduce=two-level cluster.step_time=1s",
+        "cluster.sites=2 cluster.step_time=1s",
     ] {
         sandbox.output(&format!("{line} {change} --out fresh --overwrite"));
         assert_eq!(
@@ -115,7 +117,7 @@ fn a_report_times_runs_again_or_says_why_it_cannot(_: &Device) {
             "{change}"
         );
     }
-    assert!(sandbox.path("first/retimed-plots/time-bandwidth.svg").is_file());
+    assert!(sandbox.path("first/retimed-files/time-bandwidth.svg").is_file());
 
     sandbox.output("train --strategy async-diloco --steps 40 --out async");
     sandbox.assert_fails("report async cluster.latency=1s", 2, &["it is asynchronous"]);
@@ -131,6 +133,49 @@ fn a_report_times_runs_again_or_says_why_it_cannot(_: &Device) {
     );
     sandbox.assert_fails("report first cluster.failure_rate=0.1", 2, &["would change the losses"]);
     sandbox.assert_fails("report first nodes=8", 2, &["`nodes` cannot be changed"]);
+}
+
+fn partial_and_diverged_runs_leave_the_figures_of_finished_ones(_: &Device) {
+    let (sandbox, line) = (Sandbox::new(), "compare --strategy ddp --steps 60 --out all/compared");
+    let figures = |row: &Value| {
+        ["loss", "sim_seconds", "target_loss", "seconds_to_target"].map(|key| row[key].clone())
+    };
+    sandbox.output(line);
+    let alone = figures(&sandbox.json("report all")[0]);
+    sandbox.output(&format!("{line} --seeds 2 --stop-after 5"));
+    sandbox.assert_fails(
+        "train --out all/diverged optimizer.kind=sgd optimizer.lr=1e6 log.every=1 eval.every=1",
+        1,
+        &["diverged"],
+    );
+    sandbox.write("all/config.toml", "steps = 5");
+    sandbox.write("mine.csv", "a,b");
+    let rows = sandbox.json("report all --out mine.html");
+    assert_eq!(
+        (figures(&rows[0]), &rows[0]["status"], &rows[1]["status"]),
+        (alone, &json!("stopped 1/2"), &json!("diverged"))
+    );
+    assert!(
+        sandbox.text("mine.csv") == "a,b"
+            && sandbox
+                .text("all/diverged/metrics.csv")
+                .split([',', '\n'])
+                .all(|cell| cell.len() < 25)
+    );
+    assert!(
+        figures(&sandbox.json("report all/compared/ddp/seed-1")[0]).iter().all(Value::is_number)
+    );
+}
+
+fn a_comparison_keeps_its_labels_and_its_data(_: &Device) {
+    let (sandbox, table) = (Sandbox::new(), format!("a,b,label\n{}", "1,2,x\n3,4,y\n".repeat(10)));
+    let line = "compare data.kind=csv data.path=table.csv --steps 10 --sweep=nodes=2,3 --seeds 2 --out all --strategies";
+    sandbox.write("table.csv", &table);
+    sandbox.output(&format!("{line} ddp --stop-after 4"));
+    assert_eq!(sandbox.json("resume all/ddp,nodes=2/seed-0")["label"], "ddp nodes=2");
+    sandbox.write("table.csv", table.replacen('3', "5", 1));
+    sandbox.assert_fails(&format!("{line} fedavg,ddp"), 2, &["`checksum of the data` has changed"]);
+    assert!(!sandbox.path("all/fedavg,nodes=2").exists());
 }
 
 fn a_plan_gives_what_training_costs(_: &Device) {

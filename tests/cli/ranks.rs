@@ -114,6 +114,12 @@ fn ranks_that_differ_or_fail_end_all(_: &Device) {
         2,
         "`checksum of the data` must be the same",
     );
+    assert_ends(
+        apart("train", "train checkpoint.every=7"),
+        2,
+        "`checkpoint.every` must be the same",
+    );
+    assert_ends(apart("train", "train --stop-after 7"), 2, "`--stop-after` must be the same");
     assert_ends(apart(&on("first.csv"), &on("absent.csv")), 2, "error on rank 1");
     assert_ends(
         sandbox.on_ranks(2, "train optimizer.kind=sgd optimizer.lr=1e30"),

@@ -15,6 +15,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_run_that_is_killed_at_random_moments_ends_the_same,
         changed_data_or_settings_are_refused,
         a_checkpoint_of_format_1_still_opens,
+        so_do_those_of_evolution_rl_and_leagues,
     ];
     if cfg!(unix) {
         tests.extend(tests![Cpu: a_signal_saves_and_a_second_process_is_refused]);
@@ -175,6 +176,29 @@ fn a_checkpoint_of_format_1_still_opens(_: &Device) {
             &name,
             actual.tensors[&name].as_slice::<f32>().unwrap(),
             expected.as_slice::<f32>().unwrap(),
+            1e-5,
+        );
+    }
+}
+
+/// Like the one above, these fixtures must never be regenerated.
+fn so_do_those_of_evolution_rl_and_leagues(_: &Device) {
+    let (sandbox, fixtures) =
+        (Sandbox::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1"));
+    for command in ["evolve", "rl", "league"] {
+        copy_folder(&fixtures.join(command), &sandbox.path(command));
+        assert_eq!(sandbox.json(&format!("report {command}"))[0]["status"], "stopped");
+        assert_eq!(sandbox.json(&format!("resume {command}"))["status"], "finished");
+        let values = |path| {
+            Vec::from_iter(
+                Weights::read(path).unwrap().tensors.values().flat_map(|it| it.iter::<f64>()),
+            )
+        };
+        let expected = values(fixtures.join(format!("{command}.safetensors")));
+        assert_close(
+            command,
+            &values(sandbox.path(command).join("model.safetensors")),
+            &expected,
             1e-5,
         );
     }

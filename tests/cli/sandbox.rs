@@ -35,7 +35,10 @@ impl Sandbox {
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_manynode"));
         for word in line.split_whitespace() {
-            if word.contains('=') && !word.starts_with('-') {
+            if word
+                .split_once('=')
+                .is_some_and(|(key, _)| !key.starts_with('-') && !key.contains('/'))
+            {
                 command.arg("--set");
             }
             command.arg(word);

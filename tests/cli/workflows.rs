@@ -100,6 +100,16 @@ fn a_saved_policy_starts_another_run(_: &Device) {
             .map(|init| sandbox.json(&format!("{second} {init}"))["eval_return"].as_f64().unwrap());
         assert!(returns[0] < 400.0 && returns[1] > 475.0, "{second}: {returns:?}");
     }
+    sandbox.assert_fails(
+        "rl model.init=first ppo.normalize_observations=true",
+        2,
+        &["`ppo.normalize_observations` to be false"],
+    );
+    sandbox.assert_fails(
+        "rl model.init=first --out first --overwrite",
+        2,
+        &["--overwrite would delete it"],
+    );
 }
 
 fn bad_settings_are_refused_before_any_work(_: &Device) {
@@ -121,6 +131,10 @@ fn bad_settings_are_refused_before_any_work(_: &Device) {
         ("rl --nodes 0", "`nodes` must be"),
         ("rl --nodes 2 --strategy diloco optimizer.state=sharded", "`optimizer.state`"),
         ("rl env=simple-spread model.shared=true", "central critic"),
+        ("evolve optimizer.last_lr=nan", "`optimizer.last_lr` must be"),
+        ("rl optimizer.critic.lr=-1", "`optimizer.critic.lr` must be"),
+        ("rl model.shared=true optimizer.critic.lr=1", "`optimizer.critic` must be"),
+        ("rl --strategy demo optimizer.critic.lr=1", "owns its update"),
         ("league game=leduc", "`game` must be one of kuhn"),
         ("league rounds=0", "`rounds` must be"),
         ("league oracle=learned env_steps=1", "`env_steps` must be"),

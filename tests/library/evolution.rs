@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex};
 use manynode::burn::nn::{Linear, LinearConfig};
 use manynode::environments::{Actions, Classic, Environment, Spec};
 use manynode::evolution::{
-    Ars, CmaEs, Episodes, Evolution, Evolved, Fitness, Function, Lineage, Nsga2, Objective, OpenEs,
-    Policy, Search,
+    Ars, CmaEs, Episodes, Evolution, Evolved, Fitness, Function, Lineage, Members, Nsga2,
+    Objective, OpenEs, Policy, Search,
 };
 use manynode::models::{Activation, Mlp, MlpConfig};
 use manynode::prelude::*;
-use manynode::{Failure, Key, Normaliser, Result, Rows, RunFolder, Weights, burn};
+use manynode::{Failure, Key, Normaliser, Result, RunFolder, Weights, burn};
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::fixtures::assert_refused;
@@ -25,6 +25,7 @@ pub(crate) fn tests() -> Vec<Test> {
         every_member_is_scored_once_and_only_fitness_is_paid_for,
         nan_ranks_last_and_all_nan_stops_the_run,
         equal_fitness_moves_nothing,
+        scores_that_are_kept_stay_comparable,
         a_users_environment_policy_fitness_and_search_work_together,
     ]
 }
@@ -50,7 +51,7 @@ pub(crate) fn small(search: &Arc<dyn Search>) -> Evolution {
     let problem = Episodes::new(Classic::CartPole, policy(Classic::CartPole, &[5], 0))
         .unwrap()
         .episodes(2)
-        .normalise(true);
+        .normalise(!search.keeps_scores());
     Evolution::new(problem, search.clone()).population(21).generations(6).eval_every(2)
 }
 
@@ -81,7 +82,7 @@ fn results_do_not_depend_on_the_nodes_or_a_resume(device: &Device) {
         assert!(essence(&one) == essence(&three) && essence(&one) == essence(&eight));
         assert_eq!(
             (one.episodes, one.bytes_sent, three.bytes_sent),
-            (6 * 21 * 2, 0, 6 * 3 * 2 * 7 * (1 + 9) * 8)
+            (6 * 21 * 2, 0, 6 * 3 * 2 * 7 * if search.keeps_scores() { 1 } else { 1 + 9 } * 8)
         );
 
         let folder = tempfile::tempdir().unwrap();
@@ -155,7 +156,7 @@ fn the_kernel_plays_as_the_environment_does(_: &Device) {
 }
 
 fn function(
-    score: impl Fn(&[f32]) -> f64 + Send + Sync + 'static,
+    score: impl Fn(&[f64]) -> f64 + Send + Sync + 'static,
     search: &Arc<dyn Search>,
 ) -> Evolution {
     Evolution::new(
@@ -169,8 +170,8 @@ fn every_member_is_scored_once_and_only_fitness_is_paid_for(_: &Device) {
     for (population, nodes) in [(7, 3), (5, 8), (16, 4)] {
         let seen = Arc::new(Mutex::new(Vec::new()));
         let noted = seen.clone();
-        let note = move |x: &[f32]| {
-            noted.lock().map(|mut seen| seen.push(x[0].to_bits())).map_or(0.0, |()| f64::from(x[0]))
+        let note = move |x: &[f64]| {
+            noted.lock().map(|mut seen| seen.push(x[0].to_bits())).map_or(0.0, |()| x[0])
         };
         let cluster = Cluster::default().bandwidth(8.0).latency(0.5).step_time(2.0);
         let mut evolving = function(note, &searches()[0])
@@ -204,12 +205,8 @@ fn every_member_is_scored_once_and_only_fitness_is_paid_for(_: &Device) {
 
 fn nan_ranks_last_and_all_nan_stops_the_run(_: &Device) {
     for search in searches() {
-        let cliff = |x: &[f32]| {
-            if x[0] > 0.3 {
-                f64::NAN
-            } else {
-                x.iter().map(|&it| f64::from(it + 0.5).powi(2)).sum()
-            }
+        let cliff = |x: &[f64]| {
+            if x[0] > 0.3 { f64::NAN } else { x.iter().map(|&it| (it + 0.5).powi(2)).sum() }
         };
         let evolved = function(cliff, &search).run().unwrap();
         assert!(
@@ -218,11 +215,10 @@ fn nan_ranks_last_and_all_nan_stops_the_run(_: &Device) {
             evolved.eval_fitness
         );
         assert_refused(function(|_| f64::NAN, &search).run(), "every member of generation 1");
-        let infinite =
-            function(|x| if x[0] > 0.25 { f64::INFINITY } else { f64::from(x[1]) }, &search)
-                .generations(5)
-                .run()
-                .unwrap();
+        let infinite = function(|x| if x[0] > 0.25 { f64::INFINITY } else { x[1] }, &search)
+            .generations(5)
+            .run()
+            .unwrap();
         assert!(infinite.centre.iter().all(|it| it.is_finite()));
     }
 }
@@ -231,11 +227,28 @@ fn equal_fitness_moves_nothing(_: &Device) {
     for search in &searches()[..4] {
         assert_eq!(function(|_| 7.0, search).generations(3).run().unwrap().centre, [0.25; 3]);
     }
-    let flat = Function::new(vec![0.0; 2], ["x", "flat"].map(Objective::maximise), |x| {
-        vec![x[0].into(), 1.0]
-    });
+    let flat =
+        Function::new(vec![0.0; 2], ["x", "flat"].map(Objective::maximise), |x| vec![x[0], 1.0]);
     let evolved = Evolution::new(flat, Nsga2::new(0.0, 1.0)).generations(30).run().unwrap();
     assert!(evolved.centre[0] > 0.999 && evolved.hypervolume.unwrap() > 0.0);
+}
+
+fn scores_that_are_kept_stay_comparable(_: &Device) {
+    // Within these bounds all policies act alike, so only other starts could give another return.
+    let evolution = |normalise| {
+        let problem = Episodes::new(Classic::Pendulum, policy(Classic::Pendulum, &[2], 0))
+            .unwrap()
+            .normalise(normalise);
+        Evolution::new(problem, Nsga2::new(0.0, 1e-12)).population(4).generations(3)
+    };
+    let history = evolution(false).run().unwrap().history;
+    assert_close(
+        "returns",
+        &[1, 2].map(|row| history.get(row, "best_fitness").unwrap()),
+        &[history.get(0, "best_fitness").unwrap(); 2],
+        1e-3,
+    );
+    assert_refused(evolution(true).start(), "`normalize` must be false");
 }
 
 /// A point on a line that should be pushed to zero.
@@ -281,25 +294,22 @@ impl Search for Climb {
         Ok(())
     }
 
-    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Rows> {
-        let here = lineage.get("here")?[0];
-        let points = members
-            .clone()
-            .map(|member| (here + 0.2 * lineage.key().at(member as u64).normal()) as f32);
-        Ok(Rows::from_values(members.len(), &Vec::from_iter(points), lineage.initial.device())?)
+    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Members> {
+        Ok(Members::Values(members.map(|member| point(lineage, member)).collect()))
     }
 
     fn tell(&self, lineage: &mut Lineage, fitness: &Fitness) -> Result<()> {
-        let best = fitness.order()[0];
-        lineage
-            .values
-            .insert("here".into(), vec![self.ask(lineage, best..best + 1)?.to_vec()?[0].into()]);
+        lineage.values.insert("here".into(), vec![point(lineage, fitness.order()[0])]);
         Ok(())
     }
 
-    fn centre(&self, lineage: &Lineage) -> Result<Vec<f32>> {
-        Ok(vec![lineage.get("here")?[0] as f32])
+    fn centre(&self, lineage: &Lineage) -> Result<Vec<f64>> {
+        Ok(lineage.get("here")?.to_vec())
     }
+}
+
+fn point(lineage: &Lineage, member: usize) -> f64 {
+    lineage.values["here"][0] + 0.2 * lineage.key().at(member as u64).normal()
 }
 
 fn a_users_environment_policy_fitness_and_search_work_together(device: &Device) {

@@ -69,7 +69,7 @@ fn trainers(device: &Device) -> Vec<(String, Trainer<Mlp>)> {
         ),
         (
             "overflowing",
-            trainer(FedAvg::new(12), device).precision(Precision::F16).optimizer(Sgd::new(1.5)),
+            trainer(FedAvg::new(12), device).precision(Precision::F16).optimizer(Sgd::new(3.0)),
         ),
     ];
     rough.chain(wide).chain(special.map(|(name, trainer)| (name.to_owned(), trainer))).collect()

@@ -147,18 +147,18 @@ fn labels_stay_text(_: &Device) {
         .unwrap();
     let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
     for text in
-        ["report.html", "report-plots/loss-steps.svg", "report-plots/time-bandwidth.svg"].map(read)
+        ["report.html", "report-files/loss-steps.svg", "report-files/time-bandwidth.svg"].map(read)
     {
         assert!(
             text.contains("&lt;script&gt;a&amp;")
                 && !["<script", "<img", "\u{7}"].iter().any(|it| text.contains(it))
         );
     }
-    assert!(read("report.csv").lines().nth(1).unwrap().starts_with("\"'=</text>"));
+    assert!(read("report-files/table.csv").lines().nth(1).unwrap().starts_with("\"'=</text>"));
     assert_eq!(
         fs::read_dir(folder.path()).unwrap().count(),
-        4,
-        "the run's folder, the page, its table and its plots"
+        3,
+        "the run's folder, the page and its files"
     );
 }
 

@@ -8,7 +8,8 @@ use manynode::prelude::*;
 use manynode::rl::{
     Actor, ActorCritic, ActorCriticConfig, Agent, Networks, Ppo, PpoSettings, Step, advantages,
 };
-use manynode::{Key, Placement, Precision, RunFolder, burn};
+use manynode::server::{ParameterServer, PolicySpec};
+use manynode::{Key, Placement, Precision, RunFolder, Weights, burn};
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::fixtures::assert_refused;
@@ -21,6 +22,7 @@ pub(crate) fn tests() -> Vec<Test> {
         Cpu: advantages_match_stable_baselines,
         cartpole_is_solved_by_one_learner_by_four_and_with_half_precision_actors,
         actors_pay_for_what_they_pull_and_send,
+        an_actor_pulls_each_version_of_each_table_once,
         each_model_has_its_own_optimizer_and_its_state_can_be_placed,
         a_restore_is_all_or_nothing_and_a_policy_needs_only_weights,
         a_users_networks_learn_within_masks_and_across_time_limits;
@@ -133,6 +135,25 @@ fn actors_pay_for_what_they_pull_and_send(_: &Device) {
             (5 * 2 * 2 * 4 * learned.params as u64, 4 * 3 * 2 * 8 * (9 + 3));
         assert_eq!((learned.actor_bytes, learned.env_steps), (4 * 3 * (pulled + samples), 384));
         assert_eq!(learned.bytes_sent, learned.actor_bytes + outer_steps + tallies);
+    }
+}
+
+fn an_actor_pulls_each_version_of_each_table_once(device: &Device) {
+    let (server, networks) = (
+        ParameterServer::new(device),
+        [0, 1]
+            .map(|seed| ActorCriticConfig::default().init(Classic::CartPole.spec(), seed).unwrap()),
+    );
+    let tables =
+        server.create_tables(&PolicySpec::new("pool", [("a", 0.5), ("b", 0.5)]).unwrap()).unwrap();
+    let mut actor = Actor::new(networks[1].clone(), Precision::F32);
+    for (table, networks) in tables.iter().zip(&networks) {
+        server.set(table, &Weights::of(networks).unwrap()).unwrap();
+        let bytes = [(); 2].map(|()| actor.pull(&server, table).unwrap());
+        assert_eq!(
+            (bytes, flat_params(actor.networks())),
+            ([4 * flat_params(networks).len() as u64, 0], flat_params(networks))
+        );
     }
 }
 

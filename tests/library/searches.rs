@@ -61,7 +61,7 @@ impl Noise for Recorded {
 fn replay(case: &Value, search: impl Search + 'static, first_sigma: f64, device: &Device) {
     let (generations, at) = (list(&case["generations"]), Arc::new(AtomicUsize::new(0)));
     let (recorded, now) = (case.clone(), at.clone());
-    let fitness = move |params: &[f32]| {
+    let fitness = move |params: &[f64]| {
         let (at, generations) = (now.load(Ordering::Relaxed), &recorded["generations"]);
         let mean = numbers(if at == 0 {
             &recorded["initial_mean"]
@@ -73,8 +73,7 @@ fn replay(case: &Value, search: impl Search + 'static, first_sigma: f64, device:
             .and_then(|last| generations[last]["sigma_after"].as_f64())
             .unwrap_or(first_sigma);
         let is_it = |noise: &Vec<f64>| {
-            (0..mean.len())
-                .all(|it| (mean[it] + sigma * noise[it] - f64::from(params[it])).abs() < 1e-5)
+            (0..mean.len()).all(|it| (mean[it] + sigma * noise[it] - params[it]).abs() < 1e-5)
         };
         vec![
             matrix(&generations[at]["noise"])
@@ -84,7 +83,7 @@ fn replay(case: &Value, search: impl Search + 'static, first_sigma: f64, device:
         ]
     };
     let problem =
-        Function::new(floats(&case["initial_mean"]), [Objective::maximise("fitness")], fitness);
+        Function::new(numbers(&case["initial_mean"]), [Objective::maximise("fitness")], fitness);
     let mut evolving =
         Evolution::new(problem, search).population(8).device(device.clone()).start().unwrap();
     for (generation, expected) in generations.iter().enumerate() {
@@ -152,8 +151,8 @@ fn sorting_crowding_and_hypervolume_match_pymoo(_: &Device) {
     assert!(!pareto::crowding(&points, &[1, 0, 0, 0]).iter().any(|room| room.is_nan()));
 }
 
-fn benchmark(name: &str, params: &[f32]) -> f64 {
-    let x = |at: usize| f64::from(params[at]);
+fn benchmark(name: &str, params: &[f64]) -> f64 {
+    let x = |at: usize| params[at];
     match name {
         "sphere" => (0..10).map(|at| x(at).powi(2)).sum(),
         "ellipsoid" => (0..10).map(|at| 10f64.powf(6.0 * at as f64 / 9.0) * x(at).powi(2)).sum(),
@@ -169,7 +168,7 @@ fn cma_es_needs_about_as_many_evaluations_as_pycma(_: &Device) {
         let evaluations = |seed| {
             let name = case["function"].as_str().unwrap().to_owned();
             let problem = Function::new(
-                vec![number(&case["x0"]) as f32; 10],
+                vec![number(&case["x0"]); 10],
                 [Objective::minimise("f")],
                 move |x| vec![benchmark(&name, x)],
             );
@@ -198,11 +197,8 @@ fn cma_es_needs_about_as_many_evaluations_as_pycma(_: &Device) {
     assert!(ratios.iter().all(|&ratio| ratio <= 1.25), "{ratios:?}");
 }
 
-fn zdt(name: &str, params: &[f32]) -> Vec<f64> {
-    let (x, g) = (
-        f64::from(params[0]),
-        1.0 + 9.0 * params[1..].iter().map(|&it| f64::from(it)).sum::<f64>() / 29.0,
-    );
+fn zdt(name: &str, params: &[f64]) -> Vec<f64> {
+    let (x, g) = (params[0], 1.0 + 9.0 * params[1..].iter().sum::<f64>() / 29.0);
     let shape = match name {
         "zdt1" => (x / g).sqrt(),
         "zdt2" => (x / g).powi(2),

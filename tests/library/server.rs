@@ -21,6 +21,8 @@ pub(crate) fn tests() -> Vec<Test> {
         a_spec_is_validated_and_drawn_from,
         the_servers_link_is_the_bottleneck,
         a_bound_holds_fast_nodes_back,
+        the_present_is_the_latest_arrival,
+        a_failed_node_loses_what_it_computed_ahead,
     ]
 }
 
@@ -223,4 +225,49 @@ fn a_bound_holds_fast_nodes_back(device: &Device) {
             "{fast} and {slow} under {lead}"
         );
     }
+}
+
+fn the_present_is_the_latest_arrival(device: &Device) {
+    let train = |nodes, steps, cluster: Cluster| {
+        trainer(ServerSgd::new(Consistency::Asynchronous), device)
+            .nodes(nodes)
+            .steps(steps)
+            .cluster(cluster.latency(0.0))
+            .train()
+            .unwrap()
+    };
+    let queued = train(12, 2, Cluster::default().bandwidth(8.0 * PARAMS as f64).step_time(0.0));
+    let seconds_of_link = queued.last.bytes_sent as f64 / (8.0 * PARAMS as f64);
+    assert_close("a full link", &[queued.last.sim_seconds], &[seconds_of_link - 0.5], 1e-9);
+    let lagging = train(
+        3,
+        20,
+        Cluster::default().bandwidth(vec![f64::INFINITY, f64::INFINITY, 1e-3]).step_time(1.0),
+    );
+    assert_close("one slow upload", &[lagging.last.sim_seconds], &[29.5], 0.51);
+    for outcome in [queued, lagging] {
+        let sums: Vec<_> = outcome
+            .node_times
+            .iter()
+            .map(|it| it.computing + it.communicating + it.waiting)
+            .collect();
+        assert_close("times", &sums, &vec![outcome.last.sim_seconds; sums.len()], 1e-9);
+    }
+}
+
+fn a_failed_node_loses_what_it_computed_ahead(device: &Device) {
+    let cluster = Cluster::default()
+        .latency(0.0)
+        .step_time(vec![0.01, 0.01, 100.0])
+        .failure(manynode::Failure::new(2, 5).rejoin(10));
+    let times = trainer(ServerSgd::new(Consistency::Asynchronous), device)
+        .steps(40)
+        .cluster(cluster)
+        .train()
+        .unwrap()
+        .node_times;
+    assert!(
+        times[..2].iter().all(|it| it.computing > 0.5 && it.waiting < 0.05) && times[2].down > 0.05,
+        "{times:?}"
+    );
 }

@@ -96,6 +96,7 @@ impl Stored {
     pub fn newest(checkpoints: &Checkpoints) -> Result<(Option<Self>, Resumed)> {
         checkpoints.check()?;
         world::require_same(&checkpoints.identity)?;
+        world::require_same(&[("checkpoint.every".into(), checkpoints.every.to_string())].into())?;
         let (mut newest, damaged) = checkpoints.newest()?;
         if world::count() > 1 {
             let manifest = serde_json::to_vec(&newest.as_ref().map(|it| &it.0)).unwrap_or_default();

@@ -58,6 +58,8 @@ pub(crate) struct Clock {
     bytes_sent: u64,
     /// As a node's `link_free`, for a server at which messages queue.
     server_free: f64,
+    /// When the latest contribution of an asynchronous strategy reached its server.
+    pub(crate) last_arrival: f64,
     /// Too long for a manifest, and so saved apart.
     #[serde(skip)]
     pub(crate) timeline: Timeline,
@@ -66,7 +68,14 @@ pub(crate) struct Clock {
 impl Clock {
     pub(crate) fn new(nodes: usize) -> Self {
         let (timeline, nodes) = (Timeline::new(nodes), vec![NodeClock::default(); nodes]);
-        Self { nodes, in_flight: BTreeMap::new(), bytes_sent: 0, server_free: 0.0, timeline }
+        Self {
+            nodes,
+            in_flight: BTreeMap::new(),
+            bytes_sent: 0,
+            server_free: 0.0,
+            last_arrival: 0.0,
+            timeline,
+        }
     }
 
     /// Lets a node spend its time until `end`, if that is still to come.
@@ -98,13 +107,23 @@ impl Clock {
         self.nodes[node].now.max(self.nodes[node].link_free)
     }
 
-    /// A node's time up to `end`, the last of which it has spent down or waiting. Steps that it has
-    /// taken beyond `end` are left out.
+    /// A node's time up to `end`, the last of which it has spent down or waiting. What it has done beyond
+    /// `end` is left out: its steps since its last exchange, then that exchange, then the wait for it.
     pub(crate) fn spent(&self, node: usize, end: f64, is_down: bool) -> NodeTime {
-        let NodeClock { now, mut spent, .. } = self.nodes[node];
+        let NodeClock { now, link_free, mut spent, .. } = self.nodes[node];
         *(if is_down { &mut spent.down } else { &mut spent.waiting }) += (end - now).max(0.0);
-        spent.computing = (spent.computing - (now - end).max(0.0)).max(0.0);
+        let mut excess = (now - end).max(0.0);
+        let limits = [(now - link_free).max(0.0), f64::MAX, f64::MAX, f64::MAX];
+        for (part, limit) in spent.parts().into_iter().zip(limits) {
+            let taken = excess.min(limit).min(*part);
+            (*part, excess) = (*part - taken, excess - taken);
+        }
+        spent.computing -= excess;
         spent
+    }
+
+    pub(crate) fn steps(&self, node: usize) -> u64 {
+        self.nodes[node].steps
     }
 
     /// Counts a step, and returns its number.

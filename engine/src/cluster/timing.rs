@@ -128,6 +128,11 @@ impl Timing {
         self.apply(&event).map(|()| self.ledger.note(event))
     }
 
+    /// When a node will have ended its next step.
+    pub(crate) fn after_next_step(&self, node: usize) -> f64 {
+        self.clock.now(node) + self.cluster.step_seconds(node, self.clock.steps(node) + 1, self.key)
+    }
+
     /// Lets a node take `steps` steps that share one draw of its jitter.
     pub(crate) fn compute(&mut self, node: usize, steps: u64) {
         let count = self.clock.count_step(node);

@@ -256,6 +256,16 @@ impl Fleet {
         if is_sharded { self.sharded_step(network) } else { self.local_step() }
     }
 
+    /// For a strategy that takes only the learning rate from the inner optimizer: refuses settings that
+    /// would then have no effect.
+    pub fn refuse_optimizer_settings(&self, strategy: &str) -> Result<()> {
+        let is_plain = self.inner.placement == Placement::Device && self.inner.parts.is_empty();
+        let problem = format!(
+            "can have no `state` and no parts of its own under {strategy}, which owns its update"
+        );
+        if is_plain { Ok(()) } else { Err(Error::setting("optimizer", problem)) }
+    }
+
     /// Step number `count` of the inner optimizer for a server, whose weights are one row.
     pub fn server_step(&mut self, params: &mut Rows, gradient: &Rows, count: u64) -> Result<()> {
         let occasion = Occasion {

@@ -5,6 +5,7 @@
 //! as no node can still produce an earlier one.
 
 use super::Run;
+use crate::cluster::Timing;
 use crate::roster::{NodeStatus, Roster};
 use crate::{Asynchronous, Exchange, Fleet, Model, Result};
 
@@ -37,16 +38,18 @@ impl<M: Model> Run<M> {
     fn deliver(&mut self, strategy: &dyn Asynchronous, round_lengths: &[u64]) -> Result<()> {
         let width = self.fleet.params.width();
         let (upload, reply) = (strategy.upload_bytes(width), Exchange::everyone().payload(width));
-        let mut now = self.sim_seconds();
         loop {
-            self.release(strategy, now, reply)?;
+            self.release(strategy, reply)?;
             let event = |node: usize| {
                 let is_done = self.fleet.roster.nodes[node].round_steps >= round_lengths[node];
                 let travel =
                     self.network.timing.cluster.outer_link(&[node]).seconds(1.0, upload as f64);
-                (self.network.timing.clock.ready(node) + travel, is_done, node)
+                let timing = &self.network.timing;
+                let earliest_push =
+                    if is_done { timing.clock.ready(node) } else { timing.after_next_step(node) };
+                (earliest_push + travel, is_done, node)
             };
-            // At equal times an arrival goes first: a step that starts then cannot end any sooner.
+            // At equal times, an arrival that is certain goes first.
             let under_way =
                 self.fleet.roster.those(|node| node.down_until.is_none() && !node.is_held_back);
             let earliest = under_way
@@ -68,26 +71,27 @@ impl<M: Model> Run<M> {
                 self.talk_to_server(strategy, node, 2, upload as u64 + reply);
                 start_round(strategy, &mut self.fleet, node)?;
             }
-            let timing = &self.network.timing;
-            // The time at which the contribution had arrived.
-            now = timing.clock.now(node)
-                - if is_ahead {
-                    0.0
-                } else {
-                    timing.cluster.outer_link(&[node]).seconds(1.0, reply as f64)
-                };
+            let Timing { clock, cluster, .. } = &mut self.network.timing;
+            let is_replied = !is_ahead && self.fleet.nodes() > 1;
+            let pull = if is_replied {
+                cluster.outer_link(&[node]).seconds(1.0, reply as f64)
+            } else {
+                0.0
+            };
+            clock.last_arrival = clock.last_arrival.max(clock.now(node) - pull);
         }
     }
 
-    /// Replies at `time` to the nodes that were held back and are no longer too far ahead.
-    fn release(&mut self, strategy: &dyn Asynchronous, time: f64, reply: u64) -> Result<()> {
+    /// Replies to the nodes that were held back and are no longer too far ahead.
+    fn release(&mut self, strategy: &dyn Asynchronous, reply: u64) -> Result<()> {
         let furthest = furthest_allowed(strategy, &self.fleet.roster);
         for node in self
             .fleet
             .roster
             .those(|node| node.down_until.is_none() && node.is_held_back && node.steps <= furthest)
         {
-            self.network.timing.clock.wait_until(node, time);
+            let clock = &mut self.network.timing.clock;
+            clock.wait_until(node, clock.last_arrival);
             self.talk_to_server(strategy, node, 1, reply);
             start_round(strategy, &mut self.fleet, node)?;
         }

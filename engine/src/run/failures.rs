@@ -29,9 +29,14 @@ impl<M: Model> Run<M> {
                 self.rejoin(node, donor)?;
             }
         }
-        for (node, until) in self.fleet.roster.nodes.iter_mut().zip(failing) {
-            if until.is_some() && node.down_until.is_none_or(|current| current <= step) {
-                node.down_until = until;
+        let present = self.strategy.asynchronous().map(|_| self.sim_seconds());
+        for (node, (status, until)) in self.fleet.roster.nodes.iter_mut().zip(failing).enumerate() {
+            if until.is_some() && status.down_until.is_none_or(|current| current <= step) {
+                status.down_until = until;
+                // What it has computed ahead is lost with it.
+                present
+                    .into_iter()
+                    .for_each(|present| self.network.timing.clock.cut_off(node, present));
             }
         }
         match self.fleet.roster.live() {

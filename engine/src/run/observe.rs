@@ -6,15 +6,18 @@ use super::{Run, consensus};
 use crate::{Error, Evaluation, Model, Observer, Probe, Record, Result, world};
 
 impl<M: Model> Run<M> {
-    /// The simulated present: the time of the live node that is furthest along, or under an
-    /// asynchronous strategy, whose nodes compute ahead, of the one that is furthest behind.
+    /// The simulated present: the time of the live node that is furthest along. Under an asynchronous
+    /// strategy, whose nodes compute ahead, it is that of the latest arrival, or else of the node that is
+    /// furthest behind.
     pub(super) fn sim_seconds(&self) -> f64 {
         let (timing, roster) = (&self.network.timing, &self.fleet.roster);
         if self.strategy.asynchronous().is_none() {
             return timing.latest();
         }
         let under_way = roster.those(|node| node.down_until.is_none() && !node.is_held_back);
-        under_way.into_iter().map(|node| timing.clock.now(node)).reduce(f64::min).unwrap_or(0.0)
+        let furthest_behind =
+            under_way.into_iter().map(|node| timing.clock.now(node)).reduce(f64::min);
+        furthest_behind.unwrap_or(0.0).max(timing.clock.last_arrival)
     }
 
     /// The figures of the last step, without an evaluation. Waits for the device, and fails if any

@@ -71,6 +71,9 @@ impl<M: Model> Run<M> {
                 format!("{:08x}", crc32fast::hash(bytes)),
             );
         }
+        let intervals =
+            [("log.every", self.settings.log_every), ("eval.every", self.settings.eval_every)];
+        identity.extend(intervals.map(|(key, steps)| (key.into(), steps.to_string())));
         world::require_same(&identity)
     }
 

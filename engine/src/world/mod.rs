@@ -187,7 +187,12 @@ pub fn require_same(identity: &BTreeMap<String, String>) -> Result<()> {
     let parse = |json: &Vec<u8>| serde_json::from_slice(json).unwrap_or_default();
     let of_ranks: Vec<BTreeMap<String, String>> = of_ranks.iter().map(parse).collect();
     for (rank, theirs) in of_ranks.iter().enumerate() {
-        if let Some((name, first, other)) = first_difference(&of_ranks[0], theirs) {
+        let only_theirs = || {
+            first_difference(theirs, &of_ranks[0]).map(|(name, other, first)| (name, first, other))
+        };
+        if let Some((name, first, other)) =
+            first_difference(&of_ranks[0], theirs).or_else(only_theirs)
+        {
             return Err(Error::setting(
                 name,
                 format!(

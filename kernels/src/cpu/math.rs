@@ -72,16 +72,26 @@ pub(crate) fn exp(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { series * two_to_the_power }
 }
 
-/// The hyperbolic tangent, with a relative error below 4e-7.
+/// The hyperbolic tangent, with a relative error below 4e-7. It is a ratio of two polynomials, with the
+/// minimax coefficients that Eigen publishes.
 #[inline(always)]
 pub(crate) fn tanh(x: f32) -> f32 {
-    let (falling, square) = (exp(-2.0 * x.abs()), x * x);
-    // Near zero, `1 - falling` would cancel.
-    let mut series: f32 = 62.0 / 2835.0;
-    for term in [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
-        series = series.mul_add(square, term);
+    let x = x.clamp(-7.998_811_7, 7.998_811_7);
+    let (square, mut above, mut below) = (x * x, -2.760_768_4e-16f32, 1.198_258_4e-6f32);
+    for term in [
+        2.000_188e-13,
+        -8.604_672e-11,
+        5.122_297_3e-8,
+        1.485_722_35e-5,
+        6.372_619_5e-4,
+        4.893_524_6e-3,
+    ] {
+        above = above.mul_add(square, term);
     }
-    if x.abs() < 0.25 { x * series } else { ((1.0 - falling) / (1.0 + falling)).copysign(x) }
+    for term in [1.185_347_1e-4, 2.268_434_7e-3, 4.893_525e-3] {
+        below = below.mul_add(square, term);
+    }
+    x * above / below
 }
 
 /// The natural logarithm of a positive, normal `x`.

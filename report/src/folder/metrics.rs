@@ -35,12 +35,16 @@ impl MetricsLog {
             }
         };
         for row in rows..history.len() {
-            let cells =
-                history.row(row).map(|(_, cell)| cell.map(|it| it.to_string()).unwrap_or_default());
+            let cells = history.row(row).map(|(_, cell)| cell.map(as_text).unwrap_or_default());
             writer.write_record(cells).map_err(failed)?;
         }
         writer.flush().map_err(|error| failed(error.into()))?;
         self.written = Some((writer, columns, history.len()));
         Ok(())
     }
+}
+
+/// Written in full, a huge number would look like an integer that is too long for pandas.
+fn as_text(number: f64) -> String {
+    if number.abs() < 1e18 { number.to_string() } else { format!("{number:e}") }
 }

@@ -167,8 +167,10 @@ impl Folder {
 
     /// Whether `path` is its model.
     pub fn is_own_model(&self, path: &Path) -> bool {
-        path.canonicalize()
-            .is_ok_and(|path| self.model().canonicalize().is_ok_and(|own| own == path))
+        let is_it = |own: &Path| {
+            path.canonicalize().is_ok_and(|path| own.canonicalize().is_ok_and(|own| own == path))
+        };
+        is_it(&self.0) || RESULTS.iter().any(|name| is_it(&self.0.join(name)))
     }
 
     /// Deletes an earlier run's files, and no others. The settings go first, so that what a crash

@@ -39,26 +39,31 @@ struct Measure {
 
 impl Measure {
     fn of(runs: &[Saved]) -> Result<Self> {
-        let mut ended = runs.iter().filter(|run| !run.summary.is_null() && !run.has_failed());
-        let named = |run: &Saved| run.summary["measure"].as_str().map(str::to_owned);
-        let Some(first) = ended.clone().next() else {
-            return Ok(Self { column: "train_loss".into(), more_is_better: false });
+        let column = |run: &Saved| match run.settings.get("command").map(String::as_str) {
+            Some("evolve") => Some("centre_fitness".to_owned()),
+            Some("rl") => Some("episode_return".into()),
+            Some("league") => Some("nash_conv".into()),
+            _ => run.summary["measure"].as_str().map(str::to_owned),
         };
-        if let Some(other) = ended.clone().find(|run| named(run) != named(first)) {
+        let first = runs.first().ok_or_else(|| Error::setting("report", "needs a run"))?;
+        if let Some(other) = runs.iter().find(|run| column(run) != column(first)) {
             let problem = format!(
                 "is another kind of run than {}, and cannot be ranked with it",
                 first.folder.path().display()
             );
             return Err(Error::input(other.folder.path(), problem));
         }
-        let loss = if ended.all(|run| run.summary["val_loss"].is_null()) {
-            "train_loss"
-        } else {
-            "val_loss"
+        let is_validated = |run: &Saved| {
+            run.summary["val_loss"].is_number()
+                || run.settings.get("data.validation").is_some_and(|it| it.parse() != Ok(0.0))
         };
+        let loss = if runs.iter().any(is_validated) { "val_loss" } else { "train_loss" };
+        let more_is_better = runs.iter().find_map(|run| run.summary["more_is_better"].as_bool());
+        let column = column(first).unwrap_or(loss.into());
         Ok(Self {
-            column: named(first).unwrap_or(loss.into()),
-            more_is_better: first.summary["more_is_better"] == true,
+            more_is_better: more_is_better
+                .unwrap_or(column.ends_with("fitness") || column.ends_with("return")),
+            column,
         })
     }
 
@@ -80,10 +85,17 @@ impl Measure {
     }
 }
 
+/// The runs that figures should come from: the finished ones, or if there are none, those that have not failed.
+fn sound(runs: &[Saved]) -> impl Iterator<Item = &Saved> + Clone {
+    let is_finished = |run: &Saved| run.status() == "finished";
+    let is_any_finished = runs.iter().any(is_finished);
+    runs.iter()
+        .filter(move |run| if is_any_finished { is_finished(run) } else { !run.has_failed() })
+}
+
 impl Group {
-    /// The runs that its figures come from.
     fn sound(&self) -> impl Iterator<Item = &Saved> + Clone {
-        self.runs.iter().filter(|run| !run.has_failed() && !run.points.is_empty())
+        sound(&self.runs)
     }
 }
 
@@ -107,12 +119,7 @@ impl Report {
         let best = |run: &Saved| {
             run.points.iter().map(|point| measure.oriented(point.measure)).reduce(f64::min)
         };
-        let target = runs
-            .iter()
-            .filter(|run| !run.has_failed())
-            .filter_map(best)
-            .filter(|it| it.is_finite())
-            .reduce(f64::max);
+        let target = sound(&runs).filter_map(best).filter(|it| it.is_finite()).reduce(f64::max);
         let mut report = Self {
             groups: grouped(runs),
             target: target.map(|it| measure.oriented(it)),
@@ -153,7 +160,7 @@ impl Report {
         change: impl Fn(&Path, Cluster) -> Result<(Cluster, Vec<(String, String)>)>,
     ) -> Result<Self> {
         for Group { label, runs } in &mut self.groups {
-            let mut obstacle = None;
+            let mut obstacle = runs.iter().all(Saved::has_failed).then(|| "it has failed".into());
             for run in runs.iter_mut().filter(|run| !run.has_failed()) {
                 match run.ledger() {
                     Ok(ledger) => {
@@ -206,8 +213,8 @@ fn grouped(runs: Vec<Saved>) -> Vec<Group> {
         let kind = ["strategy.kind", "optimizer.kind", "command"]
             .into_iter()
             .find_map(|key| run.settings.get(key));
-        let label =
-            run.summary["label"].as_str().or(kind.map(String::as_str)).unwrap_or("run").to_owned();
+        let label = run.summary["label"].as_str().or(kind.map(String::as_str)).unwrap_or("run");
+        let label = crate::format::printable(label);
         match groups
             .iter_mut()
             .find(|group| group.label == label && group.runs[0].settings == run.settings)

@@ -24,14 +24,23 @@ pub(super) fn band(seeds: impl ExactSizeIterator<Item = [f64; 2]>) -> [f64; 4] {
 }
 
 impl Report {
-    /// Writes a page that needs nothing else, such as `report.html`. Beside it go the table as
-    /// `report.csv`, and each plot as SVG in `report-plots/`.
+    /// Writes a page that needs nothing else, such as `report.html`. Beside it, `report-files/` gets the
+    /// table as `table.csv`, and each plot as SVG.
     pub fn write(&self, page: impl AsRef<Path>) -> Result<()> {
         let page = page.as_ref();
-        let mut plots = page.with_extension("").into_os_string();
-        plots.push("-plots");
-        let plots = Path::new(&plots);
-        fs::create_dir_all(plots).map_err(|error| Error::output(plots, error))?;
+        let mut files = page.with_extension("").into_os_string();
+        files.push("-files");
+        let files = Path::new(&files);
+        fs::create_dir_all(files).map_err(|error| Error::output(files, error))?;
+        for path in fs::read_dir(files)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path())
+            .filter(|path| is_plot(path))
+        {
+            fs::remove_file(&path).map_err(|error| Error::output(&path, error))?;
+        }
 
         let (lines, left_out) = self.against_bandwidth();
         let time_to_target = format!("time to a {} of {}", self.measure.name(), loss(self.target));
@@ -46,9 +55,9 @@ impl Report {
         );
         let (curves, timelines) = (self.curves(), self.timelines()?);
         for (name, _, svg) in curves.iter().chain(&bandwidth).chain(&timelines) {
-            write_atomically(&plots.join(format!("{name}.svg")), svg.as_bytes())?;
+            write_atomically(&files.join(format!("{name}.svg")), svg.as_bytes())?;
         }
-        write_atomically(&page.with_extension("csv"), &self.csv())?;
+        write_atomically(&files.join("table.csv"), &self.csv())?;
 
         let errors = self
             .groups
@@ -157,6 +166,16 @@ impl Report {
         };
         [crate::row!["run", "settings"]].into_iter().chain(self.groups.iter().map(line)).collect()
     }
+}
+
+/// Whether an earlier report has written it.
+fn is_plot(path: &Path) -> bool {
+    let name =
+        path.file_name().and_then(|name| name.to_str()?.strip_suffix(".svg")).unwrap_or_default();
+    let is_timeline =
+        name.strip_prefix("timeline-").is_some_and(|rank| rank.parse::<usize>().is_ok());
+    is_timeline
+        || ["loss-steps", "loss-bytes", "loss-time", "consensus", "time-bandwidth"].contains(&name)
 }
 
 fn table(rows: Vec<Vec<String>>, class: &str) -> Markup {

@@ -34,7 +34,7 @@ pub(super) struct Point {
 
 /// The folders of the runs at or below `path`.
 pub(super) fn find(path: &Path, depth: usize) -> Vec<Folder> {
-    if Folder::at(path).config().is_file() {
+    if Folder::at(path).config().is_file() && path.join(METRICS).is_file() {
         return vec![Folder::at(path)];
     }
     let mut inside: Vec<_> = std::fs::read_dir(path)
@@ -79,8 +79,8 @@ impl Saved {
         let (mut reader, mut row) =
             (csv::Reader::from_reader(whole_lines), csv::StringRecord::new());
         let header = reader.headers().map_err(|error| Error::input(&path, error))?;
-        let columns = [measure, "step", "bytes_sent", "sim_seconds", "consensus_distance"]
-            .map(|name| header.iter().position(|it| it == name));
+        let names = [measure, "step", "bytes_sent", "sim_seconds", "consensus_distance"];
+        let columns = names.map(|name| header.iter().position(|it| it == name));
         while reader.read_record(&mut row).map_err(|error| Error::input(&path, error))? {
             if columns[0].is_none_or(|at| row[at].is_empty()) {
                 continue;
@@ -104,6 +104,20 @@ impl Saved {
                 seconds: seconds?,
                 measure: measure?,
                 consensus: consensus?,
+            });
+        }
+        // A run that stopped before its first evaluation was evaluated then.
+        let [measure, step, bytes, seconds, consensus] =
+            names.map(|name| self.summary[if name == "step" { "steps" } else { name }].as_f64());
+        if let (true, Some(measure), Some(step), Some(bytes), Some(seconds)) =
+            (self.points.is_empty(), measure, step, bytes, seconds)
+        {
+            self.points.push(Point {
+                step,
+                bytes,
+                seconds,
+                measure,
+                consensus: consensus.unwrap_or(f64::NAN),
             });
         }
         Ok(())

@@ -21,10 +21,13 @@ pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
     if let Some(path) = config.init.as_ref().filter(|_| !launch.has_checkpoint()) {
         let weights = Weights::read(path)?;
         normaliser = Normaliser::saved_with(&weights, "observations");
-        if normaliser.is_some() && !config.normalise {
+        if normaliser.is_some() != config.normalise {
             return Err(Error::input(
                 path,
-                "standardises its observations, so `normalize` must be true",
+                format!(
+                    "needs `normalize` to be {}, as it was for this policy",
+                    normaliser.is_some()
+                ),
             ));
         }
         policy = weights.load_into(policy)?;

@@ -42,7 +42,19 @@ fn changed_cluster(
             "was made by a program, which can time it again with `Report::retime`",
         ));
     }
-    let config = Config::new(&source)?;
+    // The file has every default filled in, but that of `all_reduce` goes by whether there are sites.
+    let before = Config::new(&Source::of_run(&Folder::at(folder), &[])?)?;
+    let is_plain_ring = ["sites", "all_reduce"]
+        .map(|key| before.resolved["cluster"].get(key).map(plain))
+        == [None, Some("ring".into())];
+    let gains_levels = is_plain_ring
+        && source.has("cluster.sites")
+        && source.overridden("cluster.all_reduce").is_none();
+    let config = Config::new(&if gains_levels {
+        source.with("cluster.all_reduce=two-level")?
+    } else {
+        source
+    })?;
     let settings =
         flatten(&config.resolved).into_iter().filter(|(key, _)| key.starts_with("cluster."));
     Ok((config.cluster.clone(), settings.map(|(key, value)| (key, plain(value))).collect()))

@@ -62,7 +62,7 @@ fn defaults(env: Option<Classic>) -> Defaults {
         None => {
             (ppo.envs, ppo.horizon, ppo.epochs, ppo.gamma, ppo.lambda) = (64, 25, 5, 0.95, 0.9);
             (ppo.entropy_weight, ppo.central_critic) = (0.01, true);
-            (5_000_000, 1e-3)
+            (1_000_000, 1e-3)
         }
     };
     ppo.normalise_observations = env != Some(Classic::CartPole);

@@ -50,7 +50,9 @@ impl<T> Settings<T> {
         {
             return Err(Error::setting(
                 "command",
-                format!("is \"{other}\": these settings are not for `manynode {command}`"),
+                format!(
+                    "is \"{other}\": only the settings or runs of `{command}` can be used here"
+                ),
             ));
         }
         let (configs, mut findings): (Vec<_>, Vec<_>) =

@@ -43,6 +43,10 @@ impl Source {
         self.file.get("command").and_then(Value::as_str)
     }
 
+    pub(in crate::cli) fn has(&self, key: &str) -> bool {
+        lookup(&self.file, key).or(self.overridden(key)).is_some()
+    }
+
     /// What the command line sets this key to.
     pub(in crate::cli) fn overridden(&self, key: &str) -> Option<&Value> {
         lookup(&self.overrides, key)

@@ -8,7 +8,7 @@ use manynode_report::settings::lookup;
 use toml::Table;
 
 use crate::cli::args::CompareArgs;
-use crate::cli::config::{Config, Source};
+use crate::cli::config::{Config, Length, Source};
 
 const DEFAULT_STRATEGIES: [&str; 5] = ["ddp", "fedavg", "diloco", "sparta", "sparta-diloco"];
 const MOST_RUNS: usize = 10_000;
@@ -58,6 +58,11 @@ pub(super) fn cases(args: &CompareArgs) -> Result<Vec<Case>> {
     };
     let mut sources = choices.iter().map(with).collect::<Result<Vec<_>>>()?;
     let firsts = Config::compared(&sources)?;
+    sources = sources
+        .into_iter()
+        .zip(&firsts)
+        .map(|(source, config)| with_a_curve(source, config.length))
+        .collect::<Result<_>>()?;
     if let Some(total) = args.total_batch {
         sources = sources
             .into_iter()
@@ -133,6 +138,16 @@ fn require_distinct(flag: &str, names: impl Iterator<Item = String>) -> Result<(
         .into_iter()
         .find(|name| !seen.insert(name.clone()))
         .map_or(Ok(()), |name| Err(Error::setting(flag, format!("names {name} twice"))))
+}
+
+/// The usual interval would leave a short run with a point or two.
+fn with_a_curve(source: Source, length: Length) -> Result<Source> {
+    match length {
+        Length::Steps(steps @ 1..600) if !source.has("eval.every") => {
+            source.with(&format!("eval.every={}", steps.div_ceil(6)))
+        }
+        _ => Ok(source),
+    }
 }
 
 fn share_batch(source: Source, total: u64, nodes: usize) -> Result<Source> {

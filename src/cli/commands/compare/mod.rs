@@ -40,13 +40,13 @@ pub(in crate::cli) fn run(args: &CompareArgs, json: bool) -> Result<()> {
     for case in &distinct {
         let folder = chosen.as_ref().map(|root| root.join(&case.folder)).filter(|it| it.exists());
         if folder.is_some() || case.config.seed == distinct[0].config.seed {
-            let (filing, _) =
+            let (filing, mut run) =
                 jobs.prepare(case, folder.as_deref().unwrap_or(&case.folder), args)?;
             match folder {
                 Some(_) if args.run.overwrite => {
                     spare_init(&filing.folder, case.config.init.as_deref())?
                 }
-                Some(_) => drop(filing.reopen()?),
+                Some(_) => filing.check(&mut *run)?,
                 None => {}
             }
         }
@@ -56,12 +56,14 @@ pub(in crate::cli) fn run(args: &CompareArgs, json: bool) -> Result<()> {
     if args.run.out.is_none() {
         fs::write(root.join(UNFINISHED), identity).map_err(|error| Error::output(&root, error))?;
     }
+    let taken = distinct
+        .iter()
+        .map(|case| root.join(&case.folder))
+        .filter(|it| args.run.overwrite && it.exists());
+    taken.map(Folder::at).try_for_each(|folder| folder.clear(&folder.lock()?))?;
     let mut summaries = BTreeMap::new();
     for case in distinct.iter().take_while(|_| !progress::is_interrupted()) {
         let (mut filing, mut run) = jobs.prepare(case, &root.join(&case.folder), args)?;
-        if args.run.overwrite {
-            filing.folder.clear(&filing.folder.lock()?)?;
-        }
         let checkpoints = filing.reopen()?;
         let summary = run_case(&mut filing, &mut *run, checkpoints)?;
         drop(filing);

@@ -1,0 +1,50 @@
+name: release
+
+on:
+  push:
+    tags: ["v*"]
+
+permissions:
+  contents: read
+
+jobs:
+  build:
+    strategy:
+      matrix:
+        include:
+          - { name: linux-x86_64, os: ubuntu-22.04, features: cli }
+          - { name: linux-x86_64-cuda, os: ubuntu-22.04, features: cuda }
+          - { name: macos-arm64, os: macos-14, features: metal }
+          - { name: windows-x86_64, os: windows-2022, features: cli }
+    runs-on: ${{ matrix.os }}
+    defaults:
+      run:
+        shell: bash
+    env:
+      NAME: manynode-${{ matrix.name }}
+      FEATURES: ${{ matrix.features }}
+      # The CUDA driver is loaded at run time, so the build needs no toolkit.
+      CUDARC_CUDA_VERSION: "13000"
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install 1.95 && rustup default 1.95
+      - run: cargo install --locked --path . --features "$FEATURES" --root "$NAME"
+      - run: '"$NAME/bin/manynode" compare --device cpu'
+      - run: cp README.md LICENSE-* "$NAME" && tar --create --gzip --exclude '.crates*' --file "$NAME.tar.gz" "$NAME"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: ${{ env.NAME }}
+          path: ${{ env.NAME }}.tar.gz
+
+  publish:
+    needs: build
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          merge-multiple: true
+      - run: gh release create "$GITHUB_REF_NAME" ./*.tar.gz --repo "$GITHUB_REPOSITORY" --generate-notes
+        env:
+          GH_TOKEN: ${{ github.token }}
