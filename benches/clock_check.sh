@@ -28,14 +28,16 @@ train=(train --json --device cpu --out "$work/run" --overwrite --set data.kind=s
 field() { python3 -c "import json, sys; run = json.load(sys.stdin); print($1)"; }
 
 step=$("$manynode" "${train[@]}" --nodes 1 --steps 200 | field '1 / run["node_steps_per_second"]')
-echo "| Strategy | Communication, predicted | Measured | Whole run, predicted | Measured |"
-echo "| --- | ---: | ---: | ---: | ---: |"
-for run in "ddp 100" "diloco 1000"; do
-    read -r strategy steps <<<"$run"
+echo "| Strategy | Eager limit | Communication, predicted | Measured | Whole run, predicted | Measured |"
+echo "| --- | ---: | ---: | ---: | ---: | ---: |"
+# Above its eager limit, 64 kB by default, Open MPI waits for the receiver before it sends.
+for run in "ddp 100 65536" "ddp 100 4000000" "diloco 1000 65536" "diloco 1000 4000000"; do
+    read -r strategy steps eager <<<"$run"
     ip netns exec "${spaces[0]}" mpirun --host 192.0.2.1,192.0.2.2 --bind-to none --mca plm_rsh_agent "$work/enter" \
         --mca btl self,tcp --mca btl_tcp_if_include wire --mca oob_tcp_if_include wire --mca rtc ^hwloc \
+        --mca btl_tcp_eager_limit "$eager" \
         "$manynode" "${train[@]}" --nodes 2 --strategy "$strategy" --steps "$steps" \
         --set "cluster.bandwidth=$rate Mbit/s" --set "cluster.latency=50 us" --set "cluster.step_time=$step s" |
-        field '"| %s | %.1f s | %.1f s | %.1f s | %.1f s |" % (run["strategy"], run["sim_communication_seconds"],
+        field '"| %s | '"$eager"' | %.1f s | %.1f s | %.1f s | %.1f s |" % (run["strategy"], run["sim_communication_seconds"],
             run["measured_communication_seconds"], run["sim_seconds"], run["wall_seconds"])'
 done

@@ -10,8 +10,8 @@ use crate::{Fitness, Lineage, Members, Search};
 const LARGEST_FULL: usize = 4096;
 
 /// CMA-ES as in Hansen's tutorial (arXiv 1604.00772), with negative weights for the worse half; or its
-/// separable form (Ros and Hansen, 2008), which adapts only the diagonal, and does so faster. It computes
-/// on the host in `f64`.
+/// separable form, which adapts only the diagonal, faster, and by factors that keep it positive (Akimoto and
+/// Hansen, arXiv 1905.05885). It computes on the host in `f64`.
 #[derive(Clone, Copy, Debug)]
 pub struct CmaEs {
     sigma: f64,
@@ -70,11 +70,11 @@ impl CmaEs {
             ),
         };
         let rank_many = rank_many.min(1.0 - rank_one);
-        // The last bound keeps the covariance positive definite.
+        let positive_definite = (1.0 - rank_one - rank_many) / (n * rank_many);
         let bounds = [
             1.0 + rank_one / rank_many,
             1.0 + 2.0 * worth(worse) / (parents + 2.0),
-            (1.0 - rank_one - rank_many) / (n * rank_many),
+            if self.is_diagonal { f64::MAX } else { positive_definite },
         ];
         let negative =
             if self.is_active { bounds.into_iter().fold(f64::MAX, f64::min) } else { 0.0 };
@@ -167,24 +167,26 @@ impl Search for CmaEs {
         let expected_length = n.sqrt() * (1.0 - 1.0 / (4.0 * n) + 1.0 / (21.0 * n * n));
         let growth = rates.sigma_path / rates.damping * (sigma_path.norm() / expected_length - 1.0);
 
-        let mut weighted = steps.clone();
-        for ((mut step, draw), &weight) in
-            weighted.column_iter_mut().zip(draws.column_iter()).zip(&rates.weights)
-        {
-            step *= rates.rank_many
-                * if weight < 0.0 { weight * n / draw.norm_squared() } else { weight };
-        }
-        let kept = 1.0
-            - rates.rank_one * (1.0 - (1.0 - is_calm) * rates.path * (2.0 - rates.path))
-            - rates.rank_many * rates.weights.iter().sum::<f64>();
         if self.is_diagonal {
-            let variances = kept * vector("covariance")?
-                + rates.rank_one * path.component_mul(&path)
-                + weighted.component_mul(&steps).column_sum();
-            let variances = variances.map(|it| it.clamp(1e-200, 1e200));
+            let excess = |value: f64| value * value - 1.0;
+            let weights = DVector::from_column_slice(&rates.weights);
+            let exponents = rates.rank_one * path.component_div(&vector("root")?).map(excess)
+                + rates.rank_many * (draws.map(excess) * weights);
+            let variances = vector("covariance")?
+                .zip_map(&exponents, |old, exponent| (old * exponent.exp2()).clamp(1e-200, 1e200));
             lineage.put("root", variances.iter().map(|it| it.sqrt()));
             lineage.put("covariance", variances.iter().copied());
         } else {
+            let mut weighted = steps.clone();
+            for ((mut step, draw), &weight) in
+                weighted.column_iter_mut().zip(draws.column_iter()).zip(&rates.weights)
+            {
+                step *= rates.rank_many
+                    * if weight < 0.0 { weight * n / draw.norm_squared() } else { weight };
+            }
+            let kept = 1.0
+                - rates.rank_one * (1.0 - (1.0 - is_calm) * rates.path * (2.0 - rates.path))
+                - rates.rank_many * rates.weights.iter().sum::<f64>();
             let covariance = kept
                 * DMatrix::from_column_slice(size, size, lineage.get("covariance")?)
                 + rates.rank_one * &path * path.transpose()

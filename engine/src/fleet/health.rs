@@ -1,7 +1,7 @@
 //! Losses, gradients and weights that are not finite. All MPI ranks come to the same verdict.
 
 use burn::tensor::Tensor;
-use manynode_kernels::Status;
+use manynode_kernels::{Guard, Policy, Status};
 
 use crate::{Error, Fleet, Result, Rows, world};
 
@@ -27,18 +27,19 @@ impl Fleet {
     /// A step is skipped on all ranks or on none. So a fault on any is planted in this one's gradients,
     /// or in the losses that are returned for its guard to see.
     fn share_faults(&mut self) -> Result<Rows> {
-        let (mut losses, mut probe) = (self.losses.clone(), self.guard.clone());
+        let mut losses = self.losses.clone();
+        let mut probe = Guard::new(self.gradients.rows(), Policy::default(), self.params.device());
         probe.clip(&self.gradients, 1.0)?;
         let first_bad = |values: Vec<f32>| {
             world::gather(&values).concat().iter().position(|it| !it.is_finite())
         };
-        let nan = Tensor::full([1, 1], f32::NAN, self.params.device());
+        let fault = Tensor::full([1, 1], f32::INFINITY, self.params.device());
         match (first_bad(self.losses()?), first_bad(probe.norms()?)) {
             (Some(node), _) if !self.guard.policy().skips => {
                 return Err(Error::Diverged { node, step: self.step });
             }
-            (Some(_), _) => losses.assign(0, 0, nan)?,
-            (None, Some(_)) => self.gradients.assign(0, 0, nan)?,
+            (Some(_), _) => losses.assign(0, 0, fault)?,
+            (None, Some(_)) => self.gradients.assign(0, 0, fault)?,
             (None, None) => {}
         }
         Ok(losses)

@@ -169,30 +169,38 @@ impl Plan {
         } else {
             (strategy.upload_bytes(width) + width * size_of::<f32>()) as f64
         };
-        let pace = |node: usize| {
+        let round = |node: usize| {
             let steps = strategy.round_steps(cluster.relative_speed(node)).max(1) as f64;
             let talking =
                 if self.nodes == 1 { 0.0 } else { cluster.outer_link(&[node]).seconds(2.0, bytes) };
-            let step = cluster.mean_step_seconds(node);
-            (steps, step, 1.0 / (step + talking / steps).max(1e-100))
+            (steps, cluster.mean_step_seconds(node), talking)
         };
-        let paces: Vec<_> = (0..self.nodes).map(pace).collect();
-        let slowest = paces.iter().map(|pace| pace.2).fold(f64::INFINITY, f64::min);
-        let rate = |own: f64| if strategy.max_lead().is_some() { slowest } else { own };
-        let add = |sums: [f64; 3], &(steps, step, own): &(f64, f64, f64)| {
-            [sums[0] + rate(own), sums[1] + rate(own) / steps * bytes, sums[2] + rate(own) * step]
+        let rounds: Vec<_> = (0..self.nodes).map(round).collect();
+        // Steps per second, bytes per second and busy nodes, if each round queues for `wait` seconds.
+        let rates = |wait: f64| {
+            let own = |&(steps, step, talking): &(f64, f64, f64)| {
+                1.0 / (step + (talking + wait) / steps).max(1e-100)
+            };
+            let slowest = rounds.iter().map(own).fold(f64::INFINITY, f64::min);
+            rounds.iter().fold([0.0; 3], |sums, round| {
+                let rate = if strategy.max_lead().is_some() { slowest } else { own(round) };
+                [sums[0] + rate, sums[1] + rate / round.0 * bytes, sums[2] + rate * round.1]
+            })
         };
-        let [steps_per_second, bytes_per_second, busy_nodes] = paces.iter().fold([0.0; 3], add);
+        // The queue grows until the server keeps up, which it does once each waits for all.
+        let (mut too_short, mut wait) = (0.0, 0.0);
+        if strategy.queues_at_server() && rates(0.0)[1] > cluster.server_bandwidth() {
+            wait = self.nodes as f64 * bytes / cluster.server_bandwidth();
+            for _ in 0..f64::MANTISSA_DIGITS {
+                let middle = f64::midpoint(too_short, wait);
+                match rates(middle)[1] > cluster.server_bandwidth() {
+                    true => too_short = middle,
+                    false => wait = middle,
+                }
+            }
+        }
+        let [steps_per_second, bytes_per_second, busy_nodes] = rates(wait);
         let seconds = self.steps as f64 * self.nodes as f64 / steps_per_second;
-        let overload = if strategy.queues_at_server() {
-            (bytes_per_second / cluster.server_bandwidth()).max(1.0)
-        } else {
-            1.0
-        };
-        (
-            bytes_per_second * seconds,
-            seconds * overload,
-            Some(busy_nodes / self.nodes as f64 / overload),
-        )
+        (bytes_per_second * seconds, seconds, Some(busy_nodes / self.nodes as f64))
     }
 }

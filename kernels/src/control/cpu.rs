@@ -91,8 +91,7 @@ fn episodes(control: Control, policy: &Perceptron, params: &[Lanes], fields: &mu
             if index > 0 {
                 activate(inputs, policy.is_relu);
             }
-            outputs.copy_from_slice(&biases[..sizes[1]]);
-            arch.dispatch(Product { inputs, weights, outputs });
+            arch.dispatch(Product { inputs, weights, biases, outputs });
             (weights, biases) = (&weights[sizes[0] * sizes[1]..], &biases[sizes[1]..]);
             std::mem::swap(&mut values, &mut spare);
         }
@@ -138,10 +137,11 @@ fn activate(values: &mut [Lanes], is_relu: bool) {
     }
 }
 
-/// Adds `inputs · weights` to `outputs`, in each lane.
+/// Sets `outputs` to `inputs · weights + biases`, in each lane.
 struct Product<'a> {
     inputs: &'a [Lanes],
     weights: &'a [Lanes],
+    biases: &'a [Lanes],
     outputs: &'a mut [Lanes],
 }
 
@@ -156,8 +156,11 @@ impl pulp::WithSimd for Product<'_> {
             for first in (0..tiled).step_by(OUTPUTS) {
                 self.tile::<S, OUTPUTS>(simd, part, first);
             }
-            for first in tiled..self.outputs.len() {
-                self.tile::<S, 1>(simd, part, first);
+            for first in (tiled..self.outputs.len()).step_by(2) {
+                match self.outputs.len() - first {
+                    1 => self.tile::<S, 1>(simd, part, first),
+                    _ => self.tile::<S, 2>(simd, part, first),
+                }
             }
         }
     }
@@ -169,7 +172,7 @@ impl Product<'_> {
         let (vector, stride) =
             (|lanes: &Lanes| S::as_simd_f32s(&lanes.0).0[part], self.outputs.len());
         let outputs = &mut self.outputs[first..][..N];
-        let mut sums: [_; N] = from_fn(|at| vector(&outputs[at]));
+        let mut sums: [_; N] = from_fn(|at| vector(&self.biases[first + at]));
         for (index, input) in self.inputs.iter().enumerate() {
             let weights = &self.weights[index * stride + first..][..N];
             for at in 0..N {
