@@ -203,13 +203,29 @@ impl Search for CmaEs {
         for (name, values) in [("mean", mean), ("path", path), ("sigma_path", sigma_path)] {
             lineage.put(name, values.iter().copied());
         }
-        lineage.put("sigma", [(sigma * growth.min(1.0).exp()).clamp(1e-30, 1e30)]);
+        let sigma = sigma * growth.min(1.0).exp() * take_out_scale(lineage)?;
+        lineage.put("sigma", [sigma.clamp(1e-30, 1e30)]);
         Ok(())
     }
 
     fn centre(&self, lineage: &Lineage) -> Result<Vec<f64>> {
         Ok(lineage.get("mean")?.to_vec())
     }
+}
+
+/// In a long run the covariance and the step size drift without limit in opposite directions. This brings
+/// the first back to about one, and returns the factor that the second must take over: a power of two,
+/// so that no member changes.
+fn take_out_scale(lineage: &mut Lineage) -> Result<f64> {
+    let largest = lineage.get("root")?.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
+    let scale = 2f64.powi(largest.log2() as i32);
+    if scale != 1.0 {
+        for (name, divisor) in [("root", scale), ("path", scale), ("covariance", scale * scale)] {
+            let values: Vec<_> = lineage.get(name)?.iter().map(|value| value / divisor).collect();
+            lineage.put(name, values);
+        }
+    }
+    Ok(scale)
 }
 
 fn square_root(covariance: &DMatrix<f64>) -> Option<DMatrix<f64>> {
