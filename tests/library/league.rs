@@ -1,10 +1,10 @@
 //! Games, their solvers, and leagues.
 
-use manynode::RunFolder;
 use manynode::games::{Game, Kuhn, Turn};
 use manynode::prelude::*;
 use manynode::rl::{GameTree, League, MetaSolver, Oracle};
 use manynode::server::ServerError;
+use manynode::{Key, RunFolder};
 use manynode_testkit::{Test, assert_close, tests};
 use serde_json::Value;
 
@@ -15,6 +15,7 @@ pub(crate) fn tests() -> Vec<Test> {
     tests![
         Cpu: kuhn_values_match_openspiel,
         matrix_games_are_solved,
+        tables_with_nearly_equal_payoffs_are_solved,
         exact_responses_reach_the_equilibrium,
         learned_responses_come_near_it_and_resume,
         a_users_game_is_solved_or_refused_with_the_reason,
@@ -73,16 +74,7 @@ fn matrix_games_are_solved(_: &Device) {
             [(MetaSolver::Exact, 1e-9), (MetaSolver::FictitiousPlay(200_000), 1e-2 * largest)]
         {
             let solution = solver.solve(&payoffs).unwrap();
-            let [rows, columns] = &solution.weights;
-            let assured = (0..columns.len())
-                .map(|column| {
-                    payoffs.iter().zip(rows).map(|(row, weight)| row[column] * weight).sum()
-                })
-                .fold(f64::MAX, f64::min);
-            let conceded = payoffs
-                .iter()
-                .map(|row| row.iter().zip(columns).map(|(payoff, weight)| payoff * weight).sum())
-                .fold(f64::MIN, f64::max);
+            let [assured, conceded] = guarantees(&payoffs, &solution.weights);
             assert_close(
                 &case["name"].to_string(),
                 &[solution.value, assured, conceded],
@@ -92,6 +84,34 @@ fn matrix_games_are_solved(_: &Device) {
         }
     }
     assert_refused(MetaSolver::Exact.solve(&[vec![1.0], vec![]]), "a table of finite numbers");
+}
+
+/// The least that the rows' weights win, and the most that the columns' lose.
+fn guarantees(payoffs: &[Vec<f64>], [rows, columns]: &[Vec<f64>; 2]) -> [f64; 2] {
+    let assured = (0..columns.len())
+        .map(|column| payoffs.iter().zip(rows).map(|(row, weight)| row[column] * weight).sum())
+        .fold(f64::MAX, f64::min);
+    let conceded = payoffs
+        .iter()
+        .map(|row| row.iter().zip(columns).map(|(payoff, weight)| payoff * weight).sum())
+        .fold(f64::MIN, f64::max);
+    [assured, conceded]
+}
+
+/// Learned responses repeat earlier ones, but for rounding.
+fn tables_with_nearly_equal_payoffs_are_solved(_: &Device) {
+    for seed in 0..3000 {
+        let (key, noise) = (Key::new(seed), 0.1f64.powi(3 + (seed % 14) as i32));
+        let payoff = |row: u64, column: u64| {
+            let repeated = key.at(row % 5).at(column % 7).normal().round() / 3.0;
+            repeated + noise * key.at(100 + row).at(column).normal()
+        };
+        let payoffs =
+            Vec::from_iter((0..20).map(|row| Vec::from_iter((0..20).map(|it| payoff(row, it)))));
+        let solution = MetaSolver::Exact.solve(&payoffs).unwrap();
+        let found = guarantees(&payoffs, &solution.weights);
+        assert_close(&format!("seed {seed}"), &found, &[solution.value; 2], 1e-6);
+    }
 }
 
 fn exact_responses_reach_the_equilibrium(_: &Device) {

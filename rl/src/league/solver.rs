@@ -66,13 +66,14 @@ impl MetaSolver {
 
 /// The weights of the rows whose worst column is best.
 fn maximin(payoffs: &[Vec<f64>]) -> Result<Vec<f64>> {
-    // The solver's tolerances are absolute, so payoffs are brought to lie from 0 to 1.
+    // The solver's tolerances are absolute, and it fails on tiny coefficients beside large ones, so
+    // payoffs are brought to lie from 1 to 2.
     let [least, greatest] = [f64::min, f64::max]
         .map(|pick| payoffs.iter().flatten().copied().reduce(pick).unwrap_or(0.0));
-    let scaled = |payoff: f64| (payoff - least) / (greatest - least).max(f64::MIN_POSITIVE);
+    let scaled = |payoff: f64| 1.0 + (payoff - least) / (greatest - least).max(f64::MIN_POSITIVE);
     let mut problem = Problem::new(OptimizationDirection::Maximize);
     let (value, weights) = (
-        problem.add_var(1.0, (0.0, 1.0)),
+        problem.add_var(1.0, (0.0, 2.0)),
         Vec::from_iter(payoffs.iter().map(|_| problem.add_var(0.0, (0.0, 1.0)))),
     );
     problem.add_constraint(weights.iter().map(|&weight| (weight, 1.0)), ComparisonOp::Eq, 1.0);
