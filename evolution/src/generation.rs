@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use manynode_engine::{Error, History, Key, Network, Result, Rows, State, require, world};
+use manynode_report::workflow::{Pace, Workflow};
 use manynode_tasks::Normaliser;
 use serde::{Deserialize, Serialize};
 
@@ -36,8 +37,7 @@ pub struct Evolving {
     pub(crate) progress: Progress,
     pub(crate) best: Option<Member>,
     pub(crate) history: History,
-    /// The steps that this process has seen taken, and the real seconds that they took.
-    pub(crate) timed: (u64, f64),
+    pub(crate) pace: Pace,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -112,10 +112,9 @@ impl Evolving {
             progress,
             best: None,
             history: History::with_columns(&COLUMNS),
-            timed: (0, 0.0),
+            pace: Pace::default(),
         };
-        world::require_same(&manynode_report::workflow::Workflow::identity(&evolving))
-            .map(|()| evolving)
+        world::require_same(&evolving.identity()).map(|()| evolving)
     }
 
     /// The figures of each generation so far.
@@ -171,7 +170,7 @@ impl Evolving {
             .iter_mut()
             .for_each(|it| it.merge(sound().map(|row| &row[2 + objectives..])));
         progress.reference.get_or_insert_with(|| beyond_worst(fitness.costs()));
-        self.timed = (self.timed.0 + steps, self.timed.1 + started.elapsed().as_secs_f64());
+        self.pace.add(steps, started);
 
         let is_evaluated = generation == self.settings.generations
             || generation.is_multiple_of(self.settings.eval_every);

@@ -112,11 +112,7 @@ impl Evolving {
             nan_members: progress.nan_members,
             episodes: progress.episodes,
             env_steps: progress.steps,
-            env_steps_per_second: if self.timed.1 > 0.0 {
-                self.timed.0 as f64 / self.timed.1
-            } else {
-                0.0
-            },
+            env_steps_per_second: self.pace.steps_per_second(),
             bytes_sent: self.network.bytes_sent(),
             sim_seconds: self.network.seconds(),
         })

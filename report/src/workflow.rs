@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::Instant;
 
 use manynode_engine::weights::Weights;
 use manynode_engine::{
@@ -12,6 +13,26 @@ use serde_json::{Value, json};
 
 use crate::filing::model_summary;
 use crate::{Filing, Notice};
+
+/// The steps that this process has seen taken, and the real seconds that they took.
+#[derive(Default)]
+pub struct Pace {
+    steps: u64,
+    seconds: f64,
+}
+
+impl Pace {
+    /// Counts the steps of a round that ends now.
+    pub fn add(&mut self, steps: u64, started: Instant) {
+        self.steps += steps;
+        self.seconds += started.elapsed().as_secs_f64();
+    }
+
+    /// Zero if no step was timed.
+    pub fn steps_per_second(&self) -> f64 {
+        if self.seconds > 0.0 { self.steps as f64 / self.seconds } else { 0.0 }
+    }
+}
 
 /// A run that [`RunFolder::run`](crate::RunFolder::run) can take to its end.
 pub trait Workflow {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use manynode_engine::server::{ParameterServer, PolicySpec, TableKey};
 use manynode_engine::weights::Weights;
 use manynode_engine::{Error, History, Inside, Key, Precision, Result, world};
-use manynode_report::workflow;
+use manynode_report::workflow::{self, Pace};
 use manynode_tasks::Normaliser;
 use manynode_tasks::environments::Worlds;
 use rayon::prelude::*;
@@ -45,8 +45,7 @@ pub struct Agent<N: Networks> {
     pub(crate) updates: u64,
     pub(crate) progress: Progress,
     pub(crate) history: History,
-    /// The steps that this process has seen taken, and the real seconds that they took.
-    pub(crate) timed: (u64, f64),
+    pub(crate) pace: Pace,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -103,7 +102,7 @@ impl<N: Networks> Agent<N> {
             updates,
             progress,
             history: History::with_columns(&COLUMNS),
-            timed: (0, 0.0),
+            pace: Pace::default(),
         })
     }
 
@@ -151,7 +150,7 @@ impl<N: Networks> Agent<N> {
         progress.updates += 1;
         progress.env_steps += steps as u64;
         progress.episodes += episodes as u64;
-        self.timed = (self.timed.0 + steps as u64, self.timed.1 + started.elapsed().as_secs_f64());
+        self.pace.add(steps as u64, started);
         let figures = [
             Some(progress.env_steps as f64),
             Some(progress.updates as f64),

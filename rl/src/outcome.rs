@@ -67,11 +67,7 @@ impl<N: Networks> Agent<N> {
             eval_return: self.evaluate(FINAL_EPISODES)?,
             episodes: progress.episodes,
             env_steps: progress.env_steps,
-            env_steps_per_second: if self.timed.1 > 0.0 {
-                self.timed.0 as f64 / self.timed.1
-            } else {
-                0.0
-            },
+            env_steps_per_second: self.pace.steps_per_second(),
             bytes_sent: self.run.network().bytes_sent(),
             actor_bytes: progress.actor_bytes,
             sim_seconds: self.history.last("sim_seconds").unwrap_or_default(),

@@ -13,7 +13,7 @@ use manynode::{Compression, Failure, Optimizer};
 use manynode_testkit::{On, Test, assert_close};
 
 use crate::checkpoints::check_resume;
-use crate::fixtures::{final_params, regression, step_to_end, trainer};
+use crate::fixtures::{final_params, final_val_loss, regression, step_to_end, trainer};
 use crate::recordings::flat_params;
 
 /// The bytes of the 64-64-10 model.
@@ -170,17 +170,7 @@ fn trains_a_cnn(entry: &Entry, device: &Device) {
     let trainer =
         Trainer::new(config.init(0, device).unwrap(), digits.train, entry.strategy.clone());
     let trainer = trainer.validation(digits.validation.unwrap()).optimizer(entry.optimizer.clone());
-    let loss = trainer
-        .nodes(2)
-        .steps(60)
-        .batch_size(16)
-        .train()
-        .unwrap()
-        .last
-        .evaluation
-        .unwrap()
-        .val_loss
-        .unwrap();
+    let loss = final_val_loss(trainer.nodes(2).steps(60).batch_size(16));
     assert!(loss < 2.0, "{loss}");
 }
 

@@ -54,6 +54,10 @@ pub(crate) fn final_params<M: Model>(trainer: Trainer<M>) -> Vec<f32> {
     run.fleet().params.to_vec().unwrap()
 }
 
+pub(crate) fn final_val_loss<M: Model>(trainer: Trainer<M>) -> f64 {
+    trainer.train().unwrap().last.evaluation.unwrap().val_loss.unwrap()
+}
+
 pub(crate) fn step_to_end<M: Model>(run: &mut Run<M>) -> Result<()> {
     (run.fleet().step()..run.steps()).try_for_each(|_| run.step())
 }

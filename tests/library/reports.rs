@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::ops::ControlFlow;
+use std::sync::atomic::AtomicBool;
 
 use manynode::models::Mlp;
 use manynode::prelude::*;
@@ -10,7 +11,7 @@ use manynode_testkit::{Test, assert_close, tests};
 use serde_json::Value;
 
 use crate::contract::{entries, rough_cluster};
-use crate::fixtures::{assert_refused, mlp_config, regression, trainer};
+use crate::fixtures::{assert_refused, final_val_loss, mlp_config, regression, trainer};
 use crate::reference::{list, number};
 
 pub(crate) fn tests() -> Vec<Test> {
@@ -19,6 +20,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_sweep_ranks_its_cases_marks_a_diverged_one_and_continues,
         labels_stay_text,
         an_observer_adds_a_metric_and_stops_the_run,
+        a_flag_interrupts_a_run_which_then_resumes,
         the_trace_adds_up_to_each_nodes_time,
     ]
 }
@@ -93,18 +95,8 @@ fn a_sweep_ranks_its_cases_marks_a_diverged_one_and_continues(_: &Device) {
         [("learns", "finished"), ("crawls", "finished"), ("explodes", "diverged 3/3")]
     );
 
-    let losses = [0, 1, 2].map(|seed| {
-        case(Ddp::new(), 0.1, seed)
-            .unwrap()
-            .seed(seed)
-            .train()
-            .unwrap()
-            .last
-            .evaluation
-            .unwrap()
-            .val_loss
-            .unwrap()
-    });
+    let losses =
+        [0, 1, 2].map(|seed| final_val_loss(case(Ddp::new(), 0.1, seed).unwrap().seed(seed)));
     let mean = losses.iter().sum::<f64>() / 3.0;
     let deviation = (losses.iter().map(|loss| (loss - mean).powi(2)).sum::<f64>() / 2.0).sqrt();
     assert_close(
@@ -206,6 +198,19 @@ fn an_observer_adds_a_metric_and_stops_the_run(device: &Device) {
         lines[3].ends_with(&stopped.metrics["first, weight"].unwrap().to_string()),
         "{metrics}"
     );
+}
+
+fn a_flag_interrupts_a_run_which_then_resumes(device: &Device) {
+    static RAISED: AtomicBool = AtomicBool::new(true);
+    let root = tempfile::tempdir().unwrap();
+    let folder = |name| RunFolder::new(root.path().join(name));
+    let train =
+        |folder: RunFolder| folder.train("ddp", trainer(Ddp::new(), device), &mut []).unwrap();
+    let (cut, whole) = (train(folder("cut").interrupt_on(&RAISED)), train(folder("whole")));
+    assert_eq!(cut.status, "interrupted");
+    assert!(cut.steps < whole.steps);
+    let resumed = train(folder("cut"));
+    assert_eq!((resumed.steps, resumed.train_loss), (whole.steps, whole.train_loss));
 }
 
 fn the_trace_adds_up_to_each_nodes_time(device: &Device) {
