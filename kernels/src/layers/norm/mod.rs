@@ -1,0 +1,241 @@
+//! LayerNorm and RMSNorm, with the addition to the residual stream that comes before them.
+
+mod backward;
+mod forward;
+
+use burn::tensor::{DType, Tensor};
+use cubecl::prelude::*;
+
+use self::backward::Backward;
+use self::forward::Forward;
+use super::Weight;
+use super::tape::Tape;
+use crate::cpu::math;
+use crate::lanes::{fill_from, load};
+use crate::launch::{Buffer, Lanes, launch};
+use crate::matrices::{Grid, Matrices};
+use crate::ops::column_sums::{Standardised, column_sums};
+use crate::ops::dropout::Masks;
+use crate::team::Teams;
+
+/// Standardises the last dimension, multiplies it by `gain` and adds `bias`.
+///
+/// # Shapes
+/// - `input` and result: `[.., width]`
+/// - `gain` and `bias`: `[width]`
+pub fn layer_norm<const D: usize>(
+    input: Tensor<D>,
+    gain: Weight,
+    bias: Option<Weight>,
+    eps: f64,
+) -> Tensor<D> {
+    Norm::layer(gain, bias, eps).of(input)
+}
+
+/// Divides the last dimension by its root mean square, and multiplies it by `gain`.
+///
+/// # Shapes
+/// - `input` and result: `[.., width]`
+/// - `gain`: `[width]`
+pub fn rms_norm<const D: usize>(input: Tensor<D>, gain: Weight, eps: f64) -> Tensor<D> {
+    Norm::rms(gain, eps).of(input)
+}
+
+/// A norm with its weights, for [`Residual::normed`](super::Residual::normed).
+#[derive(Clone, Debug)]
+pub struct Norm {
+    gain: Weight,
+    bias: Option<Weight>,
+    eps: f64,
+    is_centred: bool,
+}
+
+/// What is added to the stream before its norm is taken.
+#[derive(Clone, Debug)]
+pub(super) struct Branch<const D: usize> {
+    pub(super) values: Tensor<D>,
+    pub(super) masks: Option<Masks>,
+}
+
+impl Norm {
+    /// As [`layer_norm`].
+    pub fn layer(gain: Weight, bias: Option<Weight>, eps: f64) -> Self {
+        Self { gain, bias, eps, is_centred: true }
+    }
+
+    /// As [`rms_norm`].
+    pub fn rms(gain: Weight, eps: f64) -> Self {
+        Self { gain, bias: None, eps, is_centred: false }
+    }
+
+    pub(super) fn dtype(&self) -> DType {
+        self.gain.dtype
+    }
+
+    fn of<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let dtype = input.dtype();
+        let [_, normed] = self.of_sum(input, None, dtype);
+        normed
+    }
+
+    /// The sum of `stream` and `branch` in `f32`, and its norm in `dtype`.
+    pub(super) fn of_sum<const D: usize>(
+        &self,
+        stream: Tensor<D>,
+        branch: Option<Branch<D>>,
+        dtype: DType,
+    ) -> [Tensor<D>; 2] {
+        let shape = stream.dims();
+        let form = self.form(&shape);
+        let grid = form.grid;
+        let masks = branch.as_ref().and_then(|branch| branch.masks.clone()).unwrap_or_default();
+
+        let mut tape = Tape::default();
+        let stream = tape.input(stream);
+        let branch = branch.map(|branch| tape.input(branch.values));
+        let gain = tape.weight(&self.gain, [1, grid.columns]);
+        let bias = self.bias.as_ref().map(|bias| tape.weight(bias, [1, grid.columns]));
+
+        let device = stream.values.device();
+        let unused = || Matrices::new(Buffer::unused(&device), Grid::dense(0, 0, 0));
+        let gains = gain.values.cast(DType::F32);
+        let biases = bias.as_ref().map_or_else(unused, |it| it.values.clone().cast(DType::F32));
+        let added = branch.as_ref().map_or_else(|| unused().buffer, |it| it.values.clone());
+        let before = stream.values.cast(DType::F32);
+        let has_branch = branch.is_some();
+        let mut sum =
+            if has_branch { Buffer::scratch(grid.len(), &device) } else { unused().buffer };
+        let mut normed = Buffer::scratch_of(grid.len(), dtype, &device);
+        let kernel = Forward {
+            form,
+            gains: gains.grid,
+            biases: biases.grid,
+            masks: masks.clone(),
+            has_branch,
+        };
+        launch(kernel, [&mut normed, &mut sum], [&added, &before, &gains.buffer, &biases.buffer]);
+
+        let sum = if has_branch { sum } else { before };
+        let branch_slot = branch.map(|branch| branch.gradient).unwrap_or_default();
+        let branch_type = added.dtype();
+        tape.finish_pair([sum.clone(), normed], shape, move |[of_sum, of_normed], gradients| {
+            let of_normed = of_normed.unwrap_or_else(|| Buffer::zeros(grid.len(), &device));
+            // Otherwise the branch's gradient is the stream's, and the two share a buffer.
+            let has_own =
+                branch_slot.is_wanted() && (masks.nodes() > 0 || branch_type != DType::F32);
+            let mut of_branch = if has_own {
+                Buffer::scratch_of(grid.len(), branch_type, &device)
+            } else {
+                Buffer::unused(&device)
+            };
+            let kernel = Backward {
+                form,
+                gains: gains.grid,
+                masks,
+                add: of_sum.is_some(),
+                has_branch: has_own,
+            };
+            let mut of_stream = of_sum.unwrap_or_else(|| Buffer::scratch(grid.len(), &device));
+            let mut statistics = Buffer::scratch(2 * form.rows(), &device);
+            launch(
+                kernel,
+                [&mut of_branch, &mut of_stream, &mut statistics],
+                [&of_normed, &sum, &gains.buffer],
+            );
+
+            let of_normed = Matrices::new(of_normed, grid);
+            // A gain and the bias after it get their gradients from one launch.
+            let mut gain_sink = gain.gradient;
+            let bias_sink = bias.and_then(|bias| gain_sink.absorb(bias.gradient));
+            gradients.of_weight(gain_sink, |target| {
+                let weights = Standardised { input: &sum, statistics: &statistics };
+                column_sums(target, &of_normed, Some(weights));
+            });
+            if let Some(sink) = bias_sink {
+                gradients.of_weight(sink, |target| column_sums(target, &of_normed, None));
+            }
+            gradients.of_input(branch_slot, || if has_own { of_branch } else { of_stream.clone() });
+            gradients.of_input(stream.gradient, || of_stream);
+        })
+    }
+
+    fn form(&self, shape: &[usize]) -> Form {
+        let (&width, leading) = shape.split_last().expect("a tensor has dimensions");
+        let nodes = self.gain.nodes();
+        let rows = self.gain.rows_per_node("norm", leading.iter().product());
+        for weight in [&self.gain].into_iter().chain(&self.bias) {
+            let got = (weight.nodes(), weight.shape("norm"));
+            assert_eq!(got, (nodes, [width]), "norm: the nodes and width of a weight");
+        }
+        Form {
+            grid: Grid::dense(nodes, rows, width),
+            eps: self.eps as f32,
+            is_centred: self.is_centred,
+        }
+    }
+}
+
+/// What the forward and the backward kernel both know.
+#[derive(Clone, Copy)]
+struct Form {
+    grid: Grid,
+    eps: f32,
+    is_centred: bool,
+}
+
+/// What standardises a row: `(value - mean) * scale`.
+#[derive(Clone, Copy, CubeType)]
+struct Statistics {
+    mean: f32,
+    scale: f32,
+}
+
+impl Form {
+    /// Of all nodes.
+    fn rows(self) -> usize {
+        self.grid.nodes * self.grid.rows
+    }
+
+    fn teams(self) -> Teams {
+        Teams::for_rows(self.rows(), self.grid.columns)
+    }
+
+    /// Writes the row less its mean to `centred`.
+    #[inline(always)]
+    fn centre(self, row: &[f32], centred: &mut [f32]) -> Statistics {
+        let width = row.len() as f32;
+        let mean = if self.is_centred { math::sum(row) / width } else { 0.0 };
+        centred.iter_mut().zip(row).for_each(|(out, value)| *out = value - mean);
+        Statistics { mean, scale: 1.0 / (math::dot(centred, centred) / width + self.eps).sqrt() }
+    }
+}
+
+/// The statistics of this team's row of `values`. It reads the row twice, from the cache, since the
+/// mean of the squares less the square of the mean would lose digits.
+#[cube]
+fn row_statistics<N: Size>(
+    values: &[Vector<f32, N>],
+    width: usize,
+    eps: f32,
+    teams: &Teams,
+    shared: &mut Shared<[f32]>,
+    #[comptime] is_centred: bool,
+) -> Statistics {
+    let start = teams.row() * width;
+    let columns = teams.columns(width);
+    let mut mean = 0.0f32;
+    if is_centred {
+        let mut sum = Lanes::new(0.0f32);
+        for column in range_stepped(teams.first_column(), columns, teams.column_step()) {
+            sum += load(values, start, column, columns);
+        }
+        mean = teams.sum(sum.vector_sum(), shared) / width as f32;
+    }
+    let mut squares = Lanes::new(0.0f32);
+    for column in range_stepped(teams.first_column(), columns, teams.column_step()) {
+        let centred = load(values, start, column, columns) - Lanes::new(mean);
+        squares += fill_from(centred * centred, column, columns, 0.0f32);
+    }
+    let variance = teams.sum(squares.vector_sum(), shared) / width as f32;
+    Statistics { mean, scale: 1.0f32 / (variance + eps).sqrt() }
+}
