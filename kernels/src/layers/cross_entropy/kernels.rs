@@ -1,0 +1,232 @@
+use burn::tensor::Device;
+use cubecl::ir::ElemType;
+use cubecl::prelude::*;
+
+use crate::cpu::{host_index, math, vectorised};
+use crate::lanes::{LOWEST, fill_from, largest, load, store, vector_size};
+use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, THREADS, launch};
+use crate::matrices::Grid;
+use crate::team::Teams;
+
+/// A value for each row of each node.
+pub(super) struct Outcomes {
+    pub(super) losses: Buffer,
+    /// One if the first of the row's largest logits is at the target, and otherwise zero.
+    pub(super) hits: Buffer,
+}
+
+impl Outcomes {
+    pub(super) fn scratch(rows: usize, device: &Device) -> Self {
+        Self { losses: Buffer::scratch(rows, device), hits: Buffer::scratch(rows, device) }
+    }
+}
+
+/// Notes the outcome of each row of logits, and replaces the row by the slopes of its loss: the
+/// softmax, less one at the target.
+pub(super) struct Softmax {
+    /// Dense. Columns from `classes` on are padding, which only a GPU has, and become zero.
+    pub(super) grid: Grid,
+    pub(super) classes: usize,
+    /// Where these rows lie among the `all_rows` targets and outcomes of each node.
+    pub(super) first_row: usize,
+    pub(super) all_rows: usize,
+}
+
+impl Softmax {
+    pub(super) fn run(self, logits: &mut Buffer, targets: &Buffer, outcomes: &mut Outcomes) {
+        launch(self, [logits, &mut outcomes.losses, &mut outcomes.hits], [targets]);
+    }
+}
+
+impl Kernel<3, 1> for Softmax {
+    fn cpu(&self, [logits, losses, hits]: [&mut [f32]; 3], [targets]: [&[f32]; 1]) {
+        let Self { grid, classes, first_row, all_rows } = *self;
+        // Taking `exp` over several rows at once vectorises even when there are few classes.
+        let rows_at_once = (4096 / classes).max(1);
+        for (node, logits) in logits.chunks_exact_mut(grid.rows * classes).enumerate() {
+            for (run, logits) in logits.chunks_mut(rows_at_once * classes).enumerate() {
+                let first = node * all_rows + first_row + run * rows_at_once;
+                vectorised!({
+                    for (at, row) in (first..).zip(logits.chunks_exact_mut(classes)) {
+                        let target = host_index("cross-entropy", targets[at], classes);
+                        let largest = math::max(row);
+                        let is_hit = row[target] == largest && math::max(&row[..target]) < largest;
+                        row.iter_mut().for_each(|logit| *logit -= largest);
+                        hits[at] = f32::from(is_hit);
+                        losses[at] = -row[target];
+                    }
+                    for logit in logits.iter_mut() {
+                        *logit = math::exp(*logit);
+                    }
+                    for (at, row) in (first..).zip(logits.chunks_exact_mut(classes)) {
+                        let sum = math::sum(row);
+                        losses[at] += sum.ln();
+                        let share = 1.0 / sum;
+                        row.iter_mut().for_each(|slope| *slope *= share);
+                        row[targets[at].to_bits() as usize] -= 1.0;
+                    }
+                });
+            }
+        }
+    }
+
+    fn gpu(&self, gpu: &Gpu, [logits, losses, hits]: [BufferArg; 3], [targets]: [BufferArg; 1]) {
+        let Self { grid, classes, first_row, all_rows } = *self;
+        let teams = Teams::for_rows(grid.nodes * grid.rows, classes);
+        let (count, dim) = teams.threads(gpu);
+        let [dtype] = gpu.types();
+        // SAFETY: the kernel stays inside the grid, whatever the targets are, and its rows are
+        // among those that have a target and an outcome.
+        unsafe {
+            softmax_kernel::launch_unchecked(
+                &gpu.client,
+                count,
+                dim,
+                vector_size([grid.columns]),
+                logits,
+                losses,
+                hits,
+                targets,
+                grid.arg(),
+                teams.arg(),
+                classes,
+                first_row,
+                all_rows,
+                dtype,
+            );
+        }
+    }
+}
+
+/// How many of four logits would be guessed in place of the target's.
+#[cube]
+fn rivals(logits: Lanes, column: usize, target: usize, target_logit: f32) -> f32 {
+    let mut count = 0.0f32;
+    #[unroll]
+    for lane in 0..LANES {
+        let logit = logits.extract(lane);
+        let wins = logit > target_logit || (logit == target_logit && column + lane < target);
+        count += select(wins, 1.0f32, 0.0f32);
+    }
+    count
+}
+
+#[cube(launch_unchecked)]
+fn softmax_kernel<E: Float, N: Size>(
+    logits: &mut [Vector<E, N>],
+    losses: &mut [f32],
+    hits: &mut [f32],
+    targets: &[u32],
+    grid: &Grid,
+    teams: &Teams,
+    classes: usize,
+    first_row: usize,
+    all_rows: usize,
+    #[define(E)] _dtype: ElemType,
+) {
+    let start = teams.row() * grid.columns;
+    let columns = teams.columns(grid.columns);
+    let at = teams.row() / grid.rows * all_rows + first_row + teams.row() % grid.rows;
+    let mut target = 0usize;
+    if columns > 0 {
+        target = (targets[at] as usize).min(classes - 1);
+    }
+    let around_target = load(&*logits, start, target / LANES * LANES, columns);
+    let target_logit = around_target.extract_dynamic(target % LANES);
+
+    // Each thread keeps its sum relative to the largest logit that it has seen so far.
+    let mut own_largest = LOWEST.runtime();
+    let mut own_sum = Lanes::new(0.0f32);
+    let mut own_rivals = 0.0f32;
+    for column in range_stepped(teams.first_column(), columns, teams.column_step()) {
+        let values = fill_from(load(&*logits, start, column, columns), column, classes, LOWEST);
+        let next = own_largest.max(largest(values));
+        let terms = fill_from((values - Lanes::new(next)).exp(), column, classes, 0.0f32);
+        own_sum = own_sum * Lanes::new((own_largest - next).exp()) + terms;
+        own_largest = next;
+        own_rivals += rivals(values, column, target, target_logit);
+    }
+    let mut shared = Shared::<[f32]>::new_slice(THREADS);
+    let row_largest = teams.max(own_largest, &mut shared);
+    let sum = teams.sum(own_sum.vector_sum() * (own_largest - row_largest).exp(), &mut shared);
+    let row_rivals = teams.sum(own_rivals, &mut shared);
+    if teams.first_column() == 0 && columns > 0 {
+        losses[at] = sum.ln() + (row_largest - target_logit);
+        hits[at] = select(row_rivals == 0.0f32, 1.0f32, 0.0f32);
+    }
+    // The target's logit is overwritten only after the whole team has read it.
+    sync_storage();
+
+    for column in range_stepped(teams.first_column(), columns, teams.column_step()) {
+        let values = load(&*logits, start, column, columns);
+        let mut slopes = (values - Lanes::new(row_largest)).exp() * Lanes::new(1.0f32 / sum);
+        #[unroll]
+        for lane in 0..LANES {
+            let at_target = select(column + lane == target, 1.0f32, 0.0f32);
+            slopes.insert(lane, slopes.extract(lane) - at_target);
+        }
+        store(logits, start, column, columns, fill_from(slopes, column, classes, 0.0f32));
+    }
+}
+
+/// For each node, `scale` times the sum of its `len` values.
+pub(super) fn sum_of_each_node(values: &Buffer, nodes: usize, len: usize, scale: f32) -> Buffer {
+    let mut sums = Buffer::scratch(nodes, &values.device());
+    launch(Sum { nodes, len, scale }, [&mut sums], [values]);
+    sums
+}
+
+struct Sum {
+    nodes: usize,
+    len: usize,
+    scale: f32,
+}
+
+impl Kernel<1, 1> for Sum {
+    fn cpu(&self, [sums]: [&mut [f32]; 1], [values]: [&[f32]; 1]) {
+        for (out, values) in sums.iter_mut().zip(values.chunks_exact(self.len)) {
+            let sum: f64 = values.iter().map(|&value| f64::from(value)).sum();
+            *out = (sum * f64::from(self.scale)) as f32;
+        }
+    }
+
+    fn gpu(&self, gpu: &Gpu, [sums]: [BufferArg; 1], [values]: [BufferArg; 1]) {
+        let Self { nodes, len, scale } = *self;
+        let teams = Teams::for_rows(nodes, len);
+        let (count, dim) = teams.threads(gpu);
+        // SAFETY: the kernel stays below `nodes` and `len`, by which the buffers were sized.
+        unsafe {
+            sum_kernel::launch_unchecked(
+                &gpu.client,
+                count,
+                dim,
+                1,
+                sums,
+                values,
+                teams.arg(),
+                len,
+                scale,
+            );
+        }
+    }
+}
+
+#[cube(launch_unchecked)]
+fn sum_kernel<N: Size>(
+    sums: &mut [f32],
+    values: &[Vector<f32, N>],
+    teams: &Teams,
+    len: usize,
+    scale: f32,
+) {
+    let columns = teams.columns(len);
+    let mut own = Lanes::new(0.0f32);
+    for column in range_stepped(teams.first_column(), columns, teams.column_step()) {
+        own += load(values, teams.row() * len, column, columns);
+    }
+    let mut shared = Shared::<[f32]>::new_slice(THREADS);
+    let sum = teams.sum(own.vector_sum(), &mut shared);
+    if teams.first_column() == 0 && columns > 0 {
+        sums[teams.row()] = sum * scale;
+    }
+}

@@ -1,0 +1,156 @@
+use std::sync::{Arc, Mutex, PoisonError};
+
+use burn::tensor::{Device, Tensor};
+use cubecl::ir::ElemType;
+use cubecl::prelude::*;
+
+use super::Heads;
+use super::tape::Tape;
+use crate::cpu::vectorised;
+use crate::lanes::{load, store, vector_size};
+use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch, thread};
+
+/// Rotary positions, as Hugging Face's Llama has them.
+///
+/// Values `i` and `i + head_width / 2` of each query and key are turned together, by the position
+/// times `theta^(-2i / head_width)`. Clones share the table of angles, which is made on first use.
+#[derive(Clone, Debug)]
+pub struct Rotary {
+    frequencies: Arc<[f32]>,
+    table: Arc<Mutex<Option<Table>>>,
+}
+
+/// For each position, the cosines and then the sines.
+#[derive(Debug)]
+struct Table {
+    values: Buffer,
+    positions: usize,
+}
+
+impl Rotary {
+    /// For heads of this width, which must be even.
+    pub fn new(head_width: usize, theta: f64) -> Self {
+        assert!(head_width.is_multiple_of(2), "rotary positions: heads of odd width {head_width}");
+        // Published models were trained with frequencies and angles that are rounded to `f32`.
+        let frequency = |pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / head_width as f32);
+        Self { frequencies: (0..head_width / 2).map(frequency).collect(), table: Arc::default() }
+    }
+
+    /// Turns the queries and keys, and leaves the values as they are.
+    ///
+    /// # Shapes
+    /// - `qkv` and result: as for [`grouped_causal_attention`](super::grouped_causal_attention)
+    pub fn apply(&self, qkv: Tensor<3>, heads: Heads) -> Tensor<3> {
+        let shape @ [sequences, length, columns] = qkv.dims();
+        let pairs = self.frequencies.len();
+        assert_eq!(heads.width_in(columns), 2 * pairs, "rotary positions: the width of a head");
+        let heads = heads.queries + heads.keys;
+        let turn = Turn { rows: sequences * length, length, columns, heads, pairs, direction: 1.0 };
+
+        let mut tape = Tape::default();
+        let input = tape.input(qkv);
+        let mut values = input.values;
+        let table = self.table(length, &values.device());
+        launch(turn, [&mut values], [&table]);
+
+        tape.finish(values, shape, move |mut upstream, gradients| {
+            gradients.of_input(input.gradient, || {
+                launch(Turn { direction: -1.0, ..turn }, [&mut upstream], [&table]);
+                upstream
+            });
+        })
+    }
+
+    fn table(&self, length: usize, device: &Device) -> Buffer {
+        let mut table = self.table.lock().unwrap_or_else(PoisonError::into_inner);
+        table.take_if(|table| table.positions < length || table.values.device() != *device);
+        let make = || {
+            let positions = length.next_power_of_two();
+            let mut values = Vec::new();
+            for position in 0..positions {
+                let angles = self.frequencies.iter().map(|it| f64::from(position as f32 * it));
+                values.extend(angles.clone().map(|angle| angle.cos() as f32));
+                values.extend(angles.map(|angle| angle.sin() as f32));
+            }
+            Table { values: Buffer::from_values(&values, device), positions }
+        };
+        table.get_or_insert_with(make).values.clone()
+    }
+}
+
+#[derive(Clone, Copy, CubeLaunch, CubeType)]
+struct Turn {
+    rows: usize,
+    length: usize,
+    columns: usize,
+    /// The heads that are turned.
+    heads: usize,
+    pairs: usize,
+    /// One, or minus one to turn back.
+    direction: f32,
+}
+
+impl Kernel<1, 1> for Turn {
+    fn cpu(&self, [qkv]: [&mut [f32]; 1], [table]: [&[f32]; 1]) {
+        let Self { length, columns, heads, pairs, direction, .. } = *self;
+        vectorised!({
+            for (row, values) in qkv.chunks_exact_mut(columns).enumerate() {
+                let (cosines, sines) = table[row % length * 2 * pairs..].split_at(pairs);
+                for head in values.chunks_exact_mut(2 * pairs).take(heads) {
+                    let (firsts, seconds) = head.split_at_mut(pairs);
+                    let angles = cosines.iter().zip(sines);
+                    for ((first, second), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(angles)
+                    {
+                        let turned = *first * cos - *second * (direction * sin);
+                        *second = *second * cos + *first * (direction * sin);
+                        *first = turned;
+                    }
+                }
+            }
+        });
+    }
+
+    fn gpu(&self, gpu: &Gpu, [qkv]: [BufferArg; 1], [table]: [BufferArg; 1]) {
+        let Self { rows, length, columns, heads, pairs, direction } = *self;
+        let (count, dim) = gpu.threads(rows * heads * pairs.div_ceil(LANES));
+        let [dtype] = gpu.types();
+        // SAFETY: the kernel stays within the turned heads of each row, and the table has at least
+        // `length` positions.
+        unsafe {
+            rotary_kernel::launch_unchecked(
+                &gpu.client,
+                count,
+                dim,
+                vector_size([pairs]),
+                qkv,
+                table,
+                TurnLaunch::new(rows, length, columns, heads, pairs, direction),
+                dtype,
+            );
+        }
+    }
+}
+
+#[cube(launch_unchecked)]
+fn rotary_kernel<E: Float, N: Size>(
+    qkv: &mut [Vector<E, N>],
+    table: &[Vector<f32, N>],
+    turn: &Turn,
+    #[define(E)] _dtype: ElemType,
+) {
+    let pairs = turn.pairs;
+    let vectors = pairs.div_ceil(LANES);
+    let pair = thread() % vectors * LANES;
+    let head = thread() / vectors % turn.heads;
+    let row = thread() / vectors / turn.heads;
+    if row < turn.rows {
+        let angles = row % turn.length * 2 * pairs;
+        let cos = load(table, angles, pair, pairs);
+        let sin = load(table, angles + pairs, pair, pairs) * Lanes::new(turn.direction);
+        let start = row * turn.columns + head * 2 * pairs;
+        let first = load(&*qkv, start, pair, pairs);
+        let second = load(&*qkv, start + pairs, pair, pairs);
+        store(qkv, start, pair, pairs, first * cos - second * sin);
+        store(qkv, start + pairs, pair, pairs, second * cos + first * sin);
+    }
+}
