@@ -1,0 +1,94 @@
+//! What the GPT and the Llama have in common: the way from their last features to a loss.
+
+use burn::module::Module;
+use burn::tensor::{Int, Tensor};
+use manynode_engine::layers::{self, Predictions, Weight};
+use manynode_engine::{Pass, PassMemory};
+
+use crate::data::Sequences;
+
+/// A transformer that predicts each next token.
+pub(super) trait Decoder: Module {
+    fn sizes(&self) -> Sizes;
+
+    /// What the output layer is given, as `[sequences, length, width]`.
+    fn features(&self, tokens: Tensor<2, Int>, pass: &Pass) -> Tensor<3>;
+
+    /// `[vocab, width]`
+    fn output_weight(&self, pass: &Pass) -> Weight;
+
+    fn logits(&self, features: Tensor<3>, pass: &Pass) -> Tensor<3> {
+        layers::linear_transposed(features, self.output_weight(pass))
+    }
+
+    fn predict(&self, batch: Sequences, pass: &Pass) -> Predictions {
+        let features = self.features(batch.inputs, pass).flatten(0, 1);
+        layers::linear_cross_entropy(
+            features,
+            self.output_weight(pass),
+            batch.targets.flatten(0, 1),
+        )
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    pub(super) vocab: usize,
+    pub(super) context: usize,
+    pub(super) layers: usize,
+    pub(super) width: usize,
+    /// The values of each token that a block keeps for the backward pass.
+    pub(super) kept_in_block: usize,
+    /// The values of each token in a block's largest activation.
+    pub(super) widest: usize,
+}
+
+impl Sizes {
+    /// For each example, when every block keeps `kept` values of each token. The gradients on their
+    /// way through a block, and the layers at both ends, take about as much as one whole block.
+    pub(super) fn activations(self, kept: usize) -> usize {
+        self.context * (self.layers * kept + self.kept_in_block)
+    }
+
+    pub(super) fn pass_memory(self) -> PassMemory {
+        let mut memory = PassMemory::new("the widest layer of a block", self.context * self.widest);
+        memory.chunked_logits = self.context * self.vocab;
+        memory.recomputed_activations =
+            Some(self.activations(self.width) + self.context * self.kept_in_block);
+        memory
+    }
+}
+
+/// Implements `Model` for a [`Decoder`]. The orphan rule forbids one `impl` for all of them.
+macro_rules! impl_model {
+    ($decoder:ty) => {
+        impl manynode_engine::Model for $decoder {
+            type Batch = crate::data::Sequences;
+
+            fn loss(&self, batch: Self::Batch, pass: &Pass) -> Tensor<1> {
+                self.predict(batch, pass).losses()
+            }
+
+            fn score(&self, batch: Self::Batch, pass: &Pass) -> manynode_engine::Score {
+                let guesses = batch.targets.shape().num_elements();
+                let predictions = self.predict(batch, pass);
+                let hits = predictions.hits();
+                manynode_engine::Score::new(predictions.losses()).with_hits(hits, guesses)
+            }
+
+            fn stacked_activations(&self) -> Option<usize> {
+                let sizes = self.sizes();
+                Some(sizes.activations(sizes.kept_in_block))
+            }
+
+            fn pass_memory(&self) -> manynode_engine::PassMemory {
+                self.sizes().pass_memory()
+            }
+
+            fn tokens_per_example(&self) -> Option<usize> {
+                Some(self.sizes().context)
+            }
+        }
+    };
+}
+pub(super) use impl_model;
