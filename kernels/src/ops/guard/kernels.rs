@@ -81,11 +81,16 @@ struct Case {
     step_high: f32,
 }
 
-/// Shader compilers may assume that floats are finite, so this looks at the bits.
+/// Under fast-math a compiler may take any float for finite, and so fold a test of its bits away.
+/// These bits are read from memory as integers, and never were a float in this kernel.
 #[cube]
-fn is_finite(value: f32) -> bool {
-    (u32::reinterpret(value) & 0x7f80_0000u32) != 0x7f80_0000u32
+fn is_below(bits: u32, limit: u32) -> bool {
+    (bits & 0x7fff_ffffu32) < limit
 }
+
+const INFINITY_BITS: u32 = f32::INFINITY.to_bits();
+/// Fewer than 2^12 partial sums below this have a finite sum.
+const LARGEST_PART_BITS: u32 = (f32::MAX / 4096.0).to_bits();
 
 /// Runs as one workgroup, so that all rows can learn of trouble in any.
 #[cube(launch_unchecked)]
@@ -93,8 +98,8 @@ fn judge_kernel(
     factors: &mut [f32],
     norms: &mut [f32],
     status: &mut [f32],
-    sums: &[f32],
-    losses: &[f32],
+    sums: &[u32],
+    losses: &[u32],
     case: &Case,
     #[comptime] policy: Policy,
 ) {
@@ -103,13 +108,17 @@ fn judge_kernel(
     let mut bad_loss = case.rows;
     let mut bad_row = case.rows;
     for row in range_stepped(unit, case.rows, THREADS) {
-        let squared = squared_norm(sums, row, case.parts);
-        norms[row] = squared.sqrt() / scale;
-        if !is_finite(losses[row * case.loss_stride]) {
-            bad_loss = bad_loss.min(row);
+        let mut squared = 0.0f32;
+        for part in 0..case.parts {
+            let bits = sums[row * case.parts + part];
+            squared += f32::reinterpret(bits);
+            if !is_below(bits, LARGEST_PART_BITS) {
+                bad_row = bad_row.min(row);
+            }
         }
-        if !is_finite(squared) {
-            bad_row = bad_row.min(row);
+        norms[row] = squared.sqrt() / scale;
+        if !is_below(losses[row * case.loss_stride], INFINITY_BITS) {
+            bad_loss = bad_loss.min(row);
         }
     }
     let mut found = Shared::<[usize]>::new_slice(2 * THREADS);

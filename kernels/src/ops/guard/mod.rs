@@ -181,7 +181,8 @@ impl Guard {
         Ok((self.status.read()?, self.norms.read()?))
     }
 
-    /// Goes back to what [`save`](Self::save) returned.
+    /// Goes back to what [`save`](Self::save) returned. If losses were scaled then, they go on
+    /// being scaled, as `bf16` losses are in older runs.
     pub fn restore(&mut self, status: &[f32], norms: &[f32]) -> Result<()> {
         if (status.len(), norms.len()) != (STATUS_LEN, self.rows) {
             return Err(Error::mismatch(
@@ -190,6 +191,7 @@ impl Guard {
                 status.len() + norms.len(),
             ));
         }
+        self.policy.scales_loss |= status[LOSS_SCALE] != 1.0;
         let device = self.norms.tensor().device();
         (self.status, self.norms) =
             (Buffer::from_values(status, &device), Buffer::from_values(norms, &device));
