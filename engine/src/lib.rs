@@ -41,16 +41,15 @@ pub use error::{Error, Result, require};
 pub use fleet::{Fleet, Placement};
 pub use history::History;
 pub use manynode_kernels::{
-    Key, Mask, Permutation, Rows, Tiling, control, device, layers, perturb, recombine,
+    Key, Mask, Permutation, Precision, Rows, Tiling, control, device, layers, perturb, recombine,
 };
 pub use memory::{Footprint, format_bytes};
 pub use metrics::{Evaluation, Record};
-pub use model::{Binding, Layout, Model, Pass, Score, Span, cast};
+pub use model::{Binding, Layout, Model, Pass, PassMemory, Score, Span, cast, require_bindable};
 pub use muon::Muon;
 pub use observer::{Observer, Probe};
 pub use optimizer::{Adagrad, Adam, Decay, Optimizer, RmsProp, Sgd, Update};
 pub use planning::{Estimate, Plan, Traffic};
-pub use precision::Precision;
 pub use run::{Costs, Inside, Outcome, Run};
 pub use schedule::Schedule;
 pub use state::{Scope, State};

@@ -41,6 +41,7 @@ pub(crate) struct Settings {
     pub(crate) micro_batches: Option<usize>,
     pub(crate) memory: Option<u64>,
     pub(crate) precision: Precision,
+    pub(crate) recompute: bool,
     pub(crate) optimizer_state: Placement,
     pub(crate) skip_non_finite: bool,
     partition: Partition,
@@ -99,6 +100,7 @@ impl<M: Model> Trainer<M> {
             micro_batches: Some(1),
             memory: None,
             precision: Precision::F32,
+            recompute: false,
             optimizer_state: Placement::Device,
             skip_non_finite: false,
             partition: Partition::Iid,
@@ -169,6 +171,10 @@ impl<M: Model> Trainer<M> {
         memory: u64,
         /// Sets the type that passes compute in.
         precision: Precision,
+        /// Sets whether the backward pass computes the activations of each block again, in place of
+        /// keeping them. That takes about a third more time and far less memory, and needs a model
+        /// that uses [`Pass::recomputable`](crate::Pass::recomputable), as the built-in transformers do.
+        recompute: bool,
         /// Sets where the optimizer keeps its state.
         optimizer_state: Placement,
         /// Sets whether a step with a NaN or infinite loss or gradient is skipped on all nodes, or,

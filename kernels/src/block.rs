@@ -7,51 +7,28 @@ use burn::backend::Flex;
 use burn::tensor::{DType, Tensor};
 use rayon::prelude::*;
 
-use crate::cpu::vectorised;
+use crate::cpu::borrowed_tensor;
 use crate::device::is_cpu;
 use crate::launch::Buffer;
+use crate::matrices::{Grid, Matrices, Target};
+use crate::rows::Segment;
 use crate::{Error, Rows};
 
 /// Some rows that one job fills by adding up runs of columns. Runs that it never names become zero.
 #[derive(Clone, Debug)]
 pub struct Block {
     rows: Range<usize>,
-    target: Arc<Mutex<Target>>,
+    memory: Arc<Mutex<Memory>>,
 }
 
-#[derive(Debug)]
-enum Target {
-    /// Straight into the buffer's memory.
-    Host { memory: Memory, stride: usize, written: Vec<Range<usize>> },
-    /// Into tensors that are copied to the buffer when the job is over.
-    Device(Vec<(Range<usize>, Tensor<2>)>),
-    /// The job is over.
-    Closed,
-}
-
-#[derive(Debug)]
-struct Memory(*mut [f32]);
-
-// SAFETY: it stands for a `&mut [f32]`, which is `Send`.
-unsafe impl Send for Memory {}
-
-/// Closes a block when its job ends, even by a panic, so that no clone outlives the borrow.
-struct Open(Block);
-
-impl Open {
-    fn new(rows: Range<usize>, target: Target) -> Self {
-        Self(Block { rows, target: Arc::new(Mutex::new(target)) })
-    }
-
-    fn close(&self) -> Target {
-        std::mem::replace(&mut *self.0.lock(), Target::Closed)
-    }
-}
-
-impl Drop for Open {
-    fn drop(&mut self) {
-        self.close();
-    }
+/// The buffer's memory, for as long as the job lasts.
+#[derive(Debug, Default)]
+struct Memory {
+    segments: Vec<Segment>,
+    /// The block's rows within those segments.
+    rows: Range<usize>,
+    /// The runs of columns that hold something to add to, in rising order.
+    written: Vec<Range<usize>>,
 }
 
 impl Block {
@@ -60,56 +37,108 @@ impl Block {
         self.rows.clone()
     }
 
-    /// Adds `values` from `column` on. Two runs of columns must be the same or not overlap.
+    /// Adds `values` from `column` on.
     ///
     /// # Shapes
     /// - `values`: `[rows of the block, columns]`
     pub fn add(&self, column: usize, values: Tensor<2>) {
-        let values = values.without_autodiff().cast(DType::F32);
-        let columns = column..column + values.dims()[1];
-        if let Target::Device(parts) = &mut *self.lock() {
-            match parts.iter().position(|(other, _)| *other == columns) {
-                Some(at) => parts[at].1 = parts[at].1.clone() + values,
-                None => parts.push((columns, values)),
-            }
-            return;
+        let [rows, columns] = values.dims();
+        assert_eq!(rows, self.rows.len(), "a block takes values for each of its rows");
+        let values = Matrices::new(Buffer::flat(values), Grid::dense(rows, 1, columns));
+        self.write(column, [1, columns], |mut target| target.copy(&values));
+    }
+
+    /// Lends each row's matrix of this shape, which starts at `column`, to `write`.
+    pub(crate) fn write(&self, column: usize, shape: [usize; 2], write: impl FnOnce(Target)) {
+        let columns = column..column + shape[0] * shape[1];
+        let mut memory = self.lock();
+        let width = memory.segments.last().map_or(0, |segment| segment.columns.end);
+        assert!(columns.end <= width, "gradients are written inside the rows, during their step");
+        let add = memory.claim(columns.clone());
+        let rows = memory.rows.clone();
+        if let Some(segment) = memory.segments.iter_mut().find(|it| it.holds(&columns)) {
+            let grid = segment.grid(rows, column, shape);
+            return write(Target { buffer: &mut segment.buffer, grid, add });
         }
-        let values = values.try_into_primitive::<Flex>().expect("a host block takes CPU tensors");
-        let (values, len) = (values.to_contiguous(), columns.len());
-        self.write_on_host(columns, |row, out, add| {
-            let values = &values.storage()[row * len..][..len];
-            match add {
-                true => {
-                    vectorised!({ out.iter_mut().zip(values).for_each(|(out, it)| *out += it) })
-                }
-                false => out.copy_from_slice(values),
-            }
+        let grid = Grid::dense(rows.len(), shape[0], shape[1]);
+        let mut whole = Matrices::scratch(grid, DType::F32, &memory.segments[0].buffer.device());
+        write(whole.target());
+        memory.for_each_part(columns, |target, part| {
+            let from = Grid { start: part.start, rows: 1, columns: part.len(), ..grid };
+            target.adding(add).copy(&Matrices::new(whole.buffer.clone(), from));
         });
     }
 
-    /// Lends `columns` of each row in turn to `write`, and tells it whether they hold something to
-    /// add to. Returns false, and does nothing, if the block is not in host memory.
-    pub(crate) fn write_on_host(
-        &self,
-        columns: Range<usize>,
-        mut write: impl FnMut(usize, &mut [f32], bool),
-    ) -> bool {
-        let Target::Host { memory, stride, written } = &mut *self.lock() else { return false };
-        let add = written.contains(&columns);
-        // SAFETY: the target is `Host` only while `fill_blocks` holds the exclusive borrow that the
-        // pointer came from and does not use it; the lock admits one writer at a time.
-        let memory = unsafe { &mut *memory.0 };
-        for (row, values) in memory.chunks_exact_mut(*stride).enumerate() {
-            write(row, &mut values[columns.clone()], add);
+    /// Runs `job` on `rows` of `segments`, which the block calls `block_rows`. The segments are back
+    /// in their place afterwards, unless the job panics; then they are dropped.
+    fn fill<T>(
+        block_rows: Range<usize>,
+        segments: &mut Vec<Segment>,
+        rows: Range<usize>,
+        job: impl FnOnce(&Self) -> T,
+    ) -> T {
+        /// Empties a block when its job ends, so that no clone keeps the memory.
+        struct Open(Block);
+
+        impl Drop for Open {
+            fn drop(&mut self) {
+                *self.0.lock() = Memory::default();
+            }
         }
-        if !add {
-            written.push(columns);
-        }
-        true
+
+        let width = segments.last().map_or(0, |segment| segment.columns.end);
+        let memory = Memory { segments: std::mem::take(segments), rows, written: Vec::new() };
+        let open = Open(Self { rows: block_rows, memory: Arc::new(Mutex::new(memory)) });
+        let result = job(&open.0);
+        let mut memory = std::mem::take(&mut *open.0.lock());
+        memory.zero_unwritten(0..width);
+        *segments = memory.segments;
+        result
     }
 
-    fn lock(&self) -> MutexGuard<'_, Target> {
-        self.target.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Memory {
+    /// Marks `columns` as written, and says whether they must be added to. If so, those among them
+    /// that held nothing yet are zeroed.
+    fn claim(&mut self, columns: Range<usize>) -> bool {
+        let overlaps = |run: &Range<usize>| run.start < columns.end && columns.start < run.end;
+        let add = self.written.iter().any(overlaps);
+        if add {
+            self.zero_unwritten(columns.clone());
+        }
+        let at = self.written.partition_point(|run| run.start < columns.start);
+        self.written.insert(at, columns);
+        add
+    }
+
+    fn zero_unwritten(&mut self, columns: Range<usize>) {
+        let mut gaps = Vec::new();
+        let mut covered = columns.start;
+        for run in &self.written {
+            gaps.push(covered..run.start.min(columns.end));
+            covered = covered.max(run.end);
+        }
+        gaps.push(covered..columns.end);
+        for gap in gaps.into_iter().filter(|gap| !gap.is_empty()) {
+            self.for_each_part(gap, |mut target, _| target.start_adding());
+        }
+    }
+
+    /// Lends out each segment's part of `columns`, and says which of them it is.
+    fn for_each_part(
+        &mut self,
+        columns: Range<usize>,
+        mut visit: impl FnMut(Target, Range<usize>),
+    ) {
+        for segment in &mut self.segments {
+            let Some((_, part)) = segment.overlap(&columns) else { continue };
+            let grid = segment.grid(self.rows.clone(), columns.start + part.start, [1, part.len()]);
+            visit(Target { buffer: &mut segment.buffer, grid, add: false }, part);
+        }
     }
 }
 
@@ -123,69 +152,44 @@ impl Rows {
         parallel: bool,
         job: impl Fn(&Block) -> Result<T, E> + Sync,
     ) -> Result<Vec<T>, E> {
-        if is_cpu(self.device()) && self.segments.len() == 1 {
-            return self.fill_on_host(blocks, parallel, job);
+        assert!(blocks.iter().all(|rows| rows.end <= self.rows()), "blocks lie inside the rows");
+        if parallel && is_cpu(self.device()) && self.segments.len() == 1 {
+            return self.fill_in_parallel(blocks, job);
         }
-        let mut results = Vec::new();
-        for rows in blocks {
-            let top = rows.start;
-            let open = Open::new(rows.clone(), Target::Device(Vec::new()));
-            results.push(job(&open.0)?);
-            let Target::Device(parts) = open.close() else { continue };
-            for gap in gaps(parts.iter().map(|(columns, _)| columns.clone()), self.width()) {
-                let zeros = Tensor::zeros([rows.len(), gap.len()], self.device());
-                self.assign(top, gap.start, zeros)?;
-            }
-            for (columns, values) in parts {
-                self.assign(top, columns.start, values)?;
-            }
-        }
-        Ok(results)
+        let fill =
+            |rows: &Range<usize>| Block::fill(rows.clone(), &mut self.segments, rows.clone(), &job);
+        blocks.iter().map(fill).collect()
     }
 
-    fn fill_on_host<T: Send, E: Send>(
+    /// Gives each job a buffer of its own that is a part of this one's memory.
+    fn fill_in_parallel<T: Send, E: Send>(
         &mut self,
         blocks: &[Range<usize>],
-        parallel: bool,
         job: impl Fn(&Block) -> Result<T, E> + Sync,
     ) -> Result<Vec<T>, E> {
-        let (width, segment) = (self.width(), &mut self.segments[0]);
-        let stride = segment.stride;
-        let mut tensor = segment.buffer.take().try_into_primitive::<Flex>().expect("on the CPU");
-        let fill = |(rows, memory): (Range<usize>, &mut [f32])| {
-            let target = Target::Host { memory: Memory(memory), stride, written: Vec::new() };
-            let open = Open::new(rows, target);
-            let result = job(&open.0);
-            if let Target::Host { written, .. } = open.close() {
-                for gap in gaps(written.into_iter(), width) {
-                    memory.chunks_exact_mut(stride).for_each(|row| row[gap.clone()].fill(0.0));
-                }
-            }
-            result
-        };
-        let (mut rest, mut passed) = (tensor.storage_mut(), 0);
-        let lend = |rows: &Range<usize>| {
-            let skipped = rows.start - std::mem::replace(&mut passed, rows.end);
-            let (block, after) =
-                std::mem::take(&mut rest)[skipped * stride..].split_at_mut(rows.len() * stride);
+        let Segment { buffer, columns, stride } = &mut self.segments[0];
+        let stride = *stride;
+        let mut tensor = buffer.take().try_into_primitive::<Flex>().expect("on the CPU");
+        let mut parts = Vec::new();
+        let mut rest: &mut [f32] = tensor.storage_mut();
+        let mut rows_passed = 0;
+        for rows in blocks {
+            let skipped = (rows.start - rows_passed) * stride;
+            let (part, after) = rest[skipped..].split_at_mut(rows.len() * stride);
+            parts.push(part);
             rest = after;
-            (rows.clone(), block)
+            rows_passed = rows.end;
+        }
+        let fill = |(rows, part): (&Range<usize>, &mut [f32])| {
+            // SAFETY: a block shows its buffer only to kernels, which keep no clone of what they
+            // write, and `Block::fill` takes it back or drops it before it returns.
+            let part = unsafe { borrowed_tensor(part) };
+            let buffer = Buffer::new(Tensor::from_primitive::<Flex>(part));
+            let mut segments = vec![Segment { buffer, columns: columns.clone(), stride }];
+            Block::fill(rows.clone(), &mut segments, 0..rows.len(), &job)
         };
-        let blocks: Vec<_> = blocks.iter().map(lend).collect();
-        let results: Vec<_> = match parallel {
-            true => blocks.into_par_iter().map(fill).collect(),
-            false => blocks.into_iter().map(fill).collect(),
-        };
-        segment.buffer = Buffer::new(Tensor::from_primitive::<Flex>(tensor));
+        let results: Vec<_> = blocks.par_iter().zip(parts).map(fill).collect();
+        *buffer = Buffer::new(Tensor::from_primitive::<Flex>(tensor));
         results.into_iter().collect()
     }
-}
-
-/// The runs of `0..width` that none of `runs` covers.
-fn gaps(runs: impl Iterator<Item = Range<usize>>, width: usize) -> Vec<Range<usize>> {
-    let mut runs: Vec<_> = runs.chain(std::iter::once(width..width)).collect();
-    runs.sort_unstable_by_key(|run| run.start);
-    let mut covered = 0;
-    let gap_before = |run: Range<usize>| std::mem::replace(&mut covered, run.end)..run.start;
-    runs.into_iter().map(gap_before).filter(|gap| !gap.is_empty()).collect()
 }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use burn::backend::{Backend, Cube, DispatchKindConversion, DispatchTensor, Flex};
-use burn::backend::{flex::FlexTensor, tensor::FloatTensor};
-use burn::tensor::{DType, Device, Tensor};
+use burn::backend::{cubecl::dtype_to_storage_type, tensor::FloatTensor, tensor::IntTensor};
+use burn::backend::{flex::FlexTensor, ops::FloatTensorOps};
+use burn::tensor::{DType, Device, FloatDType, Int, Tensor};
 use burn_cubecl::{CubeBackend, kernel::into_contiguous, tensor::CubeTensor};
-use cubecl::{calculate_cube_count_elemwise, client::Client, prelude::*};
+use cubecl::{calculate_cube_count_elemwise, client::Client, ir::ElemType, prelude::*};
 
 use crate::cpu::Floats;
 use crate::device::is_cpu;
@@ -16,16 +17,28 @@ use crate::{Error, Result};
 pub(crate) const LANES: usize = 4;
 /// Threads in one workgroup.
 pub(crate) const THREADS: usize = 128;
+/// About as many threads as a large GPU needs to reach its bandwidth: an H100 holds 132 x 2,048.
+pub(crate) const BUSY_THREADS: usize = 1 << 18;
+/// The turns that a thread may take in its main loop. Mesa 22.3 ends all of a thread's loops, with
+/// no error, once they have taken 65,535 turns together.
+pub(crate) const LOOP_TURNS: usize = 1 << 15;
 pub(crate) type Lanes = Vector<f32, Const<LANES>>;
 
 /// An operation that changes `WRITES` buffers in place and reads `READS` others.
 ///
-/// Together they may be six: WebGPU guarantees eight bindings and CubeCL takes two.
+/// Together they may be six: WebGPU guarantees eight bindings and CubeCL takes two. The CPU version
+/// always sees `f32`: a half-precision buffer is widened for it, and rounded again if it is written.
 pub(crate) trait Kernel<const WRITES: usize, const READS: usize>:
     Send + Sync + 'static
 {
     fn cpu(&self, writes: [&mut [f32]; WRITES], reads: [&[f32]; READS]);
     fn gpu(&self, gpu: &Gpu, writes: [BufferArg; WRITES], reads: [BufferArg; READS]);
+
+    /// Those in its matrix products.
+    #[cfg(feature = "stand-in")]
+    fn multiply_adds(&self) -> usize {
+        0
+    }
 }
 
 /// Runs `kernel` on the device that holds the buffers.
@@ -68,6 +81,9 @@ trait InPlace: Backend {
         writes: [FloatTensor<Self>; WRITES],
         reads: [FloatTensor<Self>; READS],
     ) -> [FloatTensor<Self>; WRITES];
+
+    /// The same bits as floats, since kernels take buffers of one kind. The tensor has `i32`.
+    fn as_floats(integers: IntTensor<Self>) -> FloatTensor<Self>;
 }
 
 impl InPlace for Flex {
@@ -76,15 +92,34 @@ impl InPlace for Flex {
         writes: [FlexTensor; WRITES],
         reads: [FlexTensor; READS],
     ) -> [FlexTensor; WRITES] {
+        #[cfg(feature = "stand-in")]
+        if crate::stand_in::launch(&*kernel, &writes, &reads) {
+            return writes;
+        }
+        let mut types = writes.each_ref().map(FlexTensor::dtype).into_iter();
         // A buffer that spans its whole allocation is its own contiguous form.
-        let whole = |tensor: FlexTensor| tensor.to_contiguous();
-        let (mut writes, reads) = (writes.map(whole), reads.map(whole));
+        let mut writes = writes.map(|tensor| convert(tensor, DType::F32).to_contiguous());
+        let reads = reads.map(|tensor| convert(tensor, DType::F32)).map(|tensor| {
+            if tensor.as_slice::<f32>().is_some() { tensor } else { tensor.to_contiguous() }
+        });
         kernel.cpu(
             writes.each_mut().map(FlexTensor::storage_mut),
-            reads.each_ref().map(FlexTensor::storage),
+            reads.each_ref().map(|tensor| tensor.as_slice().expect("made contiguous above")),
         );
-        writes
+        writes.map(|tensor| convert(tensor, types.next().expect("a type for each buffer")))
     }
+
+    fn as_floats(integers: FlexTensor) -> FlexTensor {
+        let integers = integers.to_contiguous();
+        let bits: &[f32] = bytemuck::cast_slice(integers.storage::<i32>());
+        let mut floats = Floats::scratch(bits.len());
+        floats.copy_from_slice(bits);
+        floats.into_tensor([bits.len()])
+    }
+}
+
+fn convert(tensor: FlexTensor, dtype: DType) -> FlexTensor {
+    if tensor.dtype() == dtype { tensor } else { Flex::float_cast(tensor, FloatDType::from(dtype)) }
 }
 
 impl InPlace for CubeBackend {
@@ -96,12 +131,17 @@ impl InPlace for CubeBackend {
         let writes = writes
             .map(into_contiguous)
             .map(|tensor| if tensor.can_mut() { tensor } else { tensor.copy() });
+        let types = writes.iter().chain(&reads).map(|it| dtype_to_storage_type(it.dtype)).collect();
         kernel.gpu(
-            &Gpu { client: writes[0].client.clone() },
+            &Gpu { client: writes[0].client.clone(), types },
             writes.clone().map(CubeTensor::into_buffer_arg),
             reads.map(into_contiguous).map(CubeTensor::into_buffer_arg),
         );
         writes
+    }
+
+    fn as_floats(integers: CubeTensor) -> CubeTensor {
+        CubeTensor { dtype: DType::F32, ..integers }
     }
 }
 
@@ -135,14 +175,36 @@ where
         let mut results = client.register(StreamId::current(), description, operation).into_iter();
         std::array::from_fn(|_| results.next().expect("one result for each output"))
     }
+
+    fn as_floats(integers: IntTensor<Self>) -> FloatTensor<Self> {
+        use burn::backend::fusion::custom::*;
+
+        let client = integers.client.clone();
+        let inputs = [integers.into_ir()];
+        let shape = inputs[0].shape.clone();
+        let outputs = [TensorIr::uninit(client.create_empty_handle(), shape, DType::F32)];
+        let description = OperationIr::Custom(CustomOpIr::new("as floats", &inputs, &outputs));
+        let operation = OperationFn(move |handles: &mut HandleContainer<_>| {
+            let floats = B::as_floats(handles.get_int_tensor::<B>(&inputs[0]));
+            handles.register_float_tensor::<B>(&outputs[0].id, floats);
+            Ok(())
+        });
+        client.register(StreamId::current(), description, operation).remove(0)
+    }
 }
 
 /// What a kernel needs to launch on a CubeCL device.
 pub(crate) struct Gpu {
     pub(crate) client: Client,
+    pub(crate) types: Vec<ElemType>,
 }
 
 impl Gpu {
+    /// The types of the kernel's first buffers: those that it writes, then those that it reads.
+    pub(crate) fn types<const COUNT: usize>(&self) -> [ElemType; COUNT] {
+        std::array::from_fn(|at| self.types[at])
+    }
+
     /// At least `count` workgroups. Past 65,535 there are a few more, so kernels check bounds.
     pub(crate) fn workgroups(&self, count: usize) -> CubeCount {
         calculate_cube_count_elemwise(&self.client, count, CubeDim::new_single())
@@ -178,7 +240,7 @@ pub(crate) fn thread() -> usize {
     CUBE_POS * THREADS + UNIT_POS as usize
 }
 
-/// A flat `f32` tensor that can be lent to a kernel by value.
+/// A flat float tensor that can be lent to a kernel by value. Unless said otherwise it has `f32`.
 #[derive(Clone, Debug)]
 pub(crate) struct Buffer(Option<Tensor<1>>);
 
@@ -206,8 +268,59 @@ impl Buffer {
         })
     }
 
+    /// As [`scratch`](Self::scratch), of any float type.
+    pub(crate) fn scratch_of(len: usize, dtype: DType, device: &Device) -> Self {
+        if dtype == DType::F32 {
+            return Self::scratch(len, device);
+        }
+        Self::new(Tensor::empty([len], (device, dtype)))
+    }
+
+    /// What a kernel binds in place of a buffer that it will not touch.
+    pub(crate) fn unused(device: &Device) -> Self {
+        Self::scratch(LANES, device)
+    }
+
+    /// The values of `tensor`, row after row.
+    pub(crate) fn flat<const D: usize>(tensor: Tensor<D>) -> Self {
+        let len = tensor.shape().num_elements();
+        Self::new(tensor.without_autodiff().reshape([len]))
+    }
+
+    /// A buffer that kernels read as `u32`.
+    pub(crate) fn indices<const D: usize>(indices: Tensor<D, Int>) -> Self {
+        fn on<B: InPlace>(indices: Tensor<1, Int>) -> Tensor<1>
+        where
+            DispatchTensor: DispatchKindConversion<B>,
+        {
+            let indices = indices.try_into_primitive::<B>().expect("the device was looked at");
+            Tensor::from_primitive::<B>(B::as_floats(indices))
+        }
+
+        let len = indices.shape().num_elements();
+        let indices = indices.without_autodiff().reshape([len]).cast(DType::I32);
+        Self::new(if is_cpu(&indices.device()) { on::<Flex>(indices) } else { on::<Cube>(indices) })
+    }
+
+    pub(crate) fn dtype(&self) -> DType {
+        self.held().dtype()
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        self.held().device()
+    }
+
+    /// The same values in another type.
+    pub(crate) fn cast(mut self, dtype: DType) -> Self {
+        if self.dtype() == dtype { self } else { Self::new(self.take().cast(dtype)) }
+    }
+
+    fn held(&self) -> &Tensor<1> {
+        self.0.as_ref().expect("a buffer is lent out only during a launch")
+    }
+
     pub(crate) fn tensor(&self) -> Tensor<1> {
-        self.0.clone().expect("a buffer is lent out only during a launch")
+        self.held().clone()
     }
 
     pub(crate) fn take(&mut self) -> Tensor<1> {

@@ -11,11 +11,17 @@ pub mod control;
 mod cpu;
 pub mod device;
 mod error;
+mod lanes;
 mod launch;
 pub mod layers;
+mod matrices;
 mod ops;
+mod precision;
 mod random;
 mod rows;
+#[cfg(feature = "stand-in")]
+pub mod stand_in;
+mod team;
 
 pub use block::Block;
 pub use error::{Error, Result};
@@ -26,10 +32,12 @@ pub use ops::{
     noise::{perturb, recombine},
     optimizer::{RowStep, Rule, Step, optimizer_step},
     outer::{OuterSgd, outer_step},
+    product::ProductKernel,
     reduce::{all_reduce, reduce},
     reduction::{Group, Reduction},
     scale::scale,
     tiling::Tiling,
 };
+pub use precision::Precision;
 pub use random::{Key, Permutation};
 pub use rows::Rows;

@@ -3,9 +3,10 @@ use std::ops::Range;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
 use crate::launch::Buffer;
+use crate::matrices::{Grid, Matrices};
 use crate::{Error, Result, device};
 
-/// Rows start every 64 floats (256 bytes), the strictest alignment that a device asks of a view.
+/// Rows start at a multiple of 64 floats (256 bytes), or of more where the device asks it of a view.
 pub(crate) const ALIGNMENT: usize = 64;
 /// Segments start at a multiple of this where they can, so that no run of a codec crosses two.
 const SEGMENT_ALIGNMENT: usize = 4096;
@@ -105,9 +106,10 @@ impl Rows {
             let expected = format!("1 to {} rows of at most {}", Self::MAX_ROWS, Self::MAX_WIDTH);
             return Err(Error::mismatch("allocate", expected, format!("{rows} rows of {width}")));
         }
+        let alignment = ALIGNMENT.max(device::alignment(device) / size_of::<f32>());
         let segment = |start: usize| {
             let columns = start..width.min(start.saturating_add(segment_width));
-            let stride = columns.len().next_multiple_of(ALIGNMENT);
+            let stride = columns.len().next_multiple_of(alignment);
             let (bytes, limit) = (rows * stride * size_of::<f32>(), device::binding_limit(device));
             if bytes > limit {
                 return Err(Error::mismatch("allocate", format!("at most {limit} bytes"), bytes));
@@ -145,6 +147,23 @@ impl Rows {
             })
             .collect();
         Ok(if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(parts, 1) })
+    }
+
+    /// For each of `rows`, the matrix of this shape that starts at `column`. Nothing is copied
+    /// unless it crosses from one segment into the next.
+    pub(crate) fn matrices(
+        &self,
+        rows: Range<usize>,
+        column: usize,
+        shape: [usize; 2],
+    ) -> Matrices {
+        let columns = column..column + shape[0] * shape[1];
+        if let Some(segment) = self.segments.iter().find(|segment| segment.holds(&columns)) {
+            return Matrices::new(segment.buffer.clone(), segment.grid(rows, column, shape));
+        }
+        let dense = Grid::dense(rows.len(), shape[0], shape[1]);
+        let joined = self.view(rows, columns).expect("a weight lies inside the rows");
+        Matrices::new(Buffer::flat(joined), dense)
     }
 
     /// Overwrites the rectangle that starts at `row` and `column` with `values`.
@@ -277,8 +296,21 @@ impl Rows {
 }
 
 impl Segment {
+    pub(crate) fn holds(&self, columns: &Range<usize>) -> bool {
+        self.columns.start <= columns.start && columns.end <= self.columns.end
+    }
+
+    /// Where `rows` have the matrices of this shape that start at `column` of the whole buffer.
+    pub(crate) fn grid(&self, rows: Range<usize>, column: usize, shape: [usize; 2]) -> Grid {
+        Grid {
+            start: rows.start * self.stride + column - self.columns.start,
+            node_stride: self.stride,
+            ..Grid::dense(rows.len(), shape[0], shape[1])
+        }
+    }
+
     /// The part of `columns` that lies here, counted from this segment's start and from theirs.
-    fn overlap(&self, columns: &Range<usize>) -> Option<(Range<usize>, Range<usize>)> {
+    pub(crate) fn overlap(&self, columns: &Range<usize>) -> Option<(Range<usize>, Range<usize>)> {
         let (start, end) =
             (columns.start.max(self.columns.start), columns.end.min(self.columns.end));
         let from = |origin: usize| start - origin..end - origin;

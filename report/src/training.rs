@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use manynode_engine::weights::Weights;
 use manynode_engine::{
     Checkpoints, Costs, Error, Evaluation, Footprint, History, Inside, Model, NodeTime, Observer,
-    Outcome, Record, Result, Resumed, world,
+    Outcome, Precision, Record, Result, Resumed, world,
 };
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,7 @@ pub struct Summary {
     pub folder: String,
     pub label: Option<String>,
     pub device: String,
+    pub precision: String,
     pub strategy: String,
     pub nodes: usize,
     pub steps: u64,
@@ -54,6 +55,10 @@ pub struct Summary {
     pub node_times: Vec<NodeTime>,
     pub wall_seconds: f64,
     pub node_steps_per_second: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens_per_second: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peak_device_bytes: Option<u64>,
 }
 
 /// A run of any model.
@@ -61,6 +66,7 @@ pub struct Summary {
 pub trait AnyRun {
     fn steps(&self) -> u64;
     fn micro_batches(&self) -> usize;
+    fn precision(&self) -> Precision;
     fn params(&self) -> usize;
     fn shapes(&self) -> Vec<Vec<usize>>;
     fn footprint(&self) -> Footprint;
@@ -81,6 +87,10 @@ impl<M: Model> AnyRun for Inside<M> {
 
     fn micro_batches(&self) -> usize {
         self.0.micro_batches()
+    }
+
+    fn precision(&self) -> Precision {
+        self.precision()
     }
 
     fn params(&self) -> usize {
@@ -171,6 +181,7 @@ impl Filing {
                 .unwrap_or_default(),
             nodes: identity["nodes"].parse().unwrap_or_default(),
             seed: identity["seed"].parse().unwrap_or_default(),
+            precision: run.precision().name().into(),
             params: run.params(),
             micro_batches: run.micro_batches(),
             optimizer_bytes_per_node: footprint.optimizer_bytes(),
@@ -218,7 +229,14 @@ impl Filing {
         let mut all: Vec<&mut dyn Observer> = vec![&mut clerk];
         all.extend(observers.iter_mut().map(|observer| &mut **observer as &mut dyn Observer));
         let Outcome {
-            model: mut weights, last, node_times, node_steps_per_second, measured, ..
+            model: mut weights,
+            last,
+            node_times,
+            node_steps_per_second,
+            tokens_per_second,
+            peak_device_bytes,
+            measured,
+            ..
         } = run.train(&mut all).inspect_err(|failure| self.mark(failure, run))?;
 
         let Costs { timeline, ledger } = run.costs();
@@ -259,6 +277,8 @@ impl Filing {
             node_times,
             wall_seconds: self.started.elapsed().as_secs_f64(),
             node_steps_per_second,
+            tokens_per_second,
+            peak_device_bytes,
             ..self.blank_summary(run)
         };
         self.folder.write_summary(&summary).map(|()| summary)

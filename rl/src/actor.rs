@@ -56,7 +56,7 @@ impl<N: Networks> Actor<N> {
         }
         (self.networks, self.pulled) =
             (published.weights()?.load_into(self.networks.clone())?, current);
-        Ok(published.params() as u64 * if self.precision == Precision::F32 { 4 } else { 2 })
+        Ok(published.params() as u64 * self.precision.dtype().size() as u64)
     }
 
     /// Takes the weights alone from a safetensors file or a run's folder, with their normaliser.

@@ -78,7 +78,7 @@ fn half_precision_trains_or_is_refused(device: &Device) {
         let trainer =
             Trainer::new(model, data, Ddp::new()).nodes(3).batch_size(8).steps(40).clip_norm(1.0);
         let outcome = trainer.optimizer(Sgd::new(0.1)).precision(precision).train()?;
-        assert_eq!(outcome.last.loss_scale.is_some(), precision != Precision::F32);
+        assert_eq!(outcome.last.loss_scale.is_some(), precision == Precision::F16);
         Ok((outcome.last.train_loss, flat_params(&outcome.model)))
     }
     let digits = data::digits(0.0, device).unwrap().train;

@@ -4,6 +4,7 @@ mod binding;
 mod blueprint;
 mod layout;
 mod pass;
+mod sizes;
 
 use burn::module::Module;
 use burn::tensor::{Int, Tensor};
@@ -13,6 +14,7 @@ pub(crate) use blueprint::Blueprint;
 pub use blueprint::cast;
 pub use layout::{Layout, Span};
 pub use pass::Pass;
+pub use sizes::{PassMemory, require_bindable};
 
 /// A Burn module with a loss.
 pub trait Model: Module + Sync + 'static {
@@ -43,6 +45,16 @@ pub trait Model: Module + Sync + 'static {
     fn activations(&self) -> Option<usize> {
         self.stacked_activations()
     }
+
+    /// More about the memory of a pass, so that one that cannot fit is refused before it starts.
+    fn pass_memory(&self) -> PassMemory {
+        PassMemory::default()
+    }
+
+    /// For a language model, the tokens that it predicts in each example.
+    fn tokens_per_example(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// How a model did on one validation batch.
@@ -67,6 +79,12 @@ impl Score {
     pub fn with_accuracy(self, logits: Tensor<2>, targets: Tensor<1, Int>) -> Self {
         let [rows] = targets.dims();
         let guesses = logits.argmax(1).reshape([rows]).cast(targets.dtype());
-        Self { accuracy: Some((guesses.equal(targets).int().sum_dim(0), rows)), ..self }
+        self.with_hits(guesses.equal(targets).int().sum_dim(0), rows)
+    }
+
+    /// Also notes that `hits`, of shape `[1]`, of `guesses` guesses were right.
+    #[must_use]
+    pub fn with_hits(self, hits: Tensor<1, Int>, guesses: usize) -> Self {
+        Self { accuracy: Some((hits, guesses)), ..self }
     }
 }

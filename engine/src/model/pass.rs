@@ -1,11 +1,12 @@
 use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use burn::module::Param;
 use burn::nn::{Embedding, LayerNorm, Linear};
 use burn::tensor::{Int, Tensor};
 
-use crate::layers::{self, Weight};
+use crate::layers::{self, Parameters, Residual, Weight};
 use crate::{Key, Layout, Precision};
 
 /// One forward pass: whose weights it uses, and where its randomness comes from.
@@ -15,12 +16,21 @@ use crate::{Key, Layout, Precision};
 #[derive(Debug, Default)]
 pub struct Pass {
     layout: Arc<Layout>,
-    /// For each span, the nodes' values and whether the model has asked for them.
-    weights: Vec<(Weight, Cell<bool>)>,
+    /// The rows that hold the layout's tensors. Without them, the module's own parameters count.
+    parameters: Option<Parameters>,
     /// One for each node; none outside training.
     keys: Vec<Key>,
-    dropouts: Cell<u64>,
     precision: Precision,
+    recomputes: bool,
+    progress: Progress,
+}
+
+/// What the model has done with a pass so far.
+#[derive(Clone, Debug, Default)]
+struct Progress {
+    /// For each span, whether it has asked for it.
+    asked: Arc<[AtomicBool]>,
+    dropouts: Cell<u64>,
 }
 
 impl Pass {
@@ -37,12 +47,14 @@ impl Pass {
 
     pub(crate) fn training(
         layout: Arc<Layout>,
-        weights: Vec<Weight>,
+        parameters: Option<Parameters>,
         keys: Vec<Key>,
         precision: Precision,
+        recomputes: bool,
     ) -> Self {
-        let weights = weights.into_iter().map(|weight| (weight, Cell::new(false))).collect();
-        Self { layout, weights, keys, dropouts: Cell::new(0), precision }
+        let asked = layout.spans().iter().map(|_| AtomicBool::new(false)).collect();
+        let progress = Progress { asked, dropouts: Cell::new(0) };
+        Self { layout, parameters, keys, precision, recomputes, progress }
     }
 
     /// The number of nodes that it computes.
@@ -55,26 +67,24 @@ impl Pass {
         !self.keys.is_empty()
     }
 
-    /// Converts an input to the type that the pass computes in, which its parameters already have.
+    /// Converts an input to the type that the pass computes in, which the module's parameters have.
     pub fn cast<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         self.precision.cast(input)
     }
 
     /// The values of `param` on each node of this pass.
     pub fn weight<const D: usize>(&self, param: &Param<Tensor<D>>) -> Weight {
-        if let Some((weight, asked)) =
-            self.layout.index_of(param.id).and_then(|at| self.weights.get(at))
-        {
-            asked.set(true);
-            return weight.clone();
-        }
-        let (dims, len) = (param.dims(), param.shape().num_elements());
-        match self.nodes() {
-            1 => param.into(),
-            nodes => {
-                Weight::of_nodes(param.val().reshape([1, len]).expand([nodes, len]), &dims, None)
+        let weight = match (&self.parameters, self.layout.index_of(param.id)) {
+            (Some(parameters), Some(at)) => {
+                self.progress.asked[at].store(true, Ordering::Relaxed);
+                let span = &self.layout.spans()[at];
+                parameters.weight(span.columns.start, &span.dims)
             }
-        }
+            _ if self.nodes() == 1 => param.into(),
+            _ => Weight::shared(param.val(), self.nodes()),
+        };
+        // A module that is used for inference may have been given any type.
+        if self.is_training() { weight.at(self.precision) } else { weight }
     }
 
     /// Applies Burn's `Linear` through [`layers::linear`].
@@ -106,14 +116,63 @@ impl Pass {
         if !self.is_training() || probability == 0.0 {
             return input;
         }
-        let call = self.dropouts.replace(self.dropouts.get() + 1);
-        let keys: Vec<_> = self.keys.iter().map(|key| key.at(call)).collect();
-        layers::dropout(input, probability, &keys)
+        layers::dropout(input, probability, &self.next_dropout_keys())
+    }
+
+    /// Adds the [`dropout`](Self::dropout) of `values` to a residual stream.
+    pub fn add_dropped(&self, stream: &mut Residual, values: Tensor<3>, probability: f64) {
+        if !self.is_training() || probability == 0.0 {
+            return stream.add(values);
+        }
+        stream.add_dropped(values, probability, &self.next_dropout_keys());
+    }
+
+    /// `block(stream, pass)`. If the run [recomputes](crate::Trainer::recompute), only the stream is
+    /// kept for the backward pass, which runs the block again.
+    ///
+    /// The block must take its weights and its randomness from the pass that it is given, and use
+    /// no tensor with a gradient but the stream.
+    pub fn recomputable(
+        &self,
+        stream: Residual,
+        block: impl Fn(Residual, &Self) -> Residual + Send + 'static,
+    ) -> Residual {
+        let Some(parameters) = self.parameters.as_ref().filter(|_| self.recomputes) else {
+            return block(stream, self);
+        };
+        let start = self.with_parameters(None);
+        let dropouts_after = Arc::new(AtomicU64::new(0));
+        let counted = dropouts_after.clone();
+        let output = parameters.recomputed(stream.into_tensor(), move |input, parameters| {
+            let pass = start.with_parameters(Some(parameters));
+            let output = block(Residual::new(input), &pass).into_tensor();
+            counted.store(pass.progress.dropouts.get(), Ordering::Relaxed);
+            output
+        });
+        self.progress.dropouts.set(dropouts_after.load(Ordering::Relaxed));
+        Residual::new(output)
     }
 
     /// The name of a trainable tensor that the model has not asked for.
     pub(crate) fn unused_weight(&self) -> Option<&str> {
-        let at = self.weights.iter().position(|(_, asked)| !asked.get())?;
+        let at = self.progress.asked.iter().position(|asked| !asked.load(Ordering::Relaxed))?;
         Some(&self.layout.spans()[at].name)
+    }
+
+    fn next_dropout_keys(&self) -> Vec<Key> {
+        let call = self.progress.dropouts.replace(self.progress.dropouts.get() + 1);
+        self.keys.iter().map(|key| key.at(call)).collect()
+    }
+
+    /// This pass as it is now, for a block that is run twice.
+    fn with_parameters(&self, parameters: Option<Parameters>) -> Self {
+        Self {
+            layout: self.layout.clone(),
+            parameters,
+            keys: self.keys.clone(),
+            precision: self.precision,
+            recomputes: false,
+            progress: self.progress.clone(),
+        }
     }
 }

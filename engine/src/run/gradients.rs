@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use burn::tensor::{Device, Tensor, TensorData};
+use burn::tensor::{DType, Device, Tensor, TensorData};
 use manynode_kernels::Block;
 
 use super::global_rng;
 use super::grouping::Grouping;
 use crate::data::Sampler;
-use crate::layers::Weight;
+use crate::layers::Parameters;
 use crate::model::Blueprint;
 use crate::trainer::SharedData;
 use crate::{Error, Fleet, Key, Model, Pass, Precision, Result, Rows, device};
@@ -151,6 +151,9 @@ impl<M: Model> Workers<M> {
     }
 
     fn batches(&self, turn: &Turn) -> Batches<M::Batch> {
+        if self.grouping.micro_batches == 1 {
+            return vec![(self.batch(turn, 0).0, vec![1.0; turn.steps.len()])];
+        }
         let parts: Vec<_> =
             (0..self.grouping.micro_batches).map(|part| self.batch(turn, part)).collect();
         let total =
@@ -184,8 +187,13 @@ impl<M: Model> Workers<M> {
         batches: Batches<M::Batch>,
     ) -> Result<Leftovers> {
         let StepInputs { params, buffers, loss_scale } = inputs;
-        let (rows, is_whole) = (block.rows(), batches.len() == 1);
-        let views = self.blueprint.param_views(params, rows.clone())?;
+        let rows = block.rows();
+        // The stacked form takes its weights from the pass. Only a replica needs tensors for them.
+        let views = if self.grouping.is_stacked {
+            Vec::new()
+        } else {
+            self.blueprint.param_views(params, rows.clone())?
+        };
         let mut statistics = self.blueprint.buffer_views(buffers, rows.clone())?;
         let mut parts = Vec::new();
         for (index, (batch, shares)) in batches.into_iter().enumerate() {
@@ -195,13 +203,9 @@ impl<M: Model> Workers<M> {
                 turn.nodes().map(|(node, step)| self.key.at(node as u64).at(step).at(index as u64));
             let weights: Vec<_> =
                 leaves.iter().map(|leaf| self.blueprint.precision.cast(leaf.clone())).collect();
-            let pass = self.pass(block, &weights, keys.collect());
-            let mut losses =
-                Precision::F32.cast(self.forward(batch, &pass, &weights, &mut statistics)?);
-            if !is_whole {
-                let shares = TensorData::new(shares, [rows.len()]);
-                losses = losses.clone() * Tensor::from_data(shares, (&self.device, losses.dtype()));
-            }
+            let pass = self.pass(params, block, keys.collect());
+            let losses = self.forward(batch, &pass, &weights, &mut statistics)?;
+            let losses = weigh(Precision::F32.cast(losses), shares);
             let mut gradients = match loss_scale {
                 Some(scale) => (losses.clone() * scale.clone()).backward(),
                 None => losses.backward(),
@@ -217,15 +221,11 @@ impl<M: Model> Workers<M> {
         Ok(Leftovers { first_row: rows.start, losses, buffers: statistics })
     }
 
-    fn pass(&self, block: &Block, leaves: &[Tensor<2>], keys: Vec<Key>) -> Pass {
-        let layout = &self.blueprint.params;
+    fn pass(&self, params: &Rows, block: &Block, keys: Vec<Key>) -> Pass {
+        let Blueprint { params: layout, precision, is_reparameterised, .. } = &self.blueprint;
         // A reparameterised tensor is not the values in its span; only its module can compute it.
-        let spans =
-            layout.spans().iter().zip(leaves).filter(|_| !self.blueprint.is_reparameterised);
-        let weights = spans.map(|(span, leaf)| {
-            Weight::of_nodes(leaf.clone(), &span.dims, Some((block.clone(), span.columns.start)))
-        });
-        Pass::training(layout.clone(), weights.collect(), keys, self.blueprint.precision)
+        let parameters = (!is_reparameterised).then(|| Parameters::new(params, block));
+        Pass::training(layout.clone(), parameters, keys, *precision, self.grouping.recomputes)
     }
 
     /// Each node's loss. Running statistics are updated in `statistics`.
@@ -256,5 +256,18 @@ impl<M: Model> Workers<M> {
             _ => return Ok(losses),
         };
         Err(Error::Contract(format!("the model {broken}")))
+    }
+}
+
+/// Each node's loss times its share. Shares are mostly equal, and then need no upload.
+fn weigh(losses: Tensor<1>, shares: Vec<f32>) -> Tensor<1> {
+    if shares.iter().all(|&share| share == 1.0) {
+        losses
+    } else if shares.iter().all(|&share| share == shares[0]) {
+        losses * shares[0]
+    } else {
+        let shares = TensorData::new(shares, losses.dims());
+        let device = losses.device().without_autodiff();
+        losses * Tensor::from_data(shares, (&device, DType::F32))
     }
 }

@@ -6,7 +6,8 @@ use super::Run;
 use crate::checkpoint::{Snapshot, Stored};
 use crate::weights::Weights;
 use crate::{
-    Binding, Footprint, History, Ledger, Model, Network, Observer, Outcome, Result, Timeline,
+    Binding, Footprint, History, Ledger, Model, Network, Observer, Outcome, Precision, Result,
+    Timeline,
 };
 
 /// A run, with the parts that are no promise to users.
@@ -23,16 +24,17 @@ pub struct Costs<'a> {
 impl<M: Model> Inside<M> {
     /// As [`Run::train`], keeping the run and giving the model as its weights.
     pub fn train(&mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<Weights>> {
-        let Outcome { model, history, last, params, node_times, node_steps_per_second, measured } =
-            self.0.train_in_place(observers)?;
+        let outcome = self.0.train_in_place(observers)?;
         Ok(Outcome {
-            model: Weights::of(&model)?,
-            history,
-            last,
-            params,
-            node_times,
-            node_steps_per_second,
-            measured,
+            model: Weights::of(&outcome.model)?,
+            history: outcome.history,
+            last: outcome.last,
+            params: outcome.params,
+            node_times: outcome.node_times,
+            node_steps_per_second: outcome.node_steps_per_second,
+            tokens_per_second: outcome.tokens_per_second,
+            peak_device_bytes: outcome.peak_device_bytes,
+            measured: outcome.measured,
         })
     }
 
@@ -52,6 +54,11 @@ impl<M: Model> Inside<M> {
     /// The logged steps as a table.
     pub fn history(&self) -> History {
         self.0.history_table()
+    }
+
+    /// The type that its products are computed in.
+    pub fn precision(&self) -> Precision {
+        self.0.settings.precision
     }
 
     /// The memory that it holds.

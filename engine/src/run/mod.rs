@@ -29,7 +29,7 @@ use crate::model::Blueprint;
 use crate::trainer::Settings;
 use crate::{
     Checkpoints, Fleet, Footprint, Key, Measured, Model, Network, NodeTime, Observer, Precision,
-    Record, Result, Strategy, Trainer, require, world,
+    Record, Result, Strategy, Trainer, device, precision, require, require_bindable, world,
 };
 
 /// A run that has been set up, and can be taken to its end or a step at a time.
@@ -63,6 +63,10 @@ pub struct Outcome<M> {
     pub node_times: Vec<NodeTime>,
     /// Steps of single nodes in a second of real time, without warm-up, evaluation and observers.
     pub node_steps_per_second: f64,
+    /// For a language model, the tokens of all nodes in such a second.
+    pub tokens_per_second: Option<f64>,
+    /// On a GPU, the bytes that this process had to take from it.
+    pub peak_device_bytes: Option<u64>,
     /// What communication really took, if the run was spread over MPI ranks.
     pub measured: Option<Measured>,
 }
@@ -82,7 +86,8 @@ impl<M: Model> Run<M> {
         let device = device.or_else(|| model.devices().into_iter().next());
         let device = device.unwrap_or_else(Device::flex).without_autodiff();
         let (nodes, key) = (settings.nodes, Key::new(settings.seed));
-        settings.precision.check(&device)?;
+        precision::check(settings.precision, &device)?;
+        require_bindable(&model, &device)?;
         let (data, sampler) = settings.deal(source)?;
         let shard_sizes: Vec<_> = sampler.shards.iter().map(Shard::len).collect();
         let steps = settings.steps(shard_sizes.iter().sum());
@@ -101,7 +106,7 @@ impl<M: Model> Run<M> {
         let grouping = Grouping::new(&blueprint, data.len() == 1, &settings, &footprint, &device)?;
         let policy = Policy {
             skips: settings.skip_non_finite,
-            scales_loss: settings.precision != Precision::F32,
+            scales_loss: settings.precision == Precision::F16,
         };
         let mut network = Network::new(&settings.cluster, nodes, settings.seed)?;
         if strategy.asynchronous().is_some() {
@@ -254,11 +259,17 @@ impl<M: Model> Run<M> {
         if last.evaluation.is_none() {
             last.evaluation = Some(self.evaluate()?);
         }
+        let node_steps_per_second = steps_per_second * self.fleet.nodes() as f64;
+        let tokens_per_example = self.workers.blueprint.module().tokens_per_example();
+        let tokens_per_step = tokens_per_example.map(|it| (it * self.settings.batch_size) as f64);
         Ok(Outcome {
             node_times: self.network.timing.node_times(last.sim_seconds),
             model: self.mean_model()?,
             params: self.fleet.params.width(),
-            node_steps_per_second: steps_per_second * self.fleet.nodes() as f64,
+            node_steps_per_second,
+            tokens_per_second: tokens_per_step.map(|tokens| tokens * node_steps_per_second),
+            // CubeCL keeps what it has reserved, so its present figure is also its highest.
+            peak_device_bytes: device::reserved_memory(&self.workers.device),
             measured: self.network.measured(),
             history: std::mem::take(&mut self.history),
             last,

@@ -40,6 +40,18 @@ enum Memory {
     Reusable(Vec<Line>),
     Owned(Vec<Line>),
     Mapped(MmapMut),
+    Borrowed(&'static mut [f32]),
+}
+
+/// A flat tensor whose memory is `values`.
+///
+/// # Safety
+/// The tensor and all its clones must be dropped before the borrow ends.
+pub(crate) unsafe fn borrowed_tensor(values: &mut [f32]) -> FlexTensor {
+    let len = values.len();
+    // SAFETY: the caller keeps the borrow for as long as the tensor lives.
+    let values = unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr(), len) };
+    Floats { memory: Memory::Borrowed(values), len }.into_tensor([len])
 }
 
 fn zero_lines(len: usize) -> Vec<Line> {
@@ -111,6 +123,7 @@ impl Deref for Floats {
                 &bytemuck::cast_slice(lines)[..self.len]
             }
             Memory::Mapped(map) => bytemuck::cast_slice(map),
+            Memory::Borrowed(values) => values,
         }
     }
 }
@@ -123,6 +136,7 @@ impl DerefMut for Floats {
                 &mut bytemuck::cast_slice_mut(lines)[..self.len]
             }
             Memory::Mapped(map) => bytemuck::cast_slice_mut(map),
+            Memory::Borrowed(values) => values,
         }
     }
 }

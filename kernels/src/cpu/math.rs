@@ -72,6 +72,13 @@ pub(crate) fn exp(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { series * two_to_the_power }
 }
 
+/// `1 / (1 + e^-x)`. Only `e^-|x|` is taken, which cannot overflow.
+#[inline(always)]
+pub(crate) fn sigmoid(x: f32) -> f32 {
+    let small = exp(-x.abs());
+    (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
+}
+
 /// The hyperbolic tangent, with a relative error below 4e-7. It is a ratio of two polynomials, with the
 /// minimax coefficients that Eigen publishes.
 #[inline(always)]

@@ -4,7 +4,7 @@ mod floats;
 pub(crate) mod math;
 pub(crate) mod matmul;
 
-pub(crate) use floats::Floats;
+pub(crate) use floats::{Floats, borrowed_tensor};
 
 /// Floats below which a task is not worth handing to another thread.
 pub(crate) const TASK: usize = 1 << 14;
@@ -26,6 +26,13 @@ pub(crate) use vectorised;
 #[inline(always)]
 pub(crate) fn dispatch<T>(body: impl FnOnce() -> T) -> T {
     pulp::Arch::new().dispatch(body)
+}
+
+/// A value of a buffer of indices, which must be below `limit`.
+pub(crate) fn host_index(operation: &str, bits: f32, limit: usize) -> usize {
+    let index = bits.to_bits().cast_signed();
+    let fits = usize::try_from(index).ok().filter(|&index| index < limit);
+    fits.unwrap_or_else(|| panic!("{operation}: index {index} is outside 0..{limit}"))
 }
 
 /// Cuts `[rows, stride]` into strips of columns for threads to work on: each strip is its first

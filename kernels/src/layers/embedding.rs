@@ -1,77 +1,201 @@
 use burn::tensor::{Int, Tensor};
+use cubecl::ir::ElemType;
+use cubecl::prelude::*;
 
 use super::Weight;
-use super::fused::{self, Layer, Operands, Target};
-use crate::cpu::{Floats, vectorised};
+use super::tape::Tape;
+use crate::cpu::{host_index, vectorised};
+use crate::lanes::{load, store, vector_size};
+use crate::launch::{BUSY_THREADS, Buffer, Gpu, Kernel, LANES, LOOP_TURNS, again, launch, thread};
+use crate::matrices::{Grid, Matrices};
+use crate::ops::column_sums::column_sums;
 
-/// The rows of `table` that `indices` name.
+/// The rows of `table` that `indices` name, in the table's precision. Their gradient is summed in
+/// `f32`, in the order of the indices.
 ///
 /// # Shapes
 /// - `table`: `[entries, width]`
 /// - `indices`: `[sequences, length]`
 /// - result: `[sequences, length, width]`
 pub fn embedding(table: Weight, indices: Tensor<2, Int>) -> Tensor<3> {
-    let ([entries, width], nodes) = (table.shape("embedding"), table.nodes());
+    let [entries, width] = table.shape("embedding");
     let [sequences, length] = indices.dims();
-    let rows = table.rows_per_node("embedding", sequences * length);
-    let shape = [sequences, length, width];
+    let rows =
+        Grid::dense(table.nodes(), table.rows_per_node("embedding", sequences * length), width);
 
-    if fused::is_fusable(&table.values) {
-        let layer = Embedding { rows, width, indices: host_indices("embedding", indices, entries) };
-        return fused::apply(layer, None::<Tensor<1>>, vec![table], shape);
-    }
-    let first_entries =
-        Tensor::<1, Int>::arange(0..nodes as i64, &indices.device()) * entries as i64;
-    let indices = indices.reshape([nodes, rows]) + first_entries.unsqueeze_dim(1);
-    table.values.reshape([nodes * entries, width]).select(0, indices.flatten(0, 1)).reshape(shape)
+    let dtype = table.dtype;
+    let mut tape = Tape::default();
+    let table = tape.weight(&table, [entries, width]);
+    let indices = Buffer::indices(indices);
+    let mut output = Buffer::scratch_of(rows.len(), dtype, &indices.device());
+    let gather = Gather { rows, table: table.values.grid };
+    launch(gather, [&mut output], [&table.values.buffer, &indices]);
+
+    tape.finish(output, [sequences, length, width], move |upstream, gradients| {
+        gradients.of_weight(table.gradient, |mut target| {
+            target.start_adding();
+            launch(Scatter { rows, table: target.grid }, [target.buffer], [&upstream, &indices]);
+        });
+    })
 }
 
-/// The values of an integer tensor on the CPU, which must be below `limit`.
-pub(super) fn host_indices<const D: usize>(
-    operation: &str,
-    indices: Tensor<D, Int>,
-    limit: usize,
-) -> Vec<usize> {
-    let checked = |index: i64| {
-        let fits = usize::try_from(index).ok().filter(|&index| index < limit);
-        fits.unwrap_or_else(|| panic!("{operation}: index {index} is outside 0..{limit}"))
-    };
-    let indices: Vec<i64> = indices.try_into_vec_as().expect("reading from the CPU cannot fail");
-    indices.into_iter().map(checked).collect()
+/// Adds row `i` of `table` to position `i` of each sequence, as learned positions are.
+///
+/// # Shapes
+/// - `input` and result: `[sequences, length, width]`
+/// - `table`: `[at least length, width]`
+pub fn add_positions(input: Tensor<3>, table: Weight) -> Tensor<3> {
+    let shape @ [sequences, length, width] = input.dims();
+    let [positions, table_width] = table.shape("positions");
+    assert!(
+        length <= positions && width == table_width,
+        "positions: a table of [{positions}, {table_width}] for sequences of [{length}, {width}]"
+    );
+    let grid =
+        Grid::dense(table.nodes(), table.rows_per_node("positions", sequences), length * width);
+
+    let mut tape = Tape::default();
+    let input = tape.input(input);
+    let table = tape.weight(&table.leading(length), [1, grid.columns]);
+    let mut output = Matrices::new(input.values, grid);
+    output.target().adding(true).copy(&table.values.repeated(grid.rows));
+
+    tape.finish(output.buffer, shape, move |upstream, gradients| {
+        let upstream = Matrices::new(upstream, grid);
+        gradients.of_weight(table.gradient, |target| column_sums(target, &upstream, None));
+        gradients.of_input(input.gradient, || upstream.buffer);
+    })
 }
 
-struct Embedding {
-    /// For each node.
-    rows: usize,
-    width: usize,
-    indices: Vec<usize>,
+struct Gather {
+    rows: Grid,
+    table: Grid,
 }
 
-impl Layer for Embedding {
-    const KEEPS_INPUT: bool = false;
-
-    fn forward(&mut self, operands: &Operands) -> Floats {
-        let mut output = Floats::scratch(self.indices.len() * self.width);
-        for (row, (out, index)) in
-            output.chunks_exact_mut(self.width).zip(&self.indices).enumerate()
-        {
-            let table = operands.weight(0, row / self.rows).expect("an embedding has a table");
-            out.copy_from_slice(&table[index * self.width..][..self.width]);
+impl Kernel<1, 2> for Gather {
+    fn cpu(&self, [output]: [&mut [f32]; 1], [table, indices]: [&[f32]; 2]) {
+        for (at, (out, &index)) in output.chunks_mut(self.rows.columns).zip(indices).enumerate() {
+            let entry = host_index("embedding", index, self.table.rows);
+            out.copy_from_slice(&table[self.table.row(at / self.rows.rows, entry)]);
         }
-        output
     }
 
-    fn weight_gradient(&self, _: &Operands, upstream: &[f32], mut target: Target) {
-        let first = target.node * self.rows;
-        let rows = upstream[first * self.width..].chunks_exact(self.width);
-        let table = target.accumulator();
+    fn gpu(&self, gpu: &Gpu, [output]: [BufferArg; 1], [table, indices]: [BufferArg; 2]) {
+        let Self { rows, table: grid } = *self;
+        let (count, dim) = gpu.threads(rows.nodes * rows.rows * rows.columns.div_ceil(LANES));
+        // SAFETY: the kernel stays inside both grids, whatever the indices are.
+        unsafe {
+            gather_kernel::launch_unchecked(
+                &gpu.client,
+                count,
+                dim,
+                vector_size(grid.sizes()),
+                output,
+                table,
+                indices,
+                rows.arg(),
+                grid.arg(),
+                gpu.types(),
+            );
+        }
+    }
+}
+
+#[cube(launch_unchecked)]
+fn gather_kernel<O: Float, T: Float, N: Size>(
+    output: &mut [Vector<O, N>],
+    table: &[Vector<T, N>],
+    indices: &[u32],
+    rows: &Grid,
+    grid: &Grid,
+    #[define(O, T)] _types: [ElemType; 2],
+) {
+    let width = rows.columns;
+    let at = thread() / width.div_ceil(LANES);
+    let column = thread() % width.div_ceil(LANES) * LANES;
+    if at < rows.nodes * rows.rows {
+        let entry = (indices[at] as usize).min(grid.rows - 1);
+        let values = load(table, grid.row_start(at / rows.rows, entry), column, width);
+        store(output, at * width, column, width, values);
+    }
+}
+
+/// Adds each row to the entry that its index names.
+struct Scatter {
+    rows: Grid,
+    table: Grid,
+}
+
+impl Kernel<1, 2> for Scatter {
+    fn cpu(&self, [table]: [&mut [f32]; 1], [upstream, indices]: [&[f32]; 2]) {
         vectorised!({
-            for (row, index) in rows.zip(&self.indices[first..first + self.rows]) {
-                table[index * self.width..]
-                    .iter_mut()
-                    .zip(row)
-                    .for_each(|(sum, value)| *sum += value);
+            for (at, (row, index)) in upstream.chunks(self.rows.columns).zip(indices).enumerate() {
+                let entry = self.table.row(at / self.rows.rows, index.to_bits() as usize);
+                table[entry].iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
             }
         });
+    }
+
+    fn gpu(&self, gpu: &Gpu, [table]: [BufferArg; 1], [upstream, indices]: [BufferArg; 2]) {
+        let Self { rows, table: grid } = *self;
+        let threads_per_owner = rows.nodes * rows.columns.div_ceil(LANES);
+        // Every owner reads all indices, so there are no more than it takes to fill the device.
+        let most = grid.rows.min(rows.rows).min(256);
+        let owners = (BUSY_THREADS / threads_per_owner).clamp(1, most).next_power_of_two();
+        let [_, dtype] = gpu.types();
+        for first_row in (0..rows.rows).step_by(LOOP_TURNS) {
+            let (count, dim) = gpu.threads(owners * threads_per_owner);
+            // SAFETY: the kernel stays inside both grids, whatever the indices are.
+            unsafe {
+                scatter_kernel::launch_unchecked(
+                    &gpu.client,
+                    count,
+                    dim,
+                    vector_size(grid.sizes()),
+                    again(&table),
+                    again(&upstream),
+                    again(&indices),
+                    rows.arg(),
+                    grid.arg(),
+                    first_row,
+                    rows.rows.min(first_row + LOOP_TURNS),
+                    owners,
+                    dtype,
+                );
+            }
+        }
+    }
+}
+
+/// Each entry belongs to one of `owners` threads, for each four columns. That thread adds all the
+/// entry's rows in their order, so no atomics are needed and the sums repeat to the bit.
+#[cube(launch_unchecked)]
+fn scatter_kernel<E: Float, N: Size>(
+    table: &mut [Vector<f32, N>],
+    upstream: &[Vector<E, N>],
+    indices: &[u32],
+    rows: &Grid,
+    grid: &Grid,
+    first_row: usize,
+    end_row: usize,
+    owners: usize,
+    #[define(E)] _dtype: ElemType,
+) {
+    let width = rows.columns;
+    let vectors = width.div_ceil(LANES);
+    let column = thread() % vectors * LANES;
+    let owner = thread() / vectors % owners;
+    let node = thread() / vectors / owners;
+    if node >= rows.nodes {
+        terminate!();
+    }
+    for row in first_row..end_row {
+        let entry = (indices[node * rows.rows + row] as usize).min(grid.rows - 1);
+        if (entry & (owners - 1)) == owner {
+            let start = grid.row_start(node, entry);
+            let term = load(upstream, rows.row_start(node, row), column, width);
+            let sum = load(&*table, start, column, width) + term;
+            store(table, start, column, width, sum);
+        }
     }
 }

@@ -1,11 +1,12 @@
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 use super::Weight;
-use super::fused::{self, Layer, Operands, Target};
-use crate::cpu::matmul::{Matrix, matmul};
-use crate::cpu::{Floats, vectorised};
+use super::tape::Tape;
+use crate::matrices::{Grid, Matrices};
+use crate::ops::column_sums::column_sums;
+use crate::ops::product::Product;
 
-/// `input · weight + bias`.
+/// `input · weight + bias`, in the weight's precision.
 ///
 /// # Shapes
 /// - `input`: `[.., inputs]`
@@ -16,7 +17,7 @@ pub fn linear<const D: usize>(input: Tensor<D>, weight: Weight, bias: Option<Wei
     product(input, weight, bias, false)
 }
 
-/// `input · weightᵀ`, as for an output layer that is tied to an embedding.
+/// `input · weightᵀ`, as for a weight in PyTorch's layout, or an output layer that is tied to an embedding.
 ///
 /// # Shapes
 /// - `input`: `[.., inputs]`
@@ -30,11 +31,12 @@ fn product<const D: usize>(
     input: Tensor<D>,
     weight: Weight,
     bias: Option<Weight>,
-    transposed: bool,
+    is_transposed: bool,
 ) -> Tensor<D> {
-    let [first, second] = weight.shape("linear");
-    let (inputs, outputs) = if transposed { (second, first) } else { (first, second) };
-    let (mut shape, nodes) = (input.dims(), weight.nodes());
+    let stored: [usize; 2] = weight.shape("linear");
+    let [inputs, outputs] = if is_transposed { [stored[1], stored[0]] } else { stored };
+    let mut shape = input.dims();
+    let nodes = weight.nodes();
     assert_eq!(shape[D - 1], inputs, "linear: the input's last dimension must match the weight");
     let rows = weight.rows_per_node("linear", shape[..D - 1].iter().product());
     if let Some(bias) = &bias {
@@ -42,87 +44,42 @@ fn product<const D: usize>(
     }
     shape[D - 1] = outputs;
 
-    if fused::is_fusable(&input) {
-        let layer = Linear { nodes, rows, inputs, outputs, transposed };
-        return fused::apply(layer, Some(input), [weight].into_iter().chain(bias).collect(), shape);
-    }
-    let weight = if transposed { weight.stacked().transpose() } else { weight.stacked() };
-    let output = input.reshape([nodes, rows, inputs]).matmul(weight);
-    match bias {
-        Some(bias) => output + bias.values.unsqueeze_dim(1),
-        None => output,
-    }
-    .reshape(shape)
-}
+    let Weight { dtype, allows_tf32, .. } = weight;
+    let mut tape = Tape::default();
+    let input = tape.input(input);
+    let weight = tape.weight(&weight, stored);
+    let bias = bias.map(|bias| tape.weight(&bias, [1, outputs]));
 
-struct Linear {
-    nodes: usize,
-    /// For each node.
-    rows: usize,
-    inputs: usize,
-    outputs: usize,
-    transposed: bool,
-}
+    let device = input.values.device();
+    let input_grid = Grid::dense(nodes, rows, inputs);
+    let output_grid = Grid::dense(nodes, rows, outputs);
+    let input_values = Matrices::new(input.values, input_grid).cast(dtype);
+    let weight_values = weight.values.cast(dtype);
+    let bias_values = bias.as_ref().map(|bias| bias.values.clone().cast(DType::F32));
+    let mut output = Matrices::scratch(output_grid, dtype, &device);
+    Product {
+        left: input_values.factor(),
+        right: weight_values.factor().transposed_if(is_transposed),
+        bias: bias_values.as_ref(),
+        allows_tf32,
+    }
+    .write(output.target());
 
-impl Linear {
-    /// One node's weight as `[inputs, outputs]`.
-    fn weight<'a>(&self, operands: &'a Operands, node: usize) -> Matrix<'a> {
-        let values = operands.weight(0, node).expect("a linear layer has a weight");
-        match self.transposed {
-            true => Matrix::new(values, self.outputs, self.inputs).transpose(),
-            false => Matrix::new(values, self.inputs, self.outputs),
+    tape.finish(output.buffer, shape, move |upstream, gradients| {
+        let upstream = Matrices::new(upstream, output_grid);
+        gradients.of_input(input.gradient, || {
+            let mut gradient = Matrices::scratch(input_grid, dtype, &device);
+            let right = weight_values.factor().transposed_if(!is_transposed);
+            Product::new(upstream.factor(), right, allows_tf32).write(gradient.target());
+            gradient.buffer
+        });
+        gradients.of_weight(weight.gradient, |target| {
+            let [left, right] =
+                if is_transposed { [&upstream, &input_values] } else { [&input_values, &upstream] };
+            Product::new(left.factor().transposed(), right.factor(), allows_tf32).write(target);
+        });
+        if let Some(bias) = bias {
+            gradients.of_weight(bias.gradient, |target| column_sums(target, &upstream, None));
         }
-    }
-
-    /// One node's rows of a matrix with `columns` columns.
-    fn part<'a>(&self, values: &'a [f32], node: usize, columns: usize) -> Matrix<'a> {
-        Matrix::new(&values[node * self.rows * columns..], self.rows, columns)
-    }
-}
-
-impl Layer for Linear {
-    const KEEPS_INPUT: bool = true;
-
-    fn forward(&mut self, operands: &Operands) -> Floats {
-        let mut output = Floats::scratch(self.nodes * self.rows * self.outputs);
-        for (node, out) in output.chunks_exact_mut(self.rows * self.outputs).enumerate() {
-            let input = self.part(operands.input(), node, self.inputs);
-            matmul(out, self.outputs, input, self.weight(operands, node), false);
-            let Some(bias) = operands.weight(1, node) else { continue };
-            vectorised!({
-                for row in out.chunks_exact_mut(bias.len()) {
-                    row.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
-                }
-            });
-        }
-        output
-    }
-
-    fn input_gradient(&self, operands: &Operands, upstream: &[f32]) -> Floats {
-        let mut gradient = Floats::scratch(self.nodes * self.rows * self.inputs);
-        for (node, out) in gradient.chunks_exact_mut(self.rows * self.inputs).enumerate() {
-            let upstream = self.part(upstream, node, self.outputs);
-            matmul(out, self.inputs, upstream, self.weight(operands, node).transpose(), false);
-        }
-        gradient
-    }
-
-    fn weight_gradient(&self, operands: &Operands, upstream: &[f32], mut target: Target) {
-        let len = self.rows * self.outputs;
-        if target.weight == 1 {
-            let rows = upstream[target.node * len..][..len].chunks_exact(self.outputs);
-            let sums = target.accumulator();
-            return vectorised!({
-                for row in rows {
-                    sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
-                }
-            });
-        }
-        let input = self.part(operands.input(), target.node, self.inputs);
-        let upstream = self.part(upstream, target.node, self.outputs);
-        match self.transposed {
-            true => matmul(target.values, self.inputs, upstream.transpose(), input, target.add),
-            false => matmul(target.values, self.outputs, input.transpose(), upstream, target.add),
-        }
-    }
+    })
 }

@@ -1,9 +1,9 @@
-//! Layers that are fused on the CPU and take the weights of many nodes at once.
+//! Fused layers that take the weights of many nodes at once.
 //!
 //! Each works in any Burn model, with or without autodiff. Given a [`Weight`] of several nodes, it
-//! splits the rows of its input evenly among them, in order. On the CPU in `f32` it runs a fused,
-//! vectorised forward and backward pass; elsewhere it is composed of Burn's operations, whose
-//! number does not depend on the number of nodes.
+//! splits the rows of its input evenly among them, in order. Each has its own forward and backward
+//! kernels on the CPU and on a GPU, and the number of launches does not depend on the number of
+//! nodes. Sums are taken in `f32` and in a fixed order, whatever the type of the tensors.
 //!
 //! Like Burn's own operations, these panic when shapes do not fit.
 
@@ -12,16 +12,26 @@ mod attention;
 mod cross_entropy;
 mod dropout;
 mod embedding;
-mod fused;
-mod layer_norm;
 mod linear;
+mod norm;
+mod parameters;
+mod residual;
+mod rotary;
+mod swiglu;
+mod tape;
 mod weight;
 
-pub use activations::{gelu, tanh};
-pub use attention::causal_attention;
-pub use cross_entropy::cross_entropy;
+pub use activations::{gelu, gelu_tanh, tanh};
+pub use attention::{Heads, causal_attention, grouped_causal_attention};
+pub use cross_entropy::{
+    Predictions, cross_entropy, linear_cross_entropy, linear_cross_entropy_within, logits_held,
+};
 pub use dropout::dropout;
-pub use embedding::embedding;
-pub use layer_norm::layer_norm;
+pub use embedding::{add_positions, embedding};
 pub use linear::{linear, linear_transposed};
+pub use norm::{Norm, layer_norm, rms_norm};
+pub use parameters::Parameters;
+pub use residual::Residual;
+pub use rotary::Rotary;
+pub use swiglu::swiglu;
 pub use weight::Weight;

@@ -1,6 +1,6 @@
 //! One file for each operation, with its CPU version and its CubeCL kernel side by side.
 
-mod bias_correction;
+pub(crate) mod column_sums;
 mod combine;
 pub(crate) mod compress;
 mod dct;
@@ -11,7 +11,10 @@ pub(crate) mod noise;
 mod norm;
 pub(crate) mod optimizer;
 pub(crate) mod outer;
+pub(crate) mod product;
+mod rates;
 pub(crate) mod reduce;
 pub(crate) mod reduction;
 pub(crate) mod scale;
 pub(crate) mod tiling;
+mod transfer;

@@ -1,10 +1,9 @@
 //! One optimizer step for all rows in one pass.
 
-use burn::tensor::Device;
 use cubecl::prelude::*;
 use rayon::prelude::*;
 
-use super::bias_correction::{BiasCorrection, corrections};
+use super::rates::rates;
 use crate::cpu::{TASK, vectorised};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch, thread};
 use crate::{Error, Guard, Result, Rows};
@@ -104,30 +103,6 @@ impl Rule {
         let (eps, weight_decay) = (eps.max(f32::MIN_POSITIVE), weight_decay as f32);
         (form, Coefficients { keep, add, keep_square, add_square, eps, weight_decay })
     }
-
-    /// For each row: whether it is active, its learning rate, and Adam's two bias corrections.
-    fn rates(self, step: &Step, device: &Device) -> Buffer {
-        let mut rates = Vec::with_capacity(4 * step.rows.len());
-        // Rows are mostly in step, and powers are slow.
-        for same in step.rows.chunk_by(PartialEq::eq) {
-            let of_row = same[0].map_or([0.0; 4], |RowStep { lr, count }| {
-                let [mean, root] = match self {
-                    Self::Adam { betas, .. } => corrections(betas, count),
-                    _ => [1.0; 2],
-                };
-                [1.0, lr as f32, mean, root]
-            });
-            same.iter().for_each(|_| rates.extend(of_row));
-        }
-        let mut rates = Buffer::from_values(&rates, device);
-        if let (Self::Adam { betas, .. }, Some(guard)) = (self, step.guard)
-            && guard.policy().may_skip()
-        {
-            let counts = step.rows.iter().map(|row| row.map_or(0, |row| row.count)).collect();
-            launch(BiasCorrection { betas, counts }, [&mut rates], [&guard.status]);
-        }
-        rates
-    }
 }
 
 /// Updates `params` and the rule's `moments`, which start as zeros, in place.
@@ -149,8 +124,8 @@ pub fn optimizer_step(
     params.check_like(OPERATION, gradients, rows)?;
     moments.iter().try_for_each(|moment| params.check_like(OPERATION, moment, rows))?;
 
-    let rates = step.rule.rates(&step, &device);
-    let unused = || Buffer::scratch(LANES, &device);
+    let rates = rates(&step, &device);
+    let unused = || Buffer::unused(&device);
     let factors = step.guard.map_or_else(unused, |guard| guard.factors.clone());
     let mut spare = [unused(), unused()];
     for (index, segment) in params.segments.iter_mut().enumerate() {

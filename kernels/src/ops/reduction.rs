@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cubecl::prelude::*;
 
 use crate::cpu::prefetch;
-use crate::launch::{Gpu, LANES, Lanes, THREADS};
+use crate::launch::{BUSY_THREADS, Gpu, LANES, Lanes, THREADS};
 use crate::{Error, Result};
 
 /// Says which rows are combined, how, and which rows receive each result.
@@ -170,8 +170,6 @@ impl Reduction {
 pub(super) const HEADER: usize = 5;
 /// Threads that share the rows of one column when there are too few columns.
 const TEAM: usize = 16;
-/// About as many threads as a large GPU needs to reach its bandwidth.
-const BUSY_THREADS: usize = 1 << 15;
 
 pub(super) struct Plan {
     pub(super) count: CubeCount,

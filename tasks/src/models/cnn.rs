@@ -4,7 +4,7 @@ use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, PaddingConfig2d};
 use burn::tensor::{Device, Tensor, activation};
 use manynode_engine::weights::Weights;
-use manynode_engine::{Key, Model, Pass, Result, Score, require};
+use manynode_engine::{Key, Model, Pass, PassMemory, Result, Score, require};
 
 use super::{Activation, check_dropout, check_sizes, init, mlp};
 use crate::data::Examples;
@@ -125,6 +125,16 @@ impl Model for Cnn {
 
     fn score(&self, batch: Examples, pass: &Pass) -> Score {
         batch.targets.score(self.forward(batch.inputs, pass))
+    }
+
+    fn pass_memory(&self) -> PassMemory {
+        let [_, height, width] = self.image;
+        let stage = |(stage, conv): (usize, &Conv2d)| {
+            let [outputs, inputs, ..] = conv.weight.dims();
+            outputs.max(inputs) * (height >> stage) * (width >> stage)
+        };
+        let largest = self.convs.iter().enumerate().map(stage).max();
+        PassMemory::new("the largest feature map", largest.unwrap_or(0))
     }
 
     fn activations(&self) -> Option<usize> {

@@ -1,11 +1,13 @@
 use burn::module::Module;
 use burn::nn::{Embedding, LayerNorm, LayerNormConfig, Linear};
 use burn::tensor::{Device, Int, Tensor};
+use manynode_engine::layers::{self, Norm, Residual, Weight};
 use manynode_engine::weights::Weights;
-use manynode_engine::{Key, Model, Pass, Result, Score, layers, require};
+use manynode_engine::{Key, Pass, Precision, Result, require};
 
+use super::decoder::{Decoder, Sizes, impl_model};
+use super::sample::{Sampling, sample};
 use super::{Activation, check_dropout, check_sizes, gpt2, init};
-use crate::data::Sequences;
 
 const NORM_EPS: f64 = 1e-5;
 const INITIAL_DEVIATION: f64 = 0.02;
@@ -41,7 +43,7 @@ pub struct Gpt {
     blocks: Vec<Block>,
     final_norm: LayerNorm,
     #[module(skip)]
-    pub(super) config: GptConfig,
+    config: GptConfig,
 }
 
 #[derive(Module, Debug)]
@@ -125,34 +127,12 @@ impl Gpt {
     /// - `tokens`: `[sequences, length]`
     /// - result: `[sequences, length, vocab]`
     pub fn forward(&self, tokens: Tensor<2, Int>, pass: &Pass) -> Tensor<3> {
-        self.logits(self.stream(tokens, pass), pass)
+        self.logits(self.features(tokens, pass), pass)
     }
 
-    /// The residual stream after the last block.
-    pub(super) fn stream(&self, tokens: Tensor<2, Int>, pass: &Pass) -> Tensor<3> {
-        let GptConfig { heads, activation, dropout, .. } = self.config;
-        let [sequences, length] = tokens.dims();
-        let positions = Tensor::<1, Int>::arange(0..length as i64, &tokens.device());
-        let positions = positions.unsqueeze_dim::<2>(0).repeat_dim(0, sequences);
-        let embedded =
-            pass.embedding(&self.tokens, tokens) + pass.embedding(&self.positions, positions);
-
-        let mut stream = pass.dropout(embedded, dropout);
-        for block in &self.blocks {
-            let normed = pass.layer_norm(&block.attention_norm, stream.clone(), NORM_EPS);
-            let mixed = layers::causal_attention(pass.linear(&block.qkv, normed), heads);
-            stream = pass.dropout(pass.linear(&block.projection, mixed), dropout) + stream;
-
-            let normed = pass.layer_norm(&block.mlp_norm, stream.clone(), NORM_EPS);
-            let hidden = activation.apply(pass.linear(&block.up, normed));
-            stream = pass.dropout(pass.linear(&block.down, hidden), dropout) + stream;
-        }
-        stream
-    }
-
-    pub(super) fn logits(&self, stream: Tensor<3>, pass: &Pass) -> Tensor<3> {
-        let normed = pass.layer_norm(&self.final_norm, stream, NORM_EPS);
-        layers::linear_transposed(normed, pass.weight(&self.tokens.weight))
+    /// Draws `count` tokens that follow `prompt`.
+    pub fn sample(&self, prompt: &[u32], count: usize, sampling: &Sampling) -> Result<Vec<u32>> {
+        sample(self, prompt, count, sampling)
     }
 
     /// Takes its tensors from a file, which may also have Hugging Face's layout of GPT-2.
@@ -160,28 +140,49 @@ impl Gpt {
         gpt2::translate(&mut weights, &self.config)?;
         weights.load_into(self)
     }
+}
 
-    fn logits_and_targets(&self, batch: Sequences, pass: &Pass) -> (Tensor<2>, Tensor<1, Int>) {
-        (self.forward(batch.inputs, pass).flatten(0, 1), batch.targets.flatten(0, 1))
+fn norm(layer: &LayerNorm, pass: &Pass) -> Norm {
+    let bias = layer.beta.as_ref().map(|bias| pass.weight(bias));
+    Norm::layer(pass.weight(&layer.gamma), bias, NORM_EPS)
+}
+
+impl Block {
+    fn forward(&self, mut stream: Residual, config: &GptConfig, pass: &Pass) -> Residual {
+        let normed = stream.normed(&norm(&self.attention_norm, pass));
+        let mixed = layers::causal_attention(pass.linear(&self.qkv, normed), config.heads);
+        pass.add_dropped(&mut stream, pass.linear(&self.projection, mixed), config.dropout);
+
+        let normed = stream.normed(&norm(&self.mlp_norm, pass));
+        let hidden = config.activation.apply(pass.linear(&self.up, normed));
+        pass.add_dropped(&mut stream, pass.linear(&self.down, hidden), config.dropout);
+        stream
     }
 }
 
-impl Model for Gpt {
-    type Batch = Sequences;
-
-    fn loss(&self, batch: Sequences, pass: &Pass) -> Tensor<1> {
-        let (logits, targets) = self.logits_and_targets(batch, pass);
-        layers::cross_entropy(logits, targets, pass.nodes())
+impl Decoder for Gpt {
+    fn sizes(&self) -> Sizes {
+        let GptConfig { vocab, context, layers, width, .. } = self.config;
+        Sizes { vocab, context, layers, width, kept_in_block: 16 * width, widest: 4 * width }
     }
 
-    fn score(&self, batch: Sequences, pass: &Pass) -> Score {
-        let (logits, targets) = self.logits_and_targets(batch, pass);
-        Score::new(layers::cross_entropy(logits.clone(), targets.clone(), 1))
-            .with_accuracy(logits, targets)
+    fn features(&self, tokens: Tensor<2, Int>, pass: &Pass) -> Tensor<3> {
+        let embedded =
+            layers::embedding(pass.weight(&self.tokens.weight).at(Precision::F32), tokens);
+        let placed = layers::add_positions(embedded, pass.weight(&self.positions.weight));
+        let mut stream = Residual::new(pass.dropout(placed, self.config.dropout));
+        for block in &self.blocks {
+            let block = block.clone();
+            let config = self.config.clone();
+            stream =
+                pass.recomputable(stream, move |stream, pass| block.forward(stream, &config, pass));
+        }
+        stream.normed(&norm(&self.final_norm, pass))
     }
 
-    fn stacked_activations(&self) -> Option<usize> {
-        let GptConfig { vocab, context, layers, heads, width, .. } = self.config;
-        Some(context * (layers * (20 * width + 2 * heads * context) + 3 * vocab))
+    fn output_weight(&self, pass: &Pass) -> Weight {
+        pass.weight(&self.tokens.weight)
     }
 }
+
+impl_model!(Gpt);

@@ -1,7 +1,7 @@
 use burn::module::{Module, Param};
 use burn::nn::Linear;
 use burn::tensor::{Device, Tensor};
-use manynode_engine::{Key, Model, Pass, Result, Score};
+use manynode_engine::{Key, Model, Pass, PassMemory, Result, Score};
 
 use super::{Activation, check_dropout, check_sizes, init};
 use crate::data::Examples;
@@ -126,6 +126,11 @@ impl Model for Mlp {
 
     fn score(&self, batch: Examples, pass: &Pass) -> Score {
         batch.targets.score(self.forward(batch.inputs, pass))
+    }
+
+    fn pass_memory(&self) -> PassMemory {
+        let widths = self.layers.iter().flat_map(|layer| layer.weight.dims());
+        PassMemory::new("the widest layer", widths.max().unwrap_or(0))
     }
 
     fn stacked_activations(&self) -> Option<usize> {

@@ -1,14 +1,17 @@
 //! Built-in models. Their initial weights follow from a seed and are the same on every device.
 
 mod cnn;
+mod decoder;
 mod gpt;
 mod gpt2;
 mod init;
+mod llama;
 mod mlp;
 mod sample;
 
 pub use cnn::{Cnn, CnnConfig};
 pub use gpt::{Gpt, GptConfig};
+pub use llama::{Llama, LlamaConfig};
 pub use mlp::{Mlp, MlpConfig};
 pub use sample::Sampling;
 
@@ -35,7 +38,7 @@ impl Activation {
             Self::Relu => activation::relu(input),
             Self::Tanh => layers::tanh(input),
             Self::Gelu => layers::gelu(input),
-            Self::GeluTanh => activation::gelu_approximate(input),
+            Self::GeluTanh => layers::gelu_tanh(input),
         }
     }
 }

@@ -1,8 +1,7 @@
-use burn::module::Module;
 use burn::tensor::{Int, Tensor, TensorData};
 use manynode_engine::{Error, Key, Pass, Result, require};
 
-use super::Gpt;
+use super::decoder::{Decoder, Sizes};
 
 /// How the next token is drawn.
 #[derive(Clone, Debug)]
@@ -22,35 +21,39 @@ impl Default for Sampling {
     }
 }
 
-impl Gpt {
-    /// Draws `count` tokens that follow `prompt`.
-    pub fn sample(&self, prompt: &[u32], count: usize, sampling: &Sampling) -> Result<Vec<u32>> {
-        let (Sampling { temperature, top_k, seed }, vocab) = (sampling.clone(), self.config.vocab);
-        require(
-            temperature.is_finite() && temperature >= 0.0,
-            "temperature",
-            "0 or more",
-            temperature,
-        )?;
-        require(top_k != Some(0), "top-k", "1 or more", 0)?;
-        require(!prompt.is_empty(), "prompt", "at least one token", "empty")?;
-        for token in prompt {
-            require((*token as usize) < vocab, "prompt", format!("tokens below {vocab}"), token)?;
-        }
-        let (model, pass) = (self.valid(), Pass::inference());
-        let device = model.devices().remove(0);
-        let mut tokens = prompt.to_vec();
-        for index in 0..count {
-            let window = &tokens[tokens.len().saturating_sub(self.config.context)..];
-            let input = TensorData::new(window.to_vec(), [1, window.len()]);
-            let stream = model.stream(Tensor::<2, Int>::from_data(input, &device), &pass);
-            let logits =
-                model.logits(stream.narrow(1, window.len() - 1, 1), &pass).try_into_vec_as();
-            let logits: Vec<f32> = logits.map_err(Error::device)?;
-            tokens.push(draw(&logits, sampling, Key::new(seed).with("sample").at(index as u64)));
-        }
-        Ok(tokens.split_off(prompt.len()))
+/// Draws `count` tokens that follow `prompt`.
+pub(super) fn sample(
+    model: &impl Decoder,
+    prompt: &[u32],
+    count: usize,
+    sampling: &Sampling,
+) -> Result<Vec<u32>> {
+    let Sampling { temperature, top_k, seed } = *sampling;
+    let Sizes { vocab, context, .. } = model.sizes();
+    require(
+        temperature.is_finite() && temperature >= 0.0,
+        "temperature",
+        "0 or more",
+        temperature,
+    )?;
+    require(top_k != Some(0), "top-k", "1 or more", 0)?;
+    require(!prompt.is_empty(), "prompt", "at least one token", "empty")?;
+    for token in prompt {
+        require((*token as usize) < vocab, "prompt", format!("tokens below {vocab}"), token)?;
     }
+    let model = model.valid();
+    let pass = Pass::inference();
+    let device = model.devices().remove(0);
+    let mut tokens = prompt.to_vec();
+    for index in 0..count {
+        let window = &tokens[tokens.len().saturating_sub(context)..];
+        let input = TensorData::new(window.to_vec(), [1, window.len()]);
+        let features = model.features(Tensor::<2, Int>::from_data(input, &device), &pass);
+        let logits = model.logits(features.narrow(1, window.len() - 1, 1), &pass);
+        let logits: Vec<f32> = logits.try_into_vec_as().map_err(Error::device)?;
+        tokens.push(draw(&logits, sampling, Key::new(seed).with("sample").at(index as u64)));
+    }
+    Ok(tokens.split_off(prompt.len()))
 }
 
 /// The Gumbel-max trick: the largest of the logits plus noise is a draw from their softmax.

@@ -1,0 +1,70 @@
+//! Whether a model's tensors fit in a device's buffers.
+
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::tensor::{Device, Tensor};
+
+use crate::{Error, Result, device, format_bytes};
+
+/// What a model knows about the memory of a pass. All sizes count the values of one example.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct PassMemory {
+    /// The size of the largest activation, which must fit in one buffer of the device.
+    pub largest: usize,
+    /// What to call that activation in an error.
+    pub largest_name: &'static str,
+    /// The logits that [`linear_cross_entropy`](crate::layers::linear_cross_entropy) goes through in chunks.
+    pub chunked_logits: usize,
+    /// What [`Model::activations`](crate::Model::activations) shrinks to when the run recomputes,
+    /// if the model uses [`Pass::recomputable`](crate::Pass::recomputable).
+    pub recomputed_activations: Option<usize>,
+}
+
+impl PassMemory {
+    /// For a model whose largest activation has this name and size.
+    pub fn new(largest_name: &'static str, largest: usize) -> Self {
+        Self { largest, largest_name, ..Self::default() }
+    }
+}
+
+/// Refuses a model with a tensor that no buffer of `device` can hold.
+pub fn require_bindable(model: &impl Module, device: &Device) -> Result<()> {
+    let mut largest = LargestTensor::default();
+    model.visit(&mut largest);
+    let bytes = largest.values * size_of::<f32>();
+    let limit = device::binding_limit(device);
+    if bytes <= limit {
+        return Ok(());
+    }
+    let [bytes, limit] = [bytes, limit].map(|it| format_bytes(it as u64));
+    let problem = format!(
+        "has the tensor `{}` of {bytes}, and the largest buffer of this device is {limit}; use a smaller `model.width` or vocabulary, or another `device`",
+        largest.name
+    );
+    Err(Error::setting("model", problem))
+}
+
+#[derive(Default)]
+struct LargestTensor {
+    path: Vec<String>,
+    name: String,
+    values: usize,
+}
+
+impl ModuleVisitor for LargestTensor {
+    fn enter_module(&mut self, name: &str, _: &str) {
+        self.path.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _: &str, _: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let values = param.lazy_shape().num_elements();
+        if values > self.values {
+            self.name = self.path.join(".");
+            self.values = values;
+        }
+    }
+}

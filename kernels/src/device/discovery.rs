@@ -1,0 +1,258 @@
+//! Finding and opening devices.
+
+use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
+
+use burn::tensor::wgpu::{WgpuBackend, wgpu};
+use burn::tensor::{Device, DeviceKind};
+
+use crate::{Error, Result};
+
+const NAMES: &str = "auto, cpu, wgpu, vulkan, metal or cuda, with `:N` for an index";
+
+/// A device that is present on this machine.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The name that selects it: `cpu`, `wgpu:0`, `cuda:1`.
+    pub name: String,
+    /// What its maker calls it.
+    pub model: String,
+    /// The interface and driver that run it.
+    pub driver: String,
+    /// Whether it only imitates a GPU on the processor.
+    pub is_software: bool,
+    source: Source,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Source {
+    Cpu,
+    Wgpu(WgpuBackend, DeviceKind),
+    #[cfg(feature = "cuda")]
+    Cuda(usize),
+}
+
+impl DeviceInfo {
+    /// Every device present: the CPU, then CUDA devices, then wgpu adapters. Among those, discrete
+    /// cards come first and software adapters last, and a card is listed for one interface only.
+    pub fn all() -> Vec<Self> {
+        let adapters = wgpu_adapters();
+        [vec![Self::cpu()], cuda_devices(&adapters), adapters].concat()
+    }
+
+    /// The device with this name: `auto`, `cpu`, `wgpu`, `vulkan`, `metal` or `cuda`, with `:N` for
+    /// an index. `auto` is a hardware GPU if there is one, and otherwise the CPU.
+    pub fn find(name: &str) -> Result<Self> {
+        Self::find_in_turn(name, 0)
+    }
+
+    /// As [`find`](Self::find), for process number `turn` of this machine: unless the name has an
+    /// index, processes take the GPUs of that kind in turn.
+    pub fn find_in_turn(name: &str, turn: usize) -> Result<Self> {
+        let unavailable = |reason| Error::Unavailable { name: name.to_owned(), reason };
+        let unknown = || unavailable(format!("is unknown; use {NAMES}"));
+        let (family, index) = name.split_once(':').unwrap_or((name, "0"));
+        let index: usize = index.parse().map_err(|_| unknown())?;
+        let adapters_on = |api| {
+            let uses_api = |it: &Self| matches!(it.source, Source::Wgpu(used, _) if used == api);
+            wgpu_adapters().into_iter().filter(uses_api).collect()
+        };
+        let candidates: Vec<Self> = match family.to_lowercase().as_str() {
+            "auto" => {
+                let mut devices = Self::all();
+                let has_libdevice = libdevice().is_some();
+                devices.retain(|it| !it.is_software && (has_libdevice || !it.is_cuda()));
+                devices.split_off(usize::from(devices.len() > 1))
+            }
+            "cpu" => vec![Self::cpu()],
+            "wgpu" => wgpu_adapters(),
+            "vulkan" => adapters_on(WgpuBackend::Vulkan),
+            "metal" => adapters_on(WgpuBackend::Metal),
+            "cuda" if cfg!(feature = "cuda") => cuda_devices(&wgpu_adapters()),
+            "cuda" => return Err(unavailable("needs a build with `--features cuda`".into())),
+            _ => return Err(unknown()),
+        };
+        // Processes do not spill over from discrete cards to an integrated one.
+        let kind = |it: &Self| match &it.source {
+            Source::Wgpu(_, kind) => Some(std::mem::discriminant(kind)),
+            _ => None,
+        };
+        let alike = candidates.iter().take_while(|it| kind(it) == kind(&candidates[0])).count();
+        let index = if name.contains(':') { index } else { turn % alike.max(1) };
+        candidates.into_iter().nth(index).ok_or_else(|| {
+            let present: Vec<_> = Self::all().into_iter().map(|device| device.name).collect();
+            unavailable(format!("is not present; this machine has {}", present.join(", ")))
+        })
+    }
+
+    /// Starts the device, or returns it if it has been started before.
+    pub fn open(&self) -> Result<Device> {
+        // wgpu's runtime refuses to be started twice for one adapter.
+        static OPENED: Mutex<Vec<(Source, Device)>> = Mutex::new(Vec::new());
+        let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, device)) = opened.iter().find(|(source, _)| *source == self.source) {
+            return Ok(device.clone());
+        }
+        let device = match &self.source {
+            Source::Cpu => Device::flex(),
+            Source::Wgpu(api, kind) => {
+                // Naming Metal would insist on the MSL compiler, which macOS 14 and earlier lack.
+                let api = if *api == WgpuBackend::Metal { WgpuBackend::Auto } else { *api };
+                let options = Device::wgpu_options().graphics_api(api).device_kind(kind.clone());
+                options.init().map_err(|error| Error::Unavailable {
+                    name: self.name.clone(),
+                    reason: format!("did not start: {error}"),
+                })?
+            }
+            #[cfg(feature = "cuda")]
+            Source::Cuda(_) if libdevice().is_none() => {
+                let reason =
+                    format!("needs `{LIBDEVICE}` of the CUDA toolkit; set CUDA_PATH to its folder");
+                return Err(Error::Unavailable { name: self.name.clone(), reason });
+            }
+            #[cfg(feature = "cuda")]
+            Source::Cuda(index) => Device::cuda(*index),
+        };
+        opened.push((self.source.clone(), device.clone()));
+        Ok(device)
+    }
+
+    fn is_cuda(&self) -> bool {
+        !matches!(self.source, Source::Cpu | Source::Wgpu(..))
+    }
+
+    fn cpu() -> Self {
+        let vectors = match pulp::Arch::new() {
+            #[cfg(target_arch = "x86_64")]
+            pulp::Arch::V4(_) => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            pulp::Arch::V3(_) => "AVX2",
+            #[cfg(target_arch = "aarch64")]
+            pulp::Arch::Neon(_) => "NEON",
+            _ => "no vector instructions",
+        };
+        Self {
+            name: "cpu".into(),
+            model: format!("{}, {vectors}", std::env::consts::ARCH),
+            driver: format!("Flex, {} threads", rayon::current_num_threads()),
+            is_software: false,
+            source: Source::Cpu,
+        }
+    }
+}
+
+fn wgpu_adapters() -> Vec<DeviceInfo> {
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+        backends: wgpu::Backends::PRIMARY,
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    });
+    let adapters = cubecl::future::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
+    describe_adapters(&Vec::from_iter(adapters.iter().map(wgpu::Adapter::get_info)))
+}
+
+fn describe_adapters(adapters: &[wgpu::AdapterInfo]) -> Vec<DeviceInfo> {
+    let mut found = Vec::new();
+    for (at, info) in adapters.iter().enumerate() {
+        let index = (adapters[..at].iter())
+            .filter(|other| (other.backend, other.device_type) == (info.backend, info.device_type))
+            .count();
+        let kind = match info.device_type {
+            wgpu::DeviceType::DiscreteGpu => DeviceKind::DiscreteGpu(index),
+            wgpu::DeviceType::IntegratedGpu => DeviceKind::IntegratedGpu(index),
+            wgpu::DeviceType::VirtualGpu => DeviceKind::VirtualGpu(index),
+            wgpu::DeviceType::Cpu if index == 0 => DeviceKind::Cpu,
+            _ => continue,
+        };
+        // Windows offers a card through both interfaces, and only Vulkan reaches its tensor cores.
+        let is_on_vulkan = adapters.iter().any(|other| {
+            other.backend == wgpu::Backend::Vulkan
+                && (other.vendor, other.device) == (info.vendor, info.device)
+        });
+        let api = match info.backend {
+            wgpu::Backend::Vulkan => WgpuBackend::Vulkan,
+            wgpu::Backend::Metal => WgpuBackend::Metal,
+            wgpu::Backend::Dx12 if !is_on_vulkan => WgpuBackend::Dx12,
+            _ => continue,
+        };
+        found.push(DeviceInfo {
+            name: String::new(),
+            model: info.name.clone(),
+            driver: format!("{:?}, {} {}", info.backend, info.driver, info.driver_info)
+                .trim()
+                .into(),
+            is_software: info.device_type == wgpu::DeviceType::Cpu,
+            source: Source::Wgpu(api, kind),
+        });
+    }
+    found.sort_by_key(|device| match device.source {
+        Source::Wgpu(_, DeviceKind::DiscreteGpu(_)) => 0,
+        Source::Wgpu(_, DeviceKind::IntegratedGpu(_)) => 1,
+        Source::Wgpu(_, DeviceKind::VirtualGpu(_)) => 2,
+        _ => 3,
+    });
+    for (index, device) in found.iter_mut().enumerate() {
+        device.name = format!("wgpu:{index}");
+    }
+    found
+}
+
+/// Asking CUDA for a card's name would open a context on it, and take memory from whoever uses it.
+/// So the name is the one that wgpu gives, where all of NVIDIA's cards have the same.
+#[cfg(feature = "cuda")]
+fn cuda_devices(adapters: &[DeviceInfo]) -> Vec<DeviceInfo> {
+    let mut models: Vec<_> =
+        adapters.iter().filter(|it| it.driver.contains("NVIDIA")).map(|it| &*it.model).collect();
+    models.dedup();
+    let model = if let [model] = models[..] { model } else { "CUDA device" };
+    let describe = |index| DeviceInfo {
+        name: format!("cuda:{index}"),
+        model: model.into(),
+        driver: "CUDA".into(),
+        is_software: false,
+        source: Source::Cuda(index),
+    };
+    (0..Device::enumerate(burn::tensor::DeviceType::Cuda).len()).map(describe).collect()
+}
+
+#[cfg(not(feature = "cuda"))]
+fn cuda_devices(_: &[DeviceInfo]) -> Vec<DeviceInfo> {
+    Vec::new()
+}
+
+const LIBDEVICE: &str = "nvvm/libdevice/libdevice.10.bc";
+
+/// The library that CubeCL compiles CUDA kernels against, from the places where it looks.
+fn libdevice() -> Option<PathBuf> {
+    let toolkits = match std::env::var_os("CUDA_PATH") {
+        Some(folder) => vec![PathBuf::from(folder)],
+        None => ["/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda", "/usr"].map(PathBuf::from).into(),
+    };
+    toolkits.into_iter().map(|toolkit| toolkit.join(LIBDEVICE)).find(|path| path.is_file())
+}
+
+#[cfg(test)]
+mod tests {
+    use wgpu::{Backend, DeviceType};
+
+    use super::*;
+
+    #[test]
+    fn a_card_is_listed_once_and_a_discrete_one_comes_first() {
+        let adapter = |name: &str, device, kind, backend| wgpu::AdapterInfo {
+            name: name.into(),
+            device,
+            ..wgpu::AdapterInfo::new(kind, backend)
+        };
+        let found = describe_adapters(&[
+            adapter("software", 1, DeviceType::Cpu, Backend::Dx12),
+            adapter("integrated", 2, DeviceType::IntegratedGpu, Backend::Vulkan),
+            adapter("discrete", 3, DeviceType::DiscreteGpu, Backend::Dx12),
+            adapter("discrete", 3, DeviceType::DiscreteGpu, Backend::Vulkan),
+            adapter("integrated", 2, DeviceType::IntegratedGpu, Backend::Dx12),
+        ]);
+        let listed: Vec<_> = found.iter().map(|it| format!("{} {}", it.name, it.model)).collect();
+        assert_eq!(listed, ["wgpu:0 discrete", "wgpu:1 integrated", "wgpu:2 software"]);
+        assert_eq!(found[0].source, Source::Wgpu(WgpuBackend::Vulkan, DeviceKind::DiscreteGpu(0)));
+    }
+}

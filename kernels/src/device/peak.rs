@@ -1,0 +1,57 @@
+//! How fast a device can multiply and add when it does nothing else.
+
+use std::time::Instant;
+
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::tensor::Device;
+use cubecl::ir::{ElemType, FloatKind};
+use cubecl::throughput::compute_throughput_key;
+use pulp::Simd;
+
+use super::{fragments, is_cpu};
+use crate::Precision;
+
+/// The operations in a second, with two for a multiply-add. On a GPU it is the rate of the tensor
+/// cores that this precision uses, if it uses any. On the CPU it is that of `f32` on all threads.
+pub fn peak_operations(device: &Device, precision: Precision) -> Option<f64> {
+    if is_cpu(device) {
+        return (0..5).map(|_| on_all_threads()).max_by(f64::total_cmp);
+    }
+    let factors = match precision {
+        Precision::Tf32 => ElemType::Float(FloatKind::TF32),
+        other => dtype_to_storage_type(other.dtype()),
+    };
+    let fragment =
+        fragments(device, factors).into_iter().max_by_key(|it| (it.m * it.n * it.k, it.m == it.n));
+    let shape = fragment.map(|it| (it.m as u32, it.n as u32, it.k as u32));
+    let key = compute_throughput_key(shape, factors, ElemType::Float(FloatKind::F32));
+    device.performance_stats(&[key]).pop()?.value.ok().map(|value| value.ops_per_s())
+}
+
+fn on_all_threads() -> f64 {
+    let start = Instant::now();
+    let operations = rayon::broadcast(|_| pulp::Arch::new().dispatch(MultiplyAdds));
+    operations.into_iter().sum::<f64>() / start.elapsed().as_secs_f64()
+}
+
+/// Independent chains of multiply-adds, enough to hide each one's latency. Gives their operations.
+struct MultiplyAdds;
+
+impl pulp::WithSimd for MultiplyAdds {
+    type Output = f64;
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) -> f64 {
+        const CHAINS: usize = 12;
+        const TURNS: usize = 20_000_000;
+        let half = simd.splat_f32s(std::hint::black_box(0.5));
+        let mut chains = std::hint::black_box([half; CHAINS]);
+        for _ in 0..TURNS {
+            for chain in &mut chains {
+                *chain = simd.mul_add_f32s(*chain, half, half);
+            }
+        }
+        std::hint::black_box(chains.map(|chain| simd.reduce_sum_f32s(chain)));
+        2.0 * (TURNS * CHAINS * S::F32_LANES) as f64
+    }
+}

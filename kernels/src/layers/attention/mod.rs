@@ -1,0 +1,160 @@
+//! Causal attention that never stores its scores.
+//!
+//! The forward pass keeps only the logarithm of each query's sum of weights. The backward pass
+//! computes the scores again from it, a tile at a time, as FlashAttention does (Dao, 2023).
+
+mod backward;
+mod composed;
+mod cpu;
+mod forward;
+mod tiles;
+
+use burn::tensor::Tensor;
+use cubecl::prelude::*;
+
+use self::backward::Backward;
+use self::forward::Forward;
+use self::tiles::Plan;
+use super::tape::Tape;
+use crate::device::is_gpu;
+use crate::launch::{Buffer, launch};
+
+/// How many heads of queries there are, and how many of keys and values they share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heads {
+    pub(super) queries: usize,
+    pub(super) keys: usize,
+}
+
+impl Heads {
+    /// Each run of `heads / kv_heads` heads of queries shares one head of keys and values.
+    pub fn new(heads: usize, kv_heads: usize) -> Self {
+        assert!(
+            heads > 0 && heads.is_multiple_of(kv_heads),
+            "attention: {heads} heads cannot share {kv_heads} of keys and values evenly"
+        );
+        Self { queries: heads, keys: kv_heads }
+    }
+
+    /// The width of a head, if `columns` hold all queries, keys and values.
+    pub(super) fn width_in(self, columns: usize) -> usize {
+        let all = self.queries + 2 * self.keys;
+        assert!(
+            columns > 0 && columns.is_multiple_of(all),
+            "attention: {columns} columns do not hold queries, keys and values of {self:?}",
+        );
+        columns / all
+    }
+}
+
+/// Scaled dot-product attention in which each position sees itself and those before it.
+///
+/// # Shapes
+/// - `qkv`: `[sequences, length, 3 * width]`: queries, keys and values, each with its heads side by side
+/// - result: `[sequences, length, width]`
+pub fn causal_attention(qkv: Tensor<3>, heads: usize) -> Tensor<3> {
+    grouped_causal_attention(qkv, Heads::new(heads, heads))
+}
+
+/// As [`causal_attention`], with heads of queries that share keys and values.
+///
+/// # Shapes
+/// - `qkv`: `[sequences, length, (heads + 2 * kv_heads) * head_width]`: queries, keys and values
+/// - result: `[sequences, length, heads * head_width]`
+pub fn grouped_causal_attention(qkv: Tensor<3>, heads: Heads) -> Tensor<3> {
+    let [sequences, length, columns] = qkv.dims();
+    let head_width = heads.width_in(columns);
+    let scale = 1.0 / (head_width as f32).sqrt();
+    let sizes =
+        Sizes { sequences, length, heads: heads.queries, kv_heads: heads.keys, head_width, scale };
+    let device = qkv.device().without_autodiff();
+    let dtype = qkv.dtype();
+    let plan = Plan::new(sizes, dtype, &device);
+    if plan.is_none() && is_gpu(&device) {
+        return composed::attention(qkv, sizes);
+    }
+
+    let mut tape = Tape::default();
+    let qkv = tape.input(qkv);
+    let mut output = Buffer::scratch_of(sequences * length * sizes.width(), dtype, &device);
+    let mut log_sums = Buffer::scratch(sizes.statistics_len(), &device);
+    launch(Forward { sizes, plan }, [&mut output, &mut log_sums], [&qkv.values]);
+
+    tape.finish(output.clone(), [sequences, length, sizes.width()], move |upstream, gradients| {
+        gradients.of_input(qkv.gradient, || {
+            let mut gradient = Buffer::scratch_of(sequences * length * columns, dtype, &device);
+            let mut deltas = Buffer::scratch(sizes.statistics_len(), &device);
+            launch(
+                Backward { sizes, plan },
+                [&mut gradient, &mut deltas],
+                [&qkv.values, &output, &upstream, &log_sums],
+            );
+            gradient
+        });
+    })
+}
+
+/// The side of the largest tile, and the queries that the CPU takes at a time.
+const LARGEST_SIDE: usize = 64;
+
+#[derive(Clone, Copy, CubeLaunch, CubeType)]
+struct Sizes {
+    sequences: usize,
+    length: usize,
+    heads: usize,
+    kv_heads: usize,
+    head_width: usize,
+    /// The factor on the scores.
+    scale: f32,
+}
+
+#[cube]
+impl Sizes {
+    /// Of the result.
+    fn width(&self) -> usize {
+        self.heads * self.head_width
+    }
+
+    /// Of the queries, keys and values together.
+    fn columns(&self) -> usize {
+        (self.heads + 2 * self.kv_heads) * self.head_width
+    }
+
+    /// The heads of queries that share one of keys and values.
+    fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    /// Where a head's first query lies.
+    fn queries_start(&self, sequence: usize, head: usize) -> usize {
+        sequence * self.length * self.columns() + head * self.head_width
+    }
+
+    fn keys_start(&self, sequence: usize, kv_head: usize) -> usize {
+        self.queries_start(sequence, self.heads + kv_head)
+    }
+
+    fn values_start(&self, sequence: usize, kv_head: usize) -> usize {
+        self.queries_start(sequence, self.heads + self.kv_heads + kv_head)
+    }
+
+    fn output_start(&self, sequence: usize, head: usize) -> usize {
+        sequence * self.length * self.width() + head * self.head_width
+    }
+
+    /// In a buffer with one value for each query of each head. Each head has whole tiles there.
+    fn statistics_start(&self, sequence: usize, head: usize) -> usize {
+        (sequence * self.heads + head) * self.length.div_ceil(LARGEST_SIDE) * LARGEST_SIDE
+    }
+}
+
+impl Sizes {
+    fn statistics_len(self) -> usize {
+        self.statistics_start(self.sequences, 0)
+    }
+
+    fn arg(self) -> SizesLaunch {
+        let Self { sequences, length, heads, kv_heads, head_width, scale } = self;
+        SizesLaunch::new(sequences, length, heads, kv_heads, head_width, scale)
+    }
+}
