@@ -1,253 +1,416 @@
-//! Each layer, given several nodes at once, against Burn's own operations on one node at a time.
+//! Each layer, forward and backward, against a plain loop in `f64`.
 
-use burn::tensor::{Device, Int, Tensor, TensorData, activation, module};
-use manynode_kernels::layers::{self, Weight};
-use manynode_kernels::{Error, Key, Rows, device};
-use manynode_testkit::{Test, assert_close, tests, values};
+use burn::tensor::{DType, Device, Int, Tensor};
+use manynode_kernels::layers::{self, Heads, Norm, Residual, Rotary, Weight};
+use manynode_kernels::{Key, Precision};
+use manynode_testkit::{Test, assert_close, tests};
+
+use crate::exact::{Exact, dot, log_sum_exp};
+use crate::layer_case::{Case, NODES, Node, is_thorough, read};
 
 pub(crate) fn tests() -> Vec<Test> {
     tests![
-        Both: linear_matches_autodiff,
+        Both: linear_is_exact,
+        joined_weights_multiply_as_one,
+        a_sum_longer_than_a_thread_may_loop_is_whole,
         a_weight_that_is_used_twice_gets_both_gradients,
-        gelu_matches_autodiff,
-        tanh_matches_autodiff,
-        layer_norm_matches_autodiff,
-        causal_attention_matches_autodiff,
-        cross_entropy_matches_autodiff,
+        positions_are_added,
+        activations_are_exact,
+        swiglu_is_exact,
+        norms_are_exact,
+        the_residual_stream_adds_and_drops_inside_its_norms,
+        rotary_positions_are_exact,
+        attention_is_exact,
+        cross_entropy_is_exact,
+        the_output_layer_in_chunks_is_exact,
+        the_first_of_the_largest_logits_is_the_guess,
         dropout_is_the_same_on_every_device_and_in_every_grouping,
+        layers_work_under_burns_own_checkpointing,
     ]
 }
 
-const NODES: usize = 3;
-
-fn random(seed: u64, dims: [usize; 2], device: &Device) -> Tensor<2> {
-    Tensor::from_data(TensorData::new(values(seed, dims[0] * dims[1]), dims), device)
+/// The first `quick` of `all`, or all of them where that takes little time.
+fn shapes<T: Copy>(quick: usize, all: &[T], device: &Device) -> Vec<T> {
+    all[..if is_thorough(device) { all.len() } else { quick }].to_vec()
 }
 
-fn read<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
-    tensor.try_into_vec_as().unwrap()
+fn index(at: usize, below: usize) -> usize {
+    (Key::new(at as u64).bits() % below as u64) as usize
 }
 
-/// The output, and the gradients of a random weighting of it.
-fn differentiate(
-    operands: &[Tensor<2>],
-    layer: impl FnOnce(&[Tensor<2>]) -> Tensor<2>,
-) -> Vec<Vec<f32>> {
-    let leaves: Vec<_> = operands.iter().map(|it| it.clone().autodiff().require_grad()).collect();
-    let output = layer(&leaves);
-    let gradients = (output.clone() * random(99, output.dims(), &output.device())).sum().backward();
-    let gradient = |leaf: &Tensor<2>| {
-        leaf.grad(&gradients).map_or_else(|| vec![0.0; leaf.shape().num_elements()], read)
-    };
-    [read(output)].into_iter().chain(leaves.iter().map(gradient)).collect()
-}
-
-/// Compares `ours`, on all nodes at once, with `theirs` on the CPU, which is given each node's number,
-/// rows and flat weights in turn. `ours` runs twice: with the weights' gradients going through
-/// autodiff, and going straight into rows.
-fn compare(
-    [rows, columns]: [usize; 2],
-    shapes: &[&[usize]],
-    device: &Device,
-    ours: impl Fn(Tensor<2>, &[Weight]) -> Tensor<2> + Sync,
-    theirs: impl Fn(usize, Tensor<2>, &[Tensor<1>]) -> Tensor<2>,
-) {
-    let lens: Vec<usize> = shapes.iter().map(|dims| dims.iter().product()).collect();
-    let operands = |device: &Device| -> Vec<_> {
-        let weights = (1..).zip(&lens).map(|(seed, &len)| random(seed, [NODES, len], device));
-        [random(0, [NODES * rows, columns], device) * 3.0].into_iter().chain(weights).collect()
-    };
-    let expected = differentiate(&operands(&Device::flex()), |leaves| {
-        let node = |node: usize| {
-            let weights: Vec<_> =
-                leaves[1..].iter().map(|it| it.clone().narrow(0, node, 1).flatten(0, 1)).collect();
-            theirs(node, leaves[0].clone().narrow(0, node * rows, rows), &weights)
-        };
-        Tensor::cat((0..NODES).map(node).collect(), 0)
-    });
-    let check = |what: &str, actual: &[f32], expected: &[f32]| {
-        let largest = expected.iter().fold(1.0, |largest: f32, it| largest.max(it.abs()));
-        assert_close(what, actual, expected, 3e-6 * f64::from(largest));
-    };
-
-    let starts: Vec<usize> = (0..lens.len()).map(|at| lens[..at].iter().sum()).collect();
-    let run = |block: Option<&manynode_kernels::Block>| {
-        differentiate(&operands(device), |leaves| {
-            let weight = |at: usize| {
-                Weight::of_nodes(
-                    leaves[at + 1].clone(),
-                    shapes[at],
-                    block.map(|it| (it.clone(), starts[at])),
-                )
-            };
-            ours(leaves[0].clone(), &(0..shapes.len()).map(weight).collect::<Vec<_>>())
-        })
-    };
-    for (index, (actual, expected)) in run(None).iter().zip(&expected).enumerate() {
-        check(&format!("result {index}"), actual, expected);
-    }
-    if device::is_cpu(device) && !shapes.is_empty() {
-        let mut sink = Rows::zeros(NODES, lens.iter().sum(), device).unwrap();
-        sink.map(|values| values + 7.0).unwrap();
-        sink.fill_blocks(std::slice::from_ref(&(0..NODES)), false, |block| {
-            Ok::<_, Error>(run(Some(block)))
-        })
-        .unwrap();
-        for (at, expected) in expected[2..].iter().enumerate() {
-            check(
-                "sink",
-                &read(sink.view(0..NODES, starts[at]..starts[at] + lens[at]).unwrap()),
-                expected,
-            );
-        }
-    }
-}
-
-/// The software adapter compiles each shape anew, so a GPU gets only the first.
-fn shapes<T: Copy>(all: &[T], device: &Device) -> Vec<T> {
-    all[..if device::is_cpu(device) { all.len() } else { 1 }].to_vec()
-}
-
-fn linear_matches_autodiff(device: &Device) {
-    for [rows, inputs, outputs] in shapes(&[[5, 7, 3], [1, 1, 1], [200, 150, 131]], device) {
-        compare(
-            [rows, inputs],
-            &[&[inputs, outputs], &[outputs]],
-            device,
-            |input, weights| layers::linear(input, weights[0].clone(), Some(weights[1].clone())),
-            |_, input, weights| {
-                module::linear(
-                    input,
-                    weights[0].clone().reshape([inputs, outputs]),
-                    Some(weights[1].clone()),
-                )
-            },
-        );
-    }
-}
-
-fn indices(range: std::ops::Range<usize>, below: usize, device: &Device) -> Tensor<1, Int> {
-    let indices: Vec<_> =
-        range.map(|at| (Key::new(at as u64).bits() % below as u64) as i32).collect();
+fn indices(count: usize, below: usize, device: &Device) -> Tensor<1, Int> {
+    let indices: Vec<_> = (0..count).map(|at| index(at, below) as i32).collect();
     Tensor::from_data(indices.as_slice(), device)
 }
 
-fn a_weight_that_is_used_twice_gets_both_gradients(device: &Device) {
-    let [rows, entries, width] = [9, 5, 18];
-    compare(
-        [rows, width],
-        &[&[entries, width]],
-        device,
-        |input, weights| {
-            let indices = indices(0..NODES * rows, entries, device).reshape([NODES, rows]);
-            let embedded = layers::embedding(weights[0].clone(), indices).flatten(0, 1);
-            layers::linear_transposed(input + embedded, weights[0].clone())
-        },
-        |node, input, weights| {
-            let table = weights[0].clone().reshape([entries, width]);
-            let indices = indices(node * rows..(node + 1) * rows, entries, &Device::flex());
-            (input + table.clone().select(0, indices)).matmul(table.transpose())
-        },
-    );
+/// Each row of `input` times each row of `weight`.
+fn times_transposed(input: &[Exact], weight: &[Exact], width: usize) -> Vec<Exact> {
+    input.chunks(width).flat_map(|row| weight.chunks(width).map(move |it| dot(row, it))).collect()
 }
 
-fn gelu_matches_autodiff(device: &Device) {
-    // Spelt out, because the derivative of Burn's own `gelu` may be that of the approximation.
-    let exact = |x: Tensor<2>| x.clone() * ((x / std::f64::consts::SQRT_2).erf() + 1.0) * 0.5;
-    compare(
-        [7, 101],
-        &[],
-        device,
-        |input, _| layers::gelu(input * 2.0),
-        |_, input, _| exact(input * 2.0),
-    );
-}
-
-fn tanh_matches_autodiff(device: &Device) {
-    compare(
-        [7, 101],
-        &[],
-        device,
-        |input, _| layers::tanh(input * 2.0),
-        |_, input, _| (input * 2.0).tanh(),
-    );
-}
-
-fn layer_norm_matches_autodiff(device: &Device) {
-    for [rows, width] in shapes(&[[4, 37], [3, 2], [20, 128]], device) {
-        compare(
-            [rows, width],
-            &[&[width], &[width]],
+fn linear_is_exact(device: &Device) {
+    let all = [[5, 7, 3], [40, 36, 68], [1, 1, 1], [70, 150, 131], [32, 64, 48]];
+    for [rows, inputs, outputs] in shapes(2, &all, device) {
+        Case { inputs: &[[rows, inputs]], weights: &[&[inputs, outputs], &[outputs]] }.compare(
             device,
             |input, weights| {
-                layers::layer_norm(input, weights[0].clone(), Some(weights[1].clone()), 0.1)
+                layers::linear(input[0].clone(), weights[0].clone(), Some(weights[1].clone()))
             },
-            |_, input, weights| {
-                module::layer_norm(input, weights[0].clone(), Some(weights[1].clone()), 0.1)
+            |Node { inputs: input, weights, .. }| {
+                let output = |row: &[Exact], column: usize| {
+                    let terms = (0..inputs).map(|at| row[at] * weights[0][at * outputs + column]);
+                    terms.sum::<Exact>() + weights[1][column]
+                };
+                let rows = input[0].chunks(inputs);
+                rows.flat_map(|row| (0..outputs).map(move |column| output(row, column))).collect()
             },
         );
     }
 }
 
-fn causal_attention_matches_autodiff(device: &Device) {
-    for [length, heads, size] in shapes(&[[5, 2, 3], [1, 1, 1], [64, 4, 16], [70, 3, 20]], device) {
-        let width = heads * size;
-        compare(
-            [length, 3 * width],
-            &[],
+fn joined_weights_multiply_as_one(device: &Device) {
+    // In the second order the weights are not neighbours in their rows.
+    for order in shapes(1, &[[0, 1, 2], [2, 0, 1]], device) {
+        Case { inputs: &[[5, 7]], weights: &[&[3, 7], &[1, 7], &[2, 7]] }.compare(
+            device,
+            |input, weights| {
+                let joined = Weight::join(&order.map(|at| weights[at].clone()));
+                layers::linear_transposed(input[0].clone(), joined)
+            },
+            |node| times_transposed(node.inputs[0], &order.map(|at| node.weights[at]).concat(), 7),
+        );
+    }
+}
+
+/// Sums of ones are exact in `f32`, so a term that is lost shows.
+fn a_sum_longer_than_a_thread_may_loop_is_whole(device: &Device) {
+    let terms = 70_001;
+    let weight = Tensor::<2>::ones([terms, 3], device).into();
+    assert_eq!(
+        read(layers::linear(Tensor::<2>::ones([1, terms], device), weight, None)),
+        [70_001.0; 3]
+    );
+
+    let table = Tensor::<2>::zeros([2, 3], device).autodiff().require_grad();
+    let embedded = layers::embedding(table.clone().into(), Tensor::ones([1, terms], device));
+    let gradient = read(table.grad(&embedded.backward()).unwrap());
+    assert_eq!(gradient, [[0.0; 3], [70_001.0; 3]].concat());
+}
+
+fn a_weight_that_is_used_twice_gets_both_gradients(device: &Device) {
+    for [rows, entries, width] in shapes(1, &[[9, 5, 18], [70, 300, 16]], device) {
+        Case { inputs: &[[rows, width]], weights: &[&[entries, width]] }.compare(
+            device,
+            |input, weights| {
+                let indices = indices(NODES * rows, entries, device).reshape([NODES, rows]);
+                let embedded = layers::embedding(weights[0].clone(), indices).flatten(0, 1);
+                layers::linear_transposed(input[0].clone() + embedded, weights[0].clone())
+            },
+            |Node { number, inputs, weights }| {
+                let embedded = |at: usize| {
+                    weights[0][index(number * rows + at / width, entries) * width + at % width]
+                };
+                let sums: Vec<_> =
+                    (0..rows * width).map(|at| inputs[0][at] + embedded(at)).collect();
+                times_transposed(&sums, weights[0], width)
+            },
+        );
+    }
+}
+
+fn positions_are_added(device: &Device) {
+    for [sequences, length, positions, width] in shapes(1, &[[4, 3, 5, 7], [70, 4, 4, 8]], device) {
+        Case { inputs: &[[sequences * length, width]], weights: &[&[positions, width]] }.compare(
+            device,
+            |input, weights| {
+                let input = input[0].clone().reshape([NODES * sequences, length, width]);
+                layers::add_positions(input, weights[0].clone()).flatten(0, 1)
+            },
+            |node| {
+                let table = node.weights[0][..length * width].iter().cycle();
+                node.inputs[0].iter().zip(table).map(|(&value, &added)| value + added).collect()
+            },
+        );
+    }
+}
+
+fn activations_are_exact(device: &Device) {
+    let compare = |ours: fn(Tensor<2>) -> Tensor<2>, exact: fn(Exact) -> Exact| {
+        for shape in shapes(1, &[[7, 101], [64, 300]], device) {
+            Case { inputs: &[shape], weights: &[] }.compare(
+                device,
+                |input, _| ours(input[0].clone() * 4.0),
+                |node| node.inputs[0].iter().map(|&x| exact(x * 4.0)).collect(),
+            );
+        }
+    };
+    compare(layers::tanh, Exact::tanh);
+    compare(layers::gelu, |x| x * x.normal_cdf());
+    compare(layers::gelu_tanh, |x| {
+        let inner = (x + x * x * x * 0.044715) * std::f64::consts::FRAC_2_PI.sqrt();
+        x * (inner.tanh() + 1.0) * 0.5
+    });
+    let far = Tensor::<1>::from_floats([-1e4, 1e4], device);
+    assert_close("tanh", &read(layers::tanh(far.clone())), &[-1.0, 1.0], 1e-6);
+    assert_close("gelu", &read(layers::gelu_tanh(far)), &[0.0, 1e4], 1e-2);
+}
+
+fn swiglu_is_exact(device: &Device) {
+    for [rows, width] in shapes(1, &[[7, 13], [1, 1], [33, 64]], device) {
+        Case { inputs: &[[rows, 2 * width]], weights: &[] }.compare(
+            device,
+            |input, _| layers::swiglu(input[0].clone() * 4.0),
+            |node| {
+                let value = |gate: Exact, up: Exact| gate * up / ((gate * -1.0).exp() + 1.0);
+                let rows = node.inputs[0].chunks(2 * width);
+                rows.flat_map(|row| {
+                    (0..width).map(|at| value(row[at] * 4.0, row[width + at] * 4.0))
+                })
+                .collect()
+            },
+        );
+    }
+}
+
+const EPS: f64 = 0.1;
+
+/// LayerNorm if there is a bias, and otherwise RMSNorm.
+fn norm(input: &[Exact], gain: &[Exact], bias: Option<&[Exact]>) -> Vec<Exact> {
+    let width = gain.len();
+    let of_row = |row: &[Exact]| {
+        let mean = if bias.is_some() {
+            row.iter().copied().sum::<Exact>() / width as f64
+        } else {
+            0.0.into()
+        };
+        let centred: Vec<_> = row.iter().map(|&value| value - mean).collect();
+        let deviation = (dot(&centred, &centred) / width as f64 + EPS).sqrt();
+        (0..width).map(move |at| {
+            centred[at] / deviation * gain[at] + bias.map_or(0.0.into(), |it| it[at])
+        })
+    };
+    input.chunks(width).flat_map(of_row).collect()
+}
+
+fn norms_are_exact(device: &Device) {
+    for [rows, width] in shapes(1, &[[4, 37], [3, 2], [70, 128], [2, 4100]], device) {
+        Case { inputs: &[[rows, width]], weights: &[&[width], &[width]] }.compare(
+            device,
+            |input, weights| {
+                layers::layer_norm(
+                    input[0].clone(),
+                    weights[0].clone(),
+                    Some(weights[1].clone()),
+                    EPS,
+                )
+            },
+            |node| norm(node.inputs[0], node.weights[0], Some(node.weights[1])),
+        );
+        Case { inputs: &[[rows, width]], weights: &[&[width]] }.compare(
+            device,
+            |input, weights| layers::rms_norm(input[0].clone(), weights[0].clone(), EPS),
+            |node| norm(node.inputs[0], node.weights[0], None),
+        );
+    }
+}
+
+fn the_residual_stream_adds_and_drops_inside_its_norms(device: &Device) {
+    let keys: Vec<_> = (0..NODES as u64).map(Key::new).collect();
+    for [rows, width] in shapes(1, &[[6, 20], [5, 37]], device) {
+        let ones = Tensor::<1>::ones([NODES * rows * width], &Device::flex());
+        let factors = read(layers::dropout(ones, 0.5, &keys));
+        Case { inputs: &[[rows, width]; 2], weights: &[&[width], &[width]] }.compare(
+            device,
+            |inputs, weights| {
+                let [start, branch] =
+                    [0, 1].map(|at| inputs[at].clone().reshape([NODES, rows, width]));
+                let mut stream = Residual::new(start);
+                stream.add_dropped(branch.clone(), 0.5, &keys);
+                let first =
+                    stream.normed(&Norm::layer(weights[0].clone(), Some(weights[1].clone()), EPS));
+                assert_eq!(first.dtype(), branch.dtype());
+                stream.add(first);
+                let second = stream.normed(&Norm::rms(weights[0].clone(), EPS));
+                stream.add(second);
+                stream.add_dropped(branch, 0.5, &keys);
+                let end = stream.into_tensor();
+                assert_eq!(end.dtype(), DType::F32);
+                end.flatten(0, 1)
+            },
+            |Node { number, inputs, weights }| {
+                let add = |left: &[Exact], right: &[Exact]| -> Vec<_> {
+                    left.iter().zip(right).map(|(&left, &right)| left + right).collect()
+                };
+                let factors = &factors[number * rows * width..];
+                let dropped: Vec<_> =
+                    inputs[1].iter().zip(factors).map(|(&it, &by)| it * f64::from(by)).collect();
+                let stream = add(inputs[0], &dropped);
+                let stream = add(&stream, &norm(&stream, weights[0], Some(weights[1])));
+                let stream = add(&stream, &norm(&stream, weights[0], None));
+                add(&stream, &dropped)
+            },
+        );
+    }
+}
+
+fn rotary_positions_are_exact(device: &Device) {
+    for [length, heads, kv_heads, width] in shapes(1, &[[5, 2, 1, 6], [9, 3, 3, 16]], device) {
+        let columns = (heads + 2 * kv_heads) * width;
+        let rotary = Rotary::new(width, 100.0);
+        Case { inputs: &[[2 * length, columns]], weights: &[] }.compare(
             device,
             |qkv, _| {
-                layers::causal_attention(qkv.reshape([NODES, length, 3 * width]), heads)
-                    .flatten(0, 1)
+                let qkv = qkv[0].clone().reshape([2 * NODES, length, columns]);
+                rotary.apply(qkv, Heads::new(heads, kv_heads)).flatten(0, 1)
             },
-            |_, qkv, _| {
-                let future = Tensor::<2>::full([length, length], -1e9, &Device::flex()).triu(1);
-                let head = |head: usize| {
-                    let [q, k, v] = [0, 1, 2]
-                        .map(|part| qkv.clone().narrow(1, part * width + head * size, size));
-                    activation::softmax(
-                        q.matmul(k.transpose()) / (size as f64).sqrt() + future.clone(),
-                        1,
-                    )
-                    .matmul(v)
+            |Node { inputs, .. }| {
+                let turned = |at: usize| {
+                    let (value, half) = (inputs[0][at], width / 2);
+                    if at % columns >= (heads + kv_heads) * width {
+                        return value;
+                    }
+                    let frequency = 100f64.powf(-((at % half) as f64) / half as f64);
+                    let angle = (at / columns % length) as f64 * frequency;
+                    let partner = if at % width < half {
+                        inputs[0][at + half] * -1.0
+                    } else {
+                        inputs[0][at - half]
+                    };
+                    value * angle.cos() + partner * angle.sin()
                 };
-                Tensor::cat((0..heads).map(head).collect(), 1)
+                (0..inputs[0].len()).map(turned).collect()
             },
         );
     }
 }
 
-fn cross_entropy_matches_autodiff(device: &Device) {
-    for [rows, classes] in shapes(&[[6, 10], [1, 2], [50, 65]], device) {
-        compare(
-            [rows, classes],
-            &[],
+fn attention_is_exact(device: &Device) {
+    // No tile holds the last one's heads, so a GPU takes the form that stores its scores.
+    let all = [
+        [70, 4, 2, 6],
+        [1, 1, 1, 1],
+        [64, 2, 2, 16],
+        [130, 3, 1, 20],
+        [40, 1, 1, 64],
+        [5, 2, 1, 260],
+    ];
+    for [length, heads, kv_heads, width] in shapes(1, &all, device) {
+        let columns = (heads + 2 * kv_heads) * width;
+        Case { inputs: &[[length, columns]], weights: &[] }.compare(
             device,
-            |logits, _| {
-                layers::cross_entropy(
-                    logits * 40.0,
-                    indices(0..NODES * rows, classes, device),
-                    NODES,
-                )
-                .unsqueeze_dim(1)
+            |qkv, _| {
+                let qkv = qkv[0].clone().reshape([NODES, length, columns]);
+                layers::grouped_causal_attention(qkv, Heads::new(heads, kv_heads)).flatten(0, 1)
             },
-            |node, logits, _| {
-                let targets = indices(node * rows..(node + 1) * rows, classes, &Device::flex());
-                let loss = burn::nn::loss::CrossEntropyLossConfig::new().init(&Device::flex());
-                loss.forward(logits * 40.0, targets).unsqueeze_dim(1)
+            |Node { inputs, .. }| {
+                let part = |position: usize, head: usize| {
+                    &inputs[0][position * columns + head * width..][..width]
+                };
+                let attend = |at: usize| {
+                    let (query, head) = (at / heads, at % heads);
+                    let key_head = heads + head / (heads / kv_heads);
+                    let score =
+                        |key| dot(part(query, head), part(key, key_head)) / (width as f64).sqrt();
+                    let scores: Vec<_> = (0..=query).map(score).collect();
+                    let log_sum = log_sum_exp(&scores);
+                    let weights: Vec<_> =
+                        scores.iter().map(|&score| (score - log_sum).exp()).collect();
+                    (0..width).map(move |column| {
+                        (0..=query)
+                            .map(|key| weights[key] * part(key, key_head + kv_heads)[column])
+                            .sum()
+                    })
+                };
+                (0..length * heads).flat_map(attend).collect()
             },
         );
     }
+}
+
+fn mean_loss(logits: &[Exact], classes: usize, node: usize) -> Vec<Exact> {
+    let rows = logits.len() / classes;
+    let loss = |(row, logits): (usize, &[Exact])| {
+        log_sum_exp(logits) - logits[index(node * rows + row, classes)]
+    };
+    vec![logits.chunks(classes).enumerate().map(loss).sum::<Exact>() / rows as f64]
+}
+
+fn cross_entropy_is_exact(device: &Device) {
+    for [rows, classes] in shapes(1, &[[6, 10], [1, 2], [50, 65], [3, 5000]], device) {
+        Case { inputs: &[[rows, classes]], weights: &[] }.compare(
+            device,
+            |logits, _| {
+                let targets = indices(NODES * rows, classes, device);
+                layers::cross_entropy(logits[0].clone() * 64.0, targets, NODES).unsqueeze_dim(1)
+            },
+            |node| {
+                let logits: Vec<_> = node.inputs[0].iter().map(|&logit| logit * 64.0).collect();
+                mean_loss(&logits, classes, node.number)
+            },
+        );
+    }
+}
+
+fn the_output_layer_in_chunks_is_exact(device: &Device) {
+    let all = [[10, 6, 37, 3], [4, 3, 8, 100], [150, 16, 61, 70]];
+    for [rows, width, classes, chunk_rows] in shapes(1, &all, device) {
+        Case { inputs: &[[rows, width]], weights: &[&[classes, width]] }.compare(
+            device,
+            |input, weights| {
+                let targets = indices(NODES * rows, classes, device);
+                let held = NODES * chunk_rows * classes;
+                let predictions = layers::linear_cross_entropy_within(
+                    input[0].clone(),
+                    weights[0].clone(),
+                    targets,
+                    held,
+                );
+                // As a sum over rows, the gradients are not small beside the tolerance.
+                predictions.losses().unsqueeze_dim(1) * rows as f64
+            },
+            |node| {
+                let logits = times_transposed(node.inputs[0], node.weights[0], width);
+                vec![mean_loss(&logits, classes, node.number)[0] * rows as f64]
+            },
+        );
+    }
+}
+
+fn the_first_of_the_largest_logits_is_the_guess(device: &Device) {
+    // All are negative, so a GPU's padding of zeros would win if it counted.
+    let weight = Tensor::<2>::from_floats([[-3.0], [-1.0], [-1.0], [-2.0], [-5.0]], device);
+    let targets = Tensor::from_ints([1, 2, 0, 1, 1, 1], device);
+    let predictions = layers::linear_cross_entropy(
+        Tensor::ones([6, 1], device),
+        Weight::shared(weight, 2),
+        targets,
+    );
+    assert_eq!(predictions.hits().try_into_vec_as::<i64>().unwrap(), [1, 3]);
 }
 
 fn dropout_is_the_same_on_every_device_and_in_every_grouping(device: &Device) {
-    let keys = [Key::new(1), Key::new(2)];
-    let together = read(layers::dropout(Tensor::<2>::ones([2, 10_000], device), 0.2, &keys));
-    let apart = keys.map(|key| {
-        read(layers::dropout(Tensor::<1>::ones([10_000], &Device::flex()), 0.2, &[key]))
-    });
-    assert!(together == apart.concat() && apart[0] != apart[1]);
+    // More keys than one launch takes.
+    let keys: Vec<_> = (0..80).map(Key::new).collect();
+    let ones = Tensor::<2>::ones([80, 250], device).autodiff().require_grad();
+    let dropped = layers::dropout(ones.clone(), 0.2, &keys);
+    let gradient = read(ones.grad(&dropped.backward()).unwrap());
+    let together = read(dropped);
+    let alone =
+        |key: &Key| read(layers::dropout(Tensor::<1>::ones([250], &Device::flex()), 0.2, &[*key]));
+    let apart: Vec<_> = keys.iter().map(alone).collect();
+    assert!(together == apart.concat() && together == gradient && apart[0] != apart[1]);
     assert!(together.iter().all(|&factor| factor == 0.0 || factor == 1.25));
     // The deviation of the count is 57.
     assert!(together.iter().filter(|&&factor| factor == 0.0).count().abs_diff(4000) < 230);
+}
+
+fn layers_work_under_burns_own_checkpointing(device: &Device) {
+    let device = device.clone().autodiff().gradient_checkpointing();
+    let input = Tensor::<2>::from_floats([[1.0, 2.0]], &device).require_grad();
+    let weight = Tensor::<2>::from_floats([[3.0], [4.0]], &device).require_grad();
+    let output =
+        layers::linear(input.clone() * 2.0, Weight::from(weight.clone()).at(Precision::F32), None);
+    let gradients = (output.clone() * output).backward();
+    assert_eq!(read(input.grad(&gradients).unwrap()), [264.0, 352.0]);
+    assert_eq!(read(weight.grad(&gradients).unwrap()), [88.0, 176.0]);
 }

@@ -1,10 +1,12 @@
-//! Every kernel against a plain `f64` loop, and every fused layer against Burn's autodiff.
+//! Every kernel and every fused layer against a plain `f64` loop.
 
 mod buffers;
 mod compression;
 mod evolution;
+mod exact;
 mod fleets;
 mod guard;
+mod layer_case;
 mod layers;
 mod masks;
 mod optimizers;
