@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use burn::tensor::Device;
 use manynode::data::{self, Loaded, Schema, Table, Windows};
-use manynode::models::{Cnn, Gpt};
+use manynode::models::{Cnn, Gpt, Llama};
 use manynode::{Dataset, DeviceInfo, Error, Model, Result, Trainer, Weights};
+use manynode_engine::device::{gpu_memory, is_cpu};
 use manynode_engine::{Footprint, Inside, world};
 use manynode_report::AnyRun;
 use serde::{Deserialize, Serialize};
@@ -51,7 +52,14 @@ pub(super) fn open_device(name: &str) -> Result<(DeviceInfo, Device)> {
             info.name, info.model
         ));
     }
-    info.open().map(|device| (info, device)).map_err(Error::from)
+    let device = info.open()?;
+    if !is_cpu(&device) && !info.is_software && gpu_memory(&device).is_none() {
+        output::note(format!(
+            "note: this build cannot ask {} for its memory, or use its tensor cores; build with `--features vulkan` (`metal` on a Mac), or set `memory`",
+            info.name
+        ));
+    }
+    Ok((info, device))
 }
 
 impl ModelNote {
@@ -68,6 +76,8 @@ impl ModelNote {
             ("columns", differ(&self.data.features, &other.data.features)),
             ("`model.heads`", setting("heads")),
             ("`model.activation`", setting("activation")),
+            ("`model.rope_theta`", setting("rope_theta")),
+            ("`model.norm_eps`", setting("norm_eps")),
         ];
         clashes.into_iter().find_map(|(what, differs)| differs.then_some(what))
     }
@@ -87,12 +97,12 @@ impl Job {
         let pool = SYNTHETIC_POOL.max(
             config.nodes.min(manynode::Rows::MAX_ROWS).saturating_mul(config.batching.batch_size),
         );
-        let context = match &config.model {
-            ModelConfig::Gpt(gpt) => gpt.context,
-            _ if matches!(config.data, DataConfig::Text { .. } | DataConfig::Tokens { .. }) => {
+        let context = match config.model.context() {
+            Some(context) => context,
+            None if matches!(config.data, DataConfig::Text { .. } | DataConfig::Tokens { .. }) => {
                 return Err(mismatch());
             }
-            _ => 0,
+            None => 0,
         };
         let table = |loaded: Loaded<Table>| Self::new(&info, &device, loaded, Data::Table);
         let windows = |loaded: Loaded<Windows>| Self::new(&info, &device, loaded, Data::Windows);
@@ -185,6 +195,8 @@ impl Job {
         weights: Option<Weights>,
     ) -> Result<Box<dyn AnyRun>> {
         let (Schema { inputs, outputs, image, .. }, device) = (&self.schema, &self.device);
+        // The trainer moves the model to the device, once it has seen that each tensor fits there.
+        let host = &Device::flex();
         // The model itself may be too large to make.
         let require_room = |params: usize| {
             let nodes = config.nodes.min(manynode::Rows::MAX_ROWS);
@@ -197,7 +209,7 @@ impl Job {
                 require_room(mlp.params()?)?;
                 self.begin(
                     config,
-                    mlp.init(config.seed, device)?,
+                    mlp.init(config.seed, host)?,
                     weights,
                     |it, weights| weights.load_into(it),
                     sets,
@@ -216,12 +228,17 @@ impl Job {
                 };
                 (cnn.image, cnn.outputs) = (image.or(square).ok_or_else(no_image)?, *outputs);
                 require_room(cnn.params()?)?;
-                self.begin(config, cnn.init(config.seed, device)?, weights, Cnn::load, sets)
+                self.begin(config, cnn.init(config.seed, host)?, weights, Cnn::load, sets)
             }
             (ModelConfig::Gpt(mut gpt), Data::Windows(sets)) => {
                 gpt.vocab = *outputs;
                 require_room(gpt.params()?)?;
-                self.begin(config, gpt.init(config.seed, device)?, weights, Gpt::load, sets)
+                self.begin(config, gpt.init(config.seed, host)?, weights, Gpt::load, sets)
+            }
+            (ModelConfig::Llama(mut llama), Data::Windows(sets)) => {
+                llama.vocab = *outputs;
+                require_room(llama.params()?)?;
+                self.begin(config, llama.init(config.seed, host)?, weights, Llama::load, sets)
             }
             _ => Err(mismatch()),
         }
@@ -243,6 +260,7 @@ impl Job {
             .nodes(config.nodes)
             .seed(config.seed)
             .precision(config.precision)
+            .recompute(config.recompute)
             .skip_non_finite(config.skip_non_finite)
             .partition(config.batching.partition)
             .shuffle(config.batching.shuffle)
@@ -269,6 +287,6 @@ impl Job {
 }
 
 fn mismatch() -> Error {
-    let pairs = "\"gpt\" goes with text, tokens or synthetic, and \"mlp\" and \"cnn\" with digits, csv, idx or synthetic";
+    let pairs = "\"gpt\" and \"llama\" go with text, tokens or synthetic, and \"mlp\" and \"cnn\" with digits, csv, idx or synthetic";
     Error::setting("model.kind", format!("does not fit `data.kind`: {pairs}"))
 }

@@ -200,7 +200,11 @@ pub(super) fn closing_rows(summary: &Value) -> Vec<Vec<String>> {
             format!("{kept} on each node's device, which saves {saved}")
         ]);
     }
-    let rates = [("node_steps_per_second", "node-steps/s"), ("env_steps_per_second", "steps/s")];
+    let rates = [
+        ("node_steps_per_second", "node-steps/s"),
+        ("tokens_per_second", "tokens/s"),
+        ("env_steps_per_second", "steps/s"),
+    ];
     let rate: String = rates
         .into_iter()
         .filter_map(|(key, unit)| Some(format!(", {:.0} {unit}", summary[key].as_f64()?)))

@@ -1,5 +1,8 @@
+use burn::module::Module;
+use burn::tensor::Device;
 use manynode::models::Sampling;
 use manynode::{Error, Result, Weights};
+use manynode_engine::require_bindable;
 use manynode_report::Folder;
 use serde::Serialize;
 
@@ -18,30 +21,44 @@ struct Sample {
 
 pub(in crate::cli) fn run(args: &SampleArgs, json: bool) -> Result<()> {
     let folder = Folder::of_run(&args.dir)?;
-    let ModelConfig::Gpt(mut config) =
-        Config::new(&Source::new(Some(&folder.config()), &[])?)?.model.clone()
-    else {
-        return Err(Error::input(&args.dir, "holds no GPT, and only a GPT generates text"));
-    };
+    let config = Config::new(&Source::new(Some(&folder.config()), &[])?)?.model.clone();
+    let no_text = || Error::input(&args.dir, "holds no GPT or Llama, and only those generate text");
+    config.context().ok_or_else(no_text)?;
     let path = folder.existing_model()?;
     let weights = Weights::read(&path)?;
     let schema = ModelNote::of(&weights)
         .ok_or_else(|| Error::input(&path, "does not say what its tokens are"))?
         .data;
-    config.vocab = schema.outputs;
-    let model = config.init(0, &open_device(&args.device)?.1)?.load(weights)?;
+    let (_, device) = open_device(&args.device)?;
 
     let mut sampling = Sampling::default();
     (sampling.temperature, sampling.top_k, sampling.seed) =
         (args.temperature, args.top_k, args.seed);
     let prompt = encode(args.prompt.as_deref(), &schema.vocabulary)?;
-    let tokens = model.sample(&prompt, args.tokens, &sampling)?;
+    let tokens = match config {
+        ModelConfig::Gpt(mut gpt) => {
+            gpt.vocab = schema.outputs;
+            let model = moved(gpt.init(0, &Device::flex())?.load(weights)?, &device)?;
+            model.sample(&prompt, args.tokens, &sampling)?
+        }
+        ModelConfig::Llama(mut llama) => {
+            llama.vocab = schema.outputs;
+            let model = moved(llama.init(0, &Device::flex())?.load(weights)?, &device)?;
+            model.sample(&prompt, args.tokens, &sampling)?
+        }
+        ModelConfig::Mlp(_) | ModelConfig::Cnn(_) => return Err(no_text()),
+    };
     let all = prompt.iter().chain(&tokens);
     let text = match &schema.vocabulary[..] {
         [] => all.map(u32::to_string).collect::<Vec<_>>().join(" "),
         letters => all.filter_map(|&token| letters.get(token as usize)).collect(),
     };
     output::result(&Sample { text, tokens }, json, |sample| sample.text.clone())
+}
+
+fn moved<M: Module>(model: M, device: &Device) -> Result<M> {
+    require_bindable(&model, device)?;
+    Ok(model.valid().to_device(device))
 }
 
 /// Without a prompt, the text starts after a new line, or else after token 0.

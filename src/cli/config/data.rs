@@ -36,8 +36,7 @@ pub(super) fn has_tokens(top: &Section) -> bool {
 }
 
 pub(super) fn read(section: &mut Section, model: &ModelConfig) -> (DataConfig, Batching) {
-    let synthetic =
-        if matches!(model, ModelConfig::Gpt(_)) { synthetic_tokens } else { synthetic_classes };
+    let synthetic = if model.context().is_some() { synthetic_tokens } else { synthetic_classes };
     let kinds: [(_, Read<DataConfig>); 6] = [
         ("digits", digits),
         ("csv", csv),

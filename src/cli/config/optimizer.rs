@@ -58,11 +58,8 @@ pub(super) fn placement(section: &mut Section) -> Placement {
 }
 
 pub(super) fn precision(section: &mut Section, key: &'static str) -> Precision {
-    section.choice(
-        key,
-        "f32",
-        &[("f32", Precision::F32), ("f16", Precision::F16), ("bf16", Precision::Bf16)],
-    )
+    let options: Vec<_> = Precision::ALL.iter().map(|&it| (it.name(), it)).collect();
+    section.choice(key, "f32", &options)
 }
 
 /// An outer optimizer, whose SGD has the defaults of the DiLoCo paper but for `momentum`.

@@ -18,6 +18,7 @@ pub(in crate::cli) struct Training {
     pub(in crate::cli) length: Length,
     pub(in crate::cli) seed: u64,
     pub(in crate::cli) precision: Precision,
+    pub(in crate::cli) recompute: bool,
     pub(in crate::cli) skip_non_finite: bool,
     pub(in crate::cli) memory: Option<u64>,
     pub(in crate::cli) model: ModelConfig,
@@ -66,6 +67,7 @@ impl Training {
         let length = read_length(top);
         let seed = top.get("seed", 0);
         let precision = optimizer::precision(top, "precision");
+        let recompute = top.optional("recompute").unwrap_or(false);
         let skip_non_finite =
             top.choice("on_non_finite", "stop", &[("stop", false), ("skip", true)]);
         let memory = top.optional::<Quantity<Size>>("memory").map(|size| size.value as u64);
@@ -92,6 +94,7 @@ impl Training {
             length,
             seed,
             precision,
+            recompute,
             skip_non_finite,
             memory,
             model,
