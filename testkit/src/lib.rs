@@ -17,7 +17,9 @@ pub enum On {
     Cpu,
     /// Only on the GPU adapter.
     Gpu,
-    /// On both.
+    /// Only on the GPU adapter, and reported as ignored if that is not one of wgpu's.
+    Wgpu,
+    /// On the CPU and on the GPU adapter.
     Both,
 }
 
@@ -56,7 +58,8 @@ pub fn run(tests: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     let mut trials = Vec::new();
     for test in tests.into_iter().flatten() {
         for (on, device) in [(On::Cpu, "cpu".to_owned()), (On::Gpu, gpu.clone())] {
-            if test.on != on && test.on != On::Both {
+            let is_for_wgpu = test.on == On::Wgpu && on == On::Gpu;
+            if test.on != on && test.on != On::Both && !is_for_wgpu {
                 continue;
             }
             let name = test.name.split_once("::").map_or(&*test.name, |(_crate, rest)| rest);
@@ -65,7 +68,8 @@ pub fn run(tests: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
                 body(&DeviceInfo::find(&device)?.open()?);
                 Ok(())
             });
-            trials.push(trial.with_ignored_flag(on == On::Gpu && skip_gpu));
+            let lacks_wgpu = is_for_wgpu && gpu.starts_with("cuda");
+            trials.push(trial.with_ignored_flag((on == On::Gpu && skip_gpu) || lacks_wgpu));
         }
     }
     let mut arguments = Arguments::from_args();

@@ -1,22 +1,26 @@
 //! On a GPU the cost of a step is its launches and read-backs, and both can be counted.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use burn::cubecl::logging::{LaunchObservation, LaunchObserver};
 use manynode::models::CnnConfig;
 use manynode::prelude::*;
-use manynode::{Result, data};
+use manynode::{Precision, Result, data, layers};
+use manynode_kernels::ProductKernel;
 use manynode_testkit::{Test, tests};
 
 use crate::fixtures::{mlp_config, regression, step_to_end, strategies, trainer};
+use crate::language_models::{llama_trainer, small_llama};
 use crate::models::{small_gpt, tokens};
 
 pub(crate) fn tests() -> Vec<Test> {
     tests![
         Gpu: a_stacked_step_takes_no_more_launches_for_more_nodes,
         for_any_model_the_optimizer_and_the_communication_take_no_more_launches_for_more_nodes,
-        a_step_reads_nothing_back,
+        a_transformers_step_takes_at_most_25_launches_and_30_for_each_layer,
+        half_precision_products_run_on_tensor_cores_if_there_are_any;
+        Wgpu: a_step_reads_nothing_back,
+        a_transformers_step_uploads_only_its_indices,
     ]
 }
 
@@ -30,11 +34,15 @@ impl LaunchObserver for Launches {
 }
 
 fn count_launches(work: impl FnOnce()) -> usize {
+    launched(work).len()
+}
+
+fn launched(work: impl FnOnce()) -> Vec<&'static str> {
     let launches = Arc::new(Launches::default());
     let observation = LaunchObservation::new(launches.clone());
     work();
     drop(observation);
-    launches.0.lock().unwrap().len()
+    launches.0.lock().unwrap().clone()
 }
 
 /// The launches of a step that ends a round.
@@ -57,6 +65,56 @@ fn a_stacked_step_takes_no_more_launches_for_more_nodes(device: &Device) {
     let counts = [3, 33].map(|nodes| launches_of_a_step(gpt(), nodes));
     assert!(counts[0] > 0 && counts[1] <= counts[0], "gpt: {counts:?}");
     eprint!("gpt: {counts:?} ");
+}
+
+/// Calls `measure` on a step between exchanges of each kind of transformer, and returns its results.
+fn for_each_transformer(
+    layers: usize,
+    dropout: f64,
+    device: &Device,
+    measure: impl Fn(&mut dyn FnMut()) -> usize,
+) -> [usize; 2] {
+    fn third_step<M: Model>(
+        trainer: Trainer<M>,
+        measure: impl Fn(&mut dyn FnMut()) -> usize,
+    ) -> usize {
+        let mut run = trainer.nodes(2).batch_size(2).clip_norm(1.0).start().unwrap();
+        (0..2).for_each(|_| run.step().unwrap());
+        measure(&mut || run.step().unwrap())
+    }
+
+    let mut gpt = small_gpt();
+    gpt.layers = layers;
+    gpt.dropout = dropout;
+    let mut llama = small_llama();
+    llama.layers = layers;
+    llama.dropout = dropout;
+    llama.tie_embeddings = false;
+    let gpt = Trainer::new(gpt.init(0, device).unwrap(), tokens(device), Diloco::new(2));
+    [third_step(gpt, &measure), third_step(llama_trainer(&llama, device), &measure)]
+}
+
+fn a_transformers_step_takes_at_most_25_launches_and_30_for_each_layer(device: &Device) {
+    for (layers, dropout) in [(1, 0.0), (1, 0.2), (4, 0.0), (4, 0.2)] {
+        let counts = for_each_transformer(layers, dropout, device, |step| count_launches(step));
+        eprint!("{layers} layers, dropout {dropout}: {counts:?} ");
+        assert!(counts.iter().all(|count| (10 * layers..=25 + 30 * layers).contains(count)));
+    }
+}
+
+fn half_precision_products_run_on_tensor_cores_if_there_are_any(device: &Device) {
+    for precision in Precision::ALL.iter().copied().filter(|it| it.is_on(device)) {
+        for side in [32, 256] {
+            let ones = precision.cast(Tensor::<2>::ones([side, side], device));
+            let weight = layers::Weight::from(ones.clone()).at(precision);
+            let mut product = ones.clone();
+            let kernels = launched(|| product = layers::linear(ones, weight, None));
+            let is_plain =
+                ProductKernel::choose(device, precision, [side; 3]) == ProductKernel::Plain;
+            assert!(kernels.len() == 1 && kernels[0].contains("cubek") != is_plain, "{kernels:?}");
+            assert!(product.try_into_vec_as::<f32>().unwrap().iter().all(|&it| it == side as f32));
+        }
+    }
 }
 
 /// Counts the launches of the strategy inside it, which takes the optimizer's step too.
@@ -95,14 +153,7 @@ fn for_any_model_the_optimizer_and_the_communication_take_no_more_launches_for_m
 }
 
 fn a_step_reads_nothing_back(device: &Device) {
-    log::set_logger(&READ_BACKS).unwrap();
-    log::set_max_level(log::LevelFilter::Trace);
-    let read_backs = |work: &mut dyn FnMut()| {
-        let before = READ_BACKS.0.load(Ordering::SeqCst);
-        work();
-        device.sync().unwrap();
-        READ_BACKS.0.load(Ordering::SeqCst) - before
-    };
+    let read_backs = |work: &mut dyn FnMut()| wgpu_calls("Buffer::map_async", device, work);
     for (name, strategy) in strategies() {
         for skips in [false, true] {
             let mut run = trainer(strategy.clone(), device)
@@ -122,30 +173,39 @@ fn a_step_reads_nothing_back(device: &Device) {
         let mut run = entry.on_regression(device).start().unwrap();
         assert_eq!(read_backs(&mut || step_to_end(&mut run).unwrap()), 0, "{}", entry.name);
     }
-    let mut run = Trainer::new(small_gpt().init(0, device).unwrap(), tokens(device), Ddp::new())
-        .nodes(3)
-        .batch_size(4)
-        .start()
-        .unwrap();
-    assert_eq!(read_backs(&mut || run.step().unwrap()), 0, "gpt");
-    log::set_max_level(log::LevelFilter::Off);
+    assert_eq!(for_each_transformer(1, 0.2, device, read_backs), [0, 0]);
 }
 
-/// wgpu logs each buffer that it maps for the host to read.
-struct ReadBacks(AtomicUsize);
+fn a_transformers_step_uploads_only_its_indices(device: &Device) {
+    let uploads = |work: &mut dyn FnMut()| wgpu_calls("Queue::write_buffer", device, work);
+    assert_eq!(uploads(&mut || drop(Tensor::<1>::from_floats([1.0, 2.0], device))), 1);
+    assert_eq!(for_each_transformer(4, 0.2, device, uploads), [1, 1]);
+}
 
-static READ_BACKS: ReadBacks = ReadBacks(AtomicUsize::new(0));
+/// How often `work` makes this call, going by wgpu's log.
+fn wgpu_calls(call: &'static str, device: &Device, work: &mut dyn FnMut()) -> usize {
+    static LOG: CallLog = CallLog(Mutex::new(Vec::new()));
+    // A second test finds the logger set already.
+    let _ = log::set_logger(&LOG);
+    device.sync().unwrap();
+    log::set_max_level(log::LevelFilter::Trace);
+    work();
+    device.sync().unwrap();
+    log::set_max_level(log::LevelFilter::Off);
+    let lines = std::mem::take(&mut *LOG.0.lock().unwrap());
+    lines.iter().filter(|line| line.starts_with(call)).count()
+}
 
-impl log::Log for ReadBacks {
+struct CallLog(Mutex<Vec<String>>);
+
+impl log::Log for CallLog {
     fn enabled(&self, metadata: &log::Metadata) -> bool {
         metadata.target().starts_with("wgpu_core")
     }
 
     fn log(&self, record: &log::Record) {
-        if self.enabled(record.metadata())
-            && record.args().to_string().starts_with("Buffer::map_async")
-        {
-            self.0.fetch_add(1, Ordering::SeqCst);
+        if self.enabled(record.metadata()) {
+            self.0.lock().unwrap().push(record.args().to_string());
         }
     }
 

@@ -9,6 +9,7 @@ mod evolution;
 mod failures;
 mod fixtures;
 mod identities;
+mod language_models;
 mod launches;
 mod league;
 mod methods;
@@ -41,6 +42,7 @@ fn main() -> std::process::ExitCode {
         own_parts::tests(),
         repeatability::tests(),
         models::tests(),
+        language_models::tests(),
         failures::tests(),
         checkpoints::tests(),
         launches::tests(),
