@@ -66,8 +66,11 @@ pub(super) enum Command {
     Average(AverageArgs),
     /// List the devices that can be used
     Devices,
-    /// Measure the kernels' bandwidth and the speed of four workloads
-    #[command(after_help = examples!("bench --device wgpu", "bench --only mlp,all-reduce --json"))]
+    /// Compare every kernel and a short training run on a device with the CPU
+    #[command(after_help = examples!("check", "check --device cuda:1 --json"))]
+    Check(CheckArgs),
+    /// Measure the kernels' bandwidth and the speed of whole training steps
+    #[command(after_help = examples!("bench --device wgpu", "bench --only gpt-124m --precision bf16", "bench --only mlp,all-reduce --json"))]
     Bench(BenchArgs),
     /// Print a script that lets a shell complete these commands
     #[command(after_help = examples!("completions bash > ~/.local/share/bash-completion/completions/manynode"))]
@@ -278,6 +281,16 @@ pub(super) struct AverageArgs {
 }
 
 #[derive(Debug, clap::Args)]
+pub(super) struct CheckArgs {
+    /// auto, cpu, wgpu, vulkan, metal or cuda, with :N for an index
+    #[arg(long, default_value = "auto")]
+    pub(super) device: String,
+    /// Run only the checks whose names contain one of these
+    #[arg(long, value_delimiter = ',', value_name = "WORDS")]
+    pub(super) only: Vec<String>,
+}
+
+#[derive(Debug, clap::Args)]
 pub(super) struct BenchArgs {
     /// auto, cpu, wgpu, vulkan, metal or cuda, with :N for an index
     #[arg(long, default_value = "auto")]
@@ -288,4 +301,10 @@ pub(super) struct BenchArgs {
     /// About how many seconds to spend on each figure
     #[arg(long, default_value_t = 1.0)]
     pub(super) seconds: f64,
+    /// The workloads' precision: f32, tf32, f16 or bf16
+    #[arg(long, default_value = "f32")]
+    pub(super) precision: String,
+    /// The workloads' number of nodes, in place of their own
+    #[arg(long)]
+    pub(super) nodes: Option<usize>,
 }

@@ -16,7 +16,7 @@ use manynode_engine::world;
 use self::args::{Args, Command};
 use self::commands::runs::Launch;
 use self::commands::{
-    average, bench, compare, devices, eval, evolve, inspect, league, plan, report, rl, runs,
+    average, bench, check, compare, devices, eval, evolve, inspect, league, plan, report, rl, runs,
     sample, train,
 };
 
@@ -80,6 +80,7 @@ fn run(command: Command, json: bool) -> Result<()> {
         Command::Inspect(args) => inspect::run(&args, json),
         Command::Average(args) => average::run(&args, json),
         Command::Devices => devices::run(json),
+        Command::Check(args) => check::run(&args, json),
         Command::Bench(args) => bench::run(&args, json),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use burn::tensor::{Device, Distribution, Tensor};
 use manynode::{Result, Rows};
-use manynode_kernels::{self as kernels, Guard, Policy, Reduction, RowStep};
+use manynode_kernels::{self as kernels, Guard, Policy, Reduction, RowStep, device};
 use serde::Serialize;
 
 use super::cases::CASES;
@@ -13,6 +13,8 @@ use crate::cli::output;
 
 /// Few wide rows, a middle, and many narrow ones; each is 64 MB, which every device can bind.
 const SIZES: [[usize; 2]; 3] = [[8, 2_000_000], [64, 250_000], [1024, 15_600]];
+/// A GPU whose driver does not say is taken to have this much memory.
+const ASSUMED_GPU_BYTES: u64 = 4 << 30;
 const SAMPLES: u32 = 15;
 const BURN_SAMPLES: usize = 3;
 
@@ -66,11 +68,25 @@ pub(super) fn measure(
     let wanted = CASES.iter().filter(|case| is_wanted(case.name));
     wanted
         .flat_map(|case| SIZES.map(|size| (case, size)))
-        .map(|(case, size)| case.measure(size, device, budget))
+        .map(|(case, [nodes, width])| {
+            case.measure([nodes, width * case.widening(device)], device, budget)
+        })
         .collect()
 }
 
 impl Case {
+    /// The cache of a large GPU holds 64 MB, so there the rows are widened to 1 GB, or as far as fits.
+    fn widening(&self, device: &Device) -> usize {
+        if device::is_cpu(device) || device::is_software(device) {
+            return 1;
+        }
+        let memory = device::gpu_memory(device).unwrap_or(ASSUMED_GPU_BYTES);
+        // Each buffer is there as rows and as a tensor, and Burn's operations make temporaries.
+        let copies = 2 * self.buffers as u64 + 4;
+        let most = (memory * 3 / 4 / copies).min(device::binding_limit(device) as u64);
+        [16, 8, 4, 2].into_iter().find(|&factor| factor as u64 * 64_000_000 <= most).unwrap_or(1)
+    }
+
     fn measure(
         &self,
         [nodes, width]: [usize; 2],

@@ -1,19 +1,20 @@
-//! `bench`: the kernels against the device's own bandwidth, and four whole workloads.
+//! `bench`: the kernels against the device's own bandwidth, and whole workloads.
 
 mod cases;
 mod kernels;
+mod memory;
 mod timing;
 mod workloads;
 
 use std::time::Duration;
 
 use manynode::Result;
-use manynode_engine::require;
+use manynode_engine::{format_bytes, require};
 use serde::Serialize;
 
 use self::kernels::KernelResult;
 use self::timing::Spread;
-use self::workloads::WorkloadResult;
+use self::workloads::{Selection, WorkloadResult};
 use super::devices::Description;
 use crate::cli::args::BenchArgs;
 use crate::cli::job::open_device;
@@ -43,15 +44,16 @@ pub(in crate::cli) fn run(args: &BenchArgs, json: bool) -> Result<()> {
             name,
         )?;
     }
-    let is_wanted = |group: &str, name: &str| {
-        args.only.is_empty() || args.only.iter().any(|it| it == group || it == name)
+    let is_wanted = |name: &str| {
+        args.only.is_empty() || args.only.iter().any(|it| it == "kernels" || it == name)
     };
-    let ((info, device), budget) =
-        (open_device(&args.device)?, Duration::from_secs_f64(args.seconds));
+    let (info, device) = open_device(&args.device)?;
+    let budget = Duration::from_secs_f64(args.seconds);
+    let workloads = Selection::new(args, &info, &device)?;
     let report = Report {
         version: env!("CARGO_PKG_VERSION"),
-        kernels: kernels::measure(&device, budget, |name| is_wanted("kernels", name))?,
-        workloads: workloads::measure(&info.name, budget, |name| is_wanted("workloads", name))?,
+        kernels: kernels::measure(&device, budget, is_wanted)?,
+        workloads: workloads.measure(&device, budget)?,
         device: info.into(),
     };
     output::result(&report, json, describe)
@@ -93,7 +95,18 @@ fn describe(report: &Report) -> String {
         parts.push(output::table([header].into_iter().chain(report.kernels.iter().map(line)), 1));
     }
     if !report.workloads.is_empty() {
-        let header = row!["workload", "strategy", "nodes", "parameters", "node-steps/s", "spread"];
+        let header = row![
+            "workload",
+            "strategy",
+            "nodes",
+            "parameters",
+            "node-steps/s",
+            "spread",
+            "tokens/s",
+            "of peak",
+            "memory"
+        ];
+        let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
         let line = |it: &WorkloadResult| {
             let rate = &it.node_steps_per_second;
             row![
@@ -102,7 +115,10 @@ fn describe(report: &Report) -> String {
                 it.nodes,
                 it.params,
                 format!("{:.1}", rate.median),
-                spread(rate)
+                spread(rate),
+                or_dash(it.tokens_per_second.map(|it| format!("{:.0}", it.median))),
+                or_dash(it.share_of_peak.map(|it| format!("{:.0} %", 100.0 * it))),
+                or_dash(it.peak_bytes.map(format_bytes))
             ]
         };
         parts.push(output::table([header].into_iter().chain(report.workloads.iter().map(line)), 2));

@@ -1,0 +1,127 @@
+//! Each layer's result and gradients, on two nodes, in round shapes and in awkward ones.
+
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use manynode::layers::{self, Heads, Norm, Residual, Rotary, Weight};
+use manynode::{Error, Key, Precision, Result};
+
+use super::{Case, Results, random_values};
+
+const NODES: usize = 2;
+
+pub(super) const CASES: [Case; 12] = [
+    Case { name: "linear, large", compute: |device, at| linear([256, 256, 320], device, at) },
+    Case { name: "linear, awkward", compute: |device, at| linear([70, 37, 51], device, at) },
+    Case { name: "embedding and positions", compute: embedding },
+    Case { name: "GELU", compute: |device, at| pointwise(layers::gelu, device, at) },
+    Case { name: "GELU by tanh", compute: |device, at| pointwise(layers::gelu_tanh, device, at) },
+    Case { name: "tanh", compute: |device, at| pointwise(layers::tanh, device, at) },
+    Case { name: "SwiGLU", compute: |device, at| pointwise(layers::swiglu, device, at) },
+    Case { name: "norms, residual and dropout", compute: norms },
+    Case { name: "attention, heads of 64", compute: |device, at| attention(192, 64, device, at) },
+    Case { name: "attention, heads of 128", compute: |device, at| attention(80, 128, device, at) },
+    Case { name: "attention, awkward", compute: |device, at| attention(75, 10, device, at) },
+    Case { name: "output layer and cross-entropy", compute: output_layer },
+];
+
+/// Makes a layer's operands, and remembers them for their gradients.
+struct Operands<'a> {
+    device: &'a Device,
+    precision: Precision,
+    leaves: Vec<Tensor<1>>,
+}
+
+impl<'a> Operands<'a> {
+    fn new(device: &'a Device, precision: Precision) -> Self {
+        Self { device, precision, leaves: Vec::new() }
+    }
+
+    fn random(&self, len: usize) -> Tensor<1> {
+        Tensor::from_data(&*random_values(self.leaves.len() as u64, len), self.device)
+    }
+
+    fn leaf(&mut self, len: usize) -> Tensor<1> {
+        let leaf = self.random(len).autodiff().require_grad();
+        self.leaves.push(leaf.clone());
+        leaf
+    }
+
+    /// `[NODES, rows, columns]`
+    fn input(&mut self, rows: usize, columns: usize) -> Tensor<3> {
+        let leaf = self.leaf(NODES * rows * columns);
+        self.precision.cast(leaf).reshape([NODES, rows, columns])
+    }
+
+    fn weight(&mut self, dims: &[usize]) -> Weight {
+        let len = dims.iter().product();
+        Weight::stack(self.leaf(NODES * len).reshape([NODES, len]), dims).at(self.precision)
+    }
+
+    /// `[NODES, count]`
+    fn indices(&self, count: usize, below: u64) -> Tensor<2, Int> {
+        let indices = (0..NODES * count).map(|at| (Key::new(at as u64).bits() % below) as i32);
+        Tensor::from_data(TensorData::new(indices.collect(), [NODES, count]), self.device)
+    }
+
+    /// The output, and each operand's gradient of a random weighting of it.
+    fn results<const D: usize>(self, output: Tensor<D>) -> Result<Results> {
+        let len = output.shape().num_elements();
+        let output = output.cast(DType::F32).reshape([len]);
+        let gradients = (output.clone() * self.random(len)).backward();
+        let of_leaves = self.leaves.iter().filter_map(|leaf| leaf.grad(&gradients));
+        let tensors = [output].into_iter().chain(of_leaves);
+        tensors.map(|tensor| tensor.try_into_vec_as().map_err(Error::device)).collect()
+    }
+}
+
+fn linear([rows, inputs, outputs]: [usize; 3], device: &Device, at: Precision) -> Result<Results> {
+    let mut operands = Operands::new(device, at);
+    let input = operands.input(rows, inputs);
+    let weight = operands.weight(&[inputs, outputs]);
+    let bias = operands.weight(&[outputs]);
+    operands.results(layers::linear(input, weight, Some(bias)))
+}
+
+fn embedding(device: &Device, at: Precision) -> Result<Results> {
+    let mut operands = Operands::new(device, at);
+    let embedded = layers::embedding(operands.weight(&[50, 36]), operands.indices(300, 50));
+    let positions = operands.weight(&[100, 36]);
+    operands.results(layers::add_positions(embedded.reshape([NODES * 3, 100, 36]), positions))
+}
+
+fn pointwise(layer: fn(Tensor<3>) -> Tensor<3>, device: &Device, at: Precision) -> Result<Results> {
+    let mut operands = Operands::new(device, at);
+    let input = operands.input(33, 72) * 4.0;
+    operands.results(layer(input))
+}
+
+fn norms(device: &Device, at: Precision) -> Result<Results> {
+    let width = 776;
+    let keys = [Key::new(0), Key::new(1)];
+    let mut operands = Operands::new(device, at);
+    let mut stream = Residual::new(layers::dropout(operands.input(70, width), 0.1, &keys));
+    stream.add_dropped(operands.input(70, width), 0.1, &keys);
+    let layer_norm = Norm::layer(operands.weight(&[width]), Some(operands.weight(&[width])), 1e-5);
+    let normed = stream.normed(&layer_norm);
+    stream.add(normed);
+    let output = stream.normed(&Norm::rms(operands.weight(&[width]), 1e-5));
+    operands.results(output)
+}
+
+fn attention(length: usize, head_width: usize, device: &Device, at: Precision) -> Result<Results> {
+    let heads = Heads::new(4, 2);
+    let mut operands = Operands::new(device, at);
+    let qkv = operands.input(length, 8 * head_width) * 2.0;
+    let turned = Rotary::new(head_width, 1e4).apply(qkv, heads);
+    operands.results(layers::grouped_causal_attention(turned, heads))
+}
+
+fn output_layer(device: &Device, at: Precision) -> Result<Results> {
+    let [rows, width, classes] = [128, 32, 5001];
+    let mut operands = Operands::new(device, at);
+    let input = operands.input(rows, width).flatten(0, 1);
+    let weight = operands.weight(&[classes, width]);
+    let targets = operands.indices(rows, classes as u64).flatten(0, 1);
+    let two_chunks = NODES * rows * classes * 2 / 3;
+    operands
+        .results(layers::linear_cross_entropy_within(input, weight, targets, two_chunks).losses())
+}
