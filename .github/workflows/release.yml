@@ -13,9 +13,11 @@ jobs:
       matrix:
         include:
           - { name: linux-x86_64, os: ubuntu-22.04, features: cli }
+          - { name: linux-x86_64-vulkan, os: ubuntu-22.04, features: vulkan }
           - { name: linux-x86_64-cuda, os: ubuntu-22.04, features: cuda }
-          - { name: macos-arm64, os: macos-14, features: metal }
+          - { name: macos-arm64, os: macos-15, features: metal }
           - { name: windows-x86_64, os: windows-2022, features: cli }
+          - { name: windows-x86_64-vulkan, os: windows-2022, features: vulkan }
     runs-on: ${{ matrix.os }}
     defaults:
       run:
