@@ -118,7 +118,7 @@ impl Optimizer for Muon {
             &[("lr", self.lr), ("weight_decay", self.weight_decay)],
             &[("momentum", self.momentum)],
         )?;
-        self.rest.check(section)
+        self.rest.check(&format!("{section}.rest"))
     }
 }
 

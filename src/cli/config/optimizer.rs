@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use manynode::{
-    Adagrad, Adam, Decay, Muon, Optimizer, Placement, Precision, RmsProp, Schedule, Sgd,
+    Adagrad, Adam, Decay, Error, Muon, Optimizer, Placement, Precision, RmsProp, Schedule, Sgd,
 };
 
 use super::reader::Section;
@@ -43,6 +43,15 @@ pub(super) fn inner(section: &mut Section) -> Inner {
 /// The optimizer of a model in RL: by default Adam at `lr`, with the eps that PPO usually has.
 pub(super) fn for_rl(section: &mut Section, lr: f64) -> Inner {
     read(section, "adam", &KINDS, (lr, 0.0, false), (lr, 1e-5))
+}
+
+/// Reads a learning rate whose key is not `lr`. The optimizer that gets it could not name that key.
+pub(super) fn rate(section: &mut Section, key: &'static str, default: f64) -> f64 {
+    let lr = section.get(key, default);
+    if let Err(Error::Setting { problem, .. }) = Sgd::new(lr).check("") {
+        section.refuse(key, problem);
+    }
+    lr
 }
 
 pub(super) fn placement(section: &mut Section) -> Placement {
@@ -91,7 +100,7 @@ fn read(
         section.choice("decay", "all", &[("all", Decay::All), ("matrices", Decay::Matrices)]);
     let optimizer: Arc<dyn Optimizer> = match kind {
         Kind::Muon => {
-            let rest = Adam::decoupled(section.get("adamw_lr", 1e-3))
+            let rest = Adam::decoupled(rate(section, "adamw_lr", 1e-3))
                 .weight_decay(weight_decay)
                 .decay(decay);
             Arc::new(
@@ -124,6 +133,10 @@ fn read(
             Adagrad::new(lr).eps(section.get("eps", 1e-10)).weight_decay(weight_decay).decay(decay),
         ),
     };
+    // Checked here, where its keys are known: a strategy may wrap it in another optimizer.
+    if let Err(Error::Setting { key, problem, .. }) = optimizer.check("") {
+        section.refuse(key.trim_start_matches('.'), problem);
+    }
     Inner { optimizer, weight_decay, is_muon: kind == Kind::Muon }
 }
 

@@ -65,7 +65,12 @@ fn compression(strategy: &mut Section) -> Compression {
 
 fn top_k(section: &mut Section, default_bits: u64) -> Compression {
     let top_k = Compression::top_k(section.get("density", 0.03), section.get("chunk", 4096));
-    top_k.value_bits(section.get("bits", default_bits).try_into().unwrap_or(u32::MAX))
+    let bits = section.get("bits", default_bits);
+    let Ok(bits) = bits.try_into() else {
+        section.refuse("bits", format!("must be from 1 to 8, or 32, not {bits}"));
+        return top_k;
+    };
+    top_k.value_bits(bits)
 }
 
 fn fedavg(section: &mut Section) -> FedAvg {
@@ -119,7 +124,8 @@ fn sparse(section: &mut Section) -> Diloco {
 
 fn muloco(section: &mut Section, inner: &mut Inner) -> Diloco {
     if !inner.is_muon {
-        let muon = Muon::new(section.get("muon_lr", 0.02)).weight_decay(inner.weight_decay);
+        let muon =
+            Muon::new(optimizer::rate(section, "muon_lr", 0.02)).weight_decay(inner.weight_decay);
         inner.optimizer = Arc::new(muon.rest(inner.optimizer.clone()));
     }
     diloco(section, 30, 0.6)
