@@ -226,6 +226,13 @@ impl Adam {
     }
 
     setters!(with decay, betas: [f64; 2] = "Sets how slowly the moments move.", eps: f64 = "Sets eps.");
+
+    /// `√(1 − β₂ᵗ)/(1 − β₁ᵗ)`: both bias corrections of step `count`, as one factor on the rate.
+    #[doc(hidden)]
+    pub fn bias_correction(&self, count: u64) -> f64 {
+        let [first, second] = self.betas.map(|beta| 1.0 - beta.powf(count as f64));
+        second.sqrt() / first
+    }
 }
 
 impl RmsProp {

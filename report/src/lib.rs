@@ -2,6 +2,7 @@
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
+mod added_keys;
 mod filing;
 mod folder;
 pub mod format;
@@ -13,6 +14,7 @@ mod sweep;
 mod training;
 pub mod workflow;
 
+pub use added_keys::complete_settings;
 pub use filing::{Filing, Notice};
 pub use folder::Folder;
 pub use report::{Report, Standing};

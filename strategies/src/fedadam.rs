@@ -6,7 +6,7 @@ use manynode_engine::{
 use crate::common::{Participation, check_rounds, mean_delta, setters, weighted_by_shard};
 
 const THETA: &str = "fedadam.theta";
-/// After this many steps Adam's bias corrections are 1, and FedAdam has none.
+/// After this many steps Adam's own bias corrections are 1. FedAdam's, if it has any, scale the rate.
 const UNCORRECTED: u64 = u64::MAX;
 
 /// FedAdam (Reddi et al., arXiv 2003.00295). Nodes train alone for `H` steps, and then:
@@ -14,12 +14,16 @@ const UNCORRECTED: u64 = u64::MAX;
 /// ```text
 /// d ← mean (θₖ − θ), weighted by the sizes of the shards
 /// m ← β₁·m + (1 − β₁)·d;  v ← β₂·v + (1 − β₂)·d²
-/// θ ← θ + η·m / (√v + τ);  θₖ ← θ
+/// θ ← θ + η·c·m / (√v + τ);  θₖ ← θ
 /// ```
+///
+/// In the paper c is 1. With bias correction, as in the authors' code, it is `√(1 − β₂ᵗ)/(1 − β₁ᵗ)` in
+/// round t.
 #[derive(Clone, Copy, Debug)]
 pub struct FedAdam {
     sync_every: u64,
     server: Adam,
+    bias_correction: bool,
     participation: Participation,
     compression: Compression,
 }
@@ -31,6 +35,7 @@ impl FedAdam {
         Self {
             sync_every,
             server,
+            bias_correction: false,
             participation: Participation(1.0),
             compression: Compression::default(),
         }
@@ -39,6 +44,8 @@ impl FedAdam {
     setters! {
         /// Sets η, the betas, and τ as its `eps`.
         server: Adam,
+        /// Sets whether c corrects for the moments' start at zero; by default it does not.
+        bias_correction: bool,
         /// Lets only this share of the nodes, drawn anew each round, work and report.
         participation: f64,
         /// Compresses each `θₖ − θ`.
@@ -64,7 +71,11 @@ impl Communication for FedAdam {
 
         let form = (&self.compression, &*fleet.working_nodes(), fleet.state.scope("fedadam"));
         let delta = mean_delta(&mut fleet.params, &theta, form, network, exchange.clone())?;
-        let (state, lr) = (fleet.state.scope("fedadam.server"), self.server.learning_rate());
+        let mut lr = self.server.learning_rate();
+        if self.bias_correction {
+            lr *= self.server.bias_correction(fleet.step() / self.sync_every);
+        }
+        let state = fleet.state.scope("fedadam.server");
         self.server.update(Update::new(&mut theta, &delta, state, lr, UNCORRECTED))?;
         fleet.params.copy_from(&theta)?;
 

@@ -200,9 +200,10 @@ impl Folder {
     pub fn settings(&self) -> Result<toml::Table> {
         let text = fs::read_to_string(self.config())
             .map_err(|error| Error::input(self.config(), error))?;
-        text.trim_start_matches('\u{feff}')
-            .parse()
-            .map_err(|error| Error::input(self.config(), error))
+        let parsed = text.trim_start_matches('\u{feff}').parse();
+        let mut settings = parsed.map_err(|error| Error::input(self.config(), error))?;
+        crate::complete_settings(&mut settings);
+        Ok(settings)
     }
 
     /// One of its JSON files, or `None` if that is absent.

@@ -28,8 +28,10 @@ struct Description {
 
 pub(in crate::cli) fn run(args: &InspectArgs, json: bool) -> Result<()> {
     let folder = (!args.dir.is_file()).then(|| Folder::of_run(&args.dir)).transpose()?;
-    let source =
-        Source::new(Some(&folder.as_ref().map_or_else(|| args.dir.clone(), Folder::config)), &[])?;
+    let source = match &folder {
+        Some(folder) => Source::of_run(folder, &[])?,
+        None => Source::new(Some(&args.dir), &[])?,
+    };
     let mut config = Config::new(&source)?;
     config.device = "cpu".into();
     let job = Job::load(&config)?;

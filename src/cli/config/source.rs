@@ -5,8 +5,8 @@ use std::path::Path;
 use manynode::data::read_text;
 use manynode::{Error, Result};
 use manynode_engine::world;
-use manynode_report::Folder;
 use manynode_report::settings::{lookup, merge, nest};
+use manynode_report::{Folder, complete_settings};
 use toml::{Table, Value};
 
 /// The keys whose text is a path, which is made absolute from where it was written.
@@ -34,8 +34,16 @@ impl Source {
             world::is_first().then(|| read_file(&folder.config())).transpose()?.unwrap_or_default();
         let text =
             String::from_utf8_lossy(&world::from_first(own.to_string().as_bytes())).into_owned();
-        let file = text.parse().map_err(|error| Error::input(folder.config(), error))?;
-        Ok(Self { file, ..Self::new(None, overrides)? })
+        let mut file = text.parse().map_err(|error| Error::input(folder.config(), error))?;
+        let source = Self::new(None, overrides)?;
+        // The run's checkpoints do not know these keys, so they cannot notice a change.
+        for (key, was) in complete_settings(&mut file) {
+            if let Some(now) = source.overridden(key).filter(|now| **now != was) {
+                let problem = format!("holds another run: `{key}` has changed from {was} to {now}");
+                return Err(Error::input(folder.path(), problem));
+            }
+        }
+        Ok(Self { file, ..source })
     }
 
     /// The command that the file says it is for.

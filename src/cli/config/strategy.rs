@@ -154,6 +154,7 @@ fn fedadam(section: &mut Section) -> FedAdam {
     let server = Adam::new(section.get("lr", 0.01)).betas(section.get("betas", [0.9, 0.99]));
     FedAdam::new(section.get("sync_every", 20))
         .server(server.eps(section.get("eps", 1e-3)))
+        .bias_correction(section.get("bias_correction", false))
         .participation(section.get("participation", 1.0))
         .compression(compression(section))
 }

@@ -1,0 +1,21 @@
+//! Settings that the `config.toml` of an older run lacks, and what that run did in their place.
+
+use toml::{Table, Value};
+
+use crate::settings::{lookup, merge, nest};
+
+/// Adds to a run's settings the keys that did not exist when it began, with the values that give the
+/// rule that it began with. Returns what was added.
+pub fn complete_settings(settings: &mut Table) -> Vec<(&'static str, Value)> {
+    let kind = |key| lookup(settings, key).and_then(Value::as_str).unwrap_or_default();
+    let strategy = kind("strategy.kind");
+    let mut implied: Vec<(_, Value)> = match strategy {
+        "fedadam" => vec![("strategy.bias_correction", false.into())],
+        _ => Vec::new(),
+    };
+    implied.retain(|(key, _)| lookup(settings, key).is_none());
+    for (key, value) in &implied {
+        merge(settings, nest(key, value.clone()));
+    }
+    implied
+}
