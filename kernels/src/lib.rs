@@ -26,6 +26,7 @@ pub use ops::{
     noise::{perturb, recombine},
     optimizer::{RowStep, Rule, Step, optimizer_step},
     outer::{OuterSgd, outer_step},
+    quantise::{SENT_ZERO, quantise_to_bin_means},
     reduce::{all_reduce, reduce},
     reduction::{Group, Reduction},
     scale::scale,

@@ -11,6 +11,7 @@ pub(crate) mod noise;
 mod norm;
 pub(crate) mod optimizer;
 pub(crate) mod outer;
+pub(crate) mod quantise;
 pub(crate) mod reduce;
 pub(crate) mod reduction;
 pub(crate) mod scale;

@@ -1,5 +1,7 @@
 use burn::tensor::{Device, Tensor, TensorData, bf16, f16};
-use manynode_kernels::{Codec, Feedback, Reduction, Rounding, Rows, Tiling, compress, reduce};
+use manynode_kernels::{
+    Codec, Feedback, Reduction, Rounding, Rows, Tiling, compress, quantise_to_bin_means, reduce,
+};
 use manynode_testkit::{Test, assert_close, tests, values};
 
 use crate::fleets::{Size, for_many_sizes};
@@ -9,6 +11,7 @@ pub(crate) fn tests() -> Vec<Test> {
         Both: top_k_keeps_what_a_stable_sort_would_and_feeds_back_the_rest,
         half_types_round_as_the_half_crate_does,
         levels_are_the_nearest_of_an_even_grid,
+        sent_values_become_the_means_of_their_bins,
         the_sparse_mean_counts_senders_only,
         tiles_are_transformed_as_the_definition_says,
     ]
@@ -219,5 +222,42 @@ fn tiles_are_transformed_as_the_definition_says(device: &Device) {
         );
         assert_close("coefficients", &read(coefficients.clone()), &expected, 2e-6);
         assert_close("inverse", &read(tiling.inverse_dct(coefficients).unwrap()), &inputs, 2e-6);
+    }
+}
+
+/// The means of bins that span three deviations to each side, in place of the values that are not zero.
+fn bin_means(row: &[f32], bits: u32) -> Vec<f64> {
+    let sent: Vec<_> = row.iter().filter(|value| **value != 0.0).map(|&it| f64::from(it)).collect();
+    let average = |values: &[f64]| values.iter().sum::<f64>() / values.len() as f64;
+    let mean = average(&sent);
+    let squares: f64 = sent.iter().map(|value| (value - mean).powi(2)).sum();
+    if squares == 0.0 {
+        return row.iter().map(|&value| value.into()).collect();
+    }
+    let bins = f64::from(1 << bits);
+    let width = 6.0 * (squares / (sent.len() - 1) as f64).sqrt() / bins;
+    let bin = |value: f64| ((value - mean) / width + bins / 2.0).round().clamp(0.0, bins - 1.0);
+    let mut members = vec![Vec::new(); 1 << bits];
+    sent.iter().for_each(|&value| members[bin(value) as usize].push(value));
+    let means: Vec<_> = members.iter().map(|values| average(values)).collect();
+    row.iter().map(|&it| if it == 0.0 { 0.0 } else { means[bin(it.into()) as usize] }).collect()
+}
+
+fn sent_values_become_the_means_of_their_bins(device: &Device) {
+    // The widest rows are longer than one GPU thread may loop.
+    for (width, bits) in [(7, 1), (3001, 8), (70_001, 2)] {
+        // On a grid of sixteenths, no value lies within rounding of the edge of a bin.
+        let thinned = |(at, value): (usize, f32)| {
+            if at % 3 == 0 { (value.powi(3) * 16.0).round() / 16.0 } else { 0.0 }
+        };
+        let varied: Vec<_> = values(1, width).into_iter().enumerate().map(thinned).collect();
+        let mut single = vec![0.0; width];
+        single[width - 1] = -0.3;
+        let rows = [varied, single, vec![0.25; width], vec![0.0; width]];
+
+        let input = Tensor::from_data(TensorData::new(rows.concat(), [rows.len(), width]), device);
+        let actual = quantise_to_bin_means(input, bits).unwrap().try_into_vec_as::<f32>().unwrap();
+        let expected: Vec<_> = rows.iter().flat_map(|row| bin_means(row, bits)).collect();
+        assert_close(&format!("{bits} bits"), &actual, &expected, 1e-6);
     }
 }
