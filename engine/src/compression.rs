@@ -1,6 +1,6 @@
 use manynode_kernels::{Codec, Feedback, Rounding, compress};
 
-use crate::{Exchange, Result, Rows, Scope, require};
+use crate::{Exchange, Result, Rows, Scope, TileCompression, require};
 
 /// Values that share a pair of scales under [`Compression::bits`].
 const BLOCK: usize = 256;
@@ -67,6 +67,16 @@ impl Compression {
     #[must_use]
     pub fn error_feedback(self, decay: f64) -> Self {
         Self { feedback: Some(decay), ..self }
+    }
+
+    /// The same density, chunk, bits and feedback, applied to the tiles of each tensor. `None` unless
+    /// this is top-k.
+    #[doc(hidden)]
+    pub fn by_tiles(&self) -> Option<TileCompression> {
+        let Codec { run, density, rounding } = self.codec;
+        let bits = if let Rounding::Levels { bits } = rounding { Some(bits) } else { None };
+        let decay = self.feedback.unwrap_or(0.0);
+        self.is_sparse.then_some(TileCompression { density, chunk: run, bits, decay })
     }
 
     /// Whether values travel as they are.

@@ -27,6 +27,7 @@ mod schedule;
 pub mod server;
 mod state;
 mod strategy;
+mod tile_compression;
 mod trainer;
 pub mod weights;
 pub mod world;
@@ -57,6 +58,7 @@ pub use run::{Costs, Inside, Outcome, Run};
 pub use schedule::Schedule;
 pub use state::{Scope, State};
 pub use strategy::{Asynchronous, Chain, Communication, Strategy};
+pub use tile_compression::TileCompression;
 pub use trainer::Trainer;
 
 /// Defines a builder method for each named field.

@@ -11,6 +11,7 @@ pub fn complete_settings(settings: &mut Table) -> Vec<(&'static str, Value)> {
     let strategy = kind("strategy.kind");
     let mut implied: Vec<(_, Value)> = match strategy {
         "fedadam" => vec![("strategy.bias_correction", false.into())],
+        "sparse-loco" => vec![("strategy.rule", "flat".into())],
         _ => Vec::new(),
     };
     implied.retain(|(key, _)| lookup(settings, key).is_none());

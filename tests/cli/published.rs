@@ -13,7 +13,15 @@ use serde_json::{Map, Value};
 use crate::sandbox::Sandbox;
 
 const TOLERANCE: f64 = 1e-5;
-const NAMES: &[&str] = &["fedadam", "fedprox", "noloco", "power-sgd", "streaming-diloco"];
+const NAMES: &[&str] = &[
+    "fedadam",
+    "fedprox",
+    "noloco",
+    "power-sgd",
+    "sparse-loco",
+    "sparse-loco-f32",
+    "streaming-diloco",
+];
 
 pub(crate) fn tests() -> Vec<Test> {
     let test = |&name: &&'static str| Test {

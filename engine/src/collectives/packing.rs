@@ -2,11 +2,15 @@
 //!
 //! Each run is: a flag for whether it lists positions, and if so their number and each of them; a flag
 //! for whether its values are whole floats; and the values. A run that is not in its codec's form
-//! falls back on whole floats, so nothing is lost beyond the rounding of a level.
+//! falls back on whole floats, so nothing is lost beyond the rounding of a level. Floats that take only
+//! a few values, as SparseLoCo's do, travel as a palette and an index for each.
 
 use bitstream_io::{BitRead, BitReader, BitWrite, BitWriter, LittleEndian};
 use burn::tensor::f16;
 use manynode_kernels::{Codec, Rounding};
+
+/// The bits that give the length of a palette.
+const PALETTE_BITS: u32 = 10;
 
 /// How the values of one run become codes.
 #[derive(Clone, Copy)]
@@ -76,6 +80,15 @@ fn index_bits(len: usize) -> u32 {
     len.next_power_of_two().ilog2().max(1)
 }
 
+/// The bits of the distinct values in rising order, or none unless listing them makes a run shorter.
+fn palette(values: &[f32]) -> Vec<u32> {
+    let mut palette: Vec<_> = values.iter().map(|value| value.to_bits()).collect();
+    palette.sort_unstable();
+    palette.dedup();
+    let bits = 32 * palette.len() + index_bits(palette.len()) as usize * values.len();
+    if palette.len() < 1 << PALETTE_BITS && bits < 32 * values.len() { palette } else { Vec::new() }
+}
+
 pub(super) fn pack(row: &[f32], codec: Codec) -> Vec<u8> {
     let mut writer = BitWriter::endian(Vec::new(), LittleEndian);
     let mut write =
@@ -104,6 +117,17 @@ pub(super) fn pack(row: &[f32], codec: Codec) -> Vec<u8> {
         if let Form::Levels { least, step, .. } = form {
             [least, step].into_iter().for_each(|scale| write(32, scale.to_bits()));
         }
+        if matches!(form, Form::Floats) {
+            let palette = palette(&values);
+            write(PALETTE_BITS, palette.len() as u32);
+            palette.iter().for_each(|&bits| write(32, bits));
+            if !palette.is_empty() {
+                let index =
+                    |value: &f32| palette.partition_point(|&it| it < value.to_bits()) as u32;
+                values.iter().for_each(|it| write(self::index_bits(palette.len()), index(it)));
+                continue;
+            }
+        }
         values.into_iter().for_each(|value| write(form.bits(), form.encode(value)));
     }
     write(7, 0);
@@ -130,7 +154,15 @@ pub(super) fn unpack(packed: &[u8], width: usize, codec: Codec) -> Vec<f32> {
                 step: f32::from_bits(read(32)),
             },
         };
-        positions.into_iter().for_each(|at| run[at] = form.decode(read(form.bits())));
+        let entries = if matches!(form, Form::Floats) { read(PALETTE_BITS) } else { 0 };
+        let palette: Vec<_> = (0..entries).map(|_| f32::from_bits(read(32))).collect();
+        for at in positions {
+            run[at] = if palette.is_empty() {
+                form.decode(read(form.bits()))
+            } else {
+                palette[read(self::index_bits(palette.len())) as usize]
+            };
+        }
     }
     row
 }
@@ -174,5 +206,22 @@ mod tests {
             // Values that were never compressed survive too.
             assert_eq!(unpack(&pack(&values, codec), values.len(), codec), values);
         }
+    }
+
+    #[test]
+    fn the_bin_means_of_sparse_loco_travel_exactly_and_in_no_more_bytes_than_are_charged() {
+        let layout = crate::Layout::of_shapes(&[vec![64, 64], vec![64], vec![64, 10], vec![10]]);
+        let values: Vec<_> = (0..4810).map(|at| Key::new(at).normal() as f32).collect();
+        let tiles = Compression::top_k(0.03, 4096).value_bits(2).by_tiles().unwrap();
+        let mut rows = Rows::from_values(1, &values, &Device::flex()).unwrap();
+        let mut residual = rows.zeros_like(1).unwrap();
+        tiles.apply(&mut rows, &mut residual, &layout).unwrap();
+
+        let row = rows.to_vec().unwrap();
+        let exchange = tiles.exchange(&layout);
+        let codec = exchange.packing().unwrap();
+        let packed = pack(&row, codec);
+        assert_eq!(unpack(&packed, row.len(), codec), row);
+        assert!(packed.len() as u64 <= exchange.payload(row.len()), "{}", packed.len());
     }
 }

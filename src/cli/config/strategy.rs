@@ -4,7 +4,7 @@ use manynode::strategies::{
     AsyncDiloco, Consistency, Ddp, Demo, Diloco, FedAdam, FedAvg, Gossip, Islands, Noloco,
     PowerSgd, Selection, ServerSgd, Sparta, StreamingDiloco, Topology, sparse_loco,
 };
-use manynode::{Adam, Communication, Compression, Muon, Strategy};
+use manynode::{Adam, Communication, Compression, Muon, Optimizer, Sgd, Strategy};
 
 use super::optimizer::{self, Inner};
 use super::reader::Section;
@@ -114,12 +114,19 @@ fn streaming_diloco(section: &mut Section) -> StreamingDiloco {
 }
 
 fn sparse(section: &mut Section) -> Diloco {
-    let (sync_every, form) = (section.get("sync_every", 20), top_k(section, 2));
-    let (decay, lr) = (section.get("decay", 0.95), section.get("lr", 1.0));
-    // The library names these after the parts that it builds from them.
-    section.check_own(form.error_feedback(decay).check("strategy"));
-    section.check_own(manynode::Optimizer::check(&manynode::Sgd::new(lr), "strategy"));
-    sparse_loco(sync_every, form, decay, lr)
+    let sync_every = section.get("sync_every", 20);
+    let form = top_k(section, 2);
+    let decay = section.get("decay", 0.95);
+    let lr = section.get("lr", 1.0);
+    let is_flat = section.choice("rule", "authors", &[("authors", false), ("flat", true)]);
+    if !is_flat {
+        return sparse_loco(sync_every, form, decay, lr);
+    }
+    let compression = form.error_feedback(decay);
+    // DiLoCo would name these as keys of its `compression` and `outer`.
+    section.check_own(compression.check("strategy"));
+    section.check_own(Sgd::new(lr).check("strategy"));
+    Diloco::new(sync_every).outer(Sgd::new(lr)).compression(compression)
 }
 
 fn muloco(section: &mut Section, inner: &mut Inner) -> Diloco {

@@ -1,0 +1,80 @@
+use manynode_kernels::{SENT_ZERO, quantise_to_bin_means};
+
+use crate::{Compression, Exchange, Layout, Result, Rows, Span, Tiling, require, row_blocks};
+
+/// SparseLoCo's compression, which takes each tensor by itself: error feedback, the largest values of
+/// each tile, and bins that follow the statistics of all that were kept.
+#[derive(Clone, Copy, Debug)]
+pub struct TileCompression {
+    pub(crate) density: f64,
+    /// The most values in a tile.
+    pub(crate) chunk: usize,
+    /// `None` if values travel as they are.
+    pub(crate) bits: Option<u32>,
+    pub(crate) decay: f64,
+}
+
+impl TileCompression {
+    /// Refuses settings that cannot work. Keys in errors start with `section`.
+    pub fn check(&self, section: &str) -> Result<()> {
+        let most = Tiling::LARGEST_TILE;
+        let key = format!("{section}.chunk");
+        require((1..=most).contains(&self.chunk), &key, format!("from 1 to {most}"), self.chunk)?;
+        let others = Compression::top_k(self.density, 1).value_bits(self.bits.unwrap_or(32));
+        others.error_feedback(self.decay).check(section)
+    }
+
+    /// An exchange among all nodes with the cost of this form, which takes the mean at each position
+    /// over the nodes that sent it.
+    pub fn exchange(&self, layout: &Layout) -> Exchange {
+        let bytes = layout.spans().iter().map(|span| self.payload_bytes(span)).sum();
+        Exchange::everyone().mean_of_senders().by_all_gather().payload_bytes(bytes)
+    }
+
+    /// Adds `values` to the decayed `residual`, and moves what is sent of that back into `values`.
+    pub fn apply(&self, values: &mut Rows, residual: &mut Rows, layout: &Layout) -> Result<()> {
+        residual.combine(self.decay as f32, 1.0, values)?;
+        for span in layout.spans() {
+            let tiling = self.tiling(span);
+            for rows in row_blocks(values, span.columns.len()) {
+                let owed = residual.view(rows.clone(), span.columns.clone())?;
+                // A zero that is kept still counts in the statistics, and its node as a sender.
+                let is_zero = owed.clone().abs().lower_elem(SENT_ZERO);
+                let owed = owed.mask_fill(is_zero, SENT_ZERO);
+                let mut sent = tiling.keep_largest(owed.clone(), self.kept(&tiling))?;
+                if let Some(bits) = self.bits {
+                    sent = quantise_to_bin_means(sent, bits)?;
+                }
+                residual.assign(rows.start, span.columns.start, owed - sent.clone())?;
+                values.assign(rows.start, span.columns.start, sent)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A tensor of more than two dimensions is a matrix of its first against all the others.
+    fn tiling(&self, span: &Span) -> Tiling {
+        let height = span.dims[0];
+        Tiling::new(&[height, span.columns.len() / height], self.chunk.isqrt())
+    }
+
+    fn kept(&self, tiling: &Tiling) -> usize {
+        ((self.density * tiling.tile_len() as f64).round_ties_even() as usize).max(1)
+    }
+
+    fn payload_bytes(&self, span: &Span) -> usize {
+        let tiling = self.tiling(span);
+        let kept = tiling.tiles() * self.kept(&tiling);
+        let floats = kept * size_of::<f32>();
+        let values = match self.bits {
+            // The mean, and the mean of each bin, travel with the tensor.
+            Some(bits) => (kept * bits as usize).div_ceil(8) + (1 + (1 << bits)) * size_of::<f32>(),
+            None => floats,
+        };
+        if kept == span.columns.len() {
+            return values;
+        }
+        let index_bits = tiling.tile_len().next_power_of_two().ilog2() as usize;
+        values + (kept * index_bits).div_ceil(8)
+    }
+}
