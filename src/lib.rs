@@ -32,10 +32,11 @@ pub use manynode_engine::world::Ranks;
 pub use manynode_engine::{
     Adagrad, Adam, AllReduce, Asynchronous, Chain, Checkpoints, Cluster, Collectives,
     Communication, Compression, Dataset, Decay, Error, Estimate, Evaluation, Exchange, Failure,
-    Fleet, History, Key, Layout, Mask, Measured, Model, Muon, NodeTime, Observer, Optimizer,
-    Outcome, Partition, Pass, PerNode, Permutation, Placement, Plan, Precision, Probe, Record,
-    Result, Resumed, RmsProp, Rows, Run, Schedule, Scope, Score, Sgd, Span, State, Strategy,
-    Tiling, Traffic, Trainer, Update, device::DeviceInfo, layers, server,
+    Fleet, History, Key, Layout, Mask, Measured, Model, Muon, MuonMatrices, MuonPolynomial,
+    MuonScale, NodeTime, Observer, Optimizer, Outcome, Partition, Pass, PerNode, Permutation,
+    Placement, Plan, Precision, Probe, Record, Result, Resumed, RmsProp, Rows, Run, Schedule,
+    Scope, Score, Sgd, Span, State, Strategy, Tiling, Traffic, Trainer, Update, device::DeviceInfo,
+    layers, server,
 };
 pub use manynode_evolution as evolution;
 pub use manynode_report::{Report, RunFolder, Standing, Summary, Sweep};

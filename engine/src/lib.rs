@@ -48,7 +48,7 @@ pub use manynode_kernels::{
 pub use memory::{Footprint, format_bytes};
 pub use metrics::{Evaluation, Record};
 pub use model::{Binding, Layout, Model, Pass, Score, Span, cast};
-pub use muon::Muon;
+pub use muon::{Muon, MuonMatrices, MuonPolynomial, MuonScale};
 pub use observer::{Observer, Probe};
 pub use optimizer::{Adagrad, Adam, Decay, Optimizer, RmsProp, Sgd, Update};
 pub use pieces::{Columns, row_blocks};

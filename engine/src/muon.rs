@@ -3,15 +3,17 @@ use std::sync::Arc;
 use burn::tensor::Tensor;
 use manynode_kernels::RowStep;
 
+use crate::model::hidden_matrices;
 use crate::optimizer::check_ranges;
-use crate::{Adam, Optimizer, Result, Span, Update};
+use crate::{Adam, Columns, Optimizer, Result, Span, Update, row_blocks, setters};
 
-/// The coefficients of the Newton-Schulz iteration, and how often it is applied.
-const POLYNOMIAL: [f32; 3] = [3.4445, -4.7750, 2.0315];
-const ITERATIONS: usize = 5;
+/// The momentum of a run in the classic form.
+const CLASSIC_VELOCITY: &str = "matrix_velocity";
+/// The momentum of a run in any other form.
+const VELOCITY: &str = "muon_velocity";
 
-/// Muon (Jordan et al., 2024) for every tensor of two or more dimensions, and another optimizer for
-/// the rest. A tensor of more dimensions is a matrix of its first against all the others.
+/// Muon (Jordan et al., 2024) for matrices, and another optimizer for the rest. A tensor of more than
+/// two dimensions is a matrix of its first against all the others. By default:
 ///
 /// ```text
 /// b ← μ·b + g;  O ← orthogonalise(g + μ·b);  θ ← (1 − lr·wd)·θ − lr·√max(1, outputs/inputs)·O
@@ -21,64 +23,140 @@ pub struct Muon {
     lr: f64,
     momentum: f64,
     weight_decay: f64,
+    form: Form,
     rest: Arc<dyn Optimizer>,
+}
+
+/// The choices in which implementations of Muon differ.
+#[derive(Clone, Copy, PartialEq)]
+struct Form {
+    matrices: MuonMatrices,
+    nesterov: bool,
+    scale: MuonScale,
+    polynomial: MuonPolynomial,
+}
+
+const CLASSIC: Form = Form {
+    matrices: MuonMatrices::All,
+    nesterov: true,
+    scale: MuonScale::AtLeastOne,
+    polynomial: MuonPolynomial::Classic,
+};
+
+/// The tensors that [`Muon`] steps itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MuonMatrices {
+    /// Every tensor of two or more dimensions.
+    All,
+    /// The same without embedding tables and the output layer.
+    ///
+    /// A table is an `Embedding`, or has `embed` in its name. The output layer is a module named
+    /// `lm_head`, `head`, `output` or `classifier`, or else the last matrix. There is none if the model
+    /// has a table and that matrix lies in a numbered block, such as `blocks.1.down`: its head is tied.
+    Hidden,
+}
+
+/// The factor on [`Muon`]'s step for a matrix that is not square.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MuonScale {
+    /// `√max(1, outputs/inputs)`.
+    AtLeastOne,
+    /// `√(outputs/inputs)`.
+    Spectral,
+}
+
+/// The coefficients of [`Muon`]'s five Newton-Schulz iterations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MuonPolynomial {
+    /// Jordan's, which are the same in every iteration.
+    Classic,
+    /// Those of MuLoCo's code, which differ by iteration and end closer to 1.
+    Tuned,
 }
 
 impl Muon {
     /// Muon with momentum 0.95 and no weight decay, and AdamW at 1e-3 for the rest.
     pub fn new(lr: f64) -> Self {
-        Self { lr, momentum: 0.95, weight_decay: 0.0, rest: Arc::new(Adam::decoupled(1e-3)) }
+        let rest = Arc::new(Adam::decoupled(1e-3));
+        Self { lr, momentum: 0.95, weight_decay: 0.0, form: CLASSIC, rest }
     }
 
-    /// Sets the momentum μ.
+    setters! {
+        /// Sets the momentum μ.
+        momentum: f64,
+        /// Sets the weight decay of the matrices.
+        weight_decay: f64,
+    }
+
+    /// Sets the tensors that it steps; by default all matrices.
     #[must_use]
-    pub fn momentum(self, momentum: f64) -> Self {
-        Self { momentum, ..self }
+    pub fn matrices(mut self, matrices: MuonMatrices) -> Self {
+        self.form.matrices = matrices;
+        self
     }
 
-    /// Sets the weight decay of the matrices.
+    /// Sets whether it orthogonalises `g + μ·b`, as by default, or `b`.
     #[must_use]
-    pub fn weight_decay(self, weight_decay: f64) -> Self {
-        Self { weight_decay, ..self }
+    pub fn nesterov(mut self, nesterov: bool) -> Self {
+        self.form.nesterov = nesterov;
+        self
     }
 
-    /// Sets the optimizer of biases and gains. It follows the same schedule.
+    /// Sets how a matrix's shape scales its step.
+    #[must_use]
+    pub fn scale(mut self, scale: MuonScale) -> Self {
+        self.form.scale = scale;
+        self
+    }
+
+    /// Sets the coefficients of the orthogonalisation.
+    #[must_use]
+    pub fn polynomial(mut self, polynomial: MuonPolynomial) -> Self {
+        self.form.polynomial = polynomial;
+        self
+    }
+
+    /// Sets the optimizer of the other tensors. It follows the same schedule.
     #[must_use]
     pub fn rest(self, rest: impl Optimizer + 'static) -> Self {
         Self { rest: Arc::new(rest), ..self }
     }
 
-    fn update_matrices(&self, update: &mut Update) -> Result<()> {
-        let (nodes, mut momentum_rows) =
-            (update.params.rows(), update.gradients.columns(0..update.matrix_columns)?);
-        let [velocity] = update.state.buffers(["matrix_velocity"], &momentum_rows)?;
-        velocity.combine(self.momentum as f32, 1.0, &momentum_rows)?;
-        momentum_rows.combine(1.0, self.momentum as f32, velocity)?;
+    fn update_matrices(&self, form: Form, matrices: &[&Span], update: &mut Update) -> Result<()> {
+        let mut directions = Columns::of(matrices.iter().copied()).gather(update.gradients)?;
+        let name = if form == CLASSIC { CLASSIC_VELOCITY } else { VELOCITY };
+        let [velocity] = update.state.buffers([name], &directions)?;
+        velocity.combine(self.momentum as f32, 1.0, &directions)?;
+        if form.nesterov {
+            directions.combine(1.0, self.momentum as f32, velocity)?;
+        } else {
+            directions.copy_from(velocity)?;
+        }
 
-        for Span { dims, columns, is_transposed, .. } in
-            update.spans.iter().filter(|span| span.dims.len() >= 2)
-        {
-            let (height, width) = (dims[0], columns.len() / dims[0]);
-            let aspect = if *is_transposed {
-                width as f64 / height as f64
-            } else {
-                height as f64 / width as f64
-            };
-            let direction =
-                momentum_rows.view(0..nodes, columns.clone())?.reshape([nodes, height, width]);
-            let step = orthogonalise(direction).reshape([nodes, columns.len()])
-                * (update.lr * aspect.max(1.0).sqrt());
-            let shrunk = update.params.view(0..nodes, columns.clone())?
-                * (1.0 - update.lr * self.weight_decay);
-            update.params.assign(0, columns.start, shrunk - step)?;
+        let shrink = 1.0 - update.lr * self.weight_decay;
+        let mut start = 0;
+        for span in matrices {
+            let len = span.columns.len();
+            let height = span.dims[0];
+            let rate = update.lr * form.scale.of(span);
+            for rows in row_blocks(&directions, len) {
+                let direction = directions.view(rows.clone(), start..start + len)?;
+                let direction = direction.reshape([rows.len(), height, len / height]);
+                let step = form.polynomial.orthogonalise(direction).reshape([rows.len(), len]);
+                let shrunk = update.params.view(rows.clone(), span.columns.clone())? * shrink;
+                update.params.assign(rows.start, span.columns.start, shrunk - step * rate)?;
+            }
+            start += len;
         }
         Ok(())
     }
 
-    fn update_rest(&self, update: Update) -> Result<()> {
-        let columns = update.matrix_columns..update.params.width();
-        let (mut params, gradients) =
-            (update.params.columns(columns.clone())?, update.gradients.columns(columns.clone())?);
+    fn update_rest(&self, columns: &Columns, update: Update) -> Result<()> {
+        let mut params = columns.gather(update.params)?;
+        let gradients = columns.gather(update.gradients)?;
         let rate =
             |lr: f64| if self.lr > 0.0 { lr / self.lr * self.rest.learning_rate() } else { 0.0 };
         let at_own_rate =
@@ -86,9 +164,10 @@ impl Muon {
         let rows: Option<Vec<_>> = update.rows.map(|rows| rows.iter().map(at_own_rate).collect());
         let mut rest =
             Update::new(&mut params, &gradients, update.state, rate(update.lr), update.count);
-        (rest.matrix_columns, rest.rows) = (0, rows.as_deref());
+        rest.matrix_columns = columns.count_below(update.matrix_columns);
+        rest.rows = rows.as_deref();
         self.rest.update(rest)?;
-        Ok(update.params.set_columns(columns.start, &params)?)
+        columns.scatter(&params, update.params)
     }
 }
 
@@ -99,17 +178,20 @@ impl Optimizer for Muon {
 
     fn update(&self, mut update: Update) -> Result<()> {
         if update.spans.is_empty() {
-            // With no shapes to go by, every value counts as one of the rest.
+            // With no shapes to go by, every value counts as a vector's.
             update.matrix_columns = 0;
+            return self.update_rest(&Columns::from(0..update.params.width()), update);
         }
-        if update.matrix_columns > 0 {
-            self.update_matrices(&mut update)?;
+        // `muloco` once gave the classic form, and a checkpoint of such a run goes on in it.
+        let form = if update.state.contains(CLASSIC_VELOCITY) { CLASSIC } else { self.form };
+        let (matrices, rest) = form.matrices.split(update.spans);
+        if !matrices.is_empty() {
+            self.update_matrices(form, &matrices, &mut update)?;
         }
-        if update.matrix_columns < update.params.width() {
-            self.update_rest(update)
-        } else {
-            Ok(())
+        if !rest.is_empty() {
+            self.update_rest(&Columns::of(rest), update)?;
         }
+        Ok(())
     }
 
     fn check(&self, section: &str) -> Result<()> {
@@ -122,21 +204,65 @@ impl Optimizer for Muon {
     }
 }
 
-/// Moves the singular values of each matrix close to 1.
-fn orthogonalise(matrices: Tensor<3>) -> Tensor<3> {
-    let ([a, b, c], [_, height, width]) = (POLYNOMIAL, matrices.dims());
-    let norms = matrices.clone().square().sum_dim(2).sum_dim(1).sqrt().clamp_min(1e-7);
-    let mut x = matrices / norms;
-    for _ in 0..ITERATIONS {
-        // The Gram matrix is taken along the shorter side.
-        let gram = if height <= width {
-            x.clone().matmul(x.clone().transpose())
-        } else {
-            x.clone().transpose().matmul(x.clone())
+impl MuonMatrices {
+    /// The tensors that Muon steps, and the others.
+    fn split(self, spans: &[Span]) -> (Vec<&Span>, Vec<&Span>) {
+        let matrices = match self {
+            Self::All => spans.iter().filter(|span| span.dims.len() >= 2).collect(),
+            Self::Hidden => hidden_matrices(spans),
         };
-        let factor = gram.clone().matmul(gram.clone()) * c + gram * b;
-        x = if height <= width { factor.matmul(x.clone()) } else { x.clone().matmul(factor) }
-            + x * a;
+        let starts: Vec<_> = matrices.iter().map(|span| span.columns.start).collect();
+        let rest = spans.iter().filter(|span| starts.binary_search(&span.columns.start).is_err());
+        (matrices, rest.collect())
     }
-    x
+}
+
+impl MuonScale {
+    fn of(self, matrix: &Span) -> f64 {
+        let height = matrix.dims[0] as f64;
+        let width = matrix.columns.len() as f64 / height;
+        let outputs_per_input = if matrix.is_transposed { width / height } else { height / width };
+        match self {
+            Self::AtLeastOne => outputs_per_input.max(1.0).sqrt(),
+            Self::Spectral => outputs_per_input.sqrt(),
+        }
+    }
+}
+
+impl MuonPolynomial {
+    /// For each iteration, the factors of the first, third and fifth power.
+    fn coefficients(self) -> [[f32; 3]; 5] {
+        match self {
+            Self::Classic => [[3.4445, -4.7750, 2.0315]; 5],
+            Self::Tuned => [
+                [4.0848, -6.8946, 2.9270],
+                [3.9505, -6.3029, 2.6377],
+                [3.7418, -5.5913, 2.3037],
+                [2.8769, -3.1427, 1.2046],
+                [2.8366, -3.0525, 1.2012],
+            ],
+        }
+    }
+
+    /// Moves the singular values of each matrix close to 1.
+    fn orthogonalise(self, matrices: Tensor<3>) -> Tensor<3> {
+        let [_, height, width] = matrices.dims();
+        let norms = matrices.clone().square().sum_dim(2).sum_dim(1).sqrt();
+        let mut x = match self {
+            Self::Classic => matrices / norms.clamp_min(1e-7),
+            Self::Tuned => matrices / (norms + 1e-8),
+        };
+        for [a, b, c] in self.coefficients() {
+            // The Gram matrix is taken along the shorter side.
+            let gram = if height <= width {
+                x.clone().matmul(x.clone().transpose())
+            } else {
+                x.clone().transpose().matmul(x.clone())
+            };
+            let factor = gram.clone().matmul(gram.clone()) * c + gram * b;
+            x = if height <= width { factor.matmul(x.clone()) } else { x.clone().matmul(factor) }
+                + x * a;
+        }
+        x
+    }
 }

@@ -64,6 +64,10 @@ impl Scope<'_> {
         Ok(found.try_into().expect("one buffer for each name"))
     }
 
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.state.buffers.contains_key(&format!("{}.{name}", self.prefix))
+    }
+
     /// The rows of `like` that those of `nodes` have which this process holds.
     pub(crate) fn rows_of(&self, nodes: &[usize], like: &Rows) -> Vec<usize> {
         let rows = nodes.iter().filter_map(|node| node.checked_sub(self.state.first_node));

@@ -9,11 +9,22 @@ use crate::settings::{lookup, merge, nest};
 pub fn complete_settings(settings: &mut Table) -> Vec<(&'static str, Value)> {
     let kind = |key| lookup(settings, key).and_then(Value::as_str).unwrap_or_default();
     let strategy = kind("strategy.kind");
+    let optimizer = kind("optimizer.kind");
     let mut implied: Vec<(_, Value)> = match strategy {
         "fedadam" => vec![("strategy.bias_correction", false.into())],
         "sparse-loco" => vec![("strategy.rule", "flat".into())],
         _ => Vec::new(),
     };
+    if strategy == "muloco" || optimizer == "muon" {
+        let nesterov =
+            if optimizer == "sgd" { "optimizer.muon_nesterov" } else { "optimizer.nesterov" };
+        implied.extend([
+            ("optimizer.matrices", "all".into()),
+            (nesterov, true.into()),
+            ("optimizer.scale", "at-least-one".into()),
+            ("optimizer.polynomial", "classic".into()),
+        ]);
+    }
     implied.retain(|(key, _)| lookup(settings, key).is_none());
     for (key, value) in &implied {
         merge(settings, nest(key, value.clone()));

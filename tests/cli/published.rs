@@ -16,6 +16,7 @@ const TOLERANCE: f64 = 1e-5;
 const NAMES: &[&str] = &[
     "fedadam",
     "fedprox",
+    "muloco",
     "noloco",
     "power-sgd",
     "sparse-loco",
@@ -29,7 +30,10 @@ pub(crate) fn tests() -> Vec<Test> {
         on: On::Both,
         body: Arc::new(move |device| replay(&Recording::read(name), device)),
     };
-    NAMES.iter().map(test).collect()
+    let mut tests =
+        manynode_testkit::tests![Cpu: muloco_has_its_authors_muon_and_muon_alone_has_jordans];
+    tests.extend(NAMES.iter().map(test));
+    tests
 }
 
 #[derive(Deserialize)]
@@ -112,4 +116,19 @@ fn replay(recording: &Recording, device: &Device) {
         let actual = trained.tensors[name].as_slice::<f32>().unwrap();
         assert_close(name, actual, &expected.values, TOLERANCE);
     }
+}
+
+fn muloco_has_its_authors_muon_and_muon_alone_has_jordans(device: &Device) {
+    replay(&Recording { proposed_settings: Map::new(), ..Recording::read("muloco") }, device);
+
+    let sandbox = Sandbox::new();
+    let form = |settings: &str| {
+        sandbox.write("run.toml", settings);
+        let optimizer = &sandbox.json("inspect run.toml")["settings"]["optimizer"];
+        ["matrices", "nesterov", "scale", "polynomial"]
+            .map(|key| optimizer[key].to_string())
+            .join(" ")
+    };
+    assert_eq!(form("strategy.kind = 'muloco'"), r#""hidden" false "spectral" "tuned""#);
+    assert_eq!(form("optimizer.kind = 'muon'"), r#""all" true "at-least-one" "classic""#);
 }

@@ -4,12 +4,13 @@ use std::sync::{Arc, Mutex};
 
 use manynode::prelude::*;
 use manynode::strategies::{
-    AsyncDiloco, FedAdam, Gossip, Noloco, PowerSgd, StreamingDiloco, Topology, sparse_loco,
+    AsyncDiloco, FedAdam, Gossip, Noloco, PowerSgd, StreamingDiloco, Topology, muloco, sparse_loco,
 };
 use manynode::{Compression, Muon, Result};
 use manynode_testkit::{Test, assert_close, tests, values};
 
 use crate::fixtures::{PARAMS, final_params, trainer};
+use crate::models::{small_gpt, tokens};
 
 pub(crate) fn tests() -> Vec<Test> {
     tests![
@@ -21,6 +22,7 @@ pub(crate) fn tests() -> Vec<Test> {
         power_sgd_recovers_a_mean_gradient_of_its_rank,
         gossip_keeps_the_mean;
         Cpu: rules_match_a_worked_example, muon_steps_along_the_orthogonalised_momentum,
+        mulocos_muon_leaves_the_embeddings_of_a_gpt_to_the_rest,
     ]
 }
 
@@ -208,4 +210,19 @@ fn muon_steps_along_the_orthogonalised_momentum(device: &Device) {
         device,
     );
     assert_close("descent", &fallen, &expected, 1e-5);
+}
+
+fn mulocos_muon_leaves_the_embeddings_of_a_gpt_to_the_rest(device: &Device) {
+    let (strategy, muon) = muloco(5);
+    let trainer = Trainer::new(small_gpt().init(0, device).unwrap(), tokens(device), strategy);
+    let mut run =
+        trainer.nodes(1).batch_size(4).optimizer(muon.rest(Sgd::new(0.0))).start().unwrap();
+    let before = run.fleet().params.to_vec().unwrap();
+    run.step().unwrap();
+    let after = run.fleet().params.to_vec().unwrap();
+    for span in run.fleet().layout().spans() {
+        let has_moved = before[span.columns.clone()] != after[span.columns.clone()];
+        let is_hidden = span.name.starts_with("blocks.") && span.dims.len() == 2;
+        assert_eq!(has_moved, is_hidden, "{}", span.name);
+    }
 }

@@ -153,6 +153,7 @@ struct Survey {
     with_gradients: Vec<(ParamId, Span)>,
     without_gradients: Vec<(ParamId, Span)>,
     is_in_linear: bool,
+    is_in_embedding: bool,
     is_reparameterised: bool,
 }
 
@@ -168,6 +169,7 @@ impl ModuleVisitor for Survey {
     fn enter_module(&mut self, name: &str, container: &str) {
         self.is_reparameterised |= container == "Reparameterization";
         self.is_in_linear = container == "Struct:Linear";
+        self.is_in_embedding = container == "Struct:Embedding";
         self.path.push(name.to_owned());
     }
 
@@ -183,7 +185,13 @@ impl ModuleVisitor for Survey {
         let (name, dims) = (self.path.join("."), param.dims().to_vec());
         list.push((
             param.id,
-            Span { name, dims, columns: 0..0, is_transposed: self.is_in_linear && D == 2 },
+            Span {
+                name,
+                dims,
+                columns: 0..0,
+                is_transposed: self.is_in_linear && D == 2,
+                is_embedding: self.is_in_embedding,
+            },
         ));
     }
 }

@@ -25,6 +25,8 @@ pub struct Span {
     pub columns: Range<usize>,
     /// Whether its shape is `[inputs, outputs]`, as that of Burn's `Linear` is.
     pub is_transposed: bool,
+    /// Whether it is the table of an `Embedding`.
+    pub(crate) is_embedding: bool,
 }
 
 impl Layout {
@@ -45,13 +47,22 @@ impl Layout {
     /// The layout of tensors with these names and shapes.
     pub(crate) fn of_tensors(tensors: impl IntoIterator<Item = (String, Vec<usize>)>) -> Self {
         let span = |(name, dims)| {
-            (ParamId::new(), Span { name, dims, columns: 0..0, is_transposed: false })
+            (
+                ParamId::new(),
+                Span { name, dims, columns: 0..0, is_transposed: false, is_embedding: false },
+            )
         };
         Self::new(tensors.into_iter().map(span).collect())
     }
 
+    /// The layout of tensors without names. Each matrix is a layer, with the vectors that follow it.
     pub(crate) fn of_shapes(shapes: &[Vec<usize>]) -> Self {
-        Self::of_tensors(shapes.iter().map(|dims| (String::new(), dims.clone())))
+        let mut layer = 0;
+        let named = shapes.iter().enumerate().map(|(index, dims)| {
+            layer += usize::from(dims.len() >= 2);
+            (format!("{layer}.{index}"), dims.clone())
+        });
+        Self::of_tensors(named)
     }
 
     /// All spans, from the first column to the last.

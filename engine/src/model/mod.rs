@@ -4,6 +4,7 @@ mod binding;
 mod blueprint;
 mod layout;
 mod pass;
+mod roles;
 
 use burn::module::Module;
 use burn::tensor::{Int, Tensor};
@@ -13,6 +14,7 @@ pub(crate) use blueprint::Blueprint;
 pub use blueprint::cast;
 pub use layout::{Layout, Span};
 pub use pass::Pass;
+pub(crate) use roles::hidden_matrices;
 
 /// A Burn module with a loss.
 pub trait Model: Module + Sync + 'static {

@@ -5,6 +5,7 @@ mod data;
 mod evolve;
 mod league;
 mod model;
+mod muon;
 mod optimizer;
 mod reader;
 mod rl;

@@ -1,9 +1,10 @@
 use std::sync::Arc;
 
 use manynode::{
-    Adagrad, Adam, Decay, Error, Muon, Optimizer, Placement, Precision, RmsProp, Schedule, Sgd,
+    Adagrad, Adam, Decay, Error, Optimizer, Placement, Precision, RmsProp, Schedule, Sgd,
 };
 
+use super::muon::MuonForm;
 use super::reader::Section;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,24 +26,45 @@ const KINDS: [(&str, Kind); 6] = [
     ("muon", Kind::Muon),
 ];
 
-/// The defaults of SGD: its learning rate and momentum, and whether that is Nesterov's.
-type SgdDefaults = (f64, f64, bool);
+/// The defaults that depend on what an optimizer is for.
+struct Defaults {
+    kind: &'static str,
+    sgd_lr: f64,
+    momentum: f64,
+    nesterov: bool,
+    adam_lr: f64,
+    adam_eps: f64,
+    is_muloco: bool,
+}
+
+const PYTORCH: Defaults = Defaults {
+    kind: "adamw",
+    sgd_lr: 1e-3,
+    momentum: 0.0,
+    nesterov: false,
+    adam_lr: 1e-3,
+    adam_eps: 1e-8,
+    is_muloco: false,
+};
 
 /// An optimizer, and what strategies need to know of it.
 pub(super) struct Inner {
     pub(super) optimizer: Arc<dyn Optimizer>,
     pub(super) weight_decay: f64,
-    pub(super) is_muon: bool,
+    /// The form of the Muon that MuLoCo must add, because the optimizer is another.
+    pub(super) added_muon: Option<MuonForm>,
 }
 
 /// The nodes' optimizer, with PyTorch's defaults.
-pub(super) fn inner(section: &mut Section) -> Inner {
-    read(section, "adamw", &KINDS, (1e-3, 0.0, false), (1e-3, 1e-8))
+pub(super) fn inner(section: &mut Section, is_muloco: bool) -> Inner {
+    read(section, &KINDS, Defaults { is_muloco, ..PYTORCH })
 }
 
 /// The optimizer of a model in RL: by default Adam at `lr`, with the eps that PPO usually has.
-pub(super) fn for_rl(section: &mut Section, lr: f64) -> Inner {
-    read(section, "adam", &KINDS, (lr, 0.0, false), (lr, 1e-5))
+pub(super) fn for_rl(section: &mut Section, lr: f64, is_muloco: bool) -> Inner {
+    let defaults =
+        Defaults { kind: "adam", sgd_lr: lr, adam_lr: lr, adam_eps: 1e-5, is_muloco, ..PYTORCH };
+    read(section, &KINDS, defaults)
 }
 
 /// Reads a learning rate whose key is not `lr`. The optimizer that gets it could not name that key.
@@ -77,17 +99,13 @@ pub(super) fn precision(section: &mut Section, key: &'static str) -> Precision {
 /// An outer optimizer, whose SGD has the defaults of the DiLoCo paper but for `momentum`.
 pub(super) fn outer(section: &mut Section, momentum: f64) -> Arc<dyn Optimizer> {
     let without_muon = &KINDS[..KINDS.len() - 1];
-    read(section, "sgd", without_muon, (0.7, momentum, true), (1e-3, 1e-8)).optimizer
+    let defaults = Defaults { kind: "sgd", sgd_lr: 0.7, momentum, nesterov: true, ..PYTORCH };
+    read(section, without_muon, defaults).optimizer
 }
 
-fn read(
-    section: &mut Section,
-    default: &str,
-    kinds: &[(&'static str, Kind)],
-    (sgd_lr, momentum, nesterov): SgdDefaults,
-    (adam_lr, adam_eps): (f64, f64),
-) -> Inner {
-    let kind = section.choice("kind", default, kinds);
+fn read(section: &mut Section, kinds: &[(&'static str, Kind)], defaults: Defaults) -> Inner {
+    let Defaults { sgd_lr, momentum, nesterov, adam_lr, adam_eps, is_muloco, .. } = defaults;
+    let kind = section.choice("kind", defaults.kind, kinds);
     let default_lr = match kind {
         Kind::Sgd => sgd_lr,
         Kind::Adam | Kind::AdamW => adam_lr,
@@ -104,7 +122,8 @@ fn read(
                 .weight_decay(weight_decay)
                 .decay(decay);
             Arc::new(
-                Muon::new(lr)
+                MuonForm::read(section, "nesterov", is_muloco)
+                    .at_rate(lr)
                     .momentum(section.get("momentum", 0.95))
                     .weight_decay(weight_decay)
                     .rest(rest),
@@ -137,7 +156,10 @@ fn read(
     if let Err(Error::Setting { key, problem, .. }) = optimizer.check("") {
         section.refuse(key.trim_start_matches('.'), problem);
     }
-    Inner { optimizer, weight_decay, is_muon: kind == Kind::Muon }
+    let nesterov_key = if kind == Kind::Sgd { "muon_nesterov" } else { "nesterov" };
+    let added_muon =
+        (is_muloco && kind != Kind::Muon).then(|| MuonForm::read(section, nesterov_key, true));
+    Inner { optimizer, weight_decay, added_muon }
 }
 
 pub(super) fn schedule(section: &mut Section, default: &str) -> Schedule {

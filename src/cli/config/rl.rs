@@ -132,9 +132,10 @@ impl Learning {
             ppo.normalise_values = it.get("normalize_values", ppo.normalise_values);
             ppo.central_critic = it.get("central_critic", ppo.central_critic);
         });
+        let is_muloco = strategy::is_muloco(top);
         let (mut inner, placement, clip_norm, special_optimizers) =
             top.section("optimizer", |section| {
-                let inner = optimizer::for_rl(section, lr);
+                let inner = optimizer::for_rl(section, lr, is_muloco);
                 let (placement, clip_norm, lr) = (
                     optimizer::placement(section),
                     section.get("clip_norm", 0.5),
@@ -145,7 +146,7 @@ impl Learning {
                     Some((
                         model,
                         section.section(model, |own| {
-                            is_given.then(|| optimizer::for_rl(own, lr).optimizer)
+                            is_given.then(|| optimizer::for_rl(own, lr, false).optimizer)
                         })?,
                     ))
                 };

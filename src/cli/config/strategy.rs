@@ -4,7 +4,7 @@ use manynode::strategies::{
     AsyncDiloco, Consistency, Ddp, Demo, Diloco, FedAdam, FedAvg, Gossip, Islands, Noloco,
     PowerSgd, Selection, ServerSgd, Sparta, StreamingDiloco, Topology, sparse_loco,
 };
-use manynode::{Adam, Communication, Compression, Muon, Optimizer, Sgd, Strategy};
+use manynode::{Adam, Communication, Compression, Optimizer, Sgd, Strategy};
 
 use super::optimizer::{self, Inner};
 use super::reader::Section;
@@ -32,6 +32,12 @@ const KINDS: [(&str, Read); 15] = [
 
 pub(in crate::cli) fn names() -> Vec<&'static str> {
     KINDS.iter().map(|kind| kind.0).collect()
+}
+
+/// Whether the settings ask for MuLoCo, on which the keys of `[optimizer]` depend.
+pub(super) fn is_muloco(top: &Section) -> bool {
+    let kind = top.peek("strategy.kind").and_then(toml::Value::as_str);
+    kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("muloco"))
 }
 
 pub(super) fn read(
@@ -130,10 +136,10 @@ fn sparse(section: &mut Section) -> Diloco {
 }
 
 fn muloco(section: &mut Section, inner: &mut Inner) -> Diloco {
-    if !inner.is_muon {
-        let muon =
-            Muon::new(optimizer::rate(section, "muon_lr", 0.02)).weight_decay(inner.weight_decay);
-        inner.optimizer = Arc::new(muon.rest(inner.optimizer.clone()));
+    if let Some(form) = inner.added_muon {
+        let muon = form.at_rate(optimizer::rate(section, "muon_lr", 0.02));
+        let muon = muon.weight_decay(inner.weight_decay).rest(inner.optimizer.clone());
+        inner.optimizer = Arc::new(muon);
     }
     diloco(section, 30, 0.6)
 }

@@ -73,9 +73,10 @@ impl Training {
         let has_tokens = data::has_tokens(top);
         let (model, init) = top.section("model", |section| model::read(section, has_tokens));
         let (data, batching) = top.section("data", |section| data::read(section, &model));
+        let is_muloco = strategy::is_muloco(top);
         let (mut inner, placement, clip_norm) = top.section("optimizer", |section| {
             (
-                optimizer::inner(section),
+                optimizer::inner(section, is_muloco),
                 optimizer::placement(section),
                 section.optional("clip_norm"),
             )
