@@ -157,8 +157,10 @@ impl Muon {
     fn update_rest(&self, columns: &Columns, update: Update) -> Result<()> {
         let mut params = columns.gather(update.params)?;
         let gradients = columns.gather(update.gradients)?;
-        let rate =
-            |lr: f64| if self.lr > 0.0 { lr / self.lr * self.rest.learning_rate() } else { 0.0 };
+        let rate = |lr: f64| {
+            let factor = if self.lr > 0.0 { lr / self.lr } else { update.lr_factor };
+            factor * self.rest.learning_rate()
+        };
         let at_own_rate =
             |row: &Option<RowStep>| row.map(|step| RowStep { lr: rate(step.lr), ..step });
         let rows: Option<Vec<_>> = update.rows.map(|rows| rows.iter().map(at_own_rate).collect());

@@ -72,6 +72,8 @@ pub struct Update<'a> {
     pub matrix_columns: usize,
     /// The tensors in a row, if they are known.
     pub spans: &'a [Span],
+    /// What the schedule has made of the learning rate.
+    pub(crate) lr_factor: f64,
     pub(crate) guard: Option<&'a Guard>,
     /// Each row's own step, where they differ.
     pub(crate) rows: Option<&'a [Option<RowStep>]>,
@@ -95,6 +97,7 @@ impl<'a> Update<'a> {
             count,
             matrix_columns,
             spans: &[],
+            lr_factor: 1.0,
             guard: None,
             rows: None,
         }

@@ -22,6 +22,7 @@ pub(crate) fn tests() -> Vec<Test> {
         power_sgd_recovers_a_mean_gradient_of_its_rank,
         gossip_keeps_the_mean;
         Cpu: rules_match_a_worked_example, muon_steps_along_the_orthogonalised_momentum,
+        the_rest_learns_when_muons_rate_is_zero,
         mulocos_muon_leaves_the_embeddings_of_a_gpt_to_the_rest,
     ]
 }
@@ -225,4 +226,11 @@ fn mulocos_muon_leaves_the_embeddings_of_a_gpt_to_the_rest(device: &Device) {
         let is_hidden = span.name.starts_with("blocks.") && span.dims.len() == 2;
         assert_eq!(has_moved, is_hidden, "{}", span.name);
     }
+}
+
+fn the_rest_learns_when_muons_rate_is_zero(device: &Device) {
+    let muon = Muon::new(0.0).rest(Sgd::new(0.5));
+    let ones = |_, _| vec![1.0; PARAMS];
+    let fallen = descent(Ddp::new(), ones, [1, 1], |it| it.optimizer(muon.clone()), device);
+    assert_close("a matrix and a bias", &[fallen[0], fallen[PARAMS - 1]], &[0.0, 0.5], 1e-6);
 }

@@ -201,7 +201,14 @@ impl Occasion<'_> {
         let rows: Vec<_> =
             self.counts.iter().map(|count| count.map(|count| RowStep { lr, count })).collect();
         let count = self.counts.iter().flatten().copied().max().unwrap_or(1);
-        optimizer.update(Update { lr, count, guard: self.guard, rows: Some(&rows), ..update })
+        optimizer.update(Update {
+            lr,
+            count,
+            lr_factor: self.lr_factor,
+            guard: self.guard,
+            rows: Some(&rows),
+            ..update
+        })
     }
 }
 
