@@ -13,6 +13,7 @@ pub fn complete_settings(settings: &mut Table) -> Vec<(&'static str, Value)> {
     let mut implied: Vec<(_, Value)> = match strategy {
         "fedadam" => vec![("strategy.bias_correction", false.into())],
         "sparse-loco" => vec![("strategy.rule", "flat".into())],
+        "power-sgd" => vec![("strategy.start_after", 0.into())],
         _ => Vec::new(),
     };
     if strategy == "muloco" || optimizer == "muon" {

@@ -6,6 +6,8 @@ use manynode_engine::{
     Collectives, Exchange, Fleet, Layout, Result, Rows, Span, Strategy, Traffic, require,
 };
 
+use crate::common::setters;
+
 const RESIDUAL: &str = "power-sgd.residual";
 /// Every matrix's `Qᵀ`, end to end in one row.
 const Q: &str = "power-sgd.q";
@@ -22,6 +24,7 @@ const Q: &str = "power-sgd.q";
 #[derive(Clone, Copy, Debug)]
 pub struct PowerSgd {
     rank: usize,
+    start_after: u64,
 }
 
 /// Where a tensor's parts lie in the two messages. One that travels whole has no `q`.
@@ -35,7 +38,12 @@ struct Part {
 impl PowerSgd {
     /// Factors of this rank.
     pub fn new(rank: usize) -> Self {
-        Self { rank }
+        Self { rank, start_after: 0 }
+    }
+
+    setters! {
+        /// Takes this many steps of plain DDP first, while gradients are still far from low rank.
+        start_after: u64,
     }
 
     /// The parts, and the widths of the two messages.
@@ -83,6 +91,9 @@ impl Strategy for PowerSgd {
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         if fleet.is_step_skipped()? {
             return Ok(());
+        }
+        if fleet.step() <= self.start_after {
+            return fleet.step_with_mean(network, &Exchange::everyone());
         }
         let ((parts, widths), nodes) = (self.plan(fleet.layout().spans()), fleet.params.rows());
         let (mut m, mut q, everyone) =
@@ -147,7 +158,10 @@ impl Strategy for PowerSgd {
 
     fn traffic(&self, _: usize, layout: &Layout) -> Option<Traffic> {
         let widths = self.plan(layout.spans()).1.into_iter().filter(|&width| width > 0);
-        widths.map(|width| Traffic::reduction(1, width, Exchange::everyone())).reduce(Traffic::and)
+        let each_step = |width| Traffic::reduction(1, width, Exchange::everyone());
+        let factors = widths.map(each_step).reduce(Traffic::and)?;
+        let dense = each_step(layout.width()).until(self.start_after);
+        Some(dense.and(factors.first_after(self.start_after.saturating_add(1))))
     }
 
     fn state_rows(&self, nodes: usize) -> usize {

@@ -71,6 +71,7 @@ pub(crate) fn entries() -> Vec<Entry> {
         Entry { optimizer: Arc::new(muon), ..entry("muloco", muloco, |n, _| 4 * ring(n, S)) },
         entry("demo", Demo::new(), |n, _| 20 * gather(n, (128 + 48) + (128 + 40) + (128 + 24) + 40)),
         entry("power-sgd", PowerSgd::new(2), |n, _| 20 * ring(n, 4 * (2 * (128 + 74) + 74))),
+        entry("power-sgd-late", PowerSgd::new(2).start_after(7), |n, _| 7 * ring(n, S) + 13 * ring(n, 4 * (2 * (128 + 74) + 74))),
         entry("gossip-ring", Gossip::new(Topology::Ring), |n, _| 20 * n * 2 * S),
         entry("gossip-exponential", Gossip::new(Topology::Exponential).compression(Compression::f16()), |n, _| 20 * n * S / 2),
         entry("gossip-pairs", Gossip::new(Topology::Pairs).sync_every(2), |n, _| 10 * 2 * (n / 2) * S),

@@ -22,6 +22,7 @@ pub(crate) fn tests() -> Vec<Test> {
         power_sgd_recovers_a_mean_gradient_of_its_rank,
         gossip_keeps_the_mean;
         Cpu: rules_match_a_worked_example, muon_steps_along_the_orthogonalised_momentum,
+        power_sgd_is_ddp_until_it_starts,
         the_rest_learns_when_muons_rate_is_zero,
         mulocos_muon_leaves_the_embeddings_of_a_gpt_to_the_rest,
     ]
@@ -233,4 +234,11 @@ fn the_rest_learns_when_muons_rate_is_zero(device: &Device) {
     let ones = |_, _| vec![1.0; PARAMS];
     let fallen = descent(Ddp::new(), ones, [1, 1], |it| it.optimizer(muon.clone()), device);
     assert_close("a matrix and a bias", &[fallen[0], fallen[PARAMS - 1]], &[0.0, 0.5], 1e-6);
+}
+
+fn power_sgd_is_ddp_until_it_starts(device: &Device) {
+    let ddp = final_params(trainer(Ddp::new(), device));
+    let starting_after = |steps| final_params(trainer(PowerSgd::new(1).start_after(steps), device));
+    assert_eq!(starting_after(12), ddp);
+    assert_ne!(starting_after(11), ddp);
 }

@@ -1,6 +1,7 @@
 //! A plan against the simulator.
 
 use manynode::prelude::*;
+use manynode::strategies::PowerSgd;
 use manynode::{AllReduce, NodeTime, Plan};
 use manynode_testkit::{Test, assert_close, tests};
 
@@ -8,7 +9,7 @@ use crate::contract::entries;
 use crate::fixtures::assert_refused;
 
 pub(crate) fn tests() -> Vec<Test> {
-    tests![Cpu: a_plan_agrees_with_training_under_every_strategy, a_large_plan_follows_the_formulas]
+    tests![Cpu: a_plan_agrees_with_training_under_every_strategy, a_large_plan_follows_the_formulas, a_long_plan_counts_the_dense_steps_before_power_sgd_starts]
 }
 
 fn a_plan_agrees_with_training_under_every_strategy(device: &Device) {
@@ -78,4 +79,11 @@ fn a_large_plan_follows_the_formulas(_: &Device) {
         1e-9,
     );
     assert_refused(plan.estimate(&Diloco::new(0)), "`strategy.sync_every` must be 1 or more");
+}
+
+fn a_long_plan_counts_the_dense_steps_before_power_sgd_starts(_: &Device) {
+    let plan = Plan::new(&[vec![100, 100]], 100, 1_000_000, Cluster::default());
+    let estimate = plan.estimate(&PowerSgd::new(1).start_after(300_007)).unwrap();
+    let values = 300_007.0 * 10_000.0 + 699_993.0 * 200.0;
+    assert_close("bytes", &[estimate.bytes_sent / (2.0 * 99.0 * 4.0 * values)], &[1.0], 1e-9);
 }

@@ -138,17 +138,24 @@ impl Plan {
         let countable = 2e18 / (4.0 * self.layout.width() as f64 * (self.nodes as f64).powi(2));
         let stretch =
             (PLAYED / 2 / self.nodes as u64).min(countable as u64).max(1).next_multiple_of(period);
-        let repeats = (self.steps / stretch).saturating_sub(2);
-        let (mut marks, mut done) = (Vec::new(), 0);
-        for end in
-            [stretch, 2 * stretch, u64::MAX].map(|end| end.min(self.steps - repeats * stretch))
-        {
-            (done + 1..=end).try_for_each(|step| traffic.charge(step, &mut timing))?;
-            let seconds = timing.latest();
-            let computing =
-                NodeTime::utilisation(&timing.node_times(seconds)).unwrap_or(0.0) * seconds;
-            marks.push([timing.clock.bytes_sent() as f64, seconds, computing]);
-            done = end;
+        let (mut mark, mut skipped, mut done) = ([0.0; 3], [0.0; 3], 0);
+        for phase_end in traffic.phase_ends(self.steps) {
+            let repeats = ((phase_end - done) / stretch).saturating_sub(2);
+            let last_played = phase_end - repeats * stretch;
+            let mut marks = Vec::new();
+            for end in
+                [done + stretch, done + 2 * stretch, u64::MAX].map(|end| end.min(last_played))
+            {
+                (done + 1..=end).try_for_each(|step| traffic.charge(step, &mut timing))?;
+                let seconds = timing.latest();
+                let computing =
+                    NodeTime::utilisation(&timing.node_times(seconds)).unwrap_or(0.0) * seconds;
+                mark = [timing.clock.bytes_sent() as f64, seconds, computing];
+                marks.push(mark);
+                done = end;
+            }
+            (0..3).for_each(|at| skipped[at] += repeats as f64 * (marks[1][at] - marks[0][at]));
+            done = phase_end;
         }
         require(
             timing.clock.bytes_sent() < u64::MAX,
@@ -156,8 +163,7 @@ impl Plan {
             "few enough for the bytes of a round to be counted",
             self.layout.width(),
         )?;
-        let [bytes, seconds, computing] =
-            [0, 1, 2].map(|at| marks[2][at] + repeats as f64 * (marks[1][at] - marks[0][at]));
+        let [bytes, seconds, computing] = [0, 1, 2].map(|at| mark[at] + skipped[at]);
         Ok((bytes, seconds, (seconds > 0.0).then(|| computing / seconds)))
     }
 

@@ -22,7 +22,7 @@ const KINDS: [(&str, Read); 15] = [
     ("streaming-diloco", |it, _| Arc::new(streaming_diloco(it))),
     ("sparse-loco", |it, _| Arc::new(sparse(it))),
     ("muloco", |it, inner| Arc::new(muloco(it, inner))),
-    ("power-sgd", |it, _| Arc::new(PowerSgd::new(it.get("rank", 2)))),
+    ("power-sgd", |it, _| Arc::new(power_sgd(it))),
     ("gossip", |it, _| Arc::new(gossip(it))),
     ("noloco", |it, _| Arc::new(noloco(it))),
     ("fedadam", |it, _| Arc::new(fedadam(it))),
@@ -142,6 +142,10 @@ fn muloco(section: &mut Section, inner: &mut Inner) -> Diloco {
         inner.optimizer = Arc::new(muon);
     }
     diloco(section, 30, 0.6)
+}
+
+fn power_sgd(section: &mut Section) -> PowerSgd {
+    PowerSgd::new(section.get("rank", 2)).start_after(section.get("start_after", 0))
 }
 
 fn gossip(section: &mut Section) -> Gossip {
