@@ -14,6 +14,7 @@ pub fn complete_settings(settings: &mut Table) -> Vec<(&'static str, Value)> {
         "fedadam" => vec![("strategy.bias_correction", false.into())],
         "sparse-loco" => vec![("strategy.rule", "flat".into())],
         "power-sgd" => vec![("strategy.start_after", 0.into())],
+        "streaming-diloco" => vec![("strategy.split", "equal".into())],
         _ => Vec::new(),
     };
     if strategy == "muloco" || optimizer == "muon" {

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use manynode_engine::weights::Weights;
 use manynode_engine::{
-    Checkpoints, Costs, Error, Evaluation, Footprint, History, Inside, Model, NodeTime, Observer,
-    Outcome, Record, Result, Resumed, world,
+    Checkpoints, Costs, Error, Evaluation, Footprint, History, Inside, Layout, Model, NodeTime,
+    Observer, Outcome, Record, Result, Resumed, world,
 };
 use serde::{Deserialize, Serialize};
 
@@ -62,7 +63,7 @@ pub trait AnyRun {
     fn steps(&self) -> u64;
     fn micro_batches(&self) -> usize;
     fn params(&self) -> usize;
-    fn shapes(&self) -> Vec<Vec<usize>>;
+    fn layout(&self) -> Arc<Layout>;
     fn footprint(&self) -> Footprint;
     fn identity(&self) -> BTreeMap<String, String>;
     fn history(&self) -> History;
@@ -87,8 +88,8 @@ impl<M: Model> AnyRun for Inside<M> {
         self.0.fleet().params.width()
     }
 
-    fn shapes(&self) -> Vec<Vec<usize>> {
-        self.0.fleet().layout().spans().iter().map(|span| span.dims.clone()).collect()
+    fn layout(&self) -> Arc<Layout> {
+        self.0.fleet().layout()
     }
 
     fn footprint(&self) -> Footprint {

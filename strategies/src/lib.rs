@@ -31,4 +31,4 @@ pub use parameter_server::{Consistency, ServerSgd};
 pub use power_sgd::PowerSgd;
 pub use sparse_loco::sparse_loco;
 pub use sparta::{Selection, Selector, Sparta};
-pub use streaming_diloco::StreamingDiloco;
+pub use streaming_diloco::{Split, StreamingDiloco};

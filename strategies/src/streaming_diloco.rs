@@ -1,8 +1,6 @@
-use std::ops::Range;
-
 use manynode_engine::{
-    Collectives, Communication, Compression, Exchange, Fleet, Layout, Optimizer, Result, Traffic,
-    Update, require,
+    Collectives, Columns, Communication, Compression, Exchange, Fleet, Layout, Optimizer, Result,
+    Traffic, Update, require,
 };
 
 use crate::common::{check_rounds, check_share, mean_delta, nesterov, refuse_deadline, setters};
@@ -10,7 +8,7 @@ use crate::common::{check_rounds, check_share, mean_delta, nesterov, refuse_dead
 /// The one mean that can be in flight.
 const DELTA: &str = "streaming.delta";
 
-/// Streaming DiLoCo (Douillard et al., arXiv 2501.18512). The row is cut into `F` equal fragments, each
+/// Streaming DiLoCo (Douillard et al., arXiv 2501.18512). The model is cut into `F` fragments, each
 /// with its own θ and outer state, and one of them is due every `H/F` steps.
 ///
 /// ```text
@@ -20,19 +18,36 @@ const DELTA: &str = "streaming.delta";
 pub struct StreamingDiloco {
     sync_every: u64,
     fragments: u64,
+    split: Split,
     delay: u64,
     mix: f64,
     outer: Box<dyn Optimizer>,
     compression: Compression,
 }
 
+/// How [`StreamingDiloco`] cuts a model into fragments.
+///
+/// A layer is a numbered block, such as `blocks.3`, or else a module with a matrix, such as an
+/// embedding. Vectors outside those, such as a final norm's, go with the last layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Split {
+    /// Equal runs of the parameters, matrices first, which may end inside a tensor.
+    Equal,
+    /// Runs of whole layers, as equal in number as they can be.
+    Sequential,
+    /// Layer `i` goes to fragment `i mod F`.
+    Strided,
+}
+
 impl StreamingDiloco {
-    /// Each of `fragments` fragments is due every `sync_every` steps, with τ = 0, α = 0 and DiLoCo's
-    /// outer optimizer.
+    /// Each of `fragments` fragments is an equal run, and is due every `sync_every` steps, with τ = 0,
+    /// α = 0 and DiLoCo's outer optimizer.
     pub fn new(sync_every: u64, fragments: u64) -> Self {
         Self {
             sync_every,
             fragments,
+            split: Split::Equal,
             delay: 0,
             mix: 0.0,
             outer: Box::new(nesterov(0.9)),
@@ -47,6 +62,8 @@ impl StreamingDiloco {
     }
 
     setters! {
+        /// Sets how the model is cut.
+        split: Split,
         /// Sets τ, the steps that overlap with an exchange.
         delay: u64,
         /// Sets α, the weight of a node's own copy.
@@ -61,16 +78,31 @@ impl StreamingDiloco {
         step.is_multiple_of(interval).then(|| (step / interval - 1) % self.fragments)
     }
 
-    fn columns(&self, fragment: u64, fleet: &Fleet) -> Range<usize> {
-        let edge =
-            |fragment: u64| (fleet.params.width() as u64 * fragment / self.fragments) as usize;
-        edge(fragment)..edge(fragment + 1)
+    fn columns(&self, fragment: u64, layout: &Layout) -> Columns {
+        let share = |count: usize| {
+            let edge = |fragment: u64| (count as u64 * fragment / self.fragments) as usize;
+            edge(fragment)..edge(fragment + 1)
+        };
+        let layers = match self.split {
+            Split::Equal => return share(layout.width()).into(),
+            Split::Sequential => {
+                let layers = layout.layers();
+                layers[share(layers.len())].to_vec()
+            }
+            Split::Strided => {
+                let from_first = layout.layers().into_iter().skip(fragment as usize);
+                from_first.step_by(self.fragments as usize).collect()
+            }
+        };
+        let mut spans = layers.concat();
+        spans.sort_by_key(|span| span.columns.start);
+        Columns::of(spans)
     }
 
     fn send(&self, fragment: u64, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let (scope, theta) =
             (format!("streaming.{fragment}"), fleet.state.get(&theta_of(fragment))?.clone());
-        let mut weights = fleet.params.columns(self.columns(fragment, fleet))?;
+        let mut weights = self.columns(fragment, &fleet.layout()).gather(&fleet.params)?;
         let form = (&self.compression, &*fleet.live_nodes(), fleet.state.scope(&scope));
         let delta = mean_delta(
             &mut weights,
@@ -85,10 +117,9 @@ impl StreamingDiloco {
 
     fn merge(&self, fragment: u64, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         network.wait(DELTA)?;
-        let (columns, round) =
-            (self.columns(fragment, fleet), fleet.step().div_ceil(self.sync_every));
-        let matrix_columns =
-            fleet.layout().matrix_columns().saturating_sub(columns.start).min(columns.len());
+        let layout = fleet.layout();
+        let columns = self.columns(fragment, &layout);
+        let round = fleet.step().div_ceil(self.sync_every);
         let (mut theta, delta) = (fleet.state.take(&theta_of(fragment))?, fleet.state.take(DELTA)?);
 
         let scope = format!("streaming.{fragment}.outer");
@@ -99,12 +130,12 @@ impl StreamingDiloco {
             self.outer.learning_rate(),
             round,
         );
-        update.matrix_columns = matrix_columns;
+        update.matrix_columns = columns.count_below(layout.matrix_columns());
         self.outer.update(update)?;
 
-        let mut weights = fleet.params.columns(columns.clone())?;
+        let mut weights = columns.gather(&fleet.params)?;
         weights.combine(self.mix as f32, (1.0 - self.mix) as f32, &theta)?;
-        fleet.params.set_columns(columns.start, &weights)?;
+        columns.scatter(&weights, &mut fleet.params)?;
         fleet.state.put(&theta_of(fragment), theta);
         if fragment + 1 == self.fragments {
             fleet.average_buffers(network, &Exchange::everyone())
@@ -127,6 +158,13 @@ impl Communication for StreamingDiloco {
             "a divisor of `strategy.sync_every`, which is {sync_every}, and at most the parameters"
         );
         require(fits, "strategy.fragments", allowed, fragments)?;
+        let layout = fleet.layout();
+        if self.split != Split::Equal {
+            let layers = layout.layers().len();
+            let allowed =
+                format!("at most the model's {layers} layers under this `strategy.split`");
+            require(fragments <= layers as u64, "strategy.fragments", allowed, fragments)?;
+        }
         let interval = sync_every / fragments;
         require(
             delay < interval,
@@ -138,7 +176,7 @@ impl Communication for StreamingDiloco {
 
         let initial = fleet.initial_params()?;
         for fragment in 0..fragments {
-            let theta = initial.columns(self.columns(fragment, fleet))?;
+            let theta = self.columns(fragment, &layout).gather(&initial)?;
             fleet.state.put(&theta_of(fragment), theta);
         }
         refuse_deadline(fleet, "Streaming DiLoCo")
@@ -156,15 +194,20 @@ impl Communication for StreamingDiloco {
     }
 
     fn exchanges(&self, _: usize, layout: &Layout) -> Option<Traffic> {
-        let width = layout.width().div_ceil(self.fragments as usize);
-        let exchange = self.compression.charge(width, Exchange::everyone());
-        Some(
-            Traffic::reduction(self.sync_every / self.fragments, width, exchange)
-                .overlapping(self.delay),
-        )
+        let interval = self.sync_every / self.fragments;
+        let of_fragment = |fragment: u64| {
+            let width = self.columns(fragment, layout).width();
+            let exchange = self.compression.charge(width, Exchange::everyone());
+            Traffic::reduction(self.sync_every, width, exchange)
+                .first_after((fragment + 1) * interval)
+        };
+        let traffic = (0..self.fragments).map(of_fragment).reduce(Traffic::and)?;
+        Some(traffic.overlapping(self.delay))
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {
-        3 + nodes.div_ceil(self.fragments.max(1) as usize) + self.compression.state_rows(nodes)
+        // Each node's copy of a fragment, which by layers may be nearly the whole model.
+        let equal_parts = if self.split == Split::Equal { self.fragments.max(1) } else { 1 };
+        3 + nodes.div_ceil(equal_parts as usize) + self.compression.state_rows(nodes)
     }
 }

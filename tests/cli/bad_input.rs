@@ -95,6 +95,10 @@ fn a_bad_setting_is_named_before_any_work(_: &Device) {
         ("--strategy sparse-loco strategy.bits=5000000000", &["or 32, not 5000000000"]),
         ("--strategy sparse-loco strategy.chunk=0", &["`strategy.chunk` must be from 1 to 131072"]),
         ("--strategy sparse-loco strategy.density=0", &["`strategy.density` must be above 0"]),
+        (
+            "--strategy streaming-diloco strategy.split=strided",
+            &["`strategy.fragments` must be at most the model's 2 layers"],
+        ),
         ("--strategy demo strategy.top_k=0", &["`strategy.top_k`"]),
         ("checkpoint.keep=0", &["`checkpoint.keep` must be 1 or more"]),
         ("modle.kind=mlp", &["did you mean `model`"]),

@@ -7,7 +7,7 @@ use manynode::models::{CnnConfig, Mlp, MlpConfig};
 use manynode::prelude::*;
 use manynode::strategies::{
     AsyncDiloco, Consistency, Demo, FedAdam, Gossip, Islands, Noloco, PowerSgd, Selector,
-    ServerSgd, StreamingDiloco, Topology, muloco, sparse_loco,
+    ServerSgd, Split, StreamingDiloco, Topology, muloco, sparse_loco,
 };
 use manynode::{Compression, Failure, Optimizer};
 use manynode_testkit::{On, Test, assert_close};
@@ -67,6 +67,7 @@ pub(crate) fn entries() -> Vec<Entry> {
         entry("sparta", sparta(), masked),
         entry("sparta-diloco", sparta().then(Diloco::new(5)), |n, fleet| masked(n, fleet) + 4 * ring(n, S)),
         entry("streaming-diloco", StreamingDiloco::new(10, 2).delay(2).mix(0.5), |n, _| 4 * ring(n, S / 2)),
+        entry("streaming-by-layers", StreamingDiloco::new(4, 2).split(Split::Strided).delay(1), |n, _| 5 * ring(n, S)),
         entry("sparse-loco", sparse_loco(5, top_k.value_bits(2), 0.95, 1.0), |n, _| 4 * gather(n, (103 + 20 + 615) + (16 + 20 + 80) + (2 + 20 + 5) + (1 + 20 + 1))),
         Entry { optimizer: Arc::new(muon), ..entry("muloco", muloco, |n, _| 4 * ring(n, S)) },
         entry("demo", Demo::new(), |n, _| 20 * gather(n, (128 + 48) + (128 + 40) + (128 + 24) + 40)),

@@ -1,12 +1,14 @@
 //! The identities of the newer methods, and their rules worked out by hand.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use manynode::prelude::*;
 use manynode::strategies::{
-    AsyncDiloco, FedAdam, Gossip, Noloco, PowerSgd, StreamingDiloco, Topology, muloco, sparse_loco,
+    AsyncDiloco, FedAdam, Gossip, Noloco, PowerSgd, Split, StreamingDiloco, Topology, muloco,
+    sparse_loco,
 };
-use manynode::{Compression, Muon, Result};
+use manynode::{Compression, Muon, Result, Span, Weights};
 use manynode_testkit::{Test, assert_close, tests, values};
 
 use crate::fixtures::{PARAMS, final_params, trainer};
@@ -23,6 +25,7 @@ pub(crate) fn tests() -> Vec<Test> {
         gossip_keeps_the_mean;
         Cpu: rules_match_a_worked_example, muon_steps_along_the_orthogonalised_momentum,
         power_sgd_is_ddp_until_it_starts,
+        fragments_hold_whole_layers_in_runs_or_strided,
         the_rest_learns_when_muons_rate_is_zero,
         mulocos_muon_leaves_the_embeddings_of_a_gpt_to_the_rest,
     ]
@@ -241,4 +244,40 @@ fn power_sgd_is_ddp_until_it_starts(device: &Device) {
     let starting_after = |steps| final_params(trainer(PowerSgd::new(1).start_after(steps), device));
     assert_eq!(starting_after(12), ddp);
     assert_ne!(starting_after(11), ddp);
+}
+
+fn fragments_hold_whole_layers_in_runs_or_strided(device: &Device) {
+    let mut gpt = small_gpt();
+    gpt.layers = 3;
+    // After each of a round's two steps, the tensors that both nodes agree on.
+    let fragments = |split| {
+        let strategy = StreamingDiloco::new(2, 2).split(split);
+        let trainer = Trainer::new(gpt.init(0, device).unwrap(), tokens(device), strategy);
+        let mut run = trainer.nodes(2).batch_size(4).start().unwrap();
+        [(); 2].map(|()| {
+            run.step().unwrap();
+            let [first, second] = [0..1, 1..2].map(|row| run.fleet().params.read(row).unwrap());
+            let layout = run.fleet().layout();
+            let is_merged =
+                |span: &&Span| first[span.columns.clone()] == second[span.columns.clone()];
+            Vec::from_iter(layout.spans().iter().filter(is_merged).map(|span| span.name.clone()))
+        })
+    };
+    let all = fragments(Split::Strided).concat();
+    let tensors_of = |modules: &[&str]| {
+        let is_inside = |name: &&String| modules.iter().any(|module| name.starts_with(module));
+        BTreeSet::from_iter(all.iter().filter(is_inside).cloned())
+    };
+    assert_eq!(all.len(), Weights::of(&gpt.init(0, device).unwrap()).unwrap().tensors.len());
+    assert_eq!(
+        fragments(Split::Sequential).map(BTreeSet::from_iter),
+        [tensors_of(&["tokens", "positions"]), tensors_of(&["blocks", "final_norm"])]
+    );
+    assert_eq!(
+        fragments(Split::Strided).map(BTreeSet::from_iter),
+        [
+            tensors_of(&["tokens", "blocks.0", "blocks.2", "final_norm"]),
+            tensors_of(&["positions", "blocks.1"])
+        ]
+    );
 }

@@ -72,6 +72,12 @@ impl Plan {
         shapes
     }
 
+    /// Takes the tensors, with their names, from a [`Fleet::layout`]. Shapes alone say only that each
+    /// matrix starts a layer, and do not tell an embedding from another matrix.
+    pub fn layout(self, layout: &Layout) -> Self {
+        Self { layout: layout.clone(), ..self }
+    }
+
     /// Sets the optimizer, whose state counts towards memory; by default AdamW, on the device.
     pub fn optimizer(self, optimizer: impl Optimizer + 'static, placement: Placement) -> Self {
         Self { optimizer: Arc::new(optimizer), placement, ..self }
@@ -109,7 +115,7 @@ impl Plan {
         crate::Network::new(cluster, *nodes, 0)?;
         require(!cluster.has_failures(), "cluster", "without failures in a plan", "with them")?;
         self.placement.check(strategy, cluster)?;
-        let layout = Layout::of_shapes(&[vec![32, 32]]);
+        let layout = self.layout.miniature();
         let inner = Inner::new(self.optimizer.clone(), &[], self.placement, None, &layout)?;
         let params = Rows::zeros(*nodes, layout.width(), &Device::flex())?;
         strategy.start(&mut Fleet::new(

@@ -32,6 +32,7 @@ pub(in crate::cli) fn run(args: &PlanArgs, json: bool) -> Result<()> {
     let Length::Steps(steps) = configs[0].length else {
         return Err(Error::setting("epochs", "cannot be planned for; give `steps`"));
     };
+    let mut layout = None;
     let shapes = match args.params {
         Some(params) => Plan::transformer_shapes(params),
         None => {
@@ -39,15 +40,19 @@ pub(in crate::cli) fn run(args: &PlanArgs, json: bool) -> Result<()> {
             config.device = "cpu".into();
             let job = Job::load(&config)?;
             config.for_one_node();
-            job.start(&config, None)?.shapes()
+            let layout = layout.insert(job.start(&config, None)?.layout());
+            layout.spans().iter().map(|span| span.dims.clone()).collect()
         }
     };
 
     let (params, mut plans, mut refusals) =
         (shapes.iter().map(|dims| dims.iter().product::<usize>()).sum(), Vec::new(), Vec::new());
     for config in &configs {
-        let plan = Plan::new(&shapes, config.nodes, steps, config.cluster.clone())
+        let mut plan = Plan::new(&shapes, config.nodes, steps, config.cluster.clone())
             .optimizer(config.optimizer.clone(), config.placement);
+        if let Some(layout) = &layout {
+            plan = plan.layout(layout);
+        }
         match plan.estimate(&config.strategy) {
             Ok(estimate) => plans.push(Planned {
                 strategy: config.strategy_name,

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use manynode::strategies::{
     AsyncDiloco, Consistency, Ddp, Demo, Diloco, FedAdam, FedAvg, Gossip, Islands, Noloco,
-    PowerSgd, Selection, ServerSgd, Sparta, StreamingDiloco, Topology, sparse_loco,
+    PowerSgd, Selection, ServerSgd, Sparta, Split, StreamingDiloco, Topology, sparse_loco,
 };
 use manynode::{Adam, Communication, Compression, Optimizer, Sgd, Strategy};
 
@@ -112,7 +112,10 @@ fn demo(section: &mut Section) -> Demo {
 }
 
 fn streaming_diloco(section: &mut Section) -> StreamingDiloco {
+    let splits =
+        [("equal", Split::Equal), ("sequential", Split::Sequential), ("strided", Split::Strided)];
     StreamingDiloco::new(section.get("sync_every", 20), section.get("fragments", 4))
+        .split(section.choice("split", "equal", &splits))
         .delay(section.get("delay", 0))
         .mix(section.get("mix", 0.0))
         .outer(section.section("outer", |outer| optimizer::outer(outer, 0.9)))
