@@ -12,6 +12,7 @@ pub struct Compression {
     codec: Codec,
     is_sparse: bool,
     feedback: Option<f64>,
+    rounds_result: bool,
 }
 
 impl Default for Compression {
@@ -45,6 +46,7 @@ impl Compression {
             codec: Codec { run: chunk, density, rounding: Rounding::Exact },
             is_sparse: true,
             feedback: None,
+            rounds_result: false,
         }
     }
 
@@ -53,6 +55,7 @@ impl Compression {
             codec: Codec { run: BLOCK, density: 1.0, rounding },
             is_sparse: false,
             feedback: None,
+            rounds_result: false,
         }
     }
 
@@ -67,6 +70,13 @@ impl Compression {
     #[must_use]
     pub fn error_feedback(self, decay: f64) -> Self {
         Self { feedback: Some(decay), ..self }
+    }
+
+    /// Sets whether an all-reduce rounds its result to this form too, as a real one must to send it
+    /// back at the same size. Top-k, gossip and a server have no such way back, and are not affected.
+    #[must_use]
+    pub fn round_result(self, rounds_result: bool) -> Self {
+        Self { rounds_result, ..self }
     }
 
     /// The same density, chunk, bits and feedback, applied to the tiles of each tensor. `None` unless
@@ -139,6 +149,7 @@ impl Compression {
         }
         let mut exchange = exchange.payload_bytes(self.payload_bytes(width));
         exchange.codec = Some(self.codec);
+        exchange.rounds_result = self.rounds_result;
         if self.is_sparse { exchange.by_all_gather() } else { exchange }
     }
 

@@ -99,6 +99,10 @@ fn a_bad_setting_is_named_before_any_work(_: &Device) {
             "--strategy streaming-diloco strategy.split=strided",
             &["`strategy.fragments` must be at most the model's 2 layers"],
         ),
+        (
+            "--strategy gossip strategy.compression={kind='int4',round_result=true}",
+            &["`strategy.compression.round_result` is not a setting"],
+        ),
         ("--strategy demo strategy.top_k=0", &["`strategy.top_k`"]),
         ("checkpoint.keep=0", &["`checkpoint.keep` must be 1 or more"]),
         ("modle.kind=mlp", &["did you mean `model`"]),

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use manynode::prelude::*;
 use manynode::strategies::{
-    AsyncDiloco, FedAdam, Gossip, Noloco, PowerSgd, Split, StreamingDiloco, Topology, muloco,
-    sparse_loco,
+    AsyncDiloco, Consistency, FedAdam, Gossip, Noloco, PowerSgd, ServerSgd, Split, StreamingDiloco,
+    Topology, muloco, sparse_loco,
 };
 use manynode::{Compression, Muon, Result, Span, Weights};
 use manynode_testkit::{Test, assert_close, tests, values};
@@ -22,7 +22,8 @@ pub(crate) fn tests() -> Vec<Test> {
         async_diloco_on_one_node_is_diloco,
         power_sgd_at_full_rank_is_ddp,
         power_sgd_recovers_a_mean_gradient_of_its_rank,
-        gossip_keeps_the_mean;
+        gossip_keeps_the_mean,
+        an_all_reduce_can_round_its_result_for_the_way_back;
         Cpu: rules_match_a_worked_example, muon_steps_along_the_orthogonalised_momentum,
         power_sgd_is_ddp_until_it_starts,
         fragments_hold_whole_layers_in_runs_or_strided,
@@ -280,4 +281,27 @@ fn fragments_hold_whole_layers_in_runs_or_strided(device: &Device) {
             tensors_of(&["positions", "blocks.1"])
         ]
     );
+}
+
+fn an_all_reduce_can_round_its_result_for_the_way_back(device: &Device) {
+    // With the levels 0, 1, 2 and 3, these travel exactly, but their mean of 4/3 does not.
+    fn gradients(node: usize, _: u64) -> Vec<f32> {
+        let mut gradients = vec![if node == 0 { 2.0 } else { 1.0 }; PARAMS];
+        gradients[..2].copy_from_slice(&[0.0, 3.0]);
+        gradients
+    }
+    for (rounds_result, mean) in [(false, 4.0 / 3.0), (true, 1.0)] {
+        let int2 = Compression::bits(2).round_result(rounds_result);
+        let strategies: [(Arc<dyn Strategy>, f64); 4] = [
+            (Arc::new(Ddp::new().compression(int2)), mean),
+            (Arc::new(FedAvg::new(1).compression(int2)), mean),
+            (Arc::new(Diloco::new(1).outer(Sgd::new(1.0)).compression(int2)), mean),
+            // A server sends whole values back.
+            (Arc::new(ServerSgd::new(Consistency::Synchronous).compression(int2)), 4.0 / 3.0),
+        ];
+        for (strategy, expected) in strategies {
+            let fallen = descent(strategy, gradients, [3, 1], |it| it, device);
+            assert_close("descent", &[fallen[2], fallen[3 * PARAMS - 1]], &[expected; 2], 1e-5);
+        }
+    }
 }

@@ -1,6 +1,6 @@
-use manynode_kernels::{Codec, Reduction, Rounding};
+use manynode_kernels::{Codec, Reduction, Rounding, compress};
 
-use crate::Mask;
+use crate::{Mask, Result, Rows};
 
 /// Who takes part in a collective, how their rows are combined, and what it costs them.
 #[derive(Clone, Debug, Default)]
@@ -13,6 +13,8 @@ pub struct Exchange {
     pub(super) background: Option<String>,
     /// What the values have been through, so that real ranks can send them in that form.
     pub(crate) codec: Option<Codec>,
+    /// Whether the result of an all-reduce goes through that codec too.
+    pub(crate) rounds_result: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -111,6 +113,15 @@ impl Exchange {
 
     pub(crate) fn is_all_reduce(&self) -> bool {
         self.route == Route::AllReduce
+    }
+
+    /// Gives a result, which lies in `rows` of `values`, the form in which it travels back.
+    pub(super) fn round_result(&self, values: &mut Rows, rows: &[usize]) -> Result<()> {
+        let is_rounded = self.rounds_result && self.is_all_reduce() && self.mask.is_none();
+        match self.codec.filter(|_| is_rounded) {
+            Some(codec) => Ok(compress(values, rows, codec, None)?),
+            None => Ok(()),
+        }
     }
 
     /// How contributions are packed between ranks, unless they are added up in transit.

@@ -192,14 +192,18 @@ impl Collectives for Network {
                 transport.all_reduce(rows, &reduction, exchange.packing()).map(|()| rows.width())
             }
         })?;
+        let targets = reduction.groups().iter().flat_map(|group| &group.targets);
+        let local = targets.filter(|node| self.local.contains(node));
+        exchange.round_result(rows, &Vec::from_iter(local.map(|node| node - self.local.start)))?;
         self.timing.charge_round(&round, values, exchange)
     }
 
     fn reduced(&mut self, rows: &Rows, exchange: &Exchange) -> Result<Rows> {
         let round = self.single_round("`reduced`", rows, exchange)?;
-        let result = self.moving(|transport| {
+        let mut result = self.moving(|transport| {
             transport.reduce(rows, &round.reduction(exchange), exchange.packing())
         })?;
+        exchange.round_result(&mut result, &[0])?;
         self.timing.charge_round(&round, rows.width(), exchange).map(|()| result)
     }
 

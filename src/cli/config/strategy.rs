@@ -13,7 +13,7 @@ use super::reader::Section;
 type Read = fn(&mut Section, &mut Inner) -> Arc<dyn Strategy>;
 
 const KINDS: [(&str, Read); 15] = [
-    ("ddp", |it, _| Arc::new(Ddp::new().compression(compression(it)))),
+    ("ddp", |it, _| Arc::new(Ddp::new().compression(compression(it, Route::AllReduce)))),
     ("fedavg", |it, _| Arc::new(fedavg(it))),
     ("diloco", |it, _| Arc::new(diloco(it, 20, 0.9))),
     ("sparta", |it, _| Arc::new(sparta(it))),
@@ -49,7 +49,23 @@ pub(super) fn read(
     (name, read(section, inner))
 }
 
-fn compression(strategy: &mut Section) -> Compression {
+/// How a strategy's compressed values travel.
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    /// They are added up on the way, and the result comes back in the same form.
+    AllReduce,
+    /// To neighbours, or to a server that answers with whole values.
+    Direct,
+}
+
+impl Route {
+    /// Sampled nodes talk to a server.
+    fn for_participation(share: f64) -> Self {
+        if share < 1.0 { Self::Direct } else { Self::AllReduce }
+    }
+}
+
+fn compression(strategy: &mut Section, route: Route) -> Compression {
     let kinds = [
         ("none", Some(Compression::default())),
         ("f16", Some(Compression::f16())),
@@ -60,11 +76,18 @@ fn compression(strategy: &mut Section) -> Compression {
         ("top-k", None),
     ];
     strategy.section("compression", |section| {
-        let compression =
-            section.choice("kind", "none", &kinds).unwrap_or_else(|| top_k(section, 32));
-        match !compression.is_none() && section.get("error_feedback", false) {
-            true => compression.error_feedback(section.get("decay", 1.0)),
-            false => compression,
+        let compression = match section.choice("kind", "none", &kinds) {
+            Some(none) if none.is_none() => return none,
+            Some(dense) if route == Route::AllReduce => {
+                dense.round_result(section.optional("round_result").unwrap_or(false))
+            }
+            Some(dense) => dense,
+            None => top_k(section, 32),
+        };
+        if section.get("error_feedback", false) {
+            compression.error_feedback(section.get("decay", 1.0))
+        } else {
+            compression
         }
     })
 }
@@ -80,17 +103,19 @@ fn top_k(section: &mut Section, default_bits: u64) -> Compression {
 }
 
 fn fedavg(section: &mut Section) -> FedAvg {
-    let fedavg = FedAvg::new(section.get("sync_every", 20))
-        .participation(section.get("participation", 1.0))
+    let sync_every = section.get("sync_every", 20);
+    let participation = section.get("participation", 1.0);
+    let fedavg = FedAvg::new(sync_every)
+        .participation(participation)
         .proximal(section.get("proximal", 0.0))
-        .compression(compression(section));
+        .compression(compression(section, Route::for_participation(participation)));
     section.optional("island_size").into_iter().map(Islands::of).fold(fedavg, FedAvg::grouping)
 }
 
 fn diloco(section: &mut Section, sync_every: u64, momentum: f64) -> Diloco {
     Diloco::new(section.get("sync_every", sync_every))
         .outer(section.section("outer", |outer| optimizer::outer(outer, momentum)))
-        .compression(compression(section))
+        .compression(compression(section, Route::AllReduce))
 }
 
 fn sparta(section: &mut Section) -> Sparta {
@@ -119,7 +144,7 @@ fn streaming_diloco(section: &mut Section) -> StreamingDiloco {
         .delay(section.get("delay", 0))
         .mix(section.get("mix", 0.0))
         .outer(section.section("outer", |outer| optimizer::outer(outer, 0.9)))
-        .compression(compression(section))
+        .compression(compression(section, Route::AllReduce))
 }
 
 fn sparse(section: &mut Section) -> Diloco {
@@ -159,7 +184,7 @@ fn gossip(section: &mut Section) -> Gossip {
     ];
     Gossip::new(section.choice("topology", "ring", &topologies))
         .sync_every(section.get("sync_every", 1))
-        .compression(compression(section))
+        .compression(compression(section, Route::Direct))
 }
 
 fn noloco(section: &mut Section) -> Noloco {
@@ -167,16 +192,19 @@ fn noloco(section: &mut Section) -> Noloco {
         .lr(section.get("lr", 0.7))
         .pull(section.get("pull", 0.7))
         .momentum(section.get("momentum", 0.5))
-        .compression(compression(section))
+        .compression(compression(section, Route::Direct))
 }
 
 fn fedadam(section: &mut Section) -> FedAdam {
     let server = Adam::new(section.get("lr", 0.01)).betas(section.get("betas", [0.9, 0.99]));
-    FedAdam::new(section.get("sync_every", 20))
-        .server(server.eps(section.get("eps", 1e-3)))
+    let sync_every = section.get("sync_every", 20);
+    let server = server.eps(section.get("eps", 1e-3));
+    let participation = section.get("participation", 1.0);
+    FedAdam::new(sync_every)
+        .server(server)
         .bias_correction(section.get("bias_correction", false))
-        .participation(section.get("participation", 1.0))
-        .compression(compression(section))
+        .participation(participation)
+        .compression(compression(section, Route::for_participation(participation)))
 }
 
 fn async_diloco(section: &mut Section) -> AsyncDiloco {
@@ -184,7 +212,7 @@ fn async_diloco(section: &mut Section) -> AsyncDiloco {
         .lr(section.get("lr", 0.7))
         .momentum(section.get("momentum", 0.9))
         .scale_steps(section.get("scale_steps", false))
-        .compression(compression(section));
+        .compression(compression(section, Route::Direct));
     section.optional("buffer").into_iter().fold(strategy, AsyncDiloco::buffer)
 }
 
@@ -197,5 +225,5 @@ fn parameter_server(section: &mut Section) -> ServerSgd {
     let consistency = section
         .choice("mode", "sync", &modes)
         .unwrap_or_else(|| Consistency::Stale(section.get("max_staleness", 2)));
-    ServerSgd::new(consistency).compression(compression(section))
+    ServerSgd::new(consistency).compression(compression(section, Route::Direct))
 }
