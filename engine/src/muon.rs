@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor, TensorData};
 use manynode_kernels::RowStep;
 
 use crate::model::hidden_matrices;
@@ -127,16 +127,19 @@ impl Muon {
 
     fn update_matrices(&self, form: Form, matrices: &[&Span], update: &mut Update) -> Result<()> {
         let mut directions = Columns::of(matrices.iter().copied()).gather(update.gradients)?;
+        let is_idle = |row: usize| update.rows.is_some_and(|steps| steps[row].is_none());
+        let idle: Vec<_> = (0..directions.rows()).map(is_idle).collect();
         let name = if form == CLASSIC { CLASSIC_VELOCITY } else { VELOCITY };
         let [velocity] = update.state.buffers([name], &directions)?;
-        velocity.combine(self.momentum as f32, 1.0, &directions)?;
-        if form.nesterov {
-            directions.combine(1.0, self.momentum as f32, velocity)?;
-        } else {
-            directions.copy_from(velocity)?;
-        }
+        let momentum = self.momentum as f32;
+        velocity.combine_rows(&by_row(&idle, [momentum, 1.0], [1.0, 0.0]), &directions)?;
+        let factors = if form.nesterov { [1.0, momentum] } else { [0.0, 1.0] };
+        // A direction of zero gives a step of zero.
+        directions.combine_rows(&by_row(&idle, factors, [0.0, 0.0]), velocity)?;
 
-        let shrink = 1.0 - update.lr * self.weight_decay;
+        let shrinks = by_row(&idle, (1.0 - update.lr * self.weight_decay) as f32, 1.0);
+        let shrinks = TensorData::new(shrinks, [directions.rows(), 1]);
+        let shrinks = Tensor::<2>::from_data(shrinks, (directions.device(), DType::F32));
         let mut start = 0;
         for span in matrices {
             let len = span.columns.len();
@@ -146,6 +149,7 @@ impl Muon {
                 let direction = directions.view(rows.clone(), start..start + len)?;
                 let direction = direction.reshape([rows.len(), height, len / height]);
                 let step = form.polynomial.orthogonalise(direction).reshape([rows.len(), len]);
+                let shrink = shrinks.clone().narrow(0, rows.start, rows.len());
                 let shrunk = update.params.view(rows.clone(), span.columns.clone())? * shrink;
                 update.params.assign(rows.start, span.columns.start, shrunk - step * rate)?;
             }
@@ -204,6 +208,15 @@ impl Optimizer for Muon {
         )?;
         self.rest.check(&format!("{section}.rest"))
     }
+
+    fn skips_idle_rows(&self) -> bool {
+        self.rest.skips_idle_rows()
+    }
+}
+
+/// For each row, the value for one that steps or for one that is idle.
+fn by_row<T: Copy>(is_idle: &[bool], stepping: T, idle: T) -> Vec<T> {
+    is_idle.iter().map(|&is_idle| if is_idle { idle } else { stepping }).collect()
 }
 
 impl MuonMatrices {

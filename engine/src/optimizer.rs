@@ -30,6 +30,12 @@ pub trait Optimizer: Send + Sync {
     fn is_fused(&self) -> bool {
         false
     }
+
+    /// Whether it leaves alone the rows that take no step, which must otherwise be copied and put back.
+    #[doc(hidden)]
+    fn skips_idle_rows(&self) -> bool {
+        self.is_fused()
+    }
 }
 
 impl Optimizer for Arc<dyn Optimizer> {
@@ -51,6 +57,10 @@ impl Optimizer for Arc<dyn Optimizer> {
 
     fn is_fused(&self) -> bool {
         (**self).is_fused()
+    }
+
+    fn skips_idle_rows(&self) -> bool {
+        (**self).skips_idle_rows()
     }
 }
 

@@ -23,6 +23,7 @@ pub(crate) fn tests() -> Vec<Test> {
         power_sgd_at_full_rank_is_ddp,
         power_sgd_recovers_a_mean_gradient_of_its_rank,
         gossip_keeps_the_mean,
+        muon_leaves_a_resting_node_alone,
         an_all_reduce_can_round_its_result_for_the_way_back;
         Cpu: rules_match_a_worked_example, muon_steps_along_the_orthogonalised_momentum,
         power_sgd_is_ddp_until_it_starts,
@@ -304,4 +305,30 @@ fn an_all_reduce_can_round_its_result_for_the_way_back(device: &Device) {
             assert_close("descent", &[fallen[2], fallen[3 * PARAMS - 1]], &[expected; 2], 1e-5);
         }
     }
+}
+
+fn muon_leaves_a_resting_node_alone(device: &Device) {
+    /// Never communicates, and lets node 1 rest after its first step.
+    struct Resting;
+
+    impl Strategy for Resting {
+        fn step(&self, fleet: &mut Fleet, _: &mut dyn Collectives) -> Result<()> {
+            fleet.local_step()?;
+            fleet.set_working_nodes(&[0, 2]);
+            Ok(())
+        }
+    }
+
+    let muon = Muon::new(0.1).weight_decay(0.1);
+    let mut run = trainer(Resting, device).optimizer(muon).start().unwrap();
+    let [before, after] = [(); 2].map(|()| {
+        run.step().unwrap();
+        let velocity = run.fleet().state.get("inner.matrix_velocity").unwrap();
+        let row = |node: usize| {
+            [&run.fleet().params, velocity].map(|rows| rows.read(node..node + 1).unwrap())
+        };
+        [0, 1].map(row)
+    });
+    assert_ne!(before[0], after[0]);
+    assert_eq!(before[1], after[1]);
 }

@@ -302,7 +302,8 @@ impl Fleet {
         }
         self.clip_gradients()?;
         let idle = self.rows_of(&self.roster.those(|node| !node.is_stepping));
-        let before = (!idle.is_empty()).then(|| (self.params.clone(), self.state.clone()));
+        let must_restore = !idle.is_empty() && !self.inner.optimizer.skips_idle_rows();
+        let before = must_restore.then(|| (self.params.clone(), self.state.clone()));
         let counts =
             self.roster.counts(self.local_nodes(), status.map_or(0, |status| status.skipped));
         let occasion =
