@@ -1,6 +1,6 @@
 use manynode_engine::{
     Collectives, Compression, Exchange, Fleet, Layout, Result, Span, Strategy, Tiling, Traffic,
-    require,
+    require, row_blocks,
 };
 
 use crate::common::{check_share, setters};
@@ -86,7 +86,8 @@ impl Strategy for Demo {
         if fleet.is_step_skipped()? {
             return Ok(());
         }
-        let (lr, layout, rows) = (fleet.learning_rate(), fleet.layout(), 0..fleet.params.rows());
+        let lr = fleet.learning_rate();
+        let layout = fleet.layout();
         fleet.clip_gradients()?;
         let mut residual = fleet.state.take(RESIDUAL)?;
         residual.combine(self.decay as f32, lr as f32, &fleet.gradients)?;
@@ -94,11 +95,14 @@ impl Strategy for Demo {
         // The gradients have served, and their buffer carries the coefficients.
         let sent = &mut fleet.gradients;
         for span in layout.spans() {
-            let (tiling, own) =
-                (self.tiling(span), residual.view(rows.clone(), span.columns.clone())?);
-            let largest = tiling.keep_largest(tiling.dct(own.clone())?, self.top_k)?;
-            residual.assign(0, span.columns.start, own - tiling.inverse_dct(largest.clone())?)?;
-            sent.assign(0, span.columns.start, largest)?;
+            let tiling = self.tiling(span);
+            for rows in row_blocks(sent, span.columns.len()) {
+                let own = residual.view(rows.clone(), span.columns.clone())?;
+                let largest = tiling.keep_largest(tiling.dct(own.clone())?, self.top_k)?;
+                let unsent = own - tiling.inverse_dct(largest.clone())?;
+                residual.assign(rows.start, span.columns.start, unsent)?;
+                sent.assign(rows.start, span.columns.start, largest)?;
+            }
         }
         fleet.state.put(RESIDUAL, residual);
 
@@ -118,6 +122,6 @@ impl Strategy for Demo {
     }
 
     fn state_rows(&self, nodes: usize) -> usize {
-        3 * nodes
+        nodes + 2
     }
 }

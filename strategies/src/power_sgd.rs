@@ -4,6 +4,7 @@ use burn::tensor::{Tensor, TensorData};
 use manynode_engine::layers::{Weight, linear, linear_transposed};
 use manynode_engine::{
     Collectives, Exchange, Fleet, Layout, Result, Rows, Span, Strategy, Traffic, require,
+    row_blocks,
 };
 
 use crate::common::setters;
@@ -99,23 +100,19 @@ impl Strategy for PowerSgd {
         let (mut m, mut q, everyone) =
             (fleet.state.take(RESIDUAL)?, fleet.state.take(Q)?, Exchange::everyone());
         m.combine(1.0, 1.0, &fleet.gradients)?;
-        let matrices = |part: &Part| {
-            Ok::<_, manynode_engine::Error>(Weight::stack(
-                m.view(0..nodes, part.columns.clone())?,
-                &part.shape,
-            ))
-        };
+        let values_of =
+            |part: &Part, rows: &Range<usize>| m.view(rows.clone(), part.columns.clone());
 
         let mut own = m.zeros_shaped(nodes, widths[0])?;
         for part in &parts {
-            let message = match part.q.is_empty() {
-                true => m.view(0..nodes, part.columns.clone())?,
-                false => linear_transposed(
-                    self.factor(&q, &part.q)?.repeat_dim(0, nodes),
-                    matrices(part)?,
-                ),
-            };
-            own.assign(0, part.p.start, message.reshape([nodes, part.p.len()]))?;
+            for rows in row_blocks(&m, part.columns.len()) {
+                let mut message = values_of(part, &rows)?;
+                if !part.q.is_empty() {
+                    let q = self.factor(&q, &part.q)?.repeat_dim(0, rows.len());
+                    message = linear_transposed(q, Weight::stack(message, &part.shape));
+                }
+                own.assign(rows.start, part.p.start, message.reshape([rows.len(), part.p.len()]))?;
+            }
         }
         let mean_p = network.reduced(&own, &everyone)?;
 
@@ -127,8 +124,11 @@ impl Strategy for PowerSgd {
                 continue;
             }
             let p = orthonormalise(self.factor(&mean_p, &part.p)?);
-            let message = linear(p.clone().repeat_dim(0, nodes), matrices(part)?, None);
-            own.assign(0, part.q.start, message.reshape([nodes, part.q.len()]))?;
+            for rows in row_blocks(&m, part.columns.len()) {
+                let matrices = Weight::stack(values_of(part, &rows)?, &part.shape);
+                let message = linear(p.clone().repeat_dim(0, rows.len()), matrices, None);
+                own.assign(rows.start, part.q.start, message.reshape([rows.len(), part.q.len()]))?;
+            }
             bases.push((part, p));
         }
         let mean_q = if bases.is_empty() { q.clone() } else { network.reduced(&own, &everyone)? };
@@ -143,11 +143,10 @@ impl Strategy for PowerSgd {
 
         m.combine(1.0, -1.0, &estimate)?;
         for part in parts.iter().filter(|part| part.q.is_empty()) {
-            m.assign(
-                0,
-                part.columns.start,
-                Tensor::zeros([nodes, part.columns.len()], fleet.params.device()),
-            )?;
+            for rows in row_blocks(&m, part.columns.len()) {
+                let zeros = Tensor::zeros([rows.len(), part.columns.len()], fleet.params.device());
+                m.assign(rows.start, part.columns.start, zeros)?;
+            }
         }
         fleet.gradients.copy_from(&estimate)?;
         fleet.state.put(RESIDUAL, m);
