@@ -11,6 +11,7 @@ mod data;
 mod error;
 mod fleet;
 mod history;
+pub mod host_memory;
 mod locking;
 mod memory;
 mod metrics;

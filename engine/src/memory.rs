@@ -1,24 +1,59 @@
 //! Whether a run fits in memory, decided before anything large is allocated.
 
 use burn::tensor::Device;
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use crate::{Error, Optimizer, Placement, Result, Rows, State, Strategy, Update, device, world};
+use crate::pieces::{CPU_PIECE, piece_len};
+use crate::run::{CPU_PASSES, PASS_VALUES};
+use crate::{Error, Layout, Optimizer, Placement, Result, Strategy, device, host_memory, world};
+
+/// The most temporaries at one time, each as large as a block of rows. Muon's iteration has the most.
+const TEMPORARIES: u64 = 8;
+/// An evaluation sums two rows in `f64`, and copies each row twice as it reads it. Saving takes less.
+const EVALUATION_ROWS: usize = 6;
+/// What the host keeps of a node beside its rows: its clock, timeline and shard, and the rows' padding.
+const NODE_BYTES: u64 = 4096;
 
 /// What the nodes of a run hold, apart from the passes of the moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
     nodes: usize,
-    params: usize,
-    optimizer_buffers: usize,
-    /// The values of each of them that a node keeps on its device.
-    optimizer_width: usize,
+    pub(crate) params: usize,
+    /// The values of the largest tensor, which is the least that a block holds.
+    largest_tensor: usize,
+    placement: Placement,
+    /// The values of a node's whole optimizer state.
+    optimizer_values: usize,
+    /// Those of them that it keeps on its device.
+    kept_values: usize,
+    /// The values that each node holds only during a step.
+    pub(crate) scratch_values: usize,
     /// Further rows that the strategy keeps.
     other_rows: usize,
+    /// The copies of the weights that a pass on the CPU makes.
+    pub(crate) pass_rows: usize,
+    /// The activations of the whole validation set.
+    pub(crate) validation_bytes: u64,
+    pub(crate) reserve: Reserve,
+}
+
+/// What the owner of a run takes beside it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reserve {
+    /// Of the host's memory.
+    pub(crate) bytes: u64,
+    /// The settings that make those bytes and the passes smaller.
+    pub(crate) advice: &'static str,
+}
+
+impl Default for Reserve {
+    fn default() -> Self {
+        Self { bytes: 0, advice: "use a smaller `data.batch_size` or more `data.micro_batches`" }
+    }
 }
 
 impl Footprint {
-    /// The footprint of this process's share of `nodes` nodes with `params` parameters each.
+    /// The footprint of this process's share of `nodes` nodes with `params` parameters each: the least
+    /// that any model of that size has.
     pub fn new(
         nodes: usize,
         params: usize,
@@ -26,71 +61,106 @@ impl Footprint {
         placement: Placement,
         strategy: &dyn Strategy,
     ) -> Self {
-        let optimizer_width = match placement {
-            Placement::Device => params,
+        let needs = optimizer.needs(params, None);
+        let kept_values = match placement {
+            Placement::Device => needs.state,
             Placement::Host => 0,
-            Placement::Sharded => params.div_ceil(nodes.max(1)),
+            Placement::Sharded => optimizer.needs(params.div_ceil(nodes.max(1)), None).state,
         };
-        let (nodes, optimizer_buffers) =
-            (nodes.div_ceil(world::count()), buffers_of(optimizer).unwrap_or(2));
+        let nodes = nodes.div_ceil(world::count());
         Self {
             nodes,
             params,
-            optimizer_buffers,
-            optimizer_width,
+            largest_tensor: 0,
+            placement,
+            optimizer_values: needs.state,
+            kept_values,
+            scratch_values: needs.scratch,
             other_rows: strategy.state_rows(nodes),
+            pass_rows: 0,
+            validation_bytes: 0,
+            reserve: Reserve::default(),
         }
+    }
+
+    /// The same for a model whose tensors are known, on which Muon's state depends.
+    pub fn of_layout(
+        nodes: usize,
+        layout: &Layout,
+        optimizer: &dyn Optimizer,
+        placement: Placement,
+        strategy: &dyn Strategy,
+    ) -> Self {
+        let mut footprint = Self::new(nodes, layout.width(), optimizer, placement, strategy);
+        let needs = optimizer.needs(layout.width(), Some(layout));
+        let lens = layout.spans().iter().map(|span| span.columns.len());
+        footprint.largest_tensor = lens.max().unwrap_or(0);
+        footprint.optimizer_values = needs.state;
+        footprint.scratch_values = needs.scratch;
+        if placement == Placement::Device {
+            footprint.kept_values = needs.state;
+        }
+        footprint
     }
 
     /// The bytes of optimizer state on one node's device.
     pub fn optimizer_bytes(&self) -> u64 {
-        (self.optimizer_width as u64)
-            .saturating_mul((self.optimizer_buffers * size_of::<f32>()) as u64)
+        floats(1, self.kept_values)
     }
 
     /// The bytes that each node's device is spared by where that state is placed.
     pub fn saved_bytes(&self) -> u64 {
-        Self { optimizer_width: self.params - self.optimizer_width, ..*self }.optimizer_bytes()
+        floats(1, self.optimizer_values - self.kept_values)
     }
 
     /// The bytes of one node's weights, gradients and optimizer state.
     pub fn bytes_per_node(&self) -> u64 {
-        (self.params as u64)
-            .saturating_mul(2 * size_of::<f32>() as u64)
-            .saturating_add(self.optimizer_bytes())
+        floats(2, self.params).saturating_add(self.optimizer_bytes())
     }
 
-    /// The bytes of all nodes, with the strategy's state, the initial model and the mean one.
+    /// The bytes of all nodes on the CPU, with the strategy's state and the room to work in.
     pub fn bytes(&self) -> u64 {
-        let shared =
-            (self.params as u64).saturating_mul(((self.other_rows + 2) * size_of::<f32>()) as u64);
-        self.bytes_per_node().saturating_mul(self.nodes as u64).saturating_add(shared)
+        sum([self.device_bytes(), self.host_bytes()])
     }
 
     /// Refuses a run that needs more than `limit`, or than the device has, with `activations` bytes
-    /// for its passes.
+    /// for its passes. No `limit` lifts a cap that the system has put on the process.
     pub fn require_room(
         &self,
         activations: u64,
         limit: Option<u64>,
         device: &Device,
     ) -> Result<()> {
-        // The CPU's memory is the host's.
-        let on_host = if self.optimizer_width == 0 && device::is_cpu(device) {
-            self.saved_bytes()
-        } else {
-            0
-        };
-        let state = self.bytes().saturating_add(on_host.saturating_mul(self.nodes as u64));
-        let (needed, room) =
-            (state.saturating_add(activations), limit.unwrap_or_else(|| available(device)));
+        if !device::is_cpu(device) {
+            let state = sum([self.device_bytes(), self.temporaries(piece_len(device))]);
+            self.require(state, activations, limit.unwrap_or_else(|| available(device)))?;
+            let on_host = sum([self.host_bytes(), self.crossing_bytes(), self.gathered_bytes()]);
+            return self.require(on_host, self.reserve.bytes, host_memory::free());
+        }
+        let copies = floats(self.pass_rows * self.nodes.min(CPU_PASSES), self.params);
+        let training = sum([activations, copies]);
+        if let Some(limit) = limit {
+            self.require(self.bytes(), sum([training, self.reserve.bytes]), limit)?;
+        }
+        // Threads count only against the machine, so that a `limit` gives the same run on any.
+        let room = if limit.is_some() { host_memory::below_caps() } else { available(device) };
+        let passes = sum([self.on_all_threads(training), self.reserve.bytes]);
+        self.require(sum([self.bytes(), self.gathered_bytes()]), passes, room)
+    }
+
+    /// A checkpoint is mapped while the buffers that it fills are made, which takes address space twice.
+    pub(crate) fn require_room_to_resume(&self) -> Result<()> {
+        let not_yet_made = self.bytes().saturating_sub(floats(2 * self.nodes, self.params));
+        self.require(sum([not_yet_made, self.checkpoint_bytes()]), 0, host_memory::address_space())
+    }
+
+    fn require(&self, state: u64, passes: u64, room: u64) -> Result<()> {
+        let needed = state.saturating_add(passes);
         if needed <= room {
             return Ok(());
         }
-        let advice = match state > room {
-            true => "use fewer `nodes` or a smaller model",
-            false => "use a smaller `data.batch_size` or more `data.micro_batches`",
-        };
+        let advice =
+            if state > room { "use fewer `nodes` or a smaller model" } else { self.reserve.advice };
         let [needed, room, state] = [needed, room, state].map(format_bytes);
         let Self { nodes, params, .. } = self;
         let problem = format!(
@@ -98,31 +168,70 @@ impl Footprint {
         );
         Err(Error::setting("memory", problem))
     }
+
+    /// The rows of the nodes and the strategy, with the initial model and the mean one.
+    fn device_bytes(&self) -> u64 {
+        let of_node = sum([self.bytes_per_node(), floats(1, self.scratch_values)]);
+        sum([of_node.saturating_mul(self.nodes as u64), floats(self.other_rows + 2, self.params)])
+    }
+
+    /// What lies on the host whatever the device.
+    fn host_bytes(&self) -> u64 {
+        let blocks = self.temporaries(CPU_PIECE.max(self.largest_tensor));
+        let working = blocks.max(floats(EVALUATION_ROWS, self.params));
+        sum([floats(self.nodes, self.values_on_host()), working, NODE_BYTES * self.nodes as u64])
+    }
+
+    fn values_on_host(&self) -> usize {
+        if self.placement == Placement::Host { self.optimizer_values } else { 0 }
+    }
+
+    fn temporaries(&self, block_values: usize) -> u64 {
+        let block = floats(self.nodes, self.params).min(floats(1, block_values));
+        block.saturating_mul(TEMPORARIES)
+    }
+
+    /// The weights and gradients that come from a GPU for a step on the host, and one more copy on the way.
+    fn crossing_bytes(&self) -> u64 {
+        if self.placement == Placement::Host { floats(3 * self.nodes, self.params) } else { 0 }
+    }
+
+    /// This process's part of a checkpoint.
+    fn checkpoint_bytes(&self) -> u64 {
+        let optimizer = floats(self.nodes, self.kept_values.max(self.values_on_host()));
+        sum([floats(self.nodes + self.other_rows, self.params), optimizer])
+    }
+
+    /// Across MPI ranks, the whole checkpoint passes through each rank's memory, and is copied once.
+    fn gathered_bytes(&self) -> u64 {
+        let ranks = world::count() as u64;
+        if ranks > 1 { self.checkpoint_bytes().saturating_mul(2 * ranks) } else { 0 }
+    }
+
+    /// `training` is planned for a fixed number of passes, but each thread runs one. A thread also
+    /// keeps its buffers, so those of an evaluation come on top.
+    fn on_all_threads(&self, training: u64) -> u64 {
+        let threads = rayon::current_num_threads();
+        let planned = self.nodes.clamp(1, CPU_PASSES);
+        let pass = training / planned as u64;
+        let more_passes = threads.min(self.nodes).saturating_sub(planned);
+        let scoring = pass.max(floats(1, PASS_VALUES)).saturating_mul(threads as u64);
+        sum([training, pass.saturating_mul(more_passes as u64), scoring.min(self.validation_bytes)])
+    }
 }
 
-/// How many buffers an optimizer keeps, found by letting it take a step on a tiny row.
-fn buffers_of(optimizer: &dyn Optimizer) -> Result<usize> {
-    let (mut params, mut state) = (Rows::zeros(1, 4, &Device::flex())?, State::default());
-    let gradients = params.clone();
-    // A user's own optimizer may be tied to its model and device.
-    crate::require(optimizer.is_fused(), "optimizer", "built in", "a user's own")?;
-    optimizer.update(Update::new(&mut params, &gradients, state.scope(""), 0.0, 1))?;
-    Ok(state.buffers.len())
+/// The bytes of `rows` rows of `width` floats.
+fn floats(rows: usize, width: usize) -> u64 {
+    (rows as u64).saturating_mul(width as u64).saturating_mul(size_of::<f32>() as u64)
+}
+
+fn sum<const N: usize>(parts: [u64; N]) -> u64 {
+    parts.into_iter().fold(0, u64::saturating_add)
 }
 
 /// What a GPU has, or else what the machine can still give.
 fn available(device: &Device) -> u64 {
-    device::gpu_memory(device).unwrap_or_else(|| {
-        let system = System::new_with_specifics(
-            RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()),
-        );
-        let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-        // Zero means that the system does not say.
-        Some(system.available_memory())
-            .filter(|&bytes| bytes > 0)
-            .unwrap_or(u64::MAX)
-            .min(container)
-    })
+    device::gpu_memory(device).unwrap_or_else(host_memory::free)
 }
 
 /// A size in decimal units, to three digits: `1.25 MB`.

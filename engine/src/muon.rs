@@ -4,8 +4,8 @@ use burn::tensor::{DType, Tensor, TensorData};
 use manynode_kernels::RowStep;
 
 use crate::model::hidden_matrices;
-use crate::optimizer::check_ranges;
-use crate::{Adam, Columns, Optimizer, Result, Span, Update, row_blocks, setters};
+use crate::optimizer::{Needs, check_ranges};
+use crate::{Adam, Columns, Layout, Optimizer, Result, Span, Update, row_blocks, setters};
 
 /// The momentum of a run in the classic form.
 const CLASSIC_VELOCITY: &str = "matrix_velocity";
@@ -211,6 +211,17 @@ impl Optimizer for Muon {
 
     fn skips_idle_rows(&self) -> bool {
         self.rest.skips_idle_rows()
+    }
+
+    fn needs(&self, params: usize, layout: Option<&Layout>) -> Needs {
+        let rest = layout
+            .map_or(0, |layout| Columns::of(self.form.matrices.split(layout.spans()).1).width());
+        let matrices = params - rest;
+        Needs {
+            state: matrices.saturating_add(self.rest.needs(rest, None).state),
+            // The directions, and after them the weights and gradients of the rest.
+            scratch: matrices.max(rest.saturating_mul(2)),
+        }
     }
 }
 

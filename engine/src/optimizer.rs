@@ -36,6 +36,24 @@ pub trait Optimizer: Send + Sync {
     fn skips_idle_rows(&self) -> bool {
         self.is_fused()
     }
+
+    /// The memory that it takes for a node with `params` parameters. Without a layout, the least that
+    /// any model of that size takes.
+    #[doc(hidden)]
+    fn needs(&self, params: usize, _layout: Option<&Layout>) -> Needs {
+        // A user's own optimizer is taken to have two moments, and to make a copy in each step.
+        Needs { state: params.saturating_mul(2), scratch: params }
+    }
+}
+
+/// The values that an optimizer holds for one node.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct Needs {
+    /// Those that last from step to step.
+    pub(crate) state: usize,
+    /// Those that it holds only during a step.
+    pub(crate) scratch: usize,
 }
 
 impl Optimizer for Arc<dyn Optimizer> {
@@ -61,6 +79,10 @@ impl Optimizer for Arc<dyn Optimizer> {
 
     fn skips_idle_rows(&self) -> bool {
         (**self).skips_idle_rows()
+    }
+
+    fn needs(&self, params: usize, layout: Option<&Layout>) -> Needs {
+        (**self).needs(params, layout)
     }
 }
 
@@ -219,6 +241,10 @@ impl Sgd {
         nesterov: bool = "Sets whether the momentum is Nesterov's."
     );
 
+    fn rule(&self) -> Rule {
+        Rule::Sgd { momentum: self.momentum, nesterov: self.nesterov }
+    }
+
     pub(crate) fn as_outer(&self) -> OuterSgd {
         let [lr, momentum, weight_decay] =
             [self.lr, self.momentum, self.weight_decay].map(|it| it as f32);
@@ -246,6 +272,10 @@ impl Adam {
         let [first, second] = self.betas.map(|beta| 1.0 - beta.powf(count as f64));
         second.sqrt() / first
     }
+
+    fn rule(&self) -> Rule {
+        Rule::Adam { betas: self.betas, eps: self.eps, decoupled: self.decoupled }
+    }
 }
 
 impl RmsProp {
@@ -255,6 +285,10 @@ impl RmsProp {
     }
 
     setters!(with decay, alpha: f64 = "Sets α.", eps: f64 = "Sets eps.");
+
+    fn rule(&self) -> Rule {
+        Rule::RmsProp { alpha: self.alpha, eps: self.eps }
+    }
 }
 
 impl Adagrad {
@@ -264,6 +298,10 @@ impl Adagrad {
     }
 
     setters!(with decay, eps: f64 = "Sets eps.");
+
+    fn rule(&self) -> Rule {
+        Rule::Adagrad { eps: self.eps }
+    }
 }
 
 /// Refuses any of `sizes` that is negative or not finite, and any of `shares` outside `[0, 1)`.
@@ -293,6 +331,10 @@ macro_rules! built_in {
         fn is_fused(&self) -> bool {
             true
         }
+
+        fn needs(&self, params: usize, _: Option<&Layout>) -> Needs {
+            Needs { state: params.saturating_mul(self.rule().moments()), scratch: 0 }
+        }
     };
 }
 
@@ -300,8 +342,7 @@ impl Optimizer for Sgd {
     built_in!();
 
     fn update(&self, update: Update) -> Result<()> {
-        let rule = Rule::Sgd { momentum: self.momentum, nesterov: self.nesterov };
-        update.apply(rule, &["velocity"], self.weight_decay, self.decay)
+        update.apply(self.rule(), &["velocity"], self.weight_decay, self.decay)
     }
 
     fn check(&self, section: &str) -> Result<()> {
@@ -318,8 +359,7 @@ impl Optimizer for Adam {
     built_in!();
 
     fn update(&self, update: Update) -> Result<()> {
-        let rule = Rule::Adam { betas: self.betas, eps: self.eps, decoupled: self.decoupled };
-        update.apply(rule, &["mean", "square"], self.weight_decay, self.decay)
+        update.apply(self.rule(), &["mean", "square"], self.weight_decay, self.decay)
     }
 
     fn check(&self, section: &str) -> Result<()> {
@@ -332,8 +372,7 @@ impl Optimizer for RmsProp {
     built_in!();
 
     fn update(&self, update: Update) -> Result<()> {
-        let rule = Rule::RmsProp { alpha: self.alpha, eps: self.eps };
-        update.apply(rule, &["square"], self.weight_decay, self.decay)
+        update.apply(self.rule(), &["square"], self.weight_decay, self.decay)
     }
 
     fn check(&self, section: &str) -> Result<()> {
@@ -346,7 +385,7 @@ impl Optimizer for Adagrad {
     built_in!();
 
     fn update(&self, update: Update) -> Result<()> {
-        update.apply(Rule::Adagrad { eps: self.eps }, &["square"], self.weight_decay, self.decay)
+        update.apply(self.rule(), &["square"], self.weight_decay, self.decay)
     }
 
     fn check(&self, section: &str) -> Result<()> {

@@ -7,7 +7,7 @@ use burn::tensor::Device;
 use crate::{Result, Rows, Span, device};
 
 /// The values that are handled at a time on the CPU, and on a GPU, which needs more to be busy.
-const CPU_PIECE: usize = 1 << 20;
+pub(crate) const CPU_PIECE: usize = 1 << 20;
 const GPU_PIECE: usize = 1 << 24;
 
 /// The most values in a temporary tensor, unless one node's share of it is larger.

@@ -3,6 +3,7 @@ use std::sync::Arc;
 use burn::tensor::Device;
 
 use crate::data::{Sampler, Shard};
+use crate::memory::Reserve;
 use crate::{
     Adam, Cluster, Dataset, Key, Model, Optimizer, Outcome, Partition, Placement, Precision,
     Result, Rows, Run, Schedule, Strategy, require,
@@ -40,6 +41,7 @@ pub(crate) struct Settings {
     /// `None` for as few as fit in memory.
     pub(crate) micro_batches: Option<usize>,
     pub(crate) memory: Option<u64>,
+    pub(crate) reserve: Reserve,
     pub(crate) precision: Precision,
     pub(crate) optimizer_state: Placement,
     pub(crate) skip_non_finite: bool,
@@ -98,6 +100,7 @@ impl<M: Model> Trainer<M> {
             batch_size: 32,
             micro_batches: Some(1),
             memory: None,
+            reserve: Reserve::default(),
             precision: Precision::F32,
             optimizer_state: Placement::Device,
             skip_non_finite: false,
@@ -161,6 +164,14 @@ impl<M: Model> Trainer<M> {
     /// Cuts each batch into as few equal parts as fit in memory, going by [`Model::activations`].
     pub fn auto_micro_batches(mut self) -> Self {
         self.settings.micro_batches = None;
+        self
+    }
+
+    /// Counts `bytes` of the host's memory that the caller will take beside the run. `advice` names the
+    /// caller's settings that make those and the batches smaller.
+    #[doc(hidden)]
+    pub fn reserve(mut self, bytes: u64, advice: &'static str) -> Self {
+        self.settings.reserve = Reserve { bytes, advice };
         self
     }
 

@@ -164,3 +164,8 @@ pub(crate) fn mix_compressed(
     mix(&mut sent, &exchange)?;
     Ok(weights.combine(1.0, 1.0, &sent)?)
 }
+
+/// The rows that [`mix_compressed`] takes: a copy of what is sent, and any residuals.
+pub(crate) fn mixing_rows(compression: &Compression, nodes: usize) -> usize {
+    if compression.is_none() { 0 } else { nodes + compression.state_rows(nodes) }
+}

@@ -123,6 +123,7 @@ impl Communication for Diloco {
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {
-        2 + self.compression.state_rows(nodes)
+        let outer_moments = if self.outer.as_sgd().is_some() { 1 } else { 2 };
+        1 + outer_moments + self.compression.state_rows(nodes)
     }
 }

@@ -3,8 +3,8 @@ use manynode_engine::{
 };
 
 use crate::common::{
-    Participation, check_rounds, check_size, mix_compressed, refuse_deadline, setters, shuffled,
-    weighted_by_shard,
+    Participation, check_rounds, check_size, mix_compressed, mixing_rows, refuse_deadline, setters,
+    shuffled, weighted_by_shard,
 };
 
 /// Each node's weights at the start of the round.
@@ -153,8 +153,12 @@ impl Communication for FedAvg {
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {
-        self.compression.state_rows(nodes)
-            + if self.proximal > 0.0 || !self.compression.is_none() { nodes } else { 0 }
+        let origins = if self.proximal > 0.0 || self.sends_changes() { nodes } else { 0 };
+        if self.sends_changes() {
+            origins + self.compression.state_rows(nodes)
+        } else {
+            origins + mixing_rows(&self.compression, nodes)
+        }
     }
 }
 

@@ -2,7 +2,9 @@ use manynode_engine::{
     Collectives, Communication, Compression, Exchange, Fleet, Key, Layout, Result, Traffic,
 };
 
-use crate::common::{check_rounds, mix_compressed, random_pairs, refuse_deadline, setters};
+use crate::common::{
+    check_rounds, mix_compressed, mixing_rows, random_pairs, refuse_deadline, setters,
+};
 
 /// Gossip: every `H` steps each node takes the mean of itself and a few neighbours.
 ///
@@ -90,6 +92,7 @@ impl Communication for Gossip {
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {
-        nodes + self.compression.state_rows(nodes)
+        // The means are made beside the weights.
+        nodes + mixing_rows(&self.compression, nodes)
     }
 }

@@ -3,7 +3,8 @@ use manynode_engine::{
 };
 
 use crate::common::{
-    check_rounds, check_share, check_size, mix_compressed, random_pairs, refuse_deadline, setters,
+    check_rounds, check_share, check_size, mix_compressed, mixing_rows, random_pairs,
+    refuse_deadline, setters,
 };
 
 const SLOW: &str = "noloco.slow";
@@ -92,6 +93,6 @@ impl Communication for Noloco {
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {
-        3 * nodes + self.compression.state_rows(nodes)
+        3 * nodes + mixing_rows(&self.compression, nodes)
     }
 }

@@ -164,7 +164,8 @@ impl Strategy for PowerSgd {
     }
 
     fn state_rows(&self, nodes: usize) -> usize {
-        nodes + 1
+        // The residuals, and the messages, which at a high rank are as wide as the model.
+        2 * nodes
     }
 }
 

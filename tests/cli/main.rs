@@ -4,6 +4,7 @@ mod bad_input;
 mod comparing;
 mod data_files;
 mod main_job;
+mod memory;
 mod model_files;
 mod published;
 #[cfg(feature = "mpi")]
@@ -20,6 +21,7 @@ fn main() -> std::process::ExitCode {
         resuming::tests(),
         model_files::tests(),
         published::tests(),
+        memory::tests(),
         comparing::tests(),
         workflows::tests(),
         #[cfg(feature = "mpi")]

@@ -113,13 +113,13 @@ fn a_run_that_does_not_fit_is_refused_or_split(device: &Device) {
             .batch_size(600)
             .memory(memory)
     };
-    // The state is six rows of 75,010 floats, and a pass holds 3,084 floats for each example.
+    // The state is six rows of 75,010 floats and eight to work in, and a pass holds 3,084 floats for each example.
     assert_refused(
         trainer(1_000_000).start(),
-        "the run needs 9.20 MB, of which 1.80 MB are the state",
+        "the run needs 11.6 MB, of which 4.20 MB are the state",
     );
-    assert_refused(trainer(4_000_000).start(), "more `data.micro_batches`");
-    let parts = [10_000_000, 4_000_000]
+    assert_refused(trainer(6_400_000).start(), "more `data.micro_batches`");
+    let parts = [12_000_000, 6_400_000]
         .map(|memory| trainer(memory).auto_micro_batches().start().unwrap().micro_batches());
     assert_eq!(parts, [1, 4]);
     assert_refused(

@@ -91,8 +91,13 @@ impl Plan {
             None => self.played(strategy)?,
         };
         let width = self.layout.width();
-        let footprint =
-            Footprint::new(self.nodes, width, &*self.optimizer, self.placement, strategy);
+        let footprint = Footprint::of_layout(
+            self.nodes,
+            &self.layout,
+            &*self.optimizer,
+            self.placement,
+            strategy,
+        );
         let state = (strategy.state_rows(1) * width * size_of::<f32>()) as u64;
         Ok(Estimate {
             bytes_sent,

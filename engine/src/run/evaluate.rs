@@ -7,7 +7,7 @@ use crate::trainer::SharedData;
 use crate::{Error, Model, Pass, Result, Score, device, require};
 
 /// Values that one evaluation pass may hold, where the model says how many an example takes.
-const PASS_VALUES: usize = 1 << 22;
+pub(crate) const PASS_VALUES: usize = 1 << 22;
 
 /// Scores models on a fixed validation set, in which each example counts once.
 pub(super) struct Evaluator<Batch> {

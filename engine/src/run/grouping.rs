@@ -7,7 +7,7 @@ use crate::{Footprint, Model, Result, device};
 /// On the CPU, nodes are stacked while one pass still fits a core's own cache.
 const CPU_GROUP_BYTES: u64 = 1 << 20;
 /// The CPU is planned for as if it ran this many passes at once.
-const CPU_PASSES: usize = 8;
+pub(crate) const CPU_PASSES: usize = 8;
 /// The least that makes a pass's fixed cost small, and the most that is of use.
 const CPU_GROUP_NODES: [usize; 2] = [8, 64];
 

@@ -4,6 +4,7 @@ mod consensus;
 mod evaluate;
 mod events;
 mod failures;
+mod footprint;
 mod global_rng;
 mod gradients;
 mod grouping;
@@ -18,7 +19,9 @@ use burn::tensor::Device;
 use manynode_kernels::Policy;
 
 use self::evaluate::Evaluator;
+pub(crate) use self::evaluate::PASS_VALUES;
 use self::gradients::Workers;
+pub(crate) use self::grouping::CPU_PASSES;
 use self::grouping::Grouping;
 pub use self::inside::{Costs, Inside};
 use self::stopwatch::Stopwatch;
@@ -96,8 +99,11 @@ impl<M: Model> Run<M> {
         });
         let width = blueprint.params.width();
         require(width > 0, "model", "a module with trainable parameters", "one with none")?;
+        let placement = settings.optimizer_state;
         let footprint =
-            Footprint::new(nodes, width, &*optimizer, settings.optimizer_state, &*strategy);
+            Footprint::of_layout(nodes, &blueprint.params, &*optimizer, placement, &*strategy)
+                .with_passes(&blueprint, validation.as_ref().map_or(0, |data| data.examples()))
+                .with_settings(&settings, !special_optimizers.is_empty());
         let grouping = Grouping::new(&blueprint, data.len() == 1, &settings, &footprint, &device)?;
         let policy = Policy {
             skips: settings.skip_non_finite,

@@ -28,6 +28,9 @@ impl<M: Model> Run<M> {
     pub fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed> {
         let checkpoints =
             self.identity().into_iter().fold(checkpoints, |it, (name, value)| it.pin(name, value));
+        if !checkpoints.steps().is_empty() {
+            self.footprint.require_room_to_resume()?;
+        }
         let (newest, resumed) = Stored::newest(&checkpoints)?;
         if let Some(stored) = newest {
             let history = stored.history()?;

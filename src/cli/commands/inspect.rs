@@ -36,10 +36,11 @@ pub(in crate::cli) fn run(args: &InspectArgs, json: bool) -> Result<()> {
     config.device = "cpu".into();
     let job = Job::load(&config)?;
     let (nodes, placement, strategy) = (config.nodes, config.placement, config.strategy.clone());
+    let optimizer = config.optimizer.clone();
     config.for_one_node();
     let run = job.start(&config, None)?;
     let (weights, layers) = (run.weights()?, run.layers()?);
-    let footprint = Footprint::new(nodes, run.params(), &config.optimizer, placement, &strategy);
+    let footprint = Footprint::of_layout(nodes, &run.layout(), &optimizer, placement, &strategy);
     let description = Description {
         settings: config.resolved,
         total_params: weights.tensors.values().map(|tensor| tensor.num_elements()).sum(),

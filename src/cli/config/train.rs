@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use manynode::strategies::Ddp;
-use manynode::{Cluster, Optimizer, Placement, Precision, Result, Schedule, Strategy};
+use manynode::{Cluster, Optimizer, Placement, Precision, Result, Schedule, Sgd, Strategy};
 
 use super::data::Batching;
 use super::reader::Section;
@@ -58,6 +58,8 @@ impl Training {
         (self.nodes, self.precision, self.memory) = (1, Precision::F32, None);
         (self.strategy, self.cluster) = (Arc::new(Ddp::new()), Cluster::default());
         (self.batching.micro_batches, self.placement) = (None, Placement::Device);
+        // It takes no step, so no optimizer state should count against memory.
+        self.optimizer = Arc::new(Sgd::new(0.0));
     }
 
     fn read(top: &mut Section) -> Self {

@@ -1,0 +1,69 @@
+//! Commands under a real cap on memory, which `ulimit` sets.
+
+use std::process::Command;
+
+use burn::tensor::Device;
+use manynode_testkit::{Test, tests};
+
+use crate::sandbox::Sandbox;
+
+pub(crate) fn tests() -> Vec<Test> {
+    if !cfg!(target_os = "linux") {
+        return Vec::new();
+    }
+    tests![
+        Cpu: training_fits_under_the_lowest_cap_that_it_accepts,
+        so_does_resuming_under_a_cap_on_address_space,
+    ]
+}
+
+/// The flags of `ulimit` for the memory that a process can write to, and for its address space.
+const DATA: &str = "-d";
+const ADDRESS_SPACE: &str = "-v";
+
+/// Raises a cap from `megabytes` until the command is no longer refused, and requires that it then
+/// runs to its end. Returns the last refusal.
+#[track_caller]
+fn fit(sandbox: &Sandbox, line: &str, flag: &str, mut megabytes: u64) -> String {
+    let uncapped = sandbox.command(line);
+    let mut refusal = None;
+    loop {
+        let mut capped = Command::new("sh");
+        capped.arg("-c").arg(format!(r#"ulimit {flag} {} && exec "$0" "$@""#, 1024 * megabytes));
+        capped.arg(uncapped.get_program()).args(uncapped.get_args());
+        capped.current_dir(sandbox.path(".")).env("RAYON_NUM_THREADS", "2");
+        let output = capped.output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr).into_owned();
+        if output.status.success() {
+            return refusal.unwrap_or_else(|| panic!("{line}: the first cap was not too low"));
+        }
+        let is_refused = output.status.code() == Some(2) && message.contains("memory");
+        assert!(is_refused && megabytes < 2000, "{line} under {megabytes} MB: {message}");
+        refusal = Some(message);
+        megabytes += megabytes / 12;
+    }
+}
+
+/// Eight nodes of half a million parameters, in matrices that are thin enough for Muon to be quick.
+const FLEET: &str = "--nodes 8 model.hidden=[16384,16] data.kind=synthetic data.features=16 \
+    data.batch_size=2 data.validation=0.002";
+
+fn training_fits_under_the_lowest_cap_that_it_accepts(_: &Device) {
+    let int8 = "strategy.compression={kind='int8',error_feedback=true}";
+    for settings in [
+        "--strategy muloco strategy.sync_every=1 cluster.failures={node=1,step=2}".into(),
+        "--strategy sparse-loco strategy.sync_every=1".into(),
+        "--strategy demo".into(),
+        format!("--strategy noloco strategy.sync_every=1 {int8}"),
+    ] {
+        let refusal =
+            fit(&Sandbox::new(), &format!("train {FLEET} --steps 2 {settings}"), DATA, 80);
+        assert!(refusal.contains("the run needs"), "{refusal}");
+    }
+}
+
+fn so_does_resuming_under_a_cap_on_address_space(_: &Device) {
+    let sandbox = Sandbox::new();
+    sandbox.output(&format!("train {FLEET} --steps 2 --stop-after 1 --out run"));
+    fit(&sandbox, "resume run", ADDRESS_SPACE, 350);
+}
