@@ -1,6 +1,6 @@
 use burn::module::{Module, ModuleDisplay, Param};
 use burn::tensor::{Device, Tensor};
-use manynode_engine::{Key, Pass, Result, require};
+use manynode_engine::{Key, Pass, Result, host_memory, require};
 use manynode_tasks::environments::{Actions, Spec};
 use manynode_tasks::models::{Activation, Mlp, MlpConfig};
 
@@ -100,6 +100,9 @@ impl ActorCriticConfig {
                 "small enough for 2^28 parameters",
                 format!("{:?}", self.hidden),
             )?;
+            let bytes = config.params()? as u64 * size_of::<f32>() as u64;
+            // Scaling its output layer makes a copy of that.
+            host_memory::require_for_run(2 * bytes, None, "use a smaller `model.hidden`")?;
             is_there
                 .then(|| {
                     config

@@ -1,16 +1,20 @@
 use std::sync::Arc;
 
+use burn::module::Module;
 use burn::tensor::Device;
 use manynode_engine::weights::Weights;
 use manynode_engine::{
     Adam, Cluster, Inside, Optimizer, Partition, Placement, Precision, Result, Schedule, Strategy,
-    Trainer, require, setters,
+    Trainer, require, setters, world,
 };
 use manynode_tasks::environments::{Actions, Environment};
 
 use crate::loss::Learner;
 use crate::samples::Samples;
 use crate::{Agent, Learned, Networks};
+
+const SMALLER_UPDATES: &str =
+    "use a smaller `ppo.envs`, `ppo.horizon` or `model.hidden`, or more `ppo.minibatches`";
 
 /// What PPO plays and learns by.
 #[derive(Clone, Debug, PartialEq)]
@@ -80,6 +84,7 @@ pub struct Ppo<N> {
     env_steps: u64,
     pub(crate) seed: u64,
     device: Device,
+    memory: Option<u64>,
     precision: Precision,
     pub(crate) actor_precision: Precision,
     optimizer_state: Placement,
@@ -107,6 +112,7 @@ impl<N: Networks> Ppo<N> {
             env_steps: 100_000,
             seed: 0,
             device: Device::flex(),
+            memory: None,
             precision: Precision::F32,
             actor_precision: Precision::F32,
             optimizer_state: Placement::Device,
@@ -147,6 +153,8 @@ impl<N: Networks> Ppo<N> {
         seed: u64,
         /// Sets the learners' device.
         device: Device,
+        /// Sets the bytes that the run may use; by default, what the device has.
+        memory: u64,
         /// Sets the type that learners compute in; the half types bring loss scaling.
         precision: Precision,
         /// Sets the type in which actors pull, keep and use the weights.
@@ -202,7 +210,7 @@ impl<N: Networks> Ppo<N> {
         let updates = self.env_steps / per_update;
         let samples =
             Arc::new(Samples::new(spec, settings.central_critic, self.learners, per_learner));
-        let trainer = Trainer::new(
+        let mut trainer = Trainer::new(
             self.learner(self.networks.clone()),
             samples.clone(),
             self.strategy.clone(),
@@ -218,7 +226,11 @@ impl<N: Networks> Ppo<N> {
         .optimizer_state(self.optimizer_state)
         .clip_norm(self.clip_norm)
         .schedule(self.schedule)
-        .cluster(self.cluster.clone());
+        .cluster(self.cluster.clone())
+        .reserve(self.bytes_of_actors(&samples), SMALLER_UPDATES);
+        if let Some(limit) = self.memory {
+            trainer = trainer.memory(limit);
+        }
         let trainer = self.special_optimizers.iter().fold(trainer, |trainer, (model, it)| {
             trainer.optimizer_for(&format!("networks.{model}"), it.clone())
         });
@@ -237,6 +249,23 @@ impl<N: Networks> Ppo<N> {
     pub(crate) fn learner(&self, networks: N) -> Learner<N> {
         let PpoSettings { clip, value_weight, entropy_weight, .. } = self.settings;
         Learner { networks, clip, value_weight, entropy_weight }
+    }
+
+    /// The host memory that this process's actors take while they play.
+    fn bytes_of_actors(&self, samples: &Samples) -> u64 {
+        let actors = self.learners.div_ceil(world::count());
+        // The server's table, the actor's own networks, and those that replace them.
+        let networks = 3 * Module::num_params(&self.networks);
+        // The old samples and the new ones, in lists that grow by doubling, and what they are made from.
+        let played = samples.per_learner * (5 * samples.values_each() + 32);
+        // The critic scores all of an actor's samples, and the last observations, in one pass.
+        let rows = samples.per_learner + samples.per_learner / self.settings.horizon;
+        let critic = rows.saturating_mul(self.networks.stacked_activations().unwrap_or(0));
+        let bytes = |count: usize, values: usize| {
+            (count as u64 * size_of::<f32>() as u64).saturating_mul(values as u64)
+        };
+        let at_once = actors.min(rayon::current_num_threads());
+        bytes(actors, networks + played).saturating_add(bytes(at_once, critic))
     }
 
     fn check(&self) -> Result<()> {

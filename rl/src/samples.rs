@@ -42,7 +42,7 @@ impl<T> Fields<T> {
 /// Learner `k` has the examples from `k · per_learner` on.
 pub(crate) struct Samples {
     widths: [usize; 7],
-    per_learner: usize,
+    pub(crate) per_learner: usize,
     /// Empty for the learners of other processes, and before the first update.
     learners: RwLock<Vec<Fields<Vec<f32>>>>,
 }
@@ -53,6 +53,10 @@ impl Samples {
         let masks = if let Actions::Discrete(count) = spec.actions { count } else { 0 };
         let widths = [spec.observations, central, spec.actions.outputs(), masks, 1, 1, 1];
         Self { widths, per_learner, learners: RwLock::new(vec![Fields::default(); learners]) }
+    }
+
+    pub(crate) fn values_each(&self) -> usize {
+        self.widths.iter().sum()
     }
 
     pub(crate) fn replace(&self, learner: usize, fields: Fields<Vec<f32>>) {

@@ -14,6 +14,7 @@ pub(crate) fn tests() -> Vec<Test> {
     tests![
         Cpu: training_fits_under_the_lowest_cap_that_it_accepts,
         so_does_resuming_under_a_cap_on_address_space,
+        rl_fits_or_names_its_own_settings,
     ]
 }
 
@@ -66,4 +67,12 @@ fn so_does_resuming_under_a_cap_on_address_space(_: &Device) {
     let sandbox = Sandbox::new();
     sandbox.output(&format!("train {FLEET} --steps 2 --stop-after 1 --out run"));
     fit(&sandbox, "resume run", ADDRESS_SPACE, 350);
+}
+
+fn rl_fits_or_names_its_own_settings(_: &Device) {
+    let sandbox = Sandbox::new();
+    let line = "rl env_steps=32768 ppo={envs=2048,horizon=16,epochs=1,minibatches=16}";
+    let refusal = fit(&sandbox, line, DATA, 60);
+    assert!(refusal.contains("`ppo.envs`") && !refusal.contains("data."), "{refusal}");
+    sandbox.assert_fails(&format!("{line} memory=20MB"), 2, &["`memory` of 20.0 MB", "`ppo.envs`"]);
 }

@@ -7,7 +7,7 @@ use manynode::{Cluster, Optimizer, Placement, Precision, Result, Schedule, Strat
 
 use super::model::ACTIVATIONS;
 use super::reader::Section;
-use super::units::{Quantity, Time};
+use super::units::{Quantity, Size, Time};
 use super::{Settings, Source, cluster, optimizer, strategy};
 
 pub(in crate::cli) struct Rl {
@@ -24,6 +24,7 @@ pub(in crate::cli) struct Rl {
 pub(in crate::cli) struct Learning {
     nodes: usize,
     env_steps: u64,
+    memory: Option<u64>,
     ppo: PpoSettings,
     precisions: [Precision; 2],
     optimizer: Arc<dyn Optimizer>,
@@ -108,6 +109,7 @@ impl Rl {
 impl Learning {
     pub(super) fn read(top: &mut Section, Defaults { mut ppo, env_steps, lr }: Defaults) -> Self {
         let (nodes, env_steps) = (top.get("nodes", 1), top.get("env_steps", env_steps));
+        let memory = top.optional::<Quantity<Size>>("memory").map(|size| size.value as u64);
         let precisions = ["precision", "actor_precision"].map(|key| optimizer::precision(top, key));
         top.section("ppo", |it| {
             ppo.envs = it.get("envs", ppo.envs.div_ceil(nodes.max(1)));
@@ -169,6 +171,7 @@ impl Learning {
         Self {
             nodes,
             env_steps,
+            memory,
             ppo,
             precisions,
             optimizer: inner.optimizer,
@@ -183,10 +186,13 @@ impl Learning {
     }
 
     pub(in crate::cli) fn apply<N: Networks>(&self, ppo: Ppo<N>) -> Ppo<N> {
-        let ppo = self
+        let mut ppo = self
             .special_optimizers
             .iter()
             .fold(ppo, |ppo, (model, optimizer)| ppo.optimizer_for(model, optimizer.clone()));
+        if let Some(limit) = self.memory {
+            ppo = ppo.memory(limit);
+        }
         ppo.learners(self.nodes)
             .env_steps(self.env_steps)
             .settings(self.ppo.clone())
