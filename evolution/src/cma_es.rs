@@ -211,6 +211,14 @@ impl Search for CmaEs {
     fn centre(&self, lineage: &Lineage) -> Result<Vec<f64>> {
         Ok(lineage.get("mean")?.to_vec())
     }
+
+    fn memory_bytes(&self, params: usize, population: usize) -> u64 {
+        // More parameters are refused for a better reason.
+        let side = if self.is_diagonal || params > LARGEST_FULL { 0 } else { params as u64 };
+        // An update holds all draws and steps, and its products hold as much again.
+        let members = 4 * population as u64 * params as u64;
+        (members + 8 * side * side) * size_of::<f64>() as u64
+    }
 }
 
 /// In a long run the covariance and the step size drift without limit in opposite directions. This brings

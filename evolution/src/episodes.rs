@@ -253,6 +253,10 @@ impl<P: Policy> Problem for Episodes<P> {
         self.normaliser.clone()
     }
 
+    fn episodes(&self) -> usize {
+        self.episodes
+    }
+
     fn score(&self, members: Members, trial: &Trial) -> Result<Vec<Scored>> {
         let members = &members.rows(trial.like)?;
         let starts: Vec<_> = (0..trial.episodes.unwrap_or(self.episodes) as u64)

@@ -16,6 +16,7 @@ pub struct Evolution {
     pub(crate) seed: u64,
     pub(crate) cluster: Cluster,
     pub(crate) device: Device,
+    pub(crate) memory: Option<u64>,
     pub(crate) eval_every: u64,
     pub(crate) reference: Option<Vec<f64>>,
 }
@@ -32,6 +33,7 @@ impl Evolution {
             seed: 0,
             cluster: Cluster::default(),
             device: Device::flex(),
+            memory: None,
             eval_every: 10,
             reference: None,
         }
@@ -50,6 +52,8 @@ impl Evolution {
         cluster: Cluster,
         /// Sets the device that holds the population.
         device: Device,
+        /// Sets the bytes that the run may use; by default, what the machine has free.
+        memory: u64,
         /// Scores the centre every this many generations (by default 10); with 0, only at the end.
         eval_every: u64,
         /// Sets the objectives' values up to which hypervolume counts. By default they lie a tenth of the

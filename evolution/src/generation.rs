@@ -84,6 +84,7 @@ impl Evolving {
             .map(|point| objectives.iter().zip(point).map(|(it, &value)| it.cost(value)).collect());
         let mut network = Network::new(&settings.cluster, nodes, seed)?;
         network.require_steady("evolution")?;
+        settings.require_room(start.len())?;
 
         let (initial, key) = (
             Rows::from_values(1, &singles(&start), &settings.device)?,
@@ -206,8 +207,7 @@ impl Evolving {
         let paid = self.lineage.objectives.len() + normaliser.map_or(0, |it| it.tally().len());
 
         let (mut own, end) = (Vec::new(), share(local.end - 1).end);
-        let batch = (BATCH_VALUES / self.lineage.initial.width().next_multiple_of(64))
-            .clamp(1, Rows::MAX_ROWS / 4);
+        let batch = batch_size(self.lineage.initial.width());
         for first in (share(local.start).start..end).step_by(batch) {
             let members = first..end.min(first + batch);
             let scores = self.score(
@@ -257,6 +257,11 @@ impl Evolving {
         };
         Ok(self.score(Members::Values(self.centre()?), 1, &trial)?.remove(0))
     }
+}
+
+/// The members that are scored at once.
+pub(crate) fn batch_size(params: usize) -> usize {
+    (BATCH_VALUES / params.next_multiple_of(64)).clamp(1, Rows::MAX_ROWS / 4)
 }
 
 fn beyond_worst(costs: &[Vec<f64>]) -> Vec<f64> {

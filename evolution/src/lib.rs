@@ -10,6 +10,7 @@ mod evolution;
 mod fitness;
 mod function;
 mod generation;
+mod memory;
 mod noise;
 mod nsga2;
 mod open_es;

@@ -172,6 +172,11 @@ impl Search for Nsga2 {
             .map_or_else(|| lineage.start.clone(), |best| best.0))
     }
 
+    fn memory_bytes(&self, params: usize, population: usize) -> u64 {
+        // Parents and children are copied for sorting and breeding, and the front is saved as text.
+        10 * population as u64 * params as u64 * size_of::<f64>() as u64
+    }
+
     fn keeps_scores(&self) -> bool {
         true
     }

@@ -10,6 +10,10 @@ pub trait Problem: Send + Sync {
     fn initial(&self) -> Result<Vec<f64>>;
     /// The normaliser to start from, if it has one.
     fn normaliser(&self) -> Option<Normaliser>;
+    /// The episodes that a member plays.
+    fn episodes(&self) -> usize {
+        0
+    }
     /// A member's score must not depend on which others are scored with it.
     fn score(&self, members: Members, trial: &Trial) -> Result<Vec<Scored>>;
     /// The parameters as a file holds them.

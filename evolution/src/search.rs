@@ -33,6 +33,12 @@ pub trait Search: Send + Sync {
     fn survivors(&self, _lineage: &Lineage) -> Vec<(Vec<f64>, Vec<f64>)> {
         Vec::new()
     }
+
+    /// About the most bytes that it holds at once beyond a few copies of the parameters, from which
+    /// memory is planned.
+    fn memory_bytes(&self, _params: usize, _population: usize) -> u64 {
+        0
+    }
 }
 
 impl Search for Arc<dyn Search> {
@@ -58,6 +64,10 @@ impl Search for Arc<dyn Search> {
 
     fn survivors(&self, lineage: &Lineage) -> Vec<(Vec<f64>, Vec<f64>)> {
         (**self).survivors(lineage)
+    }
+
+    fn memory_bytes(&self, params: usize, population: usize) -> u64 {
+        (**self).memory_bytes(params, population)
     }
 }
 

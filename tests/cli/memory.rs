@@ -15,6 +15,7 @@ pub(crate) fn tests() -> Vec<Test> {
         Cpu: training_fits_under_the_lowest_cap_that_it_accepts,
         so_does_resuming_under_a_cap_on_address_space,
         rl_fits_or_names_its_own_settings,
+        evolution_fits_or_is_refused,
     ]
 }
 
@@ -75,4 +76,14 @@ fn rl_fits_or_names_its_own_settings(_: &Device) {
     let refusal = fit(&sandbox, line, DATA, 60);
     assert!(refusal.contains("`ppo.envs`") && !refusal.contains("data."), "{refusal}");
     sandbox.assert_fails(&format!("{line} memory=20MB"), 2, &["`memory` of 20.0 MB", "`ppo.envs`"]);
+}
+
+fn evolution_fits_or_is_refused(_: &Device) {
+    for kind in ["sep-cma-es", "nsga2"] {
+        let line = format!(
+            "evolve --steps 2 population=16 episodes=1 model.hidden=[250,250] optimizer.kind={kind}"
+        );
+        let refusal = fit(&Sandbox::new(), &line, DATA, 50);
+        assert!(refusal.contains("`population`"), "{refusal}");
+    }
 }

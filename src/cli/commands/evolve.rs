@@ -1,6 +1,7 @@
 use burn::tensor::Device;
 use manynode::evolution::{Episodes, Evolution, Evolved, Objective, Rollout};
 use manynode::{Error, Normaliser, Result, Weights};
+use manynode_engine::host_memory;
 
 use super::runs::Launch;
 use crate::cli::config::{Aim, Evolve};
@@ -17,6 +18,9 @@ pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
         "small enough for 2^26 parameters",
         format!("{:?}", config.model.hidden),
     )?;
+    // The policy, its row, and the same read back in `f64`, all exist before the evolution can check.
+    let bytes = 24 * config.model.params()? as u64;
+    host_memory::require_for_run(bytes, config.memory, "use a smaller `model.hidden`")?;
     let (mut policy, mut normaliser) = (config.model.init(config.seed, &Device::flex())?, None);
     if let Some(path) = config.init.as_ref().filter(|_| !launch.has_checkpoint()) {
         let weights = Weights::read(path)?;
@@ -47,7 +51,7 @@ pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
         .fitness(Vec::from_iter(config.aims.iter().map(objective)), move |params, rollouts| {
             aims.iter().map(|&aim| score(aim, params, rollouts)).collect()
         });
-    let evolution = Evolution::new(problem, config.search.clone())
+    let mut evolution = Evolution::new(problem, config.search.clone())
         .nodes(config.nodes)
         .population(config.population)
         .generations(config.generations)
@@ -55,6 +59,9 @@ pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
         .cluster(config.cluster.clone())
         .device(device)
         .eval_every(config.eval_every);
+    if let Some(limit) = config.memory {
+        evolution = evolution.memory(limit);
+    }
     let mut evolving =
         config.reference.clone().into_iter().fold(evolution, Evolution::reference).start()?;
     launch.complete("evolve", (&config, &info.name), &mut evolving, json, describe)

@@ -8,6 +8,7 @@ use manynode::{Adam, Cluster, Result};
 
 use super::model::ACTIVATIONS;
 use super::reader::Section;
+use super::units::{Quantity, Size};
 use super::{Settings, Source, cluster};
 
 pub(in crate::cli) struct Evolve {
@@ -26,6 +27,7 @@ pub(in crate::cli) struct Evolve {
     pub(in crate::cli) search: Arc<dyn Search>,
     pub(in crate::cli) cluster: Cluster,
     pub(in crate::cli) eval_every: u64,
+    pub(in crate::cli) memory: Option<u64>,
 }
 
 /// What a policy can be scored on.
@@ -108,6 +110,7 @@ impl Evolve {
             search,
             cluster: top.section("cluster", |section| cluster::read(section, nodes, "100 us")),
             eval_every: top.section("eval", |section| section.get("every", 10)),
+            memory: top.optional::<Quantity<Size>>("memory").map(|size| size.value as u64),
         }
     }
 }
