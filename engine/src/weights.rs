@@ -74,6 +74,9 @@ impl Weights {
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let path = &if path.is_dir() { path.join("model.safetensors") } else { path.to_owned() };
+        // The tensors are copied out of the file's bytes, and then meet a model of the same size.
+        let size = fs::metadata(path).map_or(0, |file| file.len());
+        crate::host_memory::require_for_file(path, size.saturating_mul(3))?;
         let bytes = fs::read(path).map_err(|error| Error::input(path, error))?;
         let damaged =
             |error| Error::input(path, format!("is not a whole safetensors file ({error})"));

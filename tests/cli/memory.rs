@@ -2,10 +2,11 @@
 
 use std::process::Command;
 
-use burn::tensor::Device;
+use burn::tensor::{Device, TensorData};
+use manynode::Weights;
 use manynode_testkit::{Test, tests};
 
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Sandbox, TINY_GPT, gzip};
 
 pub(crate) fn tests() -> Vec<Test> {
     if !cfg!(target_os = "linux") {
@@ -16,6 +17,7 @@ pub(crate) fn tests() -> Vec<Test> {
         so_does_resuming_under_a_cap_on_address_space,
         rl_fits_or_names_its_own_settings,
         evolution_fits_or_is_refused,
+        large_files_are_read_or_refused_by_name,
     ]
 }
 
@@ -86,4 +88,19 @@ fn evolution_fits_or_is_refused(_: &Device) {
         let refusal = fit(&Sandbox::new(), &line, DATA, 50);
         assert!(refusal.contains("`population`"), "{refusal}");
     }
+}
+
+fn large_files_are_read_or_refused_by_name(_: &Device) {
+    let sandbox = Sandbox::new();
+    let mut weights = Weights::default();
+    weights.tensors.insert("values".into(), TensorData::new(vec![1f32; 3_000_000], [3_000_000]));
+    weights.write(sandbox.path("model.safetensors")).unwrap();
+    let refusal = fit(&sandbox, "average model.safetensors model.safetensors --out mean", DATA, 30);
+    assert!(refusal.contains("model.safetensors"), "{refusal}");
+
+    sandbox.write("text.gz", gzip("to be or not ".repeat(600_000).as_bytes()));
+    let line =
+        format!("train {TINY_GPT} --steps 1 data={{kind='text',path='text.gz',validation=0}}");
+    let refusal = fit(&sandbox, &line, DATA, 30);
+    assert!(refusal.contains("text.gz") || refusal.contains("the run needs"), "{refusal}");
 }

@@ -4,6 +4,7 @@ use burn::tensor::TensorData;
 use manynode::{Error, Result, Weights};
 use serde_json::json;
 
+use manynode_engine::host_memory;
 use manynode_report::Folder;
 
 use crate::cli::args::AverageArgs;
@@ -22,6 +23,9 @@ pub(in crate::cli) fn run(args: &AverageArgs, json: bool) -> Result<()> {
     };
     let paths: Vec<_> = args.files.iter().map(model_file).collect::<Result<_>>()?;
     let mut mean = Weights::read(&paths[0])?;
+    // The sums are `f64`, and the mean is made in that type too.
+    let values: usize = mean.tensors.values().map(TensorData::num_elements).sum();
+    host_memory::require_for_file(&paths[0], 20 * values as u64)?;
     let mut sums: Vec<_> = mean.tensors.values().map(Sum::new).collect();
     for path in &paths[1..] {
         let other = Weights::read(path)?;

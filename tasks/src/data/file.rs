@@ -6,10 +6,12 @@ use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use flate2::bufread::MultiGzDecoder;
-use manynode_engine::{Error, Result};
+use manynode_engine::{Error, Result, format_bytes, host_memory};
 
 /// The most that is read into memory from one file, after decompression.
 pub(super) const LIMIT: u64 = 4 << 30;
+/// So much is read without asking how much memory is free.
+const SMALL_FILE: u64 = 1 << 20;
 
 /// The file's content, decompressed if it is gzipped, whatever its name.
 pub(super) fn open(path: &Path) -> Result<Box<dyn Read>> {
@@ -28,7 +30,19 @@ pub(super) fn open(path: &Path) -> Result<Box<dyn Read>> {
 pub(super) fn read_up_to(reader: &mut dyn Read, most: u64, path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let damaged = |error| Error::input(path, format!("is cut short or damaged ({error})"));
-    reader.take(most).read_to_end(&mut bytes).map_err(damaged)?;
+    reader.take(most.min(SMALL_FILE)).read_to_end(&mut bytes).map_err(damaged)?;
+    if bytes.len() as u64 == SMALL_FILE {
+        // The buffer grows by doubling, and a text is copied as it is decoded.
+        let free = host_memory::free();
+        let fitting = (free / 3).max(SMALL_FILE);
+        reader.take(most.min(fitting + 1) - SMALL_FILE).read_to_end(&mut bytes).map_err(damaged)?;
+        if bytes.len() as u64 > fitting {
+            let problem =
+                format!("is too large for the {} of memory that is free", format_bytes(free));
+            return Err(Error::input(path, problem));
+        }
+        bytes.shrink_to_fit();
+    }
     Ok(bytes)
 }
 

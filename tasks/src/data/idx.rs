@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
-use manynode_engine::{Error, Result};
+use manynode_engine::{Error, Result, host_memory};
 
 use super::file::{LIMIT, open, read_up_to};
 use super::table::{RawTable, Scaling};
@@ -106,7 +106,10 @@ fn read_array<const D: usize>(path: &Path) -> Result<([usize; D], Vec<u8>)> {
         std::cmp::Ordering::Greater => {
             refuse(format!("holds more than the {promised} values that it promises"))
         }
-        std::cmp::Ordering::Equal => Ok((dims, values)),
+        // Each byte becomes a float, and held-out rows are copied.
+        std::cmp::Ordering::Equal => {
+            host_memory::require_for_file(path, 6 * promised).map(|()| (dims, values))
+        }
     }
 }
 

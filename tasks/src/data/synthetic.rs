@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use burn::tensor::Device;
-use manynode_engine::{Key, Result, require};
+use manynode_engine::{Key, Result, host_memory, require};
 use rayon::prelude::*;
 
 use super::table::{RawTable, Scaling};
@@ -24,6 +24,9 @@ fn pool_size(examples: usize, width: usize, validation: f64) -> Result<usize> {
         format!("a pool of 1 to {LIMIT} values"),
         format!("{total} examples of {width}"),
     )?;
+    // Classes are kept twice, and the list of tokens grows by doubling.
+    let bytes = (total * (width + 1)) as u64 * 2 * size_of::<f32>() as u64;
+    host_memory::require_for_run(bytes, None, "use fewer `nodes`, or smaller batches or examples")?;
     Ok(total)
 }
 

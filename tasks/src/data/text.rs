@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use burn::tensor::Device;
-use manynode_engine::{Error, Result};
+use manynode_engine::{Error, Result, host_memory};
 
 use super::windows::Tokens;
 use super::{Loaded, Schema, Validation, Windows, read_text};
@@ -24,15 +24,16 @@ pub fn read_characters(
         Validation::File(path) => read(path)?,
         Validation::Fraction(_) => String::new(),
     };
+    let token_bytes = (text.len() + other.len()) as u64 * size_of::<u32>() as u64;
+    host_memory::require_for_file(path.as_ref(), token_bytes)?;
     let mut letters = BTreeSet::new();
     letters.extend(text.chars().chain(other.chars()));
     let vocabulary = Vec::from_iter(letters);
     let encode = |text: &str| {
-        Tokens::Memory(
-            text.chars()
-                .map(|letter| vocabulary.partition_point(|&it| it < letter) as u32)
-                .collect(),
-        )
+        let mut tokens = Vec::with_capacity(text.len());
+        let token = |letter| vocabulary.partition_point(|&it| it < letter) as u32;
+        tokens.extend(text.chars().map(token));
+        Tokens::Memory(tokens)
     };
     let (train, validation) = match validation {
         Validation::Fraction(fraction) => encode(&text).hold_out(*fraction)?,

@@ -10,7 +10,7 @@ mod tests;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
-use manynode_engine::{Error, Result, require};
+use manynode_engine::{Error, Result, host_memory, require};
 
 use self::columns::Columns;
 use self::labels::Labels;
@@ -134,6 +134,9 @@ impl Reader<'_> {
             self.notes
                 .push(format!("{} is not UTF-8, and was read as Windows-1252", path.display()));
         }
+        // Each cell becomes a float, in a list that grows by doubling. Held-out rows are then copied.
+        let cells = text.bytes().filter(|byte| b"\t;|,\n".contains(byte)).count() as u64;
+        host_memory::require_for_file(path, 10 * cells)?;
         self.parse(&text).map_err(|problem| Error::input(path, problem))
     }
 
