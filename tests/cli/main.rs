@@ -9,6 +9,7 @@ mod model_files;
 mod published;
 #[cfg(feature = "mpi")]
 mod ranks;
+mod released_methods;
 mod resuming;
 mod sandbox;
 mod workflows;
@@ -21,6 +22,7 @@ fn main() -> std::process::ExitCode {
         resuming::tests(),
         model_files::tests(),
         published::tests(),
+        released_methods::tests(),
         memory::tests(),
         comparing::tests(),
         workflows::tests(),
