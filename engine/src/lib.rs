@@ -8,6 +8,7 @@ mod cluster;
 mod collectives;
 mod compression;
 mod data;
+pub mod durable;
 mod error;
 mod fleet;
 mod history;

@@ -4,14 +4,14 @@
 //! and `bias`. A tied tensor is stored once, under the first of its names.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Gradients, Int, Tensor, TensorData};
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 
+use crate::durable::write_atomically;
 use crate::{Error, Result};
 
 /// The one metadata key that is written. With several, their order would differ from run to run.
@@ -155,23 +155,6 @@ pub fn layers_by_type(model: &impl Module) -> BTreeMap<String, usize> {
     model.visit(&mut census);
     census.types.into_values().for_each(|name| *counts.entry(name).or_default() += 1);
     counts
-}
-
-/// Replaces a file so that a crash at any moment leaves the old content or the new.
-#[doc(hidden)]
-pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
-    let partial = path.with_added_extension("partial");
-    let write = || {
-        let mut file = File::create(&partial)?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        fs::rename(&partial, path)
-    };
-    write().map_err(|error| {
-        // The error to report is the first; a partial file that stays behind is harmless.
-        let _ = fs::remove_file(&partial);
-        Error::output(path, error)
-    })
 }
 
 /// Follows a walk through a module, and says what PyTorch would call the tensor at hand.

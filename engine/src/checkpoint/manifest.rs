@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{MANIFEST, Unreadable};
-use crate::weights::write_atomically;
+use crate::durable::write_atomically;
 use crate::{Error, Result};
 
 /// The newest format that this version reads, and the one that it writes.

@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use self::manifest::Manifest;
 pub use self::snapshot::{Snapshot, Stored};
 use self::state_file::{Entry, StateFile};
+use crate::durable::{create_folder, sync_folder};
 use crate::{Error, Result, require, world};
 
 const MANIFEST: &str = "manifest.json";
@@ -63,7 +64,7 @@ impl Checkpoints {
             return Ok(with(folder, None));
         }
         let unusable = |error| Error::input(&folder, format!("cannot be written to: {error}"));
-        fs::create_dir_all(&folder).map_err(unusable)?;
+        create_folder(&folder).map_err(unusable)?;
         let lock = File::options()
             .create(true)
             .append(true)
@@ -145,8 +146,7 @@ impl Checkpoints {
                 state_file::write(&unfinished.join(STATE), entries)?;
             manifest.write(&unfinished.join(MANIFEST))?;
             // A checkpoint that is in the way is a damaged one, which this run resumed from before.
-            let publish = sync_folder(&unfinished)
-                .and_then(|()| remove_folder(&self.path(step)))
+            let publish = remove_folder(&self.path(step))
                 .and_then(|()| fs::rename(&unfinished, self.path(step)))
                 .and_then(|()| sync_folder(&self.folder));
             publish.map_err(|error| Error::output(self.path(step), error))
@@ -201,9 +201,4 @@ impl Checkpoints {
 fn remove_folder(path: &Path) -> io::Result<()> {
     fs::remove_dir_all(path)
         .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
-}
-
-/// Makes a folder's list of names durable. Windows cannot open a folder, and journals renames itself.
-fn sync_folder(path: &Path) -> io::Result<()> {
-    if cfg!(windows) { Ok(()) } else { File::open(path)?.sync_all() }
 }

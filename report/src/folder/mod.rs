@@ -7,7 +7,7 @@ pub(crate) mod trace;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use manynode_engine::weights::write_atomically;
+use manynode_engine::durable::{create_folder, sync_folder, write_atomically};
 use manynode_engine::{Checkpoints, Error, Result, world};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -65,11 +65,14 @@ impl Folder {
                 format!("cannot be written to ({error}); choose a folder with --out"),
             )
         };
-        fs::create_dir_all("runs").map_err(unusable)?;
+        create_folder(Path::new("runs")).map_err(unusable)?;
         for path in (1u64..).map(|number| Path::new("runs").join(format!("{name}-{number:03}"))) {
             match fs::create_dir(&path) {
                 Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
-                created => return created.map(|()| Self(path)).map_err(unusable),
+                created => {
+                    created.and_then(|()| sync_folder(Path::new("runs"))).map_err(unusable)?;
+                    return Ok(Self(path));
+                }
             }
         }
         unreachable!("there are more numbers than folders")

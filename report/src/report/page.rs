@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use manynode_engine::weights::write_atomically;
+use manynode_engine::durable::{create_folder, write_atomically};
 use manynode_engine::{Error, Result};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
@@ -31,7 +31,7 @@ impl Report {
         let mut files = page.with_extension("").into_os_string();
         files.push("-files");
         let files = Path::new(&files);
-        fs::create_dir_all(files).map_err(|error| Error::output(files, error))?;
+        create_folder(files).map_err(|error| Error::output(files, error))?;
         for path in fs::read_dir(files)
             .into_iter()
             .flatten()

@@ -1,0 +1,90 @@
+//! Writing files so that they outlast a crash or a power cut.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::Path;
+
+use crate::{Error, Result};
+
+/// Replaces a file so that a crash at any moment leaves the old content or the new, and a power cut
+/// after it has returned leaves the new.
+#[doc(hidden)]
+pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+    // No file of a user's has such a name.
+    let mut name = OsString::from(".");
+    name.push(path.file_name().unwrap_or_default());
+    name.push(".manynode-partial");
+    let partial = path.with_file_name(name);
+    let write = || {
+        let mut file = File::create(&partial)?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        fs::rename(&partial, path)?;
+        sync_folder(parent_of(path))
+    };
+    write().map_err(|error| {
+        // The error to report is the first; a partial file that stays behind is harmless.
+        let _ = fs::remove_file(&partial);
+        Error::output(path, error)
+    })
+}
+
+/// Creates a folder and any that are missing above it, and makes their names durable.
+#[doc(hidden)]
+pub fn create_folder(path: &Path) -> io::Result<()> {
+    let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
+    let missing: Vec<_> = path.ancestors().take_while(is_missing).collect();
+    fs::create_dir_all(path)?;
+    missing.into_iter().try_for_each(|folder| sync_folder(parent_of(folder)))
+}
+
+/// Makes a folder's list of names durable. Windows cannot open a folder, and journals renames itself.
+#[doc(hidden)]
+pub fn sync_folder(path: &Path) -> io::Result<()> {
+    #[cfg(test)]
+    tests::note_sync(path);
+    if cfg!(windows) {
+        return Ok(());
+    }
+    // Some file systems cannot sync a folder, and a folder may be writable without being readable.
+    let impossible = [ErrorKind::InvalidInput, ErrorKind::Unsupported, ErrorKind::PermissionDenied];
+    match File::open(path).and_then(|folder| folder.sync_all()) {
+        Err(error) if impossible.contains(&error.kind()) => Ok(()),
+        result => result,
+    }
+}
+
+fn parent_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+    use std::path::PathBuf;
+
+    use super::*;
+
+    thread_local! {
+        /// The names that each folder held when it was synced.
+        static SYNCED: RefCell<Vec<PathBuf>> = const { RefCell::new(Vec::new()) };
+    }
+
+    pub(super) fn note_sync(folder: &Path) {
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        SYNCED.with_borrow_mut(|synced| synced.extend(entries.map(|entry| entry.path())));
+    }
+
+    #[test]
+    fn every_new_name_is_synced_in_its_folder() {
+        let root = tempfile::tempdir().unwrap();
+        create_folder(&root.path().join("runs/first")).unwrap();
+        write_atomically(&root.path().join("runs/first/summary.json"), b"{}").unwrap();
+
+        let mut synced = SYNCED.take();
+        synced.sort();
+        let expected = ["runs", "runs/first", "runs/first/summary.json"];
+        assert_eq!(synced, expected.map(|name| root.path().join(name)));
+    }
+}
