@@ -7,7 +7,9 @@ use std::time::Instant;
 use manynode_engine::weights::Weights;
 use manynode_engine::{Checkpoints, Error, History, Result, Resumed, Timeline, world};
 
-use crate::folder::{EventLog, MetricsLog, TIMELINE, trace::Trace};
+use crate::folder::{
+    CONFIG, EventLog, METRICS, MODEL, MetricsLog, SUMMARY, TIMELINE, trace::Trace,
+};
 use crate::format::table;
 use crate::settings::{flatten, lookup};
 use crate::{Folder, row};
@@ -79,10 +81,12 @@ impl Filing {
 
     /// Locks a folder that is new, or holds this same run.
     pub fn reopen(&self) -> Result<Checkpoints> {
-        if !world::is_first() || !self.folder.config().exists() {
+        if !world::is_first() || !self.folder.holds_run() {
             return self.folder.require_vacant().and_then(|()| self.folder.lock());
         }
-        let (checkpoints, earlier) = (self.folder.lock()?, self.folder.settings()?);
+        self.folder.require_writable(&self.settings)?;
+        let checkpoints = self.folder.lock()?;
+        let earlier = self.folder.settings()?;
         let shown = |settings, key: &str| {
             lookup(settings, key).map_or_else(|| "not set".into(), ToString::to_string)
         };
@@ -125,7 +129,9 @@ impl Filing {
         }
         let stop_after = self.stop_after.map_or_else(|| "not set".into(), |step| step.to_string());
         world::require_same(&[("--stop-after".into(), stop_after)].into())?;
+        self.folder.require_writable(&self.settings)?;
         (self.listener)(Notice::Started(resumed, steps));
+        self.folder.claim(&[CONFIG, METRICS])?;
         self.folder.write_config(&self.settings)?;
         if resumed.step < steps {
             self.folder.remove_results()?;
@@ -150,6 +156,7 @@ impl Filing {
     }
 
     pub(crate) fn write_model(&self, weights: &Weights, timeline: &Timeline) -> Result<()> {
+        self.folder.claim(&[MODEL, TIMELINE, SUMMARY])?;
         if world::is_first() {
             weights.write(self.folder.model())?;
         }

@@ -71,6 +71,8 @@ impl<'a> Sweep<'a> {
                 format!("has two cases labelled `{}`", self.cases[at].0),
             ));
         }
+        let page = self.folder.join("report.html");
+        Report::require_writable(&page)?;
         let mut folders = Vec::new();
         'seeds: for seed in 0..self.seeds {
             for ((label, start), name) in self.cases.iter().zip(&names) {
@@ -85,7 +87,7 @@ impl<'a> Sweep<'a> {
             }
         }
         let report = Report::of(&folders)?;
-        report.write(self.folder.join("report.html")).map(|()| report)
+        report.write(page).map(|()| report)
     }
 }
 

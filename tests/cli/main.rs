@@ -5,6 +5,7 @@ mod comparing;
 mod data_files;
 mod main_job;
 mod model_files;
+mod own_files;
 #[cfg(feature = "mpi")]
 mod ranks;
 mod resuming;
@@ -18,6 +19,7 @@ fn main() -> std::process::ExitCode {
         data_files::tests(),
         resuming::tests(),
         model_files::tests(),
+        own_files::tests(),
         comparing::tests(),
         workflows::tests(),
         #[cfg(feature = "mpi")]

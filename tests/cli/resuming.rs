@@ -141,7 +141,7 @@ fn changed_data_or_settings_are_refused(_: &Device) {
     assert_eq!(sandbox.json("resume run data.path=moved.csv")["steps"], 9);
 }
 
-fn copy_folder(from: &Path, to: &Path) {
+pub(crate) fn copy_folder(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
         let target = to.join(entry.file_name());

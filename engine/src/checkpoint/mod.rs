@@ -100,12 +100,28 @@ impl Checkpoints {
 
     /// The steps of the checkpoints in `folder`, oldest first. It takes no lock.
     pub fn steps_in(folder: impl AsRef<Path>) -> Vec<u64> {
-        let step =
-            |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok();
+        let folder = folder.as_ref();
+        let step = |entry: fs::DirEntry| {
+            let step = entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?;
+            // A name such as `step-5` is none that a run gives.
+            (entry.path() == Self::path_in(folder, step)).then_some(step)
+        };
         let mut steps: Vec<_> =
             fs::read_dir(folder).into_iter().flatten().flatten().filter_map(step).collect();
         steps.sort_unstable();
         steps
+    }
+
+    /// Where the checkpoint of `step` is in `folder`.
+    #[doc(hidden)]
+    pub fn path_in(folder: &Path, step: u64) -> PathBuf {
+        folder.join(format!("step-{step:08}"))
+    }
+
+    /// Whether `folder` holds anything that saving there could replace or delete.
+    #[doc(hidden)]
+    pub fn would_replace_in(folder: impl AsRef<Path>) -> bool {
+        folder.as_ref().join(UNFINISHED).exists() || !Self::steps_in(folder).is_empty()
     }
 
     /// Deletes every checkpoint.
@@ -132,7 +148,7 @@ impl Checkpoints {
     }
 
     pub(crate) fn path(&self, step: u64) -> PathBuf {
-        self.folder.join(format!("step-{step:08}"))
+        Self::path_in(&self.folder, step)
     }
 
     /// Writes a checkpoint, and only then deletes old ones.
@@ -145,12 +161,14 @@ impl Checkpoints {
             (manifest.state_bytes, manifest.state_crc32) =
                 state_file::write(&unfinished.join(STATE), entries)?;
             manifest.write(&unfinished.join(MANIFEST))?;
-            // A checkpoint that is in the way is a damaged one, which this run resumed from before.
-            let publish = remove_folder(&self.path(step))
-                .and_then(|()| fs::rename(&unfinished, self.path(step)))
-                .and_then(|()| sync_folder(&self.folder));
+            let publish =
+                fs::rename(&unfinished, self.path(step)).and_then(|()| sync_folder(&self.folder));
             publish.map_err(|error| Error::output(self.path(step), error))
         };
+        // A checkpoint that is in the way is a damaged one, which this run resumed from before.
+        if self.path(step).exists() {
+            self.remove(step)?;
+        }
         // After a failure, the space is given back; if that fails too, the next save does it.
         write().inspect_err(|_| drop(remove_folder(&unfinished)))?;
         let older: Vec<_> = self.steps().into_iter().filter(|&other| other <= step).collect();
@@ -159,11 +177,16 @@ impl Checkpoints {
 
     /// Takes the name away first, so that a crash cannot leave half a checkpoint under it.
     fn remove(&self, step: u64) -> Result<()> {
-        let (path, unfinished) = (self.path(step), self.folder.join(UNFINISHED));
-        let removed = remove_folder(&unfinished).and_then(|()| fs::rename(&path, &unfinished));
-        removed
-            .and_then(|()| remove_folder(&unfinished))
-            .map_err(|error| Error::output(path, error))
+        let path = self.path(step);
+        let unfinished = self.folder.join(UNFINISHED);
+        let removed = if holds_other_files(&path) {
+            keep_other_files(&path)
+        } else {
+            remove_folder(&unfinished)
+                .and_then(|()| fs::rename(&path, &unfinished))
+                .and_then(|()| remove_folder(&unfinished))
+        };
+        removed.map_err(|error| Error::output(path, error))
     }
 
     /// The newest checkpoint that is whole, and why each newer one is not.
@@ -196,6 +219,21 @@ impl Checkpoints {
             format!("holds no whole checkpoint:\n  {}", reasons.join("\n  ")),
         ))
     }
+}
+
+/// Whether someone has put files of their own into a checkpoint.
+fn holds_other_files(checkpoint: &Path) -> bool {
+    let mut entries = fs::read_dir(checkpoint).into_iter().flatten().flatten();
+    entries.any(|entry| entry.file_name() != MANIFEST && entry.file_name() != STATE)
+}
+
+/// Renames a checkpoint `step-N` to `step-N.kept-1`, and deletes only its own two files.
+fn keep_other_files(checkpoint: &Path) -> io::Result<()> {
+    let name = |number: u64| checkpoint.with_added_extension(format!("kept-{number}"));
+    let kept = (1..u64::MAX).map(name).find(|path| !path.exists()).unwrap_or_default();
+    fs::rename(checkpoint, &kept)?;
+    let own = [MANIFEST, STATE].map(|file| kept.join(file));
+    own.into_iter().filter(|file| file.exists()).try_for_each(fs::remove_file)
 }
 
 fn remove_folder(path: &Path) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! The folder in which a run is kept.
 
 mod events;
+mod inventory;
 mod metrics;
 pub(crate) mod trace;
 
@@ -15,24 +16,13 @@ use serde::de::DeserializeOwned;
 pub(crate) use self::events::EventLog;
 pub(crate) use self::metrics::MetricsLog;
 
-const CONFIG: &str = "config.toml";
+pub(crate) const CONFIG: &str = "config.toml";
 pub(crate) const METRICS: &str = "metrics.csv";
 pub(crate) const TIMELINE: &str = "timeline.json";
 pub(crate) const LEDGER: &str = "collectives.json";
-const SUMMARY: &str = "summary.json";
-const MODEL: &str = "model.safetensors";
+pub(crate) const SUMMARY: &str = "summary.json";
+pub(crate) const MODEL: &str = "model.safetensors";
 const CHECKPOINTS: &str = "checkpoints";
-/// What a run writes when it ends or stops.
-const RESULTS: [&str; 8] = [
-    SUMMARY,
-    MODEL,
-    TIMELINE,
-    LEDGER,
-    "best.safetensors",
-    "pareto.csv",
-    "pareto.svg",
-    "payoffs.csv",
-];
 
 /// The files of a run. MPI ranks other than the first never touch them.
 #[derive(Clone, Debug)]
@@ -137,66 +127,16 @@ impl Folder {
         Checkpoints::open(self.0.join(CHECKPOINTS))
     }
 
-    /// Refuses a folder in which a new run would replace something.
-    pub fn require_vacant(&self) -> Result<()> {
-        if !world::is_first() {
-            return Ok(());
-        }
-        let taken =
-            [CONFIG, METRICS, SUMMARY, MODEL].into_iter().find(|name| self.0.join(name).exists());
-        let Some(name) = taken.or((!self.checkpoint_steps().is_empty()).then_some(CHECKPOINTS))
-        else {
-            return Ok(());
-        };
-        // If another process is at work here, that is the more useful thing to hear.
-        if self.0.join(CHECKPOINTS).is_dir() {
-            self.lock()?;
-        }
-        let advice =
-            "continue it with `manynode resume`, choose another --out, or pass --overwrite";
-        Err(Error::input(&self.0, format!("already holds a run ({name}); {advice}")))
-    }
-
     /// Refuses a folder in which a run would start again from nothing and replace results.
     pub fn require_resumable(&self) -> Result<()> {
         let has_results = self.model().exists();
-        let can_go_on = self.0.join(CHECKPOINTS).is_dir()
+        let can_go_on = self.holds_run()
+            && self.0.join(CHECKPOINTS).is_dir()
             && !(has_results && self.checkpoint_steps().is_empty());
         match can_go_on || !world::is_first() {
             true => Ok(()),
             false => Err(Error::input(&self.0, "has no checkpoint to resume from")),
         }
-    }
-
-    /// Whether `path` is its model.
-    pub fn is_own_model(&self, path: &Path) -> bool {
-        let is_it = |own: &Path| {
-            path.canonicalize().is_ok_and(|path| own.canonicalize().is_ok_and(|own| own == path))
-        };
-        is_it(&self.0) || RESULTS.iter().any(|name| is_it(&self.0.join(name)))
-    }
-
-    /// Deletes an earlier run's files, and no others. The settings go first, so that what a crash
-    /// leaves cannot be resumed.
-    pub fn clear(&self, checkpoints: &Checkpoints) -> Result<()> {
-        self.remove(&[CONFIG, METRICS])
-            .and_then(|()| self.remove_results())
-            .and_then(|()| checkpoints.clear())
-    }
-
-    /// Deletes the results of a run that goes on, so that a crash leaves no stale ones.
-    pub(crate) fn remove_results(&self) -> Result<()> {
-        self.remove(&RESULTS)
-    }
-
-    fn remove(&self, names: &[&str]) -> Result<()> {
-        let mut present = names
-            .iter()
-            .map(|name| self.0.join(name))
-            .filter(|path| world::is_first() && path.exists());
-        present.try_for_each(|path| {
-            fs::remove_file(&path).map_err(|error| Error::output(&path, error))
-        })
     }
 
     /// Its settings.
@@ -224,6 +164,7 @@ impl Folder {
     }
 
     pub(crate) fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        self.claim(&[name])?;
         if world::is_first() { write_atomically(&self.0.join(name), bytes) } else { Ok(()) }
     }
 

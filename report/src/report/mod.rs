@@ -1,6 +1,7 @@
 //! Runs side by side.
 
 mod bandwidth;
+mod files;
 mod page;
 mod saved;
 mod standing;

@@ -7,6 +7,7 @@ use manynode_engine::durable::{create_folder, write_atomically};
 use manynode_engine::{Error, Result};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
+use super::files::{TABLE, TITLE, folder_beside, plots_in};
 use super::{Point, Report};
 use crate::format::loss;
 use crate::plots::{self, Chart, Line, Unit};
@@ -25,20 +26,15 @@ pub(super) fn band(seeds: impl ExactSizeIterator<Item = [f64; 2]>) -> [f64; 4] {
 
 impl Report {
     /// Writes a page that needs nothing else, such as `report.html`. Beside it, `report-files/` gets the
-    /// table as `table.csv`, and each plot as SVG.
+    /// table as `table.csv`, and each plot as SVG. It replaces an earlier report, and refuses to replace
+    /// anything else.
     pub fn write(&self, page: impl AsRef<Path>) -> Result<()> {
         let page = page.as_ref();
-        let mut files = page.with_extension("").into_os_string();
-        files.push("-files");
-        let files = Path::new(&files);
+        Self::require_writable(page)?;
+        let files = &folder_beside(page);
         create_folder(files).map_err(|error| Error::output(files, error))?;
-        for path in fs::read_dir(files)
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path())
-            .filter(|path| is_plot(path))
-        {
+        write_atomically(&files.join(TABLE), &self.csv())?;
+        for path in plots_in(files) {
             fs::remove_file(&path).map_err(|error| Error::output(&path, error))?;
         }
 
@@ -57,7 +53,6 @@ impl Report {
         for (name, _, svg) in curves.iter().chain(&bandwidth).chain(&timelines) {
             write_atomically(&files.join(format!("{name}.svg")), svg.as_bytes())?;
         }
-        write_atomically(&files.join("table.csv"), &self.csv())?;
 
         let errors = self
             .groups
@@ -74,11 +69,11 @@ impl Report {
                     meta name="viewport" content="width=device-width, initial-scale=1";
                     meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:";
                     link rel="icon" href="data:,";
-                    title { "manynode report" }
+                    title { (TITLE) }
                     style { (PreEscaped(include_str!("page.css"))) }
                 }
                 body {
-                    h1 { "manynode report" }
+                    h1 { (TITLE) }
                     (table(self.cells(), "figures"))
                     p { "Figures are means over seeds, with ± one standard deviation; bands span the seeds. Time is simulated." }
                     @if is_retimed { p { "These runs were timed again on another cluster than they were trained with." } }
@@ -166,16 +161,6 @@ impl Report {
         };
         [crate::row!["run", "settings"]].into_iter().chain(self.groups.iter().map(line)).collect()
     }
-}
-
-/// Whether an earlier report has written it.
-fn is_plot(path: &Path) -> bool {
-    let name =
-        path.file_name().and_then(|name| name.to_str()?.strip_suffix(".svg")).unwrap_or_default();
-    let is_timeline =
-        name.strip_prefix("timeline-").is_some_and(|rank| rank.parse::<usize>().is_ok());
-    is_timeline
-        || ["loss-steps", "loss-bytes", "loss-time", "consensus", "time-bandwidth"].contains(&name)
 }
 
 fn table(rows: Vec<Vec<String>>, class: &str) -> Markup {

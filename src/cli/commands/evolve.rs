@@ -9,7 +9,7 @@ use crate::cli::output::{self, row};
 
 pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
     let config = Evolve::settings(&launch.source)?;
-    launch.require_room(config.init.as_deref())?;
+    launch.require_room(&config)?;
     let (info, device) = open_device(&config.device)?;
     manynode_engine::require(
         config.model.params()? <= 1 << 26,

@@ -9,7 +9,7 @@ use crate::cli::output::{self, row};
 
 pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
     let config = LeagueConfig::settings(&launch.source)?;
-    launch.require_room(None)?;
+    launch.require_room(&config)?;
     let (info, device) = open_device(&config.device)?;
     let oracle = config.learning.clone().map_or_else(Oracle::exact, |learning| {
         Oracle::learned(move |ppo| learning.apply(ppo.device(device.clone())))

@@ -10,7 +10,7 @@ use crate::cli::output::row;
 
 pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
     let config = Rl::settings(&launch.source)?;
-    launch.require_room(config.init.as_deref())?;
+    launch.require_room(&config)?;
     let (info, device) = open_device(&config.device)?;
     let ppo = Ppo::new(
         config.env.clone(),

@@ -1,11 +1,12 @@
 //! What the commands that start a run share, and `resume`.
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use manynode::{Checkpoints, Error, NodeTime, Result};
 use manynode_engine::{format_bytes, world};
-use manynode_report::settings::{flatten, is_incidental};
+use manynode_report::settings::{flatten, is_incidental, lookup};
 use manynode_report::workflow::Workflow;
 use manynode_report::{Filing, Folder};
 use serde_json::Value;
@@ -68,11 +69,14 @@ impl Launch {
     }
 
     /// Refuses a folder that is taken, before any work is done.
-    pub(super) fn require_room(&self, init: Option<&Path>) -> Result<()> {
+    pub(super) fn require_room<T>(&self, settings: &Settings<T>) -> Result<()> {
         match &self.place {
             Place::Chosen { folder, overwrite: false } => folder.require_vacant(),
-            Place::Chosen { folder, .. } => spare_init(folder, init),
-            _ => Ok(()),
+            Place::Chosen { folder, overwrite: true } => {
+                spare_inputs(folder, &inputs(settings))?;
+                folder.require_writable(&settings.resolved)
+            }
+            Place::Fresh | Place::Resumed { .. } => Ok(()),
         }
     }
 
@@ -92,7 +96,7 @@ impl Launch {
             let checkpoints = folder.lock()?;
             folder.clear(&checkpoints).map(|()| (folder, checkpoints))
         };
-        self.require_room(None)?;
+        self.require_room(settings)?;
         let (folder, checkpoints) = match self.place {
             Place::Fresh => cleared(Folder::fresh(name)?)?,
             Place::Chosen { folder, .. } => cleared(folder)?,
@@ -127,14 +131,26 @@ impl Launch {
     }
 }
 
-pub(super) fn spare_init(folder: &Folder, init: Option<&Path>) -> Result<()> {
-    match init.filter(|init| folder.is_own_model(init)) {
-        Some(init) => Err(Error::input(
-            init,
-            "is `model.init`, and --overwrite would delete it; choose another --out",
-        )),
-        None => Ok(()),
-    }
+/// A file or folder that a run reads.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Input {
+    key: &'static str,
+    path: PathBuf,
+}
+
+pub(super) fn inputs<T>(settings: &Settings<T>) -> BTreeSet<Input> {
+    let input = |key| Some(Input { key, path: lookup(&settings.resolved, key)?.as_str()?.into() });
+    PATH_KEYS.into_iter().filter_map(input).collect()
+}
+
+/// Refuses to overwrite a run that wrote one of the inputs.
+pub(super) fn spare_inputs(folder: &Folder, inputs: &BTreeSet<Input>) -> Result<()> {
+    let Some(Input { key, path }) = inputs.iter().find(|input| folder.would_delete(&input.path))
+    else {
+        return Ok(());
+    };
+    let problem = format!("is `{key}`, and --overwrite would delete it; choose another --out");
+    Err(Error::input(path, problem))
 }
 
 /// Ties the folder to every setting that affects the result, and shows progress under `label`.

@@ -9,7 +9,7 @@ use crate::cli::output::{self, row};
 
 pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
     let config = Config::new(&launch.source)?;
-    launch.require_room(config.init.as_deref())?;
+    launch.require_room(&config)?;
     let job = Job::load(&config)?;
     let mut run =
         if launch.has_checkpoint() { job.start(&config, None)? } else { job.start_anew(&config)? };

@@ -10,13 +10,14 @@ use manynode_report::{AnyRun, Filing, Folder, run_case};
 use serde::Serialize;
 
 use self::cases::{Case, cases};
-use super::runs::{filing, spare_init};
+use super::runs::{filing, inputs, spare_inputs};
 use super::train::{for_training, warn};
 use crate::cli::args::CompareArgs;
 use crate::cli::config::Config;
 use crate::cli::job::Job;
 use crate::cli::{output, progress};
 
+const PAGE: &str = "report.html";
 /// Marks a comparison under `runs/` that has not ended. It holds the settings of all its runs.
 const UNFINISHED: &str = ".unfinished";
 
@@ -36,6 +37,10 @@ pub(in crate::cli) fn run(args: &CompareArgs, json: bool) -> Result<()> {
     if let Some(root) = chosen.as_ref().filter(|root| Folder::at(root).config().exists()) {
         return Err(Error::input(root, "holds a single run; choose another --out"));
     }
+    if let Some(root) = &chosen {
+        Report::require_writable(root.join(PAGE))?;
+    }
+    let inputs = distinct.iter().flat_map(|case| inputs(&case.config)).collect();
     // A bad setting or a taken folder of the last run must show before the first one trains.
     for case in &distinct {
         let folder = chosen.as_ref().map(|root| root.join(&case.folder)).filter(|it| it.exists());
@@ -44,7 +49,8 @@ pub(in crate::cli) fn run(args: &CompareArgs, json: bool) -> Result<()> {
                 jobs.prepare(case, folder.as_deref().unwrap_or(&case.folder), args)?;
             match folder {
                 Some(_) if args.run.overwrite => {
-                    spare_init(&filing.folder, case.config.init.as_deref())?
+                    spare_inputs(&filing.folder, &inputs)?;
+                    filing.folder.require_writable(&filing.settings)?;
                 }
                 Some(_) => filing.check(&mut *run)?,
                 None => {}
@@ -79,7 +85,7 @@ pub(in crate::cli) fn run(args: &CompareArgs, json: bool) -> Result<()> {
         .filter(|case| summaries.contains_key(&case.folder))
         .map(|case| root.join(&case.folder))
         .collect();
-    let (report, page) = (args.target.apply(Report::of(&folders)?), root.join("report.html"));
+    let (report, page) = (args.target.apply(Report::of(&folders)?), root.join(PAGE));
     report.write(&page)?;
     let has_ended = |summary: &Summary| summary.status == "finished" || summary.error.is_some();
     if summaries.len() == distinct.len() && summaries.values().all(has_ended) {
