@@ -65,14 +65,13 @@ impl Checkpoints {
         }
         let unusable = |error| Error::input(&folder, format!("cannot be written to: {error}"));
         create_folder(&folder).map_err(unusable)?;
-        let lock = File::options()
-            .create(true)
-            .append(true)
-            .open(folder.join(".lock"))
-            .map_err(unusable)?;
+        let lock = open_lock(&folder).map_err(unusable)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {
                 Err(Error::input(&folder, "is in use by another process"))
+            }
+            Err(TryLockError::Error(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
+                Err(Error::input(&folder, format!("cannot be locked: {error}")))
             }
             // Some network file systems have no locks, which is no reason not to train.
             Ok(()) | Err(TryLockError::Error(_)) => Ok(with(folder, Some(lock))),
@@ -221,6 +220,11 @@ impl Checkpoints {
     }
 }
 
+/// Windows locks a file only through a handle that may read or write; one that may only append will not do.
+fn open_lock(folder: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).create(true).truncate(false).open(folder.join(".lock"))
+}
+
 /// Whether someone has put files of their own into a checkpoint.
 fn holds_other_files(checkpoint: &Path) -> bool {
     let mut entries = fs::read_dir(checkpoint).into_iter().flatten().flatten();
@@ -239,4 +243,22 @@ fn keep_other_files(checkpoint: &Path) -> io::Result<()> {
 fn remove_folder(path: &Path) -> io::Result<()> {
     fs::remove_dir_all(path)
         .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Seek, Write};
+
+    use super::*;
+
+    #[test]
+    fn the_lock_is_opened_with_the_access_that_windows_needs() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut lock = open_lock(folder.path()).unwrap();
+        for text in ["old", "new"] {
+            lock.write_all(text.as_bytes()).unwrap();
+            lock.rewind().unwrap();
+        }
+        assert_eq!(io::read_to_string(lock).unwrap(), "new");
+    }
 }
