@@ -31,7 +31,7 @@ mod trainer;
 pub mod weights;
 pub mod world;
 
-pub use checkpoint::{Checkpoints, Resumed, Snapshot, Stored};
+pub use checkpoint::{Cadence, Checkpoints, Resumed, Snapshot, Stored};
 pub use cluster::{
     Activity, AllReduce, Cluster, Failure, Ledger, NodeTime, PerNode, Retimed, Timeline,
 };

@@ -242,6 +242,10 @@ impl Workflow for Evolving {
         sizes.into_iter().map(|(name, size)| (name.into(), size.to_string())).collect()
     }
 
+    fn is_on_gpu(&self) -> bool {
+        !manynode_engine::device::is_cpu(self.lineage.initial.device())
+    }
+
     fn snapshot(&self) -> Result<Snapshot> {
         let mut snapshot = Snapshot::default();
         snapshot.state("state.", &self.lineage.state);

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use manynode_engine::weights::Weights;
-use manynode_engine::{Checkpoints, Error, History, Result, Resumed, Timeline, world};
+use manynode_engine::{Cadence, Checkpoints, Error, History, Result, Resumed, Timeline, world};
 
 use crate::folder::{
     CONFIG, EventLog, METRICS, MODEL, MetricsLog, SUMMARY, TIMELINE, trace::Trace,
@@ -22,8 +22,10 @@ pub struct Filing {
     pub settings: toml::Table,
     /// What must not change before a resume, besides what the run itself knows.
     pub pins: BTreeMap<String, String>,
-    /// The steps between checkpoints, and how many are kept.
-    pub checkpoints: (u64, usize),
+    /// When checkpoints are written.
+    pub cadence: Cadence,
+    /// How many of them are kept.
+    pub keep: usize,
     /// The step after which to stop.
     pub stop_after: Option<u64>,
     /// Once it is set, the run saves and stops.
@@ -62,13 +64,14 @@ impl Logs {
 }
 
 impl Filing {
-    /// With no settings, and a checkpoint every 100 steps.
+    /// With no settings, and checkpoints as often as suits the device.
     pub fn new(folder: Folder) -> Self {
         Self {
             folder,
             settings: toml::Table::new(),
             pins: BTreeMap::new(),
-            checkpoints: (100, 2),
+            cadence: Cadence::default(),
+            keep: 2,
             stop_after: None,
             interrupt: None,
             device: String::new(),
@@ -107,7 +110,7 @@ impl Filing {
     }
 
     pub(crate) fn pin(&self, checkpoints: Checkpoints) -> Checkpoints {
-        let checkpoints = checkpoints.every(self.checkpoints.0).keep(self.checkpoints.1);
+        let checkpoints = checkpoints.cadence(self.cadence).keep(self.keep);
         self.pins.iter().fold(checkpoints, |checkpoints, (key, value)| checkpoints.pin(key, value))
     }
 

@@ -1,6 +1,7 @@
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use manynode_engine::{Inside, Model, Observer, Result, Trainer, device};
 
@@ -30,9 +31,18 @@ impl RunFolder {
         self
     }
 
-    /// Saves every `every` steps or rounds (by default 100; with 0, only at the end), and keeps `keep` (2).
+    /// Saves every `every` steps or rounds (with 0, only at the end), and keeps `keep` (by default 2).
+    /// By default a run saves every 100 on the CPU, and every minute on a GPU.
     pub fn checkpoints(mut self, every: u64, keep: usize) -> Self {
-        self.0.checkpoints = (every, keep);
+        self.0.cadence.every = Some(every);
+        self.0.keep = keep;
+        self
+    }
+
+    /// Saves once this much real time has passed since the last save, besides the steps that
+    /// [`checkpoints`](Self::checkpoints) asks for.
+    pub fn checkpoint_interval(mut self, time: Duration) -> Self {
+        self.0.cadence.interval = Some(time);
         self
     }
 

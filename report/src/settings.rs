@@ -49,5 +49,5 @@ pub fn plain(value: &Value) -> String {
 
 /// Whether a setting leaves a run's result as it is.
 pub fn is_incidental(key: &str) -> bool {
-    ["device", "memory", "checkpoint.every", "checkpoint.keep"].contains(&key)
+    ["device", "memory"].contains(&key) || key.starts_with("checkpoint.")
 }

@@ -50,6 +50,10 @@ pub trait Workflow {
     #[doc(hidden)]
     fn identity(&self) -> BTreeMap<String, String>;
     #[doc(hidden)]
+    fn is_on_gpu(&self) -> bool {
+        false
+    }
+    #[doc(hidden)]
     fn snapshot(&self) -> Result<Snapshot>;
     /// It must change nothing unless it succeeds.
     #[doc(hidden)]
@@ -129,7 +133,7 @@ impl Filing {
         workflow: &mut W,
         checkpoints: Checkpoints,
     ) -> Result<(W::Outcome, Value)> {
-        let checkpoints = pinned(self.pin(checkpoints), workflow);
+        let checkpoints = pinned(self.pin(checkpoints), workflow).for_device(workflow.is_on_gpu());
         let (stored, resumed) = Stored::newest(&checkpoints)?;
         stored.into_iter().try_for_each(|stored| workflow.go_back_to(&stored))?;
         let [mut round, rounds] = workflow.rounds();

@@ -115,6 +115,10 @@ impl<N: Networks> Workflow for Agent<N> {
         identity
     }
 
+    fn is_on_gpu(&self) -> bool {
+        !manynode_engine::device::is_cpu(self.run.0.fleet().params.device())
+    }
+
     fn snapshot(&self) -> Result<Snapshot> {
         let mut snapshot = self.run.snapshot()?;
         snapshot.value("progress", &self.progress);

@@ -16,6 +16,7 @@ pub(crate) fn tests() -> Vec<Test> {
         compressed_exchanges_travel_compact,
         what_cannot_be_shared_out_is_refused_once,
         ranks_that_differ_or_fail_end_all,
+        ranks_agree_on_the_time_to_save,
         the_death_of_a_rank_ends_all_and_the_run_resumes,
     ]
 }
@@ -126,6 +127,17 @@ fn ranks_that_differ_or_fail_end_all(_: &Device) {
         1,
         "training diverged",
     );
+}
+
+fn ranks_agree_on_the_time_to_save(_: &Device) {
+    let sandbox = Sandbox::new();
+    let saved = |interval: &str| {
+        let settings = format!("checkpoint.interval={interval} checkpoint.keep=9");
+        json(&sandbox, 2, &format!("train --steps 25 {settings} --out run --overwrite"));
+        manynode::Checkpoints::steps_in(sandbox.path("run/checkpoints"))
+    };
+    assert_eq!(saved("0s"), [10, 20, 25]);
+    assert_eq!(saved("9999h"), [25]);
 }
 
 fn the_death_of_a_rank_ends_all_and_the_run_resumes(_: &Device) {

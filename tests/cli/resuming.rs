@@ -16,6 +16,8 @@ pub(crate) fn tests() -> Vec<Test> {
         changed_data_or_settings_are_refused,
         a_checkpoint_of_format_1_still_opens,
         so_do_those_of_evolution_rl_and_leagues,
+        checkpoints_follow_the_steps_or_the_time;
+        Gpu: a_gpu_saves_by_the_time_unless_steps_are_given,
     ];
     if cfg!(unix) {
         tests.extend(tests![Cpu: a_signal_saves_and_a_second_process_is_refused]);
@@ -202,4 +204,30 @@ fn so_do_those_of_evolution_rl_and_leagues(_: &Device) {
             1e-5,
         );
     }
+}
+
+fn checkpoints_follow_the_steps_or_the_time(_: &Device) {
+    let sandbox = Sandbox::new();
+    let saved = |line: &str| {
+        sandbox.output(&format!("{line} checkpoint.keep=999 --out run --overwrite"));
+        Checkpoints::steps_in(sandbox.path("run/checkpoints"))
+    };
+    assert_eq!(saved("train --steps 201"), [100, 200, 201]);
+    assert_eq!(saved("train --steps 201 checkpoint.interval=9999h"), [201]);
+    assert_eq!(saved("train --steps 5 checkpoint.interval=9999h checkpoint.every=2"), [2, 4, 5]);
+    assert_eq!(saved("evolve --steps 3 population=8 checkpoint.interval=0s"), [1, 2, 3]);
+    assert_eq!(saved("train --steps 9 --stop-after 3 checkpoint.interval=0s"), [1, 2, 3]);
+    sandbox.output("resume run checkpoint.every=0");
+    assert_eq!(Checkpoints::steps_in(sandbox.path("run/checkpoints")), [1, 2, 3, 9]);
+    sandbox.assert_fails("train checkpoint.interval=5", 2, &["`checkpoint.interval`", "a unit"]);
+}
+
+fn a_gpu_saves_by_the_time_unless_steps_are_given(_: &Device) {
+    let sandbox = Sandbox::new();
+    let settings = |given: &str| {
+        sandbox.output(&format!("train --device wgpu --steps 2 {given} --out run --overwrite"));
+        sandbox.json("inspect run")["settings"]["checkpoint"].take()
+    };
+    assert_eq!(settings(""), serde_json::json!({ "interval": "60 s", "keep": 2 }));
+    assert_eq!(settings("checkpoint.every=1"), serde_json::json!({ "every": 1, "keep": 2 }));
 }

@@ -3,6 +3,7 @@
 //! A checkpoint is a folder `step-N` with `state.safetensors` and `manifest.json`. It is written
 //! under another name, synced and then renamed, so one that has its name is whole.
 
+mod cadence;
 mod manifest;
 mod snapshot;
 mod state_file;
@@ -11,7 +12,10 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+pub use self::cadence::Cadence;
+use self::cadence::LastSave;
 use self::manifest::Manifest;
 pub use self::snapshot::{Snapshot, Stored};
 use self::state_file::{Entry, StateFile};
@@ -26,7 +30,8 @@ const UNFINISHED: &str = "unfinished";
 #[derive(Debug)]
 pub struct Checkpoints {
     folder: PathBuf,
-    every: u64,
+    cadence: Cadence,
+    last_save: LastSave,
     keep: usize,
     pub(crate) identity: BTreeMap<String, String>,
     /// Absent on all MPI ranks but the first, which never touch the folder.
@@ -54,12 +59,18 @@ enum Unreadable {
 }
 
 impl Checkpoints {
-    /// Creates the folder if need be, and locks it. By default a run saves every 100 steps and when it
-    /// ends, and the last two checkpoints are kept.
+    /// Creates the folder if need be, and locks it. By default a run saves every 100 steps on the CPU
+    /// and every minute on a GPU, and when it ends; the last two checkpoints are kept.
     pub fn open(folder: impl Into<PathBuf>) -> Result<Self> {
         let folder = folder.into();
-        let with =
-            |folder, lock| Self { folder, every: 100, keep: 2, identity: BTreeMap::new(), lock };
+        let with = |folder, lock| Self {
+            folder,
+            cadence: Cadence::default(),
+            last_save: LastSave::now(),
+            keep: 2,
+            identity: BTreeMap::new(),
+            lock,
+        };
         if !world::is_first() {
             return Ok(with(folder, None));
         }
@@ -81,7 +92,28 @@ impl Checkpoints {
     /// Saves every this many steps; with 0, only when the run ends or is stopped.
     #[must_use]
     pub fn every(self, steps: u64) -> Self {
-        Self { every: steps, ..self }
+        Self { cadence: Cadence { every: Some(steps), ..self.cadence }, ..self }
+    }
+
+    /// Saves once this much real time has passed since the last save. Together with
+    /// [`every`](Self::every), it saves whenever either is due.
+    #[must_use]
+    pub fn interval(self, time: Duration) -> Self {
+        Self { cadence: Cadence { interval: Some(time), ..self.cadence }, ..self }
+    }
+
+    /// Sets both the steps and the time between checkpoints.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn cadence(self, cadence: Cadence) -> Self {
+        Self { cadence, ..self }
+    }
+
+    /// Takes the device's default, unless steps or a time between checkpoints were chosen.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_device(self, is_on_gpu: bool) -> Self {
+        Self { cadence: self.cadence.or_default(is_on_gpu), ..self }
     }
 
     /// Keeps this many checkpoints.
@@ -128,10 +160,10 @@ impl Checkpoints {
         self.steps().into_iter().try_for_each(|step| self.remove(step))
     }
 
-    /// Whether a checkpoint is due after `step` of a run that goes on.
+    /// Whether a checkpoint is due after `step` of a run that goes on. All MPI ranks must ask alike.
     #[doc(hidden)]
     pub fn is_due(&self, step: u64) -> bool {
-        step.is_multiple_of(self.every)
+        self.cadence.is_due(step, self.last_save.elapsed())
     }
 
     pub(crate) fn check(&self) -> Result<()> {

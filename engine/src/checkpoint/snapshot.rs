@@ -87,7 +87,11 @@ impl Snapshot {
     /// Writes it as the checkpoint of `step`.
     pub fn save(self, checkpoints: &Checkpoints, step: u64) -> Result<()> {
         let manifest = Manifest::new(step, checkpoints.identity.clone(), self.values);
-        if world::is_first() { checkpoints.save(manifest, self.entries) } else { Ok(()) }
+        if world::is_first() {
+            checkpoints.save(manifest, self.entries)?;
+        }
+        checkpoints.last_save.reset();
+        Ok(())
     }
 }
 
@@ -96,7 +100,7 @@ impl Stored {
     pub fn newest(checkpoints: &Checkpoints) -> Result<(Option<Self>, Resumed)> {
         checkpoints.check()?;
         world::require_same(&checkpoints.identity)?;
-        world::require_same(&[("checkpoint.every".into(), checkpoints.every.to_string())].into())?;
+        world::require_same(&checkpoints.cadence.settings())?;
         let (mut newest, damaged) = checkpoints.newest()?;
         if world::count() > 1 {
             let manifest = serde_json::to_vec(&newest.as_ref().map(|it| &it.0)).unwrap_or_default();

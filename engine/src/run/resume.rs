@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Run;
 use crate::checkpoint::{Snapshot, Stored};
 use crate::fleet::INNER;
-use crate::{Checkpoints, Error, History, Model, Record, Result, Resumed, world};
+use crate::{Checkpoints, Error, History, Model, Record, Result, Resumed, device, world};
 
 const STATE_PREFIX: &str = "state.";
 
@@ -26,6 +26,7 @@ impl<M: Model> Run<M> {
     /// The run must have been set up as the first one was, on any device. On the same device it
     /// then gives the same bits as if it had never stopped.
     pub fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed> {
+        let checkpoints = checkpoints.for_device(!device::is_cpu(self.fleet.params.device()));
         let checkpoints =
             self.identity().into_iter().fold(checkpoints, |it, (name, value)| it.pin(name, value));
         let (newest, resumed) = Stored::newest(&checkpoints)?;

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use manynode::{Checkpoints, Error, NodeTime, Result};
-use manynode_engine::{format_bytes, world};
-use manynode_report::settings::{flatten, is_incidental, lookup};
+use manynode_engine::{Cadence, format_bytes, world};
+use manynode_report::settings::{flatten, is_incidental, lookup, merge, nest};
 use manynode_report::workflow::Workflow;
 use manynode_report::{Filing, Folder};
 use serde_json::Value;
@@ -166,16 +166,35 @@ pub(super) fn filing<T>(
     // What is absent is pinned as such, so that setting it later is a change too.
     let absent = settings.absent.iter().map(|key| (key.clone(), "not set".to_owned()));
     let pins = absent.chain(pinned.map(|(key, value)| (key, value.to_string())));
+    let cadence = settings.checkpoints.cadence.or_default(device != "cpu");
     let mut progress = Progress::new(label);
     Filing {
-        settings: settings.resolved.clone(),
+        settings: with_cadence(settings, cadence),
         pins: pins.filter(|(key, _)| !is_incidental(key)).collect(),
-        checkpoints: settings.checkpoints,
+        cadence,
+        keep: settings.checkpoints.keep,
         interrupt: Some(&INTERRUPTED),
         device: device.into(),
         listener: Box::new(move |notice| progress.hear(notice)),
         ..Filing::new(folder)
     }
+}
+
+/// The resolved settings with the default of `[checkpoint]`, which is known only with the device.
+fn with_cadence<T>(settings: &Settings<T>, cadence: Cadence) -> toml::Table {
+    let mut resolved = settings.resolved.clone();
+    if cadence != settings.checkpoints.cadence {
+        if let Some(steps) = cadence.every {
+            merge(&mut resolved, nest("checkpoint.every", (steps as i64).into()));
+        }
+        if let Some(time) = cadence.interval {
+            merge(
+                &mut resolved,
+                nest("checkpoint.interval", format!("{} s", time.as_secs()).into()),
+            );
+        }
+    }
+    resolved
 }
 
 pub(super) fn name_last_checkpoint(folder: &Folder) {

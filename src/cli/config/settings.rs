@@ -1,23 +1,32 @@
 //! Settings of any command, checked for unknown keys and with their defaults filled in.
 
 use std::ops::{Deref, DerefMut};
+use std::time::Duration;
 
 use manynode::{Error, Result};
+use manynode_engine::Cadence;
 use manynode_report::settings::{lookup, merge};
 use toml::Table;
 
 use super::Source;
 use super::reader::{Findings, Read, Section};
+use super::units::{Quantity, Time};
 
 /// What a command's reader made of the settings, which it dereferences to, and what is filed with the run.
 pub(in crate::cli) struct Settings<T> {
     run: T,
-    /// The steps between checkpoints, and how many are kept.
-    pub(in crate::cli) checkpoints: (u64, usize),
+    pub(in crate::cli) checkpoints: CheckpointSettings,
     /// Every setting, with the defaults filled in.
     pub(in crate::cli) resolved: Table,
     /// The keys that have no default and were not set.
     pub(in crate::cli) absent: Vec<String>,
+}
+
+/// The table `[checkpoint]`.
+#[derive(Clone, Copy)]
+pub(in crate::cli) struct CheckpointSettings {
+    pub(in crate::cli) cadence: Cadence,
+    pub(in crate::cli) keep: usize,
 }
 
 impl<T> Deref for Settings<T> {
@@ -112,12 +121,16 @@ fn is_within(key: &str, outer: &str) -> bool {
     key.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
-fn read_checkpoints(top: &mut Section) -> (u64, usize) {
+fn read_checkpoints(top: &mut Section) -> CheckpointSettings {
     top.section("checkpoint", |section| {
-        let (every, keep) = (section.get("every", 100), section.get("keep", 2));
+        let every = section.optional("every");
+        let interval = section
+            .optional::<Quantity<Time>>("interval")
+            .map(|time| Duration::try_from_secs_f64(time.value).unwrap_or(Duration::MAX));
+        let keep = section.get("keep", 2);
         if keep == 0 {
             section.refuse("keep", "must be 1 or more, not 0");
         }
-        (every, keep)
+        CheckpointSettings { cadence: Cadence { every, interval }, keep }
     })
 }

@@ -95,6 +95,8 @@ impl Source {
         let displacing = [
             ("steps", "epochs"),
             ("epochs", "steps"),
+            ("checkpoint.every", "checkpoint.interval"),
+            ("checkpoint.interval", "checkpoint.every"),
             ("cluster.preset", "cluster.bandwidth"),
             ("cluster.preset", "cluster.latency"),
         ];
