@@ -112,6 +112,18 @@ impl Weights {
         safetensors::serialize(views, metadata).map_err(|error| Error::output(path, error))
     }
 
+    /// A checksum of the tensors and the note, by which a change of either shows.
+    #[doc(hidden)]
+    pub fn checksum(&self) -> String {
+        let mut checksum = crc32fast::Hasher::new();
+        for (name, data) in &self.tensors {
+            checksum.update(name.as_bytes());
+            checksum.update(data.as_bytes());
+        }
+        checksum.update(self.note.as_deref().unwrap_or_default().as_bytes());
+        format!("{:08x}", checksum.finalize())
+    }
+
     /// Puts the tensors into `module`. If any is missing, extra or misshapen, it lists them all.
     pub fn load_into<M: Module>(self, module: M) -> Result<M> {
         let mut importer = Importer { tensors: self.tensors, ..Importer::default() };

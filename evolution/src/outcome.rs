@@ -242,6 +242,10 @@ impl Workflow for Evolving {
         sizes.into_iter().map(|(name, size)| (name.into(), size.to_string())).collect()
     }
 
+    fn checksums(&self) -> Result<BTreeMap<String, String>> {
+        Ok([("checksum of the initial weights".into(), self.weights()?.checksum())].into())
+    }
+
     fn is_on_gpu(&self) -> bool {
         !manynode_engine::device::is_cpu(self.lineage.initial.device())
     }

@@ -11,7 +11,7 @@ use crate::folder::{
     CONFIG, EventLog, METRICS, MODEL, MetricsLog, SUMMARY, TIMELINE, trace::Trace,
 };
 use crate::format::table;
-use crate::settings::{flatten, lookup};
+use crate::settings::{flatten, is_incidental, lookup};
 use crate::{Folder, row};
 
 /// One process's work on one run's folder.
@@ -22,6 +22,9 @@ pub struct Filing {
     pub settings: toml::Table,
     /// What must not change before a resume, besides what the run itself knows.
     pub pins: BTreeMap<String, String>,
+    /// Checksums of what the run starts from. Unlike a pin, one that is known on only one side of a
+    /// resume is no change.
+    pub checksums: BTreeMap<String, String>,
     /// When checkpoints are written.
     pub cadence: Cadence,
     /// How many of them are kept.
@@ -70,6 +73,7 @@ impl Filing {
             folder,
             settings: toml::Table::new(),
             pins: BTreeMap::new(),
+            checksums: BTreeMap::new(),
             cadence: Cadence::default(),
             keep: 2,
             stop_after: None,
@@ -85,28 +89,62 @@ impl Filing {
     /// Locks a folder that is new, or holds this same run.
     pub fn reopen(&self) -> Result<Checkpoints> {
         if !world::is_first() || !self.folder.holds_run() {
-            return self.folder.require_vacant().and_then(|()| self.folder.lock());
+            self.folder.require_vacant()?;
+            let checkpoints = self.folder.lock()?;
+            // A run whose files were deleted by hand may have left its inventory.
+            return self.folder.clear(&checkpoints).map(|()| checkpoints);
         }
         self.folder.require_writable(&self.settings)?;
         let checkpoints = self.folder.lock()?;
+        self.require_same_settings(|_| true)?;
+        self.require_same_identity()?;
+        self.folder.require_resumable().map(|()| checkpoints)
+    }
+
+    /// Refuses a folder whose `config.toml` has another value for one of the keys that `is_checked`.
+    pub fn require_same_settings(&self, is_checked: impl Fn(&str) -> bool) -> Result<()> {
+        if !world::is_first() {
+            return Ok(());
+        }
         let earlier = self.folder.settings()?;
-        let shown = |settings, key: &str| {
-            lookup(settings, key).map_or_else(|| "not set".into(), ToString::to_string)
-        };
-        for (key, _) in flatten(&earlier)
-            .into_iter()
-            .chain(flatten(&self.settings))
-            .filter(|(key, _)| self.pins.contains_key(key))
-        {
-            let [was, now] = [&earlier, &self.settings].map(|settings| shown(settings, &key));
-            if was != now {
-                let problem = format!(
-                    "holds another run: `{key}` has changed from {was} to {now}; choose another folder, or overwrite it"
-                );
-                return Err(Error::input(self.folder.path(), problem));
+        let shown =
+            |value: Option<&toml::Value>| value.map_or("not set".into(), ToString::to_string);
+        for (key, _) in flatten(&earlier).into_iter().chain(flatten(&self.settings)) {
+            let was = lookup(&earlier, &key);
+            let now = lookup(&self.settings, &key);
+            // A path is not pinned, because its file may move, but it may not be new.
+            let counts = self.pins.contains_key(&key) || (was.is_none() && !is_incidental(&key));
+            if counts && is_checked(&key) && shown(was) != shown(now) {
+                return Err(self.another_run(&key, &shown(was), &shown(now)));
             }
         }
-        self.folder.require_resumable().map(|()| checkpoints)
+        Ok(())
+    }
+
+    fn identity(&self) -> BTreeMap<String, String> {
+        self.pins.clone().into_iter().chain(self.checksums.clone()).collect()
+    }
+
+    /// Refuses a folder whose run started from other settings, data or weights.
+    fn require_same_identity(&self) -> Result<()> {
+        if !world::is_first() {
+            return Ok(());
+        }
+        let earlier = self.folder.identity();
+        let identity = self.identity();
+        let changed = identity
+            .iter()
+            .filter(|(name, now)| earlier.get(*name).is_some_and(|was| was != *now))
+            // A setting says more than a checksum that follows from it.
+            .min_by_key(|(name, _)| name.starts_with("checksum"));
+        changed.map_or(Ok(()), |(name, now)| Err(self.another_run(name, &earlier[name], now)))
+    }
+
+    fn another_run(&self, name: &str, was: &str, now: &str) -> Error {
+        let problem = format!(
+            "holds another run: `{name}` has changed from {was} to {now}; choose another folder, or overwrite it"
+        );
+        Error::input(self.folder.path(), problem)
     }
 
     pub(crate) fn pin(&self, checkpoints: Checkpoints) -> Checkpoints {
@@ -133,8 +171,10 @@ impl Filing {
         let stop_after = self.stop_after.map_or_else(|| "not set".into(), |step| step.to_string());
         world::require_same(&[("--stop-after".into(), stop_after)].into())?;
         self.folder.require_writable(&self.settings)?;
+        self.require_same_identity()?;
         (self.listener)(Notice::Started(resumed, steps));
         self.folder.claim(&[CONFIG, METRICS])?;
+        self.folder.extend_identity(self.identity())?;
         self.folder.write_config(&self.settings)?;
         if resumed.step < steps {
             self.folder.remove_results()?;

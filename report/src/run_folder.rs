@@ -10,7 +10,8 @@ use crate::workflow::Workflow;
 use crate::{AnyRun, Filing, Folder, Summary};
 
 /// Keeps a run as the command line does: settings, metrics, TensorBoard events, checkpoints, model and
-/// timeline. If the folder holds that run already, it goes on from its newest checkpoint.
+/// timeline. If the folder holds that run already, it goes on from its newest checkpoint. It refuses to if
+/// the initial weights, the [data](manynode_engine::Dataset::checksum) or a [setting](Self::setting) has changed.
 #[must_use]
 pub struct RunFolder(pub(crate) Filing);
 
@@ -72,6 +73,9 @@ impl RunFolder {
     /// Takes an evolution, an RL agent or a league to its end.
     pub fn run<W: Workflow>(self, workflow: &mut W) -> Result<W::Outcome> {
         let mut filing = self.described(workflow.identity());
+        if workflow.rounds()[0] == 0 {
+            filing.checksums = workflow.checksums()?;
+        }
         Ok(filing.run(workflow, filing.reopen()?)?.0)
     }
 
@@ -82,6 +86,7 @@ impl RunFolder {
     ) -> Result<(Filing, Box<dyn AnyRun>)> {
         let run = Inside(trainer.start()?);
         let mut filing = self.setting("strategy.kind", strategy).described(run.identity());
+        filing.checksums = run.checksums()?;
         filing.device =
             if device::is_cpu(run.0.fleet().params.device()) { "cpu" } else { "gpu" }.into();
         Ok((filing, Box::new(run)))

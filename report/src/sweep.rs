@@ -98,8 +98,10 @@ pub fn run_case(
     checkpoints: Checkpoints,
 ) -> Result<Summary> {
     let earlier = filing.folder.read_summary::<Summary>().unwrap_or_default();
+    // A folder that does not say what its run started from cannot vouch for a failure.
+    let has_failed = |it: &Summary| it.error.is_some() && !filing.folder.identity().is_empty();
     if let Some(earlier) = earlier.filter(|it| {
-        it.error.is_some() || (it.status == "stopped" && Some(it.steps) == filing.stop_after)
+        has_failed(it) || (it.status == "stopped" && Some(it.steps) == filing.stop_after)
     }) {
         return Ok(earlier);
     }

@@ -49,6 +49,11 @@ pub trait Workflow {
     fn logged(&self) -> &History;
     #[doc(hidden)]
     fn identity(&self) -> BTreeMap<String, String>;
+    /// Of what it starts from. It is asked before its first round.
+    #[doc(hidden)]
+    fn checksums(&self) -> Result<BTreeMap<String, String>> {
+        Ok(BTreeMap::new())
+    }
     #[doc(hidden)]
     fn is_on_gpu(&self) -> bool {
         false

@@ -115,6 +115,10 @@ impl<N: Networks> Workflow for Agent<N> {
         identity
     }
 
+    fn checksums(&self) -> Result<BTreeMap<String, String>> {
+        self.run.checksums()
+    }
+
     fn is_on_gpu(&self) -> bool {
         !manynode_engine::device::is_cpu(self.run.0.fleet().params.device())
     }

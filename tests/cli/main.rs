@@ -3,6 +3,7 @@
 mod bad_input;
 mod comparing;
 mod data_files;
+mod figures;
 mod main_job;
 mod model_files;
 mod own_files;
@@ -21,6 +22,7 @@ fn main() -> std::process::ExitCode {
         model_files::tests(),
         own_files::tests(),
         comparing::tests(),
+        figures::tests(),
         workflows::tests(),
         #[cfg(feature = "mpi")]
         ranks::tests(),

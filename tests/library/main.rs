@@ -1,5 +1,6 @@
 //! The library through its public API.
 
+mod changed_inputs;
 mod checkpoints;
 mod clusters;
 mod collectives;
@@ -47,6 +48,7 @@ fn main() -> std::process::ExitCode {
         placement::tests(),
         plans::tests(),
         reports::tests(),
+        changed_inputs::tests(),
         environments::tests(),
         searches::tests(),
         evolution::tests(),

@@ -36,6 +36,12 @@ pub trait Dataset: Send + Sync {
     fn is_on_device(&self) -> bool {
         false
     }
+
+    /// A checksum of the examples, such as their CRC-32. With one, a `RunFolder` or `Sweep` refuses to
+    /// go on with a run whose data has changed.
+    fn checksum(&self) -> Option<u32> {
+        None
+    }
 }
 
 impl<D: Dataset + ?Sized> Dataset for Arc<D> {
@@ -59,6 +65,10 @@ impl<D: Dataset + ?Sized> Dataset for Arc<D> {
 
     fn is_on_device(&self) -> bool {
         (**self).is_on_device()
+    }
+
+    fn checksum(&self) -> Option<u32> {
+        (**self).checksum()
     }
 }
 

@@ -7,6 +7,7 @@ use crate::checkpoint::{Snapshot, Stored};
 use crate::weights::Weights;
 use crate::{
     Binding, Footprint, History, Ledger, Model, Network, Observer, Outcome, Result, Timeline,
+    device,
 };
 
 /// A run, with the parts that are no promise to users.
@@ -47,6 +48,21 @@ impl<M: Model> Inside<M> {
     /// The settings and checksums that tell this run from others.
     pub fn identity(&self) -> BTreeMap<String, String> {
         self.0.identity()
+    }
+
+    /// Checksums of what it starts from, as far as they can be known. Call it before the first step.
+    pub fn checksums(&self) -> Result<BTreeMap<String, String>> {
+        // Burn draws other initial weights on a GPU, and a run may move between devices.
+        let place = if device::is_cpu(self.0.fleet.params.device()) { "the CPU" } else { "a GPU" };
+        let weights = Weights::of(&self.model_of_row(0)?)?.checksum();
+        let mut checksums =
+            BTreeMap::from([(format!("checksum of the initial weights on {place}"), weights)]);
+        let of_sets: Vec<_> = self.0.data_sets.iter().filter_map(|set| set.checksum()).collect();
+        if !of_sets.is_empty() {
+            let data = crc32fast::hash(bytemuck::cast_slice(&of_sets));
+            checksums.insert("checksum of the data".into(), format!("{data:08x}"));
+        }
+        Ok(checksums)
     }
 
     /// The logged steps as a table.

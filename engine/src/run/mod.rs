@@ -26,7 +26,7 @@ use crate::cluster::{Event, Nodes};
 use crate::data::Shard;
 use crate::fleet::Inner;
 use crate::model::Blueprint;
-use crate::trainer::Settings;
+use crate::trainer::{Settings, SharedData};
 use crate::{
     Checkpoints, Fleet, Footprint, Key, Measured, Model, Network, NodeTime, Observer, Precision,
     Record, Result, Strategy, Trainer, require, world,
@@ -42,6 +42,8 @@ pub struct Run<M: Model> {
     strategy: Arc<dyn Strategy>,
     workers: Workers<M>,
     evaluator: Option<Evaluator<M::Batch>>,
+    /// The training and validation sets, for their checksums.
+    data_sets: Vec<SharedData<M::Batch>>,
     history: Vec<Record>,
     checkpoints: Option<Checkpoints>,
     saved_step: u64,
@@ -131,6 +133,7 @@ impl<M: Model> Run<M> {
         fleet.buffers = blueprint.rows(&blueprint.buffers, rows, &device)?;
         strategy.start(&mut fleet)?;
 
+        let data_sets = data.iter().chain(&validation).cloned().collect();
         let workers = Workers::new(blueprint, data, sampler, grouping, &fleet)?;
         let evaluator = validation.map(|data| Evaluator::new(data, &workers)).transpose()?;
         let (history, checkpoints, saved_step) = (Vec::new(), None, 0);
@@ -143,6 +146,7 @@ impl<M: Model> Run<M> {
             strategy,
             workers,
             evaluator,
+            data_sets,
             history,
             checkpoints,
             saved_step,

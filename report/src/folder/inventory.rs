@@ -1,6 +1,6 @@
-//! Which files of a folder its run wrote. No others are ever replaced or deleted.
+//! Which files of a folder its run wrote, and from what. No others are ever replaced or deleted.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
@@ -26,6 +26,9 @@ const RUN_FILES: [&str; 10] =
 struct Inventory {
     /// A name is added before its file is created, so that a crash leaves none unlisted.
     files: BTreeSet<String>,
+    /// The settings and checksums that it started with. A checkpoint has only some of them, and a run
+    /// that diverged or crashed may have no checkpoint.
+    identity: BTreeMap<String, String>,
 }
 
 /// The files that a run with these settings writes.
@@ -61,8 +64,10 @@ impl Folder {
         // A run writes every setting, and a person hardly ever does.
         let is_resolved = command == "library" || lookup(&settings, "checkpoint.keep").is_some();
         let present = files_of(&settings).into_iter().filter(|name| self.has(name));
-        (is_resolved && self.has(METRICS))
-            .then(|| Inventory { files: present.map(String::from).collect() })
+        (is_resolved && self.has(METRICS)).then(|| Inventory {
+            files: present.map(String::from).collect(),
+            ..Inventory::default()
+        })
     }
 
     fn save_inventory(&self, inventory: &Inventory) -> Result<()> {
@@ -152,6 +157,21 @@ impl Folder {
         }
         self.require_no_foreign(names)?;
         inventory.files.extend(names.iter().map(|&name| name.to_owned()));
+        self.save_inventory(&inventory)
+    }
+
+    /// The settings and checksums that its run started with; none for a run of version 0.1.0.
+    pub(crate) fn identity(&self) -> BTreeMap<String, String> {
+        self.inventory().map(|it| it.identity).unwrap_or_default()
+    }
+
+    /// Adds to the run's [`identity`](Self::identity). The folder must be locked.
+    pub(crate) fn extend_identity(&self, identity: BTreeMap<String, String>) -> Result<()> {
+        if !world::is_first() {
+            return Ok(());
+        }
+        let mut inventory = self.inventory().unwrap_or_default();
+        inventory.identity.extend(identity);
         self.save_inventory(&inventory)
     }
 

@@ -1,10 +1,10 @@
 //! What the commands that start a run share, and `resume`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use manynode::{Checkpoints, Error, NodeTime, Result};
+use manynode::{Checkpoints, Error, NodeTime, Result, Weights};
 use manynode_engine::{Cadence, format_bytes, world};
 use manynode_report::settings::{flatten, is_incidental, lookup, merge, nest};
 use manynode_report::workflow::Workflow;
@@ -97,19 +97,24 @@ impl Launch {
             folder.clear(&checkpoints).map(|()| (folder, checkpoints))
         };
         self.require_room(settings)?;
+        let has_checkpoint = self.has_checkpoint();
+        let is_resumed = matches!(self.place, Place::Resumed { .. });
+        let checksums = if has_checkpoint { BTreeMap::new() } else { init_checksum(settings)? };
         let (folder, checkpoints) = match self.place {
             Place::Fresh => cleared(Folder::fresh(name)?)?,
             Place::Chosen { folder, .. } => cleared(folder)?,
             Place::Resumed { folder, checkpoints, .. } => (folder, checkpoints),
         };
-        Ok((
-            Filing {
-                stop_after: self.stop_after,
-                started: self.started,
-                ..filing(folder, name, settings, device)
-            },
-            checkpoints,
-        ))
+        let filing = Filing {
+            checksums,
+            stop_after: self.stop_after,
+            started: self.started,
+            ..filing(folder, name, settings, device)
+        };
+        if is_resumed && !has_checkpoint {
+            filing.require_same_settings(|key| self.source.overridden(key).is_some())?;
+        }
+        Ok((filing, checkpoints))
     }
 
     /// Takes an evolution, agent or league to its end, and prints its summary after the rows of `describe`.
@@ -151,6 +156,15 @@ pub(super) fn spare_inputs(folder: &Folder, inputs: &BTreeSet<Input>) -> Result<
     };
     let problem = format!("is `{key}`, and --overwrite would delete it; choose another --out");
     Err(Error::input(path, problem))
+}
+
+/// The checksum of the weights in `model.init`, if that is set.
+pub(super) fn init_checksum<T>(settings: &Settings<T>) -> Result<BTreeMap<String, String>> {
+    let checksum = match lookup(&settings.resolved, "model.init").and_then(toml::Value::as_str) {
+        Some(path) => Weights::read(path)?.checksum(),
+        None => "not set".into(),
+    };
+    Ok([("checksum of model.init".into(), checksum)].into())
 }
 
 /// Ties the folder to every setting that affects the result, and shows progress under `label`.

@@ -10,6 +10,7 @@ pub struct Table {
     rows: usize,
     inputs: Store<Float, f32>,
     targets: StoredTargets,
+    checksum: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -91,6 +92,7 @@ impl Table {
         let width = inputs.len() / self.rows;
         Self {
             rows: self.rows,
+            checksum: self.checksum ^ crc32fast::hash(bytemuck::cast_slice(&inputs)),
             inputs: Store::new(inputs, width, device),
             targets: self.targets.clone(),
         }
@@ -125,6 +127,10 @@ impl Dataset for Table {
 
     fn is_on_device(&self) -> bool {
         self.inputs.is_on_device()
+    }
+
+    fn checksum(&self) -> Option<u32> {
+        Some(self.checksum)
     }
 }
 
@@ -180,9 +186,7 @@ impl RawTable {
         }
         let mut checksum = crc32fast::Hasher::new();
         for table in [&mut self].into_iter().chain(&mut validation) {
-            checksum.update(bytemuck::cast_slice(&table.inputs));
-            checksum.update(bytemuck::cast_slice(&table.classes));
-            checksum.update(bytemuck::cast_slice(&table.values));
+            table.add_to(&mut checksum);
             let statistics = schema.mean.iter().zip(&schema.deviation).cycle();
             for (value, (mean, deviation)) in table.inputs.iter_mut().zip(statistics) {
                 *value = ((f64::from(*value) - mean) / deviation) as f32;
@@ -193,7 +197,16 @@ impl RawTable {
         Ok(Loaded { train, validation, schema, checksum: checksum.finalize(), notes: Vec::new() })
     }
 
+    fn add_to(&self, checksum: &mut crc32fast::Hasher) {
+        checksum.update(bytemuck::cast_slice(&self.inputs));
+        checksum.update(bytemuck::cast_slice(&self.classes));
+        checksum.update(bytemuck::cast_slice(&self.values));
+    }
+
     fn place(self, device: &Device) -> Result<Table> {
+        let mut checksum = crc32fast::Hasher::new();
+        self.add_to(&mut checksum);
+        let checksum = checksum.finalize();
         let Self { rows, inputs, classes, values } = self;
         let width = |len: usize| {
             let allowed = format!("{rows} equal rows with at least one value");
@@ -206,7 +219,7 @@ impl RawTable {
                 .map(|width| StoredTargets::Values(Store::new(values, width, device)))?,
             false => StoredTargets::Classes(Store::new(classes.clone(), 1, device), classes),
         };
-        Ok(Table { rows, inputs: Store::new(inputs, features, device), targets })
+        Ok(Table { rows, inputs: Store::new(inputs, features, device), targets, checksum })
     }
 }
 

@@ -154,6 +154,11 @@ impl Dataset for Windows {
         examples.len() * self.context
     }
 
+    fn checksum(&self) -> Option<u32> {
+        let end = self.start + self.count * self.context + 1;
+        Some(crc32fast::hash(self.tokens.bytes(self.start..end)))
+    }
+
     fn is_on_device(&self) -> bool {
         self.resident.is_some()
     }

@@ -10,7 +10,7 @@ use manynode_report::{AnyRun, Filing, Folder, run_case};
 use serde::Serialize;
 
 use self::cases::{Case, cases};
-use super::runs::{filing, inputs, spare_inputs};
+use super::runs::{filing, init_checksum, inputs, spare_inputs};
 use super::train::{for_training, warn};
 use crate::cli::args::CompareArgs;
 use crate::cli::config::Config;
@@ -147,6 +147,7 @@ impl Jobs {
         let (run, label) = (job.start_anew(config)?, Some(case.label.clone()));
         let filing = Filing {
             label,
+            checksums: init_checksum(config)?,
             stop_after: args.run.stop_after,
             ..filing(Folder::at(folder), &case.label, config, &job.device_info.name)
         };

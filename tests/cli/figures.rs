@@ -1,0 +1,70 @@
+//! Figures that would be wrong, and are refused or put right.
+
+use std::fs;
+
+use burn::tensor::Device;
+use manynode_testkit::{Test, tests};
+
+use crate::sandbox::Sandbox;
+
+pub(crate) fn tests() -> Vec<Test> {
+    tests![
+        Cpu: a_comparison_notices_other_initial_weights,
+        a_failed_case_notices_other_data,
+        a_resume_without_a_checkpoint_refuses_changes,
+    ]
+}
+
+fn table(value: u32) -> String {
+    format!("a,b,label\n{}", format!("1,2,x\n{value},4,y\n").repeat(10))
+}
+
+fn a_comparison_notices_other_initial_weights(_: &Device) {
+    let sandbox = Sandbox::new();
+    let plain = "compare --strategy ddp --steps 5";
+    let line = format!("{plain} model.init=start --out all");
+    sandbox.output("train --steps 1 --out start");
+    let first = sandbox.output(&line);
+    assert_eq!(sandbox.output(&line), first);
+
+    sandbox.output("train --steps 30 --out start --overwrite");
+    sandbox.assert_fails(&line, 2, &["`checksum of model.init` has changed"]);
+    assert_ne!(sandbox.output(&format!("{line} --overwrite")), first);
+
+    sandbox.output(&format!("{plain} --out plain"));
+    let with_init = format!("{plain} model.init=start --out plain");
+    sandbox.assert_fails(&with_init, 2, &["`model.init` has changed from not set"]);
+}
+
+fn a_failed_case_notices_other_data(_: &Device) {
+    let sandbox = Sandbox::new();
+    let line = "compare data.kind=csv data.path=table.csv --strategy ddp --steps 9 optimizer.kind=sgd optimizer.lr=1e30 --out all";
+    sandbox.write("table.csv", table(3));
+    assert_eq!(sandbox.run(line).status.code(), Some(1));
+    sandbox.write("table.csv", table(5));
+    sandbox.assert_fails(line, 2, &["`checksum of the data` has changed"]);
+}
+
+fn a_resume_without_a_checkpoint_refuses_changes(_: &Device) {
+    let sandbox = Sandbox::new();
+    sandbox.write("table.csv", table(3));
+    sandbox.output("train data.kind=csv data.path=table.csv --steps 9 --stop-after 4 --out run");
+    // What a crash before the first checkpoint leaves.
+    fs::remove_dir_all(sandbox.path("run/checkpoints/step-00000004")).unwrap();
+    for name in ["model.safetensors", "summary.json", "timeline.json", "collectives.json"] {
+        fs::remove_file(sandbox.path("run").join(name)).unwrap();
+    }
+    let settings = sandbox.text("run/config.toml");
+    sandbox.write("run/config.toml", settings.replace("steps = 9", "steps = 8"));
+    sandbox.assert_fails("resume run", 2, &["`steps` has changed from 9 to 8"]);
+    sandbox.write("run/config.toml", &settings);
+    sandbox.write("other.csv", table(5));
+    sandbox.assert_fails("resume run data.path=other.csv", 2, &["`checksum of the data`"]);
+
+    // Version 0.1.0 kept no inventory.
+    fs::remove_file(sandbox.path("run/checkpoints/.inventory.json")).unwrap();
+    sandbox.assert_fails("resume run optimizer.lr=0.5", 2, &["has changed from 0.001 to 0.5"]);
+    sandbox.assert_fails("resume run optimizer.clip_norm=1", 2, &["from not set to 1.0"]);
+    assert_eq!(sandbox.text("run/config.toml"), settings);
+    assert_eq!(sandbox.json("resume run checkpoint.every=3")["steps"], 9);
+}
