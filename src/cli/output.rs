@@ -41,3 +41,17 @@ pub(super) fn result<T: Serialize>(
         _ => Ok(()),
     }
 }
+
+/// A path as it must be typed into a shell to arrive as one argument that is no flag.
+pub(super) fn argument(path: &str) -> String {
+    let path = if path.starts_with('-') { format!("./{path}") } else { path.to_owned() };
+    // In PowerShell a comma makes a list.
+    let harmless = if cfg!(windows) { "-_./:\\" } else { "-_./:,=+@%" };
+    if path.chars().all(|letter| letter.is_alphanumeric() || harmless.contains(letter)) {
+        path
+    } else if cfg!(windows) {
+        format!("\"{path}\"")
+    } else {
+        format!("'{}'", path.replace('\'', r"'\''"))
+    }
+}

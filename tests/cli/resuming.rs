@@ -20,7 +20,10 @@ pub(crate) fn tests() -> Vec<Test> {
         Gpu: a_gpu_saves_by_the_time_unless_steps_are_given,
     ];
     if cfg!(unix) {
-        tests.extend(tests![Cpu: a_signal_saves_and_a_second_process_is_refused]);
+        tests.extend(tests![
+            Cpu: a_signal_saves_and_a_second_process_is_refused,
+            the_hint_to_resume_can_be_pasted_into_a_shell,
+        ]);
     }
     tests
 }
@@ -230,4 +233,20 @@ fn a_gpu_saves_by_the_time_unless_steps_are_given(_: &Device) {
     };
     assert_eq!(settings(""), serde_json::json!({ "interval": "60 s", "keep": 2 }));
     assert_eq!(settings("checkpoint.every=1"), serde_json::json!({ "every": 1, "keep": 2 }));
+}
+
+fn the_hint_to_resume_can_be_pasted_into_a_shell(_: &Device) {
+    let sandbox = Sandbox::new();
+    for folder in ["my run", "Ann's $run (2)", "-run"] {
+        let mut train = sandbox.command("train --steps 2 --stop-after 1");
+        let stopped = train.arg(format!("--out={folder}")).output().unwrap();
+        let text = String::from_utf8(stopped.stdout).unwrap();
+        let (_, hint) = text.split_once("continue with: manynode").unwrap();
+        let resumed = std::process::Command::new("sh")
+            .args(["-c", &format!("\"$0\"{hint}"), env!("CARGO_BIN_EXE_manynode")])
+            .current_dir(sandbox.path("."))
+            .output()
+            .unwrap();
+        assert!(resumed.status.success(), "{hint}");
+    }
 }

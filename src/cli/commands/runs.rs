@@ -259,7 +259,10 @@ pub(super) fn closing_rows(summary: &Value) -> Vec<Vec<String>> {
         row!["saved in", text("folder")],
     ]);
     rows.extend((text("status") != "finished").then(|| {
-        row![text("status"), format!("continue with: manynode resume {}", text("folder"))]
+        row![
+            text("status"),
+            format!("continue with: manynode resume {}", output::argument(text("folder")))
+        ]
     }));
     rows
 }
