@@ -12,6 +12,7 @@ pub(crate) fn tests() -> Vec<Test> {
         Cpu: a_comparison_notices_other_initial_weights,
         a_failed_case_notices_other_data,
         a_resume_without_a_checkpoint_refuses_changes,
+        a_seed_that_was_run_twice_counts_once,
     ]
 }
 
@@ -67,4 +68,25 @@ fn a_resume_without_a_checkpoint_refuses_changes(_: &Device) {
     sandbox.assert_fails("resume run optimizer.clip_norm=1", 2, &["from not set to 1.0"]);
     assert_eq!(sandbox.text("run/config.toml"), settings);
     assert_eq!(sandbox.json("resume run checkpoint.every=3")["steps"], 9);
+}
+
+fn a_seed_that_was_run_twice_counts_once(_: &Device) {
+    let sandbox = Sandbox::new();
+    let train = "train data.kind=csv data.path=table.csv --steps 9";
+    sandbox.write("table.csv", table(3));
+    sandbox.output(&format!("{train} --out all/a --stop-after 4"));
+    sandbox.output(&format!("{train} --out all/b"));
+    sandbox.output(&format!("{train} --out all/c"));
+    let rows = sandbox.json("report all");
+    assert_eq!(rows, sandbox.json("report all/b"));
+    assert!(rows[0]["seeds"] == 1 && rows[0]["loss_deviation"].is_null());
+
+    sandbox.output(&format!("{train} --out all/d --seed 1"));
+    assert_eq!(sandbox.json("report all"), sandbox.json("report all/b all/d"));
+    assert_eq!(sandbox.json("report all")[0]["seeds"], 2);
+
+    // With other data under the same name, it is another experiment.
+    sandbox.write("table.csv", table(5));
+    sandbox.output(&format!("{train} --out all/e"));
+    assert_eq!(sandbox.json("report all").as_array().unwrap().len(), 2);
 }

@@ -47,7 +47,7 @@ fn each_command_resumes_repeats_and_reports(_: &Device) {
         sandbox.assert_same_run("whole", "again");
         assert_eq!(sandbox.json("resume whole"), summary);
         sandbox.assert_fails("train whole/config.toml", 2, &[&format!("is \"{command}\"")]);
-        assert_eq!(sandbox.json("report whole parts")[0]["seeds"], 2);
+        assert_eq!(sandbox.json("report whole parts")[0]["seeds"], 1);
     }
 }
 

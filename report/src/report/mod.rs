@@ -116,6 +116,9 @@ impl Report {
         let measure = Measure::of(&runs)?;
         runs.par_iter_mut().try_for_each(|run| run.read_points(&measure.column))?;
 
+        let mut notes = Vec::new();
+        let runs = without_repeats(runs, &mut notes);
+
         // Every run that has ended soundly reaches the default target.
         let best = |run: &Saved| {
             run.points.iter().map(|point| measure.oriented(point.measure)).reduce(f64::min)
@@ -125,7 +128,7 @@ impl Report {
             groups: grouped(runs),
             target: target.map(|it| measure.oriented(it)),
             measure,
-            notes: Vec::new(),
+            notes,
         };
         let rank = |group: &Group| {
             let loss =
@@ -192,7 +195,7 @@ impl Report {
         self.groups.iter().map(|group| Standing::of(group, &self.measure, self.target)).collect()
     }
 
-    /// Why some runs could not be timed again.
+    /// Which runs were left out as repeats, and why some could not be timed again.
     pub fn notes(&self) -> &[String] {
         &self.notes
     }
@@ -207,19 +210,54 @@ impl Report {
     }
 }
 
-/// A group is called by its label or strategy, and if others share that, also by its first run's folder.
+/// Its label, or else its strategy.
+fn label_of(run: &Saved) -> String {
+    let kind = ["strategy.kind", "optimizer.kind", "command"]
+        .into_iter()
+        .find_map(|key| run.settings.get(key));
+    let label = run.summary["label"].as_str().or(kind.map(String::as_str)).unwrap_or("run");
+    crate::format::printable(label)
+}
+
+/// Of the runs that repeat one seed of one experiment, keeps the one that got furthest.
+fn without_repeats(runs: Vec<Saved>, notes: &mut Vec<String>) -> Vec<Saved> {
+    let mut kept = Vec::<Saved>::new();
+    for mut run in runs {
+        let label = label_of(&run);
+        let is_same = |other: &&mut Saved| {
+            run.shares_seed_with(other)
+                && run.settings == other.settings
+                && label == label_of(other)
+                && run.is_repeat_of(other)
+        };
+        let Some(same) = kept.iter_mut().find(is_same) else {
+            kept.push(run);
+            continue;
+        };
+        if run.progress() > same.progress() {
+            std::mem::swap(&mut run, same);
+        }
+        notes.push(format!(
+            "{} is left out: it has the settings and seed of {}",
+            run.folder.path().display(),
+            same.folder.path().display()
+        ));
+    }
+    kept
+}
+
+/// A group has each seed once. It is called by its label or strategy, and if others share that, also by
+/// its first run's folder.
 fn grouped(runs: Vec<Saved>) -> Vec<Group> {
     let mut groups = Vec::<Group>::new();
     for run in runs {
-        let kind = ["strategy.kind", "optimizer.kind", "command"]
-            .into_iter()
-            .find_map(|key| run.settings.get(key));
-        let label = run.summary["label"].as_str().or(kind.map(String::as_str)).unwrap_or("run");
-        let label = crate::format::printable(label);
-        match groups
-            .iter_mut()
-            .find(|group| group.label == label && group.runs[0].settings == run.settings)
-        {
+        let label = label_of(&run);
+        let has_room = |group: &&mut Group| {
+            group.label == label
+                && group.runs[0].settings == run.settings
+                && !group.runs.iter().any(|other| run.shares_seed_with(other))
+        };
+        match groups.iter_mut().find(has_room) {
             Some(group) => group.runs.push(run),
             None => groups.push(Group { label, runs: vec![run] }),
         }

@@ -14,6 +14,7 @@ pub(super) struct Saved {
     pub(super) folder: Folder,
     /// Without the seed, and what does not affect the result.
     pub(super) settings: BTreeMap<String, String>,
+    seed: Option<toml::Value>,
     /// Null while the run is under way.
     pub(super) summary: Value,
     pub(super) points: Vec<Point>,
@@ -59,7 +60,16 @@ impl Saved {
             settings.map(|(key, value)| (key, plain(value))).collect(),
             summary["utilisation"].as_f64(),
         );
-        Ok(Self { folder, settings, summary, points: Vec::new(), utilisation, retimed_on: None })
+        let seed = table.get("seed").cloned();
+        Ok(Self {
+            folder,
+            settings,
+            seed,
+            summary,
+            points: Vec::new(),
+            utilisation,
+            retimed_on: None,
+        })
     }
 
     pub(super) fn status(&self) -> &str {
@@ -68,6 +78,30 @@ impl Saved {
 
     pub(super) fn has_failed(&self) -> bool {
         self.summary["error"].is_string()
+    }
+
+    pub(super) fn shares_seed_with(&self, other: &Self) -> bool {
+        self.seed == other.seed
+    }
+
+    /// Whether a run with the same settings and seed is the same experiment.
+    pub(super) fn is_repeat_of(&self, other: &Self) -> bool {
+        let theirs = other.folder.identity();
+        let has_other_inputs = self.folder.identity().iter().any(|(name, checksum)| {
+            name.starts_with("checksum") && theirs.get(name).is_some_and(|it| it != checksum)
+        });
+        // A program need not record all of its settings, so its figures must show that it is the same.
+        let is_from_program = self.settings.get("command").is_some_and(|it| it == "library");
+        let has_other_figures = self.points.iter().zip(&other.points).any(|(own, theirs)| {
+            own.step == theirs.step
+                && (own.measure.total_cmp(&theirs.measure).is_ne() || own.bytes != theirs.bytes)
+        });
+        !(has_other_inputs || (is_from_program && has_other_figures))
+    }
+
+    /// Greater for a run that has got further.
+    pub(super) fn progress(&self) -> (bool, usize) {
+        (self.status() == "finished", self.points.len())
     }
 
     /// Keeps the rows that have `measure`. A last row that a running process has half written is left out.
