@@ -1,6 +1,6 @@
 //! What every kind of run does with its folder.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
@@ -20,6 +20,8 @@ pub struct Filing {
     pub folder: Folder,
     /// What `config.toml` holds.
     pub settings: toml::Table,
+    /// The keys that the user set, unless the settings come from the folder itself.
+    pub chosen_keys: Option<BTreeSet<String>>,
     /// What must not change before a resume, besides what the run itself knows.
     pub pins: BTreeMap<String, String>,
     /// Checksums of what the run starts from. Unlike a pin, one that is known on only one side of a
@@ -72,6 +74,7 @@ impl Filing {
         Self {
             folder,
             settings: toml::Table::new(),
+            chosen_keys: None,
             pins: BTreeMap::new(),
             checksums: BTreeMap::new(),
             cadence: Cadence::default(),
@@ -174,7 +177,7 @@ impl Filing {
         self.require_same_identity()?;
         (self.listener)(Notice::Started(resumed, steps));
         self.folder.claim(&[CONFIG, METRICS])?;
-        self.folder.extend_identity(self.identity())?;
+        self.folder.note_origin(self.identity(), self.chosen_keys.clone())?;
         self.folder.write_config(&self.settings)?;
         if resumed.step < steps {
             self.folder.remove_results()?;

@@ -13,6 +13,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_failed_case_notices_other_data,
         a_resume_without_a_checkpoint_refuses_changes,
         a_seed_that_was_run_twice_counts_once,
+        timing_again_keeps_an_all_reduce_that_was_chosen,
     ]
 }
 
@@ -89,4 +90,25 @@ fn a_seed_that_was_run_twice_counts_once(_: &Device) {
     sandbox.write("table.csv", table(5));
     sandbox.output(&format!("{train} --out all/e"));
     assert_eq!(sandbox.json("report all").as_array().unwrap().len(), 2);
+}
+
+fn timing_again_keeps_an_all_reduce_that_was_chosen(_: &Device) {
+    let sandbox = Sandbox::new();
+    let clusters = [
+        "",
+        "cluster.all_reduce=ring",
+        "cluster.all_reduce=tree",
+        "cluster.sites=4",
+        "cluster.sites=4 cluster.all_reduce=ring",
+    ];
+    for cluster in clusters {
+        let train = format!("train --strategy ddp --steps 6 {cluster} --overwrite");
+        sandbox.output(&format!("{train} --out first --stop-after 3"));
+        sandbox.output("resume first");
+        for change in ["cluster.sites=2", "cluster.latency=5ms"] {
+            let fresh = sandbox.json(&format!("{train} {change} --out fresh"));
+            let retimed = sandbox.json(&format!("report first {change}"));
+            assert_eq!(retimed[0]["sim_seconds"], fresh["sim_seconds"], "{cluster} {change}");
+        }
+    }
 }

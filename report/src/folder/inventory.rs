@@ -29,6 +29,8 @@ struct Inventory {
     /// The settings and checksums that it started with. A checkpoint has only some of them, and a run
     /// that diverged or crashed may have no checkpoint.
     identity: BTreeMap<String, String>,
+    /// The keys that the user set. In `config.toml` they look like the defaults.
+    chosen_keys: Option<BTreeSet<String>>,
 }
 
 /// The files that a run with these settings writes.
@@ -165,13 +167,24 @@ impl Folder {
         self.inventory().map(|it| it.identity).unwrap_or_default()
     }
 
-    /// Adds to the run's [`identity`](Self::identity). The folder must be locked.
-    pub(crate) fn extend_identity(&self, identity: BTreeMap<String, String>) -> Result<()> {
+    /// Whether the user set this key for its run, if the run has noted that.
+    pub fn was_chosen(&self, key: &str) -> Option<bool> {
+        Some(self.inventory()?.chosen_keys?.contains(key))
+    }
+
+    /// Adds to the run's [`identity`](Self::identity), and notes the keys that were chosen unless it has
+    /// some. The folder must be locked.
+    pub(crate) fn note_origin(
+        &self,
+        identity: BTreeMap<String, String>,
+        chosen_keys: Option<BTreeSet<String>>,
+    ) -> Result<()> {
         if !world::is_first() {
             return Ok(());
         }
         let mut inventory = self.inventory().unwrap_or_default();
         inventory.identity.extend(identity);
+        inventory.chosen_keys = inventory.chosen_keys.or(chosen_keys);
         self.save_inventory(&inventory)
     }
 

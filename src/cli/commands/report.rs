@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 
 use manynode::{Cluster, Error, Report, Result};
 use manynode_report::Folder;
-use manynode_report::settings::{flatten, plain};
+use manynode_report::settings::{flatten, lookup, plain};
 
 use crate::cli::args::ReportArgs;
 use crate::cli::config::{Config, Source};
@@ -42,15 +42,7 @@ fn changed_cluster(
             "was made by a program, which can time it again with `Report::retime`",
         ));
     }
-    // The file has every default filled in, but that of `all_reduce` goes by whether there are sites.
-    let before = Config::new(&Source::of_run(&Folder::at(folder), &[])?)?;
-    let is_plain_ring = ["sites", "all_reduce"]
-        .map(|key| before.resolved["cluster"].get(key).map(plain))
-        == [None, Some("ring".into())];
-    let gains_levels = is_plain_ring
-        && source.has("cluster.sites")
-        && source.overridden("cluster.all_reduce").is_none();
-    let config = Config::new(&if gains_levels {
+    let config = Config::new(&if gains_levels(&Folder::at(folder), &source)? {
         source.with("cluster.all_reduce=two-level")?
     } else {
         source
@@ -58,6 +50,26 @@ fn changed_cluster(
     let settings =
         flatten(&config.resolved).into_iter().filter(|(key, _)| key.starts_with("cluster."));
     Ok((config.cluster.clone(), settings.map(|(key, value)| (key, plain(value))).collect()))
+}
+
+/// Whether a run whose ring was only the default gains sites, under which the default is two levels.
+fn gains_levels(folder: &Folder, changed: &Source) -> Result<bool> {
+    const KEY: &str = "cluster.all_reduce";
+    let before = folder.settings()?;
+    let gains_sites = lookup(&before, "cluster.sites").is_none() && changed.has("cluster.sites");
+    let keeps_ring = lookup(&before, KEY).is_some_and(|it| plain(it) == "ring")
+        && changed.overridden(KEY).is_none();
+    if !(gains_sites && keeps_ring) {
+        return Ok(false);
+    }
+    let was_chosen = folder.was_chosen(KEY);
+    if was_chosen.is_none() {
+        output::note(format!(
+            "note: {} does not say whether its ring was chosen, so two levels are assumed; set `{KEY}` to decide",
+            folder.path().display()
+        ));
+    }
+    Ok(was_chosen != Some(true))
 }
 
 fn page(args: &ReportArgs) -> PathBuf {

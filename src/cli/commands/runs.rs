@@ -107,6 +107,7 @@ impl Launch {
         };
         let filing = Filing {
             checksums,
+            chosen_keys: (!is_resumed).then(|| settings.chosen.clone()),
             stop_after: self.stop_after,
             started: self.started,
             ..filing(folder, name, settings, device)

@@ -1,11 +1,12 @@
 //! Settings of any command, checked for unknown keys and with their defaults filled in.
 
+use std::collections::BTreeSet;
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use manynode::{Error, Result};
 use manynode_engine::Cadence;
-use manynode_report::settings::{lookup, merge};
+use manynode_report::settings::{flatten, lookup, merge};
 use toml::Table;
 
 use super::Source;
@@ -20,6 +21,8 @@ pub(in crate::cli) struct Settings<T> {
     pub(in crate::cli) resolved: Table,
     /// The keys that have no default and were not set.
     pub(in crate::cli) absent: Vec<String>,
+    /// The keys that were set.
+    pub(in crate::cli) chosen: BTreeSet<String>,
 }
 
 /// The table `[checkpoint]`.
@@ -109,10 +112,9 @@ impl<T> Settings<T> {
         };
         kept.extend(unknown_as_filed.into_iter().filter(is_new));
         findings.unknown = kept;
-        (
-            Self { run, checkpoints, resolved, absent: std::mem::take(&mut findings.absent) },
-            findings,
-        )
+        let absent = std::mem::take(&mut findings.absent);
+        let chosen = flatten(&source.merged()).into_iter().map(|(key, _)| key).collect();
+        (Self { run, checkpoints, resolved, absent, chosen }, findings)
     }
 }
 

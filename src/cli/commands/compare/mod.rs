@@ -147,6 +147,7 @@ impl Jobs {
         let (run, label) = (job.start_anew(config)?, Some(case.label.clone()));
         let filing = Filing {
             label,
+            chosen_keys: Some(config.chosen.clone()),
             checksums: init_checksum(config)?,
             stop_after: args.run.stop_after,
             ..filing(Folder::at(folder), &case.label, config, &job.device_info.name)
