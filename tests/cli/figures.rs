@@ -13,6 +13,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_failed_case_notices_other_data,
         a_resume_without_a_checkpoint_refuses_changes,
         a_seed_that_was_run_twice_counts_once,
+        a_cluster_that_would_overflow_the_clock_is_refused,
         timing_again_keeps_an_all_reduce_that_was_chosen,
     ]
 }
@@ -109,6 +110,25 @@ fn timing_again_keeps_an_all_reduce_that_was_chosen(_: &Device) {
             let fresh = sandbox.json(&format!("{train} {change} --out fresh"));
             let retimed = sandbox.json(&format!("report first {change}"));
             assert_eq!(retimed[0]["sim_seconds"], fresh["sim_seconds"], "{cluster} {change}");
+        }
+    }
+}
+
+fn a_cluster_that_would_overflow_the_clock_is_refused(_: &Device) {
+    let sandbox = Sandbox::new();
+    sandbox.output("train --steps 2 --out run");
+    let settings = [
+        ("cluster.step_time", "1e308s"),
+        ("cluster.step_time", "[1s,1s,1s,1e308s]"),
+        ("cluster.latency", "1e308s"),
+        ("cluster.site_latency", "1e308s"),
+        ("cluster.bandwidth", "1e-308B/s"),
+        ("cluster.site_bandwidth", "1e-308B/s"),
+    ];
+    for (key, value) in settings {
+        for command in ["train", "plan", "evolve", "report run"] {
+            let line = format!("{command} cluster.sites=2 {key}={value}");
+            sandbox.assert_fails(&line, 2, &[&format!("`{key}` must be at")]);
         }
     }
 }

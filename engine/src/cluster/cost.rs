@@ -79,7 +79,7 @@ impl Cluster {
         let in_every_site = |collective| {
             let costs = by_site.values().map(|site| self.flat_cost(collective, site, payload));
             costs.fold(Cost::default(), |all, it| Cost {
-                bytes: all.bytes + it.bytes,
+                bytes: all.bytes.saturating_add(it.bytes),
                 seconds: all.seconds.max(it.seconds),
             })
         };
@@ -92,7 +92,7 @@ impl Cluster {
             ]);
         }
         Cost {
-            bytes: stages.iter().map(|it| it.bytes).sum(),
+            bytes: stages.iter().map(|it| it.bytes).fold(0, u64::saturating_add),
             seconds: stages.iter().map(|it| it.seconds).sum(),
         }
     }

@@ -19,6 +19,10 @@ use {cost::Link, faults::Faults};
 
 use crate::{Result, require};
 
+/// With these bounds, no run that can be counted in steps and bytes overflows the clock.
+const LONGEST_SECONDS: f64 = 1e12;
+const LEAST_BYTES_PER_SECOND: f64 = 1e-6;
+
 /// The machines and the network that a run pretends to have.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cluster {
@@ -80,17 +84,11 @@ impl PerNode {
         self.0[node % self.0.len()]
     }
 
-    fn check(
-        &self,
-        key: &str,
-        nodes: usize,
-        allowed: &str,
-        fits: impl Fn(f64) -> bool,
-    ) -> Result<()> {
-        let (count, lengths) =
-            (self.0.len(), format!("one value, or one for each of {nodes} nodes"));
+    fn check(&self, key: &str, nodes: usize, check: fn(&str, f64) -> Result<()>) -> Result<()> {
+        let count = self.0.len();
+        let lengths = format!("one value, or one for each of {nodes} nodes");
         require(count == 1 || count == nodes, key, lengths, format!("{count} values"))?;
-        self.0.iter().try_for_each(|&value| require(fits(value), key, allowed, value))
+        self.0.iter().try_for_each(|&value| check(key, value))
     }
 }
 
@@ -200,17 +198,23 @@ impl Cluster {
                 format!("given for each of {nodes} nodes"),
                 sites.len(),
             )?;
-            require(*bandwidth > 0.0, "cluster.site_bandwidth", "above 0", bandwidth)?;
-            require(
-                latency.is_finite() && *latency >= 0.0,
-                "cluster.site_latency",
-                "finite and 0 or more",
-                latency,
-            )?;
+            check_bandwidth("cluster.site_bandwidth", *bandwidth)?;
+            check_duration("cluster.site_latency", *latency)?;
         }
-        let is_duration = |seconds: f64| seconds.is_finite() && seconds >= 0.0;
-        self.bandwidth.check("cluster.bandwidth", nodes, "above 0", |rate| rate > 0.0)?;
-        self.latency.check("cluster.latency", nodes, "finite and 0 or more", is_duration)?;
-        self.step_time.check("cluster.step_time", nodes, "finite and 0 or more", is_duration)
+        self.bandwidth.check("cluster.bandwidth", nodes, check_bandwidth)?;
+        self.latency.check("cluster.latency", nodes, check_duration)?;
+        self.step_time.check("cluster.step_time", nodes, check_duration)
     }
+}
+
+fn check_bandwidth(key: &str, rate: f64) -> Result<()> {
+    require(rate > 0.0, key, "above 0", rate)?;
+    let allowed = format_args!("at least {LEAST_BYTES_PER_SECOND:e} B/s");
+    require(rate >= LEAST_BYTES_PER_SECOND, key, allowed, format_args!("{rate:?} B/s"))
+}
+
+fn check_duration(key: &str, seconds: f64) -> Result<()> {
+    let got = format_args!("{seconds:?} s");
+    require(seconds.is_finite() && seconds >= 0.0, key, "finite and 0 or more", got)?;
+    require(seconds <= LONGEST_SECONDS, key, format_args!("at most {LONGEST_SECONDS:e} s"), got)
 }
