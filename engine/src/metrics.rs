@@ -16,7 +16,8 @@ pub struct Record {
     pub grad_norm: f64,
     /// The bytes that all nodes together have sent so far.
     pub bytes_sent: u64,
-    /// The simulated time at which the last node finished this step.
+    /// The simulated time at which the last node finished this step, not counting one whose work will be
+    /// given up. It never falls.
     pub sim_seconds: f64,
     /// The steps so far that were skipped because they were not finite.
     pub skipped_steps: u64,

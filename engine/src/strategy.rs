@@ -25,6 +25,12 @@ pub trait Strategy: Send + Sync {
         None
     }
 
+    /// Whether nodes may exchange anything after step number `step`. A node that fails loses its work
+    /// since the last such step, and simulated time does not count that work.
+    fn exchanges_after(&self, _step: u64) -> bool {
+        true
+    }
+
     /// Whether it updates through [`Fleet::step_with_mean`] alone, which lets optimizer state be sharded.
     fn steps_with_mean(&self) -> bool {
         false
@@ -69,6 +75,10 @@ pub trait Asynchronous {
 impl Strategy for Arc<dyn Strategy> {
     fn traffic(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
         (**self).traffic(nodes, layout)
+    }
+
+    fn exchanges_after(&self, step: u64) -> bool {
+        (**self).exchanges_after(step)
     }
 
     fn steps_with_mean(&self) -> bool {
@@ -134,6 +144,10 @@ pub trait Communication: Send + Sync {
 impl<C: Communication> Strategy for C {
     fn traffic(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
         self.exchanges(nodes, layout)
+    }
+
+    fn exchanges_after(&self, step: u64) -> bool {
+        self.is_due(step)
     }
 
     fn state_rows(&self, nodes: usize) -> usize {

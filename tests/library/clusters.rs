@@ -7,6 +7,7 @@ use manynode::{AllReduce, Error, Failure, NodeTime, Outcome};
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::fixtures::{PARAMS, assert_refused, final_params, trainer};
+use crate::recordings::flat_params;
 
 pub(crate) fn tests() -> Vec<Test> {
     tests![
@@ -15,6 +16,8 @@ pub(crate) fn tests() -> Vec<Test> {
         streaming_hides_its_exchange_behind_computing,
         jitter_and_stragglers_are_seeded_and_have_the_right_mean,
         a_late_node_is_left_out_of_the_mean_and_sent_the_result,
+        work_that_is_given_up_counts_in_neither_time_nor_loss,
+        a_node_that_returns_is_not_held_up_by_work_that_is_given_up,
         a_node_that_returns_fetches_the_state_and_pays,
         the_run_ends_when_no_node_is_left,
         staleness_follows_from_the_speeds,
@@ -133,6 +136,42 @@ fn a_late_node_is_left_out_of_the_mean_and_sent_the_result(device: &Device) {
         trainer(Gossip::new(Topology::Ring), device).cluster(uneven.quorum(2)).start(),
         "gossip has none",
     );
+}
+
+/// The simulated time after each of eight steps, in rounds of four.
+fn times(cluster: Cluster, device: &Device) -> Vec<f64> {
+    let trainer = trainer(Diloco::new(4), device).steps(8).log_every(1).cluster(cluster);
+    trainer.train().unwrap().history.iter().map(|record| record.sim_seconds).collect()
+}
+
+fn work_that_is_given_up_counts_in_neither_time_nor_loss(device: &Device) {
+    let uneven = || free().step_time(vec![1.0, 1.0, 100.0]);
+    let failing = |step| uneven().failure(Failure::new(2, step));
+    let steady = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0];
+    assert_eq!(times(uneven().quorum(2), device), steady);
+    assert_eq!(times(uneven().deadline(0.5), device), [1.5, 2.5, 3.5, 4.5, 6.0, 7.0, 8.0, 9.0]);
+    assert_eq!(times(failing(4), device), steady);
+    assert_eq!(times(failing(7), device), [100.0, 200.0, 300.0, 400.0, 401.0, 402.0, 403.0, 404.0]);
+
+    let apart = final_params(trainer(FedAvg::new(99), device).steps(3));
+    let mut in_time: Vec<_> =
+        (0..PARAMS).map(|at| (apart[at] + apart[PARAMS + at]) / 2.0).collect();
+    in_time.sort_by(f32::total_cmp);
+    for cluster in [uneven().quorum(2), failing(4)] {
+        let cut_short = train(Diloco::new(4), cluster, [3, 3], device);
+        assert_eq!(cut_short.last.sim_seconds, 3.0);
+        let mut model = flat_params(&cut_short.model);
+        model.sort_by(f32::total_cmp);
+        assert_close("model", &model, &in_time, 1e-6);
+    }
+}
+
+fn a_node_that_returns_is_not_held_up_by_work_that_is_given_up(device: &Device) {
+    let uneven = || free().step_time(vec![100.0, 1.0, 1.0]);
+    let slow_one_returns = uneven().failure(Failure::new(0, 3).rejoin(5));
+    assert_eq!(times(slow_one_returns, device), [1.0, 2.0, 3.0, 4.0, 104.0, 204.0, 304.0, 404.0]);
+    let quorum_returns = uneven().quorum(2).failure(Failure::new(2, 2).rejoin(4));
+    assert_eq!(times(quorum_returns, device), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
 }
 
 fn a_node_that_returns_fetches_the_state_and_pays(device: &Device) {

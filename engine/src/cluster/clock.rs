@@ -60,6 +60,9 @@ pub(crate) struct Clock {
     server_free: f64,
     /// When the latest contribution of an asynchronous strategy reached its server.
     pub(crate) last_arrival: f64,
+    /// The time that the run has reached. It is absent while that is the time of the latest node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    present: Option<f64>,
     /// Too long for a manifest, and so saved apart.
     #[serde(skip)]
     pub(crate) timeline: Timeline,
@@ -74,6 +77,7 @@ impl Clock {
             bytes_sent: 0,
             server_free: 0.0,
             last_arrival: 0.0,
+            present: None,
             timeline,
         }
     }
@@ -100,6 +104,20 @@ impl Clock {
 
     pub(crate) fn now(&self, node: usize) -> f64 {
         self.nodes[node].now
+    }
+
+    pub(crate) fn present(&self) -> Option<f64> {
+        self.present
+    }
+
+    /// Moves the present to `time`, unless it is past that.
+    pub(crate) fn reach(&mut self, time: f64) {
+        self.present = Some(self.present.unwrap_or(0.0).max(time));
+    }
+
+    /// The latest time that any node, up or down, has reached within an exchange. Nothing undoes that.
+    pub(crate) fn last_exchange(&self) -> f64 {
+        self.nodes.iter().map(|node| node.now.min(node.link_free)).fold(0.0, f64::max)
     }
 
     /// When a node could start to send.
@@ -136,7 +154,7 @@ impl Clock {
         self.advance(node, Activity::Computing, self.nodes[node].now + seconds);
     }
 
-    /// Makes a node that is late give up the steps that it would have taken after `time`.
+    /// Makes a node that is late or has failed give up the steps that it would have taken after `time`.
     pub(crate) fn cut_off(&mut self, node: usize, time: f64) {
         let NodeClock { now, link_free, spent, .. } = &mut self.nodes[node];
         let given_up = (*now - time.max(*link_free)).max(0.0);

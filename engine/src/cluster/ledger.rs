@@ -132,9 +132,9 @@ impl Ledger {
                 self.patterns[pattern].iter().try_for_each(|event| timing.apply(event))?;
             }
             done = done.max(step);
-            totals.push((timing.latest(), timing.clock.bytes_sent()));
+            totals.push((timing.present(), timing.clock.bytes_sent()));
         }
-        let end = timing.latest();
+        let end = timing.present();
         Ok(Retimed { totals, node_times: timing.node_times(end), timeline: timing.timeline(end) })
     }
 }

@@ -33,6 +33,12 @@ pub(crate) enum Event {
     },
     /// From now on, these nodes are up.
     Live(Nodes),
+    /// A step has ended. These nodes will bring their work to the next exchange unless they are late, and
+    /// so many others will return before it.
+    Progress {
+        lasting: Nodes,
+        returning: usize,
+    },
 }
 
 /// A list of nodes, as runs from a first to one past a last.
@@ -59,9 +65,10 @@ impl Event {
     pub(super) fn size(&self) -> usize {
         match self {
             Self::Gossip { hears, .. } => hears.iter().map(|senders| 1 + senders.len()).sum(),
-            Self::Compute(nodes) | Self::Live(nodes) | Self::Follow { nodes, .. } => {
-                2 * nodes.0.len()
-            }
+            Self::Compute(nodes)
+            | Self::Live(nodes)
+            | Self::Follow { nodes, .. }
+            | Self::Progress { lasting: nodes, .. } => 2 * nodes.0.len(),
             Self::Collective { members, .. } => 8 + 2 * members.0.len(),
             Self::Wait(_) | Self::Revive { .. } => 2,
         }
@@ -80,6 +87,7 @@ impl Event {
                 fit(nodes)
             }
             Self::Follow { nodes, leader } => fit(nodes) && *leader < count,
+            Self::Progress { lasting, returning } => fit(lasting) && *returning <= count,
             Self::Revive { node, donor } => *node.max(donor) < count,
             Self::Wait(_) => true,
         }
@@ -110,6 +118,22 @@ impl Timing {
     /// The time of the live node that is furthest along.
     pub(crate) fn latest(&self) -> f64 {
         self.live().into_iter().map(|node| self.clock.now(node)).fold(0.0, f64::max)
+    }
+
+    /// The time that the run has reached, which never falls and counts no work that is given up.
+    pub(crate) fn present(&self) -> f64 {
+        self.clock.present().unwrap_or_else(|| self.latest())
+    }
+
+    /// When the round would close if it ended with this step.
+    fn progress(&self, lasting: &Nodes, returning: usize) -> f64 {
+        let all_done = lasting.iter().map(|node| self.clock.now(node)).fold(0.0, f64::max);
+        let ready = || lasting.iter().map(|node| self.clock.ready(node));
+        // A node that returns goes on from the earliest one.
+        let earliest = ready().fold(f64::INFINITY, f64::min);
+        let closing_time =
+            self.cluster.closing_time(ready().chain(std::iter::repeat_n(earliest, returning)));
+        all_done.min(closing_time).max(self.clock.last_exchange())
     }
 
     pub(crate) fn node_times(&self, end: f64) -> Vec<NodeTime> {
@@ -164,6 +188,15 @@ impl Timing {
             Event::Live(nodes) => {
                 is_live.fill(false);
                 nodes.iter().for_each(|node| is_live[node] = true);
+                // What a failed node has computed past the present must not hold it up when it returns.
+                if let Some(present) = clock.present() {
+                    let down = (0..is_live.len()).filter(|&node| !is_live[node]);
+                    down.for_each(|node| clock.cut_off(node, present));
+                }
+            }
+            Event::Progress { lasting, returning } => {
+                let time = self.progress(lasting, *returning);
+                self.clock.reach(time);
             }
         }
         Ok(())

@@ -3,21 +3,27 @@
 use super::Run;
 use crate::cluster::{Collective, Event, Nodes};
 use crate::roster::NodeStatus;
-use crate::{Error, Exchange, Model, Result, Rows, State, world};
+use crate::{Error, Exchange, Key, Model, Result, Rows, State, world};
 
 impl<M: Model> Run<M> {
+    /// The source of random failures.
+    pub(super) fn failure_key(&self) -> Key {
+        self.fleet.key.with("failures")
+    }
+
     /// Brings back the nodes that are due before the step at hand, and takes down those that fail.
     pub(super) fn fail_and_rejoin(&mut self) -> Result<()> {
         if !self.network.timing.cluster.has_failures() {
             return Ok(());
         }
-        let (step, key) = (self.fleet.step, self.fleet.key.with("failures"));
+        let step = self.fleet.step;
+        let key = self.failure_key();
         let failing: Vec<_> = (0..self.fleet.nodes())
             .map(|node| self.network.timing.cluster.fails_until(node, step, key))
             .collect();
         let mut donors = self.fleet.roster.live();
-        if self.strategy.asynchronous().is_some() {
-            // The others have computed ahead of the present.
+        if self.strategy.asynchronous().is_some() || self.fleet.closes_rounds {
+            // The others may have computed past the present.
             donors.sort_by(|&a, &b| {
                 self.network.timing.clock.now(a).total_cmp(&self.network.timing.clock.now(b))
             });

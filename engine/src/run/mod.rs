@@ -9,6 +9,7 @@ mod gradients;
 mod grouping;
 mod inside;
 mod observe;
+mod present;
 mod resume;
 mod stopwatch;
 
@@ -21,6 +22,7 @@ use self::evaluate::Evaluator;
 use self::gradients::Workers;
 use self::grouping::Grouping;
 pub use self::inside::{Costs, Inside};
+use self::present::Forecast;
 use self::stopwatch::Stopwatch;
 use crate::cluster::{Event, Nodes};
 use crate::data::Shard;
@@ -39,6 +41,7 @@ pub struct Run<M: Model> {
     fleet: Fleet,
     footprint: Footprint,
     network: Network,
+    forecast: Forecast,
     strategy: Arc<dyn Strategy>,
     workers: Workers<M>,
     evaluator: Option<Evaluator<M::Batch>>,
@@ -143,6 +146,7 @@ impl<M: Model> Run<M> {
             fleet,
             footprint,
             network,
+            forecast: Forecast::default(),
             strategy,
             workers,
             evaluator,
@@ -182,7 +186,10 @@ impl<M: Model> Run<M> {
         self.fail_and_rejoin()?;
         match self.strategy.clone().asynchronous() {
             Some(strategy) => self.step_asynchronously(strategy)?,
-            None => self.step_nodes(&self.fleet.roster.working())?,
+            None => {
+                self.step_nodes(&self.fleet.roster.working())?;
+                self.advance_present()?;
+            }
         }
         self.network.timing.ledger.end_step();
         Ok(())

@@ -6,13 +6,12 @@ use super::{Run, consensus};
 use crate::{Error, Evaluation, Model, Observer, Probe, Record, Result, world};
 
 impl<M: Model> Run<M> {
-    /// The simulated present: the time of the live node that is furthest along. Under an asynchronous
-    /// strategy, whose nodes compute ahead, it is that of the latest arrival, or else of the node that is
-    /// furthest behind.
+    /// The simulated present. Under an asynchronous strategy, whose nodes compute ahead, it is the time of
+    /// the latest arrival, or else of the node that is furthest behind.
     pub(super) fn sim_seconds(&self) -> f64 {
         let (timing, roster) = (&self.network.timing, &self.fleet.roster);
-        if self.strategy.asynchronous().is_none() {
-            return timing.latest();
+        if self.strategy.asynchronous().is_none() || timing.clock.present().is_some() {
+            return timing.present();
         }
         let under_way = roster.those(|node| node.down_until.is_none() && !node.is_held_back);
         let furthest_behind =
@@ -48,9 +47,10 @@ impl<M: Model> Run<M> {
     }
 
     /// The mean of the live nodes, or an asynchronous strategy's server, in inference mode. Nothing is
-    /// charged for it.
+    /// charged for it. Within a round, it leaves out a node that has not yet taken this step at the
+    /// simulated present, because it will be late or fail.
     pub fn mean_model(&self) -> Result<M> {
-        let live = self.fleet.live_nodes();
+        let live = self.nodes_in_time();
         let params = match self.strategy.asynchronous() {
             Some(strategy) => strategy.server_params(&self.fleet)?,
             None => self.network.observe(&self.fleet.params, live.clone())?,

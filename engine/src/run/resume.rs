@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Run;
+use super::present::Forecast;
 use crate::checkpoint::{Snapshot, Stored};
 use crate::fleet::INNER;
 use crate::{Checkpoints, Error, History, Model, Record, Result, Resumed, device, world};
@@ -123,6 +124,7 @@ impl<M: Model> Run<M> {
     pub(super) fn restore(&mut self, stored: &Stored) -> Result<()> {
         let (roster, step): (_, u64) = (stored.value("roster")?, stored.value("fleet_step")?);
         self.network.restore(stored)?;
+        self.forecast = Forecast::default();
         let (fleet, nodes) = (&mut self.fleet, self.settings.nodes);
         let floats = |name| {
             Ok::<_, Error>(Vec::from_iter(stored.doubles(name)?.into_iter().map(|it| it as f32)))

@@ -1,0 +1,90 @@
+//! The simulated present of a run whose nodes wait for each other.
+//!
+//! Between two exchanges every node is at the same step, but a slow one is far ahead in time. If it will be
+//! late for the round or fail before it, that work is given up, and so must not move the present.
+
+use super::Run;
+use crate::cluster::{Event, Nodes};
+use crate::{Model, Result};
+
+/// The most steps that are searched for the next exchange.
+const LOOKAHEAD: u64 = 1 << 16;
+
+/// What becomes of the nodes until the next exchange. Failures follow from the cluster and the seed, so
+/// it is known in advance, and a checkpoint need not hold it.
+#[derive(Default)]
+pub(super) struct Forecast {
+    /// The step after which that exchange is.
+    last_step: u64,
+    nodes: Vec<NodeForecast>,
+}
+
+struct NodeForecast {
+    /// The last step before which it goes down; 0 if there is none.
+    last_failure: u64,
+    is_up_at_exchange: bool,
+}
+
+impl<M: Model> Run<M> {
+    /// Moves the present to the end of the step that was just taken.
+    pub(super) fn advance_present(&mut self) -> Result<()> {
+        let cluster = &self.network.timing.cluster;
+        if !cluster.has_failures() && !cluster.closes_rounds() {
+            return Ok(());
+        }
+        let step = self.fleet.step;
+        if cluster.has_failures() && step > self.forecast.last_step {
+            self.forecast = self.make_forecast();
+        }
+        let forecasts = &self.forecast.nodes;
+        let will_fail = |node: usize| forecasts.get(node).is_some_and(|it| it.last_failure > step);
+        let roster = &self.fleet.roster;
+        let will_return = |&node: &usize| {
+            let status = &roster.nodes[node];
+            let goes_down = status.down_until.is_some() || will_fail(node);
+            goes_down && forecasts[node].is_up_at_exchange && !status.is_resting
+        };
+        let returning = (0..forecasts.len()).filter(will_return).count();
+        let mut lasting = roster.working();
+        // If all fail in turn, they hand their work on to those that return.
+        if !lasting.iter().all(|&node| will_fail(node)) {
+            lasting.retain(|&node| !will_fail(node));
+        }
+        self.network.timing.charge(Event::Progress { lasting: Nodes::of(&lasting), returning })
+    }
+
+    /// The live nodes whose weights hold no work from after the present.
+    pub(super) fn nodes_in_time(&self) -> Vec<usize> {
+        let timing = &self.network.timing;
+        let present = timing.present();
+        let mut nodes = self.fleet.live_nodes();
+        if self.strategy.asynchronous().is_none() {
+            nodes.retain(|&node| timing.clock.now(node) <= present);
+        }
+        nodes
+    }
+
+    fn make_forecast(&self) -> Forecast {
+        let step = self.fleet.step;
+        let horizon = step.saturating_add(LOOKAHEAD);
+        let last_step =
+            (step..horizon).find(|&step| self.strategy.exchanges_after(step)).unwrap_or(horizon);
+        let key = self.failure_key();
+        let of_node = |node: usize| {
+            let mut down_until = self.fleet.roster.nodes[node].down_until;
+            let mut last_failure = 0;
+            for step in step + 1..=last_step {
+                if down_until.is_some_and(|until| until > step) {
+                    continue;
+                }
+                let was_up = down_until.is_none();
+                down_until = self.network.timing.cluster.fails_until(node, step, key);
+                if was_up && down_until.is_some() {
+                    last_failure = step;
+                }
+            }
+            NodeForecast { last_failure, is_up_at_exchange: down_until.is_none() }
+        };
+        Forecast { last_step, nodes: (0..self.fleet.nodes()).map(of_node).collect() }
+    }
+}
