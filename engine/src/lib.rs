@@ -3,6 +3,7 @@
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
+mod arrivals;
 mod checkpoint;
 mod cluster;
 mod collectives;

@@ -60,6 +60,14 @@ impl Roster {
         self.node_steps += stepping.len() as u64;
     }
 
+    /// Notes that `node` has heard from the server.
+    pub(crate) fn start_round(&mut self, node: usize) {
+        let status = &mut self.nodes[node];
+        status.round_steps = 0;
+        status.round_start = self.arrivals;
+        status.is_held_back = false;
+    }
+
     /// The number of each node's optimizer step, if it takes one and `skipped` did not count.
     pub(crate) fn counts(&self, nodes: Range<usize>, skipped: u64) -> Vec<Option<u64>> {
         let count =

@@ -170,13 +170,11 @@ impl Cluster {
         by_quorum.into_iter().chain(by_deadline).fold(f64::INFINITY, f64::min)
     }
 
-    /// A node's planned speed as a share of the fastest one's.
-    pub(crate) fn relative_speed(&self, node: usize) -> f64 {
-        let (own, fastest) = (
-            self.step_time.of(node),
-            self.step_time.0.iter().copied().fold(f64::INFINITY, f64::min),
-        );
-        if own > 0.0 { fastest / own } else { 1.0 }
+    /// Each node's planned speed as a share of the fastest one's.
+    pub(crate) fn relative_speeds(&self, nodes: usize) -> impl Iterator<Item = f64> {
+        let fastest = self.step_time.0.iter().copied().fold(f64::INFINITY, f64::min);
+        let step_times = (0..nodes).map(|node| self.step_time.of(node));
+        step_times.map(move |own| if own > 0.0 { fastest / own } else { 1.0 })
     }
 
     pub(crate) fn check(&self, nodes: usize) -> Result<()> {

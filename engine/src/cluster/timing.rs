@@ -102,13 +102,22 @@ pub(crate) struct Timing {
     pub(crate) is_live: Vec<bool>,
     pub(crate) ledger: Ledger,
     key: Key,
+    /// Kept, because finding it takes a look at every node.
+    server_bandwidth: f64,
 }
 
 impl Timing {
     pub(crate) fn new(cluster: &Cluster, nodes: usize, seed: u64) -> Self {
         let (clock, ledger) = (Clock::new(nodes), Ledger::new(cluster, nodes, seed));
         let key = Key::new(seed).with("step times");
-        Self { cluster: cluster.clone(), clock, is_live: vec![true; nodes], ledger, key }
+        Self {
+            cluster: cluster.clone(),
+            clock,
+            is_live: vec![true; nodes],
+            ledger,
+            key,
+            server_bandwidth: cluster.server_bandwidth(),
+        }
     }
 
     pub(crate) fn live(&self) -> Vec<usize> {
@@ -206,7 +215,7 @@ impl Timing {
     /// `queue`, that server's link carries one node's at a time.
     pub(crate) fn message(&mut self, node: usize, messages: u32, bytes: u64, queue: bool) {
         if queue {
-            self.clock.queue(node, bytes as f64 / self.cluster.server_bandwidth());
+            self.clock.queue(node, bytes as f64 / self.server_bandwidth);
         }
         let seconds = self.cluster.outer_link(&[node]).seconds(messages.into(), bytes as f64);
         self.clock.charge(&[node], Cost { bytes, seconds }, None);

@@ -169,13 +169,13 @@ impl Plan {
         } else {
             (strategy.upload_bytes(width) + width * size_of::<f32>()) as f64
         };
-        let round = |node: usize| {
-            let steps = strategy.round_steps(cluster.relative_speed(node)).max(1) as f64;
+        let round = |(node, speed): (usize, f64)| {
+            let steps = strategy.round_steps(speed).max(1) as f64;
             let talking =
                 if self.nodes == 1 { 0.0 } else { cluster.outer_link(&[node]).seconds(2.0, bytes) };
             (steps, cluster.mean_step_seconds(node), talking)
         };
-        let rounds: Vec<_> = (0..self.nodes).map(round).collect();
+        let rounds: Vec<_> = cluster.relative_speeds(self.nodes).enumerate().map(round).collect();
         // Steps per second, bytes per second and busy nodes, if each round queues for `wait` seconds.
         let rates = |wait: f64| {
             let own = |&(steps, step, talking): &(f64, f64, f64)| {

@@ -84,9 +84,8 @@ impl<M: Model> Run<M> {
             values,
             &Exchange::everyone(),
         )?;
-        match self.strategy.asynchronous() {
-            Some(strategy) => super::events::start_round(strategy, fleet, node),
-            None => Ok(()),
-        }
+        let Some(strategy) = self.strategy.asynchronous() else { return Ok(()) };
+        fleet.roster.start_round(node);
+        strategy.reply(fleet, node)
     }
 }

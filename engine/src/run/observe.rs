@@ -3,20 +3,16 @@
 use std::any::Any;
 
 use super::{Run, consensus};
-use crate::{Error, Evaluation, Model, Observer, Probe, Record, Result, world};
+use crate::{Error, Evaluation, Model, Observer, Probe, Record, Result, arrivals, world};
 
 impl<M: Model> Run<M> {
-    /// The simulated present. Under an asynchronous strategy, whose nodes compute ahead, it is the time of
-    /// the latest arrival, or else of the node that is furthest behind.
+    /// The simulated present.
     pub(super) fn sim_seconds(&self) -> f64 {
-        let (timing, roster) = (&self.network.timing, &self.fleet.roster);
-        if self.strategy.asynchronous().is_none() || timing.clock.present().is_some() {
-            return timing.present();
+        if self.strategy.asynchronous().is_some() {
+            arrivals::present(&self.fleet.roster, &self.network.timing)
+        } else {
+            self.network.timing.present()
         }
-        let under_way = roster.those(|node| node.down_until.is_none() && !node.is_held_back);
-        let furthest_behind =
-            under_way.into_iter().map(|node| timing.clock.now(node)).reduce(f64::min);
-        furthest_behind.unwrap_or(0.0).max(timing.clock.last_arrival)
     }
 
     /// The figures of the last step, without an evaluation. Waits for the device, and fails if any
