@@ -92,17 +92,15 @@ impl Asynchronous for AsyncDiloco {
     }
 
     fn receive(&self, fleet: &mut Fleet, node: usize, arrival: u64) -> Result<()> {
-        // The node's row holds its Δ until the reply overwrites it.
-        let mut factors = vec![[1.0, 0.0]; fleet.params.rows()];
-        factors[node] = [-1.0, 1.0];
-        fleet.params.combine_rows(&factors, fleet.state.get(ORIGINS)?)?;
-        self.compression.apply(
-            &mut fleet.params,
-            &[node],
-            fleet.state.scope("async"),
-            Exchange::everyone(),
-        )?;
-        let delta = fleet.params.row(node)?;
+        let mut delta = fleet.params.row(node)?;
+        delta.combine(-1.0, 1.0, &fleet.state.get(ORIGINS)?.row(node)?)?;
+        if !self.compression.is_none() {
+            // Residuals have a row for each node, so Δ takes the node's row until the reply overwrites it.
+            fleet.params.copy_into(&[node], &delta)?;
+            let residuals = fleet.state.scope("async");
+            self.compression.apply(&mut fleet.params, &[node], residuals, Exchange::everyone())?;
+            delta = fleet.params.row(node)?;
+        }
 
         let count = self.buffer.unwrap_or(fleet.nodes() as u64);
         let [lr, momentum, share] =

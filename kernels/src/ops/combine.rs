@@ -27,27 +27,36 @@ impl Rows {
 
     /// As [`copy_from`](Self::copy_from), for some rows only.
     pub fn copy_into(&mut self, rows: &[usize], other: &Rows) -> Result<()> {
-        let mut factors = vec![[1.0, 0.0]; self.rows()];
-        for &row in rows {
-            let outside = || Error::mismatch("copy", format!("rows below {}", self.rows()), row);
-            *factors.get_mut(row).ok_or_else(outside)? = [0.0, 1.0];
+        let first = rows.iter().copied().min().unwrap_or(0);
+        let last = rows.iter().copied().max().unwrap_or(0);
+        if last >= self.rows() {
+            return Err(Error::mismatch("copy", format!("rows below {}", self.rows()), last));
         }
-        self.combine_rows(&factors, other)
+        let mut factors = vec![[1.0, 0.0]; last + 1 - first];
+        rows.iter().for_each(|row| factors[row - first] = [0.0, 1.0]);
+        self.combine_from(first, &factors, other)
     }
 
     /// As [`combine`](Self::combine), with a `[keep, add]` for each row. A term whose factor is 0 is
     /// left out, even if it is not finite.
     pub fn combine_rows(&mut self, factors: &[[f32; 2]], other: &Rows) -> Result<()> {
-        let (height, is_shared) = (self.rows(), other.rows() == 1);
-        self.check_like("combine", other, if is_shared { 1 } else { height })?;
+        let height = self.rows();
         if factors.len() != height || !factors.as_flattened().iter().all(|it| it.is_finite()) {
             let expected = format!("finite factors for {height} rows");
             return Err(Error::mismatch("combine", expected, format!("{factors:?}")));
         }
+        self.combine_from(0, factors, other)
+    }
+
+    /// Touches only the rows from `first` on that have factors, which must lie inside the buffer.
+    fn combine_from(&mut self, first: usize, factors: &[[f32; 2]], other: &Rows) -> Result<()> {
+        let is_shared = other.rows() == 1;
+        self.check_like("combine", other, if is_shared { 1 } else { self.rows() })?;
         let factors: Arc<[_]> = factors.into();
         for (segment, other) in self.segments.iter_mut().zip(&other.segments) {
             let other_stride = if is_shared { 0 } else { segment.stride };
-            let kernel = Combine { factors: factors.clone(), stride: segment.stride, other_stride };
+            let kernel =
+                Combine { first, factors: factors.clone(), stride: segment.stride, other_stride };
             launch(kernel, [&mut segment.buffer], [&other.buffer]);
         }
         Ok(())
@@ -55,6 +64,8 @@ impl Rows {
 }
 
 struct Combine {
+    /// The row that the first factors are for.
+    first: usize,
     factors: Arc<[[f32; 2]]>,
     stride: usize,
     other_stride: usize,
@@ -62,6 +73,8 @@ struct Combine {
 
 impl Kernel<1, 1> for Combine {
     fn cpu(&self, [data]: [&mut [f32]; 1], [other]: [&[f32]; 1]) {
+        let data = &mut data[self.first * self.stride..][..self.factors.len() * self.stride];
+        let other = &other[self.first * self.other_stride..];
         let rows = data.par_chunks_mut(self.stride).enumerate().with_min_len(TASK / self.stride);
         rows.filter(|&(row, _)| self.factors[row] != [1.0, 0.0]).for_each(|(row, data)| {
             let ([keep, add], other) = (self.factors[row], &other[row * self.other_stride..]);
@@ -81,7 +94,7 @@ impl Kernel<1, 1> for Combine {
         let (count, dim) = gpu.threads(rows * vectors);
         let (factors, other_vectors) =
             (gpu.upload(self.factors.as_flattened()), self.other_stride / LANES);
-        // SAFETY: the kernel stays below `rows` and `vectors`, and `other` has a row for each or one.
+        // SAFETY: the kernel stays below `first + rows` and `vectors`, and `other` has a row for each or one.
         unsafe {
             combine_kernel::launch_unchecked(
                 &gpu.client,
@@ -90,6 +103,7 @@ impl Kernel<1, 1> for Combine {
                 data,
                 other,
                 factors,
+                self.first,
                 rows,
                 vectors,
                 other_vectors,
@@ -103,15 +117,16 @@ fn combine_kernel(
     data: &mut [Lanes],
     other: &[Lanes],
     factors: &[f32],
+    first: usize,
     rows: usize,
     vectors: usize,
     other_vectors: usize,
 ) {
-    let at = thread();
+    let at = first * vectors + thread();
     let row = at / vectors;
-    if row < rows {
-        let keep = factors[2 * row];
-        let add = factors[2 * row + 1];
+    if row < first + rows {
+        let keep = factors[2 * (row - first)];
+        let add = factors[2 * (row - first) + 1];
         let mut value = Lanes::new(0.0f32);
         if keep != 0.0f32 {
             value = Lanes::new(keep) * data[at];

@@ -105,15 +105,17 @@ impl Reduction {
         if self.groups.is_empty() || self.groups.iter().any(|group| group.sources.is_empty()) {
             return refuse("groups with at least one row", "an empty one".into());
         }
-        let mut owners = vec![None; rows];
-        let mut is_target = vec![false; rows];
         let writes = self.groups.iter().any(|group| !group.targets.is_empty());
+        // Reading one row of many must not cost as much as all of them.
+        let tracked = if writes { rows } else { 0 };
+        let mut owners = vec![None; tracked];
+        let mut is_target = vec![false; tracked];
         for (index, group) in self.groups.iter().enumerate() {
             for &row in group.sources.iter().map(|(row, _)| row).chain(&group.targets) {
-                let Some(owner) = owners.get_mut(row) else {
+                if row >= rows {
                     return refuse(&format!("rows below {rows}"), format!("row {row}"));
-                };
-                if writes && owner.replace(index).is_some_and(|other| other != index) {
+                }
+                if writes && owners[row].replace(index).is_some_and(|other| other != index) {
                     return refuse("disjoint groups", format!("row {row} in two"));
                 }
             }
