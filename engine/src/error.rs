@@ -34,7 +34,8 @@ pub enum Error {
     },
     /// A loss, gradient or weight was NaN or infinite. No checkpoint was written after it.
     #[error(
-        "training diverged: node {node} had a NaN or infinite loss, gradient or weight at step {step}"
+        "training diverged: node {node} had a NaN or infinite loss, gradient or weight at step {step}{}",
+        after_outer_update(.outer_update)
     )]
     #[non_exhaustive]
     Diverged {
@@ -42,6 +43,8 @@ pub enum Error {
         node: usize,
         /// The step, counted from 1.
         step: u64,
+        /// The step whose outer update made those weights, if one did.
+        outer_update: Option<u64>,
     },
     /// Every node of the cluster was down at once.
     #[error("no node is left: all had failed before step {step}")]
@@ -93,6 +96,12 @@ impl Error {
         let is_absent = matches!(self, Self::Device(manynode_kernels::Error::Unavailable { .. }));
         is_absent || matches!(self, Self::Setting { .. } | Self::Input { .. })
     }
+}
+
+fn after_outer_update(step: &Option<u64>) -> String {
+    let clause =
+        |step| format!(", right after the outer update of step {step}; is its rate too high?");
+    step.map(clause).unwrap_or_default()
 }
 
 /// Refuses the setting `key` unless `holds`: "`key` must be `allowed`, not `got`".

@@ -114,6 +114,7 @@ impl Asynchronous for AsyncDiloco {
             theta.combine(1.0, -lr * momentum, velocity)?;
             buffer.combine(0.0, 0.0, &delta)?;
         }
+        fleet.note_outer_update();
         Ok(())
     }
 

@@ -79,6 +79,7 @@ impl Communication for Diloco {
             fleet.params.copy_from(&theta)?;
         }
         fleet.state.put(THETA, theta);
+        fleet.note_outer_update();
         fleet.average_buffers(network, &everyone)
     }
 

@@ -69,6 +69,7 @@ impl Communication for FedAdam {
         fleet.params.copy_from(&theta)?;
 
         fleet.state.put(THETA, theta);
+        fleet.note_outer_update();
         fleet.average_buffers(network, &exchange)?;
         self.participation.sample(fleet)
     }

@@ -78,6 +78,7 @@ impl Communication for Noloco {
 
         fleet.params.copy_from(&slow)?;
         fleet.state.put(SLOW, slow);
+        fleet.note_outer_update();
         Ok(())
     }
 

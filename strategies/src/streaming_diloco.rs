@@ -106,6 +106,7 @@ impl StreamingDiloco {
         weights.combine(self.mix as f32, (1.0 - self.mix) as f32, &theta)?;
         fleet.params.set_columns(columns.start, &weights)?;
         fleet.state.put(&theta_of(fragment), theta);
+        fleet.note_outer_update();
         if fragment + 1 == self.fragments {
             fleet.average_buffers(network, &Exchange::everyone())
         } else {

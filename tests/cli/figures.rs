@@ -14,6 +14,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_resume_without_a_checkpoint_refuses_changes,
         a_seed_that_was_run_twice_counts_once,
         a_cluster_that_would_overflow_the_clock_is_refused,
+        a_last_update_that_overflows_the_loss_fails_the_run,
         timing_again_keeps_an_all_reduce_that_was_chosen,
     ]
 }
@@ -131,4 +132,26 @@ fn a_cluster_that_would_overflow_the_clock_is_refused(_: &Device) {
             sandbox.assert_fails(&line, 2, &[&format!("`{key}` must be at")]);
         }
     }
+}
+
+fn a_last_update_that_overflows_the_loss_fails_the_run(_: &Device) {
+    let sandbox = Sandbox::new();
+    let cases = [
+        "--steps 20 strategy.outer.lr=1e30",
+        "--steps 25 strategy.outer.lr=1e30",
+        "--steps 25 strategy.outer.lr=1e30 --stop-after 20",
+        "--steps 20 strategy.outer.lr=1e30 data.validation=0",
+        "--steps 20 strategy.outer.lr=1e30 on_non_finite=skip",
+        "--steps 20 strategy.outer.lr=1e30 --strategy streaming-diloco strategy.fragments=1",
+        "--steps 20 strategy.lr=1e30 --strategy fedadam",
+        "--steps 20 strategy.lr=1e30 --strategy noloco",
+        "--steps 20 strategy.lr=1e30 --strategy async-diloco",
+    ];
+    for settings in cases {
+        let line = format!("train strategy.sync_every=20 {settings}");
+        sandbox.assert_fails(&line, 1, &["diverged", "the outer update of step 20"]);
+    }
+    let inner = "train --strategy ddp --steps 1 optimizer.lr=1e30 --out run";
+    sandbox.assert_fails(inner, 1, &["diverged", "at step 1\n"]);
+    assert!(!sandbox.path("run/model.safetensors").exists());
 }

@@ -6,6 +6,14 @@ use manynode_kernels::{Guard, Policy, Status};
 use crate::{Error, Fleet, Result, Rows, world};
 
 impl Fleet {
+    /// Notes that an outer optimizer has changed the weights in this step. If they then overflow the loss,
+    /// the error names that update.
+    pub fn note_outer_update(&mut self) {
+        if self.outer_updates.last() != Some(&self.step) {
+            self.outer_updates.push(self.step);
+        }
+    }
+
     /// Judges this step's losses and gradients. A step that is skipped gets back `buffers_before`.
     pub(crate) fn inspect(&mut self, buffers_before: Option<Rows>) -> Result<()> {
         let shared = (world::count() > 1 && self.guard.policy().may_skip())
@@ -36,7 +44,7 @@ impl Fleet {
         let fault = Tensor::full([1, 1], f32::INFINITY, self.params.device());
         match (first_bad(self.losses()?), first_bad(probe.norms()?)) {
             (Some(node), _) if !self.guard.policy().skips => {
-                return Err(Error::Diverged { node, step: self.step });
+                return Err(Error::Diverged { node, step: self.step, outer_update: None });
             }
             (Some(_), _) => losses.assign(0, 0, fault)?,
             (None, Some(_)) => self.gradients.assign(0, 0, fault)?,
@@ -67,6 +75,8 @@ impl Fleet {
     fn fail_at_first(&self, own: Option<(u64, usize)>) -> Result<()> {
         let own = own.map(|(step, row)| [step, (self.local_nodes().start + row) as u64]);
         let first = world::gather(own.as_slice()).concat().into_iter().min();
-        first.map_or(Ok(()), |[step, node]| Err(Error::Diverged { node: node as usize, step }))
+        first.map_or(Ok(()), |[step, node]| {
+            Err(Error::Diverged { node: node as usize, step, outer_update: None })
+        })
     }
 }

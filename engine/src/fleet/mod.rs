@@ -37,6 +37,8 @@ pub struct Fleet {
     pub(crate) key: Key,
     pub(crate) step: u64,
     pub(crate) lr_factor: f64,
+    /// The steps that had an outer update. A fault on the device shows only some steps later.
+    pub(crate) outer_updates: Vec<u64>,
 }
 
 impl Fleet {
@@ -66,6 +68,7 @@ impl Fleet {
             key: Key::new(seed),
             step: 0,
             lr_factor: 1.0,
+            outer_updates: Vec::new(),
         })
     }
 

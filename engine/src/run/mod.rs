@@ -1,6 +1,7 @@
 //! The training loop.
 
 mod consensus;
+mod divergence;
 mod evaluate;
 mod events;
 mod failures;
@@ -45,7 +46,7 @@ pub struct Run<M: Model> {
     strategy: Arc<dyn Strategy>,
     workers: Workers<M>,
     evaluator: Option<Evaluator<M::Batch>>,
-    /// The training and validation sets, for their checksums.
+    /// The training sets, and then the validation set.
     data_sets: Vec<SharedData<M::Batch>>,
     history: Vec<Record>,
     checkpoints: Option<Checkpoints>,
@@ -239,7 +240,7 @@ impl<M: Model> Run<M> {
             if is_evaluated || step.is_multiple_of(log_every) {
                 let mut record = self.record()?;
                 stopwatch.pause()?;
-                record.evaluation = is_evaluated.then(|| self.evaluate()).transpose()?;
+                record.evaluation = is_evaluated.then(|| self.evaluate_or_fail()).transpose()?;
                 is_stopping = world::any(self.show(&mut record, observers)?);
                 self.history.push(record);
             }
@@ -263,7 +264,7 @@ impl<M: Model> Run<M> {
             (last.evaluation, last.metrics) = (logged.evaluation.clone(), logged.metrics.clone());
         }
         if last.evaluation.is_none() {
-            last.evaluation = Some(self.evaluate()?);
+            last.evaluation = Some(self.evaluate_or_fail()?);
         }
         Ok(Outcome {
             node_times: self.network.timing.node_times(last.sim_seconds),

@@ -19,7 +19,7 @@ impl<M: Model> Run<M> {
     /// step so far was not finite.
     pub fn record(&self) -> Result<Record> {
         let (status, roster, stepping) =
-            (self.fleet.status()?, &self.fleet.roster, self.fleet.stepping_nodes());
+            (self.status()?, &self.fleet.roster, self.fleet.stepping_nodes());
         let mean = |local: Vec<f32>| {
             let values = world::gather(&local).concat();
             stepping.iter().map(|&node| f64::from(values[node])).sum::<f64>()
@@ -63,7 +63,7 @@ impl<M: Model> Run<M> {
             &self.network.timing.is_live[self.fleet.local_nodes()],
         )?;
         if !evaluation.consensus_distance.is_finite() {
-            self.fleet.check_finite_params()?;
+            self.require_finite_weights()?;
         }
         let Some(evaluator) = &self.evaluator else { return Ok(evaluation) };
         let of_mean = evaluator.score(&self.mean_model()?)?;

@@ -100,8 +100,8 @@ impl<M: Model> Run<M> {
 
     pub(super) fn snapshot(&self) -> Result<Snapshot> {
         let (fleet, mut snapshot) = (&self.fleet, Snapshot::default());
-        fleet.status()?;
-        fleet.check_finite_params()?;
+        self.status()?;
+        self.require_finite_weights()?;
 
         let (status, norms) = fleet.guard.save()?;
         snapshot.doubles("guard", status.into_iter().map(f64::from).collect());
