@@ -35,7 +35,7 @@ pub use manynode_engine::{
     Fleet, History, Key, Layout, Mask, Measured, Model, Muon, NodeTime, Observer, Optimizer,
     Outcome, Partition, Pass, PerNode, Permutation, Placement, Plan, Precision, Probe, Record,
     Result, Resumed, RmsProp, Rows, Run, Schedule, Scope, Score, Sgd, Span, State, Strategy,
-    Tiling, Traffic, Trainer, Update, device::DeviceInfo, layers, server,
+    Tiling, Traffic, Trainer, Transfer, Update, device::DeviceInfo, layers, server,
 };
 pub use manynode_evolution as evolution;
 pub use manynode_report::{Report, RunFolder, Standing, Summary, Sweep};

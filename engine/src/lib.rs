@@ -51,7 +51,7 @@ pub use model::{Binding, Layout, Model, Pass, Score, Span, cast};
 pub use muon::Muon;
 pub use observer::{Observer, Probe};
 pub use optimizer::{Adagrad, Adam, Decay, Optimizer, RmsProp, Sgd, Update};
-pub use planning::{Estimate, Plan, Traffic};
+pub use planning::{Estimate, Plan, Traffic, Transfer};
 pub use precision::Precision;
 pub use run::{Costs, Inside, Outcome, Run};
 pub use schedule::Schedule;

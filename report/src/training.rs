@@ -69,6 +69,7 @@ pub trait AnyRun {
     fn evaluate(&self) -> Result<Evaluation>;
     fn weights(&self) -> Result<Weights>;
     fn layers(&self) -> Result<BTreeMap<String, usize>>;
+    fn buffer_values(&self) -> usize;
     fn costs(&self) -> Costs<'_>;
     fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed>;
     fn train(&mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<Weights>>;
@@ -113,6 +114,10 @@ impl<M: Model> AnyRun for Inside<M> {
 
     fn layers(&self) -> Result<BTreeMap<String, usize>> {
         Ok(manynode_engine::weights::layers_by_type(&self.0.mean_model()?))
+    }
+
+    fn buffer_values(&self) -> usize {
+        self.buffer_values()
     }
 
     fn costs(&self) -> Costs<'_> {

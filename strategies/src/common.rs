@@ -2,7 +2,7 @@
 
 use manynode_engine::{
     Collectives, Compression, Error, Exchange, Fleet, Key, Permutation, Result, Rows, Scope, Sgd,
-    Traffic, require,
+    Traffic, Transfer, require,
 };
 
 pub(crate) use manynode_engine::setters;
@@ -64,6 +64,9 @@ pub(crate) fn random_pairs(nodes: usize, live: &[usize], key: Key) -> Vec<Vec<us
     partners
 }
 
+/// The purpose of the key from which nodes are sampled.
+const SAMPLING: &str = "participation";
+
 /// Client sampling: the share of the nodes that works in each round.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Participation(pub(crate) f64);
@@ -84,16 +87,19 @@ impl Participation {
             self.0,
         )?;
         if self.0 < 1.0 {
-            let mut chosen =
-                shuffled(&fleet.live_nodes(), fleet.key("participation").at(fleet.step()));
-            chosen.truncate(self.count(fleet.nodes()));
+            let key = fleet.key(SAMPLING).at(fleet.step());
+            let chosen = self.choose(fleet.nodes(), &fleet.live_nodes(), key);
             fleet.set_working_nodes(&chosen);
         }
         Ok(())
     }
 
-    fn count(self, nodes: usize) -> usize {
-        ((self.0 * nodes as f64).round() as usize).max(1)
+    /// This share of `nodes` nodes, out of the live ones, in rising order.
+    fn choose(self, nodes: usize, live: &[usize], key: Key) -> Vec<usize> {
+        let mut chosen = shuffled(live, key);
+        chosen.truncate(((self.0 * nodes as f64).round() as usize).max(1));
+        chosen.sort_unstable();
+        chosen
     }
 
     pub(crate) fn traffic(
@@ -103,13 +109,20 @@ impl Participation {
         width: usize,
         compression: &Compression,
     ) -> Traffic {
-        let members = if self.0 < 1.0 {
-            Exchange::among(0..self.count(nodes)).through_server()
-        } else {
-            Exchange::everyone()
+        let compression = *compression;
+        if self.0 >= 1.0 {
+            let exchange = compression.charge(width, Exchange::everyone());
+            return Traffic::reduction(every, width, exchange).with_buffers();
+        }
+        let working = move |step: u64, key: Key| {
+            let round_start = (step - 1) / every * every;
+            self.choose(nodes, &Vec::from_iter(0..nodes), key.with(SAMPLING).at(round_start))
         };
-        Traffic::reduction(every, width, compression.charge(width, members))
-            .working(self.count(nodes))
+        let transfer = move |step, key| {
+            let members = Exchange::among(working(step, key)).through_server();
+            Transfer::reduction(width, compression.charge(width, members))
+        };
+        Traffic::varying(every, transfer).with_buffers().sampled(working)
     }
 
     /// Sampled nodes have no ring to join, so they go through a server.

@@ -42,11 +42,14 @@ impl Strategy for Ddp {
     }
 
     fn traffic(&self, _: usize, layout: &Layout) -> Option<Traffic> {
-        Some(Traffic::reduction(
-            1,
-            layout.width(),
-            self.compression.charge(layout.width(), Exchange::everyone()),
-        ))
+        Some(
+            Traffic::reduction(
+                1,
+                layout.width(),
+                self.compression.charge(layout.width(), Exchange::everyone()),
+            )
+            .with_buffers(),
+        )
     }
 
     fn state_rows(&self, nodes: usize) -> usize {

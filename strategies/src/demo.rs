@@ -114,7 +114,7 @@ impl Strategy for Demo {
     }
 
     fn traffic(&self, _: usize, layout: &Layout) -> Option<Traffic> {
-        Some(Traffic::reduction(1, layout.width(), self.exchange(layout)))
+        Some(Traffic::reduction(1, layout.width(), self.exchange(layout)).with_buffers())
     }
 
     fn state_rows(&self, nodes: usize) -> usize {

@@ -84,11 +84,14 @@ impl Communication for Diloco {
     }
 
     fn exchanges(&self, _: usize, layout: &Layout) -> Option<Traffic> {
-        Some(Traffic::reduction(
-            self.sync_every,
-            layout.width(),
-            self.compression.charge(layout.width(), Exchange::everyone()),
-        ))
+        Some(
+            Traffic::reduction(
+                self.sync_every,
+                layout.width(),
+                self.compression.charge(layout.width(), Exchange::everyone()),
+            )
+            .with_buffers(),
+        )
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

@@ -1,5 +1,8 @@
+use std::sync::Arc;
+
 use manynode_engine::{
-    Collectives, Communication, Compression, Exchange, Fleet, Key, Layout, Result, Traffic, require,
+    Collectives, Communication, Compression, Exchange, Fleet, Key, Layout, Result, Traffic,
+    Transfer, require,
 };
 
 use crate::common::{
@@ -9,6 +12,8 @@ use crate::common::{
 
 /// Each node's weights at the start of the round.
 const ORIGIN: &str = "fedavg.origin";
+/// The purpose of the key from which groups are drawn.
+const ISLANDS: &str = "islands";
 
 /// Federated averaging (McMahan et al., arXiv 1602.05629), also known as local SGD. Nodes train
 /// alone for `H` steps, and then:
@@ -20,7 +25,7 @@ const ORIGIN: &str = "fedavg.origin";
 /// Each node counts by the size of its shard, unless the shards differ by one example at most.
 pub struct FedAvg {
     sync_every: u64,
-    grouping: Option<Box<dyn Grouping>>,
+    grouping: Option<Arc<dyn Grouping>>,
     participation: Participation,
     proximal: f64,
     compression: Compression,
@@ -55,7 +60,7 @@ impl FedAvg {
     /// Averages within groups only.
     #[must_use]
     pub fn grouping(self, grouping: impl Grouping + 'static) -> Self {
-        Self { grouping: Some(Box::new(grouping)), ..self }
+        Self { grouping: Some(Arc::new(grouping)), ..self }
     }
 
     setters! {
@@ -109,7 +114,7 @@ impl Communication for FedAvg {
         let round = fleet.step() / self.sync_every - 1;
         let members = match &self.grouping {
             Some(grouping) => {
-                Exchange::within(grouping.groups(fleet.nodes(), round, fleet.key("islands")))
+                Exchange::within(grouping.groups(fleet.nodes(), round, fleet.key(ISLANDS)))
             }
             None => self.participation.exchange(fleet),
         };
@@ -136,7 +141,7 @@ impl Communication for FedAvg {
     }
 
     fn exchanges(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
-        let Some(grouping) = &self.grouping else {
+        let Some(grouping) = self.grouping.clone() else {
             return Some(self.participation.traffic(
                 nodes,
                 self.sync_every,
@@ -144,12 +149,13 @@ impl Communication for FedAvg {
                 &self.compression,
             ));
         };
-        let islands = Exchange::within(grouping.groups(nodes, 0, Key::new(0)));
-        Some(Traffic::reduction(
-            self.sync_every,
-            layout.width(),
-            self.compression.charge(layout.width(), islands),
-        ))
+        let Self { sync_every, compression, .. } = *self;
+        let width = layout.width();
+        let transfer = move |step: u64, key: Key| {
+            let groups = grouping.groups(nodes, step / sync_every - 1, key.with(ISLANDS));
+            Transfer::reduction(width, compression.charge(width, Exchange::within(groups)))
+        };
+        Some(Traffic::varying(sync_every, transfer).with_buffers())
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

@@ -1,8 +1,12 @@
 use manynode_engine::{
     Collectives, Communication, Compression, Exchange, Fleet, Key, Layout, Result, Traffic,
+    Transfer,
 };
 
 use crate::common::{check_rounds, mix_compressed, random_pairs, refuse_deadline, setters};
+
+/// The purpose of the key from which pairs are drawn.
+const PAIRS: &str = "gossip";
 
 /// Gossip: every `H` steps each node takes the mean of itself and a few neighbours.
 ///
@@ -72,7 +76,7 @@ impl Communication for Gossip {
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let (live, round) = (fleet.live_nodes(), fleet.step() / self.sync_every - 1);
-        let hears = self.neighbours(fleet.nodes(), &live, round, fleet.key("gossip"));
+        let hears = self.neighbours(fleet.nodes(), &live, round, fleet.key(PAIRS));
         let form = (&self.compression, &*live, fleet.state.scope("gossip"));
         mix_compressed(&mut fleet.params, form, Exchange::everyone(), |rows, exchange| {
             network.gossip(rows, &hears, exchange)
@@ -80,13 +84,13 @@ impl Communication for Gossip {
     }
 
     fn exchanges(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
-        let hears = self.neighbours(nodes, &Vec::from_iter(0..nodes), 0, Key::new(0));
-        Some(Traffic::gossip(
-            self.sync_every,
-            layout.width(),
-            self.compression.charge(layout.width(), Exchange::everyone()),
-            hears,
-        ))
+        let gossip = *self;
+        let width = layout.width();
+        Some(Traffic::varying(self.sync_every, move |step, key| {
+            let round = step / gossip.sync_every - 1;
+            let hears = gossip.neighbours(nodes, &Vec::from_iter(0..nodes), round, key.with(PAIRS));
+            Transfer::gossip(width, gossip.compression.charge(width, Exchange::everyone()), hears)
+        }))
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

@@ -1,5 +1,5 @@
 use manynode_engine::{
-    Collectives, Communication, Compression, Exchange, Fleet, Key, Layout, Result, Traffic,
+    Collectives, Communication, Compression, Exchange, Fleet, Layout, Result, Traffic, Transfer,
 };
 
 use crate::common::{
@@ -7,6 +7,8 @@ use crate::common::{
 };
 
 const SLOW: &str = "noloco.slow";
+/// The purpose of the key from which pairs are drawn.
+const PAIRS: &str = "noloco";
 
 /// NoLoCo (Kolehmainen et al., arXiv 2506.10911). Each node has slow weights φₖ and a momentum δₖ.
 /// Nodes train alone for `H` steps, and then, with means over random pairs:
@@ -61,7 +63,7 @@ impl Communication for Noloco {
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let [lr, pull, momentum] = [self.lr, self.pull, self.momentum].map(|it| it as f32);
         let live = fleet.live_nodes();
-        let partners = random_pairs(fleet.nodes(), &live, fleet.key("noloco").at(fleet.step()));
+        let partners = random_pairs(fleet.nodes(), &live, fleet.key(PAIRS).at(fleet.step()));
         let (mut slow, message) = (fleet.state.take(SLOW)?, &mut fleet.params);
 
         message.combine(lr, pull - lr, &slow)?;
@@ -83,13 +85,12 @@ impl Communication for Noloco {
     }
 
     fn exchanges(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
-        let partners = random_pairs(nodes, &Vec::from_iter(0..nodes), Key::new(0));
-        Some(Traffic::gossip(
-            self.sync_every,
-            layout.width(),
-            self.compression.charge(layout.width(), Exchange::everyone()),
-            partners,
-        ))
+        let width = layout.width();
+        let exchange = self.compression.charge(width, Exchange::everyone());
+        Some(Traffic::varying(self.sync_every, move |step, key| {
+            let partners = random_pairs(nodes, &Vec::from_iter(0..nodes), key.with(PAIRS).at(step));
+            Transfer::gossip(width, exchange.clone(), partners)
+        }))
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

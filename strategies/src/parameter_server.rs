@@ -86,7 +86,7 @@ impl Strategy for ServerSgd {
     fn traffic(&self, _: usize, layout: &Layout) -> Option<Traffic> {
         let exchange =
             self.compression.charge(layout.width(), Exchange::everyone().through_server());
-        Some(Traffic::reduction(1, layout.width(), exchange))
+        Some(Traffic::reduction(1, layout.width(), exchange).with_buffers())
     }
 
     fn state_rows(&self, nodes: usize) -> usize {

@@ -147,7 +147,9 @@ impl Strategy for PowerSgd {
 
     fn traffic(&self, _: usize, layout: &Layout) -> Option<Traffic> {
         let widths = self.plan(layout.spans()).1.into_iter().filter(|&width| width > 0);
-        widths.map(|width| Traffic::reduction(1, width, Exchange::everyone())).reduce(Traffic::and)
+        let each_step = |width| Traffic::reduction(1, width, Exchange::everyone());
+        let factors = widths.map(each_step).reduce(Traffic::and)?;
+        Some(factors.with_buffers())
     }
 
     fn state_rows(&self, nodes: usize) -> usize {

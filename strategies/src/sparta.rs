@@ -1,6 +1,14 @@
+use std::sync::Arc;
+
 use manynode_engine::{
-    Collectives, Communication, Exchange, Fleet, Key, Layout, Mask, Result, Traffic, require,
+    Collectives, Communication, Exchange, Fleet, Key, Layout, Mask, Result, Traffic, Transfer,
+    require,
 };
+
+/// The purpose of the key from which masks are drawn.
+const MASKS: &str = "sparta";
+/// A plan draws the masks of its first steps, up to this many positions in all, and then goes by their mean.
+const PLANNED_POSITIONS: u64 = 1 << 24;
 
 /// SPARTA: after every step, nodes average a small share of their parameters.
 ///
@@ -11,7 +19,7 @@ use manynode_engine::{
 /// All nodes derive the positions from the seed, so only values travel. For SPARTA+DiLoCo, write
 /// `Sparta::new(selector).then(Diloco::new(sync_every))`.
 pub struct Sparta {
-    selector: Box<dyn Selector>,
+    selector: Arc<dyn Selector>,
 }
 
 /// Decides which positions are averaged.
@@ -46,7 +54,7 @@ pub enum Selection {
 impl Sparta {
     /// Averages what `selector` picks.
     pub fn new(selector: impl Selector + 'static) -> Self {
-        Self { selector: Box::new(selector) }
+        Self { selector: Arc::new(selector) }
     }
 }
 
@@ -61,12 +69,22 @@ impl Communication for Sparta {
     }
 
     fn exchanges(&self, _: usize, layout: &Layout) -> Option<Traffic> {
-        let values = (self.selector.share()? * layout.width() as f64).round() as usize;
-        Some(Traffic::reduction(1, values, Exchange::everyone()))
+        let selector = self.selector.clone();
+        let width = layout.width();
+        let mean = selector.share()? * width as f64;
+        Some(Traffic::varying(1, move |step, key| {
+            let values = if step.saturating_mul(width as u64) <= PLANNED_POSITIONS {
+                selector.mask(step - 1, key.with(MASKS)).positions(width).len()
+            } else {
+                // Rounding up now and then keeps a mean that is no whole number.
+                (mean + key.at(step).uniform()) as usize
+            };
+            Transfer::reduction(values, Exchange::everyone())
+        }))
     }
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        let mask = self.selector.mask(fleet.step() - 1, fleet.key("sparta"));
+        let mask = self.selector.mask(fleet.step() - 1, fleet.key(MASKS));
         network.all_reduce(&mut fleet.params, &Exchange::everyone().masked(mask))
     }
 }

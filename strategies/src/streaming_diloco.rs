@@ -61,16 +61,15 @@ impl StreamingDiloco {
         step.is_multiple_of(interval).then(|| (step / interval - 1) % self.fragments)
     }
 
-    fn columns(&self, fragment: u64, fleet: &Fleet) -> Range<usize> {
-        let edge =
-            |fragment: u64| (fleet.params.width() as u64 * fragment / self.fragments) as usize;
+    fn columns(&self, fragment: u64, layout: &Layout) -> Range<usize> {
+        let edge = |fragment: u64| (layout.width() as u64 * fragment / self.fragments) as usize;
         edge(fragment)..edge(fragment + 1)
     }
 
     fn send(&self, fragment: u64, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let (scope, theta) =
             (format!("streaming.{fragment}"), fleet.state.get(&theta_of(fragment))?.clone());
-        let mut weights = fleet.params.columns(self.columns(fragment, fleet))?;
+        let mut weights = fleet.params.columns(self.columns(fragment, &fleet.layout()))?;
         let form = (&self.compression, &*fleet.live_nodes(), fleet.state.scope(&scope));
         let delta = mean_delta(
             &mut weights,
@@ -86,7 +85,7 @@ impl StreamingDiloco {
     fn merge(&self, fragment: u64, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         network.wait(DELTA)?;
         let (columns, round) =
-            (self.columns(fragment, fleet), fleet.step().div_ceil(self.sync_every));
+            (self.columns(fragment, &fleet.layout()), fleet.step().div_ceil(self.sync_every));
         let matrix_columns =
             fleet.layout().matrix_columns().saturating_sub(columns.start).min(columns.len());
         let (mut theta, delta) = (fleet.state.take(&theta_of(fragment))?, fleet.state.take(DELTA)?);
@@ -139,7 +138,7 @@ impl Communication for StreamingDiloco {
 
         let initial = fleet.initial_params()?;
         for fragment in 0..fragments {
-            let theta = initial.columns(self.columns(fragment, fleet))?;
+            let theta = initial.columns(self.columns(fragment, &fleet.layout()))?;
             fleet.state.put(&theta_of(fragment), theta);
         }
         refuse_deadline(fleet, "Streaming DiLoCo")
@@ -157,12 +156,15 @@ impl Communication for StreamingDiloco {
     }
 
     fn exchanges(&self, _: usize, layout: &Layout) -> Option<Traffic> {
-        let width = layout.width().div_ceil(self.fragments as usize);
-        let exchange = self.compression.charge(width, Exchange::everyone());
-        Some(
-            Traffic::reduction(self.sync_every / self.fragments, width, exchange)
-                .overlapping(self.delay),
-        )
+        let interval = self.sync_every / self.fragments;
+        let of_fragment = |fragment: u64| {
+            let width = self.columns(fragment, layout).len();
+            let exchange = self.compression.charge(width, Exchange::everyone());
+            Traffic::reduction(self.sync_every, width, exchange)
+                .first_after((fragment + 1) * interval)
+        };
+        let traffic = (0..self.fragments).map(of_fragment).reduce(Traffic::and)?;
+        Some(traffic.overlapping(self.delay).with_buffers())
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

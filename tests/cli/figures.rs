@@ -3,7 +3,7 @@
 use std::fs;
 
 use burn::tensor::Device;
-use manynode_testkit::{Test, tests};
+use manynode_testkit::{Test, assert_close, tests};
 
 use crate::sandbox::Sandbox;
 
@@ -15,6 +15,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_seed_that_was_run_twice_counts_once,
         a_cluster_that_would_overflow_the_clock_is_refused,
         a_last_update_that_overflows_the_loss_fails_the_run,
+        a_plan_takes_every_setting_that_training_pays_for,
         timing_again_keeps_an_all_reduce_that_was_chosen,
     ]
 }
@@ -154,4 +155,22 @@ fn a_last_update_that_overflows_the_loss_fails_the_run(_: &Device) {
     let inner = "train --strategy ddp --steps 1 optimizer.lr=1e30 --out run";
     sandbox.assert_fails(inner, 1, &["diverged", "at step 1\n"]);
     assert!(!sandbox.path("run/model.safetensors").exists());
+}
+
+fn a_plan_takes_every_setting_that_training_pays_for(_: &Device) {
+    let sandbox = Sandbox::new();
+    let cases = [
+        "--strategy ddp optimizer.state=sharded optimizer.clip_norm=1",
+        "--strategy ddp model.kind=cnn model.channels=[2] data.batch_size=2",
+        "--strategy fedavg strategy.participation=0.25 strategy.sync_every=2 cluster.step_time=[100ms,100ms,100ms,900ms]",
+        "--strategy parameter-server strategy.mode=stale strategy.max_staleness=1 cluster.jitter=0.5",
+    ];
+    for settings in cases {
+        let planned = sandbox.json(&format!("plan --steps 30 --seed 7 {settings}"));
+        let trained = sandbox.json(&format!("train --steps 30 --seed 7 {settings}"));
+        for key in ["sim_seconds", "bytes_sent"] {
+            let expected = trained[key].as_f64().unwrap();
+            assert_close(settings, &[planned[0][key].as_f64().unwrap()], &[expected], 1e-9);
+        }
+    }
 }

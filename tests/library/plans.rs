@@ -1,14 +1,33 @@
 //! A plan against the simulator.
 
+use manynode::data;
+use manynode::models::CnnConfig;
 use manynode::prelude::*;
-use manynode::{AllReduce, NodeTime, Plan};
+use manynode::strategies::{AsyncDiloco, Consistency, ServerSgd};
+use manynode::{AllReduce, NodeTime, Outcome, Plan};
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::contract::entries;
 use crate::fixtures::assert_refused;
 
 pub(crate) fn tests() -> Vec<Test> {
-    tests![Cpu: a_plan_agrees_with_training_under_every_strategy, a_large_plan_follows_the_formulas]
+    tests![
+        Cpu: a_plan_agrees_with_training_under_every_strategy,
+        a_plan_counts_running_statistics,
+        a_plan_that_is_scaled_up_agrees_with_one_that_is_played,
+        a_large_plan_follows_the_formulas,
+    ]
+}
+
+#[track_caller]
+fn assert_agrees<M>(name: &str, plan: Plan, strategy: &dyn Strategy, trained: &Outcome<M>) {
+    let planned = plan.estimate(strategy).unwrap();
+    let ratios = [
+        planned.bytes_sent / trained.last.bytes_sent as f64,
+        planned.sim_seconds / trained.last.sim_seconds,
+        planned.utilisation.unwrap() / NodeTime::utilisation(&trained.node_times).unwrap(),
+    ];
+    assert_close(name, &ratios, &[1.0; 3], 1e-9);
 }
 
 fn a_plan_agrees_with_training_under_every_strategy(device: &Device) {
@@ -20,36 +39,50 @@ fn a_plan_agrees_with_training_under_every_strategy(device: &Device) {
         .all_reduce(AllReduce::TwoLevel)
         .step_time(vec![0.1, 0.2, 0.1, 0.1, 0.3, 0.1]);
     for entry in entries() {
-        // These draw members or positions at random, or arrive in an order that only training shows.
-        let is_drawn = ["sparta", "islands", "sampled", "pairs", "exponential", "noloco"]
-            .iter()
-            .any(|it| entry.name.contains(it));
-        let is_asynchronous = entry.strategy.asynchronous().is_some();
-        for cluster in [&slow, &sites].into_iter().take(if is_drawn { 1 } else { 2 }) {
-            let trained = entry
-                .on_digits(device)
-                .nodes(6)
-                .steps(if is_asynchronous { 300 } else { 63 })
-                .cluster(cluster.clone())
-                .train()
-                .unwrap();
-            let planned = Plan::new(&shapes, 6, trained.last.step, cluster.clone())
-                .estimate(&entry.strategy)
-                .unwrap();
-            let ratios = [
-                planned.bytes_sent / trained.last.bytes_sent as f64,
-                planned.sim_seconds / trained.last.sim_seconds,
-                planned.utilisation.unwrap() / NodeTime::utilisation(&trained.node_times).unwrap(),
-            ];
-            let tolerance = if is_asynchronous {
-                0.03
-            } else if entry.name.contains("sparta") {
-                0.01
-            } else {
-                1e-9
-            };
-            assert_close(entry.name, &ratios, &[1.0; 3], tolerance);
+        for cluster in [&slow, &sites] {
+            let trainer = entry.on_digits(device).nodes(6).steps(63).cluster(cluster.clone());
+            let plan = Plan::new(&shapes, 6, 63, cluster.clone());
+            assert_agrees(entry.name, plan, &entry.strategy, &trainer.train().unwrap());
         }
+    }
+}
+
+fn a_plan_counts_running_statistics(device: &Device) {
+    let digits = data::digits(0.0, device).unwrap().train;
+    let mut config = CnnConfig::new([1, 8, 8], 10);
+    config.channels = vec![3];
+    config.hidden = vec![4];
+    for entry in entries() {
+        let trainer =
+            Trainer::new(config.init(0, device).unwrap(), digits.clone(), entry.strategy.clone());
+        let run = trainer.nodes(3).steps(10).batch_size(2).start().unwrap();
+        let layout = run.fleet().layout();
+        let shapes: Vec<_> = layout.spans().iter().map(|span| span.dims.clone()).collect();
+        // Each channel has a mean and a variance.
+        let plan = Plan::new(&shapes, 3, 10, Cluster::default()).buffers(2 * 3);
+        assert_agrees(entry.name, plan, &entry.strategy, &run.train(&mut []).unwrap());
+    }
+}
+
+fn a_plan_that_is_scaled_up_agrees_with_one_that_is_played(_: &Device) {
+    const NODES: usize = 64;
+    // The first is played in full, and of the second only a twelfth.
+    const STEPS: [u64; 2] = [4_000, 250_000];
+    let step_times = (0..NODES).map(|node| if node % 8 == 0 { 0.3 } else { 0.1 });
+    let cluster = Cluster::default().step_time(Vec::from_iter(step_times)).jitter(0.5);
+    let strategies: [&dyn Strategy; 3] = [
+        &FedAvg::new(2).participation(0.25),
+        &ServerSgd::new(Consistency::Stale(1)),
+        &AsyncDiloco::new(5),
+    ];
+    for strategy in strategies {
+        let [played, scaled] = STEPS.map(|steps| {
+            let plan = Plan::new(&[vec![100]], NODES, steps, cluster.clone());
+            let estimate = plan.estimate(strategy).unwrap();
+            [estimate.bytes_sent, estimate.sim_seconds].map(|total| total / steps as f64)
+        });
+        let ratios = [scaled[0] / played[0], scaled[1] / played[1]];
+        assert_close("cost of a step", &ratios, &[1.0; 2], 0.05);
     }
 }
 

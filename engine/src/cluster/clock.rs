@@ -102,6 +102,11 @@ impl Clock {
         self.bytes_sent
     }
 
+    /// The bytes sent so far, whose count then starts again.
+    pub(crate) fn take_bytes(&mut self) -> u64 {
+        std::mem::take(&mut self.bytes_sent)
+    }
+
     pub(crate) fn now(&self, node: usize) -> f64 {
         self.nodes[node].now
     }

@@ -71,7 +71,7 @@ impl Cluster {
     pub(crate) fn step_seconds(&self, node: usize, count: u64, key: Key) -> f64 {
         let (Faults { jitter, straggler_probability, .. }, planned) =
             (&self.faults, self.step_time.of(node));
-        if (*jitter, *straggler_probability) == (0.0, 0.0) {
+        if !self.has_random_step_times() {
             return planned;
         }
         let key = key.at(node as u64).at(count);
@@ -85,6 +85,10 @@ impl Cluster {
         let Faults { straggler_probability, straggler_slowdown, .. } = self.faults;
         self.step_time.of(node)
             * (1.0 + straggler_probability * (straggler_slowdown.unwrap_or(1.0) - 1.0))
+    }
+
+    pub(crate) fn has_random_step_times(&self) -> bool {
+        self.faults.jitter != 0.0 || self.faults.straggler_probability != 0.0
     }
 
     pub(crate) fn has_failures(&self) -> bool {

@@ -145,7 +145,7 @@ impl Fleet {
 
     /// A source of randomness that all nodes share and that follows from the run's seed.
     pub fn key(&self, purpose: &str) -> Key {
-        self.key.with("strategy").with(purpose)
+        strategy_key(self.key).with(purpose)
     }
 
     /// A copy of the weights that all nodes start from, as one row. For [`crate::Strategy::start`].
@@ -176,4 +176,9 @@ impl Fleet {
     pub fn gradient_norms(&self) -> Result<Vec<f32>> {
         Ok(self.guard.norms()?)
     }
+}
+
+/// The key from which a strategy draws, in a run with this one.
+pub(crate) fn strategy_key(run: Key) -> Key {
+    run.with("strategy")
 }

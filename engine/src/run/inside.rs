@@ -75,6 +75,11 @@ impl<M: Model> Inside<M> {
         self.0.footprint
     }
 
+    /// The values of running statistics in its model.
+    pub fn buffer_values(&self) -> usize {
+        self.0.fleet.buffers.width()
+    }
+
     /// Where its time went.
     pub fn costs(&self) -> Costs<'_> {
         let timing = &self.0.network.timing;

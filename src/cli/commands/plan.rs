@@ -32,6 +32,7 @@ pub(in crate::cli) fn run(args: &PlanArgs, json: bool) -> Result<()> {
     let Length::Steps(steps) = configs[0].length else {
         return Err(Error::setting("epochs", "cannot be planned for; give `steps`"));
     };
+    let mut buffer_values = 0;
     let shapes = match args.params {
         Some(params) => Plan::transformer_shapes(params),
         None => {
@@ -39,7 +40,9 @@ pub(in crate::cli) fn run(args: &PlanArgs, json: bool) -> Result<()> {
             config.device = "cpu".into();
             let job = Job::load(&config)?;
             config.for_one_node();
-            job.start(&config, None)?.shapes()
+            let run = job.start(&config, None)?;
+            buffer_values = run.buffer_values();
+            run.shapes()
         }
     };
 
@@ -47,6 +50,9 @@ pub(in crate::cli) fn run(args: &PlanArgs, json: bool) -> Result<()> {
         (shapes.iter().map(|dims| dims.iter().product::<usize>()).sum(), Vec::new(), Vec::new());
     for config in &configs {
         let plan = Plan::new(&shapes, config.nodes, steps, config.cluster.clone())
+            .seed(config.seed)
+            .clipping(config.clip_norm.is_some())
+            .buffers(buffer_values)
             .optimizer(config.optimizer.clone(), config.placement);
         match plan.estimate(&config.strategy) {
             Ok(estimate) => plans.push(Planned {

@@ -1,0 +1,128 @@
+//! Plays an asynchronous strategy's arrivals through the clock.
+
+use std::ops::Range;
+
+use super::Plan;
+use super::scaling::{Meter, Totals, is_too_long, play_scaled, stretch_steps};
+use crate::arrivals::{Arrivals, present};
+use crate::roster::Roster;
+use crate::{Asynchronous, Result};
+
+pub(super) fn totals(plan: &Plan, strategy: &dyn Asynchronous) -> Result<Totals> {
+    let steady_step = steady_step(plan, strategy);
+    let stretch = stretch_steps(plan.nodes, strategy.round_steps(1.0).max(1), 1);
+    if is_too_long(plan.nodes, plan.steps, stretch) {
+        return Ok(Totals::default().plus(plan.steps as f64, steady_step));
+    }
+    let mut player = Player {
+        arrivals: Arrivals::new(strategy, &plan.cluster, plan.nodes, plan.layout.width()),
+        roster: Roster::new(plan.nodes),
+        meter: Meter::new(plan),
+    };
+    let played = play_scaled(0..plan.steps, stretch, |steps| player.play(steps))?;
+    if played.stretches_left_out == 0 {
+        return Ok(played.totals);
+    }
+    let stretches = played.stretches_left_out as f64;
+    let Some(lead) = strategy.max_lead() else {
+        return Ok(played.totals.plus(stretches * stretch as f64, steady_step));
+    };
+    // How long nodes hold each other back depends on their jitter, which only playing shows. But the
+    // stretch may have ended before any was a whole lead ahead.
+    let totals = played.totals.plus(stretches, played.stretch);
+    let steps_of_slowest = plan.steps.saturating_sub(lead.saturating_add(1));
+    let seconds = totals.seconds.max(steps_of_slowest as f64 * steady_step.seconds);
+    Ok(Totals { seconds, ..totals })
+}
+
+struct Player {
+    arrivals: Arrivals,
+    roster: Roster,
+    meter: Meter,
+}
+
+impl Player {
+    /// Charges the steps after `steps.start` up to `steps.end`.
+    fn play(&mut self, steps: Range<u64>) -> Result<Totals> {
+        let Self { arrivals, roster, meter } = self;
+        for step in steps.start + 1..=steps.end {
+            let timing = &mut meter.timing;
+            loop {
+                arrivals.deliver(roster, timing);
+                let Some(nodes) = arrivals.next_to_step(step, roster, timing) else { break };
+                roster.begin_step(&nodes);
+                nodes.into_iter().for_each(|node| timing.compute(node, 1));
+            }
+            timing.clock.reach(present(roster, timing));
+            meter.count_bytes()?;
+        }
+        Ok(meter.totals())
+    }
+}
+
+/// What one node repeats.
+struct Round {
+    steps: f64,
+    step_seconds: f64,
+    talking_seconds: f64,
+}
+
+/// What all nodes together do in a second.
+#[derive(Default)]
+struct Rates {
+    steps: f64,
+    bytes: f64,
+    computing: f64,
+}
+
+/// What a step costs in the long run, in which each node repeats its round at its own pace unless a bound
+/// on its lead or the server slows it.
+fn steady_step(plan: &Plan, strategy: &dyn Asynchronous) -> Totals {
+    let Plan { cluster, nodes, layout, .. } = plan;
+    let has_server = *nodes > 1;
+    let round_bytes = strategy.upload_bytes(layout.width()) + layout.width() * size_of::<f32>();
+    let round_bytes = if has_server { round_bytes as f64 } else { 0.0 };
+    let messages = if has_server { 2.0 } else { 0.0 };
+    let round = |(node, speed): (usize, f64)| Round {
+        steps: strategy.round_steps(speed).max(1) as f64,
+        step_seconds: cluster.mean_step_seconds(node),
+        talking_seconds: cluster.outer_link(&[node]).seconds(messages, round_bytes),
+    };
+    let rounds: Vec<_> = cluster.relative_speeds(*nodes).enumerate().map(round).collect();
+    let rates = |wait| rates(&rounds, round_bytes, wait, strategy.max_lead().is_some());
+
+    // The queue grows until the server keeps up, which it does once each waits for all.
+    let bandwidth = cluster.server_bandwidth();
+    let mut wait = 0.0;
+    if strategy.queues_at_server() && rates(0.0).bytes > bandwidth {
+        let mut too_short = 0.0;
+        wait = *nodes as f64 * round_bytes / bandwidth;
+        for _ in 0..f64::MANTISSA_DIGITS {
+            let middle = f64::midpoint(too_short, wait);
+            if rates(middle).bytes > bandwidth {
+                too_short = middle;
+            } else {
+                wait = middle;
+            }
+        }
+    }
+    let rates = rates(wait);
+    let seconds = *nodes as f64 / rates.steps;
+    Totals { bytes: rates.bytes * seconds, seconds, computing: rates.computing / rates.steps }
+}
+
+/// The rates if each round queues for `wait` seconds.
+fn rates(rounds: &[Round], round_bytes: f64, wait: f64, follows_slowest: bool) -> Rates {
+    let own_pace = |round: &Round| {
+        1.0 / (round.step_seconds + (round.talking_seconds + wait) / round.steps).max(1e-100)
+    };
+    let slowest = rounds.iter().map(own_pace).fold(f64::INFINITY, f64::min);
+    let mut rates = Rates::default();
+    for round in rounds {
+        let pace = if follows_slowest { slowest } else { own_pace(round) };
+        rates.steps += pace;
+        rates.bytes += pace / round.steps * round_bytes;
+        rates.computing += pace * round.step_seconds;
+    }
+    rates
+}
