@@ -17,6 +17,7 @@ mod models;
 mod own_parts;
 mod placement;
 mod plans;
+mod properties;
 #[cfg(feature = "mpi")]
 mod ranks;
 mod recordings;
@@ -47,6 +48,7 @@ fn main() -> std::process::ExitCode {
         launches::tests(),
         placement::tests(),
         plans::tests(),
+        properties::tests(),
         reports::tests(),
         changed_inputs::tests(),
         environments::tests(),
