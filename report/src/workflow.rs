@@ -115,15 +115,16 @@ fn pinned(checkpoints: Checkpoints, workflow: &impl Workflow) -> Checkpoints {
         .fold(checkpoints, |checkpoints, (name, value)| checkpoints.pin(name, value))
 }
 
-fn checkpoint(workflow: &impl Workflow, checkpoints: &Checkpoints) -> Result<()> {
+fn with_history(workflow: &impl Workflow) -> Result<Snapshot> {
     let mut snapshot = workflow.snapshot()?;
     snapshot.history(workflow.logged());
-    snapshot.save(checkpoints, workflow.rounds()[0])
+    Ok(snapshot)
 }
 
 /// Writes a checkpoint into `folder`.
 pub fn save(workflow: &impl Workflow, folder: &Path) -> Result<()> {
-    checkpoint(workflow, &pinned(Checkpoints::open(folder)?, workflow))
+    let checkpoints = pinned(Checkpoints::open(folder)?, workflow);
+    with_history(workflow)?.save(&checkpoints, workflow.rounds()[0])
 }
 
 /// Goes back to the newest checkpoint in `folder`, which must have one.
@@ -156,8 +157,10 @@ impl Filing {
             (self.listener)(Notice::Stepped(round));
             (self.listener)(Notice::Logged(workflow.logged()));
             is_stopping = world::any(self.is_interrupted()) || self.stop_after == Some(round);
-            if is_stopping || round == rounds || checkpoints.is_due(round) {
-                checkpoint(workflow, &checkpoints)?;
+            if is_stopping || round == rounds {
+                with_history(workflow)?.save(&checkpoints, round)?;
+            } else if checkpoints.is_due(round) {
+                with_history(workflow)?.save_in_passing(&checkpoints, round)?;
             }
         }
 

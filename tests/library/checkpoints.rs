@@ -6,6 +6,7 @@ use std::path::Path;
 
 use manynode::models::CnnConfig;
 use manynode::prelude::*;
+use manynode::strategies::{Gossip, Topology};
 use manynode::{Checkpoints, Outcome, Partition, Precision, Record, Result, Resumed, data};
 use manynode_testkit::{Test, assert_close, tests};
 
@@ -18,7 +19,9 @@ pub(crate) fn tests() -> Vec<Test> {
         Cpu: statistics_dropout_and_the_loss_scale_resume_to_the_same_bits,
         a_damaged_checkpoint_is_named_and_the_one_before_is_used,
         a_checkpoint_of_another_run_or_a_newer_format_is_refused,
-        a_failed_save_leaves_the_last_checkpoint_whole;
+        a_failed_save_leaves_the_last_checkpoint_whole,
+        a_late_checkpoint_writes_no_more_than_an_early_one,
+        a_run_resumes_from_any_part_of_a_journal;
         Gpu: a_checkpoint_moves_between_devices,
     ]
 }
@@ -175,4 +178,47 @@ fn a_failed_save_leaves_the_last_checkpoint_whole(device: &Device) {
     assert_refused(train_until(trainer(Diloco::new(5), device), folder.path(), 0), "cannot write");
     fs::remove_file(folder.path().join("unfinished")).unwrap();
     assert_eq!(train_until(trainer(Diloco::new(5), device), folder.path(), 0).unwrap().1.step, 7);
+}
+
+/// Its history, timeline and ledger all grow with every step.
+fn growing(device: &Device) -> Trainer<manynode::models::Mlp> {
+    trainer(Gossip::new(Topology::Pairs), device).nodes(8).steps(400).log_every(1).eval_every(4)
+}
+
+fn keep_all_checkpoints(folder: &Path, device: &Device) -> Outcome<manynode::models::Mlp> {
+    let mut run = growing(device).start().unwrap();
+    run.checkpoint_to(Checkpoints::open(folder).unwrap().every(20).keep(99)).unwrap();
+    run.train(&mut []).unwrap()
+}
+
+fn a_late_checkpoint_writes_no_more_than_an_early_one(device: &Device) {
+    let folder = tempfile::tempdir().unwrap();
+    keep_all_checkpoints(folder.path(), device);
+    let manifest = |step: u64| -> serde_json::Value {
+        let path = folder.path().join(format!("step-{step:08}/manifest.json"));
+        serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+    };
+    let journal = |step| manifest(step)["journal"]["bytes"].as_u64().unwrap();
+    let written =
+        |step| manifest(step)["state_bytes"].as_u64().unwrap() + journal(step) - journal(step - 20);
+    assert!(written(380) <= written(40), "{} against {}", written(380), written(40));
+    // The first checkpoint's file has grown with the others, so they all are one.
+    let shared = folder.path().join("step-00000020/journal").metadata().unwrap();
+    assert_eq!(shared.len(), journal(380));
+    assert_eq!(manifest(400)["format"], 1);
+}
+
+fn a_run_resumes_from_any_part_of_a_journal(device: &Device) {
+    let folder = tempfile::tempdir().unwrap();
+    let expected = keep_all_checkpoints(folder.path(), device);
+    let last = folder.path().join("step-00000400/state.safetensors");
+    let expected_state = fs::read(&last).unwrap();
+    change(&last, Vec::clear);
+    change(&folder.path().join("step-00000380/journal"), |bytes| *bytes.last_mut().unwrap() ^= 1);
+
+    let (actual, resumed) = train_until(growing(device), folder.path(), 0).unwrap();
+    assert_eq!(resumed.step, 360);
+    assert!(resumed.damaged[1].to_string().contains("step-00000380: is damaged: journal"));
+    assert_eq!(actual.history, expected.history);
+    assert!(fs::read(&last).unwrap() == expected_state);
 }

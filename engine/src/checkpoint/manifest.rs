@@ -5,12 +5,14 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::journal::Extent;
 use super::{MANIFEST, Unreadable};
 use crate::durable::write_atomically;
 use crate::{Error, Result};
 
-/// The newest format that this version reads, and the one that it writes.
-pub(super) const FORMAT: u64 = 1;
+/// The newest format that this version reads: that of a checkpoint with a journal.
+pub(super) const FORMAT: u64 = 2;
+const FORMAT_WITHOUT_JOURNAL: u64 = 1;
 
 /// The part of a checkpoint that is not arrays.
 #[derive(Debug, Serialize, Deserialize)]
@@ -21,6 +23,8 @@ pub(super) struct Manifest {
     pub(super) identity: BTreeMap<String, String>,
     pub(super) state_bytes: u64,
     pub(super) state_crc32: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) journal: Option<Extent>,
     /// What the kind of run keeps here, such as its clock.
     pub(super) values: Map<String, Value>,
 }
@@ -36,7 +40,20 @@ impl Manifest {
         identity: BTreeMap<String, String>,
         values: Map<String, Value>,
     ) -> Self {
-        Self { format: FORMAT, step, identity, state_bytes: 0, state_crc32: 0, values }
+        Self {
+            format: FORMAT_WITHOUT_JOURNAL,
+            step,
+            identity,
+            state_bytes: 0,
+            state_crc32: 0,
+            journal: None,
+            values,
+        }
+    }
+
+    pub(super) fn set_journal(&mut self, extent: Extent) {
+        self.format = FORMAT;
+        self.journal = Some(extent);
     }
 
     pub(super) fn write(&self, path: &Path) -> Result<()> {

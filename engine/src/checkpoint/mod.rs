@@ -1,9 +1,10 @@
 //! A run's whole state on disk.
 //!
-//! A checkpoint is a folder `step-N` with `state.safetensors` and `manifest.json`. It is written
-//! under another name, synced and then renamed, so one that has its name is whole.
+//! A checkpoint is a folder `step-N` with `state.safetensors` and `manifest.json`, and sometimes a
+//! `journal`. It is written under another name, synced and then renamed, so one that has its name is whole.
 
 mod cadence;
+mod journal;
 mod manifest;
 mod snapshot;
 mod state_file;
@@ -12,10 +13,12 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 pub use self::cadence::Cadence;
 use self::cadence::LastSave;
+use self::journal::{Journal, Logs};
 use self::manifest::Manifest;
 pub use self::snapshot::{Snapshot, Stored};
 use self::state_file::{Entry, StateFile};
@@ -24,6 +27,8 @@ use crate::{Error, Result, require, world};
 
 const MANIFEST: &str = "manifest.json";
 const STATE: &str = "state.safetensors";
+const JOURNAL: &str = "journal";
+const OWN_FILES: [&str; 3] = [MANIFEST, STATE, JOURNAL];
 const UNFINISHED: &str = "unfinished";
 
 /// A folder of checkpoints, which no other process can use while this value lives.
@@ -32,6 +37,8 @@ pub struct Checkpoints {
     folder: PathBuf,
     cadence: Cadence,
     last_save: LastSave,
+    /// That of the last checkpoint, if it has one.
+    journal: Mutex<Option<Journal>>,
     keep: usize,
     pub(crate) identity: BTreeMap<String, String>,
     /// Absent on all MPI ranks but the first, which never touch the folder.
@@ -48,7 +55,22 @@ pub struct Resumed {
     pub damaged: Vec<Error>,
 }
 
-type Checkpoint = (Manifest, StateFile);
+/// A checkpoint that has been read and is whole.
+struct Checkpoint {
+    manifest: Manifest,
+    state: StateFile,
+    /// What its journal holds, by name.
+    logs: BTreeMap<String, Vec<u8>>,
+}
+
+impl Checkpoint {
+    fn read(path: &Path) -> std::result::Result<Self, Unreadable> {
+        let manifest = Manifest::read(&path.join(MANIFEST))?;
+        let state = StateFile::open(&path.join(STATE), &manifest)?;
+        let logs = manifest.journal.map(|extent| journal::read(path, extent)).transpose()?;
+        Ok(Self { manifest, state, logs: logs.unwrap_or_default() })
+    }
+}
 
 /// Why a checkpoint cannot be read.
 enum Unreadable {
@@ -67,6 +89,7 @@ impl Checkpoints {
             folder,
             cadence: Cadence::default(),
             last_save: LastSave::now(),
+            journal: Mutex::default(),
             keep: 2,
             identity: BTreeMap::new(),
             lock,
@@ -183,25 +206,42 @@ impl Checkpoints {
     }
 
     /// Writes a checkpoint, and only then deletes old ones.
-    fn save(&self, mut manifest: Manifest, entries: Vec<(String, Entry)>) -> Result<()> {
+    fn save(
+        &self,
+        mut manifest: Manifest,
+        entries: Vec<(String, Entry)>,
+        logs: Logs,
+    ) -> Result<()> {
         let (unfinished, step) = (self.folder.join(UNFINISHED), manifest.step);
+        let mut last_journal = self.journal.lock().unwrap_or_else(PoisonError::into_inner);
+        let earlier_journal = last_journal.take();
         let write = || {
             remove_folder(&unfinished)
                 .and_then(|()| fs::create_dir(&unfinished))
                 .map_err(|it| Error::output(&unfinished, it))?;
             (manifest.state_bytes, manifest.state_crc32) =
                 state_file::write(&unfinished.join(STATE), entries)?;
+            let journal = (!logs.is_empty())
+                .then(|| Journal::write(earlier_journal, &unfinished, logs))
+                .transpose()
+                .map_err(|error| Error::output(unfinished.join(JOURNAL), error))?;
+            if let Some(journal) = &journal {
+                manifest.set_journal(journal.extent);
+            }
             manifest.write(&unfinished.join(MANIFEST))?;
             let publish =
                 fs::rename(&unfinished, self.path(step)).and_then(|()| sync_folder(&self.folder));
-            publish.map_err(|error| Error::output(self.path(step), error))
+            publish.map(|()| journal).map_err(|error| Error::output(self.path(step), error))
         };
         // A checkpoint that is in the way is a damaged one, which this run resumed from before.
         if self.path(step).exists() {
             self.remove(step)?;
         }
         // After a failure, the space is given back; if that fails too, the next save does it.
-        write().inspect_err(|_| drop(remove_folder(&unfinished)))?;
+        *last_journal = write().inspect_err(|_| drop(remove_folder(&unfinished)))?;
+        if let Some(journal) = last_journal.as_mut() {
+            journal.checkpoint = self.path(step);
+        }
         let older: Vec<_> = self.steps().into_iter().filter(|&other| other <= step).collect();
         older.into_iter().rev().skip(self.keep).try_for_each(|step| self.remove(step))
     }
@@ -224,11 +264,8 @@ impl Checkpoints {
     fn newest(&self) -> Result<(Option<Checkpoint>, Vec<Error>)> {
         let mut damaged = Vec::new();
         for path in self.steps().into_iter().rev().map(|step| self.path(step)) {
-            let read = Manifest::read(&path.join(MANIFEST)).and_then(|manifest| {
-                Ok((StateFile::open(&path.join(STATE), &manifest)?, manifest))
-            });
-            match read {
-                Ok((state, manifest)) => return Ok((Some((manifest, state)), damaged)),
+            match Checkpoint::read(&path) {
+                Ok(checkpoint) => return Ok((Some(checkpoint), damaged)),
                 Err(Unreadable::Damaged(why)) => {
                     damaged.push(Error::input(path, format!("is damaged: {why}")))
                 }
@@ -260,15 +297,15 @@ fn open_lock(folder: &Path) -> io::Result<File> {
 /// Whether someone has put files of their own into a checkpoint.
 fn holds_other_files(checkpoint: &Path) -> bool {
     let mut entries = fs::read_dir(checkpoint).into_iter().flatten().flatten();
-    entries.any(|entry| entry.file_name() != MANIFEST && entry.file_name() != STATE)
+    entries.any(|entry| OWN_FILES.iter().all(|own| entry.file_name() != *own))
 }
 
-/// Renames a checkpoint `step-N` to `step-N.kept-1`, and deletes only its own two files.
+/// Renames a checkpoint `step-N` to `step-N.kept-1`, and deletes only its own files.
 fn keep_other_files(checkpoint: &Path) -> io::Result<()> {
     let name = |number: u64| checkpoint.with_added_extension(format!("kept-{number}"));
     let kept = (1..u64::MAX).map(name).find(|path| !path.exists()).unwrap_or_default();
     fs::rename(checkpoint, &kept)?;
-    let own = [MANIFEST, STATE].map(|file| kept.join(file));
+    let own = OWN_FILES.map(|file| kept.join(file));
     own.into_iter().filter(|file| file.exists()).try_for_each(fs::remove_file)
 }
 

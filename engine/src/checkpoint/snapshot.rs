@@ -1,22 +1,37 @@
 //! What any kind of run puts into a checkpoint, and gets back.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{Checkpoints, Entry, Manifest, Resumed, StateFile};
+use super::journal::{Logs, json_pieces};
+use super::{Checkpoint, Checkpoints, Entry, Manifest, Resumed, StateFile};
 use crate::{Error, History, Result, Rows, State, world};
 
 /// Stands for "no value" in a history: a NaN that no arithmetic gives.
 const ABSENT: u64 = 0x7ff8_dead_0000_0000;
+const HISTORY: &str = "history";
+/// Logs go to a journal once they would add more than this share to the rest of a checkpoint.
+const JOURNAL_SHARE: f64 = 0.125;
 
 /// The content of a checkpoint that is about to be saved. All ranks must build it alike.
 #[derive(Default)]
 pub struct Snapshot {
     values: Map<String, Value>,
     entries: Vec<(String, Entry)>,
+    logs: Vec<Log>,
+}
+
+/// Something that grows with the run.
+struct Log {
+    name: String,
+    /// What the state file holds of it, if no journal does.
+    entry: Entry,
+    /// Its bytes, cut so that each piece grows at its end.
+    pieces: Vec<Vec<u8>>,
 }
 
 /// A checkpoint that has been read and checked.
@@ -24,6 +39,7 @@ pub struct Stored {
     path: PathBuf,
     manifest: Manifest,
     file: StateFile,
+    logs: BTreeMap<String, Vec<u8>>,
 }
 
 impl Snapshot {
@@ -38,6 +54,14 @@ impl Snapshot {
             name.into(),
             Entry::Bytes(serde_json::to_vec(value).expect("state is plain data")),
         ));
+    }
+
+    /// As [`long_value`](Self::long_value), for something that grows with the run at the ends of lists,
+    /// each of which lies in `depth` other lists or structs.
+    pub(crate) fn growing_value(&mut self, name: &str, value: &impl Serialize, depth: i64) {
+        let json = serde_json::to_vec(value).expect("state is plain data");
+        let pieces = json_pieces(&json, depth);
+        self.logs.push(Log { name: name.into(), entry: Entry::Bytes(json), pieces });
     }
 
     /// Adds numbers, finite or not.
@@ -79,16 +103,38 @@ impl Snapshot {
         let width = history.columns.len();
         let cells =
             history.rows.iter().flat_map(|row| (0..width).map(|at| row.get(at).copied().flatten()));
-        let cells = cells.map(|cell| cell.unwrap_or(f64::from_bits(ABSENT))).collect();
-        self.entries.push(("history".into(), Entry::Doubles(cells, width.max(1))));
+        let cells: Vec<_> = cells.map(|cell| cell.unwrap_or(f64::from_bits(ABSENT))).collect();
+        self.logs.push(Log {
+            name: HISTORY.into(),
+            pieces: vec![bytemuck::cast_slice(&cells).to_vec()],
+            entry: Entry::Doubles(cells, width.max(1)),
+        });
         self.value("history_columns", &history.columns);
     }
 
-    /// Writes it as the checkpoint of `step`.
-    pub fn save(self, checkpoints: &Checkpoints, step: u64) -> Result<()> {
+    /// Writes it as the checkpoint of `step`, which shares no file with another.
+    pub fn save(mut self, checkpoints: &Checkpoints, step: u64) -> Result<()> {
+        self.entries.extend(self.logs.drain(..).map(|log| (log.name, log.entry)));
+        self.write(checkpoints, step)
+    }
+
+    /// As [`save`](Self::save), for a run that goes on and so will save again. Long logs go to a journal.
+    pub fn save_in_passing(self, checkpoints: &Checkpoints, step: u64) -> Result<()> {
+        let log_bytes: usize = self.logs.iter().map(|log| log.entry.bytes()).sum();
+        let other_bytes: usize = self.entries.iter().map(|(_, entry)| entry.bytes()).sum();
+        if log_bytes as f64 > JOURNAL_SHARE * other_bytes as f64 {
+            self.write(checkpoints, step)
+        } else {
+            self.save(checkpoints, step)
+        }
+    }
+
+    /// The logs that are left go to a journal.
+    fn write(self, checkpoints: &Checkpoints, step: u64) -> Result<()> {
         let manifest = Manifest::new(step, checkpoints.identity.clone(), self.values);
+        let logs: Logs = self.logs.into_iter().map(|log| (log.name, log.pieces)).collect();
         if world::is_first() {
-            checkpoints.save(manifest, self.entries)?;
+            checkpoints.save(manifest, self.entries, logs)?;
         }
         checkpoints.last_save.reset();
         Ok(())
@@ -103,17 +149,13 @@ impl Stored {
         world::require_same(&checkpoints.cadence.settings())?;
         let (mut newest, damaged) = checkpoints.newest()?;
         if world::count() > 1 {
-            let manifest = serde_json::to_vec(&newest.as_ref().map(|it| &it.0)).unwrap_or_default();
-            let manifest: Option<Manifest> =
-                serde_json::from_slice(&world::from_first(&manifest)).unwrap_or_default();
-            let bytes = world::from_first(newest.as_ref().map_or(&[][..], |it| it.1.bytes()));
-            newest =
-                manifest.map(|it| Ok::<_, Error>((it, StateFile::copy_of(&bytes)?))).transpose()?;
+            newest = from_first_rank(newest.as_ref())?;
         }
-        let stored = newest.map(|(manifest, file)| Self {
+        let stored = newest.map(|Checkpoint { manifest, state, logs }| Self {
             path: checkpoints.path(manifest.step),
             manifest,
-            file,
+            file: state,
+            logs,
         });
         if let Some(stored) = &stored
             && let Some((name, was, now)) =
@@ -150,9 +192,16 @@ impl Stored {
     pub fn value<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         let value = match self.manifest.values.get(name) {
             Some(value) => T::deserialize(value),
-            None => serde_json::from_slice(self.file.array(name)?.0),
+            None => serde_json::from_slice(self.bytes(name)?),
         };
         value.map_err(|error| self.misfit(format!("has an unexpected `{name}`: {error}")))
+    }
+
+    fn bytes(&self, name: &str) -> Result<&[u8]> {
+        match self.logs.get(name) {
+            Some(bytes) => Ok(bytes),
+            None => Ok(self.file.array(name)?.0),
+        }
     }
 
     /// What [`Snapshot::doubles`] added.
@@ -210,13 +259,32 @@ impl Stored {
 
     /// What [`Snapshot::history`] added.
     pub fn history(&self) -> Result<History> {
-        let (cells, [_, width]) = self.file.array::<f64>("history")?;
+        let columns: Vec<String> = self.value("history_columns")?;
+        let cells = match self.logs.get(HISTORY) {
+            Some(bytes) => bytemuck::pod_collect_to_vec(bytes),
+            None => self.doubles(HISTORY)?,
+        };
         let row = |row: &[f64]| {
             row.iter().map(|&cell| (cell.to_bits() != ABSENT).then_some(cell)).collect()
         };
-        Ok(History {
-            columns: self.value("history_columns")?,
-            rows: cells.chunks(width.max(1)).map(row).collect(),
-        })
+        let rows = cells.chunks(columns.len().max(1)).map(row).collect();
+        Ok(History { columns, rows })
     }
+}
+
+/// Gives every MPI rank the checkpoint that the first has read, if there is one.
+fn from_first_rank(own: Option<&Checkpoint>) -> Result<Option<Checkpoint>> {
+    let json = serde_json::to_vec(&own.map(|it| (&it.manifest, Vec::from_iter(it.logs.keys()))));
+    let json = world::from_first(&json.unwrap_or_default());
+    let Ok(Some((manifest, names))) = serde_json::from_slice::<Option<(_, Vec<String>)>>(&json)
+    else {
+        return Ok(None);
+    };
+    let state = world::from_first(own.map_or(&[][..], |it| it.state.bytes()));
+    let log = |name: String| {
+        let bytes = world::from_first(own.map_or(&[][..], |it| &it.logs[&name]));
+        (name, bytes)
+    };
+    let logs = names.into_iter().map(log).collect();
+    Ok(Some(Checkpoint { manifest, state: StateFile::copy_of(&state)?, logs }))
 }

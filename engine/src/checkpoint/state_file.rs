@@ -23,6 +23,11 @@ pub(super) enum Entry {
 }
 
 impl Entry {
+    pub(super) fn bytes(&self) -> usize {
+        let (dtype, [rows, width]) = self.form();
+        rows * width * dtype.bitsize() / 8
+    }
+
     fn form(&self) -> (Dtype, [usize; 2]) {
         match self {
             Self::Doubles(values, width) => (Dtype::F64, [values.len() / width, *width]),
@@ -41,7 +46,7 @@ pub(super) fn write(path: &Path, mut entries: Vec<(String, Entry)>) -> Result<(u
     let mut end = 0;
     let describe = |(name, entry): &(String, Entry)| {
         let ((dtype, shape), start) = (entry.form(), end);
-        end += shape[0] * shape[1] * dtype.bitsize() / 8;
+        end += entry.bytes();
         (name.clone(), TensorInfo { dtype, shape: shape.into(), data_offsets: (start, end) })
     };
     let header =

@@ -119,8 +119,8 @@ impl Network {
     pub fn save(&self, snapshot: &mut Snapshot) {
         let Timing { clock, ledger, .. } = &self.timing;
         snapshot.value("clock", clock);
-        snapshot.long_value("timeline", &clock.timeline);
-        snapshot.long_value("ledger", ledger);
+        snapshot.growing_value("timeline", &clock.timeline, 2);
+        snapshot.growing_value("ledger", ledger, 1);
     }
 
     /// Goes back to what [`save`](Self::save) added.

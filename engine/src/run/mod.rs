@@ -247,12 +247,10 @@ impl<M: Model> Run<M> {
             for observer in observers.iter_mut() {
                 is_stopping |= observer.after_step(step).is_break();
             }
-            if is_stopping
-                || step == self.steps
-                || self.checkpoints.as_ref().is_some_and(|it| it.is_due(step))
-            {
+            let is_last = is_stopping || step == self.steps;
+            if is_last || self.checkpoints.as_ref().is_some_and(|it| it.is_due(step)) {
                 stopwatch.pause()?;
-                self.save()?;
+                self.save(is_last)?;
             }
         }
         self.outcome(stopwatch.steps_per_second())

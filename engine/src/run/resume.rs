@@ -86,13 +86,17 @@ impl<M: Model> Run<M> {
     }
 
     /// Writes a checkpoint, unless this step has one, or the run has no folder for it.
-    pub(super) fn save(&mut self) -> Result<()> {
+    pub(super) fn save(&mut self, is_last: bool) -> Result<()> {
         if let Some(checkpoints) =
             self.checkpoints.as_ref().filter(|_| self.saved_step != self.fleet.step)
         {
             let mut snapshot = self.snapshot()?;
             snapshot.history(&self.history_table());
-            snapshot.save(checkpoints, self.fleet.step)?;
+            if is_last {
+                snapshot.save(checkpoints, self.fleet.step)?;
+            } else {
+                snapshot.save_in_passing(checkpoints, self.fleet.step)?;
+            }
             self.saved_step = self.fleet.step;
         }
         Ok(())
