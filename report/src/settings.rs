@@ -2,6 +2,19 @@
 
 use toml::{Table, Value};
 
+/// The most tables and lists that a setting may lie in. Deeper ones could overflow the stack.
+pub const DEEPEST: usize = 16;
+
+/// Whether a value has more than `levels` tables or lists inside each other.
+pub fn is_deeper_than(value: &Value, levels: usize) -> bool {
+    let is_too_deep = |inner| is_deeper_than(inner, levels - 1);
+    match value {
+        Value::Table(table) => levels == 0 || table.values().any(is_too_deep),
+        Value::Array(list) => levels == 0 || list.iter().any(is_too_deep),
+        _ => false,
+    }
+}
+
 /// The value under a dotted key.
 pub fn lookup<'a>(table: &'a Table, key: &str) -> Option<&'a Value> {
     let mut parts = key.split('.');
@@ -22,14 +35,13 @@ pub fn flatten(table: &Table) -> Vec<(String, &Value)> {
     entries
 }
 
-/// A table with one value, under a dotted key.
+/// A table with one value, under a dotted key. Past one level more than [`DEEPEST`], the rest of the key
+/// stays whole.
 pub fn nest(key: &str, value: Value) -> Table {
-    match key.split_once('.') {
-        Some((first, rest)) => {
-            Table::from_iter([(first.trim().to_owned(), nest(rest, value).into())])
-        }
-        None => Table::from_iter([(key.trim().to_owned(), value)]),
-    }
+    let with = |key: &str, value| Table::from_iter([(key.trim().to_owned(), value)]);
+    let mut parts: Vec<_> = key.splitn(DEEPEST + 1, '.').collect();
+    let innermost = with(parts.pop().unwrap_or_default(), value);
+    parts.into_iter().rfold(innermost, |inner, key| with(key, inner.into()))
 }
 
 /// Lays `top` over `base`, table by table.

@@ -1,11 +1,12 @@
 use burn::tensor::Device;
 use manynode_testkit::{Test, tests};
 
-use crate::sandbox::{Sandbox, utf16};
+use crate::sandbox::{Sandbox, gzip, utf16};
 
 pub(crate) fn tests() -> Vec<Test> {
     tests![
         Cpu: a_bad_setting_is_named_before_any_work,
+        what_is_too_large_or_too_deep_is_refused_for_that,
         a_diverged_run_fails_and_keeps_its_last_good_checkpoint,
         settings_saved_on_windows_are_read, a_finished_runs_model_is_never_lost_by_accident,
     ]
@@ -104,6 +105,35 @@ fn a_bad_setting_is_named_before_any_work(_: &Device) {
     );
     sandbox.assert_fails("resume nowhere", 2, &["is not the folder of a run"]);
     assert_eq!(std::fs::read_dir(sandbox.path(".")).unwrap().count(), 0);
+}
+
+fn what_is_too_large_or_too_deep_is_refused_for_that(_: &Device) {
+    let sandbox = Sandbox::new();
+    // Windows takes no longer command line.
+    let dots = "a.".repeat(if cfg!(windows) { 15_000 } else { 60_000 });
+    let brackets = format!("{}1{}", "[".repeat(40), "]".repeat(40));
+    sandbox.write("deep.toml", format!("{}a = 1", "a.".repeat(16)));
+    let too_deep = [
+        format!("train {dots}a=1"),
+        format!("compare --sweep={dots}a=1,2"),
+        format!("train a={brackets}"),
+        "train deep.toml".into(),
+    ];
+    for line in too_deep {
+        sandbox.assert_fails(&line, 2, &["nests `a` more than 16 levels deep"]);
+    }
+    sandbox.assert_fails(&format!("train {}a=1", "a.".repeat(15)), 2, &["is not a setting"]);
+
+    let mebibyte = gzip(format!("#{}\n", " ".repeat((1 << 20) - 2)).as_bytes());
+    sandbox.write("large.toml", [mebibyte.repeat(2), gzip(b"steps = 2")].concat());
+    assert_eq!(sandbox.json("train large.toml")["steps"], 2);
+    sandbox.write("larger.toml", [mebibyte.repeat(16), gzip(b"steps = 2")].concat());
+    sandbox.assert_fails("train larger.toml", 2, &["larger.toml: holds more than 16 MiB"]);
+
+    // It has no content, and so takes no room on the disk.
+    let sparse = std::fs::File::create(sandbox.path("huge.csv")).unwrap();
+    sparse.set_len((4 << 30) + 1).unwrap();
+    sandbox.assert_fails("train data.kind=csv data.path=huge.csv", 2, &["more than 4 GiB"]);
 }
 
 fn a_diverged_run_fails_and_keeps_its_last_good_checkpoint(_: &Device) {

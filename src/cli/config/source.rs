@@ -2,15 +2,18 @@
 
 use std::path::Path;
 
-use manynode::data::read_text;
+use manynode::data::read_text_within;
 use manynode::{Error, Result};
 use manynode_engine::world;
 use manynode_report::Folder;
-use manynode_report::settings::{lookup, merge, nest};
+use manynode_report::settings::{DEEPEST, is_deeper_than, lookup, merge, nest};
 use toml::{Table, Value};
 
 /// The keys whose text is a path, which is made absolute from where it was written.
 pub(in crate::cli) const PATH_KEYS: [&str; 3] = ["data.path", "data.validation", "model.init"];
+
+/// The most bytes in a file of settings.
+const LARGEST_FILE: u64 = 16 << 20;
 
 const WINDOWS_PATHS: &str = "\nWrite a Windows path in single quotes, or with forward slashes.";
 
@@ -71,6 +74,9 @@ impl Source {
         let text = text.trim();
         let value = text.parse().unwrap_or_else(|_| bare(text));
         let mut table = nest(key, value);
+        if let Some(problem) = excess_nesting(&table) {
+            return Err(Error::setting("--set", problem));
+        }
         anchor_paths(&mut table, Path::new("."));
         merge(&mut self.overrides, table);
         Ok(self)
@@ -125,7 +131,7 @@ fn bare(text: &str) -> Value {
 }
 
 fn read_file(path: &Path) -> Result<Table> {
-    let text = read_text(path)?;
+    let text = read_text_within(path, LARGEST_FILE)?;
     let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
         let line = error
             .span()
@@ -137,6 +143,9 @@ fn read_file(path: &Path) -> Result<Table> {
         };
         Error::input(path, format!("{}{hint}", error.to_string().trim_end()))
     })?;
+    if let Some(problem) = excess_nesting(&table) {
+        return Err(Error::input(path, problem));
+    }
     // In double quotes, the `\t` of `C:\temp` is a valid escape.
     let is_mangled = |key: &&&str| {
         lookup(&table, key).and_then(Value::as_str).is_some_and(|it| it.contains(char::is_control))
@@ -146,6 +155,11 @@ fn read_file(path: &Path) -> Result<Table> {
     }
     anchor_paths(&mut table, path.parent().unwrap_or(Path::new(".")));
     Ok(table)
+}
+
+fn excess_nesting(table: &Table) -> Option<String> {
+    let (key, _) = table.iter().find(|(_, value)| is_deeper_than(value, DEEPEST - 1))?;
+    Some(format!("nests `{key}` more than {DEEPEST} levels deep, which no setting is"))
 }
 
 fn anchor_paths(table: &mut Table, base: &Path) {

@@ -1,7 +1,7 @@
 //! Reads files as people save them: gzipped or not, and text in any of the usual encodings.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
@@ -10,6 +10,8 @@ use manynode_engine::{Error, Result};
 
 /// The most that is read into memory from one file, after decompression.
 pub(super) const LIMIT: u64 = 4 << 30;
+/// A file that holds more than this share of its limit is measured before the rest is read.
+const UNMEASURED_SHARE: u64 = 32;
 
 /// The file's content, decompressed if it is gzipped, whatever its name.
 pub(super) fn open(path: &Path) -> Result<Box<dyn Read>> {
@@ -27,24 +29,68 @@ pub(super) fn open(path: &Path) -> Result<Box<dyn Read>> {
 /// Up to `most` bytes. Memory grows with what is really there, not with `most`.
 pub(super) fn read_up_to(reader: &mut dyn Read, most: u64, path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let damaged = |error| Error::input(path, format!("is cut short or damaged ({error})"));
-    reader.take(most).read_to_end(&mut bytes).map_err(damaged)?;
+    reader.take(most).read_to_end(&mut bytes).map_err(|error| unreadable(path, &error))?;
     Ok(bytes)
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Error {
+    if error.kind() == ErrorKind::OutOfMemory {
+        Error::input(path, "holds more than fits in the free memory")
+    } else {
+        Error::input(path, format!("is cut short or damaged ({error})"))
+    }
 }
 
 /// A text file in UTF-8 or UTF-16, without its byte order mark, and with `\n` ending every line.
 pub fn read_text(path: &Path) -> Result<String> {
-    decode(&read_all(path)?, false)
+    read_text_within(path, LIMIT)
+}
+
+/// As [`read_text`], for a file of at most `limit` bytes, which are whole mebibytes.
+#[doc(hidden)]
+pub fn read_text_within(path: &Path, limit: u64) -> Result<String> {
+    decode(&read_within(path, limit)?, false)
         .map(|(text, _)| text)
         .map_err(|problem| Error::input(path, problem))
 }
 
 pub(super) fn read_all(path: &Path) -> Result<Vec<u8>> {
-    let bytes = read_up_to(&mut open(path)?, LIMIT + 1, path)?;
-    match bytes.len() as u64 > LIMIT {
-        true => Err(Error::input(path, "holds more than 4 GiB, the most that is read into memory")),
-        false => Ok(bytes),
+    read_within(path, LIMIT)
+}
+
+/// The unpacked content. A file with more than `limit` bytes is refused without filling the memory first.
+fn read_within(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let metadata = path.metadata().map_err(|error| Error::input(path, error))?;
+    if metadata.len() > limit {
+        return Err(too_large(path, limit));
     }
+    // A file that is not packed needs no measuring, and a pipe cannot be read twice.
+    let unmeasured =
+        if metadata.is_file() { metadata.len().max(limit / UNMEASURED_SHARE) } else { limit };
+    let mut reader = open(path)?;
+    let bytes = read_up_to(&mut reader, unmeasured + 1, path)?;
+    let start = bytes.len() as u64;
+    if start <= unmeasured {
+        return Ok(bytes);
+    }
+    // Gzip notes sizes only modulo 4 GiB, and for each of its parts apart, so the rest must be counted.
+    let mut rest = BufReader::with_capacity(1 << 20, reader.take(limit + 1 - start));
+    let rest = io::copy(&mut rest, &mut io::sink()).map_err(|error| unreadable(path, &error))?;
+    let size = start + rest;
+    if size > limit {
+        return Err(too_large(path, limit));
+    }
+    drop(bytes);
+    read_up_to(&mut open(path)?, size, path)
+}
+
+fn too_large(path: &Path, limit: u64) -> Error {
+    let limit = if limit >= 1 << 30 {
+        format!("{} GiB", limit >> 30)
+    } else {
+        format!("{} MiB", limit >> 20)
+    };
+    Error::input(path, format!("holds more than {limit}, the most that is read of such a file"))
 }
 
 /// The text, and whether it was taken to be Windows-1252, which is tried only if `allow_legacy`.

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::csv::{CsvConfig, Decimal, Task, digits};
 #[doc(hidden)]
-pub use self::file::read_text;
+pub use self::file::{read_text, read_text_within};
 pub use self::idx::read_idx;
 pub use self::synthetic::{synthetic_classes, synthetic_tokens};
 pub use self::table::{Examples, Table, Targets};
