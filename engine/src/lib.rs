@@ -3,11 +3,13 @@
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
+mod arrivals;
 mod checkpoint;
 mod cluster;
 mod collectives;
 mod compression;
 mod data;
+pub mod durable;
 mod error;
 mod fleet;
 mod history;
@@ -33,7 +35,7 @@ mod trainer;
 pub mod weights;
 pub mod world;
 
-pub use checkpoint::{Checkpoints, Resumed, Snapshot, Stored};
+pub use checkpoint::{Cadence, Checkpoints, Resumed, Snapshot, Stored};
 pub use cluster::{
     Activity, AllReduce, Cluster, Failure, Ledger, NodeTime, PerNode, Retimed, Timeline,
 };
@@ -53,7 +55,7 @@ pub use muon::{Muon, MuonMatrices, MuonPolynomial, MuonScale};
 pub use observer::{Observer, Probe};
 pub use optimizer::{Adagrad, Adam, Decay, Optimizer, RmsProp, Sgd, Update};
 pub use pieces::{Columns, row_blocks};
-pub use planning::{Estimate, Plan, Traffic};
+pub use planning::{Estimate, Plan, Traffic, Transfer};
 pub use precision::Precision;
 pub use run::{Costs, Inside, Outcome, Run};
 pub use schedule::Schedule;

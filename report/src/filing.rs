@@ -1,15 +1,17 @@
 //! What every kind of run does with its folder.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use manynode_engine::weights::Weights;
-use manynode_engine::{Checkpoints, Error, History, Result, Resumed, Timeline, world};
+use manynode_engine::{Cadence, Checkpoints, Error, History, Result, Resumed, Timeline, world};
 
-use crate::folder::{EventLog, MetricsLog, TIMELINE, trace::Trace};
+use crate::folder::{
+    CONFIG, EventLog, METRICS, MODEL, MetricsLog, SUMMARY, TIMELINE, trace::Trace,
+};
 use crate::format::table;
-use crate::settings::{flatten, lookup};
+use crate::settings::{flatten, is_incidental, lookup};
 use crate::{Folder, row};
 
 /// One process's work on one run's folder.
@@ -18,10 +20,17 @@ pub struct Filing {
     pub folder: Folder,
     /// What `config.toml` holds.
     pub settings: toml::Table,
+    /// The keys that the user set, unless the settings come from the folder itself.
+    pub chosen_keys: Option<BTreeSet<String>>,
     /// What must not change before a resume, besides what the run itself knows.
     pub pins: BTreeMap<String, String>,
-    /// The steps between checkpoints, and how many are kept.
-    pub checkpoints: (u64, usize),
+    /// Checksums of what the run starts from. Unlike a pin, one that is known on only one side of a
+    /// resume is no change.
+    pub checksums: BTreeMap<String, String>,
+    /// When checkpoints are written.
+    pub cadence: Cadence,
+    /// How many of them are kept.
+    pub keep: usize,
     /// The step after which to stop.
     pub stop_after: Option<u64>,
     /// Once it is set, the run saves and stops.
@@ -60,13 +69,16 @@ impl Logs {
 }
 
 impl Filing {
-    /// With no settings, and a checkpoint every 100 steps.
+    /// With no settings, and checkpoints as often as suits the device.
     pub fn new(folder: Folder) -> Self {
         Self {
             folder,
             settings: toml::Table::new(),
+            chosen_keys: None,
             pins: BTreeMap::new(),
-            checkpoints: (100, 2),
+            checksums: BTreeMap::new(),
+            cadence: Cadence::default(),
+            keep: 2,
             stop_after: None,
             interrupt: None,
             device: String::new(),
@@ -79,31 +91,67 @@ impl Filing {
 
     /// Locks a folder that is new, or holds this same run.
     pub fn reopen(&self) -> Result<Checkpoints> {
-        if !world::is_first() || !self.folder.config().exists() {
-            return self.folder.require_vacant().and_then(|()| self.folder.lock());
+        if !world::is_first() || !self.folder.holds_run() {
+            self.folder.require_vacant()?;
+            let checkpoints = self.folder.lock()?;
+            // A run whose files were deleted by hand may have left its inventory.
+            return self.folder.clear(&checkpoints).map(|()| checkpoints);
         }
-        let (checkpoints, earlier) = (self.folder.lock()?, self.folder.settings()?);
-        let shown = |settings, key: &str| {
-            lookup(settings, key).map_or_else(|| "not set".into(), ToString::to_string)
-        };
-        for (key, _) in flatten(&earlier)
-            .into_iter()
-            .chain(flatten(&self.settings))
-            .filter(|(key, _)| self.pins.contains_key(key))
-        {
-            let [was, now] = [&earlier, &self.settings].map(|settings| shown(settings, &key));
-            if was != now {
-                let problem = format!(
-                    "holds another run: `{key}` has changed from {was} to {now}; choose another folder, or overwrite it"
-                );
-                return Err(Error::input(self.folder.path(), problem));
-            }
-        }
+        self.folder.require_writable(&self.settings)?;
+        let checkpoints = self.folder.lock()?;
+        self.require_same_settings(|_| true)?;
+        self.require_same_identity()?;
         self.folder.require_resumable().map(|()| checkpoints)
     }
 
+    /// Refuses a folder whose `config.toml` has another value for one of the keys that `is_checked`.
+    pub fn require_same_settings(&self, is_checked: impl Fn(&str) -> bool) -> Result<()> {
+        if !world::is_first() {
+            return Ok(());
+        }
+        let earlier = self.folder.settings()?;
+        let shown =
+            |value: Option<&toml::Value>| value.map_or("not set".into(), ToString::to_string);
+        for (key, _) in flatten(&earlier).into_iter().chain(flatten(&self.settings)) {
+            let was = lookup(&earlier, &key);
+            let now = lookup(&self.settings, &key);
+            // A path is not pinned, because its file may move, but it may not be new.
+            let counts = self.pins.contains_key(&key) || (was.is_none() && !is_incidental(&key));
+            if counts && is_checked(&key) && shown(was) != shown(now) {
+                return Err(self.another_run(&key, &shown(was), &shown(now)));
+            }
+        }
+        Ok(())
+    }
+
+    fn identity(&self) -> BTreeMap<String, String> {
+        self.pins.clone().into_iter().chain(self.checksums.clone()).collect()
+    }
+
+    /// Refuses a folder whose run started from other settings, data or weights.
+    fn require_same_identity(&self) -> Result<()> {
+        if !world::is_first() {
+            return Ok(());
+        }
+        let earlier = self.folder.identity();
+        let identity = self.identity();
+        let changed = identity
+            .iter()
+            .filter(|(name, now)| earlier.get(*name).is_some_and(|was| was != *now))
+            // A setting says more than a checksum that follows from it.
+            .min_by_key(|(name, _)| name.starts_with("checksum"));
+        changed.map_or(Ok(()), |(name, now)| Err(self.another_run(name, &earlier[name], now)))
+    }
+
+    fn another_run(&self, name: &str, was: &str, now: &str) -> Error {
+        let problem = format!(
+            "holds another run: `{name}` has changed from {was} to {now}; choose another folder, or overwrite it"
+        );
+        Error::input(self.folder.path(), problem)
+    }
+
     pub(crate) fn pin(&self, checkpoints: Checkpoints) -> Checkpoints {
-        let checkpoints = checkpoints.every(self.checkpoints.0).keep(self.checkpoints.1);
+        let checkpoints = checkpoints.cadence(self.cadence).keep(self.keep);
         self.pins.iter().fold(checkpoints, |checkpoints, (key, value)| checkpoints.pin(key, value))
     }
 
@@ -125,7 +173,11 @@ impl Filing {
         }
         let stop_after = self.stop_after.map_or_else(|| "not set".into(), |step| step.to_string());
         world::require_same(&[("--stop-after".into(), stop_after)].into())?;
+        self.folder.require_writable(&self.settings)?;
+        self.require_same_identity()?;
         (self.listener)(Notice::Started(resumed, steps));
+        self.folder.claim(&[CONFIG, METRICS])?;
+        self.folder.note_origin(self.identity(), self.chosen_keys.clone())?;
         self.folder.write_config(&self.settings)?;
         if resumed.step < steps {
             self.folder.remove_results()?;
@@ -150,6 +202,7 @@ impl Filing {
     }
 
     pub(crate) fn write_model(&self, weights: &Weights, timeline: &Timeline) -> Result<()> {
+        self.folder.claim(&[MODEL, TIMELINE, SUMMARY])?;
         if world::is_first() {
             weights.write(self.folder.model())?;
         }

@@ -71,6 +71,8 @@ impl<'a> Sweep<'a> {
                 format!("has two cases labelled `{}`", self.cases[at].0),
             ));
         }
+        let page = self.folder.join("report.html");
+        Report::require_writable(&page)?;
         let mut folders = Vec::new();
         'seeds: for seed in 0..self.seeds {
             for ((label, start), name) in self.cases.iter().zip(&names) {
@@ -85,7 +87,7 @@ impl<'a> Sweep<'a> {
             }
         }
         let report = Report::of(&folders)?;
-        report.write(self.folder.join("report.html")).map(|()| report)
+        report.write(page).map(|()| report)
     }
 }
 
@@ -96,8 +98,10 @@ pub fn run_case(
     checkpoints: Checkpoints,
 ) -> Result<Summary> {
     let earlier = filing.folder.read_summary::<Summary>().unwrap_or_default();
+    // A folder that does not say what its run started from cannot vouch for a failure.
+    let has_failed = |it: &Summary| it.error.is_some() && !filing.folder.identity().is_empty();
     if let Some(earlier) = earlier.filter(|it| {
-        it.error.is_some() || (it.status == "stopped" && Some(it.steps) == filing.stop_after)
+        has_failed(it) || (it.status == "stopped" && Some(it.steps) == filing.stop_after)
     }) {
         return Ok(earlier);
     }

@@ -111,6 +111,7 @@ impl Communication for Diloco {
             fleet.params.copy_from(&theta)?;
         }
         fleet.state.put(THETA, theta);
+        fleet.note_outer_update();
         fleet.average_buffers(network, &everyone)
     }
 
@@ -119,7 +120,7 @@ impl Communication for Diloco {
             Some(tiles) => tiles.exchange(layout),
             None => self.compression.charge(layout.width(), Exchange::everyone()),
         };
-        Some(Traffic::reduction(self.sync_every, layout.width(), exchange))
+        Some(Traffic::reduction(self.sync_every, layout.width(), exchange).with_buffers())
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

@@ -159,8 +159,8 @@ impl Strategy for PowerSgd {
         let widths = self.plan(layout.spans()).1.into_iter().filter(|&width| width > 0);
         let each_step = |width| Traffic::reduction(1, width, Exchange::everyone());
         let factors = widths.map(each_step).reduce(Traffic::and)?;
-        let dense = each_step(layout.width()).until(self.start_after);
-        Some(dense.and(factors.first_after(self.start_after.saturating_add(1))))
+        let dense = each_step(layout.width()).until(self.start_after).with_buffers();
+        Some(dense.and(factors.first_after(self.start_after.saturating_add(1)).with_buffers()))
     }
 
     fn state_rows(&self, nodes: usize) -> usize {

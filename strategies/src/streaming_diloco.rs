@@ -137,6 +137,7 @@ impl StreamingDiloco {
         weights.combine(self.mix as f32, (1.0 - self.mix) as f32, &theta)?;
         columns.scatter(&weights, &mut fleet.params)?;
         fleet.state.put(&theta_of(fragment), theta);
+        fleet.note_outer_update();
         if fragment + 1 == self.fragments {
             fleet.average_buffers(network, &Exchange::everyone())
         } else {
@@ -202,7 +203,7 @@ impl Communication for StreamingDiloco {
                 .first_after((fragment + 1) * interval)
         };
         let traffic = (0..self.fragments).map(of_fragment).reduce(Traffic::and)?;
-        Some(traffic.overlapping(self.delay))
+        Some(traffic.overlapping(self.delay).with_buffers())
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

@@ -3,9 +3,11 @@
 mod bad_input;
 mod comparing;
 mod data_files;
+mod figures;
 mod main_job;
 mod memory;
 mod model_files;
+mod own_files;
 mod published;
 #[cfg(feature = "mpi")]
 mod ranks;
@@ -24,7 +26,9 @@ fn main() -> std::process::ExitCode {
         published::tests(),
         released_methods::tests(),
         memory::tests(),
+        own_files::tests(),
         comparing::tests(),
+        figures::tests(),
         workflows::tests(),
         #[cfg(feature = "mpi")]
         ranks::tests(),

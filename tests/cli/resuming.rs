@@ -16,9 +16,14 @@ pub(crate) fn tests() -> Vec<Test> {
         changed_data_or_settings_are_refused,
         a_checkpoint_of_format_1_still_opens,
         so_do_those_of_evolution_rl_and_leagues,
+        checkpoints_follow_the_steps_or_the_time;
+        Gpu: a_gpu_saves_by_the_time_unless_steps_are_given,
     ];
     if cfg!(unix) {
-        tests.extend(tests![Cpu: a_signal_saves_and_a_second_process_is_refused]);
+        tests.extend(tests![
+            Cpu: a_signal_saves_and_a_second_process_is_refused,
+            the_hint_to_resume_can_be_pasted_into_a_shell,
+        ]);
     }
     tests
 }
@@ -201,5 +206,47 @@ fn so_do_those_of_evolution_rl_and_leagues(_: &Device) {
             &expected,
             1e-5,
         );
+    }
+}
+
+fn checkpoints_follow_the_steps_or_the_time(_: &Device) {
+    let sandbox = Sandbox::new();
+    let saved = |line: &str| {
+        sandbox.output(&format!("{line} checkpoint.keep=999 --out run --overwrite"));
+        Checkpoints::steps_in(sandbox.path("run/checkpoints"))
+    };
+    assert_eq!(saved("train --steps 201"), [100, 200, 201]);
+    assert_eq!(saved("train --steps 201 checkpoint.interval=9999h"), [201]);
+    assert_eq!(saved("train --steps 5 checkpoint.interval=9999h checkpoint.every=2"), [2, 4, 5]);
+    assert_eq!(saved("evolve --steps 3 population=8 checkpoint.interval=0s"), [1, 2, 3]);
+    assert_eq!(saved("train --steps 9 --stop-after 3 checkpoint.interval=0s"), [1, 2, 3]);
+    sandbox.output("resume run checkpoint.every=0");
+    assert_eq!(Checkpoints::steps_in(sandbox.path("run/checkpoints")), [1, 2, 3, 9]);
+    sandbox.assert_fails("train checkpoint.interval=5", 2, &["`checkpoint.interval`", "a unit"]);
+}
+
+fn a_gpu_saves_by_the_time_unless_steps_are_given(_: &Device) {
+    let sandbox = Sandbox::new();
+    let settings = |given: &str| {
+        sandbox.output(&format!("train --device wgpu --steps 2 {given} --out run --overwrite"));
+        sandbox.json("inspect run")["settings"]["checkpoint"].take()
+    };
+    assert_eq!(settings(""), serde_json::json!({ "interval": "60 s", "keep": 2 }));
+    assert_eq!(settings("checkpoint.every=1"), serde_json::json!({ "every": 1, "keep": 2 }));
+}
+
+fn the_hint_to_resume_can_be_pasted_into_a_shell(_: &Device) {
+    let sandbox = Sandbox::new();
+    for folder in ["my run", "Ann's $run (2)", "-run"] {
+        let mut train = sandbox.command("train --steps 2 --stop-after 1");
+        let stopped = train.arg(format!("--out={folder}")).output().unwrap();
+        let text = String::from_utf8(stopped.stdout).unwrap();
+        let (_, hint) = text.split_once("continue with: manynode").unwrap();
+        let resumed = std::process::Command::new("sh")
+            .args(["-c", &format!("\"$0\"{hint}"), env!("CARGO_BIN_EXE_manynode")])
+            .current_dir(sandbox.path("."))
+            .output()
+            .unwrap();
+        assert!(resumed.status.success(), "{hint}");
     }
 }

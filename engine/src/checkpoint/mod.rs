@@ -1,8 +1,10 @@
 //! A run's whole state on disk.
 //!
-//! A checkpoint is a folder `step-N` with `state.safetensors` and `manifest.json`. It is written
-//! under another name, synced and then renamed, so one that has its name is whole.
+//! A checkpoint is a folder `step-N` with `state.safetensors` and `manifest.json`, and sometimes a
+//! `journal`. It is written under another name, synced and then renamed, so one that has its name is whole.
 
+mod cadence;
+mod journal;
 mod manifest;
 mod snapshot;
 mod state_file;
@@ -11,21 +13,32 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
+pub use self::cadence::Cadence;
+use self::cadence::LastSave;
+use self::journal::{Journal, Logs};
 use self::manifest::Manifest;
 pub use self::snapshot::{Snapshot, Stored};
 use self::state_file::{Entry, StateFile};
+use crate::durable::{create_folder, sync_folder};
 use crate::{Error, Result, require, world};
 
 const MANIFEST: &str = "manifest.json";
 const STATE: &str = "state.safetensors";
+const JOURNAL: &str = "journal";
+const OWN_FILES: [&str; 3] = [MANIFEST, STATE, JOURNAL];
 const UNFINISHED: &str = "unfinished";
 
 /// A folder of checkpoints, which no other process can use while this value lives.
 #[derive(Debug)]
 pub struct Checkpoints {
     folder: PathBuf,
-    every: u64,
+    cadence: Cadence,
+    last_save: LastSave,
+    /// That of the last checkpoint, if it has one.
+    journal: Mutex<Option<Journal>>,
     keep: usize,
     pub(crate) identity: BTreeMap<String, String>,
     /// Absent on all MPI ranks but the first, which never touch the folder.
@@ -42,7 +55,22 @@ pub struct Resumed {
     pub damaged: Vec<Error>,
 }
 
-type Checkpoint = (Manifest, StateFile);
+/// A checkpoint that has been read and is whole.
+struct Checkpoint {
+    manifest: Manifest,
+    state: StateFile,
+    /// What its journal holds, by name.
+    logs: BTreeMap<String, Vec<u8>>,
+}
+
+impl Checkpoint {
+    fn read(path: &Path) -> std::result::Result<Self, Unreadable> {
+        let manifest = Manifest::read(&path.join(MANIFEST))?;
+        let state = StateFile::open(&path.join(STATE), &manifest)?;
+        let logs = manifest.journal.map(|extent| journal::read(path, extent)).transpose()?;
+        Ok(Self { manifest, state, logs: logs.unwrap_or_default() })
+    }
+}
 
 /// Why a checkpoint cannot be read.
 enum Unreadable {
@@ -53,25 +81,31 @@ enum Unreadable {
 }
 
 impl Checkpoints {
-    /// Creates the folder if need be, and locks it. By default a run saves every 100 steps and when it
-    /// ends, and the last two checkpoints are kept.
+    /// Creates the folder if need be, and locks it. By default a run saves every 100 steps on the CPU
+    /// and every minute on a GPU, and when it ends; the last two checkpoints are kept.
     pub fn open(folder: impl Into<PathBuf>) -> Result<Self> {
         let folder = folder.into();
-        let with =
-            |folder, lock| Self { folder, every: 100, keep: 2, identity: BTreeMap::new(), lock };
+        let with = |folder, lock| Self {
+            folder,
+            cadence: Cadence::default(),
+            last_save: LastSave::now(),
+            journal: Mutex::default(),
+            keep: 2,
+            identity: BTreeMap::new(),
+            lock,
+        };
         if !world::is_first() {
             return Ok(with(folder, None));
         }
         let unusable = |error| Error::input(&folder, format!("cannot be written to: {error}"));
-        fs::create_dir_all(&folder).map_err(unusable)?;
-        let lock = File::options()
-            .create(true)
-            .append(true)
-            .open(folder.join(".lock"))
-            .map_err(unusable)?;
+        create_folder(&folder).map_err(unusable)?;
+        let lock = open_lock(&folder).map_err(unusable)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {
                 Err(Error::input(&folder, "is in use by another process"))
+            }
+            Err(TryLockError::Error(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
+                Err(Error::input(&folder, format!("cannot be locked: {error}")))
             }
             // Some network file systems have no locks, which is no reason not to train.
             Ok(()) | Err(TryLockError::Error(_)) => Ok(with(folder, Some(lock))),
@@ -81,7 +115,28 @@ impl Checkpoints {
     /// Saves every this many steps; with 0, only when the run ends or is stopped.
     #[must_use]
     pub fn every(self, steps: u64) -> Self {
-        Self { every: steps, ..self }
+        Self { cadence: Cadence { every: Some(steps), ..self.cadence }, ..self }
+    }
+
+    /// Saves once this much real time has passed since the last save. Together with
+    /// [`every`](Self::every), it saves whenever either is due.
+    #[must_use]
+    pub fn interval(self, time: Duration) -> Self {
+        Self { cadence: Cadence { interval: Some(time), ..self.cadence }, ..self }
+    }
+
+    /// Sets both the steps and the time between checkpoints.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn cadence(self, cadence: Cadence) -> Self {
+        Self { cadence, ..self }
+    }
+
+    /// Takes the device's default, unless steps or a time between checkpoints were chosen.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_device(self, is_on_gpu: bool) -> Self {
+        Self { cadence: self.cadence.or_default(is_on_gpu), ..self }
     }
 
     /// Keeps this many checkpoints.
@@ -99,12 +154,28 @@ impl Checkpoints {
 
     /// The steps of the checkpoints in `folder`, oldest first. It takes no lock.
     pub fn steps_in(folder: impl AsRef<Path>) -> Vec<u64> {
-        let step =
-            |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok();
+        let folder = folder.as_ref();
+        let step = |entry: fs::DirEntry| {
+            let step = entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?;
+            // A name such as `step-5` is none that a run gives.
+            (entry.path() == Self::path_in(folder, step)).then_some(step)
+        };
         let mut steps: Vec<_> =
             fs::read_dir(folder).into_iter().flatten().flatten().filter_map(step).collect();
         steps.sort_unstable();
         steps
+    }
+
+    /// Where the checkpoint of `step` is in `folder`.
+    #[doc(hidden)]
+    pub fn path_in(folder: &Path, step: u64) -> PathBuf {
+        folder.join(format!("step-{step:08}"))
+    }
+
+    /// Whether `folder` holds anything that saving there could replace or delete.
+    #[doc(hidden)]
+    pub fn would_replace_in(folder: impl AsRef<Path>) -> bool {
+        folder.as_ref().join(UNFINISHED).exists() || !Self::steps_in(folder).is_empty()
     }
 
     /// Deletes every checkpoint.
@@ -112,10 +183,10 @@ impl Checkpoints {
         self.steps().into_iter().try_for_each(|step| self.remove(step))
     }
 
-    /// Whether a checkpoint is due after `step` of a run that goes on.
+    /// Whether a checkpoint is due after `step` of a run that goes on. All MPI ranks must ask alike.
     #[doc(hidden)]
     pub fn is_due(&self, step: u64) -> bool {
-        step.is_multiple_of(self.every)
+        self.cadence.is_due(step, self.last_save.elapsed())
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -131,50 +202,70 @@ impl Checkpoints {
     }
 
     pub(crate) fn path(&self, step: u64) -> PathBuf {
-        self.folder.join(format!("step-{step:08}"))
+        Self::path_in(&self.folder, step)
     }
 
     /// Writes a checkpoint, and only then deletes old ones.
-    fn save(&self, mut manifest: Manifest, entries: Vec<(String, Entry)>) -> Result<()> {
+    fn save(
+        &self,
+        mut manifest: Manifest,
+        entries: Vec<(String, Entry)>,
+        logs: Logs,
+    ) -> Result<()> {
         let (unfinished, step) = (self.folder.join(UNFINISHED), manifest.step);
+        let mut last_journal = self.journal.lock().unwrap_or_else(PoisonError::into_inner);
+        let earlier_journal = last_journal.take();
         let write = || {
             remove_folder(&unfinished)
                 .and_then(|()| fs::create_dir(&unfinished))
                 .map_err(|it| Error::output(&unfinished, it))?;
             (manifest.state_bytes, manifest.state_crc32) =
                 state_file::write(&unfinished.join(STATE), entries)?;
+            let journal = (!logs.is_empty())
+                .then(|| Journal::write(earlier_journal, &unfinished, logs))
+                .transpose()
+                .map_err(|error| Error::output(unfinished.join(JOURNAL), error))?;
+            if let Some(journal) = &journal {
+                manifest.set_journal(journal.extent);
+            }
             manifest.write(&unfinished.join(MANIFEST))?;
-            // A checkpoint that is in the way is a damaged one, which this run resumed from before.
-            let publish = sync_folder(&unfinished)
-                .and_then(|()| remove_folder(&self.path(step)))
-                .and_then(|()| fs::rename(&unfinished, self.path(step)))
-                .and_then(|()| sync_folder(&self.folder));
-            publish.map_err(|error| Error::output(self.path(step), error))
+            let publish =
+                fs::rename(&unfinished, self.path(step)).and_then(|()| sync_folder(&self.folder));
+            publish.map(|()| journal).map_err(|error| Error::output(self.path(step), error))
         };
+        // A checkpoint that is in the way is a damaged one, which this run resumed from before.
+        if self.path(step).exists() {
+            self.remove(step)?;
+        }
         // After a failure, the space is given back; if that fails too, the next save does it.
-        write().inspect_err(|_| drop(remove_folder(&unfinished)))?;
+        *last_journal = write().inspect_err(|_| drop(remove_folder(&unfinished)))?;
+        if let Some(journal) = last_journal.as_mut() {
+            journal.checkpoint = self.path(step);
+        }
         let older: Vec<_> = self.steps().into_iter().filter(|&other| other <= step).collect();
         older.into_iter().rev().skip(self.keep).try_for_each(|step| self.remove(step))
     }
 
     /// Takes the name away first, so that a crash cannot leave half a checkpoint under it.
     fn remove(&self, step: u64) -> Result<()> {
-        let (path, unfinished) = (self.path(step), self.folder.join(UNFINISHED));
-        let removed = remove_folder(&unfinished).and_then(|()| fs::rename(&path, &unfinished));
-        removed
-            .and_then(|()| remove_folder(&unfinished))
-            .map_err(|error| Error::output(path, error))
+        let path = self.path(step);
+        let unfinished = self.folder.join(UNFINISHED);
+        let removed = if holds_other_files(&path) {
+            keep_other_files(&path)
+        } else {
+            remove_folder(&unfinished)
+                .and_then(|()| fs::rename(&path, &unfinished))
+                .and_then(|()| remove_folder(&unfinished))
+        };
+        removed.map_err(|error| Error::output(path, error))
     }
 
     /// The newest checkpoint that is whole, and why each newer one is not.
     fn newest(&self) -> Result<(Option<Checkpoint>, Vec<Error>)> {
         let mut damaged = Vec::new();
         for path in self.steps().into_iter().rev().map(|step| self.path(step)) {
-            let read = Manifest::read(&path.join(MANIFEST)).and_then(|manifest| {
-                Ok((StateFile::open(&path.join(STATE), &manifest)?, manifest))
-            });
-            match read {
-                Ok((state, manifest)) => return Ok((Some((manifest, state)), damaged)),
+            match Checkpoint::read(&path) {
+                Ok(checkpoint) => return Ok((Some(checkpoint), damaged)),
                 Err(Unreadable::Damaged(why)) => {
                     damaged.push(Error::input(path, format!("is damaged: {why}")))
                 }
@@ -198,12 +289,45 @@ impl Checkpoints {
     }
 }
 
+/// Windows locks a file only through a handle that may read or write; one that may only append will not do.
+fn open_lock(folder: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).create(true).truncate(false).open(folder.join(".lock"))
+}
+
+/// Whether someone has put files of their own into a checkpoint.
+fn holds_other_files(checkpoint: &Path) -> bool {
+    let mut entries = fs::read_dir(checkpoint).into_iter().flatten().flatten();
+    entries.any(|entry| OWN_FILES.iter().all(|own| entry.file_name() != *own))
+}
+
+/// Renames a checkpoint `step-N` to `step-N.kept-1`, and deletes only its own files.
+fn keep_other_files(checkpoint: &Path) -> io::Result<()> {
+    let name = |number: u64| checkpoint.with_added_extension(format!("kept-{number}"));
+    let kept = (1..u64::MAX).map(name).find(|path| !path.exists()).unwrap_or_default();
+    fs::rename(checkpoint, &kept)?;
+    let own = OWN_FILES.map(|file| kept.join(file));
+    own.into_iter().filter(|file| file.exists()).try_for_each(fs::remove_file)
+}
+
 fn remove_folder(path: &Path) -> io::Result<()> {
     fs::remove_dir_all(path)
         .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
-/// Makes a folder's list of names durable. Windows cannot open a folder, and journals renames itself.
-fn sync_folder(path: &Path) -> io::Result<()> {
-    if cfg!(windows) { Ok(()) } else { File::open(path)?.sync_all() }
+#[cfg(test)]
+mod tests {
+    use std::io::{Seek, Write};
+
+    use super::*;
+
+    #[test]
+    fn the_lock_is_opened_with_the_access_that_windows_needs() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut lock = open_lock(folder.path()).unwrap();
+        for text in ["old", "new"] {
+            lock.write_all(text.as_bytes()).unwrap();
+            lock.rewind().unwrap();
+        }
+        assert_eq!(io::read_to_string(lock).unwrap(), "new");
+    }
 }

@@ -1,6 +1,7 @@
 //! The training loop.
 
 mod consensus;
+mod divergence;
 mod evaluate;
 mod events;
 mod failures;
@@ -10,6 +11,7 @@ mod gradients;
 mod grouping;
 mod inside;
 mod observe;
+mod present;
 mod resume;
 mod stopwatch;
 
@@ -24,12 +26,13 @@ use self::gradients::Workers;
 pub(crate) use self::grouping::CPU_PASSES;
 use self::grouping::Grouping;
 pub use self::inside::{Costs, Inside};
+use self::present::Forecast;
 use self::stopwatch::Stopwatch;
 use crate::cluster::{Event, Nodes};
 use crate::data::Shard;
 use crate::fleet::Inner;
 use crate::model::Blueprint;
-use crate::trainer::Settings;
+use crate::trainer::{Settings, SharedData};
 use crate::{
     Checkpoints, Fleet, Footprint, Key, Measured, Model, Network, NodeTime, Observer, Precision,
     Record, Result, Strategy, Trainer, require, world,
@@ -42,9 +45,12 @@ pub struct Run<M: Model> {
     fleet: Fleet,
     footprint: Footprint,
     network: Network,
+    forecast: Forecast,
     strategy: Arc<dyn Strategy>,
     workers: Workers<M>,
     evaluator: Option<Evaluator<M::Batch>>,
+    /// The training sets, and then the validation set.
+    data_sets: Vec<SharedData<M::Batch>>,
     history: Vec<Record>,
     checkpoints: Option<Checkpoints>,
     saved_step: u64,
@@ -137,6 +143,7 @@ impl<M: Model> Run<M> {
         fleet.buffers = blueprint.rows(&blueprint.buffers, rows, &device)?;
         strategy.start(&mut fleet)?;
 
+        let data_sets = data.iter().chain(&validation).cloned().collect();
         let workers = Workers::new(blueprint, data, sampler, grouping, &fleet)?;
         let evaluator = validation.map(|data| Evaluator::new(data, &workers)).transpose()?;
         let (history, checkpoints, saved_step) = (Vec::new(), None, 0);
@@ -146,9 +153,11 @@ impl<M: Model> Run<M> {
             fleet,
             footprint,
             network,
+            forecast: Forecast::default(),
             strategy,
             workers,
             evaluator,
+            data_sets,
             history,
             checkpoints,
             saved_step,
@@ -184,7 +193,10 @@ impl<M: Model> Run<M> {
         self.fail_and_rejoin()?;
         match self.strategy.clone().asynchronous() {
             Some(strategy) => self.step_asynchronously(strategy)?,
-            None => self.step_nodes(&self.fleet.roster.working())?,
+            None => {
+                self.step_nodes(&self.fleet.roster.working())?;
+                self.advance_present()?;
+            }
         }
         self.network.timing.ledger.end_step();
         Ok(())
@@ -234,19 +246,17 @@ impl<M: Model> Run<M> {
             if is_evaluated || step.is_multiple_of(log_every) {
                 let mut record = self.record()?;
                 stopwatch.pause()?;
-                record.evaluation = is_evaluated.then(|| self.evaluate()).transpose()?;
+                record.evaluation = is_evaluated.then(|| self.evaluate_or_fail()).transpose()?;
                 is_stopping = world::any(self.show(&mut record, observers)?);
                 self.history.push(record);
             }
             for observer in observers.iter_mut() {
                 is_stopping |= observer.after_step(step).is_break();
             }
-            if is_stopping
-                || step == self.steps
-                || self.checkpoints.as_ref().is_some_and(|it| it.is_due(step))
-            {
+            let is_last = is_stopping || step == self.steps;
+            if is_last || self.checkpoints.as_ref().is_some_and(|it| it.is_due(step)) {
                 stopwatch.pause()?;
-                self.save()?;
+                self.save(is_last)?;
             }
         }
         self.outcome(stopwatch.steps_per_second())
@@ -258,7 +268,7 @@ impl<M: Model> Run<M> {
             (last.evaluation, last.metrics) = (logged.evaluation.clone(), logged.metrics.clone());
         }
         if last.evaluation.is_none() {
-            last.evaluation = Some(self.evaluate()?);
+            last.evaluation = Some(self.evaluate_or_fail()?);
         }
         Ok(Outcome {
             node_times: self.network.timing.node_times(last.sim_seconds),

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::Run;
+use super::present::Forecast;
 use crate::checkpoint::{Snapshot, Stored};
 use crate::fleet::INNER;
-use crate::{Checkpoints, Error, History, Model, Record, Result, Resumed, world};
+use crate::{Checkpoints, Error, History, Model, Record, Result, Resumed, device, world};
 
 const STATE_PREFIX: &str = "state.";
 
@@ -26,6 +27,7 @@ impl<M: Model> Run<M> {
     /// The run must have been set up as the first one was, on any device. On the same device it
     /// then gives the same bits as if it had never stopped.
     pub fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed> {
+        let checkpoints = checkpoints.for_device(!device::is_cpu(self.fleet.params.device()));
         let checkpoints =
             self.identity().into_iter().fold(checkpoints, |it, (name, value)| it.pin(name, value));
         if !checkpoints.steps().is_empty() {
@@ -87,13 +89,17 @@ impl<M: Model> Run<M> {
     }
 
     /// Writes a checkpoint, unless this step has one, or the run has no folder for it.
-    pub(super) fn save(&mut self) -> Result<()> {
+    pub(super) fn save(&mut self, is_last: bool) -> Result<()> {
         if let Some(checkpoints) =
             self.checkpoints.as_ref().filter(|_| self.saved_step != self.fleet.step)
         {
             let mut snapshot = self.snapshot()?;
             snapshot.history(&self.history_table());
-            snapshot.save(checkpoints, self.fleet.step)?;
+            if is_last {
+                snapshot.save(checkpoints, self.fleet.step)?;
+            } else {
+                snapshot.save_in_passing(checkpoints, self.fleet.step)?;
+            }
             self.saved_step = self.fleet.step;
         }
         Ok(())
@@ -101,8 +107,8 @@ impl<M: Model> Run<M> {
 
     pub(super) fn snapshot(&self) -> Result<Snapshot> {
         let (fleet, mut snapshot) = (&self.fleet, Snapshot::default());
-        fleet.status()?;
-        fleet.check_finite_params()?;
+        self.status()?;
+        self.require_finite_weights()?;
 
         let (status, norms) = fleet.guard.save()?;
         snapshot.doubles("guard", status.into_iter().map(f64::from).collect());
@@ -125,6 +131,7 @@ impl<M: Model> Run<M> {
     pub(super) fn restore(&mut self, stored: &Stored) -> Result<()> {
         let (roster, step): (_, u64) = (stored.value("roster")?, stored.value("fleet_step")?);
         self.network.restore(stored)?;
+        self.forecast = Forecast::default();
         let (fleet, nodes) = (&mut self.fleet, self.settings.nodes);
         let floats = |name| {
             Ok::<_, Error>(Vec::from_iter(stored.doubles(name)?.into_iter().map(|it| it as f32)))

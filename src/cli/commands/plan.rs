@@ -33,6 +33,7 @@ pub(in crate::cli) fn run(args: &PlanArgs, json: bool) -> Result<()> {
         return Err(Error::setting("epochs", "cannot be planned for; give `steps`"));
     };
     let mut layout = None;
+    let mut buffer_values = 0;
     let shapes = match args.params {
         Some(params) => Plan::transformer_shapes(params),
         None => {
@@ -40,7 +41,9 @@ pub(in crate::cli) fn run(args: &PlanArgs, json: bool) -> Result<()> {
             config.device = "cpu".into();
             let job = Job::load(&config)?;
             config.for_one_node();
-            let layout = layout.insert(job.start(&config, None)?.layout());
+            let run = job.start(&config, None)?;
+            buffer_values = run.buffer_values();
+            let layout = layout.insert(run.layout());
             layout.spans().iter().map(|span| span.dims.clone()).collect()
         }
     };
@@ -49,6 +52,9 @@ pub(in crate::cli) fn run(args: &PlanArgs, json: bool) -> Result<()> {
         (shapes.iter().map(|dims| dims.iter().product::<usize>()).sum(), Vec::new(), Vec::new());
     for config in &configs {
         let mut plan = Plan::new(&shapes, config.nodes, steps, config.cluster.clone())
+            .seed(config.seed)
+            .clipping(config.clip_norm.is_some())
+            .buffers(buffer_values)
             .optimizer(config.optimizer.clone(), config.placement);
         if let Some(layout) = &layout {
             plan = plan.layout(layout);
