@@ -3,14 +3,17 @@
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
+mod arrivals;
 mod checkpoint;
 mod cluster;
 mod collectives;
 mod compression;
 mod data;
+pub mod durable;
 mod error;
 mod fleet;
 mod history;
+pub mod host_memory;
 mod locking;
 mod memory;
 mod metrics;
@@ -18,6 +21,7 @@ mod model;
 mod muon;
 mod observer;
 mod optimizer;
+mod pieces;
 mod planning;
 mod precision;
 mod roster;
@@ -26,11 +30,12 @@ mod schedule;
 pub mod server;
 mod state;
 mod strategy;
+mod tile_compression;
 mod trainer;
 pub mod weights;
 pub mod world;
 
-pub use checkpoint::{Checkpoints, Resumed, Snapshot, Stored};
+pub use checkpoint::{Cadence, Checkpoints, Resumed, Snapshot, Stored};
 pub use cluster::{
     Activity, AllReduce, Cluster, Failure, Ledger, NodeTime, PerNode, Retimed, Timeline,
 };
@@ -46,14 +51,16 @@ pub use manynode_kernels::{
 pub use memory::{Footprint, format_bytes};
 pub use metrics::{Evaluation, Record};
 pub use model::{Binding, Layout, Model, Pass, PassMemory, Score, Span, cast, require_bindable};
-pub use muon::Muon;
+pub use muon::{Muon, MuonMatrices, MuonPolynomial, MuonScale};
 pub use observer::{Observer, Probe};
 pub use optimizer::{Adagrad, Adam, Decay, Optimizer, RmsProp, Sgd, Update};
-pub use planning::{Estimate, Plan, Traffic};
+pub use pieces::{Columns, row_blocks};
+pub use planning::{Estimate, Plan, Traffic, Transfer};
 pub use run::{Costs, Inside, Outcome, Run};
 pub use schedule::Schedule;
 pub use state::{Scope, State};
 pub use strategy::{Asynchronous, Chain, Communication, Strategy};
+pub use tile_compression::TileCompression;
 pub use trainer::Trainer;
 
 /// Defines a builder method for each named field.

@@ -30,6 +30,30 @@ pub trait Optimizer: Send + Sync {
     fn is_fused(&self) -> bool {
         false
     }
+
+    /// Whether it leaves alone the rows that take no step, which must otherwise be copied and put back.
+    #[doc(hidden)]
+    fn skips_idle_rows(&self) -> bool {
+        self.is_fused()
+    }
+
+    /// The memory that it takes for a node with `params` parameters. Without a layout, the least that
+    /// any model of that size takes.
+    #[doc(hidden)]
+    fn needs(&self, params: usize, _layout: Option<&Layout>) -> Needs {
+        // A user's own optimizer is taken to have two moments, and to make a copy in each step.
+        Needs { state: params.saturating_mul(2), scratch: params }
+    }
+}
+
+/// The values that an optimizer holds for one node.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct Needs {
+    /// Those that last from step to step.
+    pub(crate) state: usize,
+    /// Those that it holds only during a step.
+    pub(crate) scratch: usize,
 }
 
 impl Optimizer for Arc<dyn Optimizer> {
@@ -52,6 +76,14 @@ impl Optimizer for Arc<dyn Optimizer> {
     fn is_fused(&self) -> bool {
         (**self).is_fused()
     }
+
+    fn skips_idle_rows(&self) -> bool {
+        (**self).skips_idle_rows()
+    }
+
+    fn needs(&self, params: usize, layout: Option<&Layout>) -> Needs {
+        (**self).needs(params, layout)
+    }
 }
 
 /// What an [`Optimizer`] works on in one step.
@@ -72,6 +104,8 @@ pub struct Update<'a> {
     pub matrix_columns: usize,
     /// The tensors in a row, if they are known.
     pub spans: &'a [Span],
+    /// What the schedule has made of the learning rate.
+    pub(crate) lr_factor: f64,
     pub(crate) guard: Option<&'a Guard>,
     /// Each row's own step, where they differ.
     pub(crate) rows: Option<&'a [Option<RowStep>]>,
@@ -95,6 +129,7 @@ impl<'a> Update<'a> {
             count,
             matrix_columns,
             spans: &[],
+            lr_factor: 1.0,
             guard: None,
             rows: None,
         }
@@ -206,6 +241,10 @@ impl Sgd {
         nesterov: bool = "Sets whether the momentum is Nesterov's."
     );
 
+    fn rule(&self) -> Rule {
+        Rule::Sgd { momentum: self.momentum, nesterov: self.nesterov }
+    }
+
     pub(crate) fn as_outer(&self) -> OuterSgd {
         let [lr, momentum, weight_decay] =
             [self.lr, self.momentum, self.weight_decay].map(|it| it as f32);
@@ -226,6 +265,17 @@ impl Adam {
     }
 
     setters!(with decay, betas: [f64; 2] = "Sets how slowly the moments move.", eps: f64 = "Sets eps.");
+
+    /// `√(1 − β₂ᵗ)/(1 − β₁ᵗ)`: both bias corrections of step `count`, as one factor on the rate.
+    #[doc(hidden)]
+    pub fn bias_correction(&self, count: u64) -> f64 {
+        let [first, second] = self.betas.map(|beta| 1.0 - beta.powf(count as f64));
+        second.sqrt() / first
+    }
+
+    fn rule(&self) -> Rule {
+        Rule::Adam { betas: self.betas, eps: self.eps, decoupled: self.decoupled }
+    }
 }
 
 impl RmsProp {
@@ -235,6 +285,10 @@ impl RmsProp {
     }
 
     setters!(with decay, alpha: f64 = "Sets α.", eps: f64 = "Sets eps.");
+
+    fn rule(&self) -> Rule {
+        Rule::RmsProp { alpha: self.alpha, eps: self.eps }
+    }
 }
 
 impl Adagrad {
@@ -244,6 +298,10 @@ impl Adagrad {
     }
 
     setters!(with decay, eps: f64 = "Sets eps.");
+
+    fn rule(&self) -> Rule {
+        Rule::Adagrad { eps: self.eps }
+    }
 }
 
 /// Refuses any of `sizes` that is negative or not finite, and any of `shares` outside `[0, 1)`.
@@ -273,6 +331,10 @@ macro_rules! built_in {
         fn is_fused(&self) -> bool {
             true
         }
+
+        fn needs(&self, params: usize, _: Option<&Layout>) -> Needs {
+            Needs { state: params.saturating_mul(self.rule().moments()), scratch: 0 }
+        }
     };
 }
 
@@ -280,8 +342,7 @@ impl Optimizer for Sgd {
     built_in!();
 
     fn update(&self, update: Update) -> Result<()> {
-        let rule = Rule::Sgd { momentum: self.momentum, nesterov: self.nesterov };
-        update.apply(rule, &["velocity"], self.weight_decay, self.decay)
+        update.apply(self.rule(), &["velocity"], self.weight_decay, self.decay)
     }
 
     fn check(&self, section: &str) -> Result<()> {
@@ -298,8 +359,7 @@ impl Optimizer for Adam {
     built_in!();
 
     fn update(&self, update: Update) -> Result<()> {
-        let rule = Rule::Adam { betas: self.betas, eps: self.eps, decoupled: self.decoupled };
-        update.apply(rule, &["mean", "square"], self.weight_decay, self.decay)
+        update.apply(self.rule(), &["mean", "square"], self.weight_decay, self.decay)
     }
 
     fn check(&self, section: &str) -> Result<()> {
@@ -312,8 +372,7 @@ impl Optimizer for RmsProp {
     built_in!();
 
     fn update(&self, update: Update) -> Result<()> {
-        let rule = Rule::RmsProp { alpha: self.alpha, eps: self.eps };
-        update.apply(rule, &["square"], self.weight_decay, self.decay)
+        update.apply(self.rule(), &["square"], self.weight_decay, self.decay)
     }
 
     fn check(&self, section: &str) -> Result<()> {
@@ -326,7 +385,7 @@ impl Optimizer for Adagrad {
     built_in!();
 
     fn update(&self, update: Update) -> Result<()> {
-        update.apply(Rule::Adagrad { eps: self.eps }, &["square"], self.weight_decay, self.decay)
+        update.apply(self.rule(), &["square"], self.weight_decay, self.decay)
     }
 
     fn check(&self, section: &str) -> Result<()> {

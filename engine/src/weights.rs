@@ -4,14 +4,14 @@
 //! and `bias`. A tied tensor is stored once, under the first of its names.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Gradients, Int, Tensor, TensorData};
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 
+use crate::durable::write_atomically;
 use crate::{Error, Result};
 
 /// The one metadata key that is written. With several, their order would differ from run to run.
@@ -74,6 +74,9 @@ impl Weights {
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let path = &if path.is_dir() { path.join("model.safetensors") } else { path.to_owned() };
+        // The tensors are copied out of the file's bytes, and then meet a model of the same size.
+        let size = fs::metadata(path).map_or(0, |file| file.len());
+        crate::host_memory::require_for_file(path, size.saturating_mul(3))?;
         let bytes = fs::read(path).map_err(|error| Error::input(path, error))?;
         let damaged =
             |error| Error::input(path, format!("is not a whole safetensors file ({error})"));
@@ -110,6 +113,18 @@ impl Weights {
         }
         let metadata = self.note.clone().map(|note| HashMap::from([(NOTE.to_owned(), note)]));
         safetensors::serialize(views, metadata).map_err(|error| Error::output(path, error))
+    }
+
+    /// A checksum of the tensors and the note, by which a change of either shows.
+    #[doc(hidden)]
+    pub fn checksum(&self) -> String {
+        let mut checksum = crc32fast::Hasher::new();
+        for (name, data) in &self.tensors {
+            checksum.update(name.as_bytes());
+            checksum.update(data.as_bytes());
+        }
+        checksum.update(self.note.as_deref().unwrap_or_default().as_bytes());
+        format!("{:08x}", checksum.finalize())
     }
 
     /// Puts the tensors into `module`. If any is missing, extra or misshapen, it lists them all.
@@ -155,23 +170,6 @@ pub fn layers_by_type(model: &impl Module) -> BTreeMap<String, usize> {
     model.visit(&mut census);
     census.types.into_values().for_each(|name| *counts.entry(name).or_default() += 1);
     counts
-}
-
-/// Replaces a file so that a crash at any moment leaves the old content or the new.
-#[doc(hidden)]
-pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
-    let partial = path.with_added_extension("partial");
-    let write = || {
-        let mut file = File::create(&partial)?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        fs::rename(&partial, path)
-    };
-    write().map_err(|error| {
-        // The error to report is the first; a partial file that stays behind is harmless.
-        let _ = fs::remove_file(&partial);
-        Error::output(path, error)
-    })
 }
 
 /// Follows a walk through a module, and says what PyTorch would call the tensor at hand.

@@ -33,6 +33,7 @@ pub use ops::{
     optimizer::{RowStep, Rule, Step, optimizer_step},
     outer::{OuterSgd, outer_step},
     product::ProductKernel,
+    quantise::{SENT_ZERO, quantise_to_bin_means},
     reduce::{all_reduce, reduce},
     reduction::{Group, Reduction},
     scale::scale,

@@ -1,6 +1,7 @@
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use manynode_engine::{Inside, Model, Observer, Result, Trainer, device};
 
@@ -9,7 +10,8 @@ use crate::workflow::Workflow;
 use crate::{AnyRun, Filing, Folder, Summary};
 
 /// Keeps a run as the command line does: settings, metrics, TensorBoard events, checkpoints, model and
-/// timeline. If the folder holds that run already, it goes on from its newest checkpoint.
+/// timeline. If the folder holds that run already, it goes on from its newest checkpoint. It refuses to if
+/// the initial weights, the [data](manynode_engine::Dataset::checksum) or a [setting](Self::setting) has changed.
 #[must_use]
 pub struct RunFolder(pub(crate) Filing);
 
@@ -30,9 +32,18 @@ impl RunFolder {
         self
     }
 
-    /// Saves every `every` steps or rounds (by default 100; with 0, only at the end), and keeps `keep` (2).
+    /// Saves every `every` steps or rounds (with 0, only at the end), and keeps `keep` (by default 2).
+    /// By default a run saves every 100 on the CPU, and every minute on a GPU.
     pub fn checkpoints(mut self, every: u64, keep: usize) -> Self {
-        self.0.checkpoints = (every, keep);
+        self.0.cadence.every = Some(every);
+        self.0.keep = keep;
+        self
+    }
+
+    /// Saves once this much real time has passed since the last save, besides the steps that
+    /// [`checkpoints`](Self::checkpoints) asks for.
+    pub fn checkpoint_interval(mut self, time: Duration) -> Self {
+        self.0.cadence.interval = Some(time);
         self
     }
 
@@ -62,6 +73,9 @@ impl RunFolder {
     /// Takes an evolution, an RL agent or a league to its end.
     pub fn run<W: Workflow>(self, workflow: &mut W) -> Result<W::Outcome> {
         let mut filing = self.described(workflow.identity());
+        if workflow.rounds()[0] == 0 {
+            filing.checksums = workflow.checksums()?;
+        }
         Ok(filing.run(workflow, filing.reopen()?)?.0)
     }
 
@@ -72,6 +86,7 @@ impl RunFolder {
     ) -> Result<(Filing, Box<dyn AnyRun>)> {
         let run = Inside(trainer.start()?);
         let mut filing = self.setting("strategy.kind", strategy).described(run.identity());
+        filing.checksums = run.checksums()?;
         filing.device =
             if device::is_cpu(run.0.fleet().params.device()) { "cpu" } else { "gpu" }.into();
         Ok((filing, Box::new(run)))

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use manynode_engine::weights::Weights;
 use manynode_engine::{
-    Checkpoints, Costs, Error, Evaluation, Footprint, History, Inside, Model, NodeTime, Observer,
-    Outcome, Precision, Record, Result, Resumed, world,
+    Checkpoints, Costs, Error, Evaluation, Footprint, History, Inside, Layout, Model, NodeTime,
+    Observer, Outcome, Precision, Record, Result, Resumed, world,
 };
 use serde::{Deserialize, Serialize};
 
@@ -68,13 +69,14 @@ pub trait AnyRun {
     fn micro_batches(&self) -> usize;
     fn precision(&self) -> Precision;
     fn params(&self) -> usize;
-    fn shapes(&self) -> Vec<Vec<usize>>;
+    fn layout(&self) -> Arc<Layout>;
     fn footprint(&self) -> Footprint;
     fn identity(&self) -> BTreeMap<String, String>;
     fn history(&self) -> History;
     fn evaluate(&self) -> Result<Evaluation>;
     fn weights(&self) -> Result<Weights>;
     fn layers(&self) -> Result<BTreeMap<String, usize>>;
+    fn buffer_values(&self) -> usize;
     fn costs(&self) -> Costs<'_>;
     fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed>;
     fn train(&mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<Weights>>;
@@ -97,8 +99,8 @@ impl<M: Model> AnyRun for Inside<M> {
         self.0.fleet().params.width()
     }
 
-    fn shapes(&self) -> Vec<Vec<usize>> {
-        self.0.fleet().layout().spans().iter().map(|span| span.dims.clone()).collect()
+    fn layout(&self) -> Arc<Layout> {
+        self.0.fleet().layout()
     }
 
     fn footprint(&self) -> Footprint {
@@ -123,6 +125,10 @@ impl<M: Model> AnyRun for Inside<M> {
 
     fn layers(&self) -> Result<BTreeMap<String, usize>> {
         Ok(manynode_engine::weights::layers_by_type(&self.0.mean_model()?))
+    }
+
+    fn buffer_values(&self) -> usize {
+        self.buffer_values()
     }
 
     fn costs(&self) -> Costs<'_> {

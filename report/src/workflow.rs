@@ -49,6 +49,15 @@ pub trait Workflow {
     fn logged(&self) -> &History;
     #[doc(hidden)]
     fn identity(&self) -> BTreeMap<String, String>;
+    /// Of what it starts from. It is asked before its first round.
+    #[doc(hidden)]
+    fn checksums(&self) -> Result<BTreeMap<String, String>> {
+        Ok(BTreeMap::new())
+    }
+    #[doc(hidden)]
+    fn is_on_gpu(&self) -> bool {
+        false
+    }
     #[doc(hidden)]
     fn snapshot(&self) -> Result<Snapshot>;
     /// It must change nothing unless it succeeds.
@@ -106,15 +115,16 @@ fn pinned(checkpoints: Checkpoints, workflow: &impl Workflow) -> Checkpoints {
         .fold(checkpoints, |checkpoints, (name, value)| checkpoints.pin(name, value))
 }
 
-fn checkpoint(workflow: &impl Workflow, checkpoints: &Checkpoints) -> Result<()> {
+fn with_history(workflow: &impl Workflow) -> Result<Snapshot> {
     let mut snapshot = workflow.snapshot()?;
     snapshot.history(workflow.logged());
-    snapshot.save(checkpoints, workflow.rounds()[0])
+    Ok(snapshot)
 }
 
 /// Writes a checkpoint into `folder`.
 pub fn save(workflow: &impl Workflow, folder: &Path) -> Result<()> {
-    checkpoint(workflow, &pinned(Checkpoints::open(folder)?, workflow))
+    let checkpoints = pinned(Checkpoints::open(folder)?, workflow);
+    with_history(workflow)?.save(&checkpoints, workflow.rounds()[0])
 }
 
 /// Goes back to the newest checkpoint in `folder`, which must have one.
@@ -129,7 +139,7 @@ impl Filing {
         workflow: &mut W,
         checkpoints: Checkpoints,
     ) -> Result<(W::Outcome, Value)> {
-        let checkpoints = pinned(self.pin(checkpoints), workflow);
+        let checkpoints = pinned(self.pin(checkpoints), workflow).for_device(workflow.is_on_gpu());
         let (stored, resumed) = Stored::newest(&checkpoints)?;
         stored.into_iter().try_for_each(|stored| workflow.go_back_to(&stored))?;
         let [mut round, rounds] = workflow.rounds();
@@ -147,8 +157,10 @@ impl Filing {
             (self.listener)(Notice::Stepped(round));
             (self.listener)(Notice::Logged(workflow.logged()));
             is_stopping = world::any(self.is_interrupted()) || self.stop_after == Some(round);
-            if is_stopping || round == rounds || checkpoints.is_due(round) {
-                checkpoint(workflow, &checkpoints)?;
+            if is_stopping || round == rounds {
+                with_history(workflow)?.save(&checkpoints, round)?;
+            } else if checkpoints.is_due(round) {
+                with_history(workflow)?.save_in_passing(&checkpoints, round)?;
             }
         }
 

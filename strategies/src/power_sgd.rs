@@ -4,7 +4,10 @@ use burn::tensor::{Tensor, TensorData};
 use manynode_engine::layers::{Weight, linear, linear_transposed};
 use manynode_engine::{
     Collectives, Exchange, Fleet, Layout, Result, Rows, Span, Strategy, Traffic, require,
+    row_blocks,
 };
+
+use crate::common::setters;
 
 const RESIDUAL: &str = "power-sgd.residual";
 /// Every matrix's `Qᵀ`, end to end in one row.
@@ -22,6 +25,7 @@ const Q: &str = "power-sgd.q";
 #[derive(Clone, Copy, Debug)]
 pub struct PowerSgd {
     rank: usize,
+    start_after: u64,
 }
 
 /// Where a tensor's parts lie in the two messages. One that travels whole has no `q`.
@@ -35,7 +39,12 @@ struct Part {
 impl PowerSgd {
     /// Factors of this rank.
     pub fn new(rank: usize) -> Self {
-        Self { rank }
+        Self { rank, start_after: 0 }
+    }
+
+    setters! {
+        /// Takes this many steps of plain DDP first, while gradients are still far from low rank.
+        start_after: u64,
     }
 
     /// The parts, and the widths of the two messages.
@@ -84,27 +93,26 @@ impl Strategy for PowerSgd {
         if fleet.is_step_skipped()? {
             return Ok(());
         }
+        if fleet.step() <= self.start_after {
+            return fleet.step_with_mean(network, &Exchange::everyone());
+        }
         let ((parts, widths), nodes) = (self.plan(fleet.layout().spans()), fleet.params.rows());
         let (mut m, mut q, everyone) =
             (fleet.state.take(RESIDUAL)?, fleet.state.take(Q)?, Exchange::everyone());
         m.combine(1.0, 1.0, &fleet.gradients)?;
-        let matrices = |part: &Part| {
-            Ok::<_, manynode_engine::Error>(Weight::stack(
-                m.view(0..nodes, part.columns.clone())?,
-                &part.shape,
-            ))
-        };
+        let values_of =
+            |part: &Part, rows: &Range<usize>| m.view(rows.clone(), part.columns.clone());
 
         let mut own = m.zeros_shaped(nodes, widths[0])?;
         for part in &parts {
-            let message = match part.q.is_empty() {
-                true => m.view(0..nodes, part.columns.clone())?,
-                false => linear_transposed(
-                    self.factor(&q, &part.q)?.repeat_dim(0, nodes),
-                    matrices(part)?,
-                ),
-            };
-            own.assign(0, part.p.start, message.reshape([nodes, part.p.len()]))?;
+            for rows in row_blocks(&m, part.columns.len()) {
+                let mut message = values_of(part, &rows)?;
+                if !part.q.is_empty() {
+                    let q = self.factor(&q, &part.q)?.repeat_dim(0, rows.len());
+                    message = linear_transposed(q, Weight::stack(message, &part.shape));
+                }
+                own.assign(rows.start, part.p.start, message.reshape([rows.len(), part.p.len()]))?;
+            }
         }
         let mean_p = network.reduced(&own, &everyone)?;
 
@@ -116,8 +124,11 @@ impl Strategy for PowerSgd {
                 continue;
             }
             let p = orthonormalise(self.factor(&mean_p, &part.p)?);
-            let message = linear(p.clone().repeat_dim(0, nodes), matrices(part)?, None);
-            own.assign(0, part.q.start, message.reshape([nodes, part.q.len()]))?;
+            for rows in row_blocks(&m, part.columns.len()) {
+                let matrices = Weight::stack(values_of(part, &rows)?, &part.shape);
+                let message = linear(p.clone().repeat_dim(0, rows.len()), matrices, None);
+                own.assign(rows.start, part.q.start, message.reshape([rows.len(), part.q.len()]))?;
+            }
             bases.push((part, p));
         }
         let mean_q = if bases.is_empty() { q.clone() } else { network.reduced(&own, &everyone)? };
@@ -132,11 +143,10 @@ impl Strategy for PowerSgd {
 
         m.combine(1.0, -1.0, &estimate)?;
         for part in parts.iter().filter(|part| part.q.is_empty()) {
-            m.assign(
-                0,
-                part.columns.start,
-                Tensor::zeros([nodes, part.columns.len()], fleet.params.device()),
-            )?;
+            for rows in row_blocks(&m, part.columns.len()) {
+                let zeros = Tensor::zeros([rows.len(), part.columns.len()], fleet.params.device());
+                m.assign(rows.start, part.columns.start, zeros)?;
+            }
         }
         fleet.gradients.copy_from(&estimate)?;
         fleet.state.put(RESIDUAL, m);
@@ -147,11 +157,15 @@ impl Strategy for PowerSgd {
 
     fn traffic(&self, _: usize, layout: &Layout) -> Option<Traffic> {
         let widths = self.plan(layout.spans()).1.into_iter().filter(|&width| width > 0);
-        widths.map(|width| Traffic::reduction(1, width, Exchange::everyone())).reduce(Traffic::and)
+        let each_step = |width| Traffic::reduction(1, width, Exchange::everyone());
+        let factors = widths.map(each_step).reduce(Traffic::and)?;
+        let dense = each_step(layout.width()).until(self.start_after).with_buffers();
+        Some(dense.and(factors.first_after(self.start_after.saturating_add(1)).with_buffers()))
     }
 
     fn state_rows(&self, nodes: usize) -> usize {
-        nodes + 1
+        // The residuals, and the messages, which at a high rank are as wide as the model.
+        2 * nodes
     }
 }
 

@@ -3,10 +3,15 @@
 mod bad_input;
 mod comparing;
 mod data_files;
+mod figures;
 mod main_job;
+mod memory;
 mod model_files;
+mod own_files;
+mod published;
 #[cfg(feature = "mpi")]
 mod ranks;
+mod released_methods;
 mod resuming;
 mod sandbox;
 mod workflows;
@@ -18,7 +23,12 @@ fn main() -> std::process::ExitCode {
         data_files::tests(),
         resuming::tests(),
         model_files::tests(),
+        published::tests(),
+        released_methods::tests(),
+        memory::tests(),
+        own_files::tests(),
         comparing::tests(),
+        figures::tests(),
         workflows::tests(),
         #[cfg(feature = "mpi")]
         ranks::tests(),

@@ -1,5 +1,6 @@
 //! The library through its public API.
 
+mod changed_inputs;
 mod checkpoints;
 mod clusters;
 mod collectives;
@@ -17,6 +18,7 @@ mod models;
 mod own_parts;
 mod placement;
 mod plans;
+mod properties;
 #[cfg(feature = "mpi")]
 mod ranks;
 mod recordings;
@@ -48,7 +50,9 @@ fn main() -> std::process::ExitCode {
         launches::tests(),
         placement::tests(),
         plans::tests(),
+        properties::tests(),
         reports::tests(),
+        changed_inputs::tests(),
         environments::tests(),
         searches::tests(),
         evolution::tests(),

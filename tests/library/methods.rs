@@ -1,15 +1,18 @@
 //! The identities of the newer methods, and their rules worked out by hand.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use manynode::prelude::*;
 use manynode::strategies::{
-    AsyncDiloco, FedAdam, Gossip, Noloco, PowerSgd, StreamingDiloco, Topology, sparse_loco,
+    AsyncDiloco, Consistency, FedAdam, Gossip, Noloco, PowerSgd, ServerSgd, Split, StreamingDiloco,
+    Topology, muloco, sparse_loco,
 };
-use manynode::{Compression, Muon, Result};
+use manynode::{Compression, Muon, Result, Span, Weights};
 use manynode_testkit::{Test, assert_close, tests, values};
 
 use crate::fixtures::{PARAMS, final_params, trainer};
+use crate::models::{small_gpt, tokens};
 
 pub(crate) fn tests() -> Vec<Test> {
     tests![
@@ -19,8 +22,14 @@ pub(crate) fn tests() -> Vec<Test> {
         async_diloco_on_one_node_is_diloco,
         power_sgd_at_full_rank_is_ddp,
         power_sgd_recovers_a_mean_gradient_of_its_rank,
-        gossip_keeps_the_mean;
+        gossip_keeps_the_mean,
+        muon_leaves_a_resting_node_alone,
+        an_all_reduce_can_round_its_result_for_the_way_back;
         Cpu: rules_match_a_worked_example, muon_steps_along_the_orthogonalised_momentum,
+        power_sgd_is_ddp_until_it_starts,
+        fragments_hold_whole_layers_in_runs_or_strided,
+        the_rest_learns_when_muons_rate_is_zero,
+        mulocos_muon_leaves_the_embeddings_of_a_gpt_to_the_rest,
     ]
 }
 
@@ -208,4 +217,118 @@ fn muon_steps_along_the_orthogonalised_momentum(device: &Device) {
         device,
     );
     assert_close("descent", &fallen, &expected, 1e-5);
+}
+
+fn mulocos_muon_leaves_the_embeddings_of_a_gpt_to_the_rest(device: &Device) {
+    let (strategy, muon) = muloco(5);
+    let trainer = Trainer::new(small_gpt().init(0, device).unwrap(), tokens(device), strategy);
+    let mut run =
+        trainer.nodes(1).batch_size(4).optimizer(muon.rest(Sgd::new(0.0))).start().unwrap();
+    let before = run.fleet().params.to_vec().unwrap();
+    run.step().unwrap();
+    let after = run.fleet().params.to_vec().unwrap();
+    for span in run.fleet().layout().spans() {
+        let has_moved = before[span.columns.clone()] != after[span.columns.clone()];
+        let is_hidden = span.name.starts_with("blocks.") && span.dims.len() == 2;
+        assert_eq!(has_moved, is_hidden, "{}", span.name);
+    }
+}
+
+fn the_rest_learns_when_muons_rate_is_zero(device: &Device) {
+    let muon = Muon::new(0.0).rest(Sgd::new(0.5));
+    let ones = |_, _| vec![1.0; PARAMS];
+    let fallen = descent(Ddp::new(), ones, [1, 1], |it| it.optimizer(muon.clone()), device);
+    assert_close("a matrix and a bias", &[fallen[0], fallen[PARAMS - 1]], &[0.0, 0.5], 1e-6);
+}
+
+fn power_sgd_is_ddp_until_it_starts(device: &Device) {
+    let ddp = final_params(trainer(Ddp::new(), device));
+    let starting_after = |steps| final_params(trainer(PowerSgd::new(1).start_after(steps), device));
+    assert_eq!(starting_after(12), ddp);
+    assert_ne!(starting_after(11), ddp);
+}
+
+fn fragments_hold_whole_layers_in_runs_or_strided(device: &Device) {
+    let mut gpt = small_gpt();
+    gpt.layers = 3;
+    // After each of a round's two steps, the tensors that both nodes agree on.
+    let fragments = |split| {
+        let strategy = StreamingDiloco::new(2, 2).split(split);
+        let trainer = Trainer::new(gpt.init(0, device).unwrap(), tokens(device), strategy);
+        let mut run = trainer.nodes(2).batch_size(4).start().unwrap();
+        [(); 2].map(|()| {
+            run.step().unwrap();
+            let [first, second] = [0..1, 1..2].map(|row| run.fleet().params.read(row).unwrap());
+            let layout = run.fleet().layout();
+            let is_merged =
+                |span: &&Span| first[span.columns.clone()] == second[span.columns.clone()];
+            Vec::from_iter(layout.spans().iter().filter(is_merged).map(|span| span.name.clone()))
+        })
+    };
+    let all = fragments(Split::Strided).concat();
+    let tensors_of = |modules: &[&str]| {
+        let is_inside = |name: &&String| modules.iter().any(|module| name.starts_with(module));
+        BTreeSet::from_iter(all.iter().filter(is_inside).cloned())
+    };
+    assert_eq!(all.len(), Weights::of(&gpt.init(0, device).unwrap()).unwrap().tensors.len());
+    assert_eq!(
+        fragments(Split::Sequential).map(BTreeSet::from_iter),
+        [tensors_of(&["tokens", "positions"]), tensors_of(&["blocks", "final_norm"])]
+    );
+    assert_eq!(
+        fragments(Split::Strided).map(BTreeSet::from_iter),
+        [
+            tensors_of(&["tokens", "blocks.0", "blocks.2", "final_norm"]),
+            tensors_of(&["positions", "blocks.1"])
+        ]
+    );
+}
+
+fn an_all_reduce_can_round_its_result_for_the_way_back(device: &Device) {
+    // With the levels 0, 1, 2 and 3, these travel exactly, but their mean of 4/3 does not.
+    fn gradients(node: usize, _: u64) -> Vec<f32> {
+        let mut gradients = vec![if node == 0 { 2.0 } else { 1.0 }; PARAMS];
+        gradients[..2].copy_from_slice(&[0.0, 3.0]);
+        gradients
+    }
+    for (rounds_result, mean) in [(false, 4.0 / 3.0), (true, 1.0)] {
+        let int2 = Compression::bits(2).round_result(rounds_result);
+        let strategies: [(Arc<dyn Strategy>, f64); 4] = [
+            (Arc::new(Ddp::new().compression(int2)), mean),
+            (Arc::new(FedAvg::new(1).compression(int2)), mean),
+            (Arc::new(Diloco::new(1).outer(Sgd::new(1.0)).compression(int2)), mean),
+            // A server sends whole values back.
+            (Arc::new(ServerSgd::new(Consistency::Synchronous).compression(int2)), 4.0 / 3.0),
+        ];
+        for (strategy, expected) in strategies {
+            let fallen = descent(strategy, gradients, [3, 1], |it| it, device);
+            assert_close("descent", &[fallen[2], fallen[3 * PARAMS - 1]], &[expected; 2], 1e-5);
+        }
+    }
+}
+
+fn muon_leaves_a_resting_node_alone(device: &Device) {
+    /// Never communicates, and lets node 1 rest after its first step.
+    struct Resting;
+
+    impl Strategy for Resting {
+        fn step(&self, fleet: &mut Fleet, _: &mut dyn Collectives) -> Result<()> {
+            fleet.local_step()?;
+            fleet.set_working_nodes(&[0, 2]);
+            Ok(())
+        }
+    }
+
+    let muon = Muon::new(0.1).weight_decay(0.1);
+    let mut run = trainer(Resting, device).optimizer(muon).start().unwrap();
+    let [before, after] = [(); 2].map(|()| {
+        run.step().unwrap();
+        let velocity = run.fleet().state.get("inner.matrix_velocity").unwrap();
+        let row = |node: usize| {
+            [&run.fleet().params, velocity].map(|rows| rows.read(node..node + 1).unwrap())
+        };
+        [0, 1].map(row)
+    });
+    assert_ne!(before[0], after[0]);
+    assert_eq!(before[1], after[1]);
 }

@@ -119,8 +119,8 @@ impl Network {
     pub fn save(&self, snapshot: &mut Snapshot) {
         let Timing { clock, ledger, .. } = &self.timing;
         snapshot.value("clock", clock);
-        snapshot.long_value("timeline", &clock.timeline);
-        snapshot.long_value("ledger", ledger);
+        snapshot.growing_value("timeline", &clock.timeline, 2);
+        snapshot.growing_value("ledger", ledger, 1);
     }
 
     /// Goes back to what [`save`](Self::save) added.
@@ -192,14 +192,18 @@ impl Collectives for Network {
                 transport.all_reduce(rows, &reduction, exchange.packing()).map(|()| rows.width())
             }
         })?;
+        let targets = reduction.groups().iter().flat_map(|group| &group.targets);
+        let local = targets.filter(|node| self.local.contains(node));
+        exchange.round_result(rows, &Vec::from_iter(local.map(|node| node - self.local.start)))?;
         self.timing.charge_round(&round, values, exchange)
     }
 
     fn reduced(&mut self, rows: &Rows, exchange: &Exchange) -> Result<Rows> {
         let round = self.single_round("`reduced`", rows, exchange)?;
-        let result = self.moving(|transport| {
+        let mut result = self.moving(|transport| {
             transport.reduce(rows, &round.reduction(exchange), exchange.packing())
         })?;
+        exchange.round_result(&mut result, &[0])?;
         self.timing.charge_round(&round, rows.width(), exchange).map(|()| result)
     }
 

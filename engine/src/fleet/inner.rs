@@ -201,7 +201,14 @@ impl Occasion<'_> {
         let rows: Vec<_> =
             self.counts.iter().map(|count| count.map(|count| RowStep { lr, count })).collect();
         let count = self.counts.iter().flatten().copied().max().unwrap_or(1);
-        optimizer.update(Update { lr, count, guard: self.guard, rows: Some(&rows), ..update })
+        optimizer.update(Update {
+            lr,
+            count,
+            lr_factor: self.lr_factor,
+            guard: self.guard,
+            rows: Some(&rows),
+            ..update
+        })
     }
 }
 
@@ -295,7 +302,8 @@ impl Fleet {
         }
         self.clip_gradients()?;
         let idle = self.rows_of(&self.roster.those(|node| !node.is_stepping));
-        let before = (!idle.is_empty()).then(|| (self.params.clone(), self.state.clone()));
+        let must_restore = !idle.is_empty() && !self.inner.optimizer.skips_idle_rows();
+        let before = must_restore.then(|| (self.params.clone(), self.state.clone()));
         let counts =
             self.roster.counts(self.local_nodes(), status.map_or(0, |status| status.skipped));
         let occasion =

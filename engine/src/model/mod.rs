@@ -4,6 +4,7 @@ mod binding;
 mod blueprint;
 mod layout;
 mod pass;
+mod roles;
 mod sizes;
 
 use burn::module::Module;
@@ -14,6 +15,7 @@ pub(crate) use blueprint::Blueprint;
 pub use blueprint::cast;
 pub use layout::{Layout, Span};
 pub use pass::Pass;
+pub(crate) use roles::hidden_matrices;
 pub use sizes::{PassMemory, require_bindable};
 
 /// A Burn module with a loss.

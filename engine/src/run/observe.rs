@@ -3,28 +3,23 @@
 use std::any::Any;
 
 use super::{Run, consensus};
-use crate::{Error, Evaluation, Model, Observer, Probe, Record, Result, world};
+use crate::{Error, Evaluation, Model, Observer, Probe, Record, Result, arrivals, world};
 
 impl<M: Model> Run<M> {
-    /// The simulated present: the time of the live node that is furthest along. Under an asynchronous
-    /// strategy, whose nodes compute ahead, it is that of the latest arrival, or else of the node that is
-    /// furthest behind.
+    /// The simulated present.
     pub(super) fn sim_seconds(&self) -> f64 {
-        let (timing, roster) = (&self.network.timing, &self.fleet.roster);
-        if self.strategy.asynchronous().is_none() {
-            return timing.latest();
+        if self.strategy.asynchronous().is_some() {
+            arrivals::present(&self.fleet.roster, &self.network.timing)
+        } else {
+            self.network.timing.present()
         }
-        let under_way = roster.those(|node| node.down_until.is_none() && !node.is_held_back);
-        let furthest_behind =
-            under_way.into_iter().map(|node| timing.clock.now(node)).reduce(f64::min);
-        furthest_behind.unwrap_or(0.0).max(timing.clock.last_arrival)
     }
 
     /// The figures of the last step, without an evaluation. Waits for the device, and fails if any
     /// step so far was not finite.
     pub fn record(&self) -> Result<Record> {
         let (status, roster, stepping) =
-            (self.fleet.status()?, &self.fleet.roster, self.fleet.stepping_nodes());
+            (self.status()?, &self.fleet.roster, self.fleet.stepping_nodes());
         let mean = |local: Vec<f32>| {
             let values = world::gather(&local).concat();
             stepping.iter().map(|&node| f64::from(values[node])).sum::<f64>()
@@ -48,9 +43,10 @@ impl<M: Model> Run<M> {
     }
 
     /// The mean of the live nodes, or an asynchronous strategy's server, in inference mode. Nothing is
-    /// charged for it.
+    /// charged for it. Within a round, it leaves out a node that has not yet taken this step at the
+    /// simulated present, because it will be late or fail.
     pub fn mean_model(&self) -> Result<M> {
-        let live = self.fleet.live_nodes();
+        let live = self.nodes_in_time();
         let params = match self.strategy.asynchronous() {
             Some(strategy) => strategy.server_params(&self.fleet)?,
             None => self.network.observe(&self.fleet.params, live.clone())?,
@@ -67,7 +63,7 @@ impl<M: Model> Run<M> {
             &self.network.timing.is_live[self.fleet.local_nodes()],
         )?;
         if !evaluation.consensus_distance.is_finite() {
-            self.fleet.check_finite_params()?;
+            self.require_finite_weights()?;
         }
         let Some(evaluator) = &self.evaluator else { return Ok(evaluation) };
         let of_mean = evaluator.score(&self.mean_model()?)?;

@@ -12,6 +12,7 @@ mod norm;
 pub(crate) mod optimizer;
 pub(crate) mod outer;
 pub(crate) mod product;
+pub(crate) mod quantise;
 mod rates;
 pub(crate) mod reduce;
 pub(crate) mod reduction;

@@ -28,16 +28,19 @@ struct Description {
 
 pub(in crate::cli) fn run(args: &InspectArgs, json: bool) -> Result<()> {
     let folder = (!args.dir.is_file()).then(|| Folder::of_run(&args.dir)).transpose()?;
-    let source =
-        Source::new(Some(&folder.as_ref().map_or_else(|| args.dir.clone(), Folder::config)), &[])?;
+    let source = match &folder {
+        Some(folder) => Source::of_run(folder, &[])?,
+        None => Source::new(Some(&args.dir), &[])?,
+    };
     let mut config = Config::new(&source)?;
     config.device = "cpu".into();
     let job = Job::load(&config)?;
     let (nodes, placement, strategy) = (config.nodes, config.placement, config.strategy.clone());
+    let optimizer = config.optimizer.clone();
     config.for_one_node();
     let run = job.start(&config, None)?;
     let (weights, layers) = (run.weights()?, run.layers()?);
-    let footprint = Footprint::new(nodes, run.params(), &config.optimizer, placement, &strategy);
+    let footprint = Footprint::of_layout(nodes, &run.layout(), &optimizer, placement, &strategy);
     let description = Description {
         settings: config.resolved,
         total_params: weights.tensors.values().map(|tensor| tensor.num_elements()).sum(),

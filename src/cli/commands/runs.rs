@@ -1,11 +1,12 @@
 //! What the commands that start a run share, and `resume`.
 
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::time::Instant;
 
-use manynode::{Checkpoints, Error, NodeTime, Result};
-use manynode_engine::{format_bytes, world};
-use manynode_report::settings::{flatten, is_incidental};
+use manynode::{Checkpoints, Error, NodeTime, Result, Weights};
+use manynode_engine::{Cadence, format_bytes, world};
+use manynode_report::settings::{flatten, is_incidental, lookup, merge, nest};
 use manynode_report::workflow::Workflow;
 use manynode_report::{Filing, Folder};
 use serde_json::Value;
@@ -68,11 +69,14 @@ impl Launch {
     }
 
     /// Refuses a folder that is taken, before any work is done.
-    pub(super) fn require_room(&self, init: Option<&Path>) -> Result<()> {
+    pub(super) fn require_room<T>(&self, settings: &Settings<T>) -> Result<()> {
         match &self.place {
             Place::Chosen { folder, overwrite: false } => folder.require_vacant(),
-            Place::Chosen { folder, .. } => spare_init(folder, init),
-            _ => Ok(()),
+            Place::Chosen { folder, overwrite: true } => {
+                spare_inputs(folder, &inputs(settings))?;
+                folder.require_writable(&settings.resolved)
+            }
+            Place::Fresh | Place::Resumed { .. } => Ok(()),
         }
     }
 
@@ -92,20 +96,26 @@ impl Launch {
             let checkpoints = folder.lock()?;
             folder.clear(&checkpoints).map(|()| (folder, checkpoints))
         };
-        self.require_room(None)?;
+        self.require_room(settings)?;
+        let has_checkpoint = self.has_checkpoint();
+        let is_resumed = matches!(self.place, Place::Resumed { .. });
+        let checksums = if has_checkpoint { BTreeMap::new() } else { init_checksum(settings)? };
         let (folder, checkpoints) = match self.place {
             Place::Fresh => cleared(Folder::fresh(name)?)?,
             Place::Chosen { folder, .. } => cleared(folder)?,
             Place::Resumed { folder, checkpoints, .. } => (folder, checkpoints),
         };
-        Ok((
-            Filing {
-                stop_after: self.stop_after,
-                started: self.started,
-                ..filing(folder, name, settings, device)
-            },
-            checkpoints,
-        ))
+        let filing = Filing {
+            checksums,
+            chosen_keys: (!is_resumed).then(|| settings.chosen.clone()),
+            stop_after: self.stop_after,
+            started: self.started,
+            ..filing(folder, name, settings, device)
+        };
+        if is_resumed && !has_checkpoint {
+            filing.require_same_settings(|key| self.source.overridden(key).is_some())?;
+        }
+        Ok((filing, checkpoints))
     }
 
     /// Takes an evolution, agent or league to its end, and prints its summary after the rows of `describe`.
@@ -127,14 +137,35 @@ impl Launch {
     }
 }
 
-pub(super) fn spare_init(folder: &Folder, init: Option<&Path>) -> Result<()> {
-    match init.filter(|init| folder.is_own_model(init)) {
-        Some(init) => Err(Error::input(
-            init,
-            "is `model.init`, and --overwrite would delete it; choose another --out",
-        )),
-        None => Ok(()),
-    }
+/// A file or folder that a run reads.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Input {
+    key: &'static str,
+    path: PathBuf,
+}
+
+pub(super) fn inputs<T>(settings: &Settings<T>) -> BTreeSet<Input> {
+    let input = |key| Some(Input { key, path: lookup(&settings.resolved, key)?.as_str()?.into() });
+    PATH_KEYS.into_iter().filter_map(input).collect()
+}
+
+/// Refuses to overwrite a run that wrote one of the inputs.
+pub(super) fn spare_inputs(folder: &Folder, inputs: &BTreeSet<Input>) -> Result<()> {
+    let Some(Input { key, path }) = inputs.iter().find(|input| folder.would_delete(&input.path))
+    else {
+        return Ok(());
+    };
+    let problem = format!("is `{key}`, and --overwrite would delete it; choose another --out");
+    Err(Error::input(path, problem))
+}
+
+/// The checksum of the weights in `model.init`, if that is set.
+pub(super) fn init_checksum<T>(settings: &Settings<T>) -> Result<BTreeMap<String, String>> {
+    let checksum = match lookup(&settings.resolved, "model.init").and_then(toml::Value::as_str) {
+        Some(path) => Weights::read(path)?.checksum(),
+        None => "not set".into(),
+    };
+    Ok([("checksum of model.init".into(), checksum)].into())
 }
 
 /// Ties the folder to every setting that affects the result, and shows progress under `label`.
@@ -150,16 +181,35 @@ pub(super) fn filing<T>(
     // What is absent is pinned as such, so that setting it later is a change too.
     let absent = settings.absent.iter().map(|key| (key.clone(), "not set".to_owned()));
     let pins = absent.chain(pinned.map(|(key, value)| (key, value.to_string())));
+    let cadence = settings.checkpoints.cadence.or_default(device != "cpu");
     let mut progress = Progress::new(label);
     Filing {
-        settings: settings.resolved.clone(),
+        settings: with_cadence(settings, cadence),
         pins: pins.filter(|(key, _)| !is_incidental(key)).collect(),
-        checkpoints: settings.checkpoints,
+        cadence,
+        keep: settings.checkpoints.keep,
         interrupt: Some(&INTERRUPTED),
         device: device.into(),
         listener: Box::new(move |notice| progress.hear(notice)),
         ..Filing::new(folder)
     }
+}
+
+/// The resolved settings with the default of `[checkpoint]`, which is known only with the device.
+fn with_cadence<T>(settings: &Settings<T>, cadence: Cadence) -> toml::Table {
+    let mut resolved = settings.resolved.clone();
+    if cadence != settings.checkpoints.cadence {
+        if let Some(steps) = cadence.every {
+            merge(&mut resolved, nest("checkpoint.every", (steps as i64).into()));
+        }
+        if let Some(time) = cadence.interval {
+            merge(
+                &mut resolved,
+                nest("checkpoint.interval", format!("{} s", time.as_secs()).into()),
+            );
+        }
+    }
+    resolved
 }
 
 pub(super) fn name_last_checkpoint(folder: &Folder) {
@@ -214,7 +264,10 @@ pub(super) fn closing_rows(summary: &Value) -> Vec<Vec<String>> {
         row!["saved in", text("folder")],
     ]);
     rows.extend((text("status") != "finished").then(|| {
-        row![text("status"), format!("continue with: manynode resume {}", text("folder"))]
+        row![
+            text("status"),
+            format!("continue with: manynode resume {}", output::argument(text("folder")))
+        ]
     }));
     rows
 }

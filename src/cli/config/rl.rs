@@ -7,7 +7,7 @@ use manynode::{Cluster, Optimizer, Placement, Precision, Result, Schedule, Strat
 
 use super::model::ACTIVATIONS;
 use super::reader::Section;
-use super::units::{Quantity, Time};
+use super::units::{Quantity, Size, Time};
 use super::{Settings, Source, cluster, optimizer, strategy};
 
 pub(in crate::cli) struct Rl {
@@ -24,6 +24,7 @@ pub(in crate::cli) struct Rl {
 pub(in crate::cli) struct Learning {
     nodes: usize,
     env_steps: u64,
+    memory: Option<u64>,
     ppo: PpoSettings,
     precisions: [Precision; 2],
     optimizer: Arc<dyn Optimizer>,
@@ -108,6 +109,7 @@ impl Rl {
 impl Learning {
     pub(super) fn read(top: &mut Section, Defaults { mut ppo, env_steps, lr }: Defaults) -> Self {
         let (nodes, env_steps) = (top.get("nodes", 1), top.get("env_steps", env_steps));
+        let memory = top.optional::<Quantity<Size>>("memory").map(|size| size.value as u64);
         let precisions = ["precision", "actor_precision"].map(|key| optimizer::precision(top, key));
         top.section("ppo", |it| {
             ppo.envs = it.get("envs", ppo.envs.div_ceil(nodes.max(1)));
@@ -132,9 +134,10 @@ impl Learning {
             ppo.normalise_values = it.get("normalize_values", ppo.normalise_values);
             ppo.central_critic = it.get("central_critic", ppo.central_critic);
         });
+        let is_muloco = strategy::is_muloco(top);
         let (mut inner, placement, clip_norm, special_optimizers) =
             top.section("optimizer", |section| {
-                let inner = optimizer::for_rl(section, lr);
+                let inner = optimizer::for_rl(section, lr, is_muloco);
                 let (placement, clip_norm, lr) = (
                     optimizer::placement(section),
                     section.get("clip_norm", 0.5),
@@ -145,7 +148,7 @@ impl Learning {
                     Some((
                         model,
                         section.section(model, |own| {
-                            is_given.then(|| optimizer::for_rl(own, lr).optimizer)
+                            is_given.then(|| optimizer::for_rl(own, lr, false).optimizer)
                         })?,
                     ))
                 };
@@ -168,6 +171,7 @@ impl Learning {
         Self {
             nodes,
             env_steps,
+            memory,
             ppo,
             precisions,
             optimizer: inner.optimizer,
@@ -182,10 +186,13 @@ impl Learning {
     }
 
     pub(in crate::cli) fn apply<N: Networks>(&self, ppo: Ppo<N>) -> Ppo<N> {
-        let ppo = self
+        let mut ppo = self
             .special_optimizers
             .iter()
             .fold(ppo, |ppo, (model, optimizer)| ppo.optimizer_for(model, optimizer.clone()));
+        if let Some(limit) = self.memory {
+            ppo = ppo.memory(limit);
+        }
         ppo.learners(self.nodes)
             .env_steps(self.env_steps)
             .settings(self.ppo.clone())

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use manynode::strategies::Ddp;
-use manynode::{Cluster, Optimizer, Placement, Precision, Result, Schedule, Strategy};
+use manynode::{Cluster, Optimizer, Placement, Precision, Result, Schedule, Sgd, Strategy};
 
 use super::data::Batching;
 use super::reader::Section;
@@ -59,6 +59,8 @@ impl Training {
         (self.nodes, self.precision, self.memory) = (1, Precision::F32, None);
         (self.strategy, self.cluster) = (Arc::new(Ddp::new()), Cluster::default());
         (self.batching.micro_batches, self.placement) = (None, Placement::Device);
+        // It takes no step, so no optimizer state should count against memory.
+        self.optimizer = Arc::new(Sgd::new(0.0));
     }
 
     fn read(top: &mut Section) -> Self {
@@ -75,9 +77,10 @@ impl Training {
         let has_tokens = data::has_tokens(top);
         let (model, init) = top.section("model", |section| model::read(section, has_tokens));
         let (data, batching) = top.section("data", |section| data::read(section, &model));
+        let is_muloco = strategy::is_muloco(top);
         let (mut inner, placement, clip_norm) = top.section("optimizer", |section| {
             (
-                optimizer::inner(section),
+                optimizer::inner(section, is_muloco),
                 optimizer::placement(section),
                 section.optional("clip_norm"),
             )

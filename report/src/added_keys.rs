@@ -1,0 +1,35 @@
+//! Settings that the `config.toml` of an older run lacks, and what that run did in their place.
+
+use toml::{Table, Value};
+
+use crate::settings::{lookup, merge, nest};
+
+/// Adds to a run's settings the keys that did not exist when it began, with the values that give the
+/// rule that it began with. Returns what was added.
+pub fn complete_settings(settings: &mut Table) -> Vec<(&'static str, Value)> {
+    let kind = |key| lookup(settings, key).and_then(Value::as_str).unwrap_or_default();
+    let strategy = kind("strategy.kind");
+    let optimizer = kind("optimizer.kind");
+    let mut implied: Vec<(_, Value)> = match strategy {
+        "fedadam" => vec![("strategy.bias_correction", false.into())],
+        "sparse-loco" => vec![("strategy.rule", "flat".into())],
+        "power-sgd" => vec![("strategy.start_after", 0.into())],
+        "streaming-diloco" => vec![("strategy.split", "equal".into())],
+        _ => Vec::new(),
+    };
+    if strategy == "muloco" || optimizer == "muon" {
+        let nesterov =
+            if optimizer == "sgd" { "optimizer.muon_nesterov" } else { "optimizer.nesterov" };
+        implied.extend([
+            ("optimizer.matrices", "all".into()),
+            (nesterov, true.into()),
+            ("optimizer.scale", "at-least-one".into()),
+            ("optimizer.polynomial", "classic".into()),
+        ]);
+    }
+    implied.retain(|(key, _)| lookup(settings, key).is_none());
+    for (key, value) in &implied {
+        merge(settings, nest(key, value.clone()));
+    }
+    implied
+}
