@@ -101,14 +101,23 @@ fn changes(before: &Logs, after: &Logs) -> Vec<u8> {
         changes.extend(name.as_bytes());
         changes.extend(number(pieces.len()));
         for (index, piece) in pieces.iter().enumerate() {
-            let old = before.get(name).and_then(|old| old.get(index)).into_iter().flatten();
-            let kept = old.zip(piece).take_while(|(old, new)| old == new).count();
+            let old = before.get(name).and_then(|old| old.get(index));
+            let kept = old.map_or(0, |old| common_start(old, piece));
             changes.extend(number(kept));
             changes.extend(number(piece.len() - kept));
             changes.extend(&piece[kept..]);
         }
     }
     changes
+}
+
+/// How many leading bytes are the same in both.
+fn common_start(old: &[u8], new: &[u8]) -> usize {
+    // Whole blocks compare much faster than single bytes.
+    const BLOCK: usize = 4096;
+    let blocks = old.chunks_exact(BLOCK).zip(new.chunks_exact(BLOCK));
+    let start = BLOCK * blocks.take_while(|(old, new)| old == new).count();
+    start + old[start..].iter().zip(&new[start..]).take_while(|(old, new)| old == new).count()
 }
 
 /// `None` if the changes are cut short.

@@ -101,9 +101,13 @@ impl Snapshot {
     /// Adds the logged figures.
     pub fn history(&mut self, history: &History) {
         let width = history.columns.len();
-        let cells =
-            history.rows.iter().flat_map(|row| (0..width).map(|at| row.get(at).copied().flatten()));
-        let cells: Vec<_> = cells.map(|cell| cell.unwrap_or(f64::from_bits(ABSENT))).collect();
+        let absent = f64::from_bits(ABSENT);
+        let mut cells = Vec::with_capacity(history.len() * width);
+        for row in &history.rows {
+            let end = cells.len() + width;
+            cells.extend(row.iter().map(|cell| cell.unwrap_or(absent)));
+            cells.resize(end, absent);
+        }
         self.logs.push(Log {
             name: HISTORY.into(),
             pieces: vec![bytemuck::cast_slice(&cells).to_vec()],

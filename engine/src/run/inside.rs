@@ -67,7 +67,7 @@ impl<M: Model> Inside<M> {
 
     /// The logged steps as a table.
     pub fn history(&self) -> History {
-        self.0.history_table()
+        self.0.history_table.clone()
     }
 
     /// The memory that it holds.

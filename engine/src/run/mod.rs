@@ -31,8 +31,8 @@ use crate::fleet::Inner;
 use crate::model::Blueprint;
 use crate::trainer::{Settings, SharedData};
 use crate::{
-    Checkpoints, Fleet, Footprint, Key, Measured, Model, Network, NodeTime, Observer, Precision,
-    Record, Result, Strategy, Trainer, require, world,
+    Checkpoints, Fleet, Footprint, History, Key, Measured, Model, Network, NodeTime, Observer,
+    Precision, Record, Result, Strategy, Trainer, require, world,
 };
 
 /// A run that has been set up, and can be taken to its end or a step at a time.
@@ -49,6 +49,8 @@ pub struct Run<M: Model> {
     /// The training sets, and then the validation set.
     data_sets: Vec<SharedData<M::Batch>>,
     history: Vec<Record>,
+    /// The same as a table, which every checkpoint needs.
+    history_table: History,
     checkpoints: Option<Checkpoints>,
     saved_step: u64,
 }
@@ -153,6 +155,7 @@ impl<M: Model> Run<M> {
             evaluator,
             data_sets,
             history,
+            history_table: History::with_columns(Record::COLUMNS),
             checkpoints,
             saved_step,
         };
@@ -242,6 +245,7 @@ impl<M: Model> Run<M> {
                 stopwatch.pause()?;
                 record.evaluation = is_evaluated.then(|| self.evaluate_or_fail()).transpose()?;
                 is_stopping = world::any(self.show(&mut record, observers)?);
+                self.history_table.push(record.figures());
                 self.history.push(record);
             }
             for observer in observers.iter_mut() {

@@ -6,7 +6,7 @@ use super::Run;
 use super::present::Forecast;
 use crate::checkpoint::{Snapshot, Stored};
 use crate::fleet::INNER;
-use crate::{Checkpoints, Error, History, Model, Record, Result, Resumed, device, world};
+use crate::{Checkpoints, Error, Model, Record, Result, Resumed, device, world};
 
 const STATE_PREFIX: &str = "state.";
 
@@ -36,6 +36,7 @@ impl<M: Model> Run<M> {
             self.restore(&stored)?;
             self.history =
                 (0..history.len()).map(|row| Record::from_history(&history, row)).collect();
+            self.history_table = history;
         }
         (self.checkpoints, self.saved_step) = (Some(checkpoints), self.fleet.step);
         Ok(resumed)
@@ -79,19 +80,13 @@ impl<M: Model> Run<M> {
         world::require_same(&identity)
     }
 
-    pub(super) fn history_table(&self) -> History {
-        let mut table = History::with_columns(Record::COLUMNS);
-        self.history.iter().for_each(|record| table.push(record.figures()));
-        table
-    }
-
     /// Writes a checkpoint, unless this step has one, or the run has no folder for it.
     pub(super) fn save(&mut self, is_last: bool) -> Result<()> {
         if let Some(checkpoints) =
             self.checkpoints.as_ref().filter(|_| self.saved_step != self.fleet.step)
         {
             let mut snapshot = self.snapshot()?;
-            snapshot.history(&self.history_table());
+            snapshot.history(&self.history_table);
             if is_last {
                 snapshot.save(checkpoints, self.fleet.step)?;
             } else {
