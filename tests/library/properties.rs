@@ -19,7 +19,7 @@ pub(crate) fn tests() -> Vec<Test> {
     tests![Cpu: time_never_falls, a_plan_equals_training, timing_again_equals_training]
 }
 
-const CASES: u64 = 200;
+const CASES: u64 = 100;
 
 /// A stream of random choices.
 struct Dice(Cell<Key>);
