@@ -5,7 +5,9 @@ use manynode_kernels::RowStep;
 
 use crate::model::hidden_matrices;
 use crate::optimizer::{Needs, check_ranges};
-use crate::{Adam, Columns, Layout, Optimizer, Result, Span, Update, row_blocks, setters};
+use crate::{
+    Adam, Columns, Layout, Optimizer, Result, Span, Update, device, layers, row_blocks, setters,
+};
 
 /// The momentum of a run in the classic form.
 const CLASSIC_VELOCITY: &str = "matrix_velocity";
@@ -281,14 +283,27 @@ impl MuonPolynomial {
         for [a, b, c] in self.coefficients() {
             // The Gram matrix is taken along the shorter side.
             let gram = if height <= width {
-                x.clone().matmul(x.clone().transpose())
+                multiply(x.clone(), x.clone().transpose())
             } else {
-                x.clone().transpose().matmul(x.clone())
+                multiply(x.clone().transpose(), x.clone())
             };
-            let factor = gram.clone().matmul(gram.clone()) * c + gram * b;
-            x = if height <= width { factor.matmul(x.clone()) } else { x.clone().matmul(factor) }
-                + x * a;
+            let factor = multiply(gram.clone(), gram.clone()) * c + gram * b;
+            let product = if height <= width {
+                multiply(factor, x.clone())
+            } else {
+                multiply(x.clone(), factor)
+            };
+            x = product + x * a;
         }
         x
     }
+}
+
+/// The product of each pair of matrices. On a GPU it is ours, since Burn's would use TF32 on CUDA.
+fn multiply(left: Tensor<3>, right: Tensor<3>) -> Tensor<3> {
+    if device::is_cpu(&left.device()) {
+        return left.matmul(right);
+    }
+    let [_, inner, columns] = right.dims();
+    layers::linear(left, layers::Weight::stack(right.flatten(1, 2), &[inner, columns]), None)
 }
