@@ -229,9 +229,13 @@ fn sum<const N: usize>(parts: [u64; N]) -> u64 {
     parts.into_iter().fold(0, u64::saturating_add)
 }
 
-/// What a GPU has, or else what the machine can still give.
+/// What a run may take: most of a GPU's memory, or what the machine can still give.
 fn available(device: &Device) -> u64 {
-    device::gpu_memory(device).unwrap_or_else(host_memory::free)
+    if device::is_cpu(device) || device::is_software(device) {
+        return host_memory::free();
+    }
+    // The driver and the gaps between buffers take the rest. The host's memory says nothing of a card's.
+    device::gpu_memory(device).map_or(u64::MAX, |bytes| bytes / 10 * 9)
 }
 
 /// A size in decimal units, to three digits: `1.25 MB`.

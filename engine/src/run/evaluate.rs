@@ -28,7 +28,8 @@ impl<Batch: Send> Evaluator<Batch> {
             "a data set with examples",
             "an empty one",
         )?;
-        let activations = workers.blueprint.module().activations();
+        let module = workers.blueprint.module();
+        let activations = module.activations().map(|it| it + module.pass_memory().chunked_logits);
         let fitting = activations.map_or(0, |values| (PASS_VALUES / values.max(1)).min(1024));
         Ok(Self {
             data,

@@ -11,11 +11,13 @@ impl Footprint {
         validation_examples: usize,
     ) -> Self {
         let module = blueprint.module();
-        // Only the stacked form at full precision writes gradients straight into their rows.
+        // Only the stacked form at full precision works on the rows without copies.
         let is_in_place =
             module.stacked_activations().is_some() && blueprint.precision == Precision::F32;
         self.pass_rows = if is_in_place { 0 } else { 3 };
-        let example_bytes = module.activations().unwrap_or(0).saturating_mul(size_of::<f32>());
+        let values =
+            module.activations().unwrap_or(0).saturating_add(module.pass_memory().chunked_logits);
+        let example_bytes = values.saturating_mul(size_of::<f32>());
         self.validation_bytes = (example_bytes as u64).saturating_mul(validation_examples as u64);
         self
     }
