@@ -77,7 +77,7 @@ pub struct Outcome<M> {
     pub node_steps_per_second: f64,
     /// For a language model, the tokens of all nodes in such a second.
     pub tokens_per_second: Option<f64>,
-    /// On a GPU, the bytes that this process had to take from it.
+    /// On a GPU, the most bytes that this process held there at a logged step or at the end.
     pub peak_device_bytes: Option<u64>,
     /// What communication really took, if the run was spread over MPI ranks.
     pub measured: Option<Measured>,
@@ -247,6 +247,7 @@ impl<M: Model> Run<M> {
         let mut stopwatch =
             Stopwatch::new(self.steps.saturating_sub(self.fleet.step), &self.workers.device);
         let mut is_stopping = false;
+        let mut peak_device_bytes = None;
         while self.fleet.step < self.steps && !is_stopping {
             stopwatch.start_step()?;
             self.step()?;
@@ -255,6 +256,9 @@ impl<M: Model> Run<M> {
             if is_evaluated || step.is_multiple_of(log_every) {
                 let mut record = self.record()?;
                 stopwatch.pause()?;
+                // CubeCL keeps what a step has freed for the next, so this is that step's peak.
+                peak_device_bytes =
+                    peak_device_bytes.max(device::reserved_memory(&self.workers.device));
                 record.evaluation = is_evaluated.then(|| self.evaluate_or_fail()).transpose()?;
                 is_stopping = world::any(self.show(&mut record, observers)?);
                 self.history_table.push(record.figures());
@@ -269,10 +273,14 @@ impl<M: Model> Run<M> {
                 self.save(is_last)?;
             }
         }
-        self.outcome(stopwatch.steps_per_second())
+        self.outcome(stopwatch.steps_per_second(), peak_device_bytes)
     }
 
-    fn outcome(&mut self, steps_per_second: f64) -> Result<Outcome<M>> {
+    fn outcome(
+        &mut self,
+        steps_per_second: f64,
+        peak_device_bytes: Option<u64>,
+    ) -> Result<Outcome<M>> {
         let mut last = self.record()?;
         if let Some(logged) = self.history.last().filter(|record| record.step == last.step) {
             (last.evaluation, last.metrics) = (logged.evaluation.clone(), logged.metrics.clone());
@@ -289,8 +297,7 @@ impl<M: Model> Run<M> {
             params: self.fleet.params.width(),
             node_steps_per_second,
             tokens_per_second: tokens_per_step.map(|tokens| tokens * node_steps_per_second),
-            // CubeCL keeps what it has reserved, so its present figure is also its highest.
-            peak_device_bytes: device::reserved_memory(&self.workers.device),
+            peak_device_bytes: peak_device_bytes.max(device::reserved_memory(&self.workers.device)),
             measured: self.network.measured(),
             history: std::mem::take(&mut self.history),
             last,
