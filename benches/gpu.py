@@ -43,7 +43,7 @@ class Runner:
         return [json.loads(line) for line in output.splitlines()]
 
     def check(self) -> list[str]:
-        report = self.manynode(100, "check")
+        report = self.manynode(180, "check")
         if report is None:
             return []
         device = report["device"]
@@ -58,7 +58,7 @@ class Runner:
         precision = ["--precision", self.args.precision]
         report = self.manynode(40, "bench", "--only", workload, *precision)
         eager = self.peer(30, "torch_lm.py", workload, *precision)
-        variants = eager + self.peer(120, "torch_lm.py", workload, *precision, "--compile")
+        variants = eager + self.peer(90, "torch_lm.py", workload, *precision, "--compile")
         name = f"`{workload}`, {self.args.precision}, tokens/s"
         fastest = max(variants, key=lambda it: it["tokens_per_second"], default=None)
         if report is None or fastest is None:
@@ -71,13 +71,13 @@ class Runner:
 
     def many_nodes(self) -> str:
         report = self.manynode(25, "bench", "--only", "gpt-tiny", "--nodes", 64)
-        variants = self.peer(45, "torch_loop.py", "gpt-tiny", "--nodes", 64)
+        variants = self.peer(35, "torch_loop.py", "gpt-tiny", "--nodes", 64)
         ours = report and report["workloads"][0]["node_steps_per_second"]["median"]
         theirs = max((it["node_steps_per_second"] for it in variants), default=None)
         return row("`gpt-tiny` on 64 nodes, node-steps/s", ours, theirs, "")
 
     def averaging(self) -> list[str]:
-        report = self.manynode(40, "bench", "--only", "all-reduce,outer-step")
+        report = self.manynode(35, "bench", "--only", "all-reduce,outer-step")
         return [
             row(
                 f"`{it['kernel']}` on {it['nodes']} x {it['width']:,}, GB/s",

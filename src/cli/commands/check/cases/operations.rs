@@ -124,7 +124,10 @@ fn compression(device: &Device, _: Precision) -> Result<Results> {
     let mut levels = Rows::from_values(NODES, &whole, device)?;
     let codec = Codec { run: 500, density: 1.0, rounding: Rounding::Levels { bits: 2 } };
     kernels::compress(&mut levels, &everyone(NODES)[0], codec, None)?;
-    let mut results = vec![levels.to_vec()?];
+    let whole = Rows::from_values(NODES, &whole, device)?.view(0..NODES, 0..WIDTH)?;
+    let bin_means =
+        kernels::quantise_to_bin_means(whole, 2)?.try_into_vec_as().map_err(Error::device)?;
+    let mut results = vec![levels.to_vec()?, bin_means];
     for rounding in [Rounding::Exact, Rounding::F16, Rounding::Bf16] {
         let mut rows = random_rows(0, NODES, device)?;
         let mut residual = rows.zeros_like(NODES)?;
