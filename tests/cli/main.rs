@@ -4,6 +4,7 @@ mod bad_input;
 mod comparing;
 mod data_files;
 mod figures;
+mod language_models;
 mod main_job;
 mod memory;
 mod model_files;
@@ -19,6 +20,7 @@ mod workflows;
 fn main() -> std::process::ExitCode {
     manynode_testkit::run([
         main_job::tests(),
+        language_models::tests(),
         bad_input::tests(),
         data_files::tests(),
         resuming::tests(),
