@@ -51,9 +51,9 @@ fn a_llama_learns_a_text_resumes_and_samples(_: &Device) {
         "three four"
     );
 
-    sandbox.assert_fails("train run.toml --set model.kv_heads=3", 2, &["`model.kv_heads`"]);
+    sandbox.assert_fails("train run.toml model.kv_heads=3", 2, &["`model.kv_heads`"]);
     sandbox.assert_fails(
-        "train run.toml --set precision=tf32",
+        "train run.toml precision=tf32",
         2,
         &["`precision`", "f32, f16, bf16"],
     );
