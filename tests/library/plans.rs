@@ -60,7 +60,7 @@ fn a_plan_counts_running_statistics(device: &Device) {
         let layout = run.fleet().layout();
         let shapes: Vec<_> = layout.spans().iter().map(|span| span.dims.clone()).collect();
         // Each channel has a mean and a variance.
-        let plan = Plan::new(&shapes, 3, 10, Cluster::default()).buffers(2 * 3);
+        let plan = Plan::new(&shapes, 3, 10, Cluster::default()).layout(&layout).buffers(2 * 3);
         assert_agrees(entry.name, plan, &entry.strategy, &run.train(&mut []).unwrap());
     }
 }
