@@ -69,7 +69,9 @@ fn compressed_exchanges_travel_compact(_: &Device) {
     for settings in [
         "strategy.compression.kind=none",
         "strategy.compression.kind=int4",
-        "--strategy sparse-loco",
+        "--strategy sparse-loco strategy.rule=flat",
+        // This rule is charged for statistics of each tensor, which weigh much in a tiny model.
+        "--strategy sparse-loco model.hidden=[512]",
         "--strategy demo",
         "--strategy sparta",
     ] {
