@@ -82,7 +82,7 @@ fn statistics_dropout_and_the_loss_scale_resume_to_the_same_bits(device: &Device
         let trainer = trainer
             .validation(digits.validation.clone().unwrap())
             .partition(Partition::Dirichlet(0.3));
-        trainer.nodes(2).batch_size(2).steps(9).precision(Precision::F16).optimizer(Adam::new(0.02))
+        trainer.nodes(2).batch_size(2).steps(9).precision(Precision::F16).optimizer(Adam::new(0.3))
     };
     assert!(trainer().train().unwrap().last.skipped_steps > 0, "the loss scale must move");
     check_resume("cnn", trainer, 1..9);
