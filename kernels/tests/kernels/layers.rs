@@ -24,6 +24,7 @@ pub(crate) fn tests() -> Vec<Test> {
         cross_entropy_is_exact,
         the_output_layer_in_chunks_is_exact,
         the_first_of_the_largest_logits_is_the_guess,
+        tiny_probabilities_reach_the_gradient_in_f16,
         dropout_is_the_same_on_every_device_and_in_every_grouping,
         layers_work_under_burns_own_checkpointing,
     ]
@@ -358,7 +359,7 @@ fn the_output_layer_in_chunks_is_exact(device: &Device) {
             device,
             |input, weights| {
                 let targets = indices(NODES * rows, classes, device);
-                let held = NODES * chunk_rows * classes;
+                let held = chunk_rows * classes;
                 let predictions = layers::linear_cross_entropy_within(
                     input[0].clone(),
                     weights[0].clone(),
@@ -386,6 +387,19 @@ fn the_first_of_the_largest_logits_is_the_guess(device: &Device) {
         targets,
     );
     assert_eq!(predictions.hits().try_into_vec_as::<i64>().unwrap(), [1, 3]);
+}
+
+fn tiny_probabilities_reach_the_gradient_in_f16(device: &Device) {
+    let precision = if Precision::F16.is_on(device) { Precision::F16 } else { Precision::F32 };
+    let weight = Tensor::<2>::from_floats([[0.0], [-18.0]], device).autodiff().require_grad();
+    let head = Weight::from(weight.clone()).at(precision);
+    let predictions = layers::linear_cross_entropy(
+        Tensor::ones([1, 1], device),
+        head,
+        Tensor::zeros([1], device),
+    );
+    let gradient = read(weight.grad(&predictions.losses().backward()).unwrap());
+    assert_close("e^-18", &gradient[1..], &[(-18f64).exp()], 1e-10);
 }
 
 fn dropout_is_the_same_on_every_device_and_in_every_grouping(device: &Device) {

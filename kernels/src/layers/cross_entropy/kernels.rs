@@ -30,6 +30,8 @@ pub(super) struct Softmax {
     /// Where these rows lie among the `all_rows` targets and outcomes of each node.
     pub(super) first_row: usize,
     pub(super) all_rows: usize,
+    /// A factor on the slopes.
+    pub(super) scale: f32,
 }
 
 impl Softmax {
@@ -40,7 +42,7 @@ impl Softmax {
 
 impl Kernel<3, 1> for Softmax {
     fn cpu(&self, [logits, losses, hits]: [&mut [f32]; 3], [targets]: [&[f32]; 1]) {
-        let Self { grid, classes, first_row, all_rows } = *self;
+        let Self { grid, classes, first_row, all_rows, scale } = *self;
         // Taking `exp` over several rows at once vectorises even when there are few classes.
         let rows_at_once = (4096 / classes).max(1);
         for (node, logits) in logits.chunks_exact_mut(grid.rows * classes).enumerate() {
@@ -61,9 +63,9 @@ impl Kernel<3, 1> for Softmax {
                     for (at, row) in (first..).zip(logits.chunks_exact_mut(classes)) {
                         let sum = math::sum(row);
                         losses[at] += sum.ln();
-                        let share = 1.0 / sum;
+                        let share = scale / sum;
                         row.iter_mut().for_each(|slope| *slope *= share);
-                        row[targets[at].to_bits() as usize] -= 1.0;
+                        row[targets[at].to_bits() as usize] -= scale;
                     }
                 });
             }
@@ -71,7 +73,7 @@ impl Kernel<3, 1> for Softmax {
     }
 
     fn gpu(&self, gpu: &Gpu, [logits, losses, hits]: [BufferArg; 3], [targets]: [BufferArg; 1]) {
-        let Self { grid, classes, first_row, all_rows } = *self;
+        let Self { grid, classes, first_row, all_rows, scale } = *self;
         let teams = Teams::for_rows(grid.nodes * grid.rows, classes);
         let (count, dim) = teams.threads(gpu);
         let [dtype] = gpu.types();
@@ -92,6 +94,7 @@ impl Kernel<3, 1> for Softmax {
                 classes,
                 first_row,
                 all_rows,
+                scale,
                 dtype,
             );
         }
@@ -122,6 +125,7 @@ fn softmax_kernel<E: Float, N: Size>(
     classes: usize,
     first_row: usize,
     all_rows: usize,
+    scale: f32,
     #[define(E)] _dtype: ElemType,
 ) {
     let start = teams.row() * grid.columns;
@@ -159,10 +163,10 @@ fn softmax_kernel<E: Float, N: Size>(
 
     for column in range_stepped(teams.first_column(), columns, teams.column_step()) {
         let values = load(&*logits, start, column, columns);
-        let mut slopes = (values - Lanes::new(row_largest)).exp() * Lanes::new(1.0f32 / sum);
+        let mut slopes = (values - Lanes::new(row_largest)).exp() * Lanes::new(scale / sum);
         #[unroll]
         for lane in 0..LANES {
-            let at_target = select(column + lane == target, 1.0f32, 0.0f32);
+            let at_target = select(column + lane == target, scale, 0.0f32);
             slopes.insert(lane, slopes.extract(lane) - at_target);
         }
         store(logits, start, column, columns, fill_from(slopes, column, classes, 0.0f32));

@@ -30,7 +30,7 @@ pub fn cross_entropy(logits: Tensor<2>, targets: Tensor<1, Int>, nodes: usize) -
     let mut slopes = Matrices::new(logits.values.cast(DType::F32), grid);
     let device = slopes.buffer.device();
     let mut outcomes = Outcomes::scratch(rows, &device);
-    let softmax = Softmax { grid, classes, first_row: 0, all_rows: grid.rows };
+    let softmax = Softmax { grid, classes, first_row: 0, all_rows: grid.rows, scale: 1.0 };
     softmax.run(&mut slopes.buffer, &Buffer::indices(targets), &mut outcomes);
     let losses = sum_of_each_node(&outcomes.losses, nodes, grid.rows, share);
 
@@ -64,7 +64,7 @@ impl Predictions {
     }
 }
 
-/// The most logits that [`linear_cross_entropy`] holds at once on `device`.
+/// The most logits of a node that [`linear_cross_entropy`] holds at once on `device`.
 #[doc(hidden)]
 pub fn logits_held(device: &Device) -> usize {
     // Each chunk reads the weight and adds to its gradient, so chunks should not be small.
@@ -88,7 +88,7 @@ pub fn linear_cross_entropy(
     linear_cross_entropy_within(input, weight, targets, held)
 }
 
-/// As [`linear_cross_entropy`], with about `held` logits at once.
+/// As [`linear_cross_entropy`], with at most `held` logits of each node at once.
 #[doc(hidden)]
 pub fn linear_cross_entropy_within(
     input: Tensor<2>,
@@ -124,14 +124,18 @@ pub fn linear_cross_entropy_within(
     let mut of_inputs = input.gradient.is_wanted().then(|| scratch(inputs.grid));
     let mut of_weights = weight.gradient.is_wanted().then(|| scratch(weights.grid));
     let mut outcomes = Outcomes::scratch(all_rows, &device);
-    let chunk_rows = rows_per_chunk(rows, held / (nodes * padded));
+    // In `f16`, the probabilities of a large vocabulary would be subnormal, which a GPU may take for zero.
+    let scale = if dtype == DType::F16 { 16_384.0 } else { 1.0 };
+    // Unless the buffer forces it, chunks do not depend on the nodes, and so neither does the order of sums.
+    let bindable = binding_limit(&device) / size_of::<f32>() / nodes;
+    let chunk_rows = rows_per_chunk(rows, held.min(bindable) / padded);
     for first_row in (0..rows).step_by(chunk_rows) {
         let chunk = first_row..rows.min(first_row + chunk_rows);
         let part = inputs.narrow(chunk.clone());
         let mut logits = Matrices::scratch(Grid::dense(nodes, chunk.len(), padded), dtype, &device);
         Product::new(part.factor(), weights.factor().transposed(), allows_tf32)
             .write(logits.target());
-        let softmax = Softmax { grid: logits.grid, classes, first_row, all_rows: rows };
+        let softmax = Softmax { grid: logits.grid, classes, first_row, all_rows: rows, scale };
         softmax.run(&mut logits.buffer, &targets, &mut outcomes);
         let slopes = logits.factor();
         if let Some(gradient) = &mut of_inputs {
@@ -148,12 +152,13 @@ pub fn linear_cross_entropy_within(
     let losses = tape.finish(losses, [nodes], move |upstream, gradients| {
         if let Some(unscaled) = of_inputs {
             let mut gradient = Matrices::scratch(unscaled.grid, input_type, &device);
-            gradient.target().copy_scaled(&unscaled, &upstream, share);
+            gradient.target().copy_scaled(&unscaled, &upstream, share / scale);
             gradients.of_input(input.gradient, || gradient.buffer);
         }
         if let Some(unscaled) = of_weights {
-            gradients
-                .of_weight(weight.gradient, |mut it| it.copy_scaled(&unscaled, &upstream, share));
+            gradients.of_weight(weight.gradient, |mut it| {
+                it.copy_scaled(&unscaled, &upstream, share / scale)
+            });
         }
     });
     Predictions { losses, hits: outcomes.hits, rows }
