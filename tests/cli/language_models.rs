@@ -52,11 +52,7 @@ fn a_llama_learns_a_text_resumes_and_samples(_: &Device) {
     );
 
     sandbox.assert_fails("train run.toml model.kv_heads=3", 2, &["`model.kv_heads`"]);
-    sandbox.assert_fails(
-        "train run.toml precision=tf32",
-        2,
-        &["`precision`", "f32, f16, bf16"],
-    );
+    sandbox.assert_fails("train run.toml precision=tf32", 2, &["`precision`", "f32, f16, bf16"]);
 }
 
 /// The fixtures must never be regenerated: they stand for the runs that users have on their disks.

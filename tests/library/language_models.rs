@@ -248,6 +248,16 @@ fn what_no_buffer_can_hold_is_refused_by_name(device: &Device) {
         "`data.micro_batches` does not fit the device: the widest layer",
     );
 
+    // No tile holds a head this wide, so its scores are stored.
+    let mut wide = small_gpt();
+    wide.heads = 1;
+    wide.width = 272;
+    wide.context = floats.isqrt() + 1;
+    assert_refused(
+        start(&wide, 1),
+        "`model` does not fit the device: the matrix of attention scores",
+    );
+
     config.width = 64;
     config.vocab = floats / config.width + 1;
     assert_refused(start(&config, 1), "`model` has the tensor `tokens.weight`");

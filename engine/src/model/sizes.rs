@@ -3,7 +3,8 @@
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Device, Tensor};
 
-use crate::{Error, Result, device, format_bytes};
+use crate::layers::Heads;
+use crate::{Error, Precision, Result, device, format_bytes};
 
 /// What a model knows about the memory of a pass. All sizes count the values of one example.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,12 +19,50 @@ pub struct PassMemory {
     /// What [`Model::activations`](crate::Model::activations) shrinks to when the run recomputes,
     /// if the model uses [`Pass::recomputable`](crate::Pass::recomputable).
     pub recomputed_activations: Option<usize>,
+    /// The size of the largest [`Weight::join`](crate::layers::Weight::join), whatever the examples.
+    pub largest_joined_weight: usize,
+    attention: Option<Attention>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Attention {
+    layers: usize,
+    heads: Heads,
+    head_width: usize,
+    length: usize,
 }
 
 impl PassMemory {
     /// For a model whose largest activation has this name and size.
     pub fn new(largest_name: &'static str, largest: usize) -> Self {
         Self { largest, largest_name, ..Self::default() }
+    }
+
+    /// Also counts the scores of these layers of attention, on a device where they must be stored.
+    #[must_use]
+    pub fn with_attention(
+        self,
+        layers: usize,
+        heads: Heads,
+        head_width: usize,
+        length: usize,
+    ) -> Self {
+        Self { attention: Some(Attention { layers, heads, head_width, length }), ..self }
+    }
+
+    /// Takes stored scores for the largest activation if they are, and returns the values that they
+    /// add to a pass: each layer keeps about three such tensors.
+    pub(crate) fn count_stored_scores(&mut self, precision: Precision, device: &Device) -> usize {
+        let Some(Attention { layers, heads, head_width, length }) = self.attention else {
+            return 0;
+        };
+        // Evaluation is in `f32`, whose tiles are the larger.
+        let stored = |at: Precision| heads.stored_scores(length, head_width, at.dtype(), device);
+        if stored(Precision::F32) > self.largest {
+            self.largest = stored(Precision::F32);
+            self.largest_name = "the matrix of attention scores";
+        }
+        stored(precision).saturating_mul(3 * layers)
     }
 }
 

@@ -81,16 +81,17 @@ impl Grouping {
                 .map_or_else(|| with_parts(batch_size), Ok),
         };
         grouping.map_err(|error| {
-            let would_help = can_recompute && !settings.recompute;
+            let has_room_for_state = footprint.require_room(0, settings.memory, device).is_ok();
+            let would_help = can_recompute && !settings.recompute && has_room_for_state;
             if would_help { suggest_recomputing(error) } else { error }
         })
     }
 }
 
-/// Adds to a refusal that blames the size of a batch.
+/// Adds to a refusal for want of memory.
 fn suggest_recomputing(error: Error) -> Error {
     match error {
-        Error::Setting { key, problem } if key == "memory" && problem.contains("micro_batches") => {
+        Error::Setting { key, problem } if key == "memory" => {
             Error::setting("memory", format!("{problem}, or set `recompute = true`"))
         }
         other => other,
@@ -112,19 +113,20 @@ struct PassNeeds {
 impl PassNeeds {
     fn new<M: Model>(blueprint: &Blueprint<M>, recomputes: bool, device: &Device) -> Self {
         let module = blueprint.module();
-        let memory = module.pass_memory();
+        let mut memory = module.pass_memory();
+        let scores = memory.count_stored_scores(blueprint.precision, device) as u64;
         let recomputed = memory.recomputed_activations.filter(|_| recomputes);
         let values = recomputed.or(module.activations()).unwrap_or(0) as u64;
         let param_bytes = FLOAT * blueprint.params.width() as u64;
         let largest_param = blueprint.params.spans().iter().map(|span| span.columns.len()).max();
-        let largest_param_bytes = FLOAT * largest_param.unwrap_or(0) as u64;
+        let largest_param_bytes =
+            FLOAT * largest_param.unwrap_or(0).max(memory.largest_joined_weight) as u64;
         let is_half = blueprint.precision.dtype() != DType::F32;
-        // Under half precision the residual stream, an eighth of a transformer's values, keeps `f32`.
-        let example_bytes = if is_half && !recomputes {
-            values.saturating_mul(5) / 2
-        } else {
-            values.saturating_mul(FLOAT)
-        };
+        // Under half precision the residual stream, at most a quarter of a transformer's values, keeps `f32`.
+        let full_values = if is_half && !recomputes { values / 4 } else { values };
+        let half_values = values - full_values;
+        let example_bytes = (full_values.saturating_add(scores).saturating_mul(FLOAT))
+            .saturating_add(half_values.saturating_mul(FLOAT / 2));
         let rounded_bytes = if is_half { param_bytes / 2 } else { 0 };
         // The gradient is summed over the chunks; a GPU may add each chunk's from a second buffer.
         let head_copies = if device::is_cpu(device) { 1 } else { 2 };
@@ -142,20 +144,33 @@ impl PassNeeds {
 
     /// For a pass over `examples` examples on each of `nodes` nodes.
     fn bytes(&self, examples: usize, nodes: usize) -> u64 {
-        let examples = (examples * nodes) as u64;
-        let logits =
-            examples.saturating_mul(self.memory.chunked_logits as u64).min(self.logits_held);
-        let activations = self.example_bytes.saturating_mul(examples);
-        activations.saturating_add(FLOAT * logits + self.copy_bytes * nodes as u64)
+        let activations = self.example_bytes.saturating_mul(examples as u64);
+        let of_node = activations.saturating_add(FLOAT * self.logits(examples) + self.copy_bytes);
+        of_node.saturating_mul(nodes as u64)
     }
 
-    /// How many nodes' largest activation, and largest weight, fit in one buffer of the device.
+    /// Those that a node holds at once.
+    fn logits(&self, examples: usize) -> u64 {
+        (examples as u64).saturating_mul(self.memory.chunked_logits as u64).min(self.logits_held)
+    }
+
+    /// How many nodes' largest activation, largest weight and logits fit in one buffer of the device.
     fn bindable_nodes(&self, examples: usize, device: &Device) -> Result<usize> {
         let limit = device::binding_limit(device) as u64;
         let of_example = FLOAT.saturating_mul(self.memory.largest as u64);
         let bytes = of_example.saturating_mul(examples as u64);
+        if self.largest_param_bytes > limit {
+            let [bytes, limit] = [self.largest_param_bytes, limit].map(format_bytes);
+            let problem = format!(
+                "multiplies by {bytes} of weights at once, and the largest buffer of this device is {limit}; use a smaller `model.width` or `model.mlp_width`"
+            );
+            return Err(Error::setting("model", problem));
+        }
         if bytes <= limit {
-            return Ok((limit / bytes.max(self.largest_param_bytes)) as usize);
+            // A model that does not name its largest activation may have all its values in one.
+            let largest = if bytes > 0 { bytes } else { self.bytes(examples, 1) };
+            let by_logits = self.logits_held / self.logits(examples).max(1);
+            return Ok((limit / largest.max(self.largest_param_bytes)).min(by_logits) as usize);
         }
         let name = self.memory.largest_name;
         let (key, advice) = if of_example > limit {

@@ -2,7 +2,7 @@
 
 use burn::module::Module;
 use burn::tensor::{Int, Tensor};
-use manynode_engine::layers::{self, Predictions, Weight};
+use manynode_engine::layers::{self, Heads, Predictions, Weight};
 use manynode_engine::{Pass, PassMemory};
 
 use crate::data::Sequences;
@@ -37,6 +37,8 @@ pub(super) struct Sizes {
     pub(super) context: usize,
     pub(super) layers: usize,
     pub(super) width: usize,
+    pub(super) heads: Heads,
+    pub(super) head_width: usize,
     /// The values of each token that a block keeps for the backward pass.
     pub(super) kept_in_block: usize,
     /// The values of each token in a block's largest activation.
@@ -55,7 +57,8 @@ impl Sizes {
         memory.chunked_logits = self.context * self.vocab;
         memory.recomputed_activations =
             Some(self.activations(self.width) + self.context * self.kept_in_block);
-        memory
+        memory.largest_joined_weight = self.widest * self.width;
+        memory.with_attention(self.layers, self.heads, self.head_width, self.context)
     }
 }
 

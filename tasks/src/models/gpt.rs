@@ -1,7 +1,7 @@
 use burn::module::Module;
 use burn::nn::{Embedding, LayerNorm, LayerNormConfig, Linear};
 use burn::tensor::{Device, Int, Tensor};
-use manynode_engine::layers::{self, Norm, Residual, Weight};
+use manynode_engine::layers::{self, Heads, Norm, Residual, Weight};
 use manynode_engine::weights::Weights;
 use manynode_engine::{Key, Pass, Precision, Result, require};
 
@@ -162,8 +162,17 @@ impl Block {
 
 impl Decoder for Gpt {
     fn sizes(&self) -> Sizes {
-        let GptConfig { vocab, context, layers, width, .. } = self.config;
-        Sizes { vocab, context, layers, width, kept_in_block: 16 * width, widest: 4 * width }
+        let GptConfig { vocab, context, layers, heads, width, .. } = self.config;
+        Sizes {
+            vocab,
+            context,
+            layers,
+            width,
+            heads: Heads::new(heads, heads),
+            head_width: width / heads,
+            kept_in_block: 16 * width,
+            widest: 4 * width,
+        }
     }
 
     fn features(&self, tokens: Tensor<2, Int>, pass: &Pass) -> Tensor<3> {

@@ -252,10 +252,20 @@ impl Block {
 
 impl Decoder for Llama {
     fn sizes(&self) -> Sizes {
-        let LlamaConfig { vocab, context, layers, width, mlp_width, .. } = self.config;
+        let LlamaConfig { vocab, context, layers, heads, kv_heads, width, mlp_width, .. } =
+            self.config;
         let qkv = width + 2 * self.config.kv_width();
         let kept_in_block = 5 * width + qkv + 3 * mlp_width;
-        Sizes { vocab, context, layers, width, kept_in_block, widest: qkv.max(2 * mlp_width) }
+        Sizes {
+            vocab,
+            context,
+            layers,
+            width,
+            heads: Heads::new(heads, kv_heads),
+            head_width: width / heads,
+            kept_in_block,
+            widest: qkv.max(2 * mlp_width),
+        }
     }
 
     fn features(&self, tokens: Tensor<2, Int>, pass: &Pass) -> Tensor<3> {

@@ -9,7 +9,7 @@ mod cpu;
 mod forward;
 mod tiles;
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Device, Tensor};
 use cubecl::prelude::*;
 
 use self::backward::Backward;
@@ -34,6 +34,24 @@ impl Heads {
             "attention: {heads} heads cannot share {kv_heads} of keys and values evenly"
         );
         Self { queries: heads, keys: kv_heads }
+    }
+
+    /// The scores of one sequence that attention must store on `device`: none, unless no tile fits there.
+    #[doc(hidden)]
+    pub fn stored_scores(
+        self,
+        length: usize,
+        head_width: usize,
+        dtype: DType,
+        device: &Device,
+    ) -> usize {
+        let has_tiles = Plan::new(self.sizes(1, length, head_width), dtype, device).is_some();
+        if has_tiles || !is_gpu(device) { 0 } else { self.queries.saturating_mul(length * length) }
+    }
+
+    fn sizes(self, sequences: usize, length: usize, head_width: usize) -> Sizes {
+        let scale = 1.0 / (head_width as f32).sqrt();
+        Sizes { sequences, length, heads: self.queries, kv_heads: self.keys, head_width, scale }
     }
 
     /// The width of a head, if `columns` hold all queries, keys and values.
@@ -63,10 +81,7 @@ pub fn causal_attention(qkv: Tensor<3>, heads: usize) -> Tensor<3> {
 /// - result: `[sequences, length, heads * head_width]`
 pub fn grouped_causal_attention(qkv: Tensor<3>, heads: Heads) -> Tensor<3> {
     let [sequences, length, columns] = qkv.dims();
-    let head_width = heads.width_in(columns);
-    let scale = 1.0 / (head_width as f32).sqrt();
-    let sizes =
-        Sizes { sequences, length, heads: heads.queries, kv_heads: heads.keys, head_width, scale };
+    let sizes = heads.sizes(sequences, length, heads.width_in(columns));
     let device = qkv.device().without_autodiff();
     let dtype = qkv.dtype();
     let plan = Plan::new(sizes, dtype, &device);
