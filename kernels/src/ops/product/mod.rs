@@ -3,16 +3,21 @@
 mod plain;
 mod tensor_cores;
 
+use std::sync::{Mutex, PoisonError};
+
 use burn::tensor::{DType, Device};
 use cubecl::prelude::*;
 
 pub(crate) use self::tensor_cores::{ALIGNED, has_tf32};
-use crate::Precision;
 use crate::cpu::matmul::{Matrix, matmul};
 use crate::cpu::vectorised;
-use crate::device::is_gpu;
+use crate::device::{is_gpu, synchronise};
 use crate::launch::{Buffer, Gpu, Kernel, launch};
 use crate::matrices::{Grid, Matrices, Target};
+use crate::{Precision, Result};
+
+/// The kernel of the last product on a GPU.
+static LAST_USED: Mutex<ProductKernel> = Mutex::new(ProductKernel::Plain);
 
 /// Which code multiplies matrices. It follows from the device, the type and the shape, never from
 /// timing, so that a run repeats.
@@ -33,6 +38,20 @@ impl ProductKernel {
     /// The kernel for `[rows, inner]` times `[inner, columns]`, given as `[rows, inner, columns]`.
     pub fn choose(device: &Device, precision: Precision, sizes: [usize; 3]) -> Self {
         Self::for_type(device, precision.dtype(), precision == Precision::Tf32, sizes)
+    }
+
+    /// The kernel that really multiplies two large matrices. It is a simpler one than was chosen if
+    /// CubeCL's does not fit the device's limits. No other thread may multiply meanwhile.
+    pub fn try_out(device: &Device, precision: Precision) -> Result<Self> {
+        if !is_gpu(device) {
+            return Ok(Self::Cpu);
+        }
+        let scratch = || Matrices::scratch(Grid::dense(1, 256, 256), precision.dtype(), device);
+        let factors = scratch();
+        Product::new(factors.factor(), factors.factor(), precision == Precision::Tf32)
+            .write(scratch().target());
+        synchronise(device)?;
+        Ok(*LAST_USED.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn for_type(device: &Device, dtype: DType, allows_tf32: bool, sizes: [usize; 3]) -> Self {
@@ -180,8 +199,10 @@ impl Kernel<1, 3> for Multiply {
     }
 
     fn gpu(&self, gpu: &Gpu, [out]: [BufferArg; 1], [left, right, bias]: [BufferArg; 3]) {
-        if !self.launch_on_tensor_cores(gpu, [&out, &left, &right]) {
+        let used = self.launch_on_tensor_cores(gpu, [&out, &left, &right]).unwrap_or_else(|| {
             self.launch_plain(gpu, [&out, &left, &right, &bias]);
-        }
+            ProductKernel::Plain
+        });
+        *LAST_USED.lock().unwrap_or_else(PoisonError::into_inner) = used;
     }
 }

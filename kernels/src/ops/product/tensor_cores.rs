@@ -80,26 +80,27 @@ impl Product<'_> {
 }
 
 impl Multiply {
-    /// Returns false, and does nothing, if the product is not for tensor cores or CubeCL finds that
+    /// Returns the kernel that ran. It does nothing if the product is not for tensor cores or CubeCL finds that
     /// none of its kernels fits the device's limits.
     pub(super) fn launch_on_tensor_cores(
         &self,
         gpu: &Gpu,
         [out, left, right]: [&BufferArg; 3],
-    ) -> bool {
-        let simple = Strategy::SimpleCyclicCmma(BlueprintStrategy::default());
-        let strategies = match self.kernel {
-            ProductKernel::Cpu | ProductKernel::Plain => return false,
-            ProductKernel::TensorCores => vec![simple],
-            ProductKernel::DoubleBuffered => vec![double_buffered(), simple],
+    ) -> Option<ProductKernel> {
+        let candidates: &[_] = match self.kernel {
+            ProductKernel::Cpu | ProductKernel::Plain => return None,
+            ProductKernel::TensorCores => &[ProductKernel::TensorCores],
+            ProductKernel::DoubleBuffered => {
+                &[ProductKernel::DoubleBuffered, ProductKernel::TensorCores]
+            }
         };
         let [out_type, factor_type] = gpu.types();
         let types = MatmulGlobalElems { lhs: factor_type, rhs: factor_type, out: out_type };
         let factor =
             |buffer, placed| InputBinding::new(bind(buffer, placed, factor_type), factor_type);
-        strategies.into_iter().any(|strategy| {
+        candidates.iter().copied().find(|&kernel| {
             launch_ref(
-                &strategy.into(),
+                &strategy(kernel).into(),
                 &gpu.client,
                 factor(left, self.left),
                 factor(right, self.right),
@@ -111,7 +112,10 @@ impl Multiply {
     }
 }
 
-fn double_buffered() -> Strategy {
+fn strategy(kernel: ProductKernel) -> Strategy {
+    if kernel != ProductKernel::DoubleBuffered {
+        return Strategy::SimpleCyclicCmma(BlueprintStrategy::default());
+    }
     Strategy::OrderedDoubleCmma(BlueprintStrategy::Inferred(OrderedSelectionArgs {
         partition_k: Some(2),
         row_count: Some(4),

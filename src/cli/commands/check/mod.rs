@@ -59,7 +59,7 @@ pub(in crate::cli) fn run(args: &CheckArgs, json: bool) -> Result<()> {
     let misses = checks.iter().filter(|check| !check.passed).count();
     let choice = |precision: Precision| ProductChoice {
         precision: precision.name(),
-        kernel: ProductKernel::choose(&device, precision, [1024; 3]).name(),
+        kernel: ProductKernel::try_out(&device, precision).map_or("failed", ProductKernel::name),
     };
     let report = Report {
         version: env!("CARGO_PKG_VERSION"),
@@ -77,7 +77,7 @@ pub(in crate::cli) fn run(args: &CheckArgs, json: bool) -> Result<()> {
 
 impl Case {
     fn title(&self, precision: Precision) -> String {
-        format!("{}, {}", self.name, precision.name())
+        format!("{} in {}", self.name, precision.name())
     }
 
     fn check(&self, device: &Device, precision: Precision) -> Result<Check> {

@@ -8,18 +8,28 @@ use super::{Case, Results, random_values};
 
 const NODES: usize = 2;
 
-pub(super) const CASES: [Case; 12] = [
-    Case { name: "linear, large", compute: |device, at| linear([256, 256, 320], device, at) },
-    Case { name: "linear, awkward", compute: |device, at| linear([70, 37, 51], device, at) },
+pub(super) const CASES: [Case; 13] = [
+    Case {
+        name: "linear of many tiles",
+        compute: |device, at| linear([2048, 16, 1024], device, at),
+    },
+    Case { name: "large linear", compute: |device, at| linear([256, 256, 320], device, at) },
+    Case { name: "awkward linear", compute: |device, at| linear([70, 37, 51], device, at) },
     Case { name: "embedding and positions", compute: embedding },
     Case { name: "GELU", compute: |device, at| pointwise(layers::gelu, device, at) },
     Case { name: "GELU by tanh", compute: |device, at| pointwise(layers::gelu_tanh, device, at) },
     Case { name: "tanh", compute: |device, at| pointwise(layers::tanh, device, at) },
     Case { name: "SwiGLU", compute: |device, at| pointwise(layers::swiglu, device, at) },
-    Case { name: "norms, residual and dropout", compute: norms },
-    Case { name: "attention, heads of 64", compute: |device, at| attention(192, 64, device, at) },
-    Case { name: "attention, heads of 128", compute: |device, at| attention(80, 128, device, at) },
-    Case { name: "attention, awkward", compute: |device, at| attention(75, 10, device, at) },
+    Case { name: "norms with residual and dropout", compute: norms },
+    Case {
+        name: "attention with heads of 64",
+        compute: |device, at| attention(192, 64, device, at),
+    },
+    Case {
+        name: "attention with heads of 128",
+        compute: |device, at| attention(80, 128, device, at),
+    },
+    Case { name: "awkward attention", compute: |device, at| attention(75, 10, device, at) },
     Case { name: "output layer and cross-entropy", compute: output_layer },
 ];
 
@@ -121,7 +131,7 @@ fn output_layer(device: &Device, at: Precision) -> Result<Results> {
     let input = operands.input(rows, width).flatten(0, 1);
     let weight = operands.weight(&[classes, width]);
     let targets = operands.indices(rows, classes as u64).flatten(0, 1);
-    let two_chunks = NODES * rows * classes * 2 / 3;
+    let two_chunks = rows * classes * 2 / 3;
     operands
         .results(layers::linear_cross_entropy_within(input, weight, targets, two_chunks).losses())
 }
