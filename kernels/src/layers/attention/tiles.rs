@@ -340,9 +340,8 @@ fn multiply_fragments<E: Float>(
             cmma::MatrixLayout::Undefined,
             0.0f32,
         );
-        #[unroll]
         for step in 0..comptime!(shape.inner / fragment.k) {
-            let inner = comptime!(step * fragment.k);
+            let inner = step * fragment.k;
             let left_start = row * shape.left_stride + inner / LANES;
             let right_start = if comptime!(shape.is_right_transposed) {
                 column * right_stride + inner / LANES
