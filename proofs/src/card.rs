@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 
 use cubecl::bytes::Bytes;
 use cubecl::client::Client;
-use cubecl::device::{DeviceId, DeviceService, ServiceId};
 use cubecl::future::DynFut;
 use cubecl::ir::features::{Plane, TypeUsage};
 use cubecl::ir::{
@@ -14,10 +13,12 @@ use cubecl::ir::{
     MemoryDeviceProperties, PhysicalDevice, TargetProperties, VectorSize,
 };
 use cubecl::profile::{ProfileDuration, TimingMethod};
-use cubecl::stream::StreamId;
+use cubecl::wgpu::{WgpuResource, WgpuStorage};
+use cubecl_common::device::{DeviceId, DeviceService, ServiceId};
 use cubecl_cpp::cuda::{arch::CudaArchitecture, mma::CudaCmmaCompiler};
 use cubecl_cpp::shared::{CompilationOptions, CppCompiler, register_wmma_features};
 use cubecl_cpp::target::Cuda;
+use cubecl_environment::stream::StreamId;
 use cubecl_server::allocator::ContiguousMemoryLayoutPolicy;
 use cubecl_server::compiler::Compiler;
 use cubecl_server::dry_run::LaunchMode;
@@ -31,7 +32,7 @@ use cubecl_server::server::{
     BufferBinding, CopyDescriptor, CubeCount, KernelArguments, KernelResource, ProfileError,
     ProfilingToken, Server, ServerCommunication, ServerError, ServerStorage, ServerUtilities,
 };
-use cubecl_server::storage::{BytesResource, BytesStorage, ManagedResource};
+use cubecl_server::storage::ManagedResource;
 
 /// What the cards were given since it was last taken.
 pub(crate) static RECORD: Mutex<Record> =
@@ -158,13 +159,14 @@ impl DeviceService for Card {
 impl ServerCommunication for Card {}
 
 impl ServerStorage for Card {
-    type Storage = BytesStorage;
+    // Any kind would do, since none is ever made.
+    type Storage = WgpuStorage;
 
     fn get_resource(
         &mut self,
         _: BufferBinding,
         _: StreamId,
-    ) -> Result<ManagedResource<BytesResource>, ServerError> {
+    ) -> Result<ManagedResource<WgpuResource>, ServerError> {
         unreachable!("the card has no memory")
     }
 }
