@@ -8,6 +8,10 @@ use memmap2::Mmap;
 use super::store::{Store, fits_on};
 use super::{Loaded, Schema, TokenType, held_out};
 
+/// The most tokens that are kept on a GPU. A batch of tokens is a small upload, so more would only
+/// take memory from the model.
+const MOST_RESIDENT: usize = 1 << 21;
+
 /// A run of tokens, cut into consecutive windows in which each token is predicted once. Tokens past
 /// the last whole window are left out.
 #[derive(Clone, Debug)]
@@ -16,7 +20,7 @@ pub struct Windows {
     start: usize,
     count: usize,
     context: usize,
-    /// `[count, context + 1]`, on a GPU that has room for it.
+    /// `[count, context + 1]`, on a GPU if it is small.
     resident: Option<Store<Int, i32>>,
 }
 
@@ -113,7 +117,8 @@ impl Windows {
         require((1..range.len()).contains(&context), "model.context", allowed, context)?;
         let count = (range.len() - 1) / context;
         let mut windows = Self { tokens, start: range.start, count, context, resident: None };
-        if fits_on(device, count * (context + 1)) {
+        let values = count * (context + 1);
+        if values <= MOST_RESIDENT && fits_on(device, values) {
             windows.resident = Some(Store::new(windows.copy(0..count), context + 1, device));
         }
         Ok(windows)
