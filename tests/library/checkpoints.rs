@@ -56,7 +56,9 @@ pub(crate) fn check_resume<M: Model>(
     // The second time, nothing is left to train.
     for _ in 0..2 {
         let actual = train_until(trainer(), broken.path(), 0).unwrap().0;
-        assert_eq!((&actual.history, &actual.last), (&expected.history, &expected.last), "{name}");
+        // As text, every digit still counts, and the NaN norm of a skipped step equals itself.
+        let records = |outcome: &Outcome<M>| format!("{:?} {:?}", outcome.history, outcome.last);
+        assert_eq!(records(&actual), records(&expected), "{name}");
         assert_eq!(flat_params(&actual.model), flat_params(&expected.model), "{name}");
         assert_eq!(actual.node_times, expected.node_times, "{name}");
     }
