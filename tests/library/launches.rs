@@ -180,8 +180,9 @@ fn a_transformers_step_uploads_only_its_indices(device: &Device) {
     let uploads = |work: &mut dyn FnMut()| wgpu_calls("Queue::write_buffer", device, work);
     assert_eq!(uploads(&mut || drop(Tensor::<1>::from_floats([1.0, 2.0], device))), 1);
     // A kernel's scalars are written in the same way, unless an earlier launch had the same ones.
-    for_each_transformer(4, 0.2, device, uploads);
-    assert_eq!(for_each_transformer(4, 0.2, device, uploads), [1, 1]);
+    // Dropout's keys are such scalars, and the log cannot tell them from uploads, so there is none.
+    for_each_transformer(4, 0.0, device, uploads);
+    assert_eq!(for_each_transformer(4, 0.0, device, uploads), [1, 1]);
 }
 
 /// How often `work` makes this call, going by wgpu's log.
