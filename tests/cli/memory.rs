@@ -18,6 +18,7 @@ pub(crate) fn tests() -> Vec<Test> {
         rl_fits_or_names_its_own_settings,
         evolution_fits_or_is_refused,
         large_files_are_read_or_refused_by_name,
+        the_benchmark_of_a_kernel_fits_or_is_refused,
     ]
 }
 
@@ -103,4 +104,9 @@ fn large_files_are_read_or_refused_by_name(_: &Device) {
         format!("train {TINY_GPT} --steps 1 data={{kind='text',path='text.gz',validation=0}}");
     let refusal = fit(&sandbox, &line, DATA, 30);
     assert!(refusal.contains("text.gz") || refusal.contains("the run needs"), "{refusal}");
+}
+
+fn the_benchmark_of_a_kernel_fits_or_is_refused(_: &Device) {
+    let refusal = fit(&Sandbox::new(), "bench --device cpu --only norm --seconds 0.01", DATA, 300);
+    assert!(refusal.contains("`--only`"), "{refusal}");
 }

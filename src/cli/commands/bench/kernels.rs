@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use burn::tensor::{Device, Distribution, Tensor};
 use manynode::{Result, Rows};
+use manynode_engine::host_memory;
 use manynode_kernels::{self as kernels, Guard, Policy, Reduction, RowStep, device};
 use serde::Serialize;
 
@@ -13,6 +14,7 @@ use crate::cli::output;
 
 /// Few wide rows, a middle, and many narrow ones; each is 64 MB, which every device can bind.
 const SIZES: [[usize; 2]; 3] = [[8, 2_000_000], [64, 250_000], [1024, 15_600]];
+const BUFFER_BYTES: u64 = 64_000_000;
 /// A GPU whose driver does not say is taken to have this much memory.
 const ASSUMED_GPU_BYTES: u64 = 4 << 30;
 const SAMPLES: u32 = 15;
@@ -66,6 +68,10 @@ pub(super) fn measure(
     is_wanted: impl Fn(&str) -> bool,
 ) -> Result<Vec<KernelResult>> {
     let wanted = CASES.iter().filter(|case| is_wanted(case.name));
+    if device::is_cpu(device) || device::is_software(device) {
+        let needed = wanted.clone().map(|case| case.copies() * BUFFER_BYTES).max().unwrap_or(0);
+        host_memory::require_for_run(needed, None, "measure less with `--only`")?;
+    }
     wanted
         .flat_map(|case| SIZES.map(|size| (case, size)))
         .map(|(case, [nodes, width])| {
@@ -75,16 +81,19 @@ pub(super) fn measure(
 }
 
 impl Case {
+    /// Each buffer is there as rows and as a tensor, and Burn's operations make temporaries.
+    fn copies(&self) -> u64 {
+        2 * self.buffers as u64 + 4
+    }
+
     /// The cache of a large GPU holds 64 MB, so there the rows are widened to 1 GB, or as far as fits.
     fn widening(&self, device: &Device) -> usize {
         if device::is_cpu(device) || device::is_software(device) {
             return 1;
         }
         let memory = device::gpu_memory(device).unwrap_or(ASSUMED_GPU_BYTES);
-        // Each buffer is there as rows and as a tensor, and Burn's operations make temporaries.
-        let copies = 2 * self.buffers as u64 + 4;
-        let most = (memory * 3 / 4 / copies).min(device::binding_limit(device) as u64);
-        [16, 8, 4, 2].into_iter().find(|&factor| factor as u64 * 64_000_000 <= most).unwrap_or(1)
+        let most = (memory * 3 / 4 / self.copies()).min(device::binding_limit(device) as u64);
+        [16, 8, 4, 2].into_iter().find(|&factor| factor as u64 * BUFFER_BYTES <= most).unwrap_or(1)
     }
 
     fn measure(
