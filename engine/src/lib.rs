@@ -28,6 +28,7 @@ mod roster;
 mod run;
 mod schedule;
 pub mod server;
+pub mod settings;
 mod state;
 mod strategy;
 mod tile_compression;

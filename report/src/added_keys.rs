@@ -2,7 +2,7 @@
 
 use toml::{Table, Value};
 
-use crate::settings::{lookup, merge, nest};
+use manynode_engine::settings::table::{lookup, merge, nest};
 
 /// Adds to a run's settings the keys that did not exist when it began, with the values that give the
 /// rule that it began with. Returns what was added.

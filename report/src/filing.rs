@@ -11,8 +11,8 @@ use crate::folder::{
     CONFIG, EventLog, METRICS, MODEL, MetricsLog, SUMMARY, TIMELINE, trace::Trace,
 };
 use crate::format::table;
-use crate::settings::{flatten, is_incidental, lookup};
 use crate::{Folder, row};
+use manynode_engine::settings::table::{flatten, is_incidental, lookup};
 
 /// One process's work on one run's folder.
 pub struct Filing {

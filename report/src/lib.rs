@@ -9,7 +9,6 @@ pub mod format;
 pub mod plots;
 mod report;
 mod run_folder;
-pub mod settings;
 mod sweep;
 mod training;
 pub mod workflow;

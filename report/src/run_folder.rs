@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use manynode_engine::{Inside, Model, Observer, Result, Trainer, device};
 
-use crate::settings::{merge, nest};
 use crate::workflow::Workflow;
 use crate::{AnyRun, Filing, Folder, Summary};
+use manynode_engine::settings::table::{merge, nest};
 
 /// Keeps a run as the command line does: settings, metrics, TensorBoard events, checkpoints, model and
 /// timeline. If the folder holds that run already, it goes on from its newest checkpoint. It refuses to if

@@ -182,8 +182,8 @@ impl Filing {
             folder: self.folder.path().display().to_string(),
             label: self.label.clone(),
             device: self.device.clone(),
-            strategy: crate::settings::lookup(&self.settings, "strategy.kind")
-                .map(crate::settings::plain)
+            strategy: manynode_engine::settings::table::lookup(&self.settings, "strategy.kind")
+                .map(manynode_engine::settings::table::plain)
                 .unwrap_or_default(),
             nodes: identity["nodes"].parse().unwrap_or_default(),
             seed: identity["seed"].parse().unwrap_or_default(),

@@ -187,7 +187,7 @@ impl Filing {
             ("strategy", "strategy.kind"),
             ("optimizer", "optimizer.kind"),
         ] {
-            crate::settings::lookup(&self.settings, key)
+            manynode_engine::settings::table::lookup(&self.settings, key)
                 .into_iter()
                 .for_each(|value| summary[name] = json!(value));
         }

@@ -11,7 +11,7 @@ use manynode_engine::{Error, History, Result};
 use prost::Message;
 
 use super::Folder;
-use crate::settings::{flatten, plain};
+use manynode_engine::settings::table::{flatten, plain};
 
 const PREFIX: &str = "events.out.tfevents.";
 const SUFFIX: &str = ".manynode";

@@ -9,7 +9,7 @@ use manynode_engine::{Checkpoints, Error, Result, world};
 use serde::{Deserialize, Serialize};
 
 use super::{CHECKPOINTS, CONFIG, Folder, LEDGER, METRICS, MODEL, SUMMARY, TIMELINE};
-use crate::settings::lookup;
+use manynode_engine::settings::table::lookup;
 
 const INVENTORY: &str = "checkpoints/.inventory.json";
 const BEST: &str = "best.safetensors";

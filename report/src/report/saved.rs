@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::Folder;
 use crate::folder::{LEDGER, METRICS, TIMELINE, trace::Trace};
-use crate::settings::{flatten, is_incidental, plain};
+use manynode_engine::settings::table::{flatten, is_incidental, plain};
 
 pub(super) struct Saved {
     pub(super) folder: Folder,

@@ -1,6 +1,6 @@
 use manynode::{Error, Result};
+use manynode_engine::settings::table::lookup;
 use manynode_report::Folder;
-use manynode_report::settings::lookup;
 use serde::Serialize;
 
 use crate::cli::args::EvalArgs;

@@ -1,9 +1,9 @@
 use std::collections::BTreeMap;
 
 use manynode::Result;
+use manynode_engine::settings::table::flatten;
 use manynode_engine::{Footprint, format_bytes};
 use manynode_report::Folder;
-use manynode_report::settings::flatten;
 use serde::Serialize;
 
 use crate::cli::args::InspectArgs;

@@ -108,7 +108,7 @@ fn describe(plans: &[Planned], config: &Config) -> String {
         1,
     );
     let [bandwidth, latency, step] = ["bandwidth", "latency", "step_time"]
-        .map(|key| manynode_report::settings::plain(&config.resolved["cluster"][key]));
+        .map(|key| manynode_engine::settings::table::plain(&config.resolved["cluster"][key]));
     let Planned { params, nodes, steps, .. } = plans[0];
     format!(
         "{params} parameters, {steps} steps of {step} on {nodes} nodes, links of {bandwidth} and {latency}\n\n{table}\n\n{CAVEAT}"

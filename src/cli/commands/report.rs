@@ -1,8 +1,8 @@
 use std::path::{Path, PathBuf};
 
 use manynode::{Cluster, Error, Report, Result};
+use manynode_engine::settings::table::{flatten, lookup, plain};
 use manynode_report::Folder;
-use manynode_report::settings::{flatten, lookup, plain};
 
 use crate::cli::args::ReportArgs;
 use crate::cli::config::{Config, Source};

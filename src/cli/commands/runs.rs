@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use manynode::{Checkpoints, Error, NodeTime, Result, Weights};
+use manynode_engine::settings::table::{flatten, is_incidental, lookup, merge, nest};
 use manynode_engine::{Cadence, format_bytes, world};
-use manynode_report::settings::{flatten, is_incidental, lookup, merge, nest};
 use manynode_report::workflow::Workflow;
 use manynode_report::{Filing, Folder};
 use serde_json::Value;

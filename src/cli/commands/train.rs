@@ -1,5 +1,5 @@
 use manynode::{Result, Summary};
-use manynode_report::settings::{merge, nest};
+use manynode_engine::settings::table::{merge, nest};
 use manynode_report::{AnyRun, Filing};
 
 use super::runs::{Launch, closing_rows, name_last_checkpoint};

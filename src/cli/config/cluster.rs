@@ -1,9 +1,9 @@
 use manynode::{AllReduce, Cluster, Failure, Rows};
 use toml::{Table, Value};
 
-use super::reader::Section;
-use super::units::{Dimension, Quantity, Rate, Time};
-use super::values::{Either, Setting};
+use manynode_engine::settings::Section;
+use manynode_engine::settings::{Dimension, Quantity, Rate, Time};
+use manynode_engine::settings::{Either, Setting};
 
 /// Each with its bandwidth and latency.
 const PRESETS: [(&str, [&str; 2]); 4] = [

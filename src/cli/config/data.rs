@@ -4,8 +4,8 @@ use manynode::Partition;
 use manynode::data::{CsvConfig, Decimal, Task, TokenType, Validation};
 
 use super::ModelConfig;
-use super::reader::{Read, Section};
-use super::values::{Auto, Either};
+use manynode_engine::settings::{Auto, Either};
+use manynode_engine::settings::{Read, Section};
 
 #[derive(Clone, Debug)]
 pub(in crate::cli) enum DataConfig {

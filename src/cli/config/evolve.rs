@@ -7,9 +7,9 @@ use manynode::models::MlpConfig;
 use manynode::{Adam, Cluster, Result};
 
 use super::model::ACTIVATIONS;
-use super::reader::Section;
-use super::units::{Quantity, Size};
 use super::{Settings, Source, cluster};
+use manynode_engine::settings::Section;
+use manynode_engine::settings::{Quantity, Size};
 
 pub(in crate::cli) struct Evolve {
     pub(in crate::cli) device: String,

@@ -1,9 +1,9 @@
 use manynode::Result;
 use manynode::rl::{MetaSolver, Oracle};
 
-use super::reader::Section;
 use super::rl::{Defaults, Learning};
 use super::{Settings, Source};
+use manynode_engine::settings::Section;
 
 pub(in crate::cli) struct LeagueConfig {
     pub(in crate::cli) device: String,

@@ -7,14 +7,11 @@ mod league;
 mod model;
 mod muon;
 mod optimizer;
-mod reader;
 mod rl;
 mod settings;
 mod source;
 mod strategy;
 mod train;
-mod units;
-mod values;
 
 pub(super) use self::data::DataConfig;
 pub(super) use self::evolve::{Aim, Evolve};

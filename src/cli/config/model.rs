@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use manynode::models::{Activation, CnnConfig, GptConfig, LlamaConfig, MlpConfig};
 
-use super::reader::{Read, Section};
+use manynode_engine::settings::{Read, Section};
 
 /// A model whose sizes at both ends are still to be taken from the data.
 #[derive(Clone, Debug)]

@@ -1,6 +1,6 @@
 use manynode::{Muon, MuonMatrices, MuonPolynomial, MuonScale};
 
-use super::reader::Section;
+use manynode_engine::settings::Section;
 
 /// The keys of `[optimizer]` that say which form Muon has.
 #[derive(Clone, Copy)]

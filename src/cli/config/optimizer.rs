@@ -5,7 +5,7 @@ use manynode::{
 };
 
 use super::muon::MuonForm;
-use super::reader::Section;
+use manynode_engine::settings::Section;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {

@@ -6,9 +6,9 @@ use manynode::rl::{ActorCriticConfig, Networks, Ppo, PpoSettings};
 use manynode::{Cluster, Optimizer, Placement, Precision, Result, Schedule, Strategy};
 
 use super::model::ACTIVATIONS;
-use super::reader::Section;
-use super::units::{Quantity, Size, Time};
 use super::{Settings, Source, cluster, optimizer, strategy};
+use manynode_engine::settings::Section;
+use manynode_engine::settings::{Quantity, Size, Time};
 
 pub(in crate::cli) struct Rl {
     pub(in crate::cli) device: String,

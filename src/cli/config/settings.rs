@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use manynode::{Error, Result};
 use manynode_engine::Cadence;
-use manynode_report::settings::{flatten, lookup, merge};
+use manynode_engine::settings::table::{flatten, lookup, merge};
 use toml::Table;
 
 use super::Source;
-use super::reader::{Findings, Read, Section};
-use super::units::{Quantity, Time};
+use manynode_engine::settings::{Findings, Read, Section};
+use manynode_engine::settings::{Quantity, Time};
 
 /// What a command's reader made of the settings, which it dereferences to, and what is filed with the run.
 pub(in crate::cli) struct Settings<T> {

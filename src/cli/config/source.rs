@@ -4,8 +4,8 @@ use std::path::Path;
 
 use manynode::data::read_text_within;
 use manynode::{Error, Result};
+use manynode_engine::settings::table::{DEEPEST, is_deeper_than, lookup, merge, nest};
 use manynode_engine::world;
-use manynode_report::settings::{DEEPEST, is_deeper_than, lookup, merge, nest};
 use manynode_report::{Folder, complete_settings};
 use toml::{Table, Value};
 
@@ -65,7 +65,7 @@ impl Source {
 
     /// The keys that the command line sets.
     pub(in crate::cli) fn overridden_keys(&self) -> Vec<String> {
-        manynode_report::settings::flatten(&self.overrides)
+        manynode_engine::settings::table::flatten(&self.overrides)
             .into_iter()
             .map(|(key, _)| key)
             .collect()

@@ -7,7 +7,7 @@ use manynode::strategies::{
 use manynode::{Adam, Communication, Compression, Optimizer, Sgd, Strategy};
 
 use super::optimizer::{self, Inner};
-use super::reader::Section;
+use manynode_engine::settings::Section;
 
 /// Reads one kind's keys. It may draw on the inner optimizer, or replace it.
 type Read = fn(&mut Section, &mut Inner) -> Arc<dyn Strategy>;

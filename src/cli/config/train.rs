@@ -5,9 +5,9 @@ use manynode::strategies::Ddp;
 use manynode::{Cluster, Optimizer, Placement, Precision, Result, Schedule, Sgd, Strategy};
 
 use super::data::Batching;
-use super::reader::Section;
-use super::units::{Quantity, Size};
 use super::{DataConfig, ModelConfig, Settings, Source, cluster, data, model, optimizer, strategy};
+use manynode_engine::settings::Section;
+use manynode_engine::settings::{Quantity, Size};
 
 pub(in crate::cli) type Config = Settings<Training>;
 

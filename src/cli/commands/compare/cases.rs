@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use manynode::{Error, Result};
+use manynode_engine::settings::table::lookup;
 use manynode_report::Folder;
-use manynode_report::settings::lookup;
 use toml::Table;
 
 use crate::cli::args::CompareArgs;

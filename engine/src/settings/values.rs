@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use toml::Value;
 
-pub(super) trait Setting: Sized {
+pub trait Setting: Sized {
     /// What is allowed, to follow "must be".
     fn expected() -> String;
     fn from_toml(value: &Value) -> Option<Self>;
@@ -133,7 +133,7 @@ impl Setting for [f64; 2] {
 }
 
 /// A value of either of two types, of which the first is tried first.
-pub(super) enum Either<A, B> {
+pub enum Either<A, B> {
     First(A),
     Second(B),
 }
@@ -156,7 +156,7 @@ impl<A: Setting, B: Setting> Setting for Either<A, B> {
 }
 
 /// The word `auto`.
-pub(super) struct Auto;
+pub struct Auto;
 
 impl Setting for Auto {
     fn expected() -> String {

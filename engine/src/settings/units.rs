@@ -6,18 +6,18 @@ use toml::Value;
 
 use super::values::Setting;
 
-pub(super) trait Dimension {
+pub trait Dimension {
     const EXAMPLE: &str;
     /// Each unit with its size in the base unit.
     const UNITS: &[(&str, f64)];
 }
 
 /// In seconds.
-pub(super) struct Time;
+pub struct Time;
 /// In bytes per second.
-pub(super) struct Rate;
+pub struct Rate;
 /// In bytes.
-pub(super) struct Size;
+pub struct Size;
 
 impl Dimension for Time {
     const EXAMPLE: &str = "20 ms";
@@ -53,14 +53,14 @@ impl Dimension for Size {
 }
 
 /// A quantity in its base unit, with the text that it was given as.
-pub(super) struct Quantity<D> {
-    pub(super) value: f64,
+pub struct Quantity<D> {
+    pub value: f64,
     text: String,
     dimension: PhantomData<D>,
 }
 
 impl<D: Dimension> Quantity<D> {
-    pub(super) fn parse(text: &str) -> Option<Self> {
+    pub fn parse(text: &str) -> Option<Self> {
         let in_unit = |&(unit, size): &(&str, f64)| {
             let number: f64 = text.trim().strip_suffix(unit)?.trim().parse().ok()?;
             (number >= 0.0).then_some(number * size)
@@ -73,7 +73,7 @@ impl<D: Dimension> Quantity<D> {
     }
 
     /// A quantity that is written in the source.
-    pub(super) fn literal(text: &'static str) -> Self {
+    pub fn literal(text: &'static str) -> Self {
         Self::parse(text).expect("a built-in quantity is well formed")
     }
 }

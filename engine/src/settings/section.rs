@@ -5,25 +5,25 @@
 
 use std::cell::RefCell;
 
-use manynode::Error;
 use toml::{Table, Value};
 
 use super::values::Setting;
+use crate::Error;
 
 /// Reads the keys of one `kind`.
-pub(super) type Read<T> = fn(&mut Section) -> T;
+pub type Read<T> = fn(&mut Section) -> T;
 
 /// What was wrong with the settings.
 #[derive(Debug, Default)]
-pub(super) struct Findings {
+pub struct Findings {
     /// Keys that nothing read, in dotted form.
-    pub(super) unknown: Vec<(String, Error)>,
-    pub(super) invalid: Vec<Error>,
+    pub unknown: Vec<(String, Error)>,
+    pub invalid: Vec<Error>,
     /// Keys that exist and have no value.
-    pub(super) absent: Vec<String>,
+    pub absent: Vec<String>,
 }
 
-pub(super) struct Section<'a> {
+pub struct Section<'a> {
     /// Empty at the top, and otherwise ending in a dot.
     prefix: String,
     given: Table,
@@ -34,10 +34,7 @@ pub(super) struct Section<'a> {
 
 impl<'a> Section<'a> {
     /// Lets `read` take what it knows from `given`; returns its result and the resolved settings.
-    pub(super) fn read<T>(
-        given: Table,
-        read: impl FnOnce(&mut Section) -> T,
-    ) -> (T, Table, Findings) {
+    pub fn read<T>(given: Table, read: impl FnOnce(&mut Section) -> T) -> (T, Table, Findings) {
         let findings = RefCell::default();
         let mut top = Section::new(String::new(), given, &findings);
         let (value, resolved) = (read(&mut top), top.finish());
@@ -48,11 +45,7 @@ impl<'a> Section<'a> {
         Self { prefix, given, resolved: Table::new(), known: Vec::new(), findings }
     }
 
-    pub(super) fn section<T>(
-        &mut self,
-        key: &'static str,
-        read: impl FnOnce(&mut Section) -> T,
-    ) -> T {
+    pub fn section<T>(&mut self, key: &'static str, read: impl FnOnce(&mut Section) -> T) -> T {
         let given = match self.take(key) {
             Some(Value::Table(table)) => table,
             Some(other) => {
@@ -76,11 +69,11 @@ impl<'a> Section<'a> {
     }
 
     /// The value that was given for a dotted key, before it is read.
-    pub(super) fn peek(&self, key: &str) -> Option<&Value> {
-        manynode_report::settings::lookup(&self.given, key)
+    pub fn peek(&self, key: &str) -> Option<&Value> {
+        super::table::lookup(&self.given, key)
     }
 
-    pub(super) fn optional<T: Setting>(&mut self, key: &'static str) -> Option<T> {
+    pub fn optional<T: Setting>(&mut self, key: &'static str) -> Option<T> {
         let given = self.take(key)?;
         let Some(value) = T::from_toml(&given) else {
             self.refuse(key, format!("must be {}, not {given}", T::expected()));
@@ -90,13 +83,13 @@ impl<'a> Section<'a> {
         Some(value)
     }
 
-    pub(super) fn get<T: Setting>(&mut self, key: &'static str, default: T) -> T {
+    pub fn get<T: Setting>(&mut self, key: &'static str, default: T) -> T {
         let value = self.optional(key).unwrap_or(default);
         self.resolved.insert(key.into(), value.to_toml());
         value
     }
 
-    pub(super) fn required<T: Setting + Default>(&mut self, key: &'static str) -> T {
+    pub fn required<T: Setting + Default>(&mut self, key: &'static str) -> T {
         if !self.given.contains_key(key) {
             self.refuse(key, format!("is needed{}: {}", self.for_kind(), T::expected()));
         }
@@ -104,7 +97,7 @@ impl<'a> Section<'a> {
     }
 
     /// One of several named things, with its name.
-    pub(super) fn named_choice<T: Copy>(
+    pub fn named_choice<T: Copy>(
         &mut self,
         key: &'static str,
         default: &str,
@@ -132,7 +125,7 @@ impl<'a> Section<'a> {
         chosen
     }
 
-    pub(super) fn choice<T: Copy>(
+    pub fn choice<T: Copy>(
         &mut self,
         key: &'static str,
         default: &str,
@@ -142,7 +135,7 @@ impl<'a> Section<'a> {
     }
 
     /// `problem` continues a sentence that starts with the key.
-    pub(super) fn refuse(&self, key: &str, problem: impl std::fmt::Display) {
+    pub fn refuse(&self, key: &str, problem: impl std::fmt::Display) {
         self.findings
             .borrow_mut()
             .invalid
@@ -164,7 +157,7 @@ impl<'a> Section<'a> {
     }
 
     /// Keeps the error of a check that is made here.
-    pub(super) fn check_own(&self, result: manynode::Result<()>) {
+    pub fn check_own(&self, result: crate::Result<()>) {
         self.findings.borrow_mut().invalid.extend(result.err());
     }
 
