@@ -7,22 +7,43 @@ use std::cell::RefCell;
 
 use toml::{Table, Value};
 
-use super::values::Setting;
+use super::{Field, Setting};
 use crate::Error;
-
-/// Reads the keys of one `kind`.
-pub type Read<T> = fn(&mut Section) -> T;
 
 /// What was wrong with the settings.
 #[derive(Debug, Default)]
 pub struct Findings {
-    /// Keys that nothing read, in dotted form.
-    pub unknown: Vec<(String, Error)>,
+    /// Keys that nothing read.
+    pub unknown: Vec<UnknownKey>,
+    /// Values that cannot be used.
     pub invalid: Vec<Error>,
     /// Keys that exist and have no value.
     pub absent: Vec<String>,
 }
 
+/// A key that nothing read.
+#[derive(Debug)]
+pub struct UnknownKey {
+    /// In dotted form.
+    pub key: String,
+    /// It lists the keys that exist, and suggests the nearest.
+    pub error: Error,
+}
+
+/// The result of reading a whole configuration.
+pub struct Reading<T> {
+    /// What the settings describe.
+    pub value: T,
+    /// Every setting, with the defaults filled in.
+    pub resolved: Table,
+    /// What was wrong with them.
+    pub findings: Findings,
+}
+
+/// One table of a configuration, such as `[strategy]`, from which settings are taken by key.
+///
+/// Each key that is asked for becomes a known one, and its value goes into the run's `config.toml`.
+/// A key that nobody asks for is an error.
 pub struct Section<'a> {
     /// Empty at the top, and otherwise ending in a dot.
     prefix: String,
@@ -33,18 +54,21 @@ pub struct Section<'a> {
 }
 
 impl<'a> Section<'a> {
-    /// Lets `read` take what it knows from `given`; returns its result and the resolved settings.
-    pub fn read<T>(given: Table, read: impl FnOnce(&mut Section) -> T) -> (T, Table, Findings) {
+    /// Lets `read` take what it knows from `given`.
+    #[doc(hidden)]
+    pub fn read<T>(given: Table, read: impl FnOnce(&mut Section) -> T) -> Reading<T> {
         let findings = RefCell::default();
         let mut top = Section::new(String::new(), given, &findings);
-        let (value, resolved) = (read(&mut top), top.finish());
-        (value, resolved, findings.into_inner())
+        let value = read(&mut top);
+        let resolved = top.finish();
+        Reading { value, resolved, findings: findings.into_inner() }
     }
 
     fn new(prefix: String, given: Table, findings: &'a RefCell<Findings>) -> Self {
         Self { prefix, given, resolved: Table::new(), known: Vec::new(), findings }
     }
 
+    /// Lets `read` take the keys of the table under `key`.
     pub fn section<T>(&mut self, key: &'static str, read: impl FnOnce(&mut Section) -> T) -> T {
         let given = match self.take(key) {
             Some(Value::Table(table)) => table,
@@ -61,7 +85,8 @@ impl<'a> Section<'a> {
             None => Table::new(),
         };
         let mut section = Section::new(format!("{}{key}.", self.prefix), given, self.findings);
-        let (value, resolved) = (read(&mut section), section.finish());
+        let value = read(&mut section);
+        let resolved = section.finish();
         if !resolved.is_empty() {
             self.resolved.insert(key.into(), resolved.into());
         }
@@ -73,6 +98,7 @@ impl<'a> Section<'a> {
         super::table::lookup(&self.given, key)
     }
 
+    /// A setting that has no default.
     pub fn optional<T: Setting>(&mut self, key: &'static str) -> Option<T> {
         let given = self.take(key)?;
         let Some(value) = T::from_toml(&given) else {
@@ -83,12 +109,30 @@ impl<'a> Section<'a> {
         Some(value)
     }
 
+    /// A setting, or its default.
     pub fn get<T: Setting>(&mut self, key: &'static str, default: T) -> T {
         let value = self.optional(key).unwrap_or(default);
         self.resolved.insert(key.into(), value.to_toml());
         value
     }
 
+    /// Any [`Field`], or its default.
+    pub fn field<T: Field>(&mut self, key: &'static str, default: T) -> T {
+        default.read(self, key)
+    }
+
+    /// Calls a reader. Going through this gives a closure in `settings!` its types.
+    #[doc(hidden)]
+    pub fn read_with<T>(
+        &mut self,
+        key: &'static str,
+        default: T,
+        read: impl FnOnce(T, &mut Section, &'static str) -> T,
+    ) -> T {
+        read(default, self, key)
+    }
+
+    /// A setting that must be given.
     pub fn required<T: Setting + Default>(&mut self, key: &'static str) -> T {
         if !self.given.contains_key(key) {
             self.refuse(key, format!("is needed{}: {}", self.for_kind(), T::expected()));
@@ -96,7 +140,8 @@ impl<'a> Section<'a> {
         self.optional(key).unwrap_or_default()
     }
 
-    /// One of several named things, with its name.
+    /// One of several named things, with its name. `options` must not be empty.
+    #[doc(hidden)]
     pub fn named_choice<T: Copy>(
         &mut self,
         key: &'static str,
@@ -125,6 +170,7 @@ impl<'a> Section<'a> {
         chosen
     }
 
+    /// One of several named things, by default the one with this name. `options` must not be empty.
     pub fn choice<T: Copy>(
         &mut self,
         key: &'static str,
@@ -134,12 +180,30 @@ impl<'a> Section<'a> {
         self.named_choice(key, default, options).1
     }
 
-    /// `problem` continues a sentence that starts with the key.
+    /// As [`choice`](Self::choice), with one of the things themselves as the default.
+    pub fn choice_or<T: Copy + PartialEq>(
+        &mut self,
+        key: &'static str,
+        default: T,
+        options: &[(&'static str, T)],
+    ) -> T {
+        let named = options.iter().find(|(_, option)| *option == default).unwrap_or(&options[0]);
+        self.choice(key, named.0, options)
+    }
+
+    /// Refuses a key. `problem` continues a sentence that starts with it.
     pub fn refuse(&self, key: &str, problem: impl std::fmt::Display) {
-        self.findings
-            .borrow_mut()
-            .invalid
-            .push(Error::setting(format!("{}{key}", self.prefix), problem));
+        self.findings.borrow_mut().invalid.push(Error::setting(self.dotted(key), problem));
+    }
+
+    /// A key of this table as errors and `--set` write it.
+    pub fn dotted(&self, key: &str) -> String {
+        format!("{}{key}", self.prefix)
+    }
+
+    /// The number that a key has been read as.
+    pub(crate) fn resolved_number(&self, key: &str) -> Option<f64> {
+        self.resolved.get(key)?.as_float()
     }
 
     fn take(&mut self, key: &'static str) -> Option<Value> {
@@ -156,8 +220,8 @@ impl<'a> Section<'a> {
             .unwrap_or_default()
     }
 
-    /// Keeps the error of a check that is made here.
-    pub fn check_own(&self, result: crate::Result<()>) {
+    /// Keeps the error of a check, which is reported once all keys have been read.
+    pub fn keep_error(&self, result: crate::Result<()>) {
         self.findings.borrow_mut().invalid.extend(result.err());
     }
 
@@ -165,14 +229,15 @@ impl<'a> Section<'a> {
         let absent = self.known.iter().filter(|key| !self.resolved.contains_key(**key));
         self.findings.borrow_mut().absent.extend(absent.map(|key| format!("{}{key}", self.prefix)));
         for name in self.given.keys() {
-            let (key, nearest) =
-                (format!("{}{name}", self.prefix), suggestion(name, &self.known, &self.prefix));
+            let key = format!("{}{name}", self.prefix);
+            let nearest = suggestion(name, &self.known, &self.prefix);
             let problem = format!(
                 "is not a setting{}{nearest} (the keys here are {})",
                 self.for_kind(),
                 self.known.join(", ")
             );
-            self.findings.borrow_mut().unknown.push((key.clone(), Error::setting(key, problem)));
+            let error = Error::setting(&key, problem);
+            self.findings.borrow_mut().unknown.push(UnknownKey { key, error });
         }
         self.resolved
     }

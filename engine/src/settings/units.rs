@@ -6,7 +6,9 @@ use toml::Value;
 
 use super::values::Setting;
 
+/// A kind of quantity.
 pub trait Dimension {
+    /// A quantity for an error message.
     const EXAMPLE: &str;
     /// Each unit with its size in the base unit.
     const UNITS: &[(&str, f64)];
@@ -54,13 +56,14 @@ impl Dimension for Size {
 
 /// A quantity in its base unit, with the text that it was given as.
 pub struct Quantity<D> {
+    /// In the base unit.
     pub value: f64,
     text: String,
     dimension: PhantomData<D>,
 }
 
 impl<D: Dimension> Quantity<D> {
-    pub fn parse(text: &str) -> Option<Self> {
+    fn parse(text: &str) -> Option<Self> {
         let in_unit = |&(unit, size): &(&str, f64)| {
             let number: f64 = text.trim().strip_suffix(unit)?.trim().parse().ok()?;
             (number >= 0.0).then_some(number * size)

@@ -4,10 +4,13 @@ use std::path::PathBuf;
 
 use toml::Value;
 
+/// A type that one TOML value stands for.
 pub trait Setting: Sized {
     /// What is allowed, to follow "must be".
     fn expected() -> String;
+    /// `None` if the value is not allowed.
     fn from_toml(value: &Value) -> Option<Self>;
+    /// The value that `config.toml` shows.
     fn to_toml(&self) -> Value;
 }
 
@@ -134,7 +137,9 @@ impl Setting for [f64; 2] {
 
 /// A value of either of two types, of which the first is tried first.
 pub enum Either<A, B> {
+    /// The value has the first type.
     First(A),
+    /// It has only the second.
     Second(B),
 }
 
