@@ -4,9 +4,11 @@ use burn::tensor::{DType, Tensor, TensorData};
 use manynode_kernels::RowStep;
 
 use crate::model::hidden_matrices;
-use crate::optimizer::{Needs, check_ranges};
+use crate::optimizer::Needs;
+use crate::settings::{Description, Section, check};
 use crate::{
-    Adam, Columns, Layout, Optimizer, Result, Span, Update, device, layers, row_blocks, setters,
+    Adam, Columns, Decay, Layout, Optimizer, Result, Span, Update, device, layers, row_blocks,
+    setters,
 };
 
 /// The momentum of a run in the classic form.
@@ -79,14 +81,51 @@ pub enum MuonPolynomial {
     Tuned,
 }
 
+crate::choices!(MuonMatrices { "all" => All, "hidden" => Hidden });
+crate::choices!(MuonScale { "at-least-one" => AtLeastOne, "spectral" => Spectral });
+crate::choices!(MuonPolynomial { "classic" => Classic, "tuned" => Tuned });
+
+impl Default for Muon {
+    /// A rate of 0.02, and otherwise as [`Muon::new`].
+    fn default() -> Self {
+        let rest = Arc::new(Adam::default().with_decoupled_decay());
+        Self { lr: 0.02, momentum: 0.95, weight_decay: 0.0, form: CLASSIC, rest }
+    }
+}
+
 impl Muon {
     /// Muon with momentum 0.95 and no weight decay, and AdamW at 1e-3 for the rest.
     pub fn new(lr: f64) -> Self {
-        let rest = Arc::new(Adam::decoupled(1e-3));
-        Self { lr, momentum: 0.95, weight_decay: 0.0, form: CLASSIC, rest }
+        Self::default().lr(lr)
+    }
+
+    /// Reads `[optimizer]`, with its own values as the defaults.
+    pub(crate) fn read(mut self, section: &mut Section) -> Self {
+        self.lr = section.get("lr", self.lr);
+        self.weight_decay = section.get("weight_decay", self.weight_decay);
+        let decay = section.field("decay", Decay::default());
+        let adamw_lr = section.get("adamw_lr", self.rest.learning_rate());
+        section.keep_error(check::non_negative(&section.dotted("adamw_lr"), adamw_lr));
+        let rest = Adam::decoupled(adamw_lr).weight_decay(self.weight_decay).decay(decay);
+        self = self.rest(rest).read_form(section, "nesterov");
+        self.momentum = section.get("momentum", self.momentum);
+        self
+    }
+
+    /// Reads the choices in which implementations differ.
+    pub(crate) fn read_form(self, section: &mut Section, nesterov_key: &'static str) -> Self {
+        let form = Form {
+            matrices: section.field("matrices", self.form.matrices),
+            nesterov: section.field(nesterov_key, self.form.nesterov),
+            scale: section.field("scale", self.form.scale),
+            polynomial: section.field("polynomial", self.form.polynomial),
+        };
+        Self { form, ..self }
     }
 
     setters! {
+        /// Sets the learning rate of the matrices.
+        lr: f64,
         /// Sets the momentum μ.
         momentum: f64,
         /// Sets the weight decay of the matrices.
@@ -180,6 +219,20 @@ impl Muon {
 }
 
 impl Optimizer for Muon {
+    fn describe(&self) -> Description {
+        let Self { lr, momentum, weight_decay, form, rest } = self;
+        let Form { matrices, nesterov, scale, polynomial } = form;
+        Description::new("muon")
+            .with("lr", lr)
+            .with("momentum", momentum)
+            .with("weight_decay", weight_decay)
+            .with("matrices", matrices)
+            .with("nesterov", nesterov)
+            .with("scale", scale)
+            .with("polynomial", polynomial)
+            .part("rest", rest.describe())
+    }
+
     fn learning_rate(&self) -> f64 {
         self.lr
     }
@@ -203,11 +256,9 @@ impl Optimizer for Muon {
     }
 
     fn check(&self, section: &str) -> Result<()> {
-        check_ranges(
-            section,
-            &[("lr", self.lr), ("weight_decay", self.weight_decay)],
-            &[("momentum", self.momentum)],
-        )?;
+        check::non_negative(&format!("{section}.lr"), self.lr)?;
+        check::non_negative(&format!("{section}.weight_decay"), self.weight_decay)?;
+        check::below_one(&format!("{section}.momentum"), self.momentum)?;
         self.rest.check(&format!("{section}.rest"))
     }
 

@@ -32,6 +32,11 @@ impl State {
         self.buffers.get(name).ok_or_else(|| missing(name))
     }
 
+    /// The same, to be changed in place.
+    pub fn get_mut(&mut self, name: &str) -> Result<&mut Rows> {
+        self.buffers.get_mut(name).ok_or_else(|| missing(name))
+    }
+
     pub(crate) fn clear(&mut self) -> BTreeMap<String, Rows> {
         std::mem::take(&mut self.buffers)
     }

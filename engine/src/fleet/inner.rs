@@ -7,8 +7,8 @@ use burn::tensor::{Device, Tensor};
 use manynode_kernels::{Guard, RowStep};
 
 use crate::{
-    Cluster, Collectives, Error, Exchange, Fleet, Layout, Optimizer, Result, Rows, Span, State,
-    Strategy, Update, device, require,
+    Cluster, Collectives, Error, Exchange, Fleet, Layout, Moment, Optimizer, Result, Rows, Span,
+    State, Strategy, Update, device, require,
 };
 
 /// The scope of the inner optimizer's state.
@@ -27,6 +27,8 @@ pub enum Placement {
     /// weights, and those are all-gathered. It needs a strategy in which all step with one gradient.
     Sharded,
 }
+
+crate::choices!(Placement { "device" => Device, "host" => Host, "sharded" => Sharded });
 
 impl Placement {
     pub(crate) fn check(self, strategy: &dyn Strategy, cluster: &Cluster) -> Result<()> {
@@ -271,6 +273,23 @@ impl Fleet {
             "can have no `state` and no parts of its own under {strategy}, which owns its update"
         );
         if is_plain { Ok(()) } else { Err(Error::setting("optimizer", problem)) }
+    }
+
+    /// A moment of the nodes' own optimizer, such as Adam's first, for a strategy that averages it. It is
+    /// an error if that optimizer has no such moment, or does not keep it in whole rows on the device.
+    pub fn moment(&mut self, moment: Moment) -> Result<&mut Rows> {
+        let is_whole = self.inner.placement == Placement::Device && self.inner.parts.is_empty();
+        if !is_whole {
+            let problem = "can have no `state` and no parts of its own under a strategy that uses its moments";
+            return Err(Error::setting("optimizer", problem));
+        }
+        if !self.inner.optimizer.moments().contains(&moment) {
+            let problem = format!("must keep the moment `{moment:?}`, which the strategy uses");
+            return Err(Error::setting("optimizer", problem));
+        }
+        // Before the first step it does not exist yet, and starts as zeros.
+        self.state.scope(INNER).buffers([moment.name()], &self.params)?;
+        self.state.get_mut(&format!("{INNER}.{}", moment.name()))
     }
 
     /// Step number `count` of the inner optimizer for a server, whose weights are one row.

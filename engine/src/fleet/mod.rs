@@ -153,6 +153,18 @@ impl Fleet {
         Ok(self.params.row(0)?)
     }
 
+    /// Lets `work` change the buffer of [`state`](Self::state) with this name while it also uses the fleet.
+    pub fn with_state<T>(
+        &mut self,
+        name: &str,
+        work: impl FnOnce(&mut Self, &mut Rows) -> Result<T>,
+    ) -> Result<T> {
+        let mut rows = self.state.take(name)?;
+        let result = work(self, &mut rows);
+        self.state.put(name, rows);
+        result
+    }
+
     /// Averages running statistics, such as BatchNorm's, among the members of `exchange`. It
     /// belongs to every full synchronisation, and costs nothing if the model has none.
     pub fn average_buffers(
