@@ -41,7 +41,7 @@ pub use cluster::{
     Activity, AllReduce, Cluster, Failure, Ledger, NodeTime, PerNode, Retimed, Timeline,
 };
 pub use collectives::{Collectives, Exchange, Measured, Network};
-pub use compression::Compression;
+pub use compression::{Compression, Route};
 pub use data::{Dataset, Partition};
 pub use error::{Error, Result, require};
 pub use fleet::{Fleet, Placement};
@@ -54,7 +54,10 @@ pub use metrics::{Evaluation, Record};
 pub use model::{Binding, Layout, Model, Pass, PassMemory, Score, Span, cast, require_bindable};
 pub use muon::{Muon, MuonMatrices, MuonPolynomial, MuonScale};
 pub use observer::{Observer, Probe};
-pub use optimizer::{Adagrad, Adam, Decay, Optimizer, RmsProp, Sgd, Update};
+pub use optimizer::{
+    Adagrad, Adam, Decay, InnerOptimizer, Moment, Optimizer, OptimizerDefaults, OuterOptimizer,
+    RmsProp, Sgd, Update,
+};
 pub use pieces::{Columns, row_blocks};
 pub use planning::{Estimate, Plan, Traffic, Transfer};
 pub use run::{Costs, Inside, Outcome, Run};
@@ -62,7 +65,7 @@ pub use schedule::Schedule;
 pub use state::{Scope, State};
 pub use strategy::{Asynchronous, Chain, Communication, Strategy};
 pub use tile_compression::TileCompression;
-pub use trainer::Trainer;
+pub use trainer::{Length, Settings as TrainerSettings, Trainer};
 
 /// Defines a builder method for each named field.
 #[macro_export]

@@ -1,4 +1,5 @@
-use crate::{Result, require};
+use crate::Result;
+use crate::settings::{Description, Field, Section, check};
 
 /// How the learning rate changes over a run: a linear warm-up from 0, then a decay.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -14,6 +15,32 @@ enum Shape {
     Constant,
     Linear,
     Cosine,
+}
+
+crate::choices!(Shape { "constant" => Constant, "linear" => Linear, "cosine" => Cosine });
+
+impl Field for Schedule {
+    fn read(mut self, section: &mut Section, key: &'static str) -> Self {
+        section.section(key, |section| {
+            self.shape = section.field("kind", self.shape);
+            if self.shape != Shape::Constant {
+                self.min_factor = section.get("min_factor", self.min_factor);
+            }
+            self.warmup_steps(section.get("warmup_steps", self.warmup_steps))
+        })
+    }
+
+    fn describe(&self) -> Description {
+        let Self { shape, warmup_steps, min_factor } = self;
+        Description::default()
+            .with("kind", shape)
+            .with("min_factor", min_factor)
+            .with("warmup_steps", warmup_steps)
+    }
+
+    fn check(&self, key: &str) -> Result<()> {
+        check::share(&format!("{key}.min_factor"), self.min_factor)
+    }
 }
 
 impl Schedule {
@@ -51,11 +78,6 @@ impl Schedule {
             Shape::Cosine => (1.0 + (std::f64::consts::PI * progress).cos()) / 2.0,
         };
         self.min_factor + (1.0 - self.min_factor) * remaining
-    }
-
-    pub(crate) fn check(&self) -> Result<()> {
-        let factor = self.min_factor;
-        require((0.0..=1.0).contains(&factor), "schedule.min_factor", "from 0 to 1", factor)
     }
 }
 

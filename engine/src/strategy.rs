@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use crate::settings::Description;
 use crate::{Collectives, Fleet, Layout, Result, Rows, Traffic};
 
 /// A way to train on many nodes: what happens between one step's gradients and the next's.
@@ -14,6 +15,11 @@ pub trait Strategy: Send + Sync {
 
     /// Takes one step, given each node's own gradient in [`Fleet::gradients`].
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()>;
+
+    /// Its settings, by which a folder tells its run from another.
+    fn describe(&self) -> Description {
+        Description::unknown()
+    }
 
     /// About how many rows of the model's width it keeps in all, from which memory is planned.
     fn state_rows(&self, _nodes: usize) -> usize {
@@ -73,6 +79,10 @@ pub trait Asynchronous {
 }
 
 impl Strategy for Arc<dyn Strategy> {
+    fn describe(&self) -> Description {
+        (**self).describe()
+    }
+
     fn traffic(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
         (**self).traffic(nodes, layout)
     }
@@ -122,6 +132,11 @@ pub trait Communication: Send + Sync {
     /// Does the exchange.
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()>;
 
+    /// As [`Strategy::describe`].
+    fn description(&self) -> Description {
+        Description::unknown()
+    }
+
     /// As [`Strategy::state_rows`].
     fn kept_rows(&self, _nodes: usize) -> usize {
         0
@@ -142,6 +157,10 @@ pub trait Communication: Send + Sync {
 }
 
 impl<C: Communication> Strategy for C {
+    fn describe(&self) -> Description {
+        self.description()
+    }
+
     fn traffic(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
         self.exchanges(nodes, layout)
     }
@@ -178,6 +197,12 @@ fn communicate_if_due(
 pub struct Chain<First, Second>(First, Second);
 
 impl<First: Communication, Second: Communication> Communication for Chain<First, Second> {
+    fn description(&self) -> Description {
+        Description::new("chain")
+            .part("first", self.0.description())
+            .part("second", self.1.description())
+    }
+
     fn exchanges(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
         Some(self.0.exchanges(nodes, layout)?.and(self.1.exchanges(nodes, layout)?))
     }

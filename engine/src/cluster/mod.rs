@@ -4,6 +4,7 @@ mod clock;
 mod cost;
 mod faults;
 mod ledger;
+mod settings;
 mod timeline;
 mod timing;
 
@@ -13,10 +14,12 @@ pub(crate) use cost::{Collective, Cost};
 pub use faults::Failure;
 pub use ledger::{Ledger, Retimed};
 use serde::{Deserialize, Deserializer, Serialize};
+pub(crate) use settings::DEFAULT_STEP_TIME;
 pub use timeline::{Activity, Timeline};
 pub(crate) use timing::{Event, Nodes, Timing};
 use {cost::Link, faults::Faults};
 
+use crate::settings::{Quantity, Rate, Time};
 use crate::{Result, require};
 
 /// With these bounds, no run that can be counted in steps and bytes overflows the clock.
@@ -95,11 +98,11 @@ impl PerNode {
 impl Default for Cluster {
     /// 100 Mbit/s, a latency of 20 ms, and 100 ms for a step.
     fn default() -> Self {
-        let [bandwidth, latency, step_time] = [12.5e6, 0.02, 0.1].map(PerNode::from);
+        let link = settings::DEFAULT_LINK;
         Self {
-            bandwidth,
-            latency,
-            step_time,
+            bandwidth: Quantity::<Rate>::literal(link.bandwidth).value.into(),
+            latency: Quantity::<Time>::literal(link.latency).value.into(),
+            step_time: Quantity::<Time>::literal(DEFAULT_STEP_TIME).value.into(),
             all_reduce: AllReduce::Ring,
             sites: None,
             faults: Faults::default(),

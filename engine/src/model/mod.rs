@@ -18,6 +18,8 @@ pub use pass::Pass;
 pub(crate) use roles::hidden_matrices;
 pub use sizes::{PassMemory, require_bindable};
 
+use crate::settings::Description;
+
 /// A Burn module with a loss.
 pub trait Model: Module + Sync + 'static {
     /// What its data set yields.
@@ -51,6 +53,12 @@ pub trait Model: Module + Sync + 'static {
     /// More about the memory of a pass, so that one that cannot fit is refused before it starts.
     fn pass_memory(&self) -> PassMemory {
         PassMemory::default()
+    }
+
+    /// The settings that its weights do not show, such as a rate of dropout. A folder tells its run
+    /// from another by them.
+    fn describe(&self) -> Description {
+        Description::unknown()
     }
 
     /// For a language model, the tokens that it predicts in each example.

@@ -1,12 +1,16 @@
+//! The description of a training run, as a program builds it.
+
+mod settings;
+
 use std::sync::Arc;
 
 use burn::tensor::Device;
 
-use crate::data::{Sampler, Shard};
+pub use self::settings::{Length, Settings};
 use crate::memory::Reserve;
 use crate::{
-    Adam, Cluster, Dataset, Key, Model, Optimizer, Outcome, Partition, Placement, Precision,
-    Result, Rows, Run, Schedule, Strategy, require,
+    Cluster, Dataset, Model, Optimizer, OptimizerDefaults, Outcome, Partition, Placement,
+    Precision, Result, Run, Schedule, Strategy,
 };
 
 pub(crate) type SharedData<Batch> = Arc<dyn Dataset<Batch = Batch>>;
@@ -30,35 +34,6 @@ pub struct Trainer<M: Model> {
 pub(crate) enum Source<Batch> {
     Shared(SharedData<Batch>),
     PerNode(Box<dyn Fn(usize) -> SharedData<Batch> + Send>),
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Settings {
-    pub(crate) nodes: usize,
-    length: Length,
-    pub(crate) seed: u64,
-    pub(crate) batch_size: usize,
-    /// `None` for as few as fit in memory.
-    pub(crate) micro_batches: Option<usize>,
-    pub(crate) memory: Option<u64>,
-    pub(crate) reserve: Reserve,
-    pub(crate) precision: Precision,
-    pub(crate) recompute: bool,
-    pub(crate) optimizer_state: Placement,
-    pub(crate) skip_non_finite: bool,
-    partition: Partition,
-    shuffle: bool,
-    pub(crate) clip_norm: Option<f64>,
-    pub(crate) schedule: Schedule,
-    pub(crate) cluster: Cluster,
-    pub(crate) log_every: u64,
-    pub(crate) eval_every: u64,
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Length {
-    Steps(u64),
-    Epochs(f64),
 }
 
 /// Defines a builder method for each named setting.
@@ -94,37 +69,22 @@ impl<M: Model> Trainer<M> {
     }
 
     fn with_source(model: M, source: Source<M::Batch>, strategy: Arc<dyn Strategy>) -> Self {
-        let settings = Settings {
-            nodes: 4,
-            length: Length::Steps(600),
-            seed: 0,
-            batch_size: 32,
-            micro_batches: Some(1),
-            memory: None,
-            reserve: Reserve::default(),
-            precision: Precision::F32,
-            recompute: false,
-            optimizer_state: Placement::Device,
-            skip_non_finite: false,
-            partition: Partition::Iid,
-            shuffle: true,
-            clip_norm: None,
-            schedule: Schedule::constant(),
-            cluster: Cluster::default(),
-            log_every: 10,
-            eval_every: 0,
-        };
-        let optimizer = Arc::new(Adam::decoupled(1e-3));
         Self {
             model,
             source,
             validation: None,
             strategy,
-            optimizer,
+            optimizer: OptimizerDefaults::default().optimizer(),
             special_optimizers: Vec::new(),
             device: None,
-            settings,
+            settings: Settings::default(),
         }
+    }
+
+    /// Replaces every setting that a file can give.
+    #[doc(hidden)]
+    pub fn with_settings(self, settings: Settings) -> Self {
+        Self { settings, ..self }
     }
 
     /// Evaluates on all of `data`.
@@ -232,74 +192,5 @@ impl<M: Model> Trainer<M> {
     /// Trains to the end.
     pub fn train(self) -> Result<Outcome<M>> {
         self.start()?.train(&mut [])
-    }
-}
-
-impl Settings {
-    fn check(&self) -> Result<()> {
-        let (nodes, batch_size, micro_batches) =
-            (self.nodes, self.batch_size, self.micro_batches.unwrap_or(1));
-        let most = Rows::MAX_ROWS;
-        require((1..=most).contains(&nodes), "nodes", format!("from 1 to {most}"), nodes)?;
-        match self.length {
-            Length::Steps(steps) => require(steps > 0, "steps", "1 or more", steps)?,
-            Length::Epochs(epochs) => {
-                require(epochs.is_finite() && epochs > 0.0, "epochs", "above 0", epochs)?
-            }
-        }
-        require(
-            (1..=1 << 24).contains(&batch_size),
-            "data.batch_size",
-            "from 1 to 16777216",
-            batch_size,
-        )?;
-        let divides = micro_batches > 0 && batch_size.is_multiple_of(micro_batches);
-        let allowed = format!("a divisor of `data.batch_size`, which is {batch_size}");
-        require(divides, "data.micro_batches", allowed, micro_batches)?;
-        if let Some(norm) = self.clip_norm {
-            require(
-                (norm as f32).is_normal() && norm > 0.0,
-                "optimizer.clip_norm",
-                "above 0 and finite",
-                norm,
-            )?;
-        }
-        self.schedule.check()?;
-        self.cluster.check(nodes)
-    }
-
-    pub(crate) fn steps(&self, examples: usize) -> u64 {
-        match self.length {
-            Length::Steps(steps) => steps,
-            Length::Epochs(epochs) => {
-                (epochs * examples as f64 / (self.nodes * self.batch_size) as f64).ceil() as u64
-            }
-        }
-    }
-
-    /// The data sets (one, or one for each node) and the nodes' shards of them.
-    pub(crate) fn deal<Batch>(
-        &self,
-        source: Source<Batch>,
-    ) -> Result<(Vec<SharedData<Batch>>, Sampler)> {
-        let key = Key::new(self.seed);
-        let (data, shards) = match source {
-            Source::Shared(data) => {
-                let shards = self.partition.shards(
-                    data.examples(),
-                    |at| data.class(at),
-                    self.nodes,
-                    key.with("partition"),
-                )?;
-                (vec![data], shards)
-            }
-            Source::PerNode(factory) => {
-                let data: Vec<_> = (0..self.nodes).map(factory).collect();
-                let shards =
-                    data.iter().map(|data| Shard::whole(data.examples())).collect::<Result<_>>()?;
-                (data, shards)
-            }
-        };
-        Ok((data, Sampler { shards, shuffle: self.shuffle.then(|| key.with("shuffle")) }))
     }
 }

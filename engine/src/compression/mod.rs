@@ -1,5 +1,10 @@
+//! Lossy forms in which values travel.
+
+mod settings;
+
 use manynode_kernels::{Codec, Feedback, Rounding, compress};
 
+pub use self::settings::Route;
 use crate::{Exchange, Result, Rows, Scope, TileCompression, require};
 
 /// Values that share a pair of scales under [`Compression::bits`].
@@ -101,8 +106,8 @@ impl Compression {
 
     /// Refuses settings that cannot work. Keys in errors start with `section`.
     pub fn check(&self, section: &str) -> Result<()> {
-        let (Codec { run, density, rounding }, key) =
-            (self.codec, |name| format!("{section}.{name}"));
+        let Codec { run, density, rounding } = self.codec;
+        let key = |name| format!("{section}.{name}");
         require(
             density > 0.0 && density <= 1.0,
             &key("density"),

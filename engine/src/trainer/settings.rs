@@ -1,0 +1,243 @@
+//! The settings of a training run that belong to none of its parts: their defaults, keys and checks.
+
+use super::{SharedData, Source};
+use crate::cluster::DEFAULT_STEP_TIME;
+use crate::data::{Sampler, Shard};
+use crate::memory::Reserve;
+use crate::settings::{Auto, Description, Either, Field, Quantity, Section, Size};
+use crate::{Cluster, Key, Partition, Placement, Precision, Result, Rows, Schedule, require};
+
+const DEFAULT_STEPS: u64 = 600;
+
+/// What a [`Trainer`](crate::Trainer) and a file can both set.
+#[derive(Clone, Debug)]
+#[expect(missing_docs, reason = "the fields are those of the trainer's builder methods")]
+pub struct Settings {
+    pub nodes: usize,
+    pub length: Length,
+    pub seed: u64,
+    pub batch_size: usize,
+    /// `None` for as few as fit in memory.
+    pub micro_batches: Option<usize>,
+    pub memory: Option<u64>,
+    pub(crate) reserve: Reserve,
+    pub precision: Precision,
+    pub recompute: bool,
+    pub optimizer_state: Placement,
+    pub skip_non_finite: bool,
+    pub partition: Partition,
+    pub shuffle: bool,
+    pub clip_norm: Option<f64>,
+    pub schedule: Schedule,
+    pub cluster: Cluster,
+    pub log_every: u64,
+    pub eval_every: u64,
+}
+
+/// How long a run trains.
+#[derive(Clone, Copy, Debug)]
+pub enum Length {
+    /// The steps of each node.
+    Steps(u64),
+    /// The passes of all nodes together over the data.
+    Epochs(f64),
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            nodes: 4,
+            length: Length::Steps(DEFAULT_STEPS),
+            seed: 0,
+            batch_size: 32,
+            micro_batches: Some(1),
+            memory: None,
+            reserve: Reserve::default(),
+            precision: Precision::F32,
+            recompute: false,
+            optimizer_state: Placement::Device,
+            skip_non_finite: false,
+            partition: Partition::Iid,
+            shuffle: true,
+            clip_norm: None,
+            schedule: Schedule::constant(),
+            cluster: Cluster::default(),
+            log_every: 10,
+            eval_every: 0,
+        }
+    }
+}
+
+/// The keys lie in several tables, which they share with other parts of a run.
+impl Settings {
+    /// Reads the keys that stand before any table.
+    pub fn read_top(&mut self, top: &mut Section) {
+        self.nodes = top.get("nodes", self.nodes);
+        self.length = read_length(top);
+        self.seed = top.get("seed", self.seed);
+        self.precision = top.field("precision", self.precision);
+        self.recompute = top.optional("recompute").unwrap_or(self.recompute);
+        let responses = [("stop", false), ("skip", true)];
+        self.skip_non_finite = top.choice_or("on_non_finite", self.skip_non_finite, &responses);
+        self.memory = Self::read_memory(top);
+    }
+
+    /// Reads `memory`, which every kind of run has.
+    pub fn read_memory(top: &mut Section) -> Option<u64> {
+        top.optional::<Quantity<Size>>("memory").map(|size| size.value as u64)
+    }
+
+    /// Reads the keys of `[data]` that say how examples reach the nodes.
+    pub fn read_data(&mut self, data: &mut Section) {
+        let partitions = [
+            ("iid", Partition::Iid),
+            ("contiguous", Partition::Contiguous),
+            ("dirichlet", Partition::Dirichlet(0.5)),
+        ];
+        self.partition = data.choice_or("partition", self.partition, &partitions);
+        if let Partition::Dirichlet(alpha) = self.partition {
+            self.partition = Partition::Dirichlet(data.get("alpha", alpha));
+        }
+        self.shuffle = data.get("shuffle", self.shuffle);
+        self.batch_size = data.get("batch_size", self.batch_size);
+        let parts = self.micro_batches.map_or(Either::Second(Auto), Either::First);
+        self.micro_batches = match data.get("micro_batches", parts) {
+            Either::First(parts) => Some(parts),
+            Either::Second(Auto) => None,
+        };
+    }
+
+    /// Reads the keys of `[optimizer]` that every kind of optimizer has.
+    pub fn read_optimizer(&mut self, optimizer: &mut Section) {
+        self.optimizer_state = optimizer.field("state", self.optimizer_state);
+        self.clip_norm = optimizer.field("clip_norm", self.clip_norm);
+    }
+
+    /// Reads `[cluster]`, `[log]` and `[eval]`.
+    pub fn read_tables(&mut self, top: &mut Section) {
+        self.cluster =
+            top.section("cluster", |it| Cluster::read(it, self.nodes, DEFAULT_STEP_TIME));
+        self.log_every = top.section("log", |it| it.get("every", self.log_every));
+        self.eval_every = top.section("eval", |it| it.get("every", self.eval_every));
+    }
+
+    /// The settings that change the result.
+    pub(crate) fn describe(&self) -> Description {
+        // With no `..` here, a new field does not compile until it is described or passed over.
+        let Self {
+            // The run describes the numbers that these two come to.
+            length: _,
+            micro_batches: _,
+            // These change only the memory that it takes.
+            memory: _,
+            reserve: _,
+            recompute: _,
+            nodes,
+            seed,
+            batch_size,
+            precision,
+            optimizer_state,
+            skip_non_finite,
+            partition,
+            shuffle,
+            clip_norm,
+            schedule,
+            cluster,
+            log_every,
+            eval_every,
+        } = self;
+        Description::default()
+            .with("nodes", nodes)
+            .with("seed", seed)
+            .with("precision", precision)
+            .with("skip_non_finite", skip_non_finite)
+            .with("data.batch_size", batch_size)
+            .part("data.partition", Description::value(format_args!("{partition:?}")))
+            .with("data.shuffle", shuffle)
+            .with("optimizer.state", optimizer_state)
+            .with("optimizer.clip_norm", clip_norm)
+            .with("schedule", schedule)
+            .part("cluster", cluster.describe())
+            .with("log.every", log_every)
+            .with("eval.every", eval_every)
+    }
+}
+
+fn read_length(top: &mut Section) -> Length {
+    let Some(epochs) = top.optional("epochs") else {
+        return Length::Steps(top.get("steps", DEFAULT_STEPS));
+    };
+    if top.optional::<u64>("steps").is_some() {
+        top.refuse("epochs", "cannot be set together with `steps`");
+    }
+    Length::Epochs(epochs)
+}
+
+impl Settings {
+    pub(super) fn check(&self) -> Result<()> {
+        let Self { nodes, batch_size, .. } = *self;
+        let micro_batches = self.micro_batches.unwrap_or(1);
+        let most = Rows::MAX_ROWS;
+        require((1..=most).contains(&nodes), "nodes", format!("from 1 to {most}"), nodes)?;
+        match self.length {
+            Length::Steps(steps) => require(steps > 0, "steps", "1 or more", steps)?,
+            Length::Epochs(epochs) => {
+                require(epochs.is_finite() && epochs > 0.0, "epochs", "above 0", epochs)?
+            }
+        }
+        require(
+            (1..=1 << 24).contains(&batch_size),
+            "data.batch_size",
+            "from 1 to 16777216",
+            batch_size,
+        )?;
+        let divides = micro_batches > 0 && batch_size.is_multiple_of(micro_batches);
+        let allowed = format!("a divisor of `data.batch_size`, which is {batch_size}");
+        require(divides, "data.micro_batches", allowed, micro_batches)?;
+        if let Some(norm) = self.clip_norm {
+            require(
+                (norm as f32).is_normal() && norm > 0.0,
+                "optimizer.clip_norm",
+                "above 0 and finite",
+                norm,
+            )?;
+        }
+        self.schedule.check("schedule")?;
+        self.cluster.check(nodes)
+    }
+
+    pub(crate) fn steps(&self, examples: usize) -> u64 {
+        match self.length {
+            Length::Steps(steps) => steps,
+            Length::Epochs(epochs) => {
+                (epochs * examples as f64 / (self.nodes * self.batch_size) as f64).ceil() as u64
+            }
+        }
+    }
+
+    /// The data sets (one, or one for each node) and the nodes' shards of them.
+    pub(crate) fn deal<Batch>(
+        &self,
+        source: Source<Batch>,
+    ) -> Result<(Vec<SharedData<Batch>>, Sampler)> {
+        let key = Key::new(self.seed);
+        let (data, shards) = match source {
+            Source::Shared(data) => {
+                let shards = self.partition.shards(
+                    data.examples(),
+                    |at| data.class(at),
+                    self.nodes,
+                    key.with("partition"),
+                )?;
+                (vec![data], shards)
+            }
+            Source::PerNode(factory) => {
+                let data: Vec<_> = (0..self.nodes).map(factory).collect();
+                let shards =
+                    data.iter().map(|data| Shard::whole(data.examples())).collect::<Result<_>>()?;
+                (data, shards)
+            }
+        };
+        Ok((data, Sampler { shards, shuffle: self.shuffle.then(|| key.with("shuffle")) }))
+    }
+}
