@@ -1,7 +1,8 @@
-use manynode_engine::{Muon, MuonMatrices, MuonPolynomial, MuonScale};
+use manynode_engine::settings::{Section, Settings};
+use manynode_engine::{InnerOptimizer, Muon, MuonMatrices, MuonPolynomial, MuonScale};
 
 use crate::Diloco;
-use crate::common::nesterov;
+use crate::parts::nesterov;
 
 /// MuLoCo (Thérien et al., arXiv 2505.23725): DiLoCo with Muon inside for the hidden matrices, and
 /// AdamW for the rest. Muon has the form of the authors' code:
@@ -13,10 +14,19 @@ use crate::common::nesterov;
 /// It returns the strategy, with an outer momentum of 0.6, and the inner optimizer to give to the
 /// trainer, at a rate of 0.02.
 pub fn muloco(sync_every: u64) -> (Diloco, Muon) {
-    let muon = Muon::new(0.02)
+    (Diloco::new(sync_every).outer(nesterov(0.6)), muon())
+}
+
+pub(crate) fn muon() -> Muon {
+    Muon::default()
         .matrices(MuonMatrices::Hidden)
         .nesterov(false)
         .scale(MuonScale::Spectral)
-        .polynomial(MuonPolynomial::Tuned);
-    (Diloco::new(sync_every).outer(nesterov(0.6)), muon)
+        .polynomial(MuonPolynomial::Tuned)
+}
+
+pub(crate) fn read(section: &mut Section, inner: &mut InnerOptimizer) -> Diloco {
+    inner.add_missing_muon(section);
+    let (defaults, _) = muloco(30);
+    defaults.read_settings(section)
 }

@@ -1,6 +1,8 @@
-use manynode_engine::{Compression, Sgd};
+use manynode_engine::settings::Section;
+use manynode_engine::{Compression, Optimizer, Sgd};
 
 use crate::Diloco;
+use crate::parts::DeltaCompression;
 
 /// SparseLoCo (Sarfi et al., arXiv 2508.15706), as its authors' code runs it: DiLoCo in which error
 /// feedback takes the place of the outer momentum. For each tensor by itself:
@@ -17,5 +19,23 @@ use crate::Diloco;
 /// chunk. The values that a node keeps of a tensor fall in `2^bits` equal bins that span three
 /// deviations to each side of their mean, and each travels as the mean of its bin.
 pub fn sparse_loco(sync_every: u64, sparse: Compression, decay: f64, lr: f64) -> Diloco {
-    Diloco::new(sync_every).outer(Sgd::new(lr)).compression(sparse.error_feedback(decay)).by_tiles()
+    let compression = DeltaCompression::by_tiles(sparse.error_feedback(decay));
+    Diloco::new(sync_every).outer(Sgd::new(lr)).compressing(compression)
+}
+
+/// Under `rule = "flat"` it takes the top-k of whole rows, as version 0.1.0 did.
+pub(crate) fn read(section: &mut Section) -> Diloco {
+    let sync_every = section.get("sync_every", 20);
+    let sparse = Compression::top_k(0.03, 4096).value_bits(2).read_top_k(section);
+    let decay = section.get("decay", 0.95);
+    let lr = section.get("lr", 1.0);
+    let is_flat = section.choice("rule", "authors", &[("authors", false), ("flat", true)]);
+    // DiLoCo would name these as keys of its `outer` and `compression`.
+    section.keep_error(Sgd::new(lr).check("strategy"));
+    if !is_flat {
+        return sparse_loco(sync_every, sparse, decay, lr);
+    }
+    let compression = sparse.error_feedback(decay);
+    section.keep_error(compression.check("strategy"));
+    Diloco::new(sync_every).outer(Sgd::new(lr)).compression(compression)
 }

@@ -1,0 +1,171 @@
+//! The weights θ that all nodes start a round from, and the outer step that changes them.
+
+use manynode_engine::settings::{Description, Field, Section};
+use manynode_engine::{
+    Collectives, Compression, Exchange, Fleet, Layout, Optimizer, Result, Rows, TileCompression,
+    Update,
+};
+
+use super::Compressor;
+
+/// The form in which each `θ − θₖ` travels. A [`Compression`] converts into it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DeltaCompression {
+    flat: Compression,
+    /// SparseLoCo's reading of `flat`, which then takes its place.
+    tiles: Option<TileCompression>,
+}
+
+/// `Δ = mean (θ − θₖ)` over all nodes. It is exchanged only when [`SharedWeights::step`] takes it.
+#[derive(Clone, Copy, Debug)]
+pub struct MeanDelta(DeltaCompression);
+
+/// The weights θ, during one exchange. Between exchanges they lie in the fleet's state.
+pub struct SharedWeights<'a> {
+    name: &'a str,
+    fleet: &'a mut Fleet,
+    network: &'a mut dyn Collectives,
+    is_on_nodes: bool,
+}
+
+impl From<Compression> for DeltaCompression {
+    fn from(flat: Compression) -> Self {
+        Self { flat, tiles: None }
+    }
+}
+
+impl DeltaCompression {
+    /// Applies a top-k compression to each tensor's tiles, as SparseLoCo does.
+    pub(crate) fn by_tiles(flat: Compression) -> Self {
+        Self { flat, tiles: flat.by_tiles() }
+    }
+
+    /// The exchange among all nodes that charges for it.
+    pub fn exchange(&self, layout: &Layout) -> Exchange {
+        match self.tiles {
+            Some(tiles) => tiles.exchange(layout),
+            None => self.flat.charge(layout.width(), Exchange::everyone()),
+        }
+    }
+}
+
+impl Field for DeltaCompression {
+    fn read(self, section: &mut Section, key: &'static str) -> Self {
+        let flat = section.field(key, self.flat);
+        if self.tiles.is_some() { Self::by_tiles(flat) } else { flat.into() }
+    }
+
+    fn describe(&self) -> Description {
+        self.flat.describe().with("by_tiles", &self.tiles.is_some())
+    }
+
+    fn check(&self, key: &str) -> Result<()> {
+        match self.tiles {
+            // SparseLoCo has these keys in `[strategy]` itself.
+            Some(tiles) => tiles.check("strategy"),
+            None => self.flat.check(key),
+        }
+    }
+}
+
+impl MeanDelta {
+    /// With each node's part compressed like this.
+    pub fn new(compression: impl Into<DeltaCompression>) -> Self {
+        Self(compression.into())
+    }
+
+    /// It overwrites the nodes' weights.
+    fn exchange(
+        self,
+        name: &str,
+        theta: &Rows,
+        fleet: &mut Fleet,
+        network: &mut dyn Collectives,
+    ) -> Result<Rows> {
+        let DeltaCompression { flat, tiles } = self.0;
+        let residual = tile_residual_of(name);
+        // A checkpoint of version 0.1.0 has no residual of tiles, and goes on without them.
+        let Some(tiles) = tiles.filter(|_| fleet.state.get(&residual).is_ok()) else {
+            let live = fleet.live_nodes();
+            let compressor = Compressor::new(&flat, &live, fleet.state.scope(name));
+            return compressor.mean_delta(&mut fleet.params, theta, network, Exchange::everyone());
+        };
+        let layout = fleet.layout();
+        fleet.params.combine(-1.0, 1.0, theta)?;
+        tiles.apply(&mut fleet.params, fleet.state.get_mut(&residual)?, &layout)?;
+        network.reduced(&fleet.params, &tiles.exchange(&layout))
+    }
+}
+
+impl<'a> SharedWeights<'a> {
+    /// Creates θ from the initial weights, with the state that `compression` needs. The names of its
+    /// buffers start with `name`.
+    pub fn create(
+        name: &str,
+        fleet: &mut Fleet,
+        compression: impl Into<DeltaCompression>,
+    ) -> Result<()> {
+        if compression.into().tiles.is_some() {
+            fleet.state.put(&tile_residual_of(name), fleet.params.zeros_like(fleet.params.rows())?);
+        }
+        fleet.state.put(&theta_of(name), fleet.initial_params()?);
+        Ok(())
+    }
+
+    /// The rows of state that they take with this outer optimizer and compression.
+    pub fn state_rows(
+        outer: &dyn Optimizer,
+        compression: impl Into<DeltaCompression>,
+        nodes: usize,
+    ) -> usize {
+        let outer_moments = if outer.as_sgd().is_some() { 1 } else { 2 };
+        1 + outer_moments + compression.into().flat.state_rows(nodes)
+    }
+
+    /// Those that were created under `name`.
+    pub fn of(name: &'a str, fleet: &'a mut Fleet, network: &'a mut dyn Collectives) -> Self {
+        Self { name, fleet, network, is_on_nodes: false }
+    }
+
+    /// `θ ← OuterOpt(θ, Δ)` in round number `round`, counted from 1. The nodes' own weights are
+    /// unspecified afterwards, until [`copy_to_nodes`](Self::copy_to_nodes).
+    pub fn step(&mut self, outer: &dyn Optimizer, delta: MeanDelta, round: u64) -> Result<()> {
+        let name = self.name;
+        let network = &mut *self.network;
+        let scope = format!("{name}.outer");
+        // Under plain SGD, one pass over memory takes the mean, steps θ and copies it to the nodes.
+        let fused = outer.as_sgd().filter(|_| delta.0.flat.is_none());
+        self.fleet.with_state(&theta_of(name), |fleet, theta| {
+            if let Some(sgd) = fused {
+                let state = fleet.state.scope(&scope);
+                let everyone = Exchange::everyone();
+                return network.outer_step(&mut fleet.params, theta, sgd, state, &everyone);
+            }
+            let delta = delta.exchange(name, theta, fleet, network)?;
+            let layout = fleet.layout();
+            let state = fleet.state.scope(&scope);
+            let update = Update::new(theta, &delta, state, outer.learning_rate(), round);
+            outer.update(update.of_model(&layout))
+        })?;
+        self.is_on_nodes = fused.is_some();
+        self.fleet.note_outer_update();
+        Ok(())
+    }
+
+    /// `θₖ ← θ`. Running statistics, such as BatchNorm's, are averaged with it.
+    pub fn copy_to_nodes(self) -> Result<()> {
+        let Self { name, fleet, network, is_on_nodes } = self;
+        if !is_on_nodes {
+            fleet.params.copy_from(fleet.state.get(&theta_of(name))?)?;
+        }
+        fleet.average_buffers(network, &Exchange::everyone())
+    }
+}
+
+fn theta_of(name: &str) -> String {
+    format!("{name}.theta")
+}
+
+fn tile_residual_of(name: &str) -> String {
+    format!("{name}.tiles.residual")
+}
