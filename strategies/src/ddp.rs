@@ -1,17 +1,21 @@
+use manynode_engine::settings::{Description, Settings};
 use manynode_engine::{
-    Collectives, Compression, Exchange, Fleet, Layout, Result, Strategy, Traffic,
+    Collectives, Compression, Exchange, Fleet, Layout, Result, Strategy, Traffic, settings,
 };
 
-use crate::common::compress_gradients;
+use crate::parts::compress_gradients;
 
-/// Distributed data parallel training: every node steps with the mean gradient.
-///
-/// ```text
-/// g ← mean gₖ;  θₖ ← InnerOpt(θₖ, clip(g))
-/// ```
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Ddp {
-    compression: Compression,
+settings! {
+    /// Distributed data parallel training: every node steps with the mean gradient.
+    ///
+    /// ```text
+    /// g ← mean gₖ;  θₖ ← InnerOpt(θₖ, clip(g))
+    /// ```
+    #[derive(Copy, Debug)]
+    pub struct Ddp {
+        /// Compresses each `gₖ`.
+        pub compression: Compression = Compression::default();
+    }
 }
 
 impl Ddp {
@@ -19,17 +23,11 @@ impl Ddp {
     pub fn new() -> Self {
         Self::default()
     }
-
-    /// Compresses each `gₖ`.
-    #[must_use]
-    pub fn compression(self, compression: Compression) -> Self {
-        Self { compression }
-    }
 }
 
 impl Strategy for Ddp {
     fn start(&self, _: &mut Fleet) -> Result<()> {
-        self.compression.check("strategy.compression")
+        self.check_settings("strategy")
     }
 
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
@@ -42,14 +40,12 @@ impl Strategy for Ddp {
     }
 
     fn traffic(&self, _: usize, layout: &Layout) -> Option<Traffic> {
-        Some(
-            Traffic::reduction(
-                1,
-                layout.width(),
-                self.compression.charge(layout.width(), Exchange::everyone()),
-            )
-            .with_buffers(),
-        )
+        let exchange = self.compression.charge(layout.width(), Exchange::everyone());
+        Some(Traffic::reduction(1, layout.width(), exchange).with_buffers())
+    }
+
+    fn describe(&self) -> Description {
+        self.describe_settings("ddp")
     }
 
     fn state_rows(&self, nodes: usize) -> usize {

@@ -1,34 +1,34 @@
+use manynode_engine::settings::{Description, Settings, check, no_key};
 use manynode_engine::{
-    Collectives, Compression, Exchange, Fleet, Layout, Result, Span, Strategy, Tiling, Traffic,
-    require, row_blocks,
+    Collectives, Compression, Exchange, Fleet, Layout, Result, Rows, Span, Strategy, Tiling,
+    Traffic, require, row_blocks, settings,
 };
-
-use crate::common::{check_share, setters};
 
 const RESIDUAL: &str = "demo.residual";
 
-/// DeMo (Peng et al., arXiv 2411.19870). Each tensor is cut into tiles, and in every step:
-///
-/// ```text
-/// eₖ ← β·eₖ + lr·gₖ
-/// cₖ ← the top-k of each tile of DCT(eₖ);  eₖ ← eₖ − DCT⁻¹(cₖ)
-/// c ← each coefficient's mean over the nodes that sent it
-/// θ ← (1 − lr·wd)·θ − lr·sign(DCT⁻¹(c))
-/// ```
-///
-/// It owns its update, and takes only the learning rate from the inner optimizer. A coefficient that
-/// is exactly zero counts as not sent.
-#[derive(Clone, Copy, Debug)]
-pub struct Demo {
-    decay: f64,
-    top_k: usize,
-    chunk: usize,
-    weight_decay: f64,
-}
-
-impl Default for Demo {
-    fn default() -> Self {
-        Self { decay: 0.999, top_k: 32, chunk: 64, weight_decay: 0.0 }
+settings! {
+    /// DeMo (Peng et al., arXiv 2411.19870). Each tensor is cut into tiles, and in every step:
+    ///
+    /// ```text
+    /// eₖ ← β·eₖ + lr·gₖ
+    /// cₖ ← the top-k of each tile of DCT(eₖ);  eₖ ← eₖ − DCT⁻¹(cₖ)
+    /// c ← each coefficient's mean over the nodes that sent it
+    /// θ ← (1 − lr·wd)·θ − lr·sign(DCT⁻¹(c))
+    /// ```
+    ///
+    /// It owns its update, and takes only the learning rate from the inner optimizer. A coefficient that
+    /// is exactly zero counts as not sent.
+    #[derive(Copy, Debug)]
+    pub struct Demo {
+        /// Sets β.
+        pub decay: f64 = 0.999, check check::share;
+        /// Sets the coefficients that each node sends of each tile.
+        pub top_k: usize = 32, check check::at_least_one;
+        /// Sets the longest side of a tile.
+        pub chunk: usize = 64,
+            check |key, side| require((1..=1024).contains(&side), key, "from 1 to 1024", side);
+        /// Sets the weight decay. In a file it is `optimizer.weight_decay`.
+        pub weight_decay: f64 = 0.0, read no_key;
     }
 }
 
@@ -38,15 +38,28 @@ impl Demo {
         Self::default()
     }
 
-    setters! {
-        /// Sets β.
-        decay: f64,
-        /// Sets the coefficients that each node sends of each tile.
-        top_k: usize,
-        /// Sets the longest side of a tile.
-        chunk: usize,
-        /// Sets the weight decay.
-        weight_decay: f64,
+    /// `cₖ ← top-k(DCT(eₖ));  eₖ ← eₖ − DCT⁻¹(cₖ)`, with the `cₖ` written to `sent`.
+    fn extract_largest(&self, residual: &mut Rows, sent: &mut Rows, layout: &Layout) -> Result<()> {
+        for span in layout.spans() {
+            let tiling = self.tiling(span);
+            for rows in row_blocks(sent, span.columns.len()) {
+                let own = residual.view(rows.clone(), span.columns.clone())?;
+                let largest = tiling.keep_largest(tiling.dct(own.clone())?, self.top_k)?;
+                let unsent = own - tiling.inverse_dct(largest.clone())?;
+                residual.assign(rows.start, span.columns.start, unsent)?;
+                sent.assign(rows.start, span.columns.start, largest)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// `sign(DCT⁻¹(c))`, in place of `c`.
+    fn signs(&self, mut row: Rows, layout: &Layout) -> Result<Rows> {
+        for span in layout.spans() {
+            let values = self.tiling(span).inverse_dct(row.view(0..1, span.columns.clone())?)?;
+            row.assign(0, span.columns.start, values.sign())?;
+        }
+        Ok(row)
     }
 
     fn tiling(&self, span: &Span) -> Tiling {
@@ -67,11 +80,11 @@ impl Demo {
 
 impl Strategy for Demo {
     fn start(&self, fleet: &mut Fleet) -> Result<()> {
-        check_share("decay", self.decay).and(fleet.refuse_optimizer_settings("DeMo"))?;
-        require(self.top_k > 0, "strategy.top_k", "1 or more", self.top_k)?;
-        require((1..=1024).contains(&self.chunk), "strategy.chunk", "from 1 to 1024", self.chunk)?;
+        self.check_settings("strategy")?;
+        fleet.refuse_optimizer_settings("DeMo")?;
         for span in fleet.layout().spans() {
-            let (len, most) = (self.tiling(span).tile_len(), Tiling::LARGEST_TILE);
+            let len = self.tiling(span).tile_len();
+            let most = Tiling::LARGEST_TILE;
             let allowed = format!(
                 "small enough for tiles of at most {most} values (those of `{}` have {len})",
                 span.name
@@ -88,37 +101,25 @@ impl Strategy for Demo {
         }
         let lr = fleet.learning_rate();
         let layout = fleet.layout();
-        fleet.clip_gradients()?;
-        let mut residual = fleet.state.take(RESIDUAL)?;
-        residual.combine(self.decay as f32, lr as f32, &fleet.gradients)?;
-
-        // The gradients have served, and their buffer carries the coefficients.
-        let sent = &mut fleet.gradients;
-        for span in layout.spans() {
-            let tiling = self.tiling(span);
-            for rows in row_blocks(sent, span.columns.len()) {
-                let own = residual.view(rows.clone(), span.columns.clone())?;
-                let largest = tiling.keep_largest(tiling.dct(own.clone())?, self.top_k)?;
-                let unsent = own - tiling.inverse_dct(largest.clone())?;
-                residual.assign(rows.start, span.columns.start, unsent)?;
-                sent.assign(rows.start, span.columns.start, largest)?;
-            }
-        }
-        fleet.state.put(RESIDUAL, residual);
-
         let exchange = self.exchange(&layout);
-        let mut update = network.reduced(sent, &exchange)?;
-        for span in layout.spans() {
-            let signs =
-                self.tiling(span).inverse_dct(update.view(0..1, span.columns.clone())?)?.sign();
-            update.assign(0, span.columns.start, signs)?;
-        }
-        fleet.params.combine((1.0 - lr * self.weight_decay) as f32, -lr as f32, &update)?;
+        fleet.clip_gradients()?;
+
+        let residual = fleet.state.get_mut(RESIDUAL)?;
+        residual.combine(self.decay as f32, lr as f32, &fleet.gradients)?;
+        // The gradients have served, and their buffer carries the coefficients.
+        self.extract_largest(residual, &mut fleet.gradients, &layout)?;
+        let mean = network.reduced(&fleet.gradients, &exchange)?;
+        let signs = self.signs(mean, &layout)?;
+        fleet.params.combine((1.0 - lr * self.weight_decay) as f32, -lr as f32, &signs)?;
         fleet.average_buffers(network, &exchange)
     }
 
     fn traffic(&self, _: usize, layout: &Layout) -> Option<Traffic> {
         Some(Traffic::reduction(1, layout.width(), self.exchange(layout)).with_buffers())
+    }
+
+    fn describe(&self) -> Description {
+        self.describe_settings("demo")
     }
 
     fn state_rows(&self, nodes: usize) -> usize {

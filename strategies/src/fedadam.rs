@@ -1,62 +1,58 @@
+use manynode_engine::settings::{Description, Field, Section, Settings, check};
 use manynode_engine::{
     Adam, Collectives, Communication, Compression, Fleet, Layout, Optimizer, Result, Traffic,
-    Update,
+    Update, settings,
 };
 
-use crate::common::{Participation, check_rounds, mean_delta, setters, weighted_by_shard};
+use crate::parts::{Compressor, Participation, weighted_by_shard};
 
 const THETA: &str = "fedadam.theta";
 /// After this many steps Adam's own bias corrections are 1. FedAdam's, if it has any, scale the rate.
 const UNCORRECTED: u64 = u64::MAX;
 
-/// FedAdam (Reddi et al., arXiv 2003.00295). Nodes train alone for `H` steps, and then:
-///
-/// ```text
-/// d ← mean (θₖ − θ), weighted by the sizes of the shards
-/// m ← β₁·m + (1 − β₁)·d;  v ← β₂·v + (1 − β₂)·d²
-/// θ ← θ + η·c·m / (√v + τ);  θₖ ← θ
-/// ```
-///
-/// In the paper c is 1. With bias correction, as in the authors' code, it is `√(1 − β₂ᵗ)/(1 − β₁ᵗ)` in
-/// round t.
-#[derive(Clone, Copy, Debug)]
-pub struct FedAdam {
-    sync_every: u64,
-    server: Adam,
-    bias_correction: bool,
-    participation: Participation,
-    compression: Compression,
+settings! {
+    /// FedAdam (Reddi et al., arXiv 2003.00295). Nodes train alone for `H` steps, and then:
+    ///
+    /// ```text
+    /// d ← mean (θₖ − θ), weighted by the sizes of the shards
+    /// m ← β₁·m + (1 − β₁)·d;  v ← β₂·v + (1 − β₂)·d²
+    /// θ ← θ + η·c·m / (√v + τ);  θₖ ← θ
+    /// ```
+    ///
+    /// In the paper c is 1. With bias correction, as in the authors' code, it is `√(1 − β₂ᵗ)/(1 − β₁ᵗ)` in
+    /// round t.
+    #[derive(Copy, Debug)]
+    pub struct FedAdam {
+        /// Sets H, the steps in a round.
+        pub sync_every: u64 = 20, check check::at_least_one;
+        /// Sets η, the betas, and τ as its `eps`.
+        pub server: Server = Adam::new(0.01).betas([0.9, 0.99]).eps(1e-3).into(), takes Adam;
+        /// Lets only this share of the nodes, drawn anew each round, work and report.
+        pub participation: Participation = Participation::ALL, takes f64;
+        /// Sets whether c corrects for the moments' start at zero; by default it does not.
+        pub bias_correction: bool = false;
+        /// Compresses each `θₖ − θ`.
+        pub compression: Compression = Compression::default(), read participation.route().reader();
+    }
 }
 
 impl FedAdam {
     /// Rounds of `sync_every` steps, with η 0.01, betas 0.9 and 0.99, and τ 1e-3.
     pub fn new(sync_every: u64) -> Self {
-        let server = Adam::new(0.01).betas([0.9, 0.99]).eps(1e-3);
-        Self {
-            sync_every,
-            server,
-            bias_correction: false,
-            participation: Participation(1.0),
-            compression: Compression::default(),
-        }
+        Self::default().sync_every(sync_every)
     }
 
-    setters! {
-        /// Sets η, the betas, and τ as its `eps`.
-        server: Adam,
-        /// Sets whether c corrects for the moments' start at zero; by default it does not.
-        bias_correction: bool,
-        /// Lets only this share of the nodes, drawn anew each round, work and report.
-        participation: f64,
-        /// Compresses each `θₖ − θ`.
-        compression: Compression,
+    /// `η·c` in this round.
+    fn rate(&self, round: u64) -> f64 {
+        let Server(adam) = self.server;
+        let correction = if self.bias_correction { adam.bias_correction(round) } else { 1.0 };
+        adam.learning_rate() * correction
     }
 }
 
 impl Communication for FedAdam {
     fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
-        check_rounds(self.sync_every, &self.compression)?;
-        self.server.check("strategy")?;
+        self.check_settings("strategy")?;
         fleet.state.put(THETA, fleet.initial_params()?);
         self.participation.sample(fleet)
     }
@@ -67,19 +63,17 @@ impl Communication for FedAdam {
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let exchange = weighted_by_shard(self.participation.exchange(fleet), fleet);
-        let mut theta = fleet.state.take(THETA)?;
+        let senders = fleet.working_nodes();
+        let lr = self.rate(fleet.step() / self.sync_every);
 
-        let form = (&self.compression, &*fleet.working_nodes(), fleet.state.scope("fedadam"));
-        let delta = mean_delta(&mut fleet.params, &theta, form, network, exchange.clone())?;
-        let mut lr = self.server.learning_rate();
-        if self.bias_correction {
-            lr *= self.server.bias_correction(fleet.step() / self.sync_every);
-        }
-        let state = fleet.state.scope("fedadam.server");
-        self.server.update(Update::new(&mut theta, &delta, state, lr, UNCORRECTED))?;
-        fleet.params.copy_from(&theta)?;
+        fleet.with_state(THETA, |fleet, theta| {
+            let delta = Compressor::new(&self.compression, &senders, fleet.state.scope("fedadam"))
+                .mean_delta(&mut fleet.params, theta, network, exchange.clone())?;
+            let moments = fleet.state.scope("fedadam.server");
+            self.server.0.update(Update::new(theta, &delta, moments, lr, UNCORRECTED))?;
+            Ok(fleet.params.copy_from(theta)?)
+        })?;
 
-        fleet.state.put(THETA, theta);
         fleet.note_outer_update();
         fleet.average_buffers(network, &exchange)?;
         self.participation.sample(fleet)
@@ -89,7 +83,37 @@ impl Communication for FedAdam {
         Some(self.participation.traffic(nodes, self.sync_every, layout.width(), &self.compression))
     }
 
+    fn description(&self) -> Description {
+        self.describe_settings("fedadam")
+    }
+
     fn kept_rows(&self, nodes: usize) -> usize {
         3 + self.compression.state_rows(nodes)
+    }
+}
+
+/// The server's Adam, whose keys stand in `[strategy]` itself.
+#[derive(Clone, Copy, Debug)]
+struct Server(Adam);
+
+impl From<Adam> for Server {
+    fn from(adam: Adam) -> Self {
+        Self(adam)
+    }
+}
+
+impl Field for Server {
+    fn read(self, section: &mut Section, _: &'static str) -> Self {
+        let (betas, eps) = self.0.betas_and_eps();
+        let adam = self.0.lr(section.get("lr", self.0.learning_rate()));
+        Self(adam.betas(section.get("betas", betas)).eps(section.get("eps", eps)))
+    }
+
+    fn describe(&self) -> Description {
+        self.0.describe()
+    }
+
+    fn check(&self, _: &str) -> Result<()> {
+        self.0.check("strategy")
     }
 }

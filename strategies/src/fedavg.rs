@@ -1,34 +1,40 @@
 use std::sync::Arc;
 
+use manynode_engine::settings::{Description, Field, Section, Settings, check};
 use manynode_engine::{
     Collectives, Communication, Compression, Exchange, Fleet, Key, Layout, Result, Traffic,
-    Transfer, require,
+    Transfer, require, settings,
 };
 
-use crate::common::{
-    Participation, check_rounds, check_size, mix_compressed, mixing_rows, refuse_deadline, setters,
-    shuffled, weighted_by_shard,
-};
+use crate::parts::{Compressor, Participation, refuse_deadline, shuffled, weighted_by_shard};
 
 /// Each node's weights at the start of the round.
 const ORIGIN: &str = "fedavg.origin";
 /// The purpose of the key from which groups are drawn.
 const ISLANDS: &str = "islands";
 
-/// Federated averaging (McMahan et al., arXiv 1602.05629), also known as local SGD. Nodes train
-/// alone for `H` steps, and then:
-///
-/// ```text
-/// θₖ ← mean θⱼ, over all nodes j, over those that took part, or over those of k's island
-/// ```
-///
-/// Each node counts by the size of its shard, unless the shards differ by one example at most.
-pub struct FedAvg {
-    sync_every: u64,
-    grouping: Option<Arc<dyn Grouping>>,
-    participation: Participation,
-    proximal: f64,
-    compression: Compression,
+settings! {
+    /// Federated averaging (McMahan et al., arXiv 1602.05629), also known as local SGD. Nodes train
+    /// alone for `H` steps, and then:
+    ///
+    /// ```text
+    /// θₖ ← mean θⱼ, over all nodes j, over those that took part, or over those of k's island
+    /// ```
+    ///
+    /// Each node counts by the size of its shard, unless the shards differ by one example at most.
+    pub struct FedAvg {
+        /// Sets H, the steps in a round.
+        pub sync_every: u64 = 20, check check::at_least_one;
+        /// Lets only this share of the nodes, drawn anew each round, work and report to a server.
+        pub participation: Participation = Participation::ALL, takes f64;
+        /// Makes it FedProx: `μ·(θₖ − θ)` is added to each gradient, before clipping, where θ is the
+        /// node's weights at the start of the round.
+        pub proximal: f64 = 0.0, check check::non_negative;
+        /// Compresses each node's change over the round; within islands, its weights.
+        pub compression: Compression = Compression::default(), read participation.route().reader();
+        /// Averages within groups only. In a file, `island_size` asks for [`Islands`].
+        pub grouping: Groups = Groups(None), takes impl Grouping + 'static;
+    }
 }
 
 /// Decides which nodes average with each other.
@@ -40,6 +46,11 @@ pub trait Grouping: Send + Sync {
     /// Refuses settings that cannot work.
     fn check(&self, _nodes: usize) -> Result<()> {
         Ok(())
+    }
+
+    /// Its settings, by which a folder tells its run from another.
+    fn describe(&self) -> Description {
+        Description::unknown()
     }
 }
 
@@ -53,28 +64,11 @@ pub struct Islands {
 impl FedAvg {
     /// Rounds of `sync_every` steps, in which all nodes average together.
     pub fn new(sync_every: u64) -> Self {
-        let (participation, compression) = (Participation(1.0), Compression::default());
-        Self { sync_every, grouping: None, participation, proximal: 0.0, compression }
-    }
-
-    /// Averages within groups only.
-    #[must_use]
-    pub fn grouping(self, grouping: impl Grouping + 'static) -> Self {
-        Self { grouping: Some(Arc::new(grouping)), ..self }
-    }
-
-    setters! {
-        /// Lets only this share of the nodes, drawn anew each round, work and report to a server.
-        participation: f64,
-        /// Makes it FedProx: `μ·(θₖ − θ)` is added to each gradient, before clipping, where θ is the
-        /// node's weights at the start of the round.
-        proximal: f64,
-        /// Compresses each node's change over the round; within islands, its weights.
-        compression: Compression,
+        Self::default().sync_every(sync_every)
     }
 
     fn sends_changes(&self) -> bool {
-        !self.compression.is_none() && self.grouping.is_none()
+        !self.compression.is_none() && self.grouping.0.is_none()
     }
 
     fn start_round(&self, fleet: &mut Fleet) -> Result<()> {
@@ -87,11 +81,10 @@ impl FedAvg {
 
 impl Communication for FedAvg {
     fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
-        check_rounds(self.sync_every, &self.compression)?;
-        check_size("proximal", self.proximal)?;
-        if let Some(grouping) = &self.grouping {
+        self.check_settings("strategy")?;
+        if let Some(grouping) = &self.grouping.0 {
             grouping.check(fleet.nodes())?;
-            let share = self.participation.0;
+            let share = self.participation.share();
             require(share == 1.0, "strategy.participation", "1 when there are islands", share)?;
             refuse_deadline(fleet, "FedAvg with islands")?;
         }
@@ -112,27 +105,25 @@ impl Communication for FedAvg {
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let round = fleet.step() / self.sync_every - 1;
-        let members = match &self.grouping {
+        let members = match &self.grouping.0 {
             Some(grouping) => {
                 Exchange::within(grouping.groups(fleet.nodes(), round, fleet.key(ISLANDS)))
             }
             None => self.participation.exchange(fleet),
         };
-        let (exchange, senders) =
-            (weighted_by_shard(members.clone(), fleet), fleet.working_nodes());
+        let exchange = weighted_by_shard(members.clone(), fleet);
+        let senders = fleet.working_nodes();
         if self.sends_changes() {
             fleet.params.combine(1.0, -1.0, fleet.state.get(ORIGIN)?)?;
-            let exchange = self.compression.apply(
-                &mut fleet.params,
-                &senders,
-                fleet.state.scope("fedavg"),
-                exchange,
-            )?;
+            let exchange =
+                Compressor::new(&self.compression, &senders, fleet.state.scope("fedavg"))
+                    .compress(&mut fleet.params, exchange)?;
             network.all_reduce(&mut fleet.params, &exchange)?;
             fleet.params.combine(1.0, 1.0, fleet.state.get(ORIGIN)?)?;
         } else {
-            let form = (&self.compression, &*senders, fleet.state.scope("fedavg"));
-            mix_compressed(&mut fleet.params, form, exchange, |rows, exchange| {
+            let compressor =
+                Compressor::new(&self.compression, &senders, fleet.state.scope("fedavg"));
+            compressor.mix(&mut fleet.params, exchange, |rows, exchange| {
                 network.all_reduce(rows, exchange)
             })?;
         }
@@ -141,7 +132,7 @@ impl Communication for FedAvg {
     }
 
     fn exchanges(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
-        let Some(grouping) = self.grouping.clone() else {
+        let Some(grouping) = self.grouping.0.clone() else {
             return Some(self.participation.traffic(
                 nodes,
                 self.sync_every,
@@ -158,12 +149,16 @@ impl Communication for FedAvg {
         Some(Traffic::varying(sync_every, transfer).with_buffers())
     }
 
+    fn description(&self) -> Description {
+        self.describe_settings("fedavg")
+    }
+
     fn kept_rows(&self, nodes: usize) -> usize {
         let origins = if self.proximal > 0.0 || self.sends_changes() { nodes } else { 0 };
         if self.sends_changes() {
             origins + self.compression.state_rows(nodes)
         } else {
-            origins + mixing_rows(&self.compression, nodes)
+            origins + Compressor::mixing_rows(&self.compression, nodes)
         }
     }
 }
@@ -183,8 +178,32 @@ impl Grouping for Islands {
         islands
     }
 
+    fn describe(&self) -> Description {
+        Description::new("islands").with("size", &self.size)
+    }
+
     fn check(&self, nodes: usize) -> Result<()> {
         let allowed = format!("from 1 to the number of nodes, {nodes}");
         require((1..=nodes).contains(&self.size), "strategy.island_size", allowed, self.size)
+    }
+}
+
+/// A [`Grouping`] as a setting. Without one, all nodes average together.
+#[derive(Clone)]
+struct Groups(Option<Arc<dyn Grouping>>);
+
+impl<G: Grouping + 'static> From<G> for Groups {
+    fn from(grouping: G) -> Self {
+        Self(Some(Arc::new(grouping)))
+    }
+}
+
+impl Field for Groups {
+    fn read(self, section: &mut Section, _: &'static str) -> Self {
+        section.optional("island_size").map_or(self, |size| Islands::of(size).into())
+    }
+
+    fn describe(&self) -> Description {
+        self.0.as_ref().map_or_else(|| Description::new("none"), |grouping| grouping.describe())
     }
 }

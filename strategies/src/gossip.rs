@@ -1,27 +1,31 @@
+use manynode_engine::settings::{Description, Settings, check};
 use manynode_engine::{
-    Collectives, Communication, Compression, Exchange, Fleet, Key, Layout, Result, Traffic,
-    Transfer,
+    Collectives, Communication, Compression, Exchange, Fleet, Key, Layout, Result, Route, Traffic,
+    Transfer, choices, settings,
 };
 
-use crate::common::{
-    check_rounds, mix_compressed, mixing_rows, random_pairs, refuse_deadline, setters,
-};
+use crate::parts::{Compressor, random_pairs, refuse_deadline};
 
 /// The purpose of the key from which pairs are drawn.
 const PAIRS: &str = "gossip";
 
-/// Gossip: every `H` steps each node takes the mean of itself and a few neighbours.
-///
-/// ```text
-/// θₖ ← Σⱼ Wₖⱼ·θⱼ
-/// ```
-///
-/// `W` is doubly stochastic over the live nodes, so their mean stays as it is.
-#[derive(Clone, Copy, Debug)]
-pub struct Gossip {
-    topology: Topology,
-    sync_every: u64,
-    compression: Compression,
+settings! {
+    /// Gossip: every `H` steps each node takes the mean of itself and a few neighbours.
+    ///
+    /// ```text
+    /// θₖ ← Σⱼ Wₖⱼ·θⱼ
+    /// ```
+    ///
+    /// `W` is doubly stochastic over the live nodes, so their mean stays as it is.
+    #[derive(Copy, Debug)]
+    pub struct Gossip {
+        /// Sets whom each node hears from.
+        topology: Topology = Topology::Ring;
+        /// Sets the steps between two exchanges.
+        pub sync_every: u64 = 1, check check::at_least_one;
+        /// Compresses the weights that travel. A node keeps what that takes from its own.
+        pub compression: Compression = Compression::default(), read Route::Direct.reader();
+    }
 }
 
 /// Whom each node hears from.
@@ -36,17 +40,12 @@ pub enum Topology {
     Pairs,
 }
 
+choices!(Topology { "ring" => Ring, "exponential" => Exponential, "pairs" => Pairs });
+
 impl Gossip {
     /// Gossip after every step.
     pub fn new(topology: Topology) -> Self {
-        Self { topology, sync_every: 1, compression: Compression::default() }
-    }
-
-    setters! {
-        /// Sets the steps between two exchanges.
-        sync_every: u64,
-        /// Compresses the weights that travel. A node keeps what that takes from its own.
-        compression: Compression,
+        Self::default().topology(topology)
     }
 
     fn neighbours(&self, nodes: usize, live: &[usize], round: u64, key: Key) -> Vec<Vec<usize>> {
@@ -68,7 +67,7 @@ impl Gossip {
 
 impl Communication for Gossip {
     fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
-        check_rounds(self.sync_every, &self.compression)?;
+        self.check_settings("strategy")?;
         refuse_deadline(fleet, "gossip")
     }
 
@@ -77,10 +76,11 @@ impl Communication for Gossip {
     }
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        let (live, round) = (fleet.live_nodes(), fleet.step() / self.sync_every - 1);
+        let live = fleet.live_nodes();
+        let round = fleet.step() / self.sync_every - 1;
         let hears = self.neighbours(fleet.nodes(), &live, round, fleet.key(PAIRS));
-        let form = (&self.compression, &*live, fleet.state.scope("gossip"));
-        mix_compressed(&mut fleet.params, form, Exchange::everyone(), |rows, exchange| {
+        let compressor = Compressor::new(&self.compression, &live, fleet.state.scope("gossip"));
+        compressor.mix(&mut fleet.params, Exchange::everyone(), |rows, exchange| {
             network.gossip(rows, &hears, exchange)
         })
     }
@@ -95,8 +95,12 @@ impl Communication for Gossip {
         }))
     }
 
+    fn description(&self) -> Description {
+        self.describe_settings("gossip")
+    }
+
     fn kept_rows(&self, nodes: usize) -> usize {
         // The means are made beside the weights.
-        nodes + mixing_rows(&self.compression, nodes)
+        nodes + Compressor::mixing_rows(&self.compression, nodes)
     }
 }

@@ -3,7 +3,6 @@
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
 mod async_diloco;
-mod common;
 mod ddp;
 mod demo;
 mod diloco;
@@ -13,10 +12,16 @@ mod gossip;
 mod muloco;
 mod noloco;
 mod parameter_server;
+pub mod parts;
 mod power_sgd;
 mod sparse_loco;
 mod sparta;
 mod streaming_diloco;
+
+use std::sync::Arc;
+
+use manynode_engine::settings::{Section, Settings};
+use manynode_engine::{Communication, InnerOptimizer, Muon, Strategy};
 
 pub use async_diloco::AsyncDiloco;
 pub use ddp::Ddp;
@@ -32,3 +37,39 @@ pub use power_sgd::PowerSgd;
 pub use sparse_loco::sparse_loco;
 pub use sparta::{Selection, Selector, Sparta};
 pub use streaming_diloco::{Split, StreamingDiloco};
+
+/// Reads the keys of one `strategy.kind`. It may draw on the inner optimizer, or replace it.
+type Read = fn(&mut Section, &mut InnerOptimizer) -> Arc<dyn Strategy>;
+
+/// The built-in strategies, by their `strategy.kind`.
+#[doc(hidden)]
+pub const KINDS: &[(&str, Read)] = &[
+    ("ddp", read::<Ddp>),
+    ("fedavg", read::<FedAvg>),
+    ("diloco", read::<Diloco>),
+    ("sparta", |it, _| Arc::new(Sparta::read(it))),
+    ("sparta-diloco", |it, _| Arc::new(Sparta::read(it).then(Diloco::default().read_settings(it)))),
+    ("demo", |it, inner| Arc::new(Demo::new().weight_decay(inner.weight_decay).read_settings(it))),
+    ("streaming-diloco", read::<StreamingDiloco>),
+    ("sparse-loco", |it, _| Arc::new(sparse_loco::read(it))),
+    ("muloco", |it, inner| Arc::new(muloco::read(it, inner))),
+    ("power-sgd", read::<PowerSgd>),
+    ("gossip", read::<Gossip>),
+    ("noloco", read::<Noloco>),
+    ("fedadam", read::<FedAdam>),
+    ("async-diloco", read::<AsyncDiloco>),
+    ("parameter-server", read::<ServerSgd>),
+];
+
+fn read<S>(section: &mut Section, _: &mut InnerOptimizer) -> Arc<dyn Strategy>
+where
+    S: Strategy + Settings + Default + 'static,
+{
+    Arc::new(S::default().read_settings(section))
+}
+
+/// The Muon that a kind of strategy needs inside, on which the keys of `[optimizer]` depend.
+#[doc(hidden)]
+pub fn needed_muon(kind: &str) -> Option<Muon> {
+    kind.trim().eq_ignore_ascii_case("muloco").then(muloco::muon)
+}

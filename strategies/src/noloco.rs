@@ -1,58 +1,50 @@
+use manynode_engine::settings::{Description, Settings, check};
 use manynode_engine::{
-    Collectives, Communication, Compression, Exchange, Fleet, Layout, Result, Traffic, Transfer,
+    Collectives, Communication, Compression, Exchange, Fleet, Layout, Result, Route, Traffic,
+    Transfer, settings,
 };
 
-use crate::common::{
-    check_rounds, check_share, check_size, mix_compressed, mixing_rows, random_pairs,
-    refuse_deadline, setters,
-};
+use crate::parts::{Compressor, random_pairs, refuse_deadline};
 
 const SLOW: &str = "noloco.slow";
 /// The purpose of the key from which pairs are drawn.
 const PAIRS: &str = "noloco";
 
-/// NoLoCo (Kolehmainen et al., arXiv 2506.10911). Each node has slow weights φₖ and a momentum δₖ.
-/// Nodes train alone for `H` steps, and then, with means over random pairs:
-///
-/// ```text
-/// δₖ ← μ·δₖ + η·mean (θⱼ − φⱼ) + γ·(mean φⱼ − φₖ)
-/// φₖ ← φₖ + δₖ;  θₖ ← φₖ
-/// ```
-///
-/// Both means are linear, so partners send each other one vector, `η·(θⱼ − φⱼ) + γ·φⱼ`.
-#[derive(Clone, Copy, Debug)]
-pub struct Noloco {
-    sync_every: u64,
-    lr: f64,
-    pull: f64,
-    momentum: f64,
-    compression: Compression,
+settings! {
+    /// NoLoCo (Kolehmainen et al., arXiv 2506.10911). Each node has slow weights φₖ and a momentum δₖ.
+    /// Nodes train alone for `H` steps, and then, with means over random pairs:
+    ///
+    /// ```text
+    /// δₖ ← μ·δₖ + η·mean (θⱼ − φⱼ) + γ·(mean φⱼ − φₖ)
+    /// φₖ ← φₖ + δₖ;  θₖ ← φₖ
+    /// ```
+    ///
+    /// Both means are linear, so partners send each other one vector, `η·(θⱼ − φⱼ) + γ·φⱼ`.
+    #[derive(Copy, Debug)]
+    pub struct Noloco {
+        /// Sets H, the steps in a round.
+        pub sync_every: u64 = 50, check check::at_least_one;
+        /// Sets η.
+        pub lr: f64 = 0.7, check check::non_negative;
+        /// Sets γ.
+        pub pull: f64 = 0.7, check check::non_negative;
+        /// Sets μ.
+        pub momentum: f64 = 0.5, check check::share;
+        /// Compresses the vector that travels. A node keeps what that takes from its own.
+        pub compression: Compression = Compression::default(), read Route::Direct.reader();
+    }
 }
 
 impl Noloco {
     /// Rounds of `sync_every` steps, with η = γ = 0.7 and μ = 0.5.
     pub fn new(sync_every: u64) -> Self {
-        Self { sync_every, lr: 0.7, pull: 0.7, momentum: 0.5, compression: Compression::default() }
-    }
-
-    setters! {
-        /// Sets η.
-        lr: f64,
-        /// Sets γ.
-        pull: f64,
-        /// Sets μ.
-        momentum: f64,
-        /// Compresses the vector that travels. A node keeps what that takes from its own.
-        compression: Compression,
+        Self::default().sync_every(sync_every)
     }
 }
 
 impl Communication for Noloco {
     fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
-        check_rounds(self.sync_every, &self.compression)?;
-        check_size("lr", self.lr)
-            .and(check_size("pull", self.pull))
-            .and(check_share("momentum", self.momentum))?;
+        self.check_settings("strategy")?;
         fleet.state.put(SLOW, fleet.params.clone());
         refuse_deadline(fleet, "NoLoCo")
     }
@@ -62,25 +54,27 @@ impl Communication for Noloco {
     }
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        let [lr, pull, momentum] = [self.lr, self.pull, self.momentum].map(|it| it as f32);
+        let lr = self.lr as f32;
+        let pull = self.pull as f32;
         let live = fleet.live_nodes();
         let partners = random_pairs(fleet.nodes(), &live, fleet.key(PAIRS).at(fleet.step()));
-        let (mut slow, message) = (fleet.state.take(SLOW)?, &mut fleet.params);
 
-        message.combine(lr, pull - lr, &slow)?;
-        let form = (&self.compression, &*live, fleet.state.scope("noloco"));
-        mix_compressed(message, form, Exchange::everyone(), |rows, exchange| {
-            network.gossip(rows, &partners, exchange)
+        fleet.with_state(SLOW, |fleet, slow| {
+            // The nodes' weights start anew below, so their buffer carries the message.
+            let message = &mut fleet.params;
+            message.combine(lr, pull - lr, slow)?;
+            let compressor = Compressor::new(&self.compression, &live, fleet.state.scope("noloco"));
+            compressor.mix(message, Exchange::everyone(), |rows, exchange| {
+                network.gossip(rows, &partners, exchange)
+            })?;
+            message.combine(1.0, -pull, slow)?;
+
+            let mut state = fleet.state.scope("noloco");
+            let [velocity] = state.buffers(["velocity"], slow)?;
+            velocity.combine(self.momentum as f32, 1.0, message)?;
+            slow.combine(1.0, 1.0, velocity)?;
+            Ok(fleet.params.copy_from(slow)?)
         })?;
-        message.combine(1.0, -pull, &slow)?;
-
-        let mut state = fleet.state.scope("noloco");
-        let [velocity] = state.buffers(["velocity"], &slow)?;
-        velocity.combine(momentum, 1.0, message)?;
-        slow.combine(1.0, 1.0, velocity)?;
-
-        fleet.params.copy_from(&slow)?;
-        fleet.state.put(SLOW, slow);
         fleet.note_outer_update();
         Ok(())
     }
@@ -94,7 +88,11 @@ impl Communication for Noloco {
         }))
     }
 
+    fn description(&self) -> Description {
+        self.describe_settings("noloco")
+    }
+
     fn kept_rows(&self, nodes: usize) -> usize {
-        3 * nodes + mixing_rows(&self.compression, nodes)
+        3 * nodes + Compressor::mixing_rows(&self.compression, nodes)
     }
 }

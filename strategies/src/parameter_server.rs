@@ -1,25 +1,30 @@
+use manynode_engine::settings::{Description, Field, Section, Settings};
 use manynode_engine::{
-    Asynchronous, Collectives, Compression, Exchange, Fleet, Layout, Result, Rows, Strategy,
-    Traffic,
+    Asynchronous, Collectives, Compression, Exchange, Fleet, Layout, Result, Route, Rows, Strategy,
+    Traffic, settings,
 };
 
-use crate::common::{compress_gradients, refuse_deadline, setters};
+use crate::parts::{Compressor, compress_gradients, refuse_deadline};
 
 const THETA: &str = "server.theta";
 /// Each node's gradient, from when it is computed until it has reached the server.
 const PUSHED: &str = "server.pushed";
 
-/// Training through a parameter server, whose link is the bottleneck. In each step a node pushes its
-/// gradient and pulls the weights.
-///
-/// ```text
-/// synchronous:   θ ← InnerOpt(θ, clip(mean gₖ)), which is DDP
-/// asynchronous:  θ ← InnerOpt(θ, clip(gₖ)) for each gₖ as it arrives;  θₖ ← θ
-/// ```
-#[derive(Clone, Copy, Debug)]
-pub struct ServerSgd {
-    consistency: Consistency,
-    compression: Compression,
+settings! {
+    /// Training through a parameter server, whose link is the bottleneck. In each step a node pushes its
+    /// gradient and pulls the weights.
+    ///
+    /// ```text
+    /// synchronous:   θ ← InnerOpt(θ, clip(mean gₖ)), which is DDP
+    /// asynchronous:  θ ← InnerOpt(θ, clip(gₖ)) for each gₖ as it arrives;  θₖ ← θ
+    /// ```
+    #[derive(Copy, Debug)]
+    pub struct ServerSgd {
+        /// Sets how far the nodes may drift apart.
+        mode: Consistency = Consistency::Synchronous;
+        /// Compresses each `gₖ`. Weights come back whole.
+        pub compression: Compression = Compression::default(), read Route::Direct.reader();
+    }
 }
 
 /// How far the nodes of a parameter server may drift apart.
@@ -34,25 +39,35 @@ pub enum Consistency {
     Stale(u64),
 }
 
+impl Field for Consistency {
+    fn read(self, section: &mut Section, key: &'static str) -> Self {
+        let stale = if let Self::Stale(_) = self { self } else { Self::Stale(2) };
+        let modes = [("sync", Self::Synchronous), ("async", Self::Asynchronous), ("stale", stale)];
+        match section.choice_or(key, self, &modes) {
+            Self::Stale(steps) => Self::Stale(section.get("max_staleness", steps)),
+            other => other,
+        }
+    }
+
+    fn describe(&self) -> Description {
+        Description::value(format_args!("{self:?}"))
+    }
+}
+
 impl ServerSgd {
     /// A server with the run's inner optimizer.
     pub fn new(consistency: Consistency) -> Self {
-        Self { consistency, compression: Compression::default() }
-    }
-
-    setters! {
-        /// Compresses each `gₖ`. Weights come back whole.
-        compression: Compression,
+        Self::default().mode(consistency)
     }
 
     fn is_synchronous(&self) -> bool {
-        self.consistency == Consistency::Synchronous
+        self.mode == Consistency::Synchronous
     }
 }
 
 impl Strategy for ServerSgd {
     fn start(&self, fleet: &mut Fleet) -> Result<()> {
-        self.compression.check("strategy.compression")?;
+        self.check_settings("strategy")?;
         if self.is_synchronous() {
             return Ok(());
         }
@@ -70,23 +85,22 @@ impl Strategy for ServerSgd {
             )?;
             return fleet.step_with_mean(network, &exchange);
         }
-        let (stepping, mut pushed) = (fleet.stepping_nodes(), fleet.state.take(PUSHED)?);
+        let stepping = fleet.stepping_nodes();
+        let rows = fleet.rows_of(&stepping);
         fleet.clip_gradients()?;
-        self.compression.apply(
-            &mut fleet.gradients,
-            &stepping,
-            fleet.state.scope("gradients"),
-            Exchange::everyone(),
-        )?;
-        pushed.copy_into(&fleet.rows_of(&stepping), &fleet.gradients)?;
-        fleet.state.put(PUSHED, pushed);
-        Ok(())
+        Compressor::new(&self.compression, &stepping, fleet.state.scope("gradients"))
+            .compress(&mut fleet.gradients, Exchange::everyone())?;
+        Ok(fleet.state.get_mut(PUSHED)?.copy_into(&rows, &fleet.gradients)?)
     }
 
     fn traffic(&self, _: usize, layout: &Layout) -> Option<Traffic> {
         let exchange =
             self.compression.charge(layout.width(), Exchange::everyone().through_server());
         Some(Traffic::reduction(1, layout.width(), exchange).with_buffers())
+    }
+
+    fn describe(&self) -> Description {
+        self.describe_settings("parameter-server")
     }
 
     fn state_rows(&self, nodes: usize) -> usize {
@@ -108,10 +122,8 @@ impl Asynchronous for ServerSgd {
     }
 
     fn receive(&self, fleet: &mut Fleet, node: usize, arrival: u64) -> Result<()> {
-        let (gradient, mut theta) = (fleet.state.get(PUSHED)?.row(node)?, fleet.state.take(THETA)?);
-        fleet.server_step(&mut theta, &gradient, arrival)?;
-        fleet.state.put(THETA, theta);
-        Ok(())
+        let gradient = fleet.state.get(PUSHED)?.row(node)?;
+        fleet.with_state(THETA, |fleet, theta| fleet.server_step(theta, &gradient, arrival))
     }
 
     fn reply(&self, fleet: &mut Fleet, node: usize) -> Result<()> {
@@ -127,6 +139,6 @@ impl Asynchronous for ServerSgd {
     }
 
     fn max_lead(&self) -> Option<u64> {
-        if let Consistency::Stale(lead) = self.consistency { Some(lead) } else { None }
+        if let Consistency::Stale(lead) = self.mode { Some(lead) } else { None }
     }
 }

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
+use manynode_engine::settings::{Description, Section, check};
 use manynode_engine::{
     Collectives, Communication, Exchange, Fleet, Key, Layout, Mask, Result, Traffic, Transfer,
-    require,
 };
 
 /// The purpose of the key from which masks are drawn.
@@ -37,6 +37,11 @@ pub trait Selector: Send + Sync {
     fn check(&self) -> Result<()> {
         Ok(())
     }
+
+    /// Its settings, by which a folder tells its run from another.
+    fn describe(&self) -> Description {
+        Description::unknown()
+    }
 }
 
 /// The built-in selectors, each with the share `p` of positions that it picks in a step.
@@ -56,16 +61,35 @@ impl Sparta {
     pub fn new(selector: impl Selector + 'static) -> Self {
         Self { selector: Arc::new(selector) }
     }
+
+    pub(crate) fn read(section: &mut Section) -> Self {
+        let fraction = section.get("fraction", 0.05);
+        let selectors = [
+            ("random", Selection::Random(fraction)),
+            ("shuffled", Selection::Shuffled(fraction)),
+            ("partitioned", Selection::Partitioned(fraction)),
+        ];
+        Self::new(section.choice("selector", "random", &selectors))
+    }
 }
 
 impl Communication for Sparta {
     fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
         self.selector.check()?;
-        crate::common::refuse_deadline(fleet, "SPARTA's exchange")
+        crate::parts::refuse_deadline(fleet, "SPARTA's exchange")
     }
 
     fn is_due(&self, _: u64) -> bool {
         true
+    }
+
+    fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        let mask = self.selector.mask(fleet.step() - 1, fleet.key(MASKS));
+        network.all_reduce(&mut fleet.params, &Exchange::everyone().masked(mask))
+    }
+
+    fn description(&self) -> Description {
+        Description::new("sparta").part("selector", self.selector.describe())
     }
 
     fn exchanges(&self, _: usize, layout: &Layout) -> Option<Traffic> {
@@ -81,11 +105,6 @@ impl Communication for Sparta {
             };
             Transfer::reduction(values, Exchange::everyone())
         }))
-    }
-
-    fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        let mask = self.selector.mask(fleet.step() - 1, fleet.key(MASKS));
-        network.all_reduce(&mut fleet.params, &Exchange::everyone().masked(mask))
     }
 }
 
@@ -114,6 +133,10 @@ impl Selector for Selection {
 
     fn check(&self) -> Result<()> {
         let (Self::Random(share) | Self::Shuffled(share) | Self::Partitioned(share)) = *self;
-        require(share > 0.0 && share <= 1.0, "strategy.fraction", "above 0 and at most 1", share)
+        check::positive_share("strategy.fraction", share)
+    }
+
+    fn describe(&self) -> Description {
+        Description::value(format_args!("{self:?}"))
     }
 }

@@ -1,28 +1,38 @@
+use manynode_engine::settings::{Description, Settings, check};
 use manynode_engine::{
-    Collectives, Columns, Communication, Compression, Exchange, Fleet, Layout, Optimizer, Result,
-    Traffic, Update, require,
+    Collectives, Columns, Communication, Compression, Exchange, Fleet, Layout, Optimizer,
+    OuterOptimizer, Result, Traffic, Update, choices, require, settings,
 };
 
-use crate::common::{check_rounds, check_share, mean_delta, nesterov, refuse_deadline, setters};
+use crate::parts::{Compressor, nesterov, refuse_deadline};
 
 /// The one mean that can be in flight.
 const DELTA: &str = "streaming.delta";
 
-/// Streaming DiLoCo (Douillard et al., arXiv 2501.18512). The model is cut into `F` fragments, each
-/// with its own θ and outer state, and one of them is due every `H/F` steps.
-///
-/// ```text
-/// τ steps before it is due:  start Δ ← mean (θ − θₖ), and train on
-/// when it is due:            θ ← OuterOpt(θ, Δ);  θₖ ← α·θₖ + (1 − α)·θ
-/// ```
-pub struct StreamingDiloco {
-    sync_every: u64,
-    fragments: u64,
-    split: Split,
-    delay: u64,
-    mix: f64,
-    outer: Box<dyn Optimizer>,
-    compression: Compression,
+settings! {
+    /// Streaming DiLoCo (Douillard et al., arXiv 2501.18512). The model is cut into `F` fragments, each
+    /// with its own θ and outer state, and one of them is due every `H/F` steps.
+    ///
+    /// ```text
+    /// τ steps before it is due:  start Δ ← mean (θ − θₖ), and train on
+    /// when it is due:            θ ← OuterOpt(θ, Δ);  θₖ ← α·θₖ + (1 − α)·θ
+    /// ```
+    pub struct StreamingDiloco {
+        /// Sets H, the steps between two exchanges of one fragment.
+        pub sync_every: u64 = 20, check check::at_least_one;
+        /// Sets F.
+        fragments: u64 = 4;
+        /// Sets how the model is cut.
+        pub split: Split = Split::Equal;
+        /// Sets τ, the steps that overlap with an exchange.
+        pub delay: u64 = 0;
+        /// Sets α, the weight of a node's own copy.
+        pub mix: f64 = 0.0, check check::share;
+        /// Sets the outer optimizer.
+        pub outer: OuterOptimizer = nesterov(0.9).into(), takes impl Optimizer + 'static;
+        /// Compresses each `θ − θₖ`.
+        pub compression: Compression = Compression::default();
+    }
 }
 
 /// How [`StreamingDiloco`] cuts a model into fragments.
@@ -40,36 +50,13 @@ pub enum Split {
     Strided,
 }
 
+choices!(Split { "equal" => Equal, "sequential" => Sequential, "strided" => Strided });
+
 impl StreamingDiloco {
     /// Each of `fragments` fragments is an equal run, and is due every `sync_every` steps, with τ = 0,
     /// α = 0 and DiLoCo's outer optimizer.
     pub fn new(sync_every: u64, fragments: u64) -> Self {
-        Self {
-            sync_every,
-            fragments,
-            split: Split::Equal,
-            delay: 0,
-            mix: 0.0,
-            outer: Box::new(nesterov(0.9)),
-            compression: Compression::default(),
-        }
-    }
-
-    /// Sets the outer optimizer.
-    #[must_use]
-    pub fn outer(self, outer: impl Optimizer + 'static) -> Self {
-        Self { outer: Box::new(outer), ..self }
-    }
-
-    setters! {
-        /// Sets how the model is cut.
-        split: Split,
-        /// Sets τ, the steps that overlap with an exchange.
-        delay: u64,
-        /// Sets α, the weight of a node's own copy.
-        mix: f64,
-        /// Compresses each `θ − θₖ`.
-        compression: Compression,
+        Self::default().sync_every(sync_every).fragments(fragments)
     }
 
     /// The fragment that is due after `step`, if any.
@@ -99,44 +86,56 @@ impl StreamingDiloco {
         Columns::of(spans)
     }
 
+    fn check_fragments(&self, layout: &Layout) -> Result<()> {
+        let Self { sync_every, fragments, delay, .. } = *self;
+        let fits = sync_every.is_multiple_of(fragments) && fragments <= layout.width() as u64;
+        let allowed = format!(
+            "a divisor of `strategy.sync_every`, which is {sync_every}, and at most the parameters"
+        );
+        require(fits, "strategy.fragments", allowed, fragments)?;
+        if self.split != Split::Equal {
+            let layers = layout.layers().len();
+            let allowed =
+                format!("at most the model's {layers} layers under this `strategy.split`");
+            require(fragments <= layers as u64, "strategy.fragments", allowed, fragments)?;
+        }
+        let interval = sync_every / fragments;
+        let allowed = format!("below sync_every / fragments, which is {interval}");
+        require(delay < interval, "strategy.delay", allowed, delay)
+    }
+
+    /// Starts `Δ ← mean (θ − θₖ)` for one fragment.
     fn send(&self, fragment: u64, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        let (scope, theta) =
-            (format!("streaming.{fragment}"), fleet.state.get(&theta_of(fragment))?.clone());
+        let theta = fleet.state.get(&theta_of(fragment))?.clone();
         let mut weights = self.columns(fragment, &fleet.layout()).gather(&fleet.params)?;
-        let form = (&self.compression, &*fleet.live_nodes(), fleet.state.scope(&scope));
-        let delta = mean_delta(
-            &mut weights,
-            &theta,
-            form,
-            network,
-            Exchange::everyone().in_background(DELTA),
-        )?;
+        let live = fleet.live_nodes();
+        let scope = format!("streaming.{fragment}");
+        let exchange = Exchange::everyone().in_background(DELTA);
+        let delta = Compressor::new(&self.compression, &live, fleet.state.scope(&scope))
+            .mean_delta(&mut weights, &theta, network, exchange)?;
         fleet.state.put(DELTA, delta);
         Ok(())
     }
 
+    /// `θ ← OuterOpt(θ, Δ);  θₖ ← α·θₖ + (1 − α)·θ` for one fragment.
     fn merge(&self, fragment: u64, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         network.wait(DELTA)?;
+        let delta = fleet.state.take(DELTA)?;
         let layout = fleet.layout();
         let columns = self.columns(fragment, &layout);
         let round = fleet.step().div_ceil(self.sync_every);
-        let (mut theta, delta) = (fleet.state.take(&theta_of(fragment))?, fleet.state.take(DELTA)?);
-
         let scope = format!("streaming.{fragment}.outer");
-        let mut update = Update::new(
-            &mut theta,
-            &delta,
-            fleet.state.scope(&scope),
-            self.outer.learning_rate(),
-            round,
-        );
-        update.matrix_columns = columns.count_below(layout.matrix_columns());
-        self.outer.update(update)?;
 
-        let mut weights = columns.gather(&fleet.params)?;
-        weights.combine(self.mix as f32, (1.0 - self.mix) as f32, &theta)?;
-        columns.scatter(&weights, &mut fleet.params)?;
-        fleet.state.put(&theta_of(fragment), theta);
+        fleet.with_state(&theta_of(fragment), |fleet, theta| {
+            let lr = self.outer.learning_rate();
+            let mut update = Update::new(theta, &delta, fleet.state.scope(&scope), lr, round);
+            update.matrix_columns = columns.count_below(layout.matrix_columns());
+            self.outer.update(update)?;
+
+            let mut weights = columns.gather(&fleet.params)?;
+            weights.combine(self.mix as f32, (1.0 - self.mix) as f32, theta)?;
+            columns.scatter(&weights, &mut fleet.params)
+        })?;
         fleet.note_outer_update();
         if fragment + 1 == self.fragments {
             fleet.average_buffers(network, &Exchange::everyone())
@@ -152,31 +151,11 @@ fn theta_of(fragment: u64) -> String {
 
 impl Communication for StreamingDiloco {
     fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
-        let Self { sync_every, fragments, delay, .. } = *self;
-        check_rounds(sync_every, &self.compression).and(check_share("mix", self.mix))?;
-        let fits = sync_every.is_multiple_of(fragments) && fragments <= fleet.params.width() as u64;
-        let allowed = format!(
-            "a divisor of `strategy.sync_every`, which is {sync_every}, and at most the parameters"
-        );
-        require(fits, "strategy.fragments", allowed, fragments)?;
+        self.check_settings("strategy")?;
         let layout = fleet.layout();
-        if self.split != Split::Equal {
-            let layers = layout.layers().len();
-            let allowed =
-                format!("at most the model's {layers} layers under this `strategy.split`");
-            require(fragments <= layers as u64, "strategy.fragments", allowed, fragments)?;
-        }
-        let interval = sync_every / fragments;
-        require(
-            delay < interval,
-            "strategy.delay",
-            format!("below sync_every / fragments, which is {interval}"),
-            delay,
-        )?;
-        self.outer.check("strategy.outer")?;
-
+        self.check_fragments(&layout)?;
         let initial = fleet.initial_params()?;
-        for fragment in 0..fragments {
+        for fragment in 0..self.fragments {
             let theta = self.columns(fragment, &layout).gather(&initial)?;
             fleet.state.put(&theta_of(fragment), theta);
         }
@@ -204,6 +183,10 @@ impl Communication for StreamingDiloco {
         };
         let traffic = (0..self.fragments).map(of_fragment).reduce(Traffic::and)?;
         Some(traffic.overlapping(self.delay).with_buffers())
+    }
+
+    fn description(&self) -> Description {
+        self.describe_settings("streaming-diloco")
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {
