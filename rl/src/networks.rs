@@ -1,5 +1,6 @@
 use burn::module::{Module, ModuleDisplay, Param};
 use burn::tensor::{Device, Tensor};
+use manynode_engine::settings::{Description, Section, Settings};
 use manynode_engine::{Key, Pass, Result, host_memory, require};
 use manynode_tasks::environments::{Actions, Spec};
 use manynode_tasks::models::{Activation, Mlp, MlpConfig};
@@ -28,6 +29,11 @@ pub trait Networks: Module + ModuleDisplay + Sync + 'static {
     /// For continuous actions, the logarithm of each one's deviation.
     fn log_deviation(&self) -> Option<&Param<Tensor<1>>> {
         None
+    }
+
+    /// As `Model::describe`.
+    fn describe(&self) -> Description {
+        Description::unknown()
     }
 
     /// As `Model::stacked_activations`.
@@ -71,6 +77,19 @@ impl Default for ActorCriticConfig {
             is_shared: false,
             has_central_critic: false,
             log_deviation: 0.0,
+        }
+    }
+}
+
+impl Settings for ActorCriticConfig {
+    fn read_settings(self, section: &mut Section) -> Self {
+        Self {
+            hidden: section.get("hidden", self.hidden),
+            activation: section.field("activation", self.activation),
+            is_shared: section.get("shared", self.is_shared),
+            log_deviation: section.get("log_deviation", self.log_deviation),
+            // In a file, `ppo.central_critic` says that.
+            has_central_critic: self.has_central_critic,
         }
     }
 }
@@ -165,6 +184,12 @@ impl Networks for ActorCritic {
 
     fn log_deviation(&self) -> Option<&Param<Tensor<1>>> {
         self.log_deviation.as_ref()
+    }
+
+    fn describe(&self) -> Description {
+        // All of its MLPs have the same hidden layers.
+        let mlp = self.policy.as_ref().or(self.shared.as_ref());
+        mlp.map_or_else(Description::unknown, manynode_engine::Model::describe)
     }
 
     fn stacked_activations(&self) -> Option<usize> {

@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::Device;
+use manynode_engine::settings::{Section, Settings};
 use manynode_engine::weights::Weights;
 use manynode_engine::{
     Adam, Cluster, Inside, Optimizer, Partition, Placement, Precision, Result, Schedule, Strategy,
@@ -65,6 +66,32 @@ impl Default for PpoSettings {
             normalise_observations: false,
             normalise_values: true,
             central_critic: false,
+        }
+    }
+}
+
+impl Settings for PpoSettings {
+    fn read_settings(self, section: &mut Section) -> Self {
+        let envs = section.get("envs", self.envs);
+        let horizon = section.get("horizon", self.horizon);
+        // The default gives way if it does not divide a learner's decisions.
+        let divides = |parts: &usize| envs.saturating_mul(horizon).is_multiple_of(*parts);
+        let minibatches = (1..=self.minibatches).rfind(divides).unwrap_or(1);
+        Self {
+            envs,
+            horizon,
+            repeat: section.get("repeat", self.repeat),
+            epochs: section.get("epochs", self.epochs),
+            minibatches: section.get("minibatches", minibatches),
+            gamma: section.get("gamma", self.gamma),
+            lambda: section.get("lambda", self.lambda),
+            clip: section.get("clip", self.clip),
+            value_weight: section.get("value_weight", self.value_weight),
+            entropy_weight: section.get("entropy_weight", self.entropy_weight),
+            normalise_observations: section
+                .get("normalize_observations", self.normalise_observations),
+            normalise_values: section.get("normalize_values", self.normalise_values),
+            central_critic: section.get("central_critic", self.central_critic),
         }
     }
 }

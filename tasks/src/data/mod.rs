@@ -3,6 +3,8 @@
 mod csv;
 mod file;
 mod idx;
+#[doc(hidden)]
+pub mod kinds;
 mod store;
 mod synthetic;
 mod table;
@@ -12,13 +14,14 @@ mod windows;
 
 use std::path::PathBuf;
 
-use manynode_engine::{Result, require};
+use manynode_engine::{Dataset, Result, require};
 use serde::{Deserialize, Serialize};
 
 pub use self::csv::{CsvConfig, Decimal, Task, digits};
 #[doc(hidden)]
 pub use self::file::{read_text, read_text_within};
 pub use self::idx::read_idx;
+pub use self::kinds::{DataKind, DataRequest};
 pub use self::synthetic::{synthetic_classes, synthetic_tokens};
 pub use self::table::{Examples, Table, Targets};
 pub use self::text::read_characters;
@@ -50,6 +53,15 @@ pub struct Loaded<D> {
     pub checksum: u32,
     /// What the reader assumed or left out, for the user to see.
     pub notes: Vec<String>,
+}
+
+impl<D: Dataset> Loaded<D> {
+    /// Your own sets, with the checksums that they give.
+    pub fn new(train: D, validation: Option<D>, schema: Schema) -> Self {
+        let sets = [&train].into_iter().chain(&validation);
+        let checksums: Vec<_> = sets.filter_map(D::checksum).flat_map(u32::to_le_bytes).collect();
+        Self { train, validation, schema, checksum: crc32fast::hash(&checksums), notes: Vec::new() }
+    }
 }
 
 /// What a model's inputs and outputs mean. It is saved with the model.

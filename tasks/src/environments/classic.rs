@@ -2,6 +2,7 @@ use std::f64::consts::PI;
 
 use manynode_engine::Key;
 use manynode_engine::control::{Control, State};
+use manynode_engine::settings::Description;
 
 use super::{Actions, Environment, Spec};
 
@@ -31,6 +32,10 @@ fn whole(state: &[f32]) -> State {
 }
 
 impl Environment for Classic {
+    fn describe(&self) -> Description {
+        Description::new(&format!("{self:?}"))
+    }
+
     fn spec(&self) -> Spec {
         let actions = match self {
             Self::CartPole | Self::Acrobot => Actions::Discrete(self.task().outputs()),

@@ -4,6 +4,7 @@ mod classic;
 mod spread;
 mod worlds;
 
+use manynode_engine::settings::Description;
 use manynode_engine::{Key, Result, control::Control, require};
 
 pub use self::classic::Classic;
@@ -29,6 +30,11 @@ pub trait Environment: Send + Sync {
     /// Clears the flags of the discrete actions that a player may not take.
     fn mask(&self, _state: &[f32], _allowed: &mut [bool]) {}
 
+    /// Its settings, by which a folder tells its run from another.
+    fn describe(&self) -> Description {
+        Description::unknown()
+    }
+
     /// The task, if a kernel can play it.
     #[doc(hidden)]
     fn control(&self) -> Option<Control> {
@@ -37,6 +43,10 @@ pub trait Environment: Send + Sync {
 }
 
 impl Environment for std::sync::Arc<dyn Environment> {
+    fn describe(&self) -> Description {
+        (**self).describe()
+    }
+
     fn spec(&self) -> Spec {
         (**self).spec()
     }

@@ -1,4 +1,5 @@
 use manynode_engine::Key;
+use manynode_engine::settings::Description;
 
 use super::{Actions, Environment, Spec};
 
@@ -34,6 +35,10 @@ fn others(player: usize) -> impl Iterator<Item = usize> {
 }
 
 impl Environment for SimpleSpread {
+    fn describe(&self) -> Description {
+        Description::new("SimpleSpread")
+    }
+
     fn spec(&self) -> Spec {
         Spec::new(6 * PLAYERS, 18, Actions::Discrete(DRIVES.len()), 25).players(PLAYERS)
     }

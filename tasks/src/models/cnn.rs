@@ -3,11 +3,12 @@ use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, PaddingConfig2d};
 use burn::tensor::{Device, Tensor, activation};
+use manynode_engine::settings::{Description, Section, Settings};
 use manynode_engine::weights::Weights;
-use manynode_engine::{Key, Model, Pass, PassMemory, Result, Score, require};
+use manynode_engine::{Error, Key, Model, Pass, PassMemory, Result, Score, require};
 
-use super::{Activation, check_dropout, check_sizes, init, mlp};
-use crate::data::Examples;
+use super::{Activation, ModelKind, check_dropout, check_sizes, init, mlp};
+use crate::data::{Examples, Schema};
 
 /// Describes a [`Cnn`].
 #[derive(Clone, Debug)]
@@ -80,6 +81,19 @@ impl CnnConfig {
     }
 
     /// The channels into and out of each convolution.
+    /// Rows that are not known to be images are taken for square ones.
+    fn sized_for(&self, data: &Schema) -> Result<Self> {
+        let Schema { inputs, outputs, image, .. } = *data;
+        let side = inputs.isqrt();
+        let square = (side * side == inputs).then_some([1, side, side]);
+        let Some(image) = image.or(square) else {
+            let problem =
+                format!("can be \"cnn\" only for images, and {inputs} features are no square");
+            return Err(Error::setting("model.kind", problem));
+        };
+        Ok(Self { image, outputs, ..self.clone() })
+    }
+
     fn stages(&self) -> impl Iterator<Item = [usize; 2]> {
         let inputs = [&self.image[0]].into_iter().chain(&self.channels);
         inputs.zip(&self.channels).map(|(&inputs, &outputs)| [inputs, outputs])
@@ -90,6 +104,31 @@ impl CnnConfig {
         let features =
             self.channels[stages - 1].saturating_mul((height >> stages) * (width >> stages));
         [&[features], self.hidden.as_slice(), &[self.outputs]].concat()
+    }
+}
+
+impl Settings for CnnConfig {
+    fn read_settings(mut self, section: &mut Section) -> Self {
+        self.channels = section.field("channels", self.channels);
+        self.hidden = section.field("hidden", self.hidden);
+        self.dropout = section.field("dropout", self.dropout);
+        self
+    }
+}
+
+impl ModelKind for CnnConfig {
+    type Model = Cnn;
+
+    fn build(&self, data: &Schema, seed: u64, device: &Device) -> Result<Cnn> {
+        self.sized_for(data)?.init(seed, device)
+    }
+
+    fn count_params(&self, data: &Schema) -> Result<Option<usize>> {
+        self.sized_for(data)?.params().map(Some)
+    }
+
+    fn load(model: Cnn, weights: Weights) -> Result<Cnn> {
+        model.load(weights)
     }
 }
 
@@ -125,6 +164,10 @@ impl Model for Cnn {
 
     fn score(&self, batch: Examples, pass: &Pass) -> Score {
         batch.targets.score(self.forward(batch.inputs, pass))
+    }
+
+    fn describe(&self) -> Description {
+        Description::new("cnn").with("image", &self.image.to_vec()).with("dropout", &self.dropout)
     }
 
     fn pass_memory(&self) -> PassMemory {

@@ -64,7 +64,7 @@ impl Sizes {
 
 /// Implements `Model` for a [`Decoder`]. The orphan rule forbids one `impl` for all of them.
 macro_rules! impl_model {
-    ($decoder:ty) => {
+    ($decoder:ty, $kind:literal) => {
         impl manynode_engine::Model for $decoder {
             type Batch = crate::data::Sequences;
 
@@ -82,6 +82,10 @@ macro_rules! impl_model {
             fn stacked_activations(&self) -> Option<usize> {
                 let sizes = self.sizes();
                 Some(sizes.activations(sizes.kept_in_block))
+            }
+
+            fn describe(&self) -> manynode_engine::settings::Description {
+                self.config.describe_settings($kind)
             }
 
             fn pass_memory(&self) -> manynode_engine::PassMemory {

@@ -2,12 +2,14 @@ use burn::module::Module;
 use burn::nn::{Embedding, LayerNorm, LayerNormConfig, Linear};
 use burn::tensor::{Device, Int, Tensor};
 use manynode_engine::layers::{self, Heads, Norm, Residual, Weight};
+use manynode_engine::settings::{Section, Settings};
 use manynode_engine::weights::Weights;
 use manynode_engine::{Key, Pass, Precision, Result, require};
 
 use super::decoder::{Decoder, Sizes, impl_model};
 use super::sample::{Sampling, sample};
-use super::{Activation, check_dropout, check_sizes, gpt2, init};
+use super::{Activation, ModelKind, check_dropout, check_sizes, gpt2, init};
+use crate::data::Schema;
 
 const NORM_EPS: f64 = 1e-5;
 const INITIAL_DEVIATION: f64 = 0.02;
@@ -120,6 +122,48 @@ impl GptConfig {
     }
 }
 
+impl Settings for GptConfig {
+    fn read_settings(mut self, section: &mut Section) -> Self {
+        self.layers = section.field("layers", self.layers);
+        self.heads = section.field("heads", self.heads);
+        self.width = section.field("width", self.width);
+        self.context = section.field("context", self.context);
+        self.bias = section.field("bias", self.bias);
+        self.activation = section.field("activation", self.activation);
+        self.dropout = section.field("dropout", self.dropout);
+        self
+    }
+}
+
+impl ModelKind for GptConfig {
+    type Model = Gpt;
+
+    fn build(&self, data: &Schema, seed: u64, device: &Device) -> Result<Gpt> {
+        Self { vocab: data.outputs, ..self.clone() }.init(seed, device)
+    }
+
+    fn count_params(&self, data: &Schema) -> Result<Option<usize>> {
+        Self { vocab: data.outputs, ..self.clone() }.params().map(Some)
+    }
+
+    fn context(&self) -> Option<usize> {
+        Some(self.context)
+    }
+
+    fn load(model: Gpt, weights: Weights) -> Result<Gpt> {
+        model.load(weights)
+    }
+
+    fn generate(
+        model: &Gpt,
+        prompt: &[u32],
+        count: usize,
+        sampling: &Sampling,
+    ) -> Result<Vec<u32>> {
+        model.sample(prompt, count, sampling)
+    }
+}
+
 impl Gpt {
     /// The logits of the token that follows each position.
     ///
@@ -194,4 +238,4 @@ impl Decoder for Gpt {
     }
 }
 
-impl_model!(Gpt);
+impl_model!(Gpt, "gpt");

@@ -2,12 +2,14 @@ use burn::module::{Initializer, Module, Param};
 use burn::nn::Embedding;
 use burn::tensor::{Device, Int, Tensor};
 use manynode_engine::layers::{self, Heads, Norm, Residual, Rotary, Weight};
+use manynode_engine::settings::{Section, Settings};
 use manynode_engine::weights::Weights;
 use manynode_engine::{Key, Pass, Precision, Result, require};
 
 use super::decoder::{Decoder, Sizes, impl_model};
 use super::sample::{Sampling, sample};
-use super::{check_dropout, check_sizes, init};
+use super::{ModelKind, check_dropout, check_sizes, init};
+use crate::data::Schema;
 
 const INITIAL_DEVIATION: f64 = 0.02;
 
@@ -189,6 +191,57 @@ impl LlamaConfig {
     }
 }
 
+impl Settings for LlamaConfig {
+    fn read_settings(mut self, section: &mut Section) -> Self {
+        let defaults = self.clone();
+        self.layers = section.field("layers", self.layers);
+        self.heads = section.field("heads", self.heads);
+        // Two defaults follow the setting before them, once that is changed.
+        let kv_heads = if self.heads == defaults.heads { self.kv_heads } else { self.heads };
+        self.kv_heads = section.field("kv_heads", kv_heads);
+        self.width = section.field("width", self.width);
+        if self.width != defaults.width {
+            self.mlp_width = Self::usual_mlp_width(self.width);
+        }
+        self.mlp_width = section.field("mlp_width", self.mlp_width);
+        self.context = section.field("context", self.context);
+        self.rope_theta = section.field("rope_theta", self.rope_theta);
+        self.norm_eps = section.field("norm_eps", self.norm_eps);
+        self.tie_embeddings = section.field("tie_embeddings", self.tie_embeddings);
+        self.dropout = section.field("dropout", self.dropout);
+        self
+    }
+}
+
+impl ModelKind for LlamaConfig {
+    type Model = Llama;
+
+    fn build(&self, data: &Schema, seed: u64, device: &Device) -> Result<Llama> {
+        Self { vocab: data.outputs, ..self.clone() }.init(seed, device)
+    }
+
+    fn count_params(&self, data: &Schema) -> Result<Option<usize>> {
+        Self { vocab: data.outputs, ..self.clone() }.params().map(Some)
+    }
+
+    fn context(&self) -> Option<usize> {
+        Some(self.context)
+    }
+
+    fn load(model: Llama, weights: Weights) -> Result<Llama> {
+        model.load(weights)
+    }
+
+    fn generate(
+        model: &Llama,
+        prompt: &[u32],
+        count: usize,
+        sampling: &Sampling,
+    ) -> Result<Vec<u32>> {
+        model.sample(prompt, count, sampling)
+    }
+}
+
 impl Llama {
     /// The logits of the token that follows each position.
     ///
@@ -288,4 +341,4 @@ impl Decoder for Llama {
     }
 }
 
-impl_model!(Llama);
+impl_model!(Llama, "llama");

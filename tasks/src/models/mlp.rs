@@ -1,10 +1,11 @@
 use burn::module::{Module, Param};
 use burn::nn::Linear;
 use burn::tensor::{Device, Tensor};
+use manynode_engine::settings::{Description, Section, Settings};
 use manynode_engine::{Key, Model, Pass, PassMemory, Result, Score};
 
-use super::{Activation, check_dropout, check_sizes, init};
-use crate::data::Examples;
+use super::{Activation, ModelKind, check_dropout, check_sizes, init};
+use crate::data::{Examples, Schema};
 
 /// Describes an [`Mlp`].
 #[derive(Clone, Debug)]
@@ -58,8 +59,33 @@ impl MlpConfig {
         Ok(Mlp { layers, activation: self.activation, dropout: self.dropout })
     }
 
+    fn sized_for(&self, data: &Schema) -> Self {
+        Self { inputs: data.inputs, outputs: data.outputs, ..self.clone() }
+    }
+
     fn sizes(&self) -> Vec<usize> {
         [&[self.inputs], self.hidden.as_slice(), &[self.outputs]].concat()
+    }
+}
+
+impl Settings for MlpConfig {
+    fn read_settings(mut self, section: &mut Section) -> Self {
+        self.hidden = section.field("hidden", self.hidden);
+        self.activation = section.field("activation", self.activation);
+        self.dropout = section.field("dropout", self.dropout);
+        self
+    }
+}
+
+impl ModelKind for MlpConfig {
+    type Model = Mlp;
+
+    fn build(&self, data: &Schema, seed: u64, device: &Device) -> Result<Mlp> {
+        self.sized_for(data).init(seed, device)
+    }
+
+    fn count_params(&self, data: &Schema) -> Result<Option<usize>> {
+        self.sized_for(data).params().map(Some)
     }
 }
 
@@ -126,6 +152,10 @@ impl Model for Mlp {
 
     fn score(&self, batch: Examples, pass: &Pass) -> Score {
         batch.targets.score(self.forward(batch.inputs, pass))
+    }
+
+    fn describe(&self) -> Description {
+        self.config().describe_settings("mlp")
     }
 
     fn pass_memory(&self) -> PassMemory {

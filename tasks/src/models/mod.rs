@@ -5,12 +5,14 @@ mod decoder;
 mod gpt;
 mod gpt2;
 mod init;
+mod kind;
 mod llama;
 mod mlp;
 mod sample;
 
 pub use cnn::{Cnn, CnnConfig};
 pub use gpt::{Gpt, GptConfig};
+pub use kind::ModelKind;
 pub use llama::{Llama, LlamaConfig};
 pub use mlp::{Mlp, MlpConfig};
 pub use sample::Sampling;
@@ -31,6 +33,13 @@ pub enum Activation {
     /// GELU's approximation by `tanh`, which GPT-2 was trained with.
     GeluTanh,
 }
+
+manynode_engine::choices!(Activation {
+    "relu" => Relu,
+    "tanh" => Tanh,
+    "gelu" => Gelu,
+    "gelu-tanh" => GeluTanh,
+});
 
 impl Activation {
     fn apply<const D: usize>(self, input: Tensor<D>) -> Tensor<D> {
