@@ -1,130 +1,86 @@
-use std::path::PathBuf;
+//! Data of any kind, with its type hidden.
 
-use manynode::Partition;
-use manynode::data::{CsvConfig, Decimal, Task, TokenType, Validation};
+use std::any::Any;
+use std::sync::Arc;
 
-use super::ModelConfig;
-use manynode_engine::settings::{Auto, Either};
-use manynode_engine::settings::{Read, Section};
+use burn::tensor::Device;
+use manynode_engine::{Dataset, Result};
+use manynode_tasks::data::{DataKind, DataRequest, Examples, Loaded, Schema, Table};
 
-#[derive(Clone, Debug)]
-pub(in crate::cli) enum DataConfig {
-    Digits { validation: f64 },
-    Csv(CsvConfig),
-    Idx { path: PathBuf, validation: Option<Validation> },
-    Text { path: PathBuf, validation: Validation },
-    Tokens { path: PathBuf, kind: TokenType, vocab: Option<usize>, validation: Validation },
-    SyntheticClasses { features: usize, classes: usize, validation: f64 },
-    SyntheticTokens { vocab: usize, validation: f64 },
+/// The settings of `[data]` that belong to its kind.
+#[derive(Clone)]
+pub(in crate::cli) struct DataConfig(Arc<Load>);
+
+type Load = dyn Fn(&DataRequest) -> Result<Data> + Send + Sync;
+
+/// Data that has been loaded.
+pub(in crate::cli) struct Data {
+    /// A [`Sets`] of its type of batch.
+    sets: Box<dyn Any>,
+    /// The validation set again, if it is a table, which can be standardised anew.
+    validation_table: Option<Arc<Table>>,
+    /// What its inputs and outputs mean.
+    pub(in crate::cli) schema: Schema,
+    pub(in crate::cli) checksum: u32,
+    pub(in crate::cli) notes: Vec<String>,
+    pub(in crate::cli) train_examples: usize,
+    pub(in crate::cli) validation_examples: usize,
 }
 
-/// How examples reach the nodes.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::cli) struct Batching {
-    pub(in crate::cli) partition: Partition,
-    pub(in crate::cli) shuffle: bool,
-    pub(in crate::cli) batch_size: usize,
-    /// `None` for as few as fit.
-    pub(in crate::cli) micro_batches: Option<usize>,
+pub(super) struct Sets<Batch> {
+    pub(super) train: Arc<dyn Dataset<Batch = Batch>>,
+    pub(super) validation: Option<Arc<dyn Dataset<Batch = Batch>>>,
 }
 
-/// Whether the data that was asked for is tokens, which decides the default model.
-pub(super) fn has_tokens(top: &Section) -> bool {
-    let kind =
-        top.peek("data.kind").and_then(|kind| kind.as_str()).unwrap_or_default().to_lowercase();
-    kind == "text" || kind == "tokens" || top.peek("data.vocab").is_some()
-}
+impl DataConfig {
+    pub(super) fn new(kind: impl DataKind) -> Self {
+        Self(Arc::new(move |request: &DataRequest| kind.load_for(request).map(Data::new)))
+    }
 
-pub(super) fn read(section: &mut Section, model: &ModelConfig) -> (DataConfig, Batching) {
-    let synthetic = if model.context().is_some() { synthetic_tokens } else { synthetic_classes };
-    let kinds: [(_, Read<DataConfig>); 6] = [
-        ("digits", digits),
-        ("csv", csv),
-        ("idx", idx),
-        ("text", text),
-        ("tokens", tokens),
-        ("synthetic", synthetic),
-    ];
-    let data = section.choice("kind", "digits", &kinds)(section);
-
-    let partitions = [
-        ("iid", Some(Partition::Iid)),
-        ("contiguous", Some(Partition::Contiguous)),
-        ("dirichlet", None),
-    ];
-    let partition = section.choice("partition", "iid", &partitions);
-    let batching = Batching {
-        partition: partition.unwrap_or_else(|| Partition::Dirichlet(section.get("alpha", 0.5))),
-        shuffle: section.get("shuffle", true),
-        batch_size: section.get("batch_size", 32),
-        micro_batches: match section.get("micro_batches", Either::First(1)) {
-            Either::First(parts) => Some(parts),
-            Either::Second(Auto) => None,
-        },
-    };
-    (data, batching)
-}
-
-fn as_validation(given: Either<f64, PathBuf>) -> Validation {
-    match given {
-        Either::First(fraction) => Validation::Fraction(fraction),
-        Either::Second(path) => Validation::File(path),
+    pub(in crate::cli) fn load(&self, request: &DataRequest) -> Result<Data> {
+        self.0(request)
     }
 }
 
-fn validation(section: &mut Section, fraction: f64) -> Validation {
-    as_validation(section.get("validation", Either::First(fraction)))
-}
-
-fn digits(section: &mut Section) -> DataConfig {
-    DataConfig::Digits { validation: section.get("validation", 0.2) }
-}
-
-fn csv(section: &mut Section) -> DataConfig {
-    let mut config = CsvConfig::new(section.required::<PathBuf>("path"));
-    config.target = section.get("target", Vec::new());
-    config.ignore = section.get("ignore", Vec::new());
-    let tasks = [("classification", Task::Classification), ("regression", Task::Regression)];
-    config.task = section.choice("task", "classification", &tasks);
-    config.normalize = section.get("normalize", config.normalize);
-    let marks = [("auto", None), (".", Some(Decimal::Point)), (",", Some(Decimal::Comma))];
-    config.decimal = section.choice("decimal", "auto", &marks);
-    config.validation = validation(section, 0.2);
-    DataConfig::Csv(config)
-}
-
-fn idx(section: &mut Section) -> DataConfig {
-    DataConfig::Idx {
-        path: section.required("path"),
-        validation: section.optional("validation").map(as_validation),
+impl Data {
+    fn new<D: Dataset + 'static>(loaded: Loaded<D>) -> Self {
+        let Loaded { train, validation, schema, checksum, notes, .. } = loaded;
+        let validation = validation.map(Arc::new);
+        let as_table = |set: Arc<D>| (set as Arc<dyn Any + Send + Sync>).downcast().ok();
+        Self {
+            train_examples: train.examples(),
+            validation_examples: validation.as_ref().map_or(0, |set| set.examples()),
+            validation_table: validation.clone().and_then(as_table),
+            sets: Box::new(Sets::<D::Batch> {
+                train: Arc::new(train),
+                validation: validation.map(|set| set as Arc<dyn Dataset<Batch = D::Batch>>),
+            }),
+            schema,
+            checksum,
+            notes,
+        }
     }
-}
 
-fn text(section: &mut Section) -> DataConfig {
-    DataConfig::Text { path: section.required("path"), validation: validation(section, 0.1) }
-}
-
-fn tokens(section: &mut Section) -> DataConfig {
-    DataConfig::Tokens {
-        path: section.required("path"),
-        kind: section.choice(
-            "token_type",
-            "u16",
-            &[("u16", TokenType::U16), ("u32", TokenType::U32)],
-        ),
-        vocab: section.optional("vocab"),
-        validation: validation(section, 0.1),
+    /// Its sets, for a model that takes this type of batch.
+    pub(super) fn sets<Batch: 'static>(&self) -> Result<&Sets<Batch>> {
+        self.sets.downcast_ref().ok_or_else(DataRequest::mismatch)
     }
-}
 
-fn synthetic_classes(section: &mut Section) -> DataConfig {
-    let (features, classes) = (section.get("features", 64), section.get("classes", 10));
-    DataConfig::SyntheticClasses { features, classes, validation: section.get("validation", 0.02) }
-}
-
-fn synthetic_tokens(section: &mut Section) -> DataConfig {
-    DataConfig::SyntheticTokens {
-        vocab: section.get("vocab", 65),
-        validation: section.get("validation", 0.02),
+    /// Gives the validation inputs the form in which a model with this schema was trained.
+    pub(in crate::cli) fn standardise_as(
+        &mut self,
+        schema: &Schema,
+        device: &Device,
+    ) -> std::result::Result<(), &'static str> {
+        if schema.features != self.schema.features || schema.mean.len() != self.schema.mean.len() {
+            return Err("was trained on other columns, or with another `data.normalize`");
+        }
+        if let Some(table) = &self.validation_table
+            && let Some(sets) = self.sets.downcast_mut::<Sets<Examples>>()
+            && (schema.mean != self.schema.mean || schema.deviation != self.schema.deviation)
+        {
+            sets.validation = Some(Arc::new(table.restandardised(&self.schema, schema, device)));
+        }
+        Ok(())
     }
 }

@@ -1,82 +1,115 @@
-use std::path::PathBuf;
+//! A model of any kind, with its type hidden.
 
-use manynode::models::{Activation, CnnConfig, GptConfig, LlamaConfig, MlpConfig};
+use std::any::Any;
+use std::sync::Arc;
 
-use manynode_engine::settings::{Read, Section};
+use burn::module::Module;
+use burn::tensor::Device;
+use manynode_engine::weights::Weights;
+use manynode_engine::{
+    Footprint, Inside, Model, Optimizer, Result, Rows, Strategy, Trainer, TrainerSettings,
+    require_bindable,
+};
+use manynode_report::AnyRun;
+use manynode_tasks::data::Schema;
+use manynode_tasks::models::{ModelKind, Sampling};
 
-/// A model whose sizes at both ends are still to be taken from the data.
-#[derive(Clone, Debug)]
-pub(in crate::cli) enum ModelConfig {
-    Mlp(MlpConfig),
-    Cnn(CnnConfig),
-    Gpt(GptConfig),
-    Llama(LlamaConfig),
+use super::data::Data;
+
+/// The settings of `[model]` that belong to its kind. Its sizes at both ends come from the data.
+#[derive(Clone)]
+pub(in crate::cli) struct ModelConfig(Arc<dyn AnyKind>);
+
+/// What a run needs besides its model and data.
+pub(in crate::cli) struct Setup<'a> {
+    pub(in crate::cli) settings: &'a TrainerSettings,
+    pub(in crate::cli) strategy: &'a Arc<dyn Strategy>,
+    pub(in crate::cli) optimizer: &'a Arc<dyn Optimizer>,
+    pub(in crate::cli) device: &'a Device,
+}
+
+/// Continues a prompt by this many tokens.
+pub(in crate::cli) type Generator = Box<dyn Fn(&[u32], usize, &Sampling) -> Result<Vec<u32>>>;
+
+trait AnyKind: Any + Send + Sync {
+    fn tokens_in_example(&self) -> Option<usize>;
+    fn start(&self, data: &Data, weights: Option<Weights>, setup: Setup)
+    -> Result<Box<dyn AnyRun>>;
+    fn generator(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Generator>;
 }
 
 impl ModelConfig {
+    pub(super) fn new(kind: impl ModelKind) -> Self {
+        Self(Arc::new(kind))
+    }
+
     /// The tokens in an example, if it is a language model.
     pub(in crate::cli) fn context(&self) -> Option<usize> {
-        match self {
-            Self::Mlp(_) | Self::Cnn(_) => None,
-            Self::Gpt(gpt) => Some(gpt.context),
-            Self::Llama(llama) => Some(llama.context),
-        }
+        self.0.tokens_in_example()
+    }
+
+    /// Its settings, if they are of this type.
+    pub(in crate::cli) fn as_kind<Kind: ModelKind>(&self) -> Option<&Kind> {
+        (&*self.0 as &dyn Any).downcast_ref()
+    }
+
+    /// Sets up a run, whose model starts from `weights` or else from the seed.
+    pub(in crate::cli) fn start(
+        &self,
+        data: &Data,
+        weights: Option<Weights>,
+        setup: Setup,
+    ) -> Result<Box<dyn AnyRun>> {
+        self.0.start(data, weights, setup)
+    }
+
+    pub(in crate::cli) fn generator(
+        &self,
+        schema: &Schema,
+        weights: Weights,
+        device: &Device,
+    ) -> Result<Generator> {
+        self.0.generator(schema, weights, device)
     }
 }
 
-pub(super) const ACTIVATIONS: [(&str, Activation); 4] = [
-    ("relu", Activation::Relu),
-    ("tanh", Activation::Tanh),
-    ("gelu", Activation::Gelu),
-    ("gelu-tanh", Activation::GeluTanh),
-];
+impl<Kind: ModelKind> AnyKind for Kind {
+    fn tokens_in_example(&self) -> Option<usize> {
+        self.context()
+    }
 
-/// The model, and the file that it starts from.
-pub(super) fn read(section: &mut Section, has_tokens: bool) -> (ModelConfig, Option<PathBuf>) {
-    let kinds: [(_, Read<ModelConfig>); 4] =
-        [("mlp", mlp), ("cnn", cnn), ("gpt", gpt), ("llama", llama)];
-    let read_kind = section.choice("kind", if has_tokens { "gpt" } else { "mlp" }, &kinds);
-    (read_kind(section), section.optional("init"))
-}
+    fn start(
+        &self,
+        data: &Data,
+        weights: Option<Weights>,
+        setup: Setup,
+    ) -> Result<Box<dyn AnyRun>> {
+        let sets = data.sets::<<Kind::Model as Model>::Batch>()?;
+        let Setup { settings, strategy, optimizer, device } = setup;
+        if let Some(params) = self.count_params(&data.schema)? {
+            let nodes = settings.nodes.min(Rows::MAX_ROWS);
+            Footprint::new(nodes, params, optimizer, settings.optimizer_state, strategy)
+                .require_room(0, settings.memory, device)?;
+        }
+        // The trainer moves the model to the device, once it has seen that each tensor fits there.
+        let mut model = self.build(&data.schema, settings.seed, &Device::flex())?;
+        if let Some(weights) = weights {
+            model = Kind::load(model, weights)?;
+        }
+        let mut trainer = Trainer::new(model, sets.train.clone(), strategy.clone())
+            .with_settings(settings.clone())
+            .optimizer(optimizer.clone())
+            .device(device);
+        if let Some(validation) = &sets.validation {
+            trainer = trainer.validation(validation.clone());
+        }
+        Ok(Box::new(Inside(trainer.start()?)))
+    }
 
-fn mlp(section: &mut Section) -> ModelConfig {
-    let mut config = MlpConfig::new(0, &section.get("hidden", vec![64]), 0);
-    config.activation = section.choice("activation", "relu", &ACTIVATIONS);
-    config.dropout = section.get("dropout", config.dropout);
-    ModelConfig::Mlp(config)
-}
-
-fn cnn(section: &mut Section) -> ModelConfig {
-    let mut config = CnnConfig::new([0; 3], 0);
-    config.channels = section.get("channels", config.channels);
-    config.hidden = section.get("hidden", config.hidden);
-    config.dropout = section.get("dropout", config.dropout);
-    ModelConfig::Cnn(config)
-}
-
-fn gpt(section: &mut Section) -> ModelConfig {
-    let mut config = GptConfig::new(0);
-    config.layers = section.get("layers", config.layers);
-    config.heads = section.get("heads", config.heads);
-    config.width = section.get("width", config.width);
-    config.context = section.get("context", config.context);
-    config.bias = section.get("bias", config.bias);
-    config.activation = section.choice("activation", "gelu", &ACTIVATIONS);
-    config.dropout = section.get("dropout", config.dropout);
-    ModelConfig::Gpt(config)
-}
-
-fn llama(section: &mut Section) -> ModelConfig {
-    let mut config = LlamaConfig::new(0);
-    config.layers = section.get("layers", config.layers);
-    config.heads = section.get("heads", config.heads);
-    config.kv_heads = section.get("kv_heads", config.heads);
-    config.width = section.get("width", config.width);
-    config.mlp_width = section.get("mlp_width", LlamaConfig::usual_mlp_width(config.width));
-    config.context = section.get("context", config.context);
-    config.rope_theta = section.get("rope_theta", config.rope_theta);
-    config.norm_eps = section.get("norm_eps", config.norm_eps);
-    config.tie_embeddings = section.get("tie_embeddings", config.tie_embeddings);
-    config.dropout = section.get("dropout", config.dropout);
-    ModelConfig::Llama(config)
+    fn generator(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Generator> {
+        let model = Kind::load(self.build(schema, 0, &Device::flex())?, weights)?;
+        require_bindable(&model, device)?;
+        let model = model.valid().to_device(device);
+        Ok(Box::new(move |prompt, count, sampling| Kind::generate(&model, prompt, count, sampling)))
+    }
 }
