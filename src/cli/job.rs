@@ -1,40 +1,25 @@
-//! Joins a built-in model to its data, and hides which pair it is from the commands.
+//! Joins a model to its data and device.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use burn::tensor::Device;
-use manynode::data::{self, Loaded, Schema, Table, Windows};
-use manynode::models::{Cnn, Gpt, Llama};
-use manynode::{Dataset, DeviceInfo, Error, Model, Result, Trainer, Weights};
-use manynode_engine::device::{gpu_memory, is_cpu};
-use manynode_engine::{Footprint, Inside, world};
+use manynode_engine::device::{DeviceInfo, gpu_memory, is_cpu};
+use manynode_engine::weights::Weights;
+use manynode_engine::{Error, Result, Rows, world};
 use manynode_report::AnyRun;
+use manynode_tasks::data::{DataRequest, Schema};
 use serde::{Deserialize, Serialize};
 
-use super::config::{Config, DataConfig, Length, ModelConfig};
+use super::config::{Config, Data, Setup, Training};
 use super::output;
-
-/// The examples in a synthetic pool, unless the nodes' batches need more.
-const SYNTHETIC_POOL: usize = 4096;
 
 /// Data on a device, from which runs can be started.
 pub(super) struct Job {
     pub(super) device_info: DeviceInfo,
-    device: Device,
-    data: Data,
-    pub(super) schema: Schema,
-    pub(super) checksum: u32,
-    /// In the training and the validation set.
-    pub(super) examples: [usize; 2],
+    pub(super) device: Device,
+    /// The training and validation sets.
+    pub(super) data: Data,
 }
-
-enum Data {
-    Table(Sets<Table>),
-    Windows(Sets<Windows>),
-}
-
-type Sets<D> = (Arc<D>, Option<Arc<D>>);
 
 /// What is saved beside a model's tensors, so that it can be used without its run.
 #[derive(Debug, Serialize, Deserialize)]
@@ -92,52 +77,15 @@ impl ModelNote {
 }
 
 impl Job {
-    pub(super) fn load(config: &Config) -> Result<Self> {
-        let (info, device) = open_device(&config.device)?;
-        let pool = SYNTHETIC_POOL.max(
-            config.nodes.min(manynode::Rows::MAX_ROWS).saturating_mul(config.batching.batch_size),
-        );
-        let context = match config.model.context() {
-            Some(context) => context,
-            None if matches!(config.data, DataConfig::Text { .. } | DataConfig::Tokens { .. }) => {
-                return Err(mismatch());
-            }
-            None => 0,
-        };
-        let table = |loaded: Loaded<Table>| Self::new(&info, &device, loaded, Data::Table);
-        let windows = |loaded: Loaded<Windows>| Self::new(&info, &device, loaded, Data::Windows);
-        Ok(match &config.data {
-            DataConfig::Digits { validation } => table(data::digits(*validation, &device)?),
-            DataConfig::Csv(csv) => table(csv.load(&device)?),
-            DataConfig::Idx { path, validation } => {
-                table(data::read_idx(path, validation.as_ref(), &device)?)
-            }
-            DataConfig::SyntheticClasses { features, classes, validation } => {
-                table(data::synthetic_classes(pool, *features, *classes, *validation, &device)?)
-            }
-            DataConfig::Text { path, validation } => {
-                windows(data::read_characters(path, validation, context, &device)?)
-            }
-            DataConfig::Tokens { path, kind, vocab, validation } => {
-                windows(data::read_tokens(path, *kind, *vocab, validation, context, &device)?)
-            }
-            DataConfig::SyntheticTokens { vocab, validation } => {
-                windows(data::synthetic_tokens(pool, *vocab, context, *validation, &device)?)
-            }
-        })
-    }
-
-    fn new<D: Dataset>(
-        info: &DeviceInfo,
-        device: &Device,
-        loaded: Loaded<D>,
-        wrap: fn(Sets<D>) -> Data,
-    ) -> Self {
-        let Loaded { train, validation, schema, checksum, notes, .. } = loaded;
-        notes.iter().for_each(|note| output::note(format!("note: {note}")));
-        let examples = [train.examples(), validation.as_ref().map_or(0, D::examples)];
-        let data = wrap((Arc::new(train), validation.map(Arc::new)));
-        Self { device_info: info.clone(), device: device.clone(), data, schema, checksum, examples }
+    /// Opens the run's device, and loads its data.
+    pub(super) fn load(config: &Training) -> Result<Self> {
+        let (device_info, device) = open_device(&config.device)?;
+        let nodes = config.trainer.nodes.min(Rows::MAX_ROWS);
+        let examples_per_step = nodes.saturating_mul(config.trainer.batch_size);
+        let request = DataRequest::new(&device, config.model.context(), examples_per_step);
+        let data = config.data.load(&request)?;
+        data.notes.iter().for_each(|note| output::note(format!("note: {note}")));
+        Ok(Self { device_info, device, data })
     }
 
     /// Reads a model's file, and refuses one that means something else than this run's model.
@@ -154,23 +102,7 @@ impl Job {
     pub(super) fn note(&self, config: &Config) -> ModelNote {
         let mut model = config.resolved["model"].as_table().cloned().unwrap_or_default();
         model.remove("init");
-        ModelNote { model, data: self.schema.clone() }
-    }
-
-    /// Gives the validation inputs the form in which a model with this schema was trained.
-    pub(super) fn standardise_as(
-        &mut self,
-        schema: &Schema,
-    ) -> std::result::Result<(), &'static str> {
-        if schema.features != self.schema.features || schema.mean.len() != self.schema.mean.len() {
-            return Err("was trained on other columns, or with another `data.normalize`");
-        }
-        if let Data::Table((_, Some(table))) = &mut self.data
-            && (&schema.mean, &schema.deviation) != (&self.schema.mean, &self.schema.deviation)
-        {
-            *table = Arc::new(table.restandardised(&self.schema, schema, &self.device));
-        }
-        Ok(())
+        ModelNote { model, data: self.data.schema.clone() }
     }
 
     /// Sets up a run from its first step, which checks every setting.
@@ -191,102 +123,15 @@ impl Job {
     /// Sets up a run, whose model starts from `weights` or else from the seed.
     pub(super) fn start(
         &self,
-        config: &Config,
+        config: &Training,
         weights: Option<Weights>,
     ) -> Result<Box<dyn AnyRun>> {
-        let (Schema { inputs, outputs, image, .. }, device) = (&self.schema, &self.device);
-        // The trainer moves the model to the device, once it has seen that each tensor fits there.
-        let host = &Device::flex();
-        // The model itself may be too large to make.
-        let require_room = |params: usize| {
-            let nodes = config.nodes.min(manynode::Rows::MAX_ROWS);
-            Footprint::new(nodes, params, &config.optimizer, config.placement, &config.strategy)
-                .require_room(0, config.memory, device)
+        let setup = Setup {
+            settings: &config.trainer,
+            strategy: &config.strategy,
+            optimizer: &config.optimizer,
+            device: &self.device,
         };
-        match (config.model.clone(), &self.data) {
-            (ModelConfig::Mlp(mut mlp), Data::Table(sets)) => {
-                (mlp.inputs, mlp.outputs) = (*inputs, *outputs);
-                require_room(mlp.params()?)?;
-                self.begin(
-                    config,
-                    mlp.init(config.seed, host)?,
-                    weights,
-                    |it, weights| weights.load_into(it),
-                    sets,
-                )
-            }
-            (ModelConfig::Cnn(mut cnn), Data::Table(sets)) => {
-                let side = inputs.isqrt();
-                let square = (side * side == *inputs).then_some([1, side, side]);
-                let no_image = || {
-                    Error::setting(
-                        "model.kind",
-                        format!(
-                            "can be \"cnn\" only for images, and {inputs} features are no square"
-                        ),
-                    )
-                };
-                (cnn.image, cnn.outputs) = (image.or(square).ok_or_else(no_image)?, *outputs);
-                require_room(cnn.params()?)?;
-                self.begin(config, cnn.init(config.seed, host)?, weights, Cnn::load, sets)
-            }
-            (ModelConfig::Gpt(mut gpt), Data::Windows(sets)) => {
-                gpt.vocab = *outputs;
-                require_room(gpt.params()?)?;
-                self.begin(config, gpt.init(config.seed, host)?, weights, Gpt::load, sets)
-            }
-            (ModelConfig::Llama(mut llama), Data::Windows(sets)) => {
-                llama.vocab = *outputs;
-                require_room(llama.params()?)?;
-                self.begin(config, llama.init(config.seed, host)?, weights, Llama::load, sets)
-            }
-            _ => Err(mismatch()),
-        }
+        config.model.start(&self.data, weights, setup)
     }
-
-    fn begin<M: Model, D: Dataset<Batch = M::Batch> + 'static>(
-        &self,
-        config: &Config,
-        mut model: M,
-        weights: Option<Weights>,
-        load: fn(M, Weights) -> Result<M>,
-        (train, validation): &Sets<D>,
-    ) -> Result<Box<dyn AnyRun>> {
-        if let Some(weights) = weights {
-            model = load(model, weights)?;
-        }
-        let mut trainer = Trainer::new(model, train.clone(), config.strategy.clone())
-            .device(&self.device)
-            .nodes(config.nodes)
-            .seed(config.seed)
-            .precision(config.precision)
-            .recompute(config.recompute)
-            .skip_non_finite(config.skip_non_finite)
-            .partition(config.batching.partition)
-            .shuffle(config.batching.shuffle)
-            .batch_size(config.batching.batch_size)
-            .optimizer(config.optimizer.clone())
-            .optimizer_state(config.placement)
-            .schedule(config.schedule)
-            .cluster(config.cluster.clone())
-            .log_every(config.log_every)
-            .eval_every(config.eval_every);
-        trainer = match config.length {
-            Length::Steps(steps) => trainer.steps(steps),
-            Length::Epochs(epochs) => trainer.epochs(epochs),
-        };
-        trainer = match config.batching.micro_batches {
-            Some(parts) => trainer.micro_batches(parts),
-            None => trainer.auto_micro_batches(),
-        };
-        trainer = validation.iter().cloned().fold(trainer, Trainer::validation);
-        trainer = config.clip_norm.into_iter().fold(trainer, Trainer::clip_norm);
-        trainer = config.memory.into_iter().fold(trainer, Trainer::memory);
-        Ok(Box::new(Inside(trainer.start()?)))
-    }
-}
-
-fn mismatch() -> Error {
-    let pairs = "\"gpt\" and \"llama\" go with text, tokens or synthetic, and \"mlp\" and \"cnn\" with digits, csv, idx or synthetic";
-    Error::setting("model.kind", format!("does not fit `data.kind`: {pairs}"))
 }

@@ -4,7 +4,7 @@ use manynode_report::Folder;
 use serde::Serialize;
 
 use crate::cli::args::EvalArgs;
-use crate::cli::config::{Config, Source};
+use crate::cli::config::{Config, Registry, Source};
 use crate::cli::job::{Job, ModelNote};
 use crate::cli::output::{self, row};
 
@@ -20,8 +20,8 @@ pub(in crate::cli) fn run(args: &EvalArgs, json: bool) -> Result<()> {
     let path = folder.existing_model()?;
     let source =
         Source::new(Some(&folder.config()), &args.set)?.with(&format!("device={}", args.device))?;
-    let mut config = Config::new(&source)?;
-    let trained = Config::new(&Source::new(Some(&folder.config()), &[])?)?;
+    let config = Config::new(&source, &Registry::default())?;
+    let trained = Config::new(&Source::new(Some(&folder.config()), &[])?, &Registry::default())?;
     let [held_out, asked] = [&trained, &config]
         .map(|it| lookup(&it.resolved, "data.validation").and_then(|it| it.as_float()));
     if asked.is_some() && asked != held_out {
@@ -31,7 +31,7 @@ pub(in crate::cli) fn run(args: &EvalArgs, json: bool) -> Result<()> {
         ));
     }
     let mut job = Job::load(&config)?;
-    if job.examples[1] == 0 {
+    if job.data.validation_examples == 0 {
         return Err(Error::setting(
             "data.validation",
             "is 0, so there is nothing to evaluate on; give a file with --set",
@@ -39,12 +39,13 @@ pub(in crate::cli) fn run(args: &EvalArgs, json: bool) -> Result<()> {
     }
     let weights = job.read_weights(&path, &config)?;
     if let Some(note) = ModelNote::of(&weights) {
-        job.standardise_as(&note.data).map_err(|problem| Error::input(&path, problem))?;
+        job.data
+            .standardise_as(&note.data, &job.device)
+            .map_err(|problem| Error::input(&path, problem))?;
     }
-    config.for_one_node();
-    let evaluation = job.start(&config, Some(weights))?.evaluate()?;
+    let evaluation = job.start(&config.for_one_node(), Some(weights))?.evaluate()?;
     let scores = Scores {
-        examples: job.examples[1],
+        examples: job.data.validation_examples,
         val_loss: evaluation.val_loss,
         val_accuracy: evaluation.val_accuracy,
     };

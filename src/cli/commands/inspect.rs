@@ -7,7 +7,7 @@ use manynode_report::Folder;
 use serde::Serialize;
 
 use crate::cli::args::InspectArgs;
-use crate::cli::config::{Config, Source};
+use crate::cli::config::{Config, Registry, Source};
 use crate::cli::job::Job;
 use crate::cli::output::{self, row};
 
@@ -32,13 +32,13 @@ pub(in crate::cli) fn run(args: &InspectArgs, json: bool) -> Result<()> {
         Some(folder) => Source::of_run(folder, &[])?,
         None => Source::new(Some(&args.dir), &[])?,
     };
-    let mut config = Config::new(&source)?;
+    let mut config = Config::new(&source, &Registry::default())?;
     config.device = "cpu".into();
     let job = Job::load(&config)?;
-    let (nodes, placement, strategy) = (config.nodes, config.placement, config.strategy.clone());
+    let (nodes, placement, strategy) =
+        (config.trainer.nodes, config.trainer.optimizer_state, config.strategy.clone());
     let optimizer = config.optimizer.clone();
-    config.for_one_node();
-    let run = job.start(&config, None)?;
+    let run = job.start(&config.for_one_node(), None)?;
     let (weights, layers) = (run.weights()?, run.layers()?);
     let footprint = Footprint::of_layout(nodes, &run.layout(), &optimizer, placement, &strategy);
     let description = Description {
@@ -46,8 +46,8 @@ pub(in crate::cli) fn run(args: &InspectArgs, json: bool) -> Result<()> {
         total_params: weights.tensors.values().map(|tensor| tensor.num_elements()).sum(),
         trainable_params: run.params(),
         layers,
-        train_examples: job.examples[0],
-        validation_examples: job.examples[1],
+        train_examples: job.data.train_examples,
+        validation_examples: job.data.validation_examples,
         memory_per_node_bytes: footprint.bytes_per_node(),
         memory_bytes: footprint.bytes(),
         checkpoints: folder.map(|folder| folder.checkpoint_steps()).unwrap_or_default(),

@@ -3,12 +3,12 @@ use manynode::games::Kuhn;
 use manynode::rl::{League, LeagueOutcome, Oracle};
 
 use super::runs::Launch;
-use crate::cli::config::LeagueConfig;
+use crate::cli::config::{LeagueConfig, Registry};
 use crate::cli::job::open_device;
 use crate::cli::output::{self, row};
 
 pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
-    let config = LeagueConfig::settings(&launch.source)?;
+    let config = LeagueConfig::settings(&launch.source, &Registry::default())?;
     launch.require_room(&config)?;
     let (info, device) = open_device(&config.device)?;
     let oracle = config.learning.clone().map_or_else(Oracle::exact, |learning| {

@@ -1,9 +1,10 @@
 use manynode::{Error, Estimate, Plan, Result};
+use manynode_engine::Length;
 use manynode_engine::format_bytes;
 use serde::Serialize;
 
 use crate::cli::args::PlanArgs;
-use crate::cli::config::{Config, Length, strategy_names};
+use crate::cli::config::{Config, Registry};
 use crate::cli::job::Job;
 use crate::cli::output::{self, row};
 
@@ -23,13 +24,13 @@ struct Planned {
 pub(in crate::cli) fn run(args: &PlanArgs, json: bool) -> Result<()> {
     let source = args.settings.source("steps")?;
     let is_chosen = !args.strategies.is_empty() || source.overridden_strategy().is_some();
-    let names = source.strategies(&args.strategies, &strategy_names());
+    let names = source.strategies(&args.strategies, &Registry::default().strategy_names());
     let sources = names
         .iter()
         .map(|name| source.clone().with(&format!("strategy.kind={name}")))
         .collect::<Result<Vec<_>>>()?;
-    let configs = Config::compared(&sources)?;
-    let Length::Steps(steps) = configs[0].length else {
+    let configs = Config::compared(&sources, &Registry::default())?;
+    let Length::Steps(steps) = configs[0].trainer.length else {
         return Err(Error::setting("epochs", "cannot be planned for; give `steps`"));
     };
     let mut layout = None;
@@ -37,11 +38,10 @@ pub(in crate::cli) fn run(args: &PlanArgs, json: bool) -> Result<()> {
     let shapes = match args.params {
         Some(params) => Plan::transformer_shapes(params),
         None => {
-            let mut config = Config::compared(&sources)?.remove(0);
+            let mut config = Config::compared(&sources, &Registry::default())?.remove(0);
             config.device = "cpu".into();
             let job = Job::load(&config)?;
-            config.for_one_node();
-            let run = job.start(&config, None)?;
+            let run = job.start(&config.for_one_node(), None)?;
             buffer_values = run.buffer_values();
             let layout = layout.insert(run.layout());
             layout.spans().iter().map(|span| span.dims.clone()).collect()
@@ -51,18 +51,19 @@ pub(in crate::cli) fn run(args: &PlanArgs, json: bool) -> Result<()> {
     let (params, mut plans, mut refusals) =
         (shapes.iter().map(|dims| dims.iter().product::<usize>()).sum(), Vec::new(), Vec::new());
     for config in &configs {
-        let mut plan = Plan::new(&shapes, config.nodes, steps, config.cluster.clone())
-            .seed(config.seed)
-            .clipping(config.clip_norm.is_some())
-            .buffers(buffer_values)
-            .optimizer(config.optimizer.clone(), config.placement);
+        let mut plan =
+            Plan::new(&shapes, config.trainer.nodes, steps, config.trainer.cluster.clone())
+                .seed(config.trainer.seed)
+                .clipping(config.trainer.clip_norm.is_some())
+                .buffers(buffer_values)
+                .optimizer(config.optimizer.clone(), config.trainer.optimizer_state);
         if let Some(layout) = &layout {
             plan = plan.layout(layout);
         }
         match plan.estimate(&config.strategy) {
             Ok(estimate) => plans.push(Planned {
                 strategy: config.strategy_name,
-                nodes: config.nodes,
+                nodes: config.trainer.nodes,
                 steps,
                 params,
                 hours: estimate.sim_seconds / 3600.0,

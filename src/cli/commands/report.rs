@@ -5,7 +5,7 @@ use manynode_engine::settings::table::{flatten, lookup, plain};
 use manynode_report::Folder;
 
 use crate::cli::args::ReportArgs;
-use crate::cli::config::{Config, Source};
+use crate::cli::config::{Config, Registry, Source};
 use crate::cli::output;
 
 pub(in crate::cli) fn run(args: &ReportArgs, json: bool) -> Result<()> {
@@ -42,14 +42,17 @@ fn changed_cluster(
             "was made by a program, which can time it again with `Report::retime`",
         ));
     }
-    let config = Config::new(&if gains_levels(&Folder::at(folder), &source)? {
-        source.with("cluster.all_reduce=two-level")?
-    } else {
-        source
-    })?;
+    let config = Config::new(
+        &if gains_levels(&Folder::at(folder), &source)? {
+            source.with("cluster.all_reduce=two-level")?
+        } else {
+            source
+        },
+        &Registry::default(),
+    )?;
     let settings =
         flatten(&config.resolved).into_iter().filter(|(key, _)| key.starts_with("cluster."));
-    Ok((config.cluster.clone(), settings.map(|(key, value)| (key, plain(value))).collect()))
+    Ok((config.trainer.cluster.clone(), settings.map(|(key, value)| (key, plain(value))).collect()))
 }
 
 /// Whether a run whose ring was only the default gains sites, under which the default is two levels.

@@ -4,12 +4,12 @@ use manynode::rl::{ActorCritic, Learned, Ppo};
 use manynode::strategies::Ddp;
 
 use super::runs::Launch;
-use crate::cli::config::Rl;
+use crate::cli::config::{Registry, Rl};
 use crate::cli::job::open_device;
 use crate::cli::output::row;
 
 pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
-    let config = Rl::settings(&launch.source)?;
+    let config = Rl::settings(&launch.source, &Registry::default())?;
     launch.require_room(&config)?;
     let (info, device) = open_device(&config.device)?;
     let ppo = Ppo::new(

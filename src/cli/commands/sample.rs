@@ -1,13 +1,10 @@
-use burn::module::Module;
-use burn::tensor::Device;
 use manynode::models::Sampling;
 use manynode::{Error, Result, Weights};
-use manynode_engine::require_bindable;
 use manynode_report::Folder;
 use serde::Serialize;
 
 use crate::cli::args::SampleArgs;
-use crate::cli::config::{Config, ModelConfig, Source};
+use crate::cli::config::{Config, Registry, Source};
 use crate::cli::job::{ModelNote, open_device};
 use crate::cli::output;
 
@@ -21,7 +18,9 @@ struct Sample {
 
 pub(in crate::cli) fn run(args: &SampleArgs, json: bool) -> Result<()> {
     let folder = Folder::of_run(&args.dir)?;
-    let config = Config::new(&Source::new(Some(&folder.config()), &[])?)?.model.clone();
+    let config = Config::new(&Source::new(Some(&folder.config()), &[])?, &Registry::default())?
+        .model
+        .clone();
     let no_text = || Error::input(&args.dir, "holds no GPT or Llama, and only those generate text");
     config.context().ok_or_else(no_text)?;
     let path = folder.existing_model()?;
@@ -35,30 +34,13 @@ pub(in crate::cli) fn run(args: &SampleArgs, json: bool) -> Result<()> {
     (sampling.temperature, sampling.top_k, sampling.seed) =
         (args.temperature, args.top_k, args.seed);
     let prompt = encode(args.prompt.as_deref(), &schema.vocabulary)?;
-    let tokens = match config {
-        ModelConfig::Gpt(mut gpt) => {
-            gpt.vocab = schema.outputs;
-            let model = moved(gpt.init(0, &Device::flex())?.load(weights)?, &device)?;
-            model.sample(&prompt, args.tokens, &sampling)?
-        }
-        ModelConfig::Llama(mut llama) => {
-            llama.vocab = schema.outputs;
-            let model = moved(llama.init(0, &Device::flex())?.load(weights)?, &device)?;
-            model.sample(&prompt, args.tokens, &sampling)?
-        }
-        ModelConfig::Mlp(_) | ModelConfig::Cnn(_) => return Err(no_text()),
-    };
+    let tokens = config.generator(&schema, weights, &device)?(&prompt, args.tokens, &sampling)?;
     let all = prompt.iter().chain(&tokens);
     let text = match &schema.vocabulary[..] {
         [] => all.map(u32::to_string).collect::<Vec<_>>().join(" "),
         letters => all.filter_map(|&token| letters.get(token as usize)).collect(),
     };
     output::result(&Sample { text, tokens }, json, |sample| sample.text.clone())
-}
-
-fn moved<M: Module>(model: M, device: &Device) -> Result<M> {
-    require_bindable(&model, device)?;
-    Ok(model.valid().to_device(device))
 }
 
 /// Without a prompt, the text starts after a new line, or else after token 0.

@@ -3,12 +3,12 @@ use manynode_engine::settings::table::{merge, nest};
 use manynode_report::{AnyRun, Filing};
 
 use super::runs::{Launch, closing_rows, name_last_checkpoint};
-use crate::cli::config::Config;
+use crate::cli::config::{Config, Registry};
 use crate::cli::job::Job;
 use crate::cli::output::{self, row};
 
 pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
-    let config = Config::new(&launch.source)?;
+    let config = Config::new(&launch.source, &Registry::default())?;
     launch.require_room(&config)?;
     let job = Job::load(&config)?;
     let mut run =
@@ -31,12 +31,12 @@ pub(super) fn for_training(
 ) -> Filing {
     merge(&mut filing.settings, nest("data.micro_batches", (run.micro_batches() as i64).into()));
     filing.pins.insert("data.micro_batches".into(), run.micro_batches().to_string());
-    filing.pins.insert("checksum of the data".into(), format!("{:08x}", job.checksum));
+    filing.pins.insert("checksum of the data".into(), format!("{:08x}", job.data.checksum));
     Filing { model_note: serde_json::to_string(&job.note(config)).ok(), ..filing }
 }
 
 pub(super) fn warn(summary: &Summary, config: &Config) {
-    if summary.skipped_steps > 0 && config.skip_non_finite {
+    if summary.skipped_steps > 0 && config.trainer.skip_non_finite {
         output::note(format!(
             "warning: {} of {} steps were not finite, and were skipped",
             summary.skipped_steps, summary.steps

@@ -1,15 +1,15 @@
+//! An evolution.
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use manynode::environments::{Classic, Environment};
-use manynode::evolution::{Ars, CmaEs, Nsga2, OpenEs, Search};
-use manynode::models::MlpConfig;
-use manynode::{Adam, Cluster, Result};
-
-use super::model::ACTIVATIONS;
-use super::{Settings, Source, cluster};
 use manynode_engine::settings::Section;
-use manynode_engine::settings::{Quantity, Size};
+use manynode_engine::{Adam, Cluster, Result, TrainerSettings};
+use manynode_evolution::{Ars, CmaEs, Nsga2, OpenEs, Search};
+use manynode_tasks::environments::{Classic, Environment};
+use manynode_tasks::models::{Activation, MlpConfig};
+
+use super::{Settings, Source};
 
 pub(in crate::cli) struct Evolve {
     pub(in crate::cli) device: String,
@@ -65,35 +65,19 @@ impl Evolve {
     }
 
     fn read(top: &mut Section) -> Self {
-        let (device, defaults, nodes) = (
-            top.get("device", "auto".to_owned()),
-            top.choice("env", "cartpole", &ENVS),
-            top.get("nodes", 4),
-        );
-        let (kind, search) = top.section("optimizer", |section| search(section, defaults));
+        let device = top.get("device", "auto".to_owned());
+        let defaults = top.choice("env", "cartpole", &ENVS);
+        let nodes = top.get("nodes", 4);
+        let (kind, search) = top.section("optimizer", |section| read_search(section, defaults));
         let spec = defaults.env.spec();
-        let (model, init) = top.section("model", |section| {
-            let mut model = MlpConfig::new(
-                spec.observations,
-                &section.get("hidden", vec![16, 16]),
-                spec.actions.outputs(),
-            );
-            model.activation = section.choice("activation", "tanh", &ACTIVATIONS);
-            (model, section.optional("init"))
+        let mut model = MlpConfig::new(spec.observations, &[16, 16], spec.actions.outputs());
+        let init = top.section("model", |section| {
+            model.hidden = section.get("hidden", model.hidden.clone());
+            model.activation = section.field("activation", Activation::Tanh);
+            section.optional("init")
         });
-        let default_aims = AIMS
-            .iter()
-            .map(|aim| aim.0.to_owned())
-            .step_by(2)
-            .take(if kind == "nsga2" { 2 } else { 1 });
-        let aim = |name: &String| AIMS.into_iter().find(|aim| aim.0 == name);
-        let names = top.get("objectives", Vec::from_iter(default_aims));
-        if let Some(name) = names.iter().find(|name| aim(name).is_none()) {
-            top.refuse(
-                "objectives",
-                format!("must be some of return, effort and weight-norm, not `{name}`"),
-            );
-        }
+        let aims =
+            read_aims(top, if kind == "nsga2" { &["return", "weight-norm"] } else { &["return"] });
         Self {
             device,
             env: defaults.env,
@@ -103,25 +87,43 @@ impl Evolve {
             episodes: top.get("episodes", if kind == "nsga2" { 16 } else { defaults.episodes }),
             normalise: top.get("normalize", defaults.normalise && kind != "nsga2"),
             seed: top.get("seed", 0),
-            aims: names.iter().filter_map(aim).collect(),
+            aims,
             reference: top.optional("reference"),
             model,
             init,
             search,
-            cluster: top.section("cluster", |section| cluster::read(section, nodes, "100 us")),
+            cluster: top.section("cluster", |section| Cluster::read(section, nodes, "100 us")),
             eval_every: top.section("eval", |section| section.get("every", 10)),
-            memory: top.optional::<Quantity<Size>>("memory").map(|size| size.value as u64),
+            memory: TrainerSettings::read_memory(top),
         }
     }
 }
 
-fn search(section: &mut Section, defaults: Defaults) -> (&'static str, Arc<dyn Search>) {
+fn read_aims(top: &mut Section, defaults: &[&str]) -> Vec<(&'static str, Aim)> {
+    let mut aims = Vec::new();
+    for name in top.get("objectives", Vec::from_iter(defaults.iter().map(|&name| name.to_owned())))
+    {
+        match AIMS.into_iter().find(|(known, _)| *known == name) {
+            Some(aim) => aims.push(aim),
+            None => top.refuse(
+                "objectives",
+                format!("must be some of return, effort and weight-norm, not `{name}`"),
+            ),
+        }
+    }
+    aims
+}
+
+fn read_search(section: &mut Section, defaults: Defaults) -> (&'static str, Arc<dyn Search>) {
     type Read = fn(&mut Section, Defaults) -> Arc<dyn Search>;
     let kinds: [(_, Read); 5] = [
         ("open-es", open_es),
         ("ars", |it, defaults| {
             let ars = Ars::new(it.get("sigma", defaults.sigma), it.get("lr", 0.1));
-            Arc::new(it.optional("elites").into_iter().fold(ars, Ars::elites))
+            match it.optional("elites") {
+                Some(pairs) => Arc::new(ars.elites(pairs)),
+                None => Arc::new(ars),
+            }
         }),
         ("cma-es", |it, defaults| {
             Arc::new(
@@ -147,7 +149,8 @@ fn search(section: &mut Section, defaults: Defaults) -> (&'static str, Arc<dyn S
 }
 
 fn open_es(section: &mut Section, defaults: Defaults) -> Arc<dyn Search> {
-    let (sigma, lr) = (section.get("sigma", defaults.sigma), section.get("lr", defaults.lr));
+    let sigma = section.get("sigma", defaults.sigma);
+    let lr = section.get("lr", defaults.lr);
     let search = OpenEs::new(sigma, lr)
         .optimizer(Adam::new(lr).weight_decay(section.get("weight_decay", 0.0)))
         .mirrored(section.get("mirrored", true));

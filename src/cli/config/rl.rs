@@ -1,14 +1,26 @@
+//! A run of PPO.
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use manynode::environments::{Classic, Environment, SimpleSpread};
-use manynode::rl::{ActorCriticConfig, Networks, Ppo, PpoSettings};
-use manynode::{Cluster, Optimizer, Placement, Precision, Result, Schedule, Strategy};
+use manynode_engine::settings::{Quantity, Section, Settings as _, Time};
+use manynode_engine::{
+    Adam, Cluster, Optimizer, OptimizerDefaults, Placement, Precision, Result, Schedule, Strategy,
+    TrainerSettings,
+};
+use manynode_rl::{ActorCriticConfig, Networks, Ppo, PpoSettings};
+use manynode_tasks::environments::{Classic, Environment, SimpleSpread};
 
-use super::model::ACTIVATIONS;
-use super::{Settings, Source, cluster, optimizer, strategy};
-use manynode_engine::settings::Section;
-use manynode_engine::settings::{Quantity, Size, Time};
+use super::{Registry, Settings, Source};
+
+/// `None` is the task for several players.
+const ENVS: [(&str, Option<Classic>); 5] = [
+    ("cartpole", Some(Classic::CartPole)),
+    ("pendulum", Some(Classic::Pendulum)),
+    ("acrobot", Some(Classic::Acrobot)),
+    ("mountain-car", Some(Classic::MountainCar)),
+    ("simple-spread", None),
+];
 
 pub(in crate::cli) struct Rl {
     pub(in crate::cli) device: String,
@@ -25,8 +37,9 @@ pub(in crate::cli) struct Learning {
     nodes: usize,
     env_steps: u64,
     memory: Option<u64>,
+    precision: Precision,
+    actor_precision: Precision,
     ppo: PpoSettings,
-    precisions: [Precision; 2],
     optimizer: Arc<dyn Optimizer>,
     special_optimizers: Vec<(&'static str, Arc<dyn Optimizer>)>,
     placement: Placement,
@@ -46,134 +59,105 @@ pub(super) struct Defaults {
 
 fn defaults(env: Option<Classic>) -> Defaults {
     let mut ppo = PpoSettings::default();
-    let (env_steps, lr) = match env {
-        Some(Classic::CartPole) => (100_000, 1e-3),
+    ppo.normalise_observations = env != Some(Classic::CartPole);
+    let env_steps = match env {
+        Some(Classic::CartPole) => 100_000,
         Some(Classic::Pendulum) => {
-            (ppo.envs, ppo.minibatches, ppo.gamma, ppo.lambda) = (16, 8, 0.95, 0.95);
-            (300_000, 1e-3)
+            ppo.envs = 16;
+            ppo.minibatches = 8;
+            ppo.gamma = 0.95;
+            ppo.lambda = 0.95;
+            300_000
         }
         Some(Classic::MountainCar) => {
-            (ppo.horizon, ppo.repeat, ppo.gamma, ppo.lambda) = (64, 8, 0.99, 0.95);
-            (500_000, 1e-3)
+            ppo.horizon = 64;
+            ppo.repeat = 8;
+            ppo.gamma = 0.99;
+            ppo.lambda = 0.95;
+            500_000
         }
         Some(_) => {
-            (ppo.envs, ppo.epochs, ppo.minibatches, ppo.gamma, ppo.lambda) = (16, 4, 8, 0.99, 0.94);
-            (500_000, 1e-3)
+            ppo.envs = 16;
+            ppo.epochs = 4;
+            ppo.minibatches = 8;
+            ppo.gamma = 0.99;
+            ppo.lambda = 0.94;
+            500_000
         }
         None => {
-            (ppo.envs, ppo.horizon, ppo.epochs, ppo.gamma, ppo.lambda) = (64, 25, 5, 0.95, 0.9);
-            (ppo.entropy_weight, ppo.central_critic) = (0.01, true);
-            (1_000_000, 1e-3)
+            ppo.envs = 64;
+            ppo.horizon = 25;
+            ppo.epochs = 5;
+            ppo.gamma = 0.95;
+            ppo.lambda = 0.9;
+            ppo.entropy_weight = 0.01;
+            ppo.central_critic = true;
+            1_000_000
         }
     };
-    ppo.normalise_observations = env != Some(Classic::CartPole);
-    Defaults { ppo, env_steps, lr }
+    Defaults { ppo, env_steps, lr: 1e-3 }
 }
 
 impl Rl {
-    pub(in crate::cli) fn settings(source: &Source) -> Result<Settings<Self>> {
-        Settings::one(source, "rl", Self::read)
+    pub(in crate::cli) fn settings(source: &Source, registry: &Registry) -> Result<Settings<Self>> {
+        Settings::one(source, "rl", |top| Self::read(top, registry))
     }
 
-    fn read(top: &mut Section) -> Self {
-        let envs = [
-            ("cartpole", Some(Classic::CartPole)),
-            ("pendulum", Some(Classic::Pendulum)),
-            ("acrobot", Some(Classic::Acrobot)),
-            ("mountain-car", Some(Classic::MountainCar)),
-            ("simple-spread", None),
-        ];
-        let (device, env, seed) = (
-            top.get("device", "auto".to_owned()),
-            top.choice("env", "cartpole", &envs),
-            top.get("seed", 0),
-        );
-        let (learning, mut model) =
-            (Learning::read(top, defaults(env)), ActorCriticConfig::default());
-        model.has_central_critic = learning.ppo.central_critic;
-        let init = top.section("model", |section| {
-            model.hidden = section.get("hidden", model.hidden.clone());
-            model.activation = section.choice("activation", "tanh", &ACTIVATIONS);
-            model.is_shared = section.get("shared", false);
-            model.log_deviation = section.get("log_deviation", 0.0);
-            section.optional("init")
+    fn read(top: &mut Section, registry: &Registry) -> Self {
+        let device = top.get("device", "auto".to_owned());
+        let classic = top.choice("env", "cartpole", &ENVS);
+        let seed = top.get("seed", 0);
+        let learning = Learning::read(top, defaults(classic), registry);
+        let mut init = None;
+        let mut model = top.section("model", |section| {
+            let model = ActorCriticConfig::default().read_settings(section);
+            init = section.optional("init");
+            model
         });
-        let env = env.map_or_else(
-            || Arc::new(SimpleSpread) as Arc<dyn Environment>,
-            |classic| Arc::new(classic),
-        );
+        model.has_central_critic = learning.ppo.central_critic;
+        let env: Arc<dyn Environment> = match classic {
+            Some(classic) => Arc::new(classic),
+            None => Arc::new(SimpleSpread),
+        };
         Self { device, env, seed, model, init, learning }
     }
 }
 
 impl Learning {
-    pub(super) fn read(top: &mut Section, Defaults { mut ppo, env_steps, lr }: Defaults) -> Self {
-        let (nodes, env_steps) = (top.get("nodes", 1), top.get("env_steps", env_steps));
-        let memory = top.optional::<Quantity<Size>>("memory").map(|size| size.value as u64);
-        let precisions = ["precision", "actor_precision"].map(|key| optimizer::precision(top, key));
-        top.section("ppo", |it| {
-            ppo.envs = it.get("envs", ppo.envs.div_ceil(nodes.max(1)));
-            (ppo.horizon, ppo.repeat) =
-                (it.get("horizon", ppo.horizon), it.get("repeat", ppo.repeat));
-            // The default gives way if it does not divide a learner's decisions.
-            let dividing = (1..=ppo.minibatches)
-                .rfind(|&parts| ppo.envs.saturating_mul(ppo.horizon).is_multiple_of(parts));
-            (ppo.epochs, ppo.minibatches) =
-                (it.get("epochs", ppo.epochs), it.get("minibatches", dividing.unwrap_or(1)));
-            (ppo.gamma, ppo.lambda, ppo.clip) = (
-                it.get("gamma", ppo.gamma),
-                it.get("lambda", ppo.lambda),
-                it.get("clip", ppo.clip),
-            );
-            (ppo.value_weight, ppo.entropy_weight) = (
-                it.get("value_weight", ppo.value_weight),
-                it.get("entropy_weight", ppo.entropy_weight),
-            );
-            ppo.normalise_observations =
-                it.get("normalize_observations", ppo.normalise_observations);
-            ppo.normalise_values = it.get("normalize_values", ppo.normalise_values);
-            ppo.central_critic = it.get("central_critic", ppo.central_critic);
+    pub(super) fn read(top: &mut Section, mut defaults: Defaults, registry: &Registry) -> Self {
+        let nodes = top.get("nodes", 1);
+        let env_steps = top.get("env_steps", defaults.env_steps);
+        let memory = TrainerSettings::read_memory(top);
+        let precision = top.field("precision", Precision::F32);
+        let actor_precision = top.field("actor_precision", Precision::F32);
+        defaults.ppo.envs = defaults.ppo.envs.div_ceil(usize::max(nodes, 1));
+        let ppo = top.section("ppo", |section| defaults.ppo.read_settings(section));
+
+        let muon = Registry::needed_muon(top);
+        let mut placement = Placement::default();
+        let mut clip_norm = 0.5;
+        let mut special_optimizers = Vec::new();
+        let mut inner = top.section("optimizer", |section| {
+            let inner = adam_at(defaults.lr).needing_muon(muon).read(section);
+            placement = section.field("state", placement);
+            clip_norm = section.get("clip_norm", clip_norm);
+            special_optimizers = read_special_optimizers(section, inner.optimizer.learning_rate());
+            inner
         });
-        let is_muloco = strategy::is_muloco(top);
-        let (mut inner, placement, clip_norm, special_optimizers) =
-            top.section("optimizer", |section| {
-                let inner = optimizer::for_rl(section, lr, is_muloco);
-                let (placement, clip_norm, lr) = (
-                    optimizer::placement(section),
-                    section.get("clip_norm", 0.5),
-                    inner.optimizer.learning_rate(),
-                );
-                let special = |model| {
-                    let is_given = section.peek(model).is_some();
-                    Some((
-                        model,
-                        section.section(model, |own| {
-                            is_given.then(|| optimizer::for_rl(own, lr, false).optimizer)
-                        })?,
-                    ))
-                };
-                (
-                    inner,
-                    placement,
-                    clip_norm,
-                    ["policy", "critic"].into_iter().filter_map(special).collect(),
-                )
-            });
-        let schedule = top.section("schedule", |section| optimizer::schedule(section, "linear"));
+        let schedule = top.field("schedule", Schedule::linear(0.0));
         let (_, strategy) =
-            top.section("strategy", |section| strategy::read(section, "ddp", &mut inner));
+            top.section("strategy", |section| registry.read_strategy(section, "ddp", &mut inner));
         let (cluster, env_step_time) = top.section("cluster", |section| {
-            (
-                cluster::read(section, nodes, "10 ms"),
-                section.get("env_step_time", Quantity::<Time>::literal("100 us")).value,
-            )
+            let cluster = Cluster::read(section, nodes, "10 ms");
+            (cluster, section.get("env_step_time", Quantity::<Time>::literal("100 us")).value)
         });
         Self {
             nodes,
             env_steps,
             memory,
+            precision,
+            actor_precision,
             ppo,
-            precisions,
             optimizer: inner.optimizer,
             special_optimizers,
             placement,
@@ -185,19 +169,18 @@ impl Learning {
         }
     }
 
-    pub(in crate::cli) fn apply<N: Networks>(&self, ppo: Ppo<N>) -> Ppo<N> {
-        let mut ppo = self
-            .special_optimizers
-            .iter()
-            .fold(ppo, |ppo, (model, optimizer)| ppo.optimizer_for(model, optimizer.clone()));
+    pub(in crate::cli) fn apply<N: Networks>(&self, mut ppo: Ppo<N>) -> Ppo<N> {
+        for (model, optimizer) in &self.special_optimizers {
+            ppo = ppo.optimizer_for(model, optimizer.clone());
+        }
         if let Some(limit) = self.memory {
             ppo = ppo.memory(limit);
         }
         ppo.learners(self.nodes)
             .env_steps(self.env_steps)
             .settings(self.ppo.clone())
-            .precision(self.precisions[0])
-            .actor_precision(self.precisions[1])
+            .precision(self.precision)
+            .actor_precision(self.actor_precision)
             .optimizer(self.optimizer.clone())
             .optimizer_state(self.placement)
             .clip_norm(self.clip_norm)
@@ -206,4 +189,26 @@ impl Learning {
             .cluster(self.cluster.clone())
             .env_step_time(self.env_step_time)
     }
+}
+
+/// Adam with the eps that PPO usually has.
+fn adam_at(lr: f64) -> OptimizerDefaults {
+    OptimizerDefaults::adam(Adam::new(lr).eps(1e-5))
+}
+
+/// `[optimizer.policy]` and `[optimizer.critic]`, where they are given.
+fn read_special_optimizers(
+    section: &mut Section,
+    lr: f64,
+) -> Vec<(&'static str, Arc<dyn Optimizer>)> {
+    let mut optimizers = Vec::new();
+    for model in ["policy", "critic"] {
+        let is_given = section.peek(model).is_some();
+        section.section(model, |own| {
+            if is_given {
+                optimizers.push((model, adam_at(lr).read(own).optimizer));
+            }
+        });
+    }
+    optimizers
 }

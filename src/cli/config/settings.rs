@@ -4,14 +4,12 @@ use std::collections::BTreeSet;
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use manynode::{Error, Result};
-use manynode_engine::Cadence;
 use manynode_engine::settings::table::{flatten, lookup, merge};
+use manynode_engine::settings::{Findings, Quantity, Reading, Section, Time, UnknownKey};
+use manynode_engine::{Cadence, Error, Result};
 use toml::Table;
 
 use super::Source;
-use manynode_engine::settings::{Findings, Read, Section};
-use manynode_engine::settings::{Quantity, Time};
 
 /// What a command's reader made of the settings, which it dereferences to, and what is filed with the run.
 pub(in crate::cli) struct Settings<T> {
@@ -47,7 +45,11 @@ impl<T> DerefMut for Settings<T> {
 }
 
 impl<T> Settings<T> {
-    pub(super) fn one(source: &Source, command: &'static str, read: Read<T>) -> Result<Self> {
+    pub(super) fn one(
+        source: &Source,
+        command: &'static str,
+        read: impl Fn(&mut Section) -> T,
+    ) -> Result<Self> {
         Ok(Self::several(std::slice::from_ref(source), command, read)?.remove(0))
     }
 
@@ -55,67 +57,68 @@ impl<T> Settings<T> {
     pub(super) fn several(
         sources: &[Source],
         command: &'static str,
-        read: Read<T>,
+        read: impl Fn(&mut Section) -> T,
     ) -> Result<Vec<Self>> {
-        if let Some(other) =
-            sources.iter().filter_map(Source::command).find(|other| *other != command)
-        {
-            return Err(Error::setting(
-                "command",
-                format!(
-                    "is \"{other}\": only the settings or runs of `{command}` can be used here"
-                ),
-            ));
+        let mut commands = sources.iter().filter_map(Source::command);
+        if let Some(other) = commands.find(|other| *other != command) {
+            let problem = format!(
+                "is \"{other}\": only the settings or runs of `{command}` can be used here"
+            );
+            return Err(Error::setting("command", problem));
         }
-        let (configs, mut findings): (Vec<_>, Vec<_>) =
-            sources.iter().map(|source| Self::read_source(source, command, read)).unzip();
-        let is_unknown_in = |key: &str, findings: &Findings| {
-            findings.unknown.iter().any(|(it, _)| is_within(key, it))
-        };
-        let mut unknown = findings
-            .iter()
-            .enumerate()
-            .flat_map(|(run, it)| (0..it.unknown.len()).map(move |at| (run, at)));
-        // Of several complaints about a key, the one that has a suggestion is the most useful.
-        let mut everywhere: Vec<_> = (unknown.by_ref())
-            .filter(|&(run, at)| {
-                findings.iter().all(|other| is_unknown_in(&findings[run].unknown[at].0, other))
-            })
-            .collect();
-        everywhere.sort_by_key(|&(run, at)| {
-            !findings[run].unknown[at].1.to_string().contains("did you mean")
-        });
-        if let Some(&(run, at)) = everywhere.first() {
-            return Err(findings[run].unknown.swap_remove(at).1);
-        }
-        findings.into_iter().flat_map(|it| it.invalid).next().map_or(Ok(configs), Err)
+        let (runs, findings): (Vec<_>, Vec<_>) =
+            sources.iter().map(|source| Self::read_source(source, command, &read)).unzip();
+        first_error(findings).map_or(Ok(runs), Err)
     }
 
-    /// When an override changes a choice that the file made, such as a `kind`, the file's keys for
-    /// its own choice are dropped without complaint.
-    fn read_source(source: &Source, command: &'static str, read: Read<T>) -> (Self, Findings) {
-        let read = |top: &mut Section| {
+    fn read_source(
+        source: &Source,
+        command: &'static str,
+        read: &impl Fn(&mut Section) -> T,
+    ) -> (Self, Findings) {
+        let read_all = |top: &mut Section| {
             top.choice("command", command, &[(command, ())]);
             (read(top), read_checkpoints(top))
         };
-        let ((run, checkpoints), resolved, mut findings) = Section::read(source.merged(), read);
+        let Reading { value: (run, checkpoints), resolved, mut findings } =
+            Section::read(source.merged(), read_all);
+
+        // When an override changes a choice that the file made, such as a `kind`, the file's keys for
+        // its own choice are dropped without complaint. A second reading, in which the file wins, shows them.
         let mut as_filed = source.merged();
         merge(&mut as_filed, source.file.clone());
-        let unknown_as_filed = Section::read(as_filed, read).2.unknown;
-        let (mut kept, _): (Vec<_>, Vec<_>) = findings.unknown.into_iter().partition(|(key, _)| {
-            lookup(&source.overrides, key).is_some()
-                || unknown_as_filed.iter().any(|(other, _)| other == key)
+        let unknown_as_filed = Section::read(as_filed, read_all).findings.unknown;
+        findings.unknown.retain(|unknown| {
+            source.overridden(&unknown.key).is_some()
+                || unknown_as_filed.iter().any(|other| other.key == unknown.key)
         });
         // A mistake inside a table that is dropped is still a mistake.
-        let is_new = |(key, _): &(String, Error)| {
-            lookup(&source.overrides, key).is_none() && lookup(&resolved, key).is_none()
-        };
-        kept.extend(unknown_as_filed.into_iter().filter(is_new));
-        findings.unknown = kept;
+        findings.unknown.extend(unknown_as_filed.into_iter().filter(|unknown| {
+            source.overridden(&unknown.key).is_none() && lookup(&resolved, &unknown.key).is_none()
+        }));
+
         let absent = std::mem::take(&mut findings.absent);
         let chosen = flatten(&source.merged()).into_iter().map(|(key, _)| key).collect();
         (Self { run, checkpoints, resolved, absent, chosen }, findings)
     }
+}
+
+/// A key that none of the runs has, or else a bad value.
+fn first_error(runs: Vec<Findings>) -> Option<Error> {
+    let keys_of = |run: &Findings| Vec::from_iter(run.unknown.iter().map(|it| it.key.clone()));
+    let unknown_keys: Vec<_> = runs.iter().map(keys_of).collect();
+    let is_unknown_everywhere = |unknown: &UnknownKey| {
+        unknown_keys.iter().all(|keys| keys.iter().any(|key| is_within(&unknown.key, key)))
+    };
+    let mut unknown = Vec::new();
+    let mut invalid = Vec::new();
+    for run in runs {
+        unknown.extend(run.unknown.into_iter().filter(is_unknown_everywhere).map(|it| it.error));
+        invalid.extend(run.invalid);
+    }
+    // Of several complaints about a key, the one that has a suggestion is the most useful.
+    unknown.sort_by_key(|error| !error.to_string().contains("did you mean"));
+    unknown.into_iter().chain(invalid).next()
 }
 
 /// Whether `key` is `outer` or lies in the table `outer`.

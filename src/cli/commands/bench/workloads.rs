@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use burn::tensor::Device;
+use manynode::models::{GptConfig, LlamaConfig};
 use manynode::{DeviceInfo, Record, Result};
 use manynode_engine::device::{is_cpu, peak_operations};
 use serde::Serialize;
@@ -11,7 +12,7 @@ use serde::Serialize;
 use super::memory;
 use super::timing::Spread;
 use crate::cli::args::BenchArgs;
-use crate::cli::config::{Config, ModelConfig, Source};
+use crate::cli::config::{Config, ModelConfig, Registry, Source};
 use crate::cli::job::Job;
 use crate::cli::output;
 
@@ -151,7 +152,7 @@ impl Selection {
                 settings.push(format!("device={}", info.name));
                 settings.push(format!("precision={}", args.precision));
                 settings.extend(args.nodes.map(|nodes| format!("nodes={nodes}")));
-                Config::new(&Source::new(None, &settings)?)
+                Config::new(&Source::new(None, &settings)?, &Registry::default())
             };
             let configs = workload.size.strategies().iter().map(config).collect::<Result<_>>()?;
             selected.push((workload.name, configs));
@@ -169,18 +170,21 @@ impl Selection {
                     memory::with_peak(device, || time_rounds(&job, config, budget));
                 let Rounds { params, rates } = rounds?;
                 let tokens =
-                    config.model.context().map(|context| context * config.batching.batch_size);
+                    config.model.context().map(|context| context * config.trainer.batch_size);
                 let tokens_per_second =
                     tokens.map(|tokens| Spread::of(rates.iter().map(|rate| rate * tokens as f64)));
                 let share = |rate: Spread| {
-                    let operations = operations_per_token(&config.model, job.schema.outputs)?;
-                    Some(rate.median * operations / peak_operations(device, config.precision)?)
+                    let operations = operations_per_token(&config.model, job.data.schema.outputs)?;
+                    Some(
+                        rate.median * operations
+                            / peak_operations(device, config.trainer.precision)?,
+                    )
                 };
                 results.push(WorkloadResult {
                     workload,
                     strategy: config.strategy_name,
-                    precision: config.precision.name(),
-                    nodes: config.nodes,
+                    precision: config.trainer.precision.name(),
+                    nodes: config.trainer.nodes,
                     params,
                     node_steps_per_second: Spread::of(rates),
                     tokens_per_second,
@@ -195,14 +199,13 @@ impl Selection {
 
 /// Six for each weight that is multiplied, and those of the causal half of attention.
 fn operations_per_token(model: &ModelConfig, vocab: usize) -> Option<f64> {
-    let multiply_adds = match model {
-        ModelConfig::Gpt(it) => it.width * (vocab + it.layers * (12 * it.width + it.context)),
-        ModelConfig::Llama(it) => {
-            let kv_width = it.width / it.heads * it.kv_heads;
-            let block = 2 * it.width + 2 * kv_width + 3 * it.mlp_width + it.context;
-            it.width * (vocab + it.layers * block)
-        }
-        ModelConfig::Mlp(_) | ModelConfig::Cnn(_) => return None,
+    let multiply_adds = if let Some(it) = model.as_kind::<GptConfig>() {
+        it.width * (vocab + it.layers * (12 * it.width + it.context))
+    } else {
+        let it = model.as_kind::<LlamaConfig>()?;
+        let kv_width = it.width / it.heads * it.kv_heads;
+        let block = 2 * it.width + 2 * kv_width + 3 * it.mlp_width + it.context;
+        it.width * (vocab + it.layers * block)
     };
     Some(6.0 * multiply_adds as f64)
 }
@@ -222,7 +225,7 @@ fn time_rounds(job: &Job, config: &Config, budget: Duration) -> Result<Rounds> {
         let is_enough = ends.len() > LEAST_ROUNDS && ends[0].elapsed() >= budget;
         Ok(if is_enough { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     }])?;
-    let node_steps = (config.nodes as u64 * config.log_every) as f64;
+    let node_steps = (config.trainer.nodes as u64 * config.trainer.log_every) as f64;
     let rates = ends.windows(2).map(|round| node_steps / (round[1] - round[0]).as_secs_f64());
     Ok(Rounds { params: run.params(), rates: rates.collect() })
 }

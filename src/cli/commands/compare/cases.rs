@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use manynode::{Error, Result};
+use manynode_engine::Length;
 use manynode_engine::settings::table::lookup;
 use manynode_report::Folder;
 use toml::Table;
 
 use crate::cli::args::CompareArgs;
-use crate::cli::config::{Config, Length, Source};
+use crate::cli::config::{Config, Registry, Source};
 
 const DEFAULT_STRATEGIES: [&str; 5] = ["ddp", "fedavg", "diloco", "sparta", "sparta-diloco"];
 const MOST_RUNS: usize = 10_000;
@@ -57,30 +58,30 @@ pub(super) fn cases(args: &CompareArgs) -> Result<Vec<Case>> {
             .try_fold(source.clone(), |source, (key, value)| source.with(&format!("{key}={value}")))
     };
     let mut sources = choices.iter().map(with).collect::<Result<Vec<_>>>()?;
-    let firsts = Config::compared(&sources)?;
+    let firsts = Config::compared(&sources, &Registry::default())?;
     sources = sources
         .into_iter()
         .zip(&firsts)
-        .map(|(source, config)| with_a_curve(source, config.length))
+        .map(|(source, config)| with_a_curve(source, config.trainer.length))
         .collect::<Result<_>>()?;
     if let Some(total) = args.total_batch {
         sources = sources
             .into_iter()
             .zip(&firsts)
-            .map(|(source, config)| share_batch(source, total, config.nodes))
+            .map(|(source, config)| share_batch(source, total, config.trainer.nodes))
             .collect::<Result<_>>()?;
     }
 
     let mut cases = Vec::new();
     for offset in 0..args.seeds {
-        let seeded = sources
-            .iter()
-            .zip(&firsts)
-            .map(|(source, first)| source.clone().with(&format!("seed={}", first.seed + offset)));
-        for ((config, chosen), source) in Config::compared(&seeded.collect::<Result<Vec<_>>>()?)?
-            .into_iter()
-            .zip(&choices)
-            .zip(&sources)
+        let seeded = sources.iter().zip(&firsts).map(|(source, first)| {
+            source.clone().with(&format!("seed={}", first.trainer.seed + offset))
+        });
+        for ((config, chosen), source) in
+            Config::compared(&seeded.collect::<Result<Vec<_>>>()?, &Registry::default())?
+                .into_iter()
+                .zip(&choices)
+                .zip(&sources)
         {
             let applying =
                 chosen[1..].iter().filter(|(key, _)| lookup(&config.resolved, key).is_some());
@@ -96,8 +97,8 @@ pub(super) fn cases(args: &CompareArgs) -> Result<Vec<Case>> {
                 .iter()
                 .filter_map(|(key, _)| Some((key.to_string(), source.overridden(key)?.clone())))
                 .collect();
-            let folder =
-                PathBuf::from(Folder::name_for(&label)).join(format!("seed-{}", config.seed));
+            let folder = PathBuf::from(Folder::name_for(&label))
+                .join(format!("seed-{}", config.trainer.seed));
             cases.push(Case { config, swept, label, folder });
         }
     }

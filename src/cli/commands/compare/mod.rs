@@ -44,7 +44,7 @@ pub(in crate::cli) fn run(args: &CompareArgs, json: bool) -> Result<()> {
     // A bad setting or a taken folder of the last run must show before the first one trains.
     for case in &distinct {
         let folder = chosen.as_ref().map(|root| root.join(&case.folder)).filter(|it| it.exists());
-        if folder.is_some() || case.config.seed == distinct[0].config.seed {
+        if folder.is_some() || case.config.trainer.seed == distinct[0].config.trainer.seed {
             let (filing, mut run) =
                 jobs.prepare(case, folder.as_deref().unwrap_or(&case.folder), args)?;
             match folder {
