@@ -60,7 +60,7 @@ pub use optimizer::{
 };
 pub use pieces::{Columns, row_blocks};
 pub use planning::{Estimate, Plan, Traffic, Transfer};
-pub use run::{Costs, Inside, Outcome, Run};
+pub use run::{Costs, Outcome, Run, RunInternals, UNKNOWN_CHECKSUM};
 pub use schedule::Schedule;
 pub use state::{Scope, State};
 pub use strategy::{Asynchronous, Chain, Communication, Strategy};

@@ -1,5 +1,6 @@
 use std::ops::Range;
 
+use manynode_engine::settings::Description;
 use manynode_engine::{Result, require};
 
 use crate::noise::{Gaussian, mirrored};
@@ -43,6 +44,15 @@ impl Ars {
 }
 
 impl Search for Ars {
+    fn describe(&self) -> Description {
+        let Self { sigma, lr, elites, noise } = self;
+        Description::new("ars")
+            .with("sigma", sigma)
+            .with("lr", lr)
+            .with("elites", elites)
+            .part("noise", noise.describe())
+    }
+
     fn start(&self, lineage: &mut Lineage) -> Result<()> {
         require_size("sigma", self.sigma).and(require_size("lr", self.lr))?;
         let (pairs, elites) = (lineage.population / 2, self.elites.unwrap_or(1));

@@ -1,5 +1,6 @@
 use std::ops::Range;
 
+use manynode_engine::settings::Description;
 use manynode_engine::{Result, require};
 use nalgebra::{DMatrix, DVector};
 
@@ -112,6 +113,12 @@ impl CmaEs {
 }
 
 impl Search for CmaEs {
+    fn describe(&self) -> Description {
+        let Self { sigma, is_diagonal, is_active } = self;
+        let kind = if *is_diagonal { "sep-cma-es" } else { "cma-es" };
+        Description::new(kind).with("sigma", sigma).with("active", is_active)
+    }
+
     fn start(&self, lineage: &mut Lineage) -> Result<()> {
         let n = lineage.initial.width();
         require_size("sigma", self.sigma)?;

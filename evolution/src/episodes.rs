@@ -5,6 +5,7 @@ use std::sync::Arc;
 use burn::module::Module;
 use burn::tensor::{Device, Tensor, TensorData};
 use manynode_engine::control::{self, Control, Perceptron};
+use manynode_engine::settings::{Description, Settings};
 use manynode_engine::weights::Weights;
 use manynode_engine::{Binding, Error, Key, Pass, Result, Rows, require};
 use manynode_tasks::Normaliser;
@@ -52,11 +53,13 @@ type Played = (Vec<Rollout>, Vec<f64>);
 pub struct Episodes<P> {
     environment: Arc<dyn Environment>,
     binding: Binding<P>,
+    model: Description,
     kernel: Option<(Control, Perceptron)>,
     episodes: usize,
     normaliser: Option<Normaliser>,
     objectives: Vec<Objective>,
     mapping: Mapping,
+    has_own_fitness: bool,
 }
 
 fn mean_return(rollouts: &[Rollout]) -> f64 {
@@ -79,6 +82,8 @@ impl<P: Policy> Episodes<P> {
                 format!("{got:?}"),
             )?;
         }
+        let model =
+            mlp.as_ref().map_or_else(Description::unknown, |mlp| mlp.describe_settings("mlp"));
         let perceptron = mlp
             .filter(|it| matches!(it.activation, Activation::Relu | Activation::Tanh))
             .map(|mlp| Perceptron {
@@ -91,7 +96,9 @@ impl<P: Policy> Episodes<P> {
             kernel: environment.control().zip(perceptron.filter(Perceptron::fits)),
             environment: Arc::new(environment),
             binding: Binding::new(policy, &Device::flex())?,
+            model,
             episodes: 1,
+            has_own_fitness: false,
             normaliser: None,
             objectives: vec![Objective::maximise("return")],
             mapping: Box::new(|_, rollouts| vec![mean_return(rollouts)]),
@@ -126,7 +133,12 @@ impl<P: Policy> Episodes<P> {
         objectives: impl Into<Vec<Objective>>,
         mapping: impl Fn(&[f32], &[Rollout]) -> Vec<f64> + Send + Sync + 'static,
     ) -> Self {
-        Self { objectives: objectives.into(), mapping: Box::new(mapping), ..self }
+        Self {
+            objectives: objectives.into(),
+            mapping: Box::new(mapping),
+            has_own_fitness: true,
+            ..self
+        }
     }
 
     fn play_in_kernel(
@@ -237,6 +249,17 @@ impl<P: Policy> Episodes<P> {
 }
 
 impl<P: Policy> Problem for Episodes<P> {
+    fn describe(&self) -> Description {
+        let fitness =
+            if self.has_own_fitness { Description::unknown() } else { Description::new("return") };
+        Description::default()
+            .part("env", self.environment.describe())
+            .part("model", self.model.clone())
+            .part("fitness", fitness)
+            .with("episodes", &self.episodes)
+            .with("normalize", &self.normaliser.is_some())
+    }
+
     fn objectives(&self) -> Vec<Objective> {
         self.objectives.clone()
     }

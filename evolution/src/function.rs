@@ -1,5 +1,6 @@
 use burn::tensor::TensorData;
 use manynode_engine::Result;
+use manynode_engine::settings::Description;
 use manynode_engine::weights::Weights;
 use manynode_tasks::Normaliser;
 use rayon::prelude::*;
@@ -22,6 +23,10 @@ impl<F: Fn(&[f64]) -> Vec<f64> + Send + Sync> Function<F> {
 }
 
 impl<F: Fn(&[f64]) -> Vec<f64> + Send + Sync> Problem for Function<F> {
+    fn describe(&self) -> Description {
+        Description::default().part("function", Description::unknown())
+    }
+
     fn objectives(&self) -> Vec<Objective> {
         self.objectives.clone()
     }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use manynode_engine::{Error, History, Key, Network, Result, Rows, State, require, world};
-use manynode_report::workflow::{Pace, Workflow};
+use manynode_runs::workflow::{Pace, Workflow};
 use manynode_tasks::Normaliser;
 use serde::{Deserialize, Serialize};
 

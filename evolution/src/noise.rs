@@ -1,5 +1,6 @@
 use std::ops::Range;
 
+use manynode_engine::settings::Description;
 use manynode_engine::{Result, Rows, perturb, recombine};
 
 use crate::Lineage;
@@ -9,6 +10,11 @@ use crate::Lineage;
 pub trait Noise: Send + Sync {
     /// A row `centre + scale · direction` for each of `terms`, which number this generation's directions.
     fn perturb(&self, lineage: &Lineage, centre: &Rows, terms: &[(usize, f32)]) -> Result<Rows>;
+
+    /// Its settings, by which a folder tells its run from another.
+    fn describe(&self) -> Description {
+        Description::unknown()
+    }
 
     /// `Σ weight · direction`, as one row like `lineage.initial`.
     fn recombine(&self, lineage: &Lineage, terms: &[(usize, f32)]) -> Result<Rows>;
@@ -21,6 +27,10 @@ fn keyed(lineage: &Lineage, terms: &[(usize, f32)]) -> Vec<(manynode_engine::Key
 }
 
 impl Noise for Gaussian {
+    fn describe(&self) -> Description {
+        Description::new("gaussian")
+    }
+
     fn perturb(&self, lineage: &Lineage, centre: &Rows, terms: &[(usize, f32)]) -> Result<Rows> {
         Ok(perturb(centre, &keyed(lineage, terms))?)
     }

@@ -1,6 +1,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
+use manynode_engine::settings::Description;
 use manynode_engine::{Key, Permutation, Result, require};
 
 use crate::pareto::{crowding, ranks};
@@ -107,6 +108,14 @@ impl Nsga2 {
 }
 
 impl Search for Nsga2 {
+    fn describe(&self) -> Description {
+        let Self { bounds, crossover_eta, mutation_eta } = self;
+        Description::new("nsga2")
+            .with("bounds", bounds)
+            .with("crossover_eta", crossover_eta)
+            .with("mutation_eta", mutation_eta)
+    }
+
     fn start(&self, lineage: &mut Lineage) -> Result<()> {
         let [lower, upper] = self.bounds;
         require(

@@ -1,5 +1,6 @@
 use std::ops::Range;
 
+use manynode_engine::settings::Description;
 use manynode_engine::{Adam, Optimizer, Result, Update, require};
 
 use crate::noise::{Gaussian, mirrored};
@@ -18,8 +19,10 @@ pub struct OpenEs {
     sigma: f64,
     optimizer: Box<dyn Optimizer>,
     is_mirrored: bool,
-    /// The factor of each generation, and the learning rate and σ that it leads towards.
-    annealing: (f64, [f64; 2]),
+    /// The factor of each generation, which leads the learning rate and σ towards their last values.
+    anneal: f64,
+    last_lr: f64,
+    last_sigma: f64,
     noise: Box<dyn Noise>,
 }
 
@@ -30,7 +33,9 @@ impl OpenEs {
             sigma,
             optimizer: Box::new(Adam::new(lr)),
             is_mirrored: true,
-            annealing: (1.0, [1.0; 2]),
+            anneal: 1.0,
+            last_lr: 1.0,
+            last_sigma: 1.0,
             noise: Box::new(Gaussian),
         }
     }
@@ -50,7 +55,7 @@ impl OpenEs {
     /// Each generation multiplies the distances of the learning rate and σ from their last values by `decay`.
     #[must_use]
     pub fn annealed(self, decay: f64, last_lr: f64, last_sigma: f64) -> Self {
-        Self { annealing: (decay, [last_lr, last_sigma]), ..self }
+        Self { anneal: decay, last_lr, last_sigma, ..self }
     }
 
     /// Sets where directions come from.
@@ -60,16 +65,31 @@ impl OpenEs {
     }
 
     fn lr_and_sigma(&self, generation: u64) -> [f64; 2] {
-        let (first, (decay, last)) = ([self.optimizer.learning_rate(), self.sigma], self.annealing);
-        let left = decay.powf(generation as f64);
-        [0, 1].map(|at| left * first[at] + (1.0 - left) * last[at])
+        let left = self.anneal.powf(generation as f64);
+        let between = |first: f64, last: f64| left * first + (1.0 - left) * last;
+        [
+            between(self.optimizer.learning_rate(), self.last_lr),
+            between(self.sigma, self.last_sigma),
+        ]
     }
 }
 
 impl Search for OpenEs {
+    fn describe(&self) -> Description {
+        let Self { sigma, optimizer, is_mirrored, anneal, last_lr, last_sigma, noise } = self;
+        Description::new("open-es")
+            .with("sigma", sigma)
+            .part("optimizer", optimizer.describe())
+            .with("mirrored", is_mirrored)
+            .with("anneal", anneal)
+            .with("last_lr", last_lr)
+            .with("last_sigma", last_sigma)
+            .part("noise", noise.describe())
+    }
+
     fn start(&self, lineage: &mut Lineage) -> Result<()> {
-        let (decay, [last_lr, last_sigma]) = self.annealing;
-        require((0.0..=1.0).contains(&decay), "optimizer.anneal", "from 0 to 1", decay)?;
+        let Self { anneal, last_lr, last_sigma, .. } = *self;
+        require((0.0..=1.0).contains(&anneal), "optimizer.anneal", "from 0 to 1", anneal)?;
         require_size("last_lr", last_lr).and(require_size("last_sigma", last_sigma))?;
         require_size("sigma", self.sigma).and(self.optimizer.check("optimizer"))?;
         lineage.state.put(CENTRE, lineage.initial.clone());

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use manynode_engine::settings::Description;
 use manynode_engine::weights::Weights;
 use manynode_engine::{History, Result, Snapshot, Stored};
 use manynode_report::format::{csv, inert};
 use manynode_report::plots::{Chart, Line, Unit};
-use manynode_report::workflow::{Conclusion, Workflow};
+use manynode_runs::workflow::{Conclusion, OutputFile, Workflow};
 use manynode_tasks::Normaliser;
 use serde::Serialize;
 
@@ -170,7 +171,7 @@ impl Evolving {
     }
 
     /// The front as a table with its members' parameters, and as a plot of its first two objectives.
-    fn front_files(&self, front: &[Member]) -> Vec<(&'static str, Vec<u8>)> {
+    fn front_files(&self, front: &[Member]) -> Vec<OutputFile> {
         let objectives = &self.lineage.objectives;
         let header = objectives
             .iter()
@@ -183,8 +184,8 @@ impl Evolving {
                 .chain(it.params.iter().map(f64::to_string))
                 .collect()
         };
-        let mut files =
-            vec![("pareto.csv", csv([header.collect()].into_iter().chain(front.iter().map(row))))];
+        let rows = [header.collect()].into_iter().chain(front.iter().map(row));
+        let mut files = vec![OutputFile { name: "pareto.csv", bytes: csv(rows) }];
         if let [first, second, ..] = &objectives[..] {
             let title = |it: &Objective| {
                 format!(
@@ -209,7 +210,7 @@ impl Evolving {
                 lines,
                 is_scatter: true,
             };
-            files.push(("pareto.svg", chart.svg().into_bytes()));
+            files.push(OutputFile { name: "pareto.svg", bytes: chart.svg().into_bytes() });
         }
         files
     }
@@ -218,8 +219,12 @@ impl Evolving {
 impl Workflow for Evolving {
     type Outcome = Evolved;
 
-    fn rounds(&self) -> [u64; 2] {
-        [self.lineage.generation, self.settings.generations]
+    fn rounds_taken(&self) -> u64 {
+        self.lineage.generation
+    }
+
+    fn rounds_in_all(&self) -> u64 {
+        self.settings.generations
     }
 
     fn advance(&mut self) -> Result<()> {
@@ -240,6 +245,20 @@ impl Workflow for Evolving {
             ("params", self.lineage.initial.width() as u64),
         ];
         sizes.into_iter().map(|(name, size)| (name.into(), size.to_string())).collect()
+    }
+
+    fn describe(&self) -> Description {
+        let it = &self.settings;
+        let objectives = self.lineage.objectives.iter();
+        let objectives =
+            Vec::from_iter(objectives.map(|it| format!("{:?} {}", it.direction, it.name)));
+        it.problem
+            .describe()
+            .part("optimizer", it.search.describe())
+            .part("cluster", it.cluster.describe())
+            .with("objectives", &objectives)
+            .with("reference", &it.reference)
+            .with("eval.every", &it.eval_every)
     }
 
     fn checksums(&self) -> Result<BTreeMap<String, String>> {
@@ -298,13 +317,15 @@ impl Workflow for Evolving {
         let mut files =
             if outcome.front.is_empty() { Vec::new() } else { self.front_files(&outcome.front) };
         if let Some(best) = &self.best {
-            files.push((
-                BEST,
-                self.weights_of(&best.params, best.normaliser.as_ref())?.bytes(BEST.as_ref())?,
-            ));
+            let weights = self.weights_of(&best.params, best.normaliser.as_ref())?;
+            files.push(OutputFile { name: BEST, bytes: weights.bytes(BEST.as_ref())? });
         }
-        let measure =
-            ("centre_fitness", self.lineage.objectives[0].direction == Direction::Maximise);
-        Ok(Conclusion { outcome, measure, spending: (&self.network).into(), files })
+        Ok(Conclusion {
+            outcome,
+            measure: "centre_fitness",
+            more_is_better: self.lineage.objectives[0].direction == Direction::Maximise,
+            network_use: (&self.network).into(),
+            files,
+        })
     }
 }

@@ -1,3 +1,4 @@
+use manynode_engine::settings::Description;
 use manynode_engine::weights::Weights;
 use manynode_engine::{Key, Result, Rows};
 use manynode_tasks::Normaliser;
@@ -7,6 +8,8 @@ use crate::{Members, Objective};
 /// What members are scored by: a [`Function`](crate::Function) or [`Episodes`](crate::Episodes).
 pub trait Problem: Send + Sync {
     fn objectives(&self) -> Vec<Objective>;
+    /// Its settings, under the keys that they have at the top of a configuration.
+    fn describe(&self) -> Description;
     fn initial(&self) -> Result<Vec<f64>>;
     /// The normaliser to start from, if it has one.
     fn normaliser(&self) -> Option<Normaliser>;

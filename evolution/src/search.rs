@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use manynode_engine::settings::Description;
 use manynode_engine::{Error, Key, Result, Rows, State, require};
 
 use crate::{Fitness, Objective};
@@ -24,6 +25,11 @@ pub trait Search: Send + Sync {
     /// The parameters that it would settle for now.
     fn centre(&self, lineage: &Lineage) -> Result<Vec<f64>>;
 
+    /// Its settings, by which a folder tells its run from another.
+    fn describe(&self) -> Description {
+        Description::unknown()
+    }
+
     /// Whether it compares scores of different generations, which then all play from the same starts.
     fn keeps_scores(&self) -> bool {
         false
@@ -42,6 +48,10 @@ pub trait Search: Send + Sync {
 }
 
 impl Search for Arc<dyn Search> {
+    fn describe(&self) -> Description {
+        (**self).describe()
+    }
+
     fn keeps_scores(&self) -> bool {
         (**self).keeps_scores()
     }

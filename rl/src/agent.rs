@@ -6,15 +6,15 @@ use std::time::Instant;
 
 use manynode_engine::server::{ParameterServer, PolicySpec, TableKey};
 use manynode_engine::weights::Weights;
-use manynode_engine::{Error, History, Inside, Key, Precision, Result, world};
-use manynode_report::workflow::{self, Pace};
+use manynode_engine::{Error, History, Key, Precision, Result, RunInternals, world};
+use manynode_runs::workflow::{self, Pace};
 use manynode_tasks::Normaliser;
 use manynode_tasks::environments::Worlds;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::actor::read_policy;
-use crate::collect::{Collected, Rules, Station, evaluate};
+use crate::collect::{Collected, RolloutWorker, Rules, evaluate};
 use crate::loss::Learner;
 use crate::samples::Samples;
 use crate::{Actor, Networks, Ppo};
@@ -36,12 +36,12 @@ const COLUMNS: [&str; 11] = [
 /// Learners and their actors, set up and ready to be taken an update at a time.
 pub struct Agent<N: Networks> {
     pub(crate) ppo: Ppo<N>,
-    pub(crate) run: Inside<Learner<N>>,
+    pub(crate) run: RunInternals<Learner<N>>,
     samples: Arc<Samples>,
     /// A table for each local learner, from which its actor pulls.
     server: ParameterServer,
     tables: Vec<TableKey>,
-    pub(crate) stations: Vec<Station<N>>,
+    pub(crate) workers: Vec<RolloutWorker<N>>,
     pub(crate) updates: u64,
     pub(crate) progress: Progress,
     pub(crate) history: History,
@@ -61,7 +61,7 @@ pub(crate) struct Progress {
 impl<N: Networks> Agent<N> {
     pub(crate) fn new(
         ppo: Ppo<N>,
-        run: Inside<Learner<N>>,
+        run: RunInternals<Learner<N>>,
         samples: Arc<Samples>,
         updates: u64,
     ) -> Result<Self> {
@@ -71,13 +71,13 @@ impl<N: Networks> Agent<N> {
             "learners",
             local.clone().map(|node| (node.to_string(), 1.0 / local.len() as f64)),
         )?;
-        let station = |node: usize| {
+        let worker = |node: usize| {
             let keys = Vec::from_iter(
                 (0..settings.envs as u64)
                     .map(|at| Key::new(ppo.seed).with("worlds").at(node as u64).at(at)),
             );
             let actor = Actor::new(run.model_of_row(0)?.networks, ppo.actor_precision);
-            Ok(Station {
+            Ok(RolloutWorker {
                 actor,
                 worlds: Worlds::new(ppo.environment.clone(), &keys)?,
                 earned: vec![0.0; keys.len()],
@@ -90,15 +90,15 @@ impl<N: Networks> Agent<N> {
             values: settings.normalise_values.then(|| Normaliser::new(1)),
             ..Progress::default()
         };
-        let (tables, stations) =
-            (server.create_tables(&spec)?, local.map(station).collect::<Result<_>>()?);
+        let tables = server.create_tables(&spec)?;
+        let workers = local.map(worker).collect::<Result<_>>()?;
         Ok(Self {
             ppo,
             run,
             samples,
             server,
             tables,
-            stations,
+            workers,
             updates,
             progress,
             history: History::with_columns(&COLUMNS),
@@ -120,20 +120,20 @@ impl<N: Networks> Agent<N> {
     pub fn update(&mut self) -> Result<()> {
         let started = Instant::now();
         let mut pulled = Vec::new();
-        for (row, (table, station)) in self.tables.iter().zip(&mut self.stations).enumerate() {
+        for (row, (table, worker)) in self.tables.iter().zip(&mut self.workers).enumerate() {
             self.server.set(table, &Weights::of(&self.run.model_of_row(row)?.networks)?)?;
-            pulled.push(station.actor.pull(&self.server, table)?);
+            pulled.push(worker.actor.pull(&self.server, table)?);
         }
         let (first, key) = (
             self.run.network().local_nodes().start,
             Key::new(self.ppo.seed).with("play").at(self.progress.updates),
         );
         let rules = self.progress.rules(&self.ppo);
-        let play = |(row, station): (usize, &mut Station<N>)| {
-            station.collect(rules, key.at((first + row) as u64))
+        let play = |(row, worker): (usize, &mut RolloutWorker<N>)| {
+            worker.collect(rules, key.at((first + row) as u64))
         };
         let collected: Vec<_> =
-            self.stations.par_iter_mut().enumerate().map(play).collect::<Result<_>>()?;
+            self.workers.par_iter_mut().enumerate().map(play).collect::<Result<_>>()?;
         let [steps, episodes, earned] = self.charge(&collected, &pulled);
         self.share_tallies(&collected)?;
         for (node, Collected { mut fields, .. }) in (first..).zip(collected) {

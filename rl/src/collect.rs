@@ -9,7 +9,7 @@ use crate::samples::{FORBIDDEN, Fields};
 use crate::{Actor, Networks, PpoSettings, Step, advantages};
 
 /// An actor with its worlds.
-pub(crate) struct Station<N> {
+pub(crate) struct RolloutWorker<N> {
     pub(crate) actor: Actor<N>,
     pub(crate) worlds: Worlds,
     /// What the episode under way in each world has earned a player so far.
@@ -131,7 +131,7 @@ fn decide(
     Ok(())
 }
 
-impl<N: Networks> Station<N> {
+impl<N: Networks> RolloutWorker<N> {
     /// Plays a horizon in every world. Returns come back as they are, and advantages standardised.
     pub(crate) fn collect(&mut self, rules: Rules, key: Key) -> Result<Collected> {
         let (spec, count, log_deviation) =

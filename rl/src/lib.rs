@@ -14,7 +14,11 @@ mod samples;
 pub use actor::Actor;
 pub use agent::Agent;
 pub use gae::{Step, advantages};
-pub use league::{GameTree, League, LeagueOutcome, MetaSolver, Oracle, Season, Solution};
+pub use league::{GameTree, League, LeagueOutcome, LeagueRun, MetaSolver, Oracle, Solution};
 pub use networks::{ActorCritic, ActorCriticConfig, Networks};
 pub use outcome::Learned;
 pub use ppo::{Ppo, PpoSettings};
+
+/// The name that [`LeagueRun`] had in version 0.1.0.
+#[deprecated(note = "use `LeagueRun`")]
+pub type Season = LeagueRun;

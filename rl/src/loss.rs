@@ -1,5 +1,6 @@
 use burn::module::Module;
 use burn::tensor::{DType, Tensor, activation};
+use manynode_engine::settings::Description;
 use manynode_engine::{Model, Pass};
 
 use crate::Networks;
@@ -52,6 +53,10 @@ fn full(tensor: Tensor<2>) -> Tensor<2> {
 
 impl<N: Networks> Model for Learner<N> {
     type Batch = Fields<Option<Tensor<2>>>;
+
+    fn describe(&self) -> Description {
+        self.networks.describe()
+    }
 
     fn loss(&self, batch: Self::Batch, pass: &Pass) -> Tensor<1> {
         let needed = [

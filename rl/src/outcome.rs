@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use burn::tensor::Device;
+use manynode_engine::settings::{Description, Settings};
 use manynode_engine::weights::Weights;
-use manynode_engine::{History, Result, Rows, Snapshot, Stored};
-use manynode_report::workflow::{Conclusion, Workflow};
+use manynode_engine::{History, Result, Rows, Snapshot, Stored, UNKNOWN_CHECKSUM};
+use manynode_runs::workflow::{Conclusion, Workflow};
 use manynode_tasks::Normaliser;
 use serde::Serialize;
 
@@ -79,16 +80,20 @@ impl<N: Networks> Agent<N> {
     /// A row for each local actor: its worlds, and then what their episodes have earned.
     fn worlds_as_rows(&self) -> Result<Rows> {
         let values: Vec<_> =
-            self.stations.iter().flat_map(|it| [it.worlds.states(), &it.earned].concat()).collect();
-        Ok(Rows::from_values(self.stations.len(), &values, &Device::flex())?)
+            self.workers.iter().flat_map(|it| [it.worlds.states(), &it.earned].concat()).collect();
+        Ok(Rows::from_values(self.workers.len(), &values, &Device::flex())?)
     }
 }
 
 impl<N: Networks> Workflow for Agent<N> {
     type Outcome = Learned<N>;
 
-    fn rounds(&self) -> [u64; 2] {
-        [self.progress.updates, self.updates]
+    fn rounds_taken(&self) -> u64 {
+        self.progress.updates
+    }
+
+    fn rounds_in_all(&self) -> u64 {
+        self.updates
     }
 
     fn advance(&mut self) -> Result<()> {
@@ -115,8 +120,21 @@ impl<N: Networks> Workflow for Agent<N> {
         identity
     }
 
+    fn describe(&self) -> Description {
+        let ppo = &self.ppo;
+        self.run
+            .describe()
+            .part("ppo", ppo.settings.describe_settings("ppo"))
+            .part("env", ppo.environment.describe())
+            .with("actor_precision", &ppo.actor_precision)
+            .with("cluster.env_step_time", &ppo.env_step_time)
+    }
+
     fn checksums(&self) -> Result<BTreeMap<String, String>> {
-        self.run.checksums()
+        let mut checksums = self.run.checksums()?;
+        // Its only data is what it plays.
+        checksums.retain(|_, checksum| checksum != UNKNOWN_CHECKSUM);
+        Ok(checksums)
     }
 
     fn is_on_gpu(&self) -> bool {
@@ -138,10 +156,10 @@ impl<N: Networks> Workflow for Agent<N> {
             .rows_of_nodes("worlds", self.ppo.learners, Some(fresh.clone()), &fresh)?
             .to_vec()?;
         self.run.restore(stored)?;
-        for (station, row) in self.stations.iter_mut().zip(worlds.chunks(fresh.width())) {
-            let (states, earned) = row.split_at(station.worlds.states().len());
-            station.worlds.states_mut().copy_from_slice(states);
-            station.earned = earned.to_vec();
+        for (worker, row) in self.workers.iter_mut().zip(worlds.chunks(fresh.width())) {
+            let (states, earned) = row.split_at(worker.worlds.states().len());
+            worker.worlds.states_mut().copy_from_slice(states);
+            worker.earned = earned.to_vec();
         }
         (self.progress, self.history) = (progress, history);
         Ok(())
@@ -156,8 +174,9 @@ impl<N: Networks> Workflow for Agent<N> {
     fn conclude(&self) -> Result<Conclusion<Learned<N>>> {
         Ok(Conclusion {
             outcome: self.outcome()?,
-            measure: ("episode_return", true),
-            spending: self.run.network().into(),
+            measure: "episode_return",
+            more_is_better: true,
+            network_use: self.run.network().into(),
             files: Vec::new(),
         })
     }

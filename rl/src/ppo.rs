@@ -5,8 +5,8 @@ use burn::tensor::Device;
 use manynode_engine::settings::{Section, Settings};
 use manynode_engine::weights::Weights;
 use manynode_engine::{
-    Adam, Cluster, Inside, Optimizer, Partition, Placement, Precision, Result, Schedule, Strategy,
-    Trainer, require, setters, world,
+    Adam, Cluster, Optimizer, Partition, Placement, Precision, Result, RunInternals, Schedule,
+    Strategy, Trainer, require, setters, world,
 };
 use manynode_tasks::environments::{Actions, Environment};
 
@@ -261,7 +261,7 @@ impl<N: Networks> Ppo<N> {
         let trainer = self.special_optimizers.iter().fold(trainer, |trainer, (model, it)| {
             trainer.optimizer_for(&format!("networks.{model}"), it.clone())
         });
-        let mut run = Inside(trainer.start()?);
+        let mut run = RunInternals(trainer.start()?);
         run.network_mut().require_steady("RL")?;
         Agent::new(self, run, samples, updates)
     }

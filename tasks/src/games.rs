@@ -1,5 +1,7 @@
 //! Two-player zero-sum games with hidden information.
 
+use manynode_engine::settings::Description;
+
 /// The rules of a game whose whole tree fits in memory, and in which players forget nothing.
 pub trait Game {
     /// The most actions that a player ever has.
@@ -10,6 +12,11 @@ pub trait Game {
 
     /// What happens after these outcomes of chance and actions of players, from the first on.
     fn turn(&self, history: &[usize]) -> Turn;
+
+    /// Its settings, by which a folder tells its run from another.
+    fn describe(&self) -> Description {
+        Description::unknown()
+    }
 }
 
 /// What happens next in a [`Game`].
@@ -39,6 +46,10 @@ pub enum Turn {
 pub struct Kuhn;
 
 impl Game for Kuhn {
+    fn describe(&self) -> Description {
+        Description::new("kuhn")
+    }
+
     fn actions(&self) -> usize {
         2
     }

@@ -10,7 +10,7 @@ use manynode::strategies::{
     StreamingDiloco, Topology,
 };
 use manynode::{AllReduce, Compression, Failure, Key, NodeTime, Outcome, Placement, Plan};
-use manynode_engine::Inside;
+use manynode_engine::RunInternals;
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::fixtures::{INPUTS, OUTPUTS, trainer};
@@ -220,7 +220,7 @@ fn timing_again_equals_training(device: &Device) {
         let failures = case.failures(dice);
         let first = with_failures(cluster(dice, case.nodes), &failures);
         let second = with_failures(cluster(dice, case.nodes), &failures);
-        let mut run = Inside(case.trainer(&first, device).start().unwrap());
+        let mut run = RunInternals(case.trainer(&first, device).start().unwrap());
         run.train(&mut []).unwrap();
         let retimed = run.costs().ledger.retime(&second, &Vec::from_iter(1..=case.steps));
         if case.strategy.asynchronous().is_some() {

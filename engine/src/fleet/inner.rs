@@ -62,7 +62,7 @@ struct Part {
 
 /// What a step is the same in for all parts.
 #[derive(Clone, Copy)]
-struct Occasion<'a> {
+struct StepContext<'a> {
     scope: &'a str,
     lr_factor: f64,
     /// For each row, the number of its step, if it takes one.
@@ -130,13 +130,13 @@ impl Inner {
         gradients: &Rows,
         state: &mut State,
         layout: &Layout,
-        occasion: Occasion,
+        context: StepContext,
     ) -> Result<()> {
         let Some(host) = self.host(params)? else {
-            return self.update_in_place(params, gradients, state, layout, occasion);
+            return self.update_in_place(params, gradients, state, layout, context);
         };
         let mut on_host = params.beside(&host)?;
-        self.update_in_place(&mut on_host, &gradients.beside(&host)?, state, layout, occasion)?;
+        self.update_in_place(&mut on_host, &gradients.beside(&host)?, state, layout, context)?;
         Ok(params.write(&on_host.to_vec()?)?)
     }
 
@@ -146,13 +146,12 @@ impl Inner {
         gradients: &Rows,
         state: &mut State,
         layout: &Layout,
-        occasion: Occasion,
+        context: StepContext,
     ) -> Result<()> {
         if self.parts.is_empty() {
-            return occasion.apply(
+            return context.apply(
                 &*self.optimizer,
-                Update::new(params, gradients, state.scope(occasion.scope), 0.0, 1)
-                    .of_model(layout),
+                Update::new(params, gradients, state.scope(context.scope), 0.0, 1).of_model(layout),
             );
         }
         for (index, part) in self.parts.iter().enumerate() {
@@ -162,7 +161,7 @@ impl Inner {
                 &mut weights,
                 &gradients.columns(part.columns.clone())?,
                 state,
-                occasion,
+                context,
             )?;
             params.set_columns(part.columns.start, &weights)?;
         }
@@ -177,12 +176,12 @@ impl Part {
         weights: &mut Rows,
         gradients: &Rows,
         state: &mut State,
-        occasion: Occasion,
+        context: StepContext,
     ) -> Result<()> {
-        let scope = format!("{}.{index}", occasion.scope);
+        let scope = format!("{}.{index}", context.scope);
         let mut update = Update::new(weights, gradients, state.scope(&scope), 0.0, 1);
         update.matrix_columns *= usize::from(self.is_matrix);
-        occasion.apply(&*self.optimizer, update)
+        context.apply(&*self.optimizer, update)
     }
 
     /// Cuts this part of the first row into a shard for each node, and keeps those of `local`.
@@ -197,7 +196,7 @@ impl Part {
     }
 }
 
-impl Occasion<'_> {
+impl StepContext<'_> {
     fn apply(self, optimizer: &dyn Optimizer, update: Update) -> Result<()> {
         let lr = optimizer.learning_rate() * self.lr_factor;
         let rows: Vec<_> =
@@ -234,19 +233,13 @@ impl Fleet {
             return self.unguarded_step();
         }
         let counts = self.guarded_counts()?;
-        let occasion = Occasion {
+        let context = StepContext {
             scope: INNER,
             lr_factor: self.lr_factor,
             counts: &counts,
             guard: Some(&self.guard),
         };
-        self.inner.update(
-            &mut self.params,
-            &self.gradients,
-            &mut self.state,
-            &self.layout,
-            occasion,
-        )
+        self.inner.update(&mut self.params, &self.gradients, &mut self.state, &self.layout, context)
     }
 
     /// Reduces the gradients and running statistics of all nodes, and lets each take a step with the
@@ -294,13 +287,13 @@ impl Fleet {
 
     /// Step number `count` of the inner optimizer for a server, whose weights are one row.
     pub fn server_step(&mut self, params: &mut Rows, gradient: &Rows, count: u64) -> Result<()> {
-        let occasion = Occasion {
+        let context = StepContext {
             scope: "inner.server",
             lr_factor: self.lr_factor,
             counts: &[Some(count)],
             guard: None,
         };
-        self.inner.update(params, gradient, &mut self.state, &self.layout, occasion)
+        self.inner.update(params, gradient, &mut self.state, &self.layout, context)
     }
 
     /// Leaves clipping and skipping to the guard, which the built-in kernels obey.
@@ -325,14 +318,14 @@ impl Fleet {
         let before = must_restore.then(|| (self.params.clone(), self.state.clone()));
         let counts =
             self.roster.counts(self.local_nodes(), status.map_or(0, |status| status.skipped));
-        let occasion =
-            Occasion { scope: INNER, lr_factor: self.lr_factor, counts: &counts, guard: None };
+        let context =
+            StepContext { scope: INNER, lr_factor: self.lr_factor, counts: &counts, guard: None };
         self.inner.update(
             &mut self.params,
             &self.gradients,
             &mut self.state,
             &self.layout,
-            occasion,
+            context,
         )?;
 
         let Some((params, state)) = before else { return Ok(()) };
@@ -357,7 +350,7 @@ impl Fleet {
                 &Exchange::everyone().sum(),
             )?;
         }
-        let occasion = Occasion {
+        let context = StepContext {
             scope: INNER,
             lr_factor: self.lr_factor,
             counts: &counts,
@@ -370,7 +363,7 @@ impl Fleet {
             let [weights, gradients] =
                 [&self.params, &self.gradients].map(|rows| part.shards(rows, nodes, local.clone()));
             let mut weights = weights?;
-            part.update(index, &mut weights, &gradients?, &mut self.state, occasion)?;
+            part.update(index, &mut weights, &gradients?, &mut self.state, context)?;
             own.set_columns(start, &weights)?;
         }
         let (all, mut whole) =

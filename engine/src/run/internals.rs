@@ -4,14 +4,18 @@ use std::collections::BTreeMap;
 
 use super::Run;
 use crate::checkpoint::{Snapshot, Stored};
+use crate::settings::Description;
 use crate::weights::Weights;
 use crate::{
     Binding, Footprint, History, Ledger, Model, Network, Observer, Outcome, Precision, Result,
     Timeline, device,
 };
 
+/// Stands for the checksum of a data set that gives none.
+pub const UNKNOWN_CHECKSUM: &str = "unknown";
+
 /// A run, with the parts that are no promise to users.
-pub struct Inside<M: Model>(pub Run<M>);
+pub struct RunInternals<M: Model>(pub Run<M>);
 
 /// Where a run's time went.
 pub struct Costs<'a> {
@@ -21,7 +25,7 @@ pub struct Costs<'a> {
     pub ledger: &'a Ledger,
 }
 
-impl<M: Model> Inside<M> {
+impl<M: Model> RunInternals<M> {
     /// As [`Run::train`], keeping the run and giving the model as its weights.
     pub fn train(&mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<Weights>> {
         let outcome = self.0.train_in_place(observers)?;
@@ -46,7 +50,12 @@ impl<M: Model> Inside<M> {
         strategy.start(fleet)
     }
 
-    /// The settings and checksums that tell this run from others.
+    /// Every setting that changes its result, but for the number of steps.
+    pub fn describe(&self) -> Description {
+        self.0.description.clone()
+    }
+
+    /// The settings and checksums that its checkpoints are tied to.
     pub fn identity(&self) -> BTreeMap<String, String> {
         self.0.identity()
     }
@@ -62,6 +71,9 @@ impl<M: Model> Inside<M> {
         if !of_sets.is_empty() {
             let data = crc32fast::hash(bytemuck::cast_slice(&of_sets));
             checksums.insert("checksum of the data".into(), format!("{data:08x}"));
+        }
+        if of_sets.len() < self.0.data_sets.len() {
+            checksums.insert("checksum of the other data".into(), UNKNOWN_CHECKSUM.into());
         }
         Ok(checksums)
     }

@@ -9,7 +9,7 @@ mod footprint;
 mod global_rng;
 mod gradients;
 mod grouping;
-mod inside;
+mod internals;
 mod observe;
 mod present;
 mod resume;
@@ -25,13 +25,14 @@ pub(crate) use self::evaluate::PASS_VALUES;
 use self::gradients::Workers;
 pub(crate) use self::grouping::CPU_PASSES;
 use self::grouping::Grouping;
-pub use self::inside::{Costs, Inside};
+pub use self::internals::{Costs, RunInternals, UNKNOWN_CHECKSUM};
 use self::present::Forecast;
 use self::stopwatch::Stopwatch;
 use crate::cluster::{Event, Nodes};
 use crate::data::Shard;
 use crate::fleet::Inner;
 use crate::model::Blueprint;
+use crate::settings::Description;
 use crate::trainer::{Settings, SharedData};
 use crate::{
     Checkpoints, Fleet, Footprint, History, Key, Measured, Model, Network, NodeTime, Observer,
@@ -42,6 +43,7 @@ use crate::{
 /// A run that has been set up, and can be taken to its end or a step at a time.
 pub struct Run<M: Model> {
     settings: Settings,
+    description: Description,
     steps: u64,
     fleet: Fleet,
     footprint: Footprint,
@@ -85,6 +87,7 @@ pub struct Outcome<M> {
 
 impl<M: Model> Run<M> {
     pub(crate) fn new(trainer: Trainer<M>) -> Result<Self> {
+        let description = trainer.describe();
         let Trainer {
             model,
             source,
@@ -157,6 +160,7 @@ impl<M: Model> Run<M> {
         let (history, checkpoints, saved_step) = (Vec::new(), None, 0);
         let run = Self {
             settings,
+            description,
             steps,
             fleet,
             footprint,

@@ -8,6 +8,7 @@ use burn::tensor::Device;
 
 pub use self::settings::{Length, Settings};
 use crate::memory::Reserve;
+use crate::settings::Description;
 use crate::{
     Cluster, Dataset, Model, Optimizer, OptimizerDefaults, Outcome, Partition, Placement,
     Precision, Result, Run, Schedule, Strategy,
@@ -187,6 +188,24 @@ impl<M: Model> Trainer<M> {
             )?;
         }
         Run::new(self)
+    }
+
+    /// Every setting that changes the result, but for the number of steps.
+    pub(crate) fn describe(&self) -> Description {
+        let modules: Vec<_> =
+            self.special_optimizers.iter().map(|(module, _)| module.clone()).collect();
+        let mut description = self
+            .settings
+            .describe()
+            .part("model", self.model.describe())
+            .part("strategy", self.strategy.describe())
+            .part("optimizer", self.optimizer.describe())
+            .with("optimizer_for", &modules);
+        for (module, optimizer) in &self.special_optimizers {
+            description =
+                description.part(&format!("optimizer_for.{module}"), optimizer.describe());
+        }
+        description
     }
 
     /// Trains to the end.

@@ -125,9 +125,8 @@ impl Settings {
     pub(crate) fn describe(&self) -> Description {
         // With no `..` here, a new field does not compile until it is described or passed over.
         let Self {
-            // The run describes the numbers that these two come to.
+            // The run's identity has the steps that this comes to.
             length: _,
-            micro_batches: _,
             // These change only the memory that it takes.
             memory: _,
             reserve: _,
@@ -135,6 +134,7 @@ impl Settings {
             nodes,
             seed,
             batch_size,
+            micro_batches,
             precision,
             optimizer_state,
             skip_non_finite,
@@ -146,7 +146,10 @@ impl Settings {
             log_every,
             eval_every,
         } = self;
+        // A number that is chosen to fit the memory may differ on another device.
+        let parts = micro_batches.map_or_else(Description::default, Description::value);
         Description::default()
+            .part("data.micro_batches", parts)
             .with("nodes", nodes)
             .with("seed", seed)
             .with("precision", precision)

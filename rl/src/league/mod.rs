@@ -1,18 +1,19 @@
 //! Policy-space response oracles (Lanctot et al., arXiv 1711.00832) for two-player zero-sum games.
 
-mod season;
+mod run;
 mod seat;
 mod solver;
 mod tree;
 
 use std::sync::Arc;
 
+use manynode_engine::settings::Description;
 use manynode_engine::{Key, Precision, Result, setters};
 use manynode_strategies::Ddp;
 use manynode_tasks::environments::Environment;
 use manynode_tasks::games::Game;
 
-pub use self::season::{LeagueOutcome, Season};
+pub use self::run::{LeagueOutcome, LeagueRun};
 use self::seat::Seat;
 pub use self::solver::{MetaSolver, Solution};
 pub use self::tree::GameTree;
@@ -28,6 +29,7 @@ pub struct Oracle(Option<Adjust>);
 ///
 /// Unless told otherwise it takes 15 rounds, with exact responses and an exact solver.
 pub struct League {
+    game: Description,
     tree: Arc<GameTree>,
     rounds: u64,
     oracle: Oracle,
@@ -102,6 +104,7 @@ impl League {
     /// A league whose pools start with the policy that takes all legal actions equally often.
     pub fn new(game: &impl Game) -> Result<Self> {
         Ok(Self {
+            game: game.describe(),
             tree: Arc::new(GameTree::of(game)?),
             rounds: 15,
             oracle: Oracle::exact(),
@@ -122,15 +125,15 @@ impl League {
     }
 
     /// Checks the settings and fills the pools, without playing a round.
-    pub fn start(self) -> Result<Season> {
-        Season::new(self)
+    pub fn start(self) -> Result<LeagueRun> {
+        LeagueRun::new(self)
     }
 
     /// Plays all rounds.
     pub fn run(self) -> Result<LeagueOutcome> {
-        let (rounds, mut season) = (self.rounds, self.start()?);
-        (0..rounds).try_for_each(|_| season.step())?;
-        season.outcome()
+        let (rounds, mut run) = (self.rounds, self.start()?);
+        (0..rounds).try_for_each(|_| run.step())?;
+        run.outcome()
     }
 }
 

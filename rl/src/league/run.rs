@@ -2,10 +2,11 @@ use std::collections::BTreeMap;
 
 use burn::tensor::{Device, TensorData};
 use manynode_engine::server::{ParameterServer, PolicySpec, TableKey};
+use manynode_engine::settings::Description;
 use manynode_engine::weights::Weights;
 use manynode_engine::{History, Key, Result, Snapshot, Stored, require, world};
 use manynode_report::format::csv;
-use manynode_report::workflow::{Conclusion, Spending, Workflow};
+use manynode_runs::workflow::{Conclusion, NetworkUse, OutputFile, Workflow};
 use serde::{Deserialize, Serialize};
 
 use super::{League, Oracle, Seat};
@@ -16,8 +17,10 @@ const COLUMNS: [&str; 8] =
     ["step", "nash_conv", "value", "pool_0", "pool_1", "env_steps", "bytes_sent", "sim_seconds"];
 
 /// A league that has been set up, and can be taken a round at a time.
-pub struct Season {
+pub struct LeagueRun {
     league: League,
+    /// The settings by which responses are found.
+    oracle: Description,
     /// Each seat's pool is a spec, whose frozen tables are named by their number.
     server: ParameterServer,
     progress: Progress,
@@ -61,22 +64,25 @@ pub struct LeagueOutcome {
     pub sim_seconds: f64,
 }
 
-impl Season {
+impl LeagueRun {
     pub(super) fn new(league: League) -> Result<Self> {
         world::require_alone("league", "its responses are too small to share out")?;
         require(league.rounds > 0, "rounds", "1 or more", league.rounds)?;
         let uniform = league.tree.policy(|_, legal| Ok(vec![1.0; legal.len()]))?;
-        let mut season = Self {
+        let mut run = Self {
             league,
+            oracle: Description::new("exact"),
             server: ParameterServer::new(&Device::flex()),
             progress: Progress::default(),
             history: History::with_columns(&COLUMNS),
         };
-        (0..2).try_for_each(|seat| season.enter(seat, &uniform))?;
-        if let Some(adjust) = &season.league.oracle.0 {
-            Oracle::ppo(adjust, season.seat(0)?, 0)?.start()?;
+        (0..2).try_for_each(|seat| run.enter(seat, &uniform))?;
+        if let Some(adjust) = &run.league.oracle.0 {
+            let agent = Oracle::ppo(adjust, run.seat(0)?, 0)?.start()?;
+            let learned = Description::new("learned").with("updates", &agent.rounds_in_all());
+            run.oracle = learned.and(agent.describe());
         }
-        season.solve().map(|()| season)
+        run.solve().map(|()| run)
     }
 
     /// The server that holds the pools, under the specs `seat 0` and `seat 1`.
@@ -201,11 +207,15 @@ impl Season {
     }
 }
 
-impl Workflow for Season {
+impl Workflow for LeagueRun {
     type Outcome = LeagueOutcome;
 
-    fn rounds(&self) -> [u64; 2] {
-        [self.progress.rounds, self.league.rounds]
+    fn rounds_taken(&self) -> u64 {
+        self.progress.rounds
+    }
+
+    fn rounds_in_all(&self) -> u64 {
+        self.league.rounds
     }
 
     fn advance(&mut self) -> Result<()> {
@@ -221,6 +231,13 @@ impl Workflow for Season {
         [("rounds", it.rounds), ("seed", it.seed), ("positions", it.tree.positions.len() as u64)]
             .map(|(name, it)| (name.into(), it.to_string()))
             .into()
+    }
+
+    fn describe(&self) -> Description {
+        Description::default()
+            .part("game", self.league.game.clone())
+            .part("oracle", self.oracle.clone())
+            .part("solver", Description::value(format_args!("{:?}", self.league.solver)))
     }
 
     fn snapshot(&self) -> Result<Snapshot> {
@@ -259,14 +276,13 @@ impl Workflow for Season {
         };
         let header =
             (0..self.progress.weights[1].len()).map(|column| format!("against_{column}")).collect();
-        let files = vec![(
-            "payoffs.csv",
-            csv([header].into_iter().chain(self.progress.payoffs.iter().map(cells))),
-        )];
+        let rows = [header].into_iter().chain(self.progress.payoffs.iter().map(cells));
+        let files = vec![OutputFile { name: "payoffs.csv", bytes: csv(rows) }];
         Ok(Conclusion {
             outcome: self.outcome()?,
-            measure: ("nash_conv", false),
-            spending: Spending::default(),
+            measure: "nash_conv",
+            more_is_better: false,
+            network_use: NetworkUse::default(),
             files,
         })
     }

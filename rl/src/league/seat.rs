@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use manynode_engine::Key;
+use manynode_engine::settings::Description;
 use manynode_tasks::environments::{Actions, Environment, Spec};
 use manynode_tasks::games::Turn;
 
@@ -34,6 +35,10 @@ impl Seat {
 }
 
 impl Environment for Seat {
+    fn describe(&self) -> Description {
+        Description::new("seat")
+    }
+
     fn spec(&self) -> Spec {
         Spec::new(
             2,
