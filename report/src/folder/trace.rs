@@ -6,9 +6,10 @@ use serde_json::{Value, json};
 
 const MICROSECONDS: f64 = 1e6;
 
+/// The content of `timeline.json`.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Trace {
+pub struct Trace {
     trace_events: Vec<Event>,
 }
 

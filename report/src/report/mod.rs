@@ -195,7 +195,16 @@ impl Report {
         self.groups.iter().map(|group| Standing::of(group, &self.measure, self.target)).collect()
     }
 
-    /// Which runs were left out as repeats, and why some could not be timed again.
+    /// Adds to its [`notes`](Self::notes).
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_notes(mut self, notes: Vec<String>) -> Self {
+        self.notes.extend(notes);
+        self
+    }
+
+    /// Which runs were left out as repeats, why some could not be timed again, and what a sweep could
+    /// not compare with its earlier runs.
     pub fn notes(&self) -> &[String] {
         &self.notes
     }

@@ -7,7 +7,7 @@ use manynode_engine::{Cluster, Error, Ledger, NodeTime, Result, Timeline};
 use serde_json::Value;
 
 use crate::Folder;
-use crate::folder::{LEDGER, METRICS, TIMELINE, trace::Trace};
+use crate::folder::{LEDGER, METRICS, TIMELINE, Trace};
 use manynode_engine::settings::table::{flatten, is_incidental, plain};
 
 pub(super) struct Saved {

@@ -10,8 +10,8 @@ use crc::{CRC_32_ISCSI, Crc};
 use manynode_engine::{Error, History, Result};
 use prost::Message;
 
-use super::Folder;
 use manynode_engine::settings::table::{flatten, plain};
+use manynode_report::Folder;
 
 const PREFIX: &str = "events.out.tfevents.";
 const SUFFIX: &str = ".manynode";

@@ -2,9 +2,9 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use manynode_engine::{Error, History, Result};
-
-use super::{Folder, METRICS};
-use crate::format::inert;
+use manynode_report::Folder;
+use manynode_report::folder::METRICS;
+use manynode_report::format::inert;
 
 /// `metrics.csv`: a row for each logged step, with empty cells for what it did not measure.
 pub(crate) struct MetricsLog {

@@ -1,0 +1,27 @@
+//! Keeps a run in its folder, and takes it from its newest checkpoint to its end.
+//!
+//! Training, evolution, RL and leagues all go through one driver, and the library's `Sweep` and the
+//! command `compare` through one sweep.
+//!
+//! This crate is a part of `manynode`; only what that crate re-exports is stable.
+
+mod driver;
+mod folder;
+mod identity;
+mod logs;
+mod notice;
+mod run_folder;
+mod summary;
+mod sweep;
+mod training;
+pub mod workflow;
+mod writer;
+
+pub use folder::OutputFolder;
+pub use identity::Identity;
+pub use notice::{Notice, tell};
+pub use run_folder::RunFolder;
+pub use summary::Summary;
+pub use sweep::{Case, Sweep, Swept, train_cases};
+pub use training::AnyRun;
+pub use writer::RunWriter;
