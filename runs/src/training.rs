@@ -4,66 +4,21 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use manynode_engine::settings::Description;
+use manynode_engine::settings::table::{lookup, plain};
 use manynode_engine::weights::Weights;
 use manynode_engine::{
-    Checkpoints, Costs, Error, Evaluation, Footprint, History, Inside, Layout, Model, NodeTime,
-    Observer, Outcome, Precision, Record, Result, Resumed, world,
+    Checkpoints, Costs, Error, Evaluation, Footprint, History, Layout, Model, NodeTime, Observer,
+    Outcome, Precision, Record, Result, Resumed, RunInternals, world,
 };
-use serde::{Deserialize, Serialize};
+use manynode_report::folder::LEDGER;
 
-use crate::filing::{Logs, model_summary};
-use crate::folder::LEDGER;
-use crate::{Filing, Notice};
-
-/// `summary.json` of a training run; `docs/files.md` explains the fields.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-#[expect(missing_docs, reason = "the fields are those of the file")]
-pub struct Summary {
-    pub status: String,
-    pub error: Option<String>,
-    pub folder: String,
-    pub label: Option<String>,
-    pub device: String,
-    pub precision: String,
-    pub strategy: String,
-    pub nodes: usize,
-    pub steps: u64,
-    pub seed: u64,
-    pub params: usize,
-    pub micro_batches: usize,
-    pub train_loss: Option<f64>,
-    pub val_loss: Option<f64>,
-    pub val_accuracy: Option<f64>,
-    pub local_val_loss: Option<f64>,
-    pub local_val_accuracy: Option<f64>,
-    pub consensus_distance: Option<f64>,
-    pub correlation: Option<f64>,
-    pub metrics: BTreeMap<String, Option<f64>>,
-    pub skipped_steps: u64,
-    pub bytes_sent: u64,
-    pub sim_seconds: f64,
-    pub utilisation: Option<f64>,
-    pub live_nodes: usize,
-    pub staleness: Option<f64>,
-    pub optimizer_bytes_per_node: u64,
-    pub optimizer_bytes_saved_per_node: u64,
-    pub ranks: usize,
-    pub sim_communication_seconds: f64,
-    pub measured_communication_seconds: Option<f64>,
-    pub measured_bytes: Option<u64>,
-    pub node_times: Vec<NodeTime>,
-    pub wall_seconds: f64,
-    pub node_steps_per_second: f64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub tokens_per_second: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub peak_device_bytes: Option<u64>,
-}
+use crate::driver::{Driven, Recorder, Results};
+use crate::workflow::OutputFile;
+use crate::{RunWriter, Summary};
 
 /// A run of any model.
-#[expect(missing_docs, reason = "the methods are those of `Run` and `Inside`")]
+#[expect(missing_docs, reason = "the methods are those of `Run` and `RunInternals`")]
 pub trait AnyRun {
     fn steps(&self) -> u64;
     fn micro_batches(&self) -> usize;
@@ -72,6 +27,7 @@ pub trait AnyRun {
     fn layout(&self) -> Arc<Layout>;
     fn footprint(&self) -> Footprint;
     fn identity(&self) -> BTreeMap<String, String>;
+    fn describe(&self) -> Description;
     fn history(&self) -> History;
     fn evaluate(&self) -> Result<Evaluation>;
     fn weights(&self) -> Result<Weights>;
@@ -82,7 +38,7 @@ pub trait AnyRun {
     fn train(&mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<Weights>>;
 }
 
-impl<M: Model> AnyRun for Inside<M> {
+impl<M: Model> AnyRun for RunInternals<M> {
     fn steps(&self) -> u64 {
         self.0.steps()
     }
@@ -109,6 +65,10 @@ impl<M: Model> AnyRun for Inside<M> {
 
     fn identity(&self) -> BTreeMap<String, String> {
         self.identity()
+    }
+
+    fn describe(&self) -> Description {
+        self.describe()
     }
 
     fn history(&self) -> History {
@@ -144,81 +104,7 @@ impl<M: Model> AnyRun for Inside<M> {
     }
 }
 
-/// Keeps the logs and the listener up to date, and stops the run when asked.
-struct Clerk<'a> {
-    filing: &'a mut Filing,
-    logs: Logs,
-    history: History,
-}
-
-impl Observer for Clerk<'_> {
-    fn observe(&mut self, record: &Record) -> Result<ControlFlow<()>> {
-        self.history.push(record.figures());
-        self.logs.catch_up(&self.history)?;
-        (self.filing.listener)(Notice::Stepped(record.step));
-        (self.filing.listener)(Notice::Logged(&self.history));
-        Ok(stop_if(self.filing.is_interrupted()))
-    }
-
-    fn after_step(&mut self, step: u64) -> ControlFlow<()> {
-        (self.filing.listener)(Notice::Stepped(step));
-        // Ranks hear of an interrupt at different steps, so they act on it at a logged one.
-        stop_if(
-            self.filing.stop_after == Some(step)
-                || (self.filing.is_interrupted() && world::count() == 1),
-        )
-    }
-}
-
-fn stop_if(is_stopping: bool) -> ControlFlow<()> {
-    if is_stopping { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-}
-
-impl Filing {
-    /// What is known of a run before it has trained.
-    fn blank_summary(&self, run: &dyn AnyRun) -> Summary {
-        let (identity, footprint) = (run.identity(), run.footprint());
-        Summary {
-            folder: self.folder.path().display().to_string(),
-            label: self.label.clone(),
-            device: self.device.clone(),
-            strategy: manynode_engine::settings::table::lookup(&self.settings, "strategy.kind")
-                .map(manynode_engine::settings::table::plain)
-                .unwrap_or_default(),
-            nodes: identity["nodes"].parse().unwrap_or_default(),
-            seed: identity["seed"].parse().unwrap_or_default(),
-            precision: run.precision().name().into(),
-            params: run.params(),
-            micro_batches: run.micro_batches(),
-            optimizer_bytes_per_node: footprint.optimizer_bytes(),
-            optimizer_bytes_saved_per_node: footprint.saved_bytes(),
-            ranks: world::count(),
-            ..Summary::default()
-        }
-    }
-
-    /// Refuses a folder that holds another run, whether that shows in its settings or its checkpoints.
-    pub fn check(&self, run: &mut dyn AnyRun) -> Result<()> {
-        run.resume_from(self.pin(self.reopen()?)).map(drop)
-    }
-
-    /// Writes the summary of a run that its own settings have ended.
-    fn mark(&self, failure: &Error, run: &dyn AnyRun) {
-        let (status, steps) = match *failure {
-            Error::Diverged { step, .. } => ("diverged", step),
-            Error::NoNodeLeft { step, .. } => ("failed", step),
-            _ => return,
-        };
-        let summary = Summary {
-            status: status.into(),
-            error: Some(failure.to_string()),
-            steps,
-            ..self.blank_summary(run)
-        };
-        // The failure is the error to report, even if this is one too.
-        let _ = self.folder.write_summary(&summary);
-    }
-
+impl RunWriter {
     /// Trains on from the newest checkpoint, or from the start if there is none, and writes the results.
     pub fn train(
         &mut self,
@@ -226,42 +112,93 @@ impl Filing {
         checkpoints: Checkpoints,
         observers: &mut [&mut dyn Observer],
     ) -> Result<Summary> {
-        let (resumed, steps) = (run.resume_from(self.pin(checkpoints))?, run.steps());
-        let (history, earlier) =
-            (run.history(), self.folder.read_summary::<Summary>().unwrap_or_default());
-        self.label = self.label.take().or_else(|| earlier.as_ref()?.label.clone());
-        let logs = self.open_logs(&resumed, steps, &history, &model_summary(&run.weights()?))?;
-        let mut clerk = Clerk { filing: self, logs, history };
-        let mut all: Vec<&mut dyn Observer> = vec![&mut clerk];
-        all.extend(observers.iter_mut().map(|observer| &mut **observer as &mut dyn Observer));
-        let Outcome {
-            model: mut weights,
-            last,
-            node_times,
-            node_steps_per_second,
-            tokens_per_second,
-            peak_device_bytes,
-            measured,
-            ..
-        } = run.train(&mut all).inspect_err(|failure| self.mark(failure, run))?;
+        let observers = observers.iter_mut().map(|it| &mut **it as &mut dyn Observer).collect();
+        let ((), summary) = self.drive(&mut Training { run, observers }, checkpoints)?;
+        Ok(summary)
+    }
+}
 
-        let Costs { timeline, ledger } = run.costs();
-        weights.note = self.model_note.clone();
-        self.write_model(&weights, &timeline)?;
-        self.folder.write_json(LEDGER, ledger)?;
-        // A run that had finished before keeps the times that it measured then.
-        if let Some(earlier) = earlier.filter(|it| it.status == "finished" && resumed.step == steps)
-        {
-            let summary = Summary {
-                folder: self.folder.path().display().to_string(),
-                label: self.label.clone(),
-                ..earlier
-            };
-            return self.folder.write_summary(&summary).map(|()| summary);
+/// A training run as the driver sees it.
+struct Training<'a> {
+    run: &'a mut dyn AnyRun,
+    observers: Vec<&'a mut dyn Observer>,
+}
+
+impl Driven for Training<'_> {
+    type Outcome = ();
+    type Summary = Summary;
+
+    fn steps(&self) -> u64 {
+        self.run.steps()
+    }
+
+    fn history(&self) -> History {
+        self.run.history()
+    }
+
+    fn weights(&self) -> Result<Weights> {
+        self.run.weights()
+    }
+
+    fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed> {
+        self.run.resume_from(checkpoints)
+    }
+
+    fn advance(&mut self, recorder: &mut Recorder) -> Result<Results<(), Summary>> {
+        let mut recording = Recording { recorder, history: self.run.history() };
+        let mut observers: Vec<&mut dyn Observer> = vec![&mut recording];
+        observers.extend(self.observers.iter_mut().map(|it| &mut **it as &mut dyn Observer));
+        let outcome = self.run.train(&mut observers)?;
+
+        let Costs { timeline, ledger } = self.run.costs();
+        let bytes = serde_json::to_vec(ledger).map_err(|error| Error::output(LEDGER, error))?;
+        Ok(Results {
+            outcome: (),
+            summary: self.summary(&outcome, recorder.writer),
+            weights: outcome.model,
+            timeline,
+            files: vec![OutputFile { name: LEDGER, bytes }],
+        })
+    }
+
+    fn summary_of_failure(&self, failure: &Error, writer: &RunWriter) -> Option<Summary> {
+        let (status, steps) = match *failure {
+            Error::Diverged { step, .. } => ("diverged", step),
+            Error::NoNodeLeft { step, .. } => ("failed", step),
+            _ => return None,
+        };
+        let error = Some(failure.to_string());
+        Some(Summary { status: status.into(), error, steps, ..self.blank_summary(writer) })
+    }
+}
+
+impl Training<'_> {
+    /// What is known of the run before it has trained.
+    fn blank_summary(&self, writer: &RunWriter) -> Summary {
+        let identity = self.run.identity();
+        let footprint = self.run.footprint();
+        Summary {
+            folder: writer.folder.path().display().to_string(),
+            label: writer.label.clone(),
+            device: writer.device.clone(),
+            strategy: lookup(&writer.settings, "strategy.kind").map(plain).unwrap_or_default(),
+            nodes: identity["nodes"].parse().unwrap_or_default(),
+            seed: identity["seed"].parse().unwrap_or_default(),
+            precision: self.run.precision().name().into(),
+            params: self.run.params(),
+            micro_batches: self.run.micro_batches(),
+            optimizer_bytes_per_node: footprint.optimizer_bytes(),
+            optimizer_bytes_saved_per_node: footprint.saved_bytes(),
+            ranks: world::count(),
+            ..Summary::default()
         }
-        let evaluation = last.evaluation.unwrap_or_default();
-        let summary = Summary {
-            status: self.status(last.step, steps).into(),
+    }
+
+    fn summary(&self, outcome: &Outcome<Weights>, writer: &RunWriter) -> Summary {
+        let Outcome { last, node_times, measured, .. } = outcome;
+        let evaluation = last.evaluation.clone().unwrap_or_default();
+        Summary {
+            status: writer.status(last.step, self.run.steps()).into(),
             steps: last.step,
             train_loss: Some(last.train_loss),
             val_loss: evaluation.val_loss,
@@ -270,23 +207,51 @@ impl Filing {
             local_val_accuracy: evaluation.local_val_accuracy,
             consensus_distance: Some(evaluation.consensus_distance),
             correlation: evaluation.correlation,
-            metrics: last.metrics.into_iter().map(|(name, value)| (name, Some(value))).collect(),
+            metrics: last
+                .metrics
+                .iter()
+                .map(|(name, value)| (name.clone(), Some(*value)))
+                .collect(),
             skipped_steps: last.skipped_steps,
             bytes_sent: last.bytes_sent,
             sim_seconds: last.sim_seconds,
-            utilisation: NodeTime::utilisation(&node_times),
+            utilisation: NodeTime::utilisation(node_times),
             live_nodes: last.live_nodes,
             staleness: last.staleness,
-            sim_communication_seconds: NodeTime::held_up(&node_times),
+            sim_communication_seconds: NodeTime::held_up(node_times),
             measured_communication_seconds: measured.map(|it| it.seconds),
             measured_bytes: measured.map(|it| it.bytes),
-            node_times,
-            wall_seconds: self.started.elapsed().as_secs_f64(),
-            node_steps_per_second,
-            tokens_per_second,
-            peak_device_bytes,
-            ..self.blank_summary(run)
-        };
-        self.folder.write_summary(&summary).map(|()| summary)
+            node_times: node_times.clone(),
+            wall_seconds: writer.started.elapsed().as_secs_f64(),
+            node_steps_per_second: outcome.node_steps_per_second,
+            tokens_per_second: outcome.tokens_per_second,
+            peak_device_bytes: outcome.peak_device_bytes,
+            ..self.blank_summary(writer)
+        }
     }
+}
+
+/// Passes each step of the training loop on to the recorder, and stops the loop when asked.
+struct Recording<'a, 'writer> {
+    recorder: &'a mut Recorder<'writer>,
+    history: History,
+}
+
+impl Observer for Recording<'_, '_> {
+    fn observe(&mut self, record: &Record) -> Result<ControlFlow<()>> {
+        self.history.push(record.figures());
+        self.recorder.logged(record.step, &self.history)?;
+        Ok(stop_if(self.recorder.writer.is_interrupted()))
+    }
+
+    fn after_step(&mut self, step: u64) -> ControlFlow<()> {
+        self.recorder.stepped(step);
+        let writer = &self.recorder.writer;
+        // Ranks hear of an interrupt at different steps, so they act on it at a logged one.
+        stop_if(writer.stop_after == Some(step) || (writer.is_interrupted() && world::count() == 1))
+    }
+}
+
+fn stop_if(is_stopping: bool) -> ControlFlow<()> {
+    if is_stopping { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
 }

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
+use manynode_engine::settings::Description;
+use manynode_engine::settings::table::lookup;
 use manynode_engine::weights::Weights;
 use manynode_engine::{
-    Checkpoints, History, Network, NodeTime, Result, Snapshot, Stored, Timeline, world,
+    Checkpoints, History, Network, NodeTime, Result, Resumed, Snapshot, Stored, Timeline, world,
 };
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::filing::model_summary;
-use crate::{Filing, Notice};
+use crate::RunWriter;
+use crate::driver::{Driven, Recorder, Results};
 
 /// The steps that this process has seen taken, and the real seconds that they took.
 #[derive(Default)]
@@ -39,16 +41,23 @@ pub trait Workflow {
     /// What it leaves behind.
     type Outcome: Serialize;
 
-    /// The rounds that it has taken, and those that it will have at the end.
     #[doc(hidden)]
-    fn rounds(&self) -> [u64; 2];
+    fn rounds_taken(&self) -> u64;
+    #[doc(hidden)]
+    fn rounds_in_all(&self) -> u64;
     #[doc(hidden)]
     fn advance(&mut self) -> Result<()>;
     /// Its first column is `step`, and it has `bytes_sent` and `sim_seconds`.
     #[doc(hidden)]
     fn logged(&self) -> &History;
+    /// The settings that its checkpoints are tied to.
     #[doc(hidden)]
     fn identity(&self) -> BTreeMap<String, String>;
+    /// All other settings that change its result.
+    #[doc(hidden)]
+    fn describe(&self) -> Description {
+        Description::unknown()
+    }
     /// Of what it starts from. It is asked before its first round.
     #[doc(hidden)]
     fn checksums(&self) -> Result<BTreeMap<String, String>> {
@@ -73,17 +82,27 @@ pub trait Workflow {
 pub struct Conclusion<T> {
     /// It becomes `summary.json`.
     pub outcome: T,
-    /// The column that a report ranks it by, and whether more is better.
-    pub measure: (&'static str, bool),
+    /// The column that a report ranks it by.
+    pub measure: &'static str,
+    /// Which way that ranks.
+    pub more_is_better: bool,
     /// What its nodes spent their time on.
-    pub spending: Spending,
-    /// Further files, by name.
-    pub files: Vec<(&'static str, Vec<u8>)>,
+    pub network_use: NetworkUse,
+    /// Further files.
+    pub files: Vec<OutputFile>,
+}
+
+/// A file that only some kinds of run write.
+pub struct OutputFile {
+    /// Its name in the run's folder.
+    pub name: &'static str,
+    /// Its content.
+    pub bytes: Vec<u8>,
 }
 
 /// The part of a summary that comes from the network.
 #[derive(Default, Serialize)]
-pub struct Spending {
+pub struct NetworkUse {
     utilisation: Option<f64>,
     sim_communication_seconds: f64,
     measured_communication_seconds: Option<f64>,
@@ -93,10 +112,10 @@ pub struct Spending {
     timeline: Timeline,
 }
 
-impl From<&Network> for Spending {
+impl From<&Network> for NetworkUse {
     fn from(network: &Network) -> Self {
-        let ((node_times, timeline), measured) =
-            (network.times(network.seconds()), network.measured());
+        let (node_times, timeline) = network.times(network.seconds());
+        let measured = network.measured();
         Self {
             utilisation: NodeTime::utilisation(&node_times),
             sim_communication_seconds: NodeTime::held_up(&node_times),
@@ -124,7 +143,7 @@ fn with_history(workflow: &impl Workflow) -> Result<Snapshot> {
 /// Writes a checkpoint into `folder`.
 pub fn save(workflow: &impl Workflow, folder: &Path) -> Result<()> {
     let checkpoints = pinned(Checkpoints::open(folder)?, workflow);
-    with_history(workflow)?.save(&checkpoints, workflow.rounds()[0])
+    with_history(workflow)?.save(&checkpoints, workflow.rounds_taken())
 }
 
 /// Goes back to the newest checkpoint in `folder`, which must have one.
@@ -132,71 +151,104 @@ pub fn restore(workflow: &mut impl Workflow, folder: &Path) -> Result<()> {
     workflow.go_back_to(&Stored::required(folder, |checkpoints| pinned(checkpoints, workflow))?)
 }
 
-impl Filing {
+impl RunWriter {
     /// Goes on from the newest checkpoint, or from the start, and returns the outcome and the summary.
     pub fn run<W: Workflow>(
         &mut self,
         workflow: &mut W,
         checkpoints: Checkpoints,
     ) -> Result<(W::Outcome, Value)> {
-        let checkpoints = pinned(self.pin(checkpoints), workflow).for_device(workflow.is_on_gpu());
+        self.drive(&mut Rounds { workflow, checkpoints: None }, checkpoints)
+    }
+}
+
+/// A workflow as the driver sees it.
+struct Rounds<'a, W> {
+    workflow: &'a mut W,
+    checkpoints: Option<Checkpoints>,
+}
+
+impl<W: Workflow> Driven for Rounds<'_, W> {
+    type Outcome = W::Outcome;
+    type Summary = Value;
+
+    fn steps(&self) -> u64 {
+        self.workflow.rounds_in_all()
+    }
+
+    fn history(&self) -> History {
+        self.workflow.logged().clone()
+    }
+
+    fn weights(&self) -> Result<Weights> {
+        self.workflow.weights()
+    }
+
+    fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed> {
+        let checkpoints = pinned(checkpoints, self.workflow).for_device(self.workflow.is_on_gpu());
         let (stored, resumed) = Stored::newest(&checkpoints)?;
-        stored.into_iter().try_for_each(|stored| workflow.go_back_to(&stored))?;
-        let [mut round, rounds] = workflow.rounds();
-        let mut logs = self.open_logs(
-            &resumed,
-            rounds,
-            workflow.logged(),
-            &model_summary(&workflow.weights()?),
-        )?;
+        if let Some(stored) = stored {
+            self.workflow.go_back_to(&stored)?;
+        }
+        self.checkpoints = Some(checkpoints);
+        Ok(resumed)
+    }
+
+    fn advance(&mut self, recorder: &mut Recorder) -> Result<Results<W::Outcome, Value>> {
+        let rounds = self.steps();
+        let mut round = self.workflow.rounds_taken();
         let mut is_stopping = false;
         while round < rounds && !is_stopping {
-            workflow.advance()?;
+            self.workflow.advance()?;
             round += 1;
-            logs.catch_up(workflow.logged())?;
-            (self.listener)(Notice::Stepped(round));
-            (self.listener)(Notice::Logged(workflow.logged()));
-            is_stopping = world::any(self.is_interrupted()) || self.stop_after == Some(round);
-            if is_stopping || round == rounds {
-                with_history(workflow)?.save(&checkpoints, round)?;
-            } else if checkpoints.is_due(round) {
-                with_history(workflow)?.save_in_passing(&checkpoints, round)?;
-            }
+            recorder.logged(round, self.workflow.logged())?;
+            let writer = &recorder.writer;
+            is_stopping = world::any(writer.is_interrupted()) || writer.stop_after == Some(round);
+            self.save_if_due(round, is_stopping || round == rounds)?;
         }
 
-        let Conclusion { outcome, measure, spending, files } = workflow.conclude()?;
-        self.write_model(&workflow.weights()?, &spending.timeline)?;
-        files.iter().try_for_each(|(name, bytes)| self.folder.write(name, bytes))?;
-        if let (true, Ok(Some(earlier))) = (resumed.step == rounds, self.folder.read_summary()) {
-            return Ok((outcome, earlier));
-        }
-        let mut summary = json!({
-            "status": self.status(round, rounds),
-            "folder": self.folder.path().display().to_string(),
-            "device": self.device,
-            "ranks": world::count(),
-            "measure": measure.0,
-            "more_is_better": measure.1,
-            "wall_seconds": self.started.elapsed().as_secs_f64(),
-        });
-        for (name, key) in [
-            ("env", "env"),
-            ("game", "game"),
-            ("oracle", "oracle"),
-            ("seed", "seed"),
-            ("strategy", "strategy.kind"),
-            ("optimizer", "optimizer.kind"),
-        ] {
-            manynode_engine::settings::table::lookup(&self.settings, key)
-                .into_iter()
-                .for_each(|value| summary[name] = json!(value));
-        }
-        for part in [json!(outcome), json!(spending)] {
-            part.as_object()
-                .into_iter()
-                .flatten()
-                .for_each(|(key, value)| summary[key] = value.clone());
-        }
-        self.folder.write_summary(&summary).map(|()| (outcome, summary))
+        let conclusion = self.workflow.conclude()?;
+        Ok(Results {
+            summary: summary(&conclusion, recorder.writer.status(round, rounds), recorder.writer),
+            outcome: conclusion.outcome,
+            weights: self.workflow.weights()?,
+            timeline: conclusion.network_use.timeline,
+            files: conclusion.files,
+        })
     }
+}
+
+impl<W: Workflow> Rounds<'_, W> {
+    fn save_if_due(&self, round: u64, is_last: bool) -> Result<()> {
+        let Some(checkpoints) = &self.checkpoints else { return Ok(()) };
+        if is_last {
+            with_history(self.workflow)?.save(checkpoints, round)?;
+        } else if checkpoints.is_due(round) {
+            with_history(self.workflow)?.save_in_passing(checkpoints, round)?;
+        }
+        Ok(())
+    }
+}
+
+fn summary(conclusion: &Conclusion<impl Serialize>, status: &str, writer: &RunWriter) -> Value {
+    let mut summary = json!({
+        "status": status,
+        "folder": writer.folder.path().display().to_string(),
+        "device": writer.device,
+        "ranks": world::count(),
+        "measure": conclusion.measure,
+        "more_is_better": conclusion.more_is_better,
+        "wall_seconds": writer.started.elapsed().as_secs_f64(),
+    });
+    for key in ["env", "game", "oracle", "seed", "strategy.kind", "optimizer.kind"] {
+        if let Some(value) = lookup(&writer.settings, key) {
+            summary[key.trim_end_matches(".kind")] = json!(value);
+        }
+    }
+    for part in [json!(conclusion.outcome), json!(conclusion.network_use)] {
+        for (key, value) in part.as_object().into_iter().flatten() {
+            summary[key] = value.clone();
+        }
+    }
+    summary
 }
