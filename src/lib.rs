@@ -40,8 +40,10 @@ pub use manynode_engine::{
     settings,
 };
 pub use manynode_evolution as evolution;
-pub use manynode_report::{Report, RunFolder, Standing, Summary, Sweep};
+pub use manynode_report::{Report, Standing};
 pub use manynode_rl as rl;
+pub use manynode_runs::workflow::Workflow;
+pub use manynode_runs::{RunFolder, Summary, Sweep};
 pub use manynode_strategies as strategies;
 pub use manynode_tasks::{Normaliser, data, environments, games, models};
 

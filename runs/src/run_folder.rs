@@ -1,24 +1,28 @@
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use manynode_engine::{Inside, Model, Observer, Result, Trainer, device};
+use manynode_engine::{Checkpoints, Model, Observer, Result, RunInternals, Trainer, device};
 
 use crate::workflow::Workflow;
-use crate::{AnyRun, Filing, Folder, Summary};
+use crate::{Case, OutputFolder, RunWriter, Summary, tell};
 use manynode_engine::settings::table::{merge, nest};
 
 /// Keeps a run as the command line does: settings, metrics, TensorBoard events, checkpoints, model and
-/// timeline. If the folder holds that run already, it goes on from its newest checkpoint. It refuses to if
-/// the initial weights, the [data](manynode_engine::Dataset::checksum) or a [setting](Self::setting) has changed.
+/// timeline. If the folder holds that run already, it goes on from its newest checkpoint.
+///
+/// It refuses a folder whose run had other initial weights, other [data](manynode_engine::Dataset::checksum)
+/// or any other setting, and names that. A part of your own that does not
+/// [describe](manynode_engine::Strategy::describe) itself is taken to be the same, with a note on standard error.
 #[must_use]
-pub struct RunFolder(pub(crate) Filing);
+pub struct RunFolder(pub(crate) RunWriter);
 
 impl RunFolder {
     /// The folder at `path`, which is created if need be.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self(Filing::new(Folder::at(path))).setting("command", "library")
+        Self(RunWriter::new(OutputFolder::at(path))).setting("command", "library")
     }
 
     /// Records a setting under a dotted key. Reports show it, and a resume is refused if it has changed.
@@ -28,7 +32,7 @@ impl RunFolder {
             &mut self.0.settings,
             nest(key, text.parse().unwrap_or_else(|_| text.as_str().into())),
         );
-        self.0.pins.insert(key.into(), text);
+        self.0.identity.settings.insert(key.into(), text);
         self
     }
 
@@ -66,34 +70,45 @@ impl RunFolder {
         trainer: Trainer<M>,
         observers: &mut [&mut dyn Observer],
     ) -> Result<Summary> {
-        let (mut filing, mut run) = self.start(strategy, trainer)?;
-        filing.train(&mut *run, filing.reopen()?, observers)
+        let Case { mut writer, mut run } = self.start(strategy, trainer)?;
+        let checkpoints = reopen(&writer)?;
+        writer.train(&mut *run, checkpoints, observers)
     }
 
     /// Takes an evolution, an RL agent or a league to its end.
     pub fn run<W: Workflow>(self, workflow: &mut W) -> Result<W::Outcome> {
-        let mut filing = self.described(workflow.identity());
-        if workflow.rounds()[0] == 0 {
-            filing.checksums = workflow.checksums()?;
+        let mut writer = self.with_settings(workflow.identity());
+        writer.identity.description = workflow.describe();
+        if workflow.rounds_taken() == 0 {
+            writer.identity.checksums = workflow.checksums()?;
         }
-        Ok(filing.run(workflow, filing.reopen()?)?.0)
+        let checkpoints = reopen(&writer)?;
+        let (outcome, _summary) = writer.run(workflow, checkpoints)?;
+        Ok(outcome)
     }
 
-    pub(crate) fn start<M: Model>(
-        self,
-        strategy: &str,
-        trainer: Trainer<M>,
-    ) -> Result<(Filing, Box<dyn AnyRun>)> {
-        let run = Inside(trainer.start()?);
-        let mut filing = self.setting("strategy.kind", strategy).described(run.identity());
-        filing.checksums = run.checksums()?;
-        filing.device =
-            if device::is_cpu(run.0.fleet().params.device()) { "cpu" } else { "gpu" }.into();
-        Ok((filing, Box::new(run)))
+    pub(crate) fn start<M: Model>(self, strategy: &str, trainer: Trainer<M>) -> Result<Case> {
+        let run = RunInternals(trainer.start()?);
+        let mut writer = self.setting("strategy.kind", strategy).with_settings(run.identity());
+        writer.identity.description = run.describe();
+        writer.identity.checksums = run.checksums()?;
+        let is_on_cpu = device::is_cpu(run.0.fleet().params.device());
+        writer.device = if is_on_cpu { "cpu" } else { "gpu" }.into();
+        Ok(Case { writer, run: Box::new(run) })
     }
 
-    fn described(self, identity: impl IntoIterator<Item = (String, String)>) -> Filing {
-        let settings = identity.into_iter().filter(|(key, _)| !key.starts_with("checksum"));
-        settings.fold(self, |folder, (key, value)| folder.setting(&key, value)).0
+    fn with_settings(mut self, identity: BTreeMap<String, String>) -> RunWriter {
+        for (key, value) in identity.into_iter().filter(|(key, _)| !key.starts_with("checksum")) {
+            self = self.setting(&key, value);
+        }
+        self.0
     }
+}
+
+fn reopen(writer: &RunWriter) -> Result<Checkpoints> {
+    let checkpoints = writer.reopen()?;
+    for note in writer.blind_spots() {
+        tell(format_args!("note: {}: {note}", writer.folder.path().display()));
+    }
+    Ok(checkpoints)
 }

@@ -1,15 +1,17 @@
 //! Several runs, side by side.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use manynode_engine::{Checkpoints, Error, Model, Result, Trainer, require, world};
+use manynode_engine::{Error, Model, Result, Trainer, require, world};
+use manynode_report::Report;
 
-use crate::{AnyRun, Filing, Report, RunFolder, Summary};
+use crate::{AnyRun, OutputFolder, RunFolder, RunWriter, Summary, tell};
 
-type Start<'a> = Box<dyn Fn(RunFolder, u64) -> Result<(Filing, Box<dyn AnyRun>)> + 'a>;
+type Start<'a> = Box<dyn Fn(RunFolder, u64) -> Result<Case> + 'a>;
 
 /// Trains several cases for several seeds, each in a folder of its own. Run again, it goes on where it
-/// stopped. A run that diverges is marked, and the rest go on.
+/// stopped, and refuses a case that has changed, as a [`RunFolder`] does. A run that diverges is marked,
+/// and the rest go on.
 #[must_use]
 pub struct Sweep<'a> {
     folder: PathBuf,
@@ -64,51 +66,115 @@ impl<'a> Sweep<'a> {
             "empty",
         )?;
         let names: Vec<_> =
-            self.cases.iter().map(|(label, _)| crate::Folder::name_for(label)).collect();
+            self.cases.iter().map(|(label, _)| OutputFolder::name_for(label)).collect();
         if let Some(at) = (0..names.len()).find(|&at| names[..at].contains(&names[at])) {
             return Err(Error::setting(
                 "sweep",
                 format!("has two cases labelled `{}`", self.cases[at].0),
             ));
         }
-        let page = self.folder.join("report.html");
+        let page = self.folder.join(Swept::PAGE);
         Report::require_writable(&page)?;
-        let mut folders = Vec::new();
-        'seeds: for seed in 0..self.seeds {
-            for ((label, start), name) in self.cases.iter().zip(&names) {
-                let path = self.folder.join(name).join(format!("seed-{seed}"));
-                let (mut filing, mut run) = start((self.prepare)(RunFolder::new(&path)), seed)?;
-                filing.label = Some(label.clone());
-                folders.push(path);
-                let checkpoints = filing.reopen()?;
-                if run_case(&mut filing, &mut *run, checkpoints)?.status == "interrupted" {
-                    break 'seeds;
-                }
-            }
-        }
-        let report = Report::of(&folders)?;
-        report.write(page).map(|()| report)
+        let start = |seed: u64, index: usize| -> Result<Case> {
+            let (label, start) = &self.cases[index];
+            let path = self.folder.join(&names[index]).join(format!("seed-{seed}"));
+            let mut case = start((self.prepare)(RunFolder::new(path)), seed)?;
+            case.writer.label = Some(label.clone());
+            Ok(case)
+        };
+        let count = self.cases.len();
+        let cases =
+            (0..self.seeds).flat_map(|seed| (0..count).map(move |index| start(seed, index)));
+        Ok(train_cases(cases, &page, None, |_, _| ())?.report)
     }
 }
 
-/// Trains one run of a sweep. One that fails by its own settings is marked, and not tried again.
-pub fn run_case(
-    filing: &mut Filing,
-    run: &mut dyn AnyRun,
-    checkpoints: Checkpoints,
-) -> Result<Summary> {
-    let earlier = filing.folder.read_summary::<Summary>().unwrap_or_default();
-    // A folder that does not say what its run started from cannot vouch for a failure.
-    let has_failed = |it: &Summary| it.error.is_some() && !filing.folder.identity().is_empty();
-    if let Some(earlier) = earlier.filter(|it| {
-        has_failed(it) || (it.status == "stopped" && Some(it.steps) == filing.stop_after)
-    }) {
-        return Ok(earlier);
-    }
-    match filing.train(run, checkpoints, &mut []) {
-        Err(failure @ (Error::Diverged { .. } | Error::NoNodeLeft { .. })) => {
-            filing.folder.read_summary()?.ok_or(failure)
+/// One run of a sweep, set up and with its folder.
+pub struct Case {
+    /// Its folder and identity.
+    pub writer: RunWriter,
+    /// At its first step.
+    pub run: Box<dyn AnyRun>,
+}
+
+/// What a sweep has come to.
+pub struct Swept {
+    /// Of the cases in their order, up to one that was interrupted.
+    pub summaries: Vec<Summary>,
+    /// Those runs side by side.
+    pub report: Report,
+}
+
+impl Swept {
+    /// The name of a sweep's page.
+    pub const PAGE: &str = "report.html";
+}
+
+/// Trains what is left of each case, and writes a report as `page`. The iterator sets a case up only when
+/// its turn has come, and `on_end` is given each one's number and summary.
+pub fn train_cases(
+    cases: impl Iterator<Item = Result<Case>>,
+    page: &Path,
+    target_loss: Option<f64>,
+    mut on_end: impl FnMut(usize, &Summary),
+) -> Result<Swept> {
+    let mut folders = Vec::new();
+    let mut summaries = Vec::new();
+    let mut notes = Vec::new();
+    for (index, case) in cases.enumerate() {
+        let mut case = case?;
+        let label = case.writer.label.clone().unwrap_or_default();
+        let blind_spots = case.writer.blind_spots();
+        let summary = case.train()?;
+        for note in blind_spots.into_iter().map(|note| format!("{label}: {note}")) {
+            if !notes.contains(&note) {
+                tell(format_args!("note: {note}"));
+                notes.push(note);
+            }
         }
-        other => other,
+        let is_interrupted = case.writer.is_interrupted();
+        folders.push(case.writer.folder.path().to_owned());
+        // Its progress bar must be gone before anything else is printed.
+        drop(case);
+        on_end(index, &summary);
+        summaries.push(summary);
+        if is_interrupted {
+            break;
+        }
+    }
+    let mut report = Report::of(&folders)?.with_notes(notes);
+    if let Some(loss) = target_loss {
+        report = report.target_loss(loss);
+    }
+    report.write(page)?;
+    Ok(Swept { summaries, report })
+}
+
+impl Case {
+    /// Refuses a folder that holds another run, whether that shows in its settings or its checkpoints.
+    pub fn check(&mut self) -> Result<()> {
+        let checkpoints = self.writer.configure(self.writer.reopen()?);
+        self.run.resume_from(checkpoints).map(drop)
+    }
+
+    /// A run that fails by its own settings is marked, and not tried again.
+    fn train(&mut self) -> Result<Summary> {
+        let Self { writer, run } = self;
+        let checkpoints = writer.reopen()?;
+        if let Some(earlier) = writer.folder.read_summary::<Summary>().unwrap_or_default() {
+            // A folder that does not say what its run started from cannot vouch for a failure.
+            let has_failed = earlier.error.is_some() && !writer.folder.identity().is_empty();
+            let has_stopped =
+                earlier.status == "stopped" && Some(earlier.steps) == writer.stop_after;
+            if has_failed || has_stopped {
+                return Ok(earlier);
+            }
+        }
+        match writer.train(&mut **run, checkpoints, &mut []) {
+            Err(failure @ (Error::Diverged { .. } | Error::NoNodeLeft { .. })) => {
+                writer.folder.read_summary()?.ok_or(failure)
+            }
+            other => other,
+        }
     }
 }

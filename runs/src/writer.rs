@@ -1,32 +1,27 @@
-//! What every kind of run does with its folder.
+//! One process's hold on one run's folder.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use manynode_engine::weights::Weights;
-use manynode_engine::{Cadence, Checkpoints, Error, History, Result, Resumed, Timeline, world};
-
-use crate::folder::{
-    CONFIG, EventLog, METRICS, MODEL, MetricsLog, SUMMARY, TIMELINE, trace::Trace,
-};
-use crate::format::table;
-use crate::{Folder, row};
 use manynode_engine::settings::table::{flatten, is_incidental, lookup};
+use manynode_engine::{Cadence, Checkpoints, Error, Result, world};
 
-/// One process's work on one run's folder.
-pub struct Filing {
+use crate::identity::Change;
+use crate::{Identity, Notice, OutputFolder};
+
+/// Writes one run into its folder, once it has made sure that the folder holds no other.
+pub struct RunWriter {
     /// Where the run is kept.
-    pub folder: Folder,
+    pub folder: OutputFolder,
     /// What `config.toml` holds.
     pub settings: toml::Table,
+    /// Whether the whole run follows from those, as it does from a file and not from a program.
+    pub has_every_setting: bool,
     /// The keys that the user set, unless the settings come from the folder itself.
     pub chosen_keys: Option<BTreeSet<String>>,
-    /// What must not change before a resume, besides what the run itself knows.
-    pub pins: BTreeMap<String, String>,
-    /// Checksums of what the run starts from. Unlike a pin, one that is known on only one side of a
-    /// resume is no change.
-    pub checksums: BTreeMap<String, String>,
+    /// What must not change before the run goes on.
+    pub identity: Identity,
     /// When checkpoints are written.
     pub cadence: Cadence,
     /// How many of them are kept.
@@ -47,38 +42,20 @@ pub struct Filing {
     pub started: Instant,
 }
 
-/// Something that a progress bar would show.
-pub enum Notice<'a> {
-    /// The run is about to go on from here towards this many steps.
-    Started(&'a Resumed, u64),
-    /// It has taken this many steps.
-    Stepped(u64),
-    /// It has logged a row.
-    Logged(&'a History),
-}
+impl RunWriter {
+    /// The checkpoints that are kept by default.
+    pub const KEEP: usize = 2;
 
-/// The logs that grow as a run goes; nothing on MPI ranks other than the first.
-pub(crate) struct Logs(Option<(MetricsLog, EventLog)>);
-
-impl Logs {
-    pub(crate) fn catch_up(&mut self, history: &History) -> Result<()> {
-        self.0.iter_mut().try_for_each(|(metrics, events)| {
-            metrics.catch_up(history).and_then(|()| events.catch_up(history))
-        })
-    }
-}
-
-impl Filing {
     /// With no settings, and checkpoints as often as suits the device.
-    pub fn new(folder: Folder) -> Self {
+    pub fn new(folder: OutputFolder) -> Self {
         Self {
             folder,
             settings: toml::Table::new(),
+            has_every_setting: false,
             chosen_keys: None,
-            pins: BTreeMap::new(),
-            checksums: BTreeMap::new(),
+            identity: Identity::default(),
             cadence: Cadence::default(),
-            keep: 2,
+            keep: Self::KEEP,
             stop_after: None,
             interrupt: None,
             device: String::new(),
@@ -93,15 +70,15 @@ impl Filing {
     pub fn reopen(&self) -> Result<Checkpoints> {
         if !world::is_first() || !self.folder.holds_run() {
             self.folder.require_vacant()?;
-            let checkpoints = self.folder.lock()?;
             // A run whose files were deleted by hand may have left its inventory.
-            return self.folder.clear(&checkpoints).map(|()| checkpoints);
+            return self.folder.lock_and_clear();
         }
         self.folder.require_writable(&self.settings)?;
         let checkpoints = self.folder.lock()?;
         self.require_same_settings(|_| true)?;
         self.require_same_identity()?;
-        self.folder.require_resumable().map(|()| checkpoints)
+        self.folder.require_resumable()?;
+        Ok(checkpoints)
     }
 
     /// Refuses a folder whose `config.toml` has another value for one of the keys that `is_checked`.
@@ -115,107 +92,67 @@ impl Filing {
         for (key, _) in flatten(&earlier).into_iter().chain(flatten(&self.settings)) {
             let was = lookup(&earlier, &key);
             let now = lookup(&self.settings, &key);
-            // A path is not pinned, because its file may move, but it may not be new.
-            let counts = self.pins.contains_key(&key) || (was.is_none() && !is_incidental(&key));
+            // A path is not a part of the identity, because its file may move, but it may not be new.
+            let is_new = was.is_none() && !is_incidental(&key);
+            let counts = self.identity.settings.contains_key(&key) || is_new;
             if counts && is_checked(&key) && shown(was) != shown(now) {
-                return Err(self.another_run(&key, &shown(was), &shown(now)));
+                return Err(self.another_run(Change {
+                    name: key,
+                    was: shown(was),
+                    now: shown(now),
+                }));
             }
         }
         Ok(())
     }
 
-    fn identity(&self) -> BTreeMap<String, String> {
-        self.pins.clone().into_iter().chain(self.checksums.clone()).collect()
-    }
-
     /// Refuses a folder whose run started from other settings, data or weights.
-    fn require_same_identity(&self) -> Result<()> {
+    pub(crate) fn require_same_identity(&self) -> Result<()> {
         if !world::is_first() {
             return Ok(());
         }
-        let earlier = self.folder.identity();
-        let identity = self.identity();
-        let changed = identity
-            .iter()
-            .filter(|(name, now)| earlier.get(*name).is_some_and(|was| was != *now))
-            // A setting says more than a checksum that follows from it.
-            .min_by_key(|(name, _)| name.starts_with("checksum"));
-        changed.map_or(Ok(()), |(name, now)| Err(self.another_run(name, &earlier[name], now)))
+        match self.folder.inventory().and_then(|earlier| self.identity.change_since(&earlier)) {
+            Some(change) => Err(self.another_run(change)),
+            None => Ok(()),
+        }
     }
 
-    fn another_run(&self, name: &str, was: &str, now: &str) -> Error {
+    /// What cannot be compared with the run that the folder holds, if it holds one.
+    pub(crate) fn blind_spots(&self) -> Vec<String> {
+        if self.has_every_setting || !world::is_first() || !self.folder.holds_run() {
+            return Vec::new();
+        }
+        self.identity.blind_spots(&self.folder.inventory().unwrap_or_default())
+    }
+
+    fn another_run(&self, Change { name, was, now }: Change) -> Error {
         let problem = format!(
             "holds another run: `{name}` has changed from {was} to {now}; choose another folder, or overwrite it"
         );
         Error::input(self.folder.path(), problem)
     }
 
-    pub(crate) fn pin(&self, checkpoints: Checkpoints) -> Checkpoints {
-        let checkpoints = checkpoints.cadence(self.cadence).keep(self.keep);
-        self.pins.iter().fold(checkpoints, |checkpoints, (key, value)| checkpoints.pin(key, value))
-    }
-
-    /// Makes the folder that of a run which has got as far as `resumed`, of `steps`.
-    pub(crate) fn open_logs(
-        &mut self,
-        resumed: &Resumed,
-        steps: u64,
-        history: &History,
-        model: &str,
-    ) -> Result<Logs> {
-        if let Some(step) =
-            self.stop_after.filter(|&step| step <= resumed.step && resumed.step < steps)
-        {
-            return Err(Error::setting(
-                "--stop-after",
-                format!("must be above the {} steps already taken, not {step}", resumed.step),
-            ));
+    /// Gives the checkpoints their cadence, and ties them to the run's settings.
+    pub(crate) fn configure(&self, checkpoints: Checkpoints) -> Checkpoints {
+        let mut checkpoints = checkpoints.cadence(self.cadence).keep(self.keep);
+        for (key, value) in &self.identity.settings {
+            checkpoints = checkpoints.pin(key, value);
         }
-        let stop_after = self.stop_after.map_or_else(|| "not set".into(), |step| step.to_string());
-        world::require_same(&[("--stop-after".into(), stop_after)].into())?;
-        self.folder.require_writable(&self.settings)?;
-        self.require_same_identity()?;
-        (self.listener)(Notice::Started(resumed, steps));
-        self.folder.claim(&[CONFIG, METRICS])?;
-        self.folder.note_origin(self.identity(), self.chosen_keys.clone())?;
-        self.folder.write_config(&self.settings)?;
-        if resumed.step < steps {
-            self.folder.remove_results()?;
-        }
-        let events = world::is_first()
-            .then(|| EventLog::create(&self.folder, &self.settings, model))
-            .transpose()?;
-        let mut logs = Logs(events.map(|events| (MetricsLog::new(&self.folder), events)));
-        logs.catch_up(history).map(|()| logs)
+        checkpoints
     }
 
     pub(crate) fn is_interrupted(&self) -> bool {
         self.interrupt.is_some_and(|flag| flag.load(Ordering::Relaxed))
     }
 
+    /// The `status` of a run that has ended after `step` of `steps`.
     pub(crate) fn status(&self, step: u64, steps: u64) -> &'static str {
-        match step == steps {
-            true => "finished",
-            false if self.is_interrupted() => "interrupted",
-            false => "stopped",
+        if step == steps {
+            "finished"
+        } else if self.is_interrupted() {
+            "interrupted"
+        } else {
+            "stopped"
         }
     }
-
-    pub(crate) fn write_model(&self, weights: &Weights, timeline: &Timeline) -> Result<()> {
-        self.folder.claim(&[MODEL, TIMELINE, SUMMARY])?;
-        if world::is_first() {
-            weights.write(self.folder.model())?;
-        }
-        self.folder.write_json(TIMELINE, &Trace::from(timeline))
-    }
-}
-
-/// A model's tensors with their shapes and sizes.
-pub(crate) fn model_summary(weights: &Weights) -> String {
-    let tensors = weights.tensors.iter().map(|(name, data)| {
-        row![name, format!("{:?}", data.shape().as_slice()), data.num_elements()]
-    });
-    let total =
-        row!["all", "", weights.tensors.values().map(|data| data.num_elements()).sum::<usize>()];
-    table(tensors.chain([total]), 2)
 }

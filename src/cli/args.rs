@@ -160,7 +160,7 @@ pub(super) struct CompareArgs {
 pub(super) struct TargetArgs {
     /// The loss to which time and bytes are counted [default: the best that all runs reach]
     #[arg(long, value_name = "LOSS", allow_negative_numbers = true, value_parser = finite)]
-    target_loss: Option<f64>,
+    pub(super) target_loss: Option<f64>,
 }
 
 impl TargetArgs {

@@ -6,7 +6,7 @@ use burn::tensor::Device;
 use manynode_engine::device::{DeviceInfo, gpu_memory, is_cpu};
 use manynode_engine::weights::Weights;
 use manynode_engine::{Error, Result, Rows, world};
-use manynode_report::AnyRun;
+use manynode_runs::AnyRun;
 use manynode_tasks::data::{DataRequest, Schema};
 use serde::{Deserialize, Serialize};
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use manynode::History;
 use manynode_engine::world;
-use manynode_report::Notice;
+use manynode_runs::Notice;
 
 use super::output;
 
@@ -64,7 +64,7 @@ impl Progress {
 
     pub(super) fn hear(&mut self, notice: Notice) {
         match notice {
-            Notice::Started(resumed, steps) => {
+            Notice::Started { resumed, steps } => {
                 catch_interrupts();
                 resumed
                     .damaged

@@ -14,13 +14,13 @@ pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
     let oracle = config.learning.clone().map_or_else(Oracle::exact, |learning| {
         Oracle::learned(move |ppo| learning.apply(ppo.device(device.clone())))
     });
-    let mut season = League::new(&Kuhn)?
+    let mut run = League::new(&Kuhn)?
         .rounds(config.rounds)
         .oracle(oracle)
         .solver(config.solver)
         .seed(config.seed)
         .start()?;
-    launch.complete("league", (&config, &info.name), &mut season, json, describe)
+    launch.complete("league", (&config, &info.name), &mut run, json, describe)
 }
 
 fn describe(it: LeagueOutcome) -> Vec<Vec<String>> {

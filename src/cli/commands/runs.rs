@@ -7,8 +7,9 @@ use std::time::Instant;
 use manynode::{Checkpoints, Error, NodeTime, Result, Weights};
 use manynode_engine::settings::table::{flatten, is_incidental, lookup, merge, nest};
 use manynode_engine::{Cadence, format_bytes, world};
-use manynode_report::workflow::Workflow;
-use manynode_report::{Filing, Folder};
+use manynode_report::Folder;
+use manynode_runs::workflow::Workflow;
+use manynode_runs::{Identity, OutputFolder, RunWriter};
 use serde_json::Value;
 
 use super::{evolve, league, rl, train};
@@ -27,12 +28,13 @@ pub(in crate::cli) struct Launch {
 
 enum Place {
     Fresh,
-    Chosen { folder: Folder, overwrite: bool },
-    Resumed { folder: Folder, checkpoints: Checkpoints, has_checkpoint: bool },
+    Chosen { folder: OutputFolder, overwrite: bool },
+    Resumed { folder: OutputFolder, checkpoints: Checkpoints, has_checkpoint: bool },
 }
 
 pub(in crate::cli) fn resume(args: &ResumeArgs, json: bool) -> Result<()> {
-    let (started, folder) = (Instant::now(), Folder::of_run(&args.dir)?);
+    let started = Instant::now();
+    let folder = OutputFolder::at(Folder::of_run(&args.dir)?.path());
     folder.require_resumable()?;
     let checkpoints = folder.lock()?;
     let device = args.device.iter().map(|device| format!("device={device}"));
@@ -64,7 +66,7 @@ impl Launch {
         let place = args
             .out
             .as_ref()
-            .map_or(Place::Fresh, |out| Place::Chosen { folder: Folder::at(out), overwrite });
+            .map_or(Place::Fresh, |out| Place::Chosen { folder: OutputFolder::at(out), overwrite });
         Ok(Self { source, place, stop_after: args.stop_after, started })
     }
 
@@ -91,31 +93,29 @@ impl Launch {
         name: &str,
         settings: &Settings<T>,
         device: &str,
-    ) -> Result<(Filing, Checkpoints)> {
-        let cleared = |folder: Folder| {
-            let checkpoints = folder.lock()?;
-            folder.clear(&checkpoints).map(|()| (folder, checkpoints))
-        };
+    ) -> Result<(RunWriter, Checkpoints)> {
+        let cleared =
+            |folder: OutputFolder| folder.lock_and_clear().map(|checkpoints| (folder, checkpoints));
         self.require_room(settings)?;
         let has_checkpoint = self.has_checkpoint();
         let is_resumed = matches!(self.place, Place::Resumed { .. });
         let checksums = if has_checkpoint { BTreeMap::new() } else { init_checksum(settings)? };
         let (folder, checkpoints) = match self.place {
-            Place::Fresh => cleared(Folder::fresh(name)?)?,
+            Place::Fresh => cleared(OutputFolder::fresh(name)?)?,
             Place::Chosen { folder, .. } => cleared(folder)?,
             Place::Resumed { folder, checkpoints, .. } => (folder, checkpoints),
         };
-        let filing = Filing {
-            checksums,
+        let mut writer = RunWriter {
             chosen_keys: (!is_resumed).then(|| settings.chosen.clone()),
             stop_after: self.stop_after,
             started: self.started,
-            ..filing(folder, name, settings, device)
+            ..writer(folder, name, settings, device)
         };
+        writer.identity.checksums = checksums;
         if is_resumed && !has_checkpoint {
-            filing.require_same_settings(|key| self.source.overridden(key).is_some())?;
+            writer.require_same_settings(|key| self.source.overridden(key).is_some())?;
         }
-        Ok((filing, checkpoints))
+        Ok((writer, checkpoints))
     }
 
     /// Takes an evolution, agent or league to its end, and prints its summary after the rows of `describe`.
@@ -127,9 +127,10 @@ impl Launch {
         json: bool,
         describe: impl FnOnce(W::Outcome) -> Vec<Vec<String>>,
     ) -> Result<()> {
-        let (mut filing, checkpoints) = self.file(name, settings, device)?;
-        let (result, folder) = (filing.run(workflow, checkpoints), filing.folder.clone());
-        drop(filing);
+        let (mut writer, checkpoints) = self.file(name, settings, device)?;
+        writer.identity.description = workflow.describe();
+        let (result, folder) = (writer.run(workflow, checkpoints), writer.folder.clone());
+        drop(writer);
         let (outcome, summary) = result.inspect_err(|_| name_last_checkpoint(&folder))?;
         output::result(&summary, json, |summary| {
             output::table(describe(outcome).into_iter().chain(closing_rows(summary)), 2)
@@ -150,7 +151,7 @@ pub(super) fn inputs<T>(settings: &Settings<T>) -> BTreeSet<Input> {
 }
 
 /// Refuses to overwrite a run that wrote one of the inputs.
-pub(super) fn spare_inputs(folder: &Folder, inputs: &BTreeSet<Input>) -> Result<()> {
+pub(super) fn spare_inputs(folder: &OutputFolder, inputs: &BTreeSet<Input>) -> Result<()> {
     let Some(Input { key, path }) = inputs.iter().find(|input| folder.would_delete(&input.path))
     else {
         return Ok(());
@@ -169,12 +170,12 @@ pub(super) fn init_checksum<T>(settings: &Settings<T>) -> Result<BTreeMap<String
 }
 
 /// Ties the folder to every setting that affects the result, and shows progress under `label`.
-pub(super) fn filing<T>(
-    folder: Folder,
+pub(super) fn writer<T>(
+    folder: OutputFolder,
     label: &str,
     settings: &Settings<T>,
     device: &str,
-) -> Filing {
+) -> RunWriter {
     let is_path = |key: &str, value: &toml::Value| PATH_KEYS.contains(&key) && value.is_str();
     let pinned =
         flatten(&settings.resolved).into_iter().filter(|(key, value)| !is_path(key, value));
@@ -183,15 +184,19 @@ pub(super) fn filing<T>(
     let pins = absent.chain(pinned.map(|(key, value)| (key, value.to_string())));
     let cadence = settings.checkpoints.cadence.or_default(device != "cpu");
     let mut progress = Progress::new(label);
-    Filing {
+    RunWriter {
         settings: with_cadence(settings, cadence),
-        pins: pins.filter(|(key, _)| !is_incidental(key)).collect(),
+        has_every_setting: true,
+        identity: Identity {
+            settings: pins.filter(|(key, _)| !is_incidental(key)).collect(),
+            ..Identity::default()
+        },
         cadence,
         keep: settings.checkpoints.keep,
         interrupt: Some(&INTERRUPTED),
         device: device.into(),
         listener: Box::new(move |notice| progress.hear(notice)),
-        ..Filing::new(folder)
+        ..RunWriter::new(folder)
     }
 }
 
@@ -212,7 +217,7 @@ fn with_cadence<T>(settings: &Settings<T>, cadence: Cadence) -> toml::Table {
     resolved
 }
 
-pub(super) fn name_last_checkpoint(folder: &Folder) {
+pub(super) fn name_last_checkpoint(folder: &OutputFolder) {
     if let Some(step) = folder.checkpoint_steps().last() {
         output::note(format!(
             "{}: the last good checkpoint is that of step {step}",

@@ -1,6 +1,6 @@
 use manynode::{Result, Summary};
 use manynode_engine::settings::table::{merge, nest};
-use manynode_report::{AnyRun, Filing};
+use manynode_runs::{AnyRun, RunWriter};
 
 use super::runs::{Launch, closing_rows, name_last_checkpoint};
 use crate::cli::config::{Config, Registry};
@@ -13,10 +13,10 @@ pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
     let job = Job::load(&config)?;
     let mut run =
         if launch.has_checkpoint() { job.start(&config, None)? } else { job.start_anew(&config)? };
-    let (filing, checkpoints) =
+    let (writer, checkpoints) =
         launch.file(config.strategy_name, &config, &job.device_info.name)?;
-    let folder = filing.folder.clone();
-    let trained = for_training(filing, &job, &config, &*run).train(&mut *run, checkpoints, &mut []);
+    let folder = writer.folder.clone();
+    let trained = for_training(writer, &job, &config, &*run).train(&mut *run, checkpoints, &mut []);
     let summary = trained.inspect_err(|_| name_last_checkpoint(&folder))?;
     warn(&summary, &config);
     output::result(&summary, json, describe)
@@ -24,15 +24,19 @@ pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
 
 /// Adds what is known only once the data has been read and the run set up.
 pub(super) fn for_training(
-    mut filing: Filing,
+    mut writer: RunWriter,
     job: &Job,
     config: &Config,
     run: &dyn AnyRun,
-) -> Filing {
-    merge(&mut filing.settings, nest("data.micro_batches", (run.micro_batches() as i64).into()));
-    filing.pins.insert("data.micro_batches".into(), run.micro_batches().to_string());
-    filing.pins.insert("checksum of the data".into(), format!("{:08x}", job.data.checksum));
-    Filing { model_note: serde_json::to_string(&job.note(config)).ok(), ..filing }
+) -> RunWriter {
+    merge(&mut writer.settings, nest("data.micro_batches", (run.micro_batches() as i64).into()));
+    writer.identity.settings.insert("data.micro_batches".into(), run.micro_batches().to_string());
+    writer
+        .identity
+        .settings
+        .insert("checksum of the data".into(), format!("{:08x}", job.data.checksum));
+    writer.identity.description = run.describe();
+    RunWriter { model_note: serde_json::to_string(&job.note(config)).ok(), ..writer }
 }
 
 pub(super) fn warn(summary: &Summary, config: &Config) {

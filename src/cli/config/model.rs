@@ -7,10 +7,10 @@ use burn::module::Module;
 use burn::tensor::Device;
 use manynode_engine::weights::Weights;
 use manynode_engine::{
-    Footprint, Inside, Model, Optimizer, Result, Rows, Strategy, Trainer, TrainerSettings,
+    Footprint, Model, Optimizer, Result, Rows, RunInternals, Strategy, Trainer, TrainerSettings,
     require_bindable,
 };
-use manynode_report::AnyRun;
+use manynode_runs::AnyRun;
 use manynode_tasks::data::Schema;
 use manynode_tasks::models::{ModelKind, Sampling};
 
@@ -103,7 +103,7 @@ impl<Kind: ModelKind> AnyKind for Kind {
         if let Some(validation) = &sets.validation {
             trainer = trainer.validation(validation.clone());
         }
-        Ok(Box::new(Inside(trainer.start()?)))
+        Ok(Box::new(RunInternals(trainer.start()?)))
     }
 
     fn generator(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Generator> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use manynode::{Error, Result};
 use manynode_engine::Length;
 use manynode_engine::settings::table::lookup;
-use manynode_report::Folder;
+use manynode_runs::OutputFolder;
 use toml::Table;
 
 use crate::cli::args::CompareArgs;
@@ -97,7 +97,7 @@ pub(super) fn cases(args: &CompareArgs) -> Result<Vec<Case>> {
                 .iter()
                 .filter_map(|(key, _)| Some((key.to_string(), source.overridden(key)?.clone())))
                 .collect();
-            let folder = PathBuf::from(Folder::name_for(&label))
+            let folder = PathBuf::from(OutputFolder::name_for(&label))
                 .join(format!("seed-{}", config.trainer.seed));
             cases.push(Case { config, swept, label, folder });
         }

@@ -6,18 +6,18 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use manynode::{Error, Report, Result, Summary};
-use manynode_report::{AnyRun, Filing, Folder, run_case};
+use manynode_runs::{OutputFolder, RunWriter, Swept, train_cases};
 use serde::Serialize;
 
 use self::cases::{Case, cases};
-use super::runs::{filing, init_checksum, inputs, spare_inputs};
+use super::runs::{init_checksum, inputs, spare_inputs, writer};
 use super::train::{for_training, warn};
 use crate::cli::args::CompareArgs;
 use crate::cli::config::Config;
 use crate::cli::job::Job;
-use crate::cli::{output, progress};
+use crate::cli::output;
 
-const PAGE: &str = "report.html";
+const PAGE: &str = Swept::PAGE;
 /// Marks a comparison under `runs/` that has not ended. It holds the settings of all its runs.
 const UNFINISHED: &str = ".unfinished";
 
@@ -34,7 +34,7 @@ pub(in crate::cli) fn run(args: &CompareArgs, json: bool) -> Result<()> {
     let distinct: Vec<_> = cases.iter().filter(|case| seen.insert(&case.folder)).collect();
     let identity: String = distinct.iter().map(|case| case.config.resolved.to_string()).collect();
     let chosen = args.run.out.clone().or_else(|| unfinished(&identity));
-    if let Some(root) = chosen.as_ref().filter(|root| Folder::at(root).config().exists()) {
+    if let Some(root) = chosen.as_ref().filter(|root| OutputFolder::at(root).config().exists()) {
         return Err(Error::input(root, "holds a single run; choose another --out"));
     }
     if let Some(root) = &chosen {
@@ -45,20 +45,21 @@ pub(in crate::cli) fn run(args: &CompareArgs, json: bool) -> Result<()> {
     for case in &distinct {
         let folder = chosen.as_ref().map(|root| root.join(&case.folder)).filter(|it| it.exists());
         if folder.is_some() || case.config.trainer.seed == distinct[0].config.trainer.seed {
-            let (filing, mut run) =
+            let mut started =
                 jobs.prepare(case, folder.as_deref().unwrap_or(&case.folder), args)?;
             match folder {
                 Some(_) if args.run.overwrite => {
-                    spare_inputs(&filing.folder, &inputs)?;
-                    filing.folder.require_writable(&filing.settings)?;
+                    spare_inputs(&started.writer.folder, &inputs)?;
+                    started.writer.folder.require_writable(&started.writer.settings)?;
                 }
-                Some(_) => filing.check(&mut *run)?,
+                Some(_) => started.check()?,
                 None => {}
             }
         }
     }
 
-    let root = chosen.map_or_else(|| Folder::fresh("compare").map(|it| it.path().into()), Ok)?;
+    let root =
+        chosen.map_or_else(|| OutputFolder::fresh("compare").map(|it| it.path().into()), Ok)?;
     if args.run.out.is_none() {
         fs::write(root.join(UNFINISHED), identity).map_err(|error| Error::output(&root, error))?;
     }
@@ -66,27 +67,19 @@ pub(in crate::cli) fn run(args: &CompareArgs, json: bool) -> Result<()> {
         .iter()
         .map(|case| root.join(&case.folder))
         .filter(|it| args.run.overwrite && it.exists());
-    taken.map(Folder::at).try_for_each(|folder| folder.clear(&folder.lock()?))?;
-    let mut summaries = BTreeMap::new();
-    for case in distinct.iter().take_while(|_| !progress::is_interrupted()) {
-        let (mut filing, mut run) = jobs.prepare(case, &root.join(&case.folder), args)?;
-        let checkpoints = filing.reopen()?;
-        let summary = run_case(&mut filing, &mut *run, checkpoints)?;
-        drop(filing);
-        warn(&summary, &case.config);
-        summary.error.iter().for_each(|error| {
-            output::note(format!("warning: {}, seed {}: {error}", case.label, summary.seed))
-        });
-        summaries.insert(&case.folder, summary);
-    }
-
-    let folders: Vec<_> = distinct
-        .iter()
-        .filter(|case| summaries.contains_key(&case.folder))
-        .map(|case| root.join(&case.folder))
-        .collect();
-    let (report, page) = (args.target.apply(Report::of(&folders)?), root.join(PAGE));
-    report.write(&page)?;
+    taken.map(OutputFolder::at).try_for_each(|folder| folder.lock_and_clear().map(drop))?;
+    let page = root.join(PAGE);
+    let started = distinct.iter().map(|case| jobs.prepare(case, &root.join(&case.folder), args));
+    let Swept { summaries, report } =
+        train_cases(started, &page, args.target.target_loss, |index, summary| {
+            let case = distinct[index];
+            warn(summary, &case.config);
+            if let Some(error) = &summary.error {
+                output::note(format!("warning: {}, seed {}: {error}", case.label, summary.seed));
+            }
+        })?;
+    let summaries: BTreeMap<_, _> =
+        distinct.iter().map(|case| &case.folder).zip(summaries).collect();
     let has_ended = |summary: &Summary| summary.status == "finished" || summary.error.is_some();
     if summaries.len() == distinct.len() && summaries.values().all(has_ended) {
         // If the mark stays, the same command only finds nothing left to do.
@@ -142,16 +135,16 @@ impl Jobs {
         case: &Case,
         folder: &Path,
         args: &CompareArgs,
-    ) -> Result<(Filing, Box<dyn AnyRun>)> {
+    ) -> Result<manynode_runs::Case> {
         let (config, job) = (&case.config, self.load(&case.config)?);
         let (run, label) = (job.start_anew(config)?, Some(case.label.clone()));
-        let filing = Filing {
+        let mut writer = RunWriter {
             label,
             chosen_keys: Some(config.chosen.clone()),
-            checksums: init_checksum(config)?,
             stop_after: args.run.stop_after,
-            ..filing(Folder::at(folder), &case.label, config, &job.device_info.name)
+            ..writer(OutputFolder::at(folder), &case.label, config, &job.device_info.name)
         };
-        Ok((for_training(filing, &job, config, &*run), run))
+        writer.identity.checksums = init_checksum(config)?;
+        Ok(manynode_runs::Case { writer: for_training(writer, &job, config, &*run), run })
     }
 }
