@@ -2,11 +2,11 @@ use std::path::Path;
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use manynode_engine::server::{ParameterServer, TableKey};
-use manynode_engine::weights::Weights;
 use manynode_engine::{Error, Pass, Precision, Result, cast};
 use manynode_tasks::Normaliser;
 
 use crate::Networks;
+use crate::policy_file::PolicyFile;
 
 /// Networks that only play: it has no gradients and no optimizer state. It runs on the CPU, beside its
 /// environments.
@@ -17,13 +17,6 @@ pub struct Actor<N> {
     pulled: Option<(TableKey, u64)>,
     /// What observations are standardised by, if it has loaded a policy that has one.
     normaliser: Option<Normaliser>,
-}
-
-/// The weights in a safetensors file or a run's folder, and the normalisers that were saved with them.
-pub(crate) fn read_policy(path: &Path) -> Result<(Weights, [Option<Normaliser>; 2])> {
-    let weights = Weights::read(path)?;
-    let normalisers = ["observations", "values"].map(|name| Normaliser::saved_with(&weights, name));
-    Ok((weights, normalisers))
 }
 
 impl<N: Networks> Actor<N> {
@@ -59,11 +52,13 @@ impl<N: Networks> Actor<N> {
         Ok(published.params() as u64 * self.precision.dtype().size() as u64)
     }
 
-    /// Takes the weights alone from a safetensors file or a run's folder, with their normaliser.
+    /// Takes the weights alone from a safetensors file or a run's folder, with their normaliser. The file
+    /// need not have a critic.
     pub fn load_policy(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let (weights, [normaliser, _]) = read_policy(path.as_ref())?;
-        (self.networks, self.normaliser, self.pulled) =
-            (weights.load_into(self.networks.clone())?, normaliser, None);
+        let file = PolicyFile::read(path.as_ref())?;
+        self.networks = file.load_into(self.networks.clone())?;
+        self.normaliser = file.observations;
+        self.pulled = None;
         Ok(())
     }
 

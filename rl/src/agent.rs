@@ -7,15 +7,15 @@ use std::time::Instant;
 use manynode_engine::server::{ParameterServer, PolicySpec, TableKey};
 use manynode_engine::weights::Weights;
 use manynode_engine::{Error, History, Key, Precision, Result, RunInternals, world};
-use manynode_runs::workflow::{self, Pace};
+use manynode_runs::workflow::{self, Pace, Workflow};
 use manynode_tasks::Normaliser;
 use manynode_tasks::environments::Worlds;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::actor::read_policy;
 use crate::collect::{Collected, RolloutWorker, Rules, evaluate};
 use crate::loss::Learner;
+use crate::policy_file::{PolicyFile, without_critic};
 use crate::samples::Samples;
 use crate::{Actor, Networks, Ppo};
 
@@ -225,25 +225,33 @@ impl<N: Networks> Agent<N> {
     }
 
     /// Gives all learners the weights alone, with their normalisers, from a safetensors file or a run's
-    /// folder, which then needs no checkpoint. Optimizer state and counters stay as they are.
+    /// folder, which then needs no checkpoint. Optimizer state and counters stay as they are, and so does
+    /// the critic if the file has none.
     pub fn load_policy(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let (weights, [observations, values]) = read_policy(path.as_ref())?;
+        let file = PolicyFile::read(path.as_ref())?;
         let width = |normaliser: &Option<Normaliser>| normaliser.as_ref().map(|it| it.mean().len());
-        if width(&observations) != width(&self.progress.observations) {
+        if width(&file.observations) != width(&self.progress.observations) {
             let problem = format!(
                 "needs `ppo.normalize_observations` to be {}, and the same observations",
-                observations.is_some()
+                file.observations.is_some()
             );
             return Err(Error::input(path, problem));
         }
-        self.run.set_model(self.ppo.learner(weights.load_into(self.ppo.networks.clone())?))?;
-        for (own, theirs) in
-            [(&mut self.progress.observations, observations), (&mut self.progress.values, values)]
-        {
+        self.run.set_model(self.ppo.learner(file.load_into(self.networks()?)?))?;
+        for (own, theirs) in [
+            (&mut self.progress.observations, file.observations),
+            (&mut self.progress.values, file.values),
+        ] {
             *own =
                 own.take().map(|own| theirs.unwrap_or_else(|| Normaliser::new(own.mean().len())));
         }
         Ok(())
+    }
+
+    /// Writes the mean of the learners as a safetensors file, with its normalisers and without the module
+    /// `critic`. A shared network is written whole.
+    pub fn save_policy(&self, file: impl AsRef<Path>) -> Result<()> {
+        without_critic(self.weights()?).write(file)
     }
 
     /// Writes everything as a checkpoint in `folder`: learners, optimizers, worlds, normalisers and clock.

@@ -8,15 +8,20 @@ mod league;
 mod loss;
 mod networks;
 mod outcome;
+mod policy_file;
 mod ppo;
 mod samples;
 
 pub use actor::Actor;
 pub use agent::Agent;
 pub use gae::{Step, advantages};
-pub use league::{GameTree, League, LeagueOutcome, LeagueRun, MetaSolver, Oracle, Solution};
+pub use league::{
+    GameTree, League, LeagueOutcome, LeagueRun, LeagueScore, MetaSolver, Oracle, Solution,
+};
 pub use networks::{ActorCritic, ActorCriticConfig, Networks};
 pub use outcome::Learned;
+#[doc(hidden)]
+pub use policy_file::without_critic;
 pub use ppo::{Ppo, PpoSettings};
 
 /// The name that [`LeagueRun`] had in version 0.1.0.

@@ -1,6 +1,7 @@
 //! Policy-space response oracles (Lanctot et al., arXiv 1711.00832) for two-player zero-sum games.
 
 mod run;
+mod saved;
 mod seat;
 mod solver;
 mod tree;
@@ -14,6 +15,7 @@ use manynode_tasks::environments::Environment;
 use manynode_tasks::games::Game;
 
 pub use self::run::{LeagueOutcome, LeagueRun};
+pub use self::saved::LeagueScore;
 use self::seat::Seat;
 pub use self::solver::{MetaSolver, Solution};
 pub use self::tree::GameTree;

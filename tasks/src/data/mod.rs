@@ -59,8 +59,15 @@ impl<D: Dataset> Loaded<D> {
     /// Your own sets, with the checksums that they give.
     pub fn new(train: D, validation: Option<D>, schema: Schema) -> Self {
         let sets = [&train].into_iter().chain(&validation);
-        let checksums: Vec<_> = sets.filter_map(D::checksum).flat_map(u32::to_le_bytes).collect();
-        Self { train, validation, schema, checksum: crc32fast::hash(&checksums), notes: Vec::new() }
+        let checksums: Vec<_> = sets.map(D::checksum).collect();
+        let bytes: Vec<_> = checksums.iter().flatten().flat_map(|it| it.to_le_bytes()).collect();
+        let mut notes = Vec::new();
+        if checksums.contains(&None) {
+            notes.push(
+                "the data has no `checksum`, so a resume cannot notice a change in it".into(),
+            );
+        }
+        Self { train, validation, schema, checksum: crc32fast::hash(&bytes), notes }
     }
 }
 
