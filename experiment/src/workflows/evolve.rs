@@ -1,38 +1,45 @@
 //! An evolution.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use burn::tensor::Device;
 use manynode_engine::settings::Section;
-use manynode_engine::{Adam, Cluster, Result, TrainerSettings};
-use manynode_evolution::{Ars, CmaEs, Nsga2, OpenEs, Search};
+use manynode_engine::weights::Weights;
+use manynode_engine::{Adam, Cluster, Error, Result, TrainerSettings, host_memory, require};
+use manynode_evolution::{
+    Ars, CmaEs, Episodes, Evolution, Evolved, Evolving, Nsga2, Objective, OpenEs, Rollout, Search,
+};
+use manynode_tasks::Normaliser;
 use manynode_tasks::environments::{Classic, Environment};
-use manynode_tasks::models::{Activation, MlpConfig};
+use manynode_tasks::models::{Activation, Mlp, MlpConfig};
+use serde_json::Value;
 
-use super::{Settings, Source};
+use super::{EVALUATED_EPISODES, WorkflowConfig};
+use crate::{Command, Ended, Registry, Scores};
 
-pub(in crate::cli) struct Evolve {
-    pub(in crate::cli) device: String,
-    pub(in crate::cli) env: Classic,
-    pub(in crate::cli) nodes: usize,
-    pub(in crate::cli) generations: u64,
-    pub(in crate::cli) population: usize,
-    pub(in crate::cli) episodes: usize,
-    pub(in crate::cli) normalise: bool,
-    pub(in crate::cli) seed: u64,
-    pub(in crate::cli) aims: Vec<(&'static str, Aim)>,
-    pub(in crate::cli) reference: Option<Vec<f64>>,
-    pub(in crate::cli) model: MlpConfig,
-    pub(in crate::cli) init: Option<PathBuf>,
-    pub(in crate::cli) search: Arc<dyn Search>,
-    pub(in crate::cli) cluster: Cluster,
-    pub(in crate::cli) eval_every: u64,
-    pub(in crate::cli) memory: Option<u64>,
+pub(crate) struct Evolve {
+    device: String,
+    env: Classic,
+    nodes: usize,
+    generations: u64,
+    population: usize,
+    episodes: usize,
+    normalise: bool,
+    seed: u64,
+    aims: Vec<(&'static str, Aim)>,
+    reference: Option<Vec<f64>>,
+    model: MlpConfig,
+    init: Option<PathBuf>,
+    search: Arc<dyn Search>,
+    cluster: Cluster,
+    eval_every: u64,
+    memory: Option<u64>,
 }
 
 /// What a policy can be scored on.
 #[derive(Clone, Copy)]
-pub(in crate::cli) enum Aim {
+enum Aim {
     Return,
     Effort,
     WeightNorm,
@@ -59,12 +66,11 @@ const ENVS: [(&str, Defaults); 4] = [
 const AIMS: [(&str, Aim); 3] =
     [("return", Aim::Return), ("effort", Aim::Effort), ("weight-norm", Aim::WeightNorm)];
 
-impl Evolve {
-    pub(in crate::cli) fn settings(source: &Source) -> Result<Settings<Self>> {
-        Settings::one(source, "evolve", Self::read)
-    }
+impl WorkflowConfig for Evolve {
+    const COMMAND: Command = Command::Evolve;
+    type Run = Evolving;
 
-    fn read(top: &mut Section) -> Self {
+    fn read(top: &mut Section, _: &Registry) -> Self {
         let device = top.get("device", "auto".to_owned());
         let defaults = top.choice("env", "cartpole", &ENVS);
         let nodes = top.get("nodes", 4);
@@ -95,6 +101,105 @@ impl Evolve {
             cluster: top.section("cluster", |section| Cluster::read(section, nodes, "100 us")),
             eval_every: top.section("eval", |section| section.get("every", 10)),
             memory: TrainerSettings::read_memory(top),
+        }
+    }
+
+    fn device(&self) -> &str {
+        &self.device
+    }
+
+    fn init(&self) -> Option<&Path> {
+        self.init.as_deref()
+    }
+
+    fn start(&self, device: Device, init: Option<&Path>) -> Result<Evolving> {
+        let objectives: Vec<_> = self.aims.iter().map(|&(name, aim)| aim.objective(name)).collect();
+        let aims: Vec<_> = self.aims.iter().map(|&(_, aim)| aim).collect();
+        let problem = self.episodes(init)?.fitness(objectives, move |params, rollouts| {
+            aims.iter().map(|aim| aim.score(params, rollouts)).collect()
+        });
+        let mut evolution = Evolution::new(problem, self.search.clone())
+            .nodes(self.nodes)
+            .population(self.population)
+            .generations(self.generations)
+            .seed(self.seed)
+            .cluster(self.cluster.clone())
+            .device(device)
+            .eval_every(self.eval_every);
+        if let Some(limit) = self.memory {
+            evolution = evolution.memory(limit);
+        }
+        if let Some(reference) = &self.reference {
+            evolution = evolution.reference(reference.clone());
+        }
+        evolution.start()
+    }
+
+    fn ended(outcome: Evolved, summary: Value) -> Ended {
+        Ended::Evolution { outcome: Box::new(outcome), summary }
+    }
+
+    fn score(&self, device: Device, model: &Path) -> Result<Scores> {
+        // Before its first generation, the centre of this search is the saved policy.
+        let evolution = Evolution::new(self.episodes(Some(model))?, OpenEs::new(0.1, 0.1));
+        let unchanged = evolution.nodes(1).population(2).seed(self.seed).device(device).start()?;
+        let eval_return = unchanged.outcome()?.eval_return.unwrap_or(f64::NAN);
+        Ok(Scores::Policy { episodes: EVALUATED_EPISODES, eval_return })
+    }
+}
+
+impl Evolve {
+    /// The problem, with a policy that starts from the weights in `init` or else from the seed.
+    fn episodes(&self, init: Option<&Path>) -> Result<Episodes<Mlp>> {
+        let params = self.model.params()?;
+        let hidden = format!("{:?}", self.model.hidden);
+        require(params <= 1 << 26, "model.hidden", "small enough for 2^26 parameters", hidden)?;
+        // The policy, its row, and the same read back in `f64`, all exist before the evolution can check.
+        host_memory::require_for_run(
+            24 * params as u64,
+            self.memory,
+            "use a smaller `model.hidden`",
+        )?;
+
+        let mut policy = self.model.init(self.seed, &Device::flex())?;
+        let mut normaliser = None;
+        if let Some(path) = init {
+            let weights = Weights::read(path)?;
+            normaliser = Normaliser::saved_with(&weights, "observations");
+            let has_normaliser = normaliser.is_some();
+            if has_normaliser != self.normalise {
+                let problem =
+                    format!("needs `normalize` to be {has_normaliser}, as it was for this policy");
+                return Err(Error::input(path, problem));
+            }
+            policy = weights.load_into(policy)?;
+        }
+        let episodes = Episodes::new(self.env, policy)?.episodes(self.episodes);
+        Ok(match normaliser {
+            Some(normaliser) => episodes.normaliser(normaliser),
+            None => episodes.normalise(self.normalise),
+        })
+    }
+}
+
+impl Aim {
+    fn objective(self, name: &str) -> Objective {
+        match self {
+            Self::Return => Objective::maximise(name),
+            Self::Effort | Self::WeightNorm => Objective::minimise(name),
+        }
+    }
+
+    fn score(self, params: &[f32], rollouts: &[Rollout]) -> f64 {
+        let mean = |figure: fn(&Rollout) -> f64| {
+            rollouts.iter().map(figure).sum::<f64>() / rollouts.len() as f64
+        };
+        match self {
+            Self::Return => mean(|rollout| rollout.reward),
+            Self::Effort => mean(|rollout| rollout.effort),
+            Self::WeightNorm => {
+                params.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+            }
         }
     }
 }

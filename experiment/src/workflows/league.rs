@@ -1,25 +1,30 @@
 //! A league.
 
+use std::path::Path;
+
+use burn::tensor::Device;
 use manynode_engine::Result;
 use manynode_engine::settings::Section;
-use manynode_rl::{MetaSolver, Oracle};
+use manynode_rl::{League, LeagueOutcome, LeagueRun, LeagueScore, MetaSolver, Oracle};
+use manynode_tasks::games::Kuhn;
+use serde_json::Value;
 
+use super::WorkflowConfig;
 use super::rl::{Defaults, Learning};
-use super::{Registry, Settings, Source};
+use crate::{Command, Ended, Registry, Scores};
 
-pub(in crate::cli) struct LeagueConfig {
-    pub(in crate::cli) device: String,
-    pub(in crate::cli) rounds: u64,
-    pub(in crate::cli) seed: u64,
-    pub(in crate::cli) solver: MetaSolver,
+pub(crate) struct LeagueConfig {
+    device: String,
+    rounds: u64,
+    seed: u64,
+    solver: MetaSolver,
     /// Absent if responses are exact.
-    pub(in crate::cli) learning: Option<Learning>,
+    learning: Option<Learning>,
 }
 
-impl LeagueConfig {
-    pub(in crate::cli) fn settings(source: &Source, registry: &Registry) -> Result<Settings<Self>> {
-        Settings::one(source, "league", |top| Self::read(top, registry))
-    }
+impl WorkflowConfig for LeagueConfig {
+    const COMMAND: Command = Command::League;
+    type Run = LeagueRun;
 
     fn read(top: &mut Section, registry: &Registry) -> Self {
         let device = top.get("device", "auto".to_owned());
@@ -43,5 +48,37 @@ impl LeagueConfig {
             )
         });
         Self { device, rounds, seed, solver, learning }
+    }
+
+    fn device(&self) -> &str {
+        &self.device
+    }
+
+    fn init(&self) -> Option<&Path> {
+        None
+    }
+
+    fn start(&self, device: Device, _: Option<&Path>) -> Result<LeagueRun> {
+        let oracle = match self.learning.clone() {
+            Some(learning) => {
+                Oracle::learned(move |ppo| learning.apply(ppo.device(device.clone())))
+            }
+            None => Oracle::exact(),
+        };
+        League::new(&Kuhn)?
+            .rounds(self.rounds)
+            .oracle(oracle)
+            .solver(self.solver)
+            .seed(self.seed)
+            .start()
+    }
+
+    fn ended(outcome: LeagueOutcome, summary: Value) -> Ended {
+        Ended::League { outcome: Box::new(outcome), summary }
+    }
+
+    fn score(&self, _: Device, model: &Path) -> Result<Scores> {
+        let LeagueScore { nash_conv, value, .. } = League::new(&Kuhn)?.score(model)?;
+        Ok(Scores::League { nash_conv, value })
     }
 }

@@ -1,17 +1,21 @@
 //! A run of PPO.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use manynode_engine::settings::{Quantity, Section, Settings as _, Time};
+use burn::tensor::Device;
+use manynode_engine::settings::{Quantity, Section, Settings, Time};
 use manynode_engine::{
     Adam, Cluster, Optimizer, OptimizerDefaults, Placement, Precision, Result, Schedule, Strategy,
     TrainerSettings,
 };
-use manynode_rl::{ActorCriticConfig, Networks, Ppo, PpoSettings};
+use manynode_rl::{ActorCritic, ActorCriticConfig, Agent, Learned, Networks, Ppo, PpoSettings};
+use manynode_strategies::Ddp;
 use manynode_tasks::environments::{Classic, Environment, SimpleSpread};
+use serde_json::Value;
 
-use super::{Registry, Settings, Source};
+use super::{EVALUATED_EPISODES, WorkflowConfig};
+use crate::{Command, Ended, Registry, Scores};
 
 /// `None` is the task for several players.
 const ENVS: [(&str, Option<Classic>); 5] = [
@@ -22,18 +26,18 @@ const ENVS: [(&str, Option<Classic>); 5] = [
     ("simple-spread", None),
 ];
 
-pub(in crate::cli) struct Rl {
-    pub(in crate::cli) device: String,
-    pub(in crate::cli) env: Arc<dyn Environment>,
-    pub(in crate::cli) seed: u64,
-    pub(in crate::cli) model: ActorCriticConfig,
-    pub(in crate::cli) init: Option<PathBuf>,
-    pub(in crate::cli) learning: Learning,
+pub(crate) struct Rl {
+    device: String,
+    env: Arc<dyn Environment>,
+    seed: u64,
+    model: ActorCriticConfig,
+    init: Option<PathBuf>,
+    learning: Learning,
 }
 
 /// How PPO learns, whatever it plays.
 #[derive(Clone)]
-pub(in crate::cli) struct Learning {
+pub(crate) struct Learning {
     nodes: usize,
     env_steps: u64,
     memory: Option<u64>,
@@ -51,10 +55,10 @@ pub(in crate::cli) struct Learning {
 }
 
 /// What solves a task. Its `envs` are those of all learners together.
-pub(super) struct Defaults {
-    pub(super) ppo: PpoSettings,
-    pub(super) env_steps: u64,
-    pub(super) lr: f64,
+pub(crate) struct Defaults {
+    pub(crate) ppo: PpoSettings,
+    pub(crate) env_steps: u64,
+    pub(crate) lr: f64,
 }
 
 fn defaults(env: Option<Classic>) -> Defaults {
@@ -98,10 +102,9 @@ fn defaults(env: Option<Classic>) -> Defaults {
     Defaults { ppo, env_steps, lr: 1e-3 }
 }
 
-impl Rl {
-    pub(in crate::cli) fn settings(source: &Source, registry: &Registry) -> Result<Settings<Self>> {
-        Settings::one(source, "rl", |top| Self::read(top, registry))
-    }
+impl WorkflowConfig for Rl {
+    const COMMAND: Command = Command::Rl;
+    type Run = Agent<ActorCritic>;
 
     fn read(top: &mut Section, registry: &Registry) -> Self {
         let device = top.get("device", "auto".to_owned());
@@ -121,10 +124,46 @@ impl Rl {
         };
         Self { device, env, seed, model, init, learning }
     }
+
+    fn device(&self) -> &str {
+        &self.device
+    }
+
+    fn init(&self) -> Option<&Path> {
+        self.init.as_deref()
+    }
+
+    fn start(&self, device: Device, init: Option<&Path>) -> Result<Agent<ActorCritic>> {
+        let mut agent = self.learning.apply(self.ppo(device)?).start()?;
+        if let Some(path) = init {
+            agent.load_policy(path)?;
+        }
+        Ok(agent)
+    }
+
+    fn ended(outcome: Learned<ActorCritic>, summary: Value) -> Ended {
+        Ended::Rl { outcome: Box::new(outcome), summary }
+    }
+
+    fn score(&self, device: Device, model: &Path) -> Result<Scores> {
+        let Learning { ppo, env_steps, .. } = &self.learning;
+        let mut agent = self.ppo(device)?.settings(ppo.clone()).env_steps(*env_steps).start()?;
+        agent.load_policy(model)?;
+        let eval_return = agent.evaluate(EVALUATED_EPISODES)?;
+        Ok(Scores::Policy { episodes: EVALUATED_EPISODES, eval_return })
+    }
+}
+
+impl Rl {
+    /// One learner with fresh networks.
+    fn ppo(&self, device: Device) -> Result<Ppo<ActorCritic>> {
+        let networks = self.model.init(self.env.spec(), self.seed)?;
+        Ok(Ppo::new(self.env.clone(), networks, Ddp::new()).seed(self.seed).device(device))
+    }
 }
 
 impl Learning {
-    pub(super) fn read(top: &mut Section, mut defaults: Defaults, registry: &Registry) -> Self {
+    pub(crate) fn read(top: &mut Section, mut defaults: Defaults, registry: &Registry) -> Self {
         let nodes = top.get("nodes", 1);
         let env_steps = top.get("env_steps", defaults.env_steps);
         let memory = TrainerSettings::read_memory(top);
@@ -169,7 +208,7 @@ impl Learning {
         }
     }
 
-    pub(in crate::cli) fn apply<N: Networks>(&self, mut ppo: Ppo<N>) -> Ppo<N> {
+    pub(crate) fn apply<N: Networks>(&self, mut ppo: Ppo<N>) -> Ppo<N> {
         for (model, optimizer) in &self.special_optimizers {
             ppo = ppo.optimizer_for(model, optimizer.clone());
         }
