@@ -2,14 +2,13 @@
 
 use std::path::PathBuf;
 
-use manynode::{Error, Result};
-use manynode_engine::Length;
 use manynode_engine::settings::table::lookup;
+use manynode_engine::{Error, Length, Result, require};
 use manynode_runs::OutputFolder;
 use toml::Table;
 
-use crate::cli::args::CompareArgs;
-use crate::cli::config::{Config, Registry, Source};
+use super::Comparison;
+use crate::{Config, Source};
 
 const DEFAULT_STRATEGIES: [&str; 5] = ["ddp", "fedavg", "diloco", "sparta", "sparta-diloco"];
 const MOST_RUNS: usize = 10_000;
@@ -24,93 +23,97 @@ pub(super) struct Case {
     pub(super) folder: PathBuf,
 }
 
+/// One `--sweep`.
+struct Axis<'a> {
+    key: &'a str,
+    values: Vec<&'a str>,
+}
+
+/// A strategy with one value of each swept key, before a seed is chosen.
+struct Variant<'a> {
+    source: Source,
+    /// Each swept key with its value, as they were typed.
+    choices: Vec<(&'a str, &'a str)>,
+}
+
 /// In the order of seeds, strategies and swept values, so that a comparison that is cut short has all
 /// strategies for its first seeds.
-pub(super) fn cases(args: &CompareArgs) -> Result<Vec<Case>> {
-    let source = args.run.settings.source("steps")?;
-    let (strategies, sweeps) = (
-        source.strategies(&args.strategies, &DEFAULT_STRATEGIES),
-        args.sweep.iter().map(|it| sweep(it)).collect::<Result<Vec<_>>>()?,
-    );
-    require_distinct("--strategies", strategies.iter().map(|name| name.to_lowercase()))?;
-    require_distinct("--sweep", sweeps.iter().map(|(key, _)| key.to_string()))?;
-    let count = sweeps.iter().fold(strategies.len() * args.seeds as usize, |count, (_, values)| {
-        count.saturating_mul(values.len())
-    });
-    manynode_engine::require(
-        count <= MOST_RUNS,
-        "--sweep",
-        format!("small enough for {MOST_RUNS} runs"),
-        count,
-    )?;
-
-    let mut choices: Vec<Vec<(&str, &str)>> =
-        strategies.iter().map(|name| vec![("strategy.kind", name.as_str())]).collect();
-    for (key, values) in &sweeps {
-        choices = choices
-            .iter()
-            .flat_map(|chosen| values.iter().map(|value| [&chosen[..], &[(*key, *value)]].concat()))
-            .collect();
-    }
-    let with = |chosen: &Vec<(&str, &str)>| {
-        chosen
-            .iter()
-            .try_fold(source.clone(), |source, (key, value)| source.with(&format!("{key}={value}")))
-    };
-    let mut sources = choices.iter().map(with).collect::<Result<Vec<_>>>()?;
-    let firsts = Config::compared(&sources, &Registry::default())?;
-    sources = sources
-        .into_iter()
-        .zip(&firsts)
-        .map(|(source, config)| with_a_curve(source, config.trainer.length))
-        .collect::<Result<_>>()?;
-    if let Some(total) = args.total_batch {
-        sources = sources
-            .into_iter()
-            .zip(&firsts)
-            .map(|(source, config)| share_batch(source, total, config.trainer.nodes))
-            .collect::<Result<_>>()?;
-    }
+pub(super) fn cases(comparison: &Comparison) -> Result<Vec<Case>> {
+    let registry = &comparison.experiment.registry;
+    let variants = variants(comparison)?;
+    let sources: Vec<_> = variants.iter().map(|variant| variant.source.clone()).collect();
+    let firsts = Config::compared(&sources, registry)?;
 
     let mut cases = Vec::new();
-    for offset in 0..args.seeds {
-        let seeded = sources.iter().zip(&firsts).map(|(source, first)| {
-            source.clone().with(&format!("seed={}", first.trainer.seed + offset))
-        });
-        for ((config, chosen), source) in
-            Config::compared(&seeded.collect::<Result<Vec<_>>>()?, &Registry::default())?
-                .into_iter()
-                .zip(&choices)
-                .zip(&sources)
-        {
-            let applying =
-                chosen[1..].iter().filter(|(key, _)| lookup(&config.resolved, key).is_some());
-            let words = applying.map(|(key, value)| {
-                format!("{}={value}", key.strip_prefix("strategy.").unwrap_or(key))
-            });
-            let label = [config.strategy_name.to_owned()]
-                .into_iter()
-                .chain(words)
-                .collect::<Vec<_>>()
-                .join(" ");
-            let swept = sweeps
-                .iter()
-                .filter_map(|(key, _)| Some((key.to_string(), source.overridden(key)?.clone())))
-                .collect();
-            let folder = PathBuf::from(OutputFolder::name_for(&label))
-                .join(format!("seed-{}", config.trainer.seed));
-            cases.push(Case { config, swept, label, folder });
+    for offset in 0..comparison.seeds {
+        let mut seeded = Vec::new();
+        for (source, first) in sources.iter().zip(&firsts) {
+            let mut source = with_a_curve(source.clone(), first.trainer.length)?;
+            if let Some(total) = comparison.total_batch {
+                source = share_batch(source, total, first.trainer.nodes)?;
+            }
+            seeded.push(source.with(&format!("seed={}", first.trainer.seed + offset))?);
         }
+        let configs = Config::compared(&seeded, registry)?;
+        cases.extend(
+            configs.into_iter().zip(&variants).map(|(config, variant)| variant.case(config)),
+        );
     }
     Ok(cases)
 }
 
+fn variants(comparison: &Comparison) -> Result<Vec<Variant<'_>>> {
+    let source = &comparison.experiment.source;
+    let strategies = source.strategies(&comparison.strategies, &DEFAULT_STRATEGIES);
+    let axes = comparison.sweeps.iter().map(|text| axis(text)).collect::<Result<Vec<_>>>()?;
+    require_distinct("--strategies", strategies.iter().map(|name| name.to_lowercase()))?;
+    require_distinct("--sweep", axes.iter().map(|axis| axis.key.to_owned()))?;
+    let seeds = comparison.seeds;
+    require((1..=1000).contains(&seeds), "--seeds", "from 1 to 1000", seeds)?;
+    let sizes = axes.iter().map(|axis| axis.values.len());
+    let runs = sizes.fold(strategies.len() * seeds as usize, usize::saturating_mul);
+    require(runs <= MOST_RUNS, "--sweep", format!("small enough for {MOST_RUNS} runs"), runs)?;
+
+    let mut variants = Vec::new();
+    for name in strategies {
+        let source = source.clone().with(&format!("strategy.kind={name}"))?;
+        variants.push(Variant { source, choices: Vec::new() });
+    }
+    for Axis { key, values } in axes {
+        let crossed = variants.iter().flat_map(|it| values.iter().map(|value| it.with(key, value)));
+        variants = crossed.collect::<Result<_>>()?;
+    }
+    Ok(variants)
+}
+
+impl<'a> Variant<'a> {
+    fn with(&self, key: &'a str, value: &'a str) -> Result<Self> {
+        let source = self.source.clone().with(&format!("{key}={value}"))?;
+        Ok(Self { source, choices: [&self.choices[..], &[(key, value)]].concat() })
+    }
+
+    fn case(&self, config: Config) -> Case {
+        let mut label = config.strategy_name.to_owned();
+        let mut swept = Table::new();
+        for &(key, value) in &self.choices {
+            if lookup(&config.resolved, key).is_some() {
+                label += &format!(" {}={value}", key.strip_prefix("strategy.").unwrap_or(key));
+            }
+            swept.extend(self.source.overridden(key).map(|value| (key.to_owned(), value.clone())));
+        }
+        let seed = format!("seed-{}", config.trainer.seed);
+        let folder = PathBuf::from(OutputFolder::name_for(&label)).join(seed);
+        Case { config, swept, label, folder }
+    }
+}
+
 /// A key and its values. Commas inside brackets, braces or quotes part nothing.
-fn sweep(text: &str) -> Result<(&str, Vec<&str>)> {
+fn axis(text: &str) -> Result<Axis<'_>> {
     let malformed = || Error::setting("--sweep", format!("must be KEY=V1,V2, not `{text}`"));
     let (key, list) =
         text.split_once('=').map(|(key, list)| (key.trim(), list)).ok_or_else(malformed)?;
-    let (mut depth, mut quote) = (0, None);
+    let mut depth = 0;
+    let mut quote = None;
     let mut parts_values = |letter: char| {
         match letter {
             _ if quote.is_some() => quote = quote.filter(|&open| open != letter),
@@ -129,7 +132,7 @@ fn sweep(text: &str) -> Result<(&str, Vec<&str>)> {
             Err(Error::setting("--sweep", format!("cannot be over `{key}`; use --strategies")))
         }
         _ => require_distinct("--sweep", values.iter().map(|value| format!("{key}={value}")))
-            .map(|()| (key, values)),
+            .map(|()| Axis { key, values }),
     }
 }
 
@@ -158,8 +161,8 @@ fn share_batch(source: Source, total: u64, nodes: usize) -> Result<Source> {
             "cannot be given together with `data.batch_size`",
         ));
     }
-    let (nodes, allowed) =
-        (nodes.max(1) as u64, format!("a multiple of the number of nodes, {nodes}"));
-    manynode_engine::require(total.is_multiple_of(nodes), "--total-batch", allowed, total)?;
+    let allowed = format!("a multiple of the number of nodes, {nodes}");
+    let nodes = nodes.max(1) as u64;
+    require(total.is_multiple_of(nodes), "--total-batch", allowed, total)?;
     source.with(&format!("data.batch_size={}", total / nodes))
 }

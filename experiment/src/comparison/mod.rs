@@ -1,150 +1,240 @@
+//! One experiment under several strategies, settings and seeds.
+
 mod cases;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 
-use manynode::{Error, Report, Result, Summary};
-use manynode_runs::{OutputFolder, RunWriter, Swept, train_cases};
+use manynode_engine::{Error, Result, setters, world};
+use manynode_report::{Folder, Report};
+use manynode_runs::{OutputFolder, Summary, Swept, tell, train_cases};
 use serde::Serialize;
 
 use self::cases::{Case, cases};
-use super::runs::{init_checksum, inputs, spare_inputs, writer};
-use super::train::{for_training, warn};
-use crate::cli::args::CompareArgs;
-use crate::cli::config::Config;
-use crate::cli::job::Job;
-use crate::cli::output;
+use crate::job::Job;
+use crate::{Config, Controls, Experiment};
 
-const PAGE: &str = Swept::PAGE;
 /// Marks a comparison under `runs/` that has not ended. It holds the settings of all its runs.
 const UNFINISHED: &str = ".unfinished";
 
-#[derive(Serialize)]
-struct Entry<'a> {
+/// Trains an [`Experiment`] under several strategies, settings and seeds, as `manynode compare` does.
+///
+/// Run again, it trains only what is left, and refuses a run whose settings have changed. A run that
+/// diverges is marked, and the rest go on.
+#[derive(Clone)]
+#[must_use]
+pub struct Comparison {
+    experiment: Experiment,
+    strategies: Vec<String>,
+    sweeps: Vec<String>,
+    seeds: u64,
+    total_batch: Option<u64>,
+    target_loss: Option<f64>,
+    overwrite: bool,
+}
+
+/// What a [`Comparison`] has come to.
+#[non_exhaustive]
+pub struct Compared {
+    /// One for every strategy, swept value and seed that has been reached.
+    pub runs: Vec<ComparedRun>,
+    /// Those side by side.
+    pub report: Report,
+    /// Where that has been written.
+    pub page: PathBuf,
+    /// Whether every run has finished or failed.
+    pub is_complete: bool,
+}
+
+/// One run of a comparison.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ComparedRun {
+    /// Its result.
     #[serde(flatten)]
-    summary: Summary,
-    sweep: &'a toml::Table,
+    pub summary: Summary,
+    /// Its value of each swept key.
+    pub sweep: toml::Table,
 }
 
-pub(in crate::cli) fn run(args: &CompareArgs, json: bool) -> Result<()> {
-    let (cases, mut jobs) = (cases(args)?, Jobs::default());
-    let mut seen = std::collections::HashSet::new();
-    let distinct: Vec<_> = cases.iter().filter(|case| seen.insert(&case.folder)).collect();
-    let identity: String = distinct.iter().map(|case| case.config.resolved.to_string()).collect();
-    let chosen = args.run.out.clone().or_else(|| unfinished(&identity));
-    if let Some(root) = chosen.as_ref().filter(|root| OutputFolder::at(root).config().exists()) {
-        return Err(Error::input(root, "holds a single run; choose another --out"));
-    }
-    if let Some(root) = &chosen {
-        Report::require_writable(root.join(PAGE))?;
-    }
-    let inputs = distinct.iter().flat_map(|case| inputs(&case.config)).collect();
-    // A bad setting or a taken folder of the last run must show before the first one trains.
-    for case in &distinct {
-        let folder = chosen.as_ref().map(|root| root.join(&case.folder)).filter(|it| it.exists());
-        if folder.is_some() || case.config.trainer.seed == distinct[0].config.trainer.seed {
-            let mut started =
-                jobs.prepare(case, folder.as_deref().unwrap_or(&case.folder), args)?;
-            match folder {
-                Some(_) if args.run.overwrite => {
-                    spare_inputs(&started.writer.folder, &inputs)?;
-                    started.writer.folder.require_writable(&started.writer.settings)?;
-                }
-                Some(_) => started.check()?,
-                None => {}
-            }
+impl Comparison {
+    /// One seed under `ddp`, `fedavg`, `diloco`, `sparta` and `sparta-diloco`, or else under the strategy
+    /// that was [`set`](Experiment::set).
+    pub fn new(experiment: Experiment) -> Self {
+        Self {
+            experiment,
+            strategies: Vec::new(),
+            sweeps: Vec::new(),
+            seeds: 1,
+            total_batch: None,
+            target_loss: None,
+            overwrite: false,
         }
     }
 
-    let root =
-        chosen.map_or_else(|| OutputFolder::fresh("compare").map(|it| it.path().into()), Ok)?;
-    if args.run.out.is_none() {
-        fs::write(root.join(UNFINISHED), identity).map_err(|error| Error::output(&root, error))?;
+    /// Sets the kinds of strategy.
+    pub fn strategies(self, kinds: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { strategies: kinds.into_iter().map(Into::into).collect(), ..self }
     }
-    let taken = distinct
-        .iter()
-        .map(|case| root.join(&case.folder))
-        .filter(|it| args.run.overwrite && it.exists());
-    taken.map(OutputFolder::at).try_for_each(|folder| folder.lock_and_clear().map(drop))?;
-    let page = root.join(PAGE);
-    let started = distinct.iter().map(|case| jobs.prepare(case, &root.join(&case.folder), args));
-    let Swept { summaries, report } =
-        train_cases(started, &page, args.target.target_loss, |index, summary| {
-            let case = distinct[index];
-            warn(summary, &case.config);
-            if let Some(error) = &summary.error {
-                output::note(format!("warning: {}, seed {}: {error}", case.label, summary.seed));
-            }
-        })?;
-    let summaries: BTreeMap<_, _> =
-        distinct.iter().map(|case| &case.folder).zip(summaries).collect();
-    let has_ended = |summary: &Summary| summary.status == "finished" || summary.error.is_some();
-    if summaries.len() == distinct.len() && summaries.values().all(has_ended) {
-        // If the mark stays, the same command only finds nothing left to do.
-        let _ = fs::remove_file(root.join(UNFINISHED));
-        output::note(format!("wrote {}", page.display()));
-    } else {
-        output::note(format!(
-            "wrote {}; the same command without --overwrite continues the comparison",
-            page.display()
-        ));
+
+    /// Tries each value of `KEY=V1,V2`, crossed with those of earlier calls.
+    pub fn sweep(mut self, values: &str) -> Self {
+        self.sweeps.push(values.into());
+        self
     }
-    let entries: Vec<_> = cases
-        .iter()
-        .filter_map(|case| {
-            Some(Entry { summary: summaries.get(&case.folder)?.clone(), sweep: &case.swept })
-        })
-        .collect();
-    output::result(&entries, json, |_| report.to_string())?;
-    match !summaries.is_empty() && summaries.values().all(|summary| summary.error.is_some()) {
-        true => Err(Error::Contract("every run failed".into())),
-        false => Ok(()),
+
+    setters! {
+        /// Repeats every run for this many seeds, from `seed` on.
+        seeds: u64,
+        /// Gives the nodes of every run this many examples in a step, together.
+        total_batch: u64,
+        /// Sets the loss to which time and bytes are counted.
+        target_loss: f64,
+        /// Sets whether runs that the folder holds already are replaced.
+        overwrite: bool,
     }
-}
 
-fn unfinished(identity: &str) -> Option<PathBuf> {
-    let folders = fs::read_dir("runs").ok()?.flatten().map(|entry| entry.path());
-    folders
-        .filter(|folder| fs::read_to_string(folder.join(UNFINISHED)).is_ok_and(|it| it == identity))
-        .max()
-}
+    /// Trains what is left, and writes `report.html` into `folder`.
+    pub fn run_in(&self, folder: impl AsRef<Path>) -> Result<Compared> {
+        self.run(Some(folder.as_ref()))
+    }
 
-/// The data that was loaded last, which most cases share.
-#[derive(Default)]
-struct Jobs(Option<(String, Rc<Job>)>);
+    /// Without a folder, it takes the one under `runs/` in which it was cut short, or else a new one.
+    #[doc(hidden)]
+    pub fn run(&self, out: Option<&Path>) -> Result<Compared> {
+        world::require_alone(
+            "a comparison",
+            "it is for choosing a strategy; run the chosen one alone",
+        )?;
+        let cases = cases(self)?;
+        let mut seen = HashSet::new();
+        let distinct: Vec<_> = cases.iter().filter(|case| seen.insert(&case.folder)).collect();
+        let settings: String =
+            distinct.iter().map(|case| case.config.resolved.to_string()).collect();
+        let chosen = out.map(PathBuf::from).or_else(|| unfinished(&settings));
+        let mut starter = Starter { controls: self.experiment.controls, last: None };
+        self.check(&distinct, chosen.as_deref(), &mut starter)?;
 
-impl Jobs {
-    fn load(&mut self, config: &Config) -> Result<Rc<Job>> {
-        let mut settings = config.resolved.clone();
-        // The size of a synthetic pool follows from the nodes.
-        let is_synthetic = settings["data"]["kind"].as_str() == Some("synthetic");
-        settings.retain(|key, _| {
-            ["device", "data", "model"].contains(&key) || (key == "nodes" && is_synthetic)
-        });
-        if let Some((_, job)) = self.0.as_ref().filter(|loaded| loaded.0 == settings.to_string()) {
-            return Ok(job.clone());
+        let root =
+            chosen.map_or_else(|| OutputFolder::fresh("compare").map(|it| it.path().into()), Ok)?;
+        if out.is_none() {
+            fs::write(root.join(UNFINISHED), settings)
+                .map_err(|error| Error::output(&root, error))?;
         }
-        self.0 = None;
-        Ok(self.0.insert((settings.to_string(), Rc::new(Job::load(config)?))).1.clone())
-    }
+        for path in distinct.iter().map(|case| root.join(&case.folder)) {
+            if self.overwrite && path.exists() {
+                OutputFolder::at(path).lock_and_clear()?;
+            }
+        }
 
-    fn prepare(
-        &mut self,
-        case: &Case,
-        folder: &Path,
-        args: &CompareArgs,
-    ) -> Result<manynode_runs::Case> {
-        let (config, job) = (&case.config, self.load(&case.config)?);
-        let (run, label) = (job.start_anew(config)?, Some(case.label.clone()));
-        let mut writer = RunWriter {
-            label,
-            chosen_keys: Some(config.chosen.clone()),
-            stop_after: args.run.stop_after,
-            ..writer(OutputFolder::at(folder), &case.label, config, &job.device_info.name)
+        let page = root.join(Swept::PAGE);
+        let started = distinct.iter().map(|case| starter.start(case, &root.join(&case.folder)));
+        let on_end = |index: usize, summary: &Summary| warn(distinct[index], summary);
+        let Swept { summaries, report } = train_cases(started, &page, self.target_loss, on_end)?;
+        let has_ended = |summary: &Summary| summary.status == "finished" || summary.error.is_some();
+        let is_complete = summaries.len() == distinct.len() && summaries.iter().all(has_ended);
+        if is_complete {
+            // If the mark stays, the same command only finds nothing left to do.
+            let _ = fs::remove_file(root.join(UNFINISHED));
+        }
+        let by_folder: BTreeMap<_, _> =
+            distinct.iter().map(|case| &case.folder).zip(summaries).collect();
+        let run = |case: &Case| {
+            Some(ComparedRun {
+                summary: by_folder.get(&case.folder)?.clone(),
+                sweep: case.swept.clone(),
+            })
         };
-        writer.identity.checksums = init_checksum(config)?;
-        Ok(manynode_runs::Case { writer: for_training(writer, &job, config, &*run), run })
+        Ok(Compared { runs: cases.iter().filter_map(run).collect(), report, page, is_complete })
+    }
+
+    /// A bad setting or a taken folder of the last run must show before the first one trains.
+    fn check(&self, cases: &[&Case], root: Option<&Path>, starter: &mut Starter) -> Result<()> {
+        if let Some(root) = root {
+            if Folder::at(root).config().exists() {
+                return Err(Error::input(root, "holds a single run; choose another --out"));
+            }
+            Report::require_writable(root.join(Swept::PAGE))?;
+        }
+        let mut seen = HashSet::new();
+        let readers: Vec<_> =
+            cases.iter().filter(|case| seen.insert(case.config.inputs())).collect();
+        for case in cases {
+            let taken = root.map(|root| root.join(&case.folder)).filter(|path| path.exists());
+            if let Some(path) = taken {
+                let mut started = starter.start(case, &path)?;
+                if self.overwrite {
+                    let writer = &started.writer;
+                    readers.iter().try_for_each(|it| it.config.spare_inputs(&writer.folder))?;
+                    writer.folder.require_writable(&writer.settings)?;
+                } else {
+                    started.check()?;
+                }
+            } else if case.config.trainer.seed == cases[0].config.trainer.seed {
+                starter.start(case, &case.folder)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn warn(case: &Case, summary: &Summary) {
+    case.config.warn_about(summary);
+    if let Some(error) = &summary.error {
+        tell(format!("warning: {}, seed {}: {error}", case.label, summary.seed));
+    }
+}
+
+/// The newest comparison under `runs/` that has these settings and has not ended.
+fn unfinished(settings: &str) -> Option<PathBuf> {
+    // Versions differ in the order of keys.
+    fn sorted(text: &str) -> Vec<&str> {
+        let mut lines: Vec<_> = text.lines().collect();
+        lines.sort_unstable();
+        lines
+    }
+    let is_same = |folder: &PathBuf| {
+        fs::read_to_string(folder.join(UNFINISHED)).is_ok_and(|it| sorted(&it) == sorted(settings))
+    };
+    fs::read_dir("runs").ok()?.flatten().map(|entry| entry.path()).filter(is_same).max()
+}
+
+/// Sets up the runs of cases.
+struct Starter {
+    controls: Controls,
+    /// The data that was loaded last, which most cases share, with the settings that it follows from.
+    last: Option<(String, Job)>,
+}
+
+impl Starter {
+    fn start(&mut self, case: &Case, folder: &Path) -> Result<manynode_runs::Case> {
+        let config = &case.config;
+        let controls = self.controls;
+        let job = self.job(config)?;
+        let run = job.start_anew(config)?;
+        let folder = OutputFolder::at(folder);
+        let mut writer = config.writer(folder, &case.label, &job.device_info.name, controls);
+        writer.label = Some(case.label.clone());
+        writer.identity.checksums = config.init_checksum()?;
+        job.add_identity(&mut writer, config, &*run);
+        Ok(manynode_runs::Case { writer, run })
+    }
+
+    fn job(&mut self, config: &Config) -> Result<&Job> {
+        let mut deciding = config.resolved.clone();
+        // Data that is made, not read, may follow from the number of nodes.
+        let is_read = deciding["data"].get("path").is_some();
+        deciding.retain(|key, _| {
+            ["device", "data", "model"].contains(&key) || (key == "nodes" && !is_read)
+        });
+        let deciding = deciding.to_string();
+        // The old data is given up before the new is loaded.
+        let kept = self.last.take().filter(|(settings, _)| *settings == deciding);
+        let job = match kept {
+            Some((_, job)) => job,
+            None => Job::load(config)?,
+        };
+        Ok(&self.last.insert((deciding, job)).1)
     }
 }
