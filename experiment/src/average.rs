@@ -1,27 +1,38 @@
+//! The mean of saved models.
+
 use std::path::{Path, PathBuf};
 
 use burn::tensor::TensorData;
-use manynode::{Error, Result, Weights};
-use serde_json::json;
-
-use manynode_engine::host_memory;
+use manynode_engine::weights::Weights;
+use manynode_engine::{Error, Result, host_memory, require};
 use manynode_report::Folder;
+use manynode_runs::tell;
+use serde::Serialize;
 
-use crate::cli::args::AverageArgs;
-use crate::cli::job::ModelNote;
-use crate::cli::output;
+use crate::model_note::ModelNote;
 
-pub(in crate::cli) fn run(args: &AverageArgs, json: bool) -> Result<()> {
-    if args.out.exists() && !args.overwrite {
-        return Err(Error::input(
-            &args.out,
-            "exists already; choose another --out, or pass --overwrite",
-        ));
+/// What [`average`] has written.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Averaged {
+    /// The number of models.
+    pub files: usize,
+    /// The file of their mean.
+    pub out: String,
+    /// The tensors in each.
+    pub tensors: usize,
+}
+
+/// Writes the mean of safetensors files, or of the models in run folders, as `manynode average` does.
+pub fn average(models: &[PathBuf], out: &Path, overwrite: bool) -> Result<Averaged> {
+    require(!models.is_empty(), "files", "1 or more", 0)?;
+    if out.exists() && !overwrite {
+        return Err(Error::input(out, "exists already; choose another --out, or pass --overwrite"));
     }
     let model_file = |path: &PathBuf| {
         if path.is_dir() { Folder::at(path).existing_model() } else { Ok(path.clone()) }
     };
-    let paths: Vec<_> = args.files.iter().map(model_file).collect::<Result<_>>()?;
+    let paths: Vec<_> = models.iter().map(model_file).collect::<Result<_>>()?;
     let mut mean = Weights::read(&paths[0])?;
     // The sums are `f64`, and the mean is made in that type too.
     let values: usize = mean.tensors.values().map(TensorData::num_elements).sum();
@@ -36,13 +47,8 @@ pub(in crate::cli) fn run(args: &AverageArgs, json: bool) -> Result<()> {
         .values_mut()
         .zip(sums)
         .for_each(|(tensor, sum)| *tensor = sum.mean(paths.len(), tensor));
-    mean.write(&args.out)?;
-
-    let (files, tensors, out) = (paths.len(), mean.tensors.len(), args.out.display().to_string());
-    let result = json!({ "files": files, "tensors": tensors, "out": out });
-    output::result(&result, json, |_| {
-        format!("wrote the mean of {files} files, {tensors} tensors, to {out}")
-    })
+    mean.write(out)?;
+    Ok(Averaged { files: paths.len(), out: out.display().to_string(), tensors: mean.tensors.len() })
 }
 
 fn require_alike(
@@ -68,7 +74,7 @@ fn require_alike(
         problems
             .extend(first.clash(&other).map(|what| format!("it was trained with other {what}")));
         if !first.standardises_like(&other) {
-            output::note(
+            tell(
                 "note: the models standardise their inputs differently; the mean keeps the first one's way",
             );
         }

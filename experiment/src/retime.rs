@@ -1,55 +1,46 @@
+//! Reports of finished runs, on their own network or on another.
+
 use std::path::{Path, PathBuf};
 
-use manynode::{Cluster, Error, Report, Result};
 use manynode_engine::settings::table::{flatten, lookup, plain};
-use manynode_report::Folder;
+use manynode_engine::{Cluster, Error, Result};
+use manynode_report::{Folder, Report};
+use manynode_runs::tell;
 
-use crate::cli::args::ReportArgs;
-use crate::cli::config::{Config, Registry, Source};
-use crate::cli::output;
+use crate::saved_run::PROGRAM;
+use crate::{Config, Registry, Source};
 
-pub(in crate::cli) fn run(args: &ReportArgs, json: bool) -> Result<()> {
-    if let Some(key) = Source::new(None, &args.set)?
-        .overridden_keys()
-        .into_iter()
-        .find(|key| !key.starts_with("cluster."))
-    {
-        return Err(Error::setting(
-            key,
-            "cannot be changed without training again; only the keys of `cluster` can",
-        ));
+/// Reads the runs in and below these folders, as `manynode report` does. With `overrides`, each of the
+/// form `cluster.KEY=VALUE`, they are timed again on the cluster that those make of their own.
+pub fn report(folders: &[PathBuf], overrides: &[String], registry: &Registry) -> Result<Report> {
+    let keys = Source::new(None, overrides)?.overridden_keys();
+    if let Some(key) = keys.into_iter().find(|key| !key.starts_with("cluster.")) {
+        let problem = "cannot be changed without training again; only the keys of `cluster` can";
+        return Err(Error::setting(key, problem));
     }
-    let mut report = args.target.apply(Report::of(&args.dirs)?);
-    if !args.set.is_empty() {
-        report = report.retime_each(|folder, _| changed_cluster(folder, &args.set))?;
+    let report = Report::of(folders)?;
+    if overrides.is_empty() {
+        return Ok(report);
     }
-    let page = page(args);
-    report.write(&page)?;
-    report.notes().iter().for_each(|note| output::note(format!("note: {note}")));
-    output::note(format!("wrote {}", page.display()));
-    output::result(&report.standings(), json, |_| report.to_string())
+    report.retime_each(|folder, _| changed_cluster(folder, overrides, registry))
 }
 
 /// A run's cluster with the overrides, and its settings.
 fn changed_cluster(
-    folder: &Path,
+    path: &Path,
     overrides: &[String],
+    registry: &Registry,
 ) -> Result<(Cluster, Vec<(String, String)>)> {
-    let source = Source::of_run(&Folder::at(folder), overrides)?;
-    if source.command() == Some("library") {
-        return Err(Error::input(
-            folder,
-            "was made by a program, which can time it again with `Report::retime`",
-        ));
+    let folder = Folder::at(path);
+    let mut source = Source::of_run(&folder, overrides)?;
+    if source.command() == Some(PROGRAM) {
+        let problem = "was made by a program, which can time it again with `Report::retime`";
+        return Err(Error::input(path, problem));
     }
-    let config = Config::new(
-        &if gains_levels(&Folder::at(folder), &source)? {
-            source.with("cluster.all_reduce=two-level")?
-        } else {
-            source
-        },
-        &Registry::default(),
-    )?;
+    if gains_levels(&folder, &source)? {
+        source = source.with("cluster.all_reduce=two-level")?;
+    }
+    let config = Config::new(&source, registry)?;
     let settings =
         flatten(&config.resolved).into_iter().filter(|(key, _)| key.starts_with("cluster."));
     Ok((config.trainer.cluster.clone(), settings.map(|(key, value)| (key, plain(value))).collect()))
@@ -67,23 +58,10 @@ fn gains_levels(folder: &Folder, changed: &Source) -> Result<bool> {
     }
     let was_chosen = folder.was_chosen(KEY);
     if was_chosen.is_none() {
-        output::note(format!(
+        tell(format!(
             "note: {} does not say whether its ring was chosen, so two levels are assumed; set `{KEY}` to decide",
             folder.path().display()
         ));
     }
     Ok(was_chosen != Some(true))
-}
-
-fn page(args: &ReportArgs) -> PathBuf {
-    let name = if args.set.is_empty() { "report.html" } else { "retimed.html" };
-    let is_page = |path: &Path| {
-        path.extension()
-            .is_some_and(|it| it.eq_ignore_ascii_case("html") || it.eq_ignore_ascii_case("htm"))
-    };
-    match (&args.out, &args.dirs[..]) {
-        (Some(out), _) if is_page(out) => out.clone(),
-        (Some(folder), _) | (None, [folder]) => folder.join(name),
-        (None, _) => name.into(),
-    }
 }

@@ -1,46 +1,55 @@
-use manynode::models::Sampling;
-use manynode::{Error, Result, Weights};
-use manynode_report::Folder;
+//! Text from a run's language model.
+
+use manynode_engine::weights::Weights;
+use manynode_engine::{Error, Result};
+use manynode_tasks::models::Sampling;
 use serde::Serialize;
 
-use crate::cli::args::SampleArgs;
-use crate::cli::config::{Config, Registry, Source};
-use crate::cli::job::{ModelNote, open_device};
-use crate::cli::output;
+use crate::job::open_device;
+use crate::model_note::ModelNote;
+use crate::{Config, SavedRun, Source};
 
-#[derive(Serialize)]
-struct Sample {
+/// What a language model has written.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Sample {
     /// The prompt and what follows it.
-    text: String,
+    pub text: String,
     /// What follows it.
-    tokens: Vec<u32>,
+    pub tokens: Vec<u32>,
 }
 
-pub(in crate::cli) fn run(args: &SampleArgs, json: bool) -> Result<()> {
-    let folder = Folder::of_run(&args.dir)?;
-    let config = Config::new(&Source::new(Some(&folder.config()), &[])?, &Registry::default())?
-        .model
-        .clone();
-    let no_text = || Error::input(&args.dir, "holds no GPT or Llama, and only those generate text");
-    config.context().ok_or_else(no_text)?;
-    let path = folder.existing_model()?;
-    let weights = Weights::read(&path)?;
-    let schema = ModelNote::of(&weights)
-        .ok_or_else(|| Error::input(&path, "does not say what its tokens are"))?
-        .data;
-    let (_, device) = open_device(&args.device)?;
+impl SavedRun {
+    /// Continues `prompt` by `count` tokens, as `manynode sample` does. For a model without characters,
+    /// the prompt and the text are token numbers.
+    pub fn sample(
+        &self,
+        prompt: Option<&str>,
+        count: usize,
+        sampling: &Sampling,
+    ) -> Result<Sample> {
+        let config = Config::new(&Source::of_run(&self.folder, &self.overrides)?, &self.registry)?;
+        if config.model.context().is_none() {
+            let problem = "holds no GPT or Llama, and only those generate text";
+            return Err(Error::input(self.folder.path(), problem));
+        }
+        let path = self.folder.existing_model()?;
+        let weights = Weights::read(&path)?;
+        let Some(ModelNote { data: schema, .. }) = ModelNote::of(&weights) else {
+            return Err(Error::input(&path, "does not say what its tokens are"));
+        };
+        let (_, device) = open_device(&config.device)?;
 
-    let mut sampling = Sampling::default();
-    (sampling.temperature, sampling.top_k, sampling.seed) =
-        (args.temperature, args.top_k, args.seed);
-    let prompt = encode(args.prompt.as_deref(), &schema.vocabulary)?;
-    let tokens = config.generator(&schema, weights, &device)?(&prompt, args.tokens, &sampling)?;
-    let all = prompt.iter().chain(&tokens);
-    let text = match &schema.vocabulary[..] {
-        [] => all.map(u32::to_string).collect::<Vec<_>>().join(" "),
-        letters => all.filter_map(|&token| letters.get(token as usize)).collect(),
-    };
-    output::result(&Sample { text, tokens }, json, |sample| sample.text.clone())
+        let prompt = encode(prompt, &schema.vocabulary)?;
+        let generate = config.model.generator(&schema, weights, &device)?;
+        let tokens = generate(&prompt, count, sampling)?;
+        let all = prompt.iter().chain(&tokens);
+        let text = match &schema.vocabulary[..] {
+            [] => all.map(u32::to_string).collect::<Vec<_>>().join(" "),
+            letters => all.filter_map(|&token| letters.get(token as usize)).collect(),
+        };
+        Ok(Sample { text, tokens })
+    }
 }
 
 /// Without a prompt, the text starts after a new line, or else after token 0.
