@@ -1,21 +1,38 @@
-//! From TOML and `--set` to everything that a run needs.
+//! A run described as a value: its configuration, and the registry that builds its parts.
+//!
+//! Everything that the command line does with a configuration or a run's folder is done here.
+//!
+//! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
-mod data;
-mod evolve;
-mod league;
-mod model;
+mod average;
+mod comparison;
+mod evaluate;
+mod experiment;
+mod inspect;
+pub mod job;
+mod launch;
+mod model_note;
+mod plan;
 mod registry;
-mod rl;
-mod settings;
+mod resolved;
+mod retime;
+mod sample;
+mod saved_run;
 mod source;
-mod train;
+mod training;
+mod workflows;
 
-pub(super) use self::data::Data;
-pub(super) use self::evolve::{Aim, Evolve};
-pub(super) use self::league::LeagueConfig;
-pub(super) use self::model::{ModelConfig, Setup};
-pub(super) use self::registry::Registry;
-pub(super) use self::rl::Rl;
-pub(super) use self::settings::Settings;
-pub(super) use self::source::{PATH_KEYS, Source};
-pub(super) use self::train::{Config, Training};
+pub use average::{Averaged, average};
+pub use comparison::{Compared, ComparedRun, Comparison};
+pub use evaluate::Scores;
+pub use experiment::{Command, Experiment};
+pub use inspect::{Inspection, TrainingFacts};
+pub use launch::{Controls, Destination, Ended};
+pub use plan::{Planned, Plans};
+pub use registry::Registry;
+pub use resolved::Resolved;
+pub use retime::report;
+pub use sample::Sample;
+pub use saved_run::SavedRun;
+pub use source::Source;
+pub use training::{Config, Data, ModelConfig, Training};

@@ -7,8 +7,7 @@ use manynode_engine::{InnerOptimizer, Muon, Strategy};
 use manynode_tasks::data::{CsvConfig, DataKind, kinds};
 use manynode_tasks::models::{CnnConfig, GptConfig, LlamaConfig, MlpConfig, ModelKind};
 
-use super::data::DataConfig;
-use super::model::ModelConfig;
+use crate::training::{DataConfig, ModelConfig};
 
 type ReadStrategy = dyn Fn(&mut Section, &mut InnerOptimizer) -> Arc<dyn Strategy> + Send + Sync;
 type ReadModel = dyn Fn(&mut Section) -> ModelConfig + Send + Sync;
@@ -20,7 +19,7 @@ type ReadData = dyn Fn(&mut Section, &ModelConfig) -> DataConfig + Send + Sync;
 /// and takes the place of any that has its name.
 #[derive(Clone)]
 #[must_use]
-pub(in crate::cli) struct Registry {
+pub struct Registry {
     strategies: Kinds<ReadStrategy>,
     models: Kinds<ReadModel>,
     data: Kinds<ReadData>,
@@ -57,7 +56,7 @@ impl Default for Registry {
 
 impl Registry {
     /// Adds a `strategy.kind`, whose settings are the other keys of `[strategy]`.
-    pub(in crate::cli) fn strategy(
+    pub fn strategy(
         mut self,
         kind: &'static str,
         defaults: impl Strategy + Settings + 'static,
@@ -70,7 +69,7 @@ impl Registry {
     }
 
     /// Adds a `model.kind`, whose settings are the other keys of `[model]`.
-    pub(in crate::cli) fn model(mut self, kind: &'static str, defaults: impl ModelKind) -> Self {
+    pub fn model(mut self, kind: &'static str, defaults: impl ModelKind) -> Self {
         let read = move |section: &mut Section| {
             ModelConfig::new(read_checked(&defaults, section, "model"))
         };
@@ -79,7 +78,7 @@ impl Registry {
     }
 
     /// Adds a `data.kind`, whose settings are keys of `[data]`.
-    pub(in crate::cli) fn data(mut self, kind: &'static str, defaults: impl DataKind) -> Self {
+    pub fn data(mut self, kind: &'static str, defaults: impl DataKind) -> Self {
         let read = move |section: &mut Section, _: &ModelConfig| {
             DataConfig::new(read_checked(&defaults, section, "data"))
         };
@@ -87,17 +86,17 @@ impl Registry {
         self
     }
 
-    pub(in crate::cli) fn strategy_names(&self) -> Vec<&'static str> {
+    pub(crate) fn strategy_names(&self) -> Vec<&'static str> {
         self.strategies.0.iter().map(|&(name, _)| name).collect()
     }
 
     /// The Muon that the configured strategy needs. `[optimizer]` depends on it, and is read first.
-    pub(super) fn needed_muon(top: &Section) -> Option<Muon> {
+    pub(crate) fn needed_muon(top: &Section) -> Option<Muon> {
         manynode_strategies::needed_muon(top.peek("strategy.kind")?.as_str()?)
     }
 
     /// Reads `[strategy]`, and also gives the name of its kind.
-    pub(super) fn read_strategy(
+    pub(crate) fn read_strategy(
         &self,
         section: &mut Section,
         default: &str,
@@ -107,12 +106,12 @@ impl Registry {
         (name, read(section, inner))
     }
 
-    pub(super) fn read_model(&self, section: &mut Section, default: &str) -> ModelConfig {
+    pub(crate) fn read_model(&self, section: &mut Section, default: &str) -> ModelConfig {
         let (_, read) = self.models.choose(section, default);
         read(section)
     }
 
-    pub(super) fn read_data(&self, section: &mut Section, model: &ModelConfig) -> DataConfig {
+    pub(crate) fn read_data(&self, section: &mut Section, model: &ModelConfig) -> DataConfig {
         let (_, read) = self.data.choose(section, "digits");
         read(section, model)
     }

@@ -2,29 +2,36 @@
 
 use std::path::Path;
 
-use manynode::data::read_text_within;
-use manynode::{Error, Result};
 use manynode_engine::settings::table::{DEEPEST, is_deeper_than, lookup, merge, nest};
-use manynode_engine::world;
+use manynode_engine::{Error, Result, world};
 use manynode_report::{Folder, complete_settings};
+use manynode_tasks::data::read_text_within;
 use toml::{Table, Value};
 
 /// The keys whose text is a path, which is made absolute from where it was written.
-pub(in crate::cli) const PATH_KEYS: [&str; 3] = ["data.path", "data.validation", "model.init"];
+pub(crate) const PATH_KEYS: [&str; 3] = ["data.path", "data.validation", "model.init"];
 
 /// The most bytes in a file of settings.
 const LARGEST_FILE: u64 = 16 << 20;
 
 const WINDOWS_PATHS: &str = "\nWrite a Windows path in single quotes, or with forward slashes.";
 
+/// The settings as the user gave them.
 #[derive(Clone, Debug, Default)]
-pub(in crate::cli) struct Source {
-    pub(super) file: Table,
-    pub(super) overrides: Table,
+pub struct Source {
+    pub(crate) file: Table,
+    overrides: Table,
 }
 
 impl Source {
-    pub(in crate::cli) fn new(file: Option<&Path>, overrides: &[String]) -> Result<Self> {
+    /// Paths in the text are relative to the current folder.
+    pub(crate) fn of_text(text: &str) -> Result<Self> {
+        let file = parse(text.trim_start_matches('\u{feff}'), Path::new("the settings"))?;
+        Ok(Self { file, overrides: Table::new() })
+    }
+
+    /// A file, or else the defaults, with each `KEY=VALUE` of `overrides` on top.
+    pub fn new(file: Option<&Path>, overrides: &[String]) -> Result<Self> {
         let file = file.map(read_file).transpose()?.unwrap_or_default();
         overrides
             .iter()
@@ -32,7 +39,7 @@ impl Source {
     }
 
     /// The settings of a run, which only MPI rank 0 needs to be able to read.
-    pub(in crate::cli) fn of_run(folder: &Folder, overrides: &[String]) -> Result<Self> {
+    pub(crate) fn of_run(folder: &Folder, overrides: &[String]) -> Result<Self> {
         let own =
             world::is_first().then(|| read_file(&folder.config())).transpose()?.unwrap_or_default();
         let text =
@@ -50,21 +57,21 @@ impl Source {
     }
 
     /// The command that the file says it is for.
-    pub(in crate::cli) fn command(&self) -> Option<&str> {
+    pub(crate) fn command(&self) -> Option<&str> {
         self.file.get("command").and_then(Value::as_str)
     }
 
-    pub(in crate::cli) fn has(&self, key: &str) -> bool {
+    pub(crate) fn has(&self, key: &str) -> bool {
         lookup(&self.file, key).or(self.overridden(key)).is_some()
     }
 
     /// What the command line sets this key to.
-    pub(in crate::cli) fn overridden(&self, key: &str) -> Option<&Value> {
+    pub(crate) fn overridden(&self, key: &str) -> Option<&Value> {
         lookup(&self.overrides, key)
     }
 
     /// The keys that the command line sets.
-    pub(in crate::cli) fn overridden_keys(&self) -> Vec<String> {
+    pub(crate) fn overridden_keys(&self) -> Vec<String> {
         manynode_engine::settings::table::flatten(&self.overrides)
             .into_iter()
             .map(|(key, _)| key)
@@ -72,7 +79,7 @@ impl Source {
     }
 
     /// Adds an override, `KEY=VALUE`. A value that is not TOML is text.
-    pub(in crate::cli) fn with(mut self, assignment: &str) -> Result<Self> {
+    pub(crate) fn with(mut self, assignment: &str) -> Result<Self> {
         let malformed =
             || Error::setting("--set", format!("must be KEY=VALUE, not `{assignment}`"));
         let (key, text) = assignment
@@ -91,12 +98,12 @@ impl Source {
     }
 
     /// The strategy that the command line asks for.
-    pub(in crate::cli) fn overridden_strategy(&self) -> Option<&str> {
+    pub(crate) fn overridden_strategy(&self) -> Option<&str> {
         self.overridden("strategy.kind")?.as_str()
     }
 
     /// The strategies that are `listed`, or else the one that the command line asks for, or else `defaults`.
-    pub(in crate::cli) fn strategies(&self, listed: &[String], defaults: &[&str]) -> Vec<String> {
+    pub(crate) fn strategies(&self, listed: &[String], defaults: &[&str]) -> Vec<String> {
         match (listed, self.overridden_strategy()) {
             ([], Some(only)) => vec![only.into()],
             ([], None) => defaults.iter().map(|&name| name.into()).collect(),
@@ -104,7 +111,7 @@ impl Source {
         }
     }
 
-    pub(super) fn merged(&self) -> Table {
+    pub(crate) fn merged(&self) -> Table {
         let mut table = self.file.clone();
         let displacing = [
             ("steps", "epochs"),
@@ -139,7 +146,11 @@ fn bare(text: &str) -> Value {
 }
 
 fn read_file(path: &Path) -> Result<Table> {
-    let text = read_text_within(path, LARGEST_FILE)?;
+    parse(&read_text_within(path, LARGEST_FILE)?, path)
+}
+
+/// `path` is where the text comes from.
+fn parse(text: &str, path: &Path) -> Result<Table> {
     let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
         let line = error
             .span()

@@ -9,22 +9,22 @@ use manynode_tasks::data::{DataKind, DataRequest, Examples, Loaded, Schema, Tabl
 
 /// The settings of `[data]` that belong to its kind.
 #[derive(Clone)]
-pub(in crate::cli) struct DataConfig(Arc<Load>);
+pub(crate) struct DataConfig(Arc<Load>);
 
 type Load = dyn Fn(&DataRequest) -> Result<Data> + Send + Sync;
 
 /// Data that has been loaded.
-pub(in crate::cli) struct Data {
+pub struct Data {
     /// A [`Sets`] of its type of batch.
     sets: Box<dyn Any>,
     /// The validation set again, if it is a table, which can be standardised anew.
     validation_table: Option<Arc<Table>>,
     /// What its inputs and outputs mean.
-    pub(in crate::cli) schema: Schema,
-    pub(in crate::cli) checksum: u32,
-    pub(in crate::cli) notes: Vec<String>,
-    pub(in crate::cli) train_examples: usize,
-    pub(in crate::cli) validation_examples: usize,
+    pub schema: Schema,
+    pub(crate) checksum: u32,
+    pub(crate) notes: Vec<String>,
+    pub(crate) train_examples: usize,
+    pub(crate) validation_examples: usize,
 }
 
 pub(super) struct Sets<Batch> {
@@ -33,11 +33,11 @@ pub(super) struct Sets<Batch> {
 }
 
 impl DataConfig {
-    pub(super) fn new(kind: impl DataKind) -> Self {
+    pub(crate) fn new(kind: impl DataKind) -> Self {
         Self(Arc::new(move |request: &DataRequest| kind.load_for(request).map(Data::new)))
     }
 
-    pub(in crate::cli) fn load(&self, request: &DataRequest) -> Result<Data> {
+    pub(crate) fn load(&self, request: &DataRequest) -> Result<Data> {
         self.0(request)
     }
 }
@@ -67,7 +67,7 @@ impl Data {
     }
 
     /// Gives the validation inputs the form in which a model with this schema was trained.
-    pub(in crate::cli) fn standardise_as(
+    pub(crate) fn standardise_as(
         &mut self,
         schema: &Schema,
         device: &Device,

@@ -1,5 +1,8 @@
 //! The settings of a training run.
 
+mod data;
+mod model;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -8,42 +11,46 @@ use manynode_engine::{
     Cluster, Optimizer, OptimizerDefaults, Placement, Precision, Result, Sgd, Strategy,
     TrainerSettings,
 };
+use manynode_runs::{Summary, tell};
 use manynode_strategies::Ddp;
 
-use super::data::DataConfig;
-use super::{ModelConfig, Registry, Settings, Source};
+pub use self::data::Data;
+pub(crate) use self::data::DataConfig;
+pub use self::model::ModelConfig;
+pub(crate) use self::model::Setup;
+use crate::{Command, Registry, Resolved, Source};
 
 /// A file's run is evaluated along the way, which a program's is not unless it asks.
 const EVAL_EVERY: u64 = 100;
 
 /// A training run's settings, with what is kept of them in its folder.
-pub(in crate::cli) type Config = Settings<Training>;
+pub type Config = Resolved<Training>;
 
 /// A training run's settings. Their types are checked here, and their ranges by what they configure.
 #[derive(Clone)]
-pub(in crate::cli) struct Training {
-    pub(in crate::cli) device: String,
+pub struct Training {
+    pub(crate) device: String,
     /// Those that belong to none of its parts.
-    pub(in crate::cli) trainer: TrainerSettings,
+    pub trainer: TrainerSettings,
     /// The keys of `[model]`.
-    pub(in crate::cli) model: ModelConfig,
-    pub(in crate::cli) init: Option<PathBuf>,
-    pub(in crate::cli) data: DataConfig,
-    pub(in crate::cli) optimizer: Arc<dyn Optimizer>,
+    pub model: ModelConfig,
+    pub(crate) init: Option<PathBuf>,
+    pub(crate) data: DataConfig,
+    pub(crate) optimizer: Arc<dyn Optimizer>,
     /// The value of `strategy.kind`.
-    pub(in crate::cli) strategy_name: &'static str,
-    pub(in crate::cli) strategy: Arc<dyn Strategy>,
+    pub strategy_name: &'static str,
+    pub(crate) strategy: Arc<dyn Strategy>,
 }
 
 impl Config {
     /// Reads the settings of one run.
-    pub(in crate::cli) fn new(source: &Source, registry: &Registry) -> Result<Self> {
-        Self::one(source, "train", |top| Training::read(top, registry))
+    pub fn new(source: &Source, registry: &Registry) -> Result<Self> {
+        Self::one(source, Command::Train, |top| Training::read(top, registry))
     }
 
     /// The settings of runs that are compared. A key is unknown only if none of them has it.
-    pub(in crate::cli) fn compared(sources: &[Source], registry: &Registry) -> Result<Vec<Self>> {
-        Self::several(sources, "train", |top| Training::read(top, registry))
+    pub(crate) fn compared(sources: &[Source], registry: &Registry) -> Result<Vec<Self>> {
+        Self::several(sources, Command::Train, |top| Training::read(top, registry))
     }
 }
 
@@ -88,8 +95,21 @@ impl Training {
         }
     }
 
+    /// Says what is wrong with a run that has ended nonetheless.
+    pub(crate) fn warn_about(&self, summary: &Summary) {
+        let Summary { skipped_steps, steps, .. } = summary;
+        if *skipped_steps > 0 && self.trainer.skip_non_finite {
+            tell(format!(
+                "warning: {skipped_steps} of {steps} steps were not finite, and were skipped"
+            ));
+        }
+        if summary.val_loss.is_some_and(|loss| !loss.is_finite()) {
+            tell("warning: the validation loss is NaN or infinite");
+        }
+    }
+
     /// The settings of the smallest run that holds the model, for looking at it.
-    pub(in crate::cli) fn for_one_node(&self) -> Self {
+    pub(crate) fn for_one_node(&self) -> Self {
         let mut trainer = self.trainer.clone();
         trainer.nodes = 1;
         trainer.precision = Precision::F32;

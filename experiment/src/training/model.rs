@@ -18,18 +18,18 @@ use super::data::Data;
 
 /// The settings of `[model]` that belong to its kind. Its sizes at both ends come from the data.
 #[derive(Clone)]
-pub(in crate::cli) struct ModelConfig(Arc<dyn AnyKind>);
+pub struct ModelConfig(Arc<dyn AnyKind>);
 
 /// What a run needs besides its model and data.
-pub(in crate::cli) struct Setup<'a> {
-    pub(in crate::cli) settings: &'a TrainerSettings,
-    pub(in crate::cli) strategy: &'a Arc<dyn Strategy>,
-    pub(in crate::cli) optimizer: &'a Arc<dyn Optimizer>,
-    pub(in crate::cli) device: &'a Device,
+pub(crate) struct Setup<'a> {
+    pub(crate) settings: &'a TrainerSettings,
+    pub(crate) strategy: &'a Arc<dyn Strategy>,
+    pub(crate) optimizer: &'a Arc<dyn Optimizer>,
+    pub(crate) device: &'a Device,
 }
 
 /// Continues a prompt by this many tokens.
-pub(in crate::cli) type Generator = Box<dyn Fn(&[u32], usize, &Sampling) -> Result<Vec<u32>>>;
+pub(crate) type Generator = Box<dyn Fn(&[u32], usize, &Sampling) -> Result<Vec<u32>>>;
 
 trait AnyKind: Any + Send + Sync {
     fn tokens_in_example(&self) -> Option<usize>;
@@ -39,22 +39,22 @@ trait AnyKind: Any + Send + Sync {
 }
 
 impl ModelConfig {
-    pub(super) fn new(kind: impl ModelKind) -> Self {
+    pub(crate) fn new(kind: impl ModelKind) -> Self {
         Self(Arc::new(kind))
     }
 
     /// The tokens in an example, if it is a language model.
-    pub(in crate::cli) fn context(&self) -> Option<usize> {
+    pub fn context(&self) -> Option<usize> {
         self.0.tokens_in_example()
     }
 
     /// Its settings, if they are of this type.
-    pub(in crate::cli) fn as_kind<Kind: ModelKind>(&self) -> Option<&Kind> {
+    pub fn as_kind<Kind: ModelKind>(&self) -> Option<&Kind> {
         (&*self.0 as &dyn Any).downcast_ref()
     }
 
     /// Sets up a run, whose model starts from `weights` or else from the seed.
-    pub(in crate::cli) fn start(
+    pub(crate) fn start(
         &self,
         data: &Data,
         weights: Option<Weights>,
@@ -63,7 +63,7 @@ impl ModelConfig {
         self.0.start(data, weights, setup)
     }
 
-    pub(in crate::cli) fn generator(
+    pub(crate) fn generator(
         &self,
         schema: &Schema,
         weights: Weights,

@@ -1,36 +1,39 @@
 //! Settings of any command, checked for unknown keys and with their defaults filled in.
 
+mod folder;
+
 use std::collections::BTreeSet;
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 use std::time::Duration;
 
 use manynode_engine::settings::table::{flatten, lookup, merge};
 use manynode_engine::settings::{Findings, Quantity, Reading, Section, Time, UnknownKey};
 use manynode_engine::{Cadence, Error, Result};
+use manynode_runs::RunWriter;
 use toml::Table;
 
-use super::Source;
+use crate::{Command, Source};
 
-/// What a command's reader made of the settings, which it dereferences to, and what is filed with the run.
-pub(in crate::cli) struct Settings<T> {
+/// What a command's reader made of the settings, which it dereferences to, and what is kept of them in the run's folder.
+pub struct Resolved<T> {
     run: T,
-    pub(in crate::cli) checkpoints: CheckpointSettings,
+    pub(crate) checkpoints: CheckpointSettings,
     /// Every setting, with the defaults filled in.
-    pub(in crate::cli) resolved: Table,
+    pub(crate) resolved: Table,
     /// The keys that have no default and were not set.
-    pub(in crate::cli) absent: Vec<String>,
+    pub(crate) absent: Vec<String>,
     /// The keys that were set.
-    pub(in crate::cli) chosen: BTreeSet<String>,
+    pub(crate) chosen: BTreeSet<String>,
 }
 
 /// The table `[checkpoint]`.
 #[derive(Clone, Copy)]
-pub(in crate::cli) struct CheckpointSettings {
-    pub(in crate::cli) cadence: Cadence,
-    pub(in crate::cli) keep: usize,
+pub(crate) struct CheckpointSettings {
+    pub(crate) cadence: Cadence,
+    pub(crate) keep: usize,
 }
 
-impl<T> Deref for Settings<T> {
+impl<T> Deref for Resolved<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -38,32 +41,26 @@ impl<T> Deref for Settings<T> {
     }
 }
 
-impl<T> DerefMut for Settings<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.run
-    }
-}
-
-impl<T> Settings<T> {
-    pub(super) fn one(
+impl<T> Resolved<T> {
+    pub(crate) fn one(
         source: &Source,
-        command: &'static str,
+        command: Command,
         read: impl Fn(&mut Section) -> T,
     ) -> Result<Self> {
         Ok(Self::several(std::slice::from_ref(source), command, read)?.remove(0))
     }
 
     /// The settings of runs that are compared. A key is unknown only if none of them has it.
-    pub(super) fn several(
+    pub(crate) fn several(
         sources: &[Source],
-        command: &'static str,
+        command: Command,
         read: impl Fn(&mut Section) -> T,
     ) -> Result<Vec<Self>> {
+        let name = command.name();
         let mut commands = sources.iter().filter_map(Source::command);
-        if let Some(other) = commands.find(|other| *other != command) {
-            let problem = format!(
-                "is \"{other}\": only the settings or runs of `{command}` can be used here"
-            );
+        if let Some(other) = commands.find(|other| *other != name) {
+            let problem =
+                format!("is \"{other}\": only the settings or runs of `{name}` can be used here");
             return Err(Error::setting("command", problem));
         }
         let (runs, findings): (Vec<_>, Vec<_>) =
@@ -73,11 +70,11 @@ impl<T> Settings<T> {
 
     fn read_source(
         source: &Source,
-        command: &'static str,
+        command: Command,
         read: &impl Fn(&mut Section) -> T,
     ) -> (Self, Findings) {
         let read_all = |top: &mut Section| {
-            top.choice("command", command, &[(command, ())]);
+            top.choice("command", command.name(), &[(command.name(), ())]);
             (read(top), read_checkpoints(top))
         };
         let Reading { value: (run, checkpoints), resolved, mut findings } =
@@ -132,7 +129,7 @@ fn read_checkpoints(top: &mut Section) -> CheckpointSettings {
         let interval = section
             .optional::<Quantity<Time>>("interval")
             .map(|time| Duration::try_from_secs_f64(time.value).unwrap_or(Duration::MAX));
-        let keep = section.get("keep", 2);
+        let keep = section.get("keep", RunWriter::KEEP);
         if keep == 0 {
             section.refuse("keep", "must be 1 or more, not 0");
         }
