@@ -25,6 +25,16 @@
 //! Implement [`Model`] and [`Dataset`] to train your own module, and [`Strategy`] or
 //! [`Communication`] for your own algorithm. A [`Sweep`] compares several and writes a [`Report`], and a
 //! [`Plan`] costs a cluster on paper. [`evolution`], [`rl`] and the parameter [`server`] stand on the same core.
+//!
+//! An [`Experiment`] is a run as a file describes it, and a [`Registry`] lets such a file name your own
+//! strategies, models and data.
+
+// The command line names the library as any other program does.
+#[cfg(feature = "cli")]
+extern crate self as manynode;
+
+#[cfg(feature = "cli")]
+pub mod cli;
 
 pub use burn;
 pub use manynode_engine::weights::Weights;
@@ -40,12 +50,21 @@ pub use manynode_engine::{
     settings,
 };
 pub use manynode_evolution as evolution;
+pub use manynode_experiment::{Comparison, Experiment, Registry, SavedRun};
 pub use manynode_report::{Report, Standing};
 pub use manynode_rl as rl;
 pub use manynode_runs::workflow::Workflow;
 pub use manynode_runs::{RunFolder, Summary, Sweep};
 pub use manynode_strategies as strategies;
 pub use manynode_tasks::{Normaliser, data, environments, games, models};
+
+/// The rest of what the command line does, and the results of [`Experiment`] and its kin.
+pub mod experiment {
+    pub use manynode_experiment::{
+        Averaged, Compared, ComparedRun, Inspection, Planned, Plans, Sample, Scores, TrainingFacts,
+        average, report,
+    };
+}
 
 /// What most programs need.
 pub mod prelude {

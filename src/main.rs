@@ -1,7 +1,5 @@
 //! The `manynode` command.
 
-mod cli;
-
 fn main() -> std::process::ExitCode {
-    cli::main()
+    manynode::cli::main_with(manynode::Registry::default())
 }

@@ -1,9 +1,7 @@
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use manynode::Report;
-
-use super::config::Source;
+use manynode_experiment::Source;
 
 /// The end of a help text.
 macro_rules! examples {
@@ -52,8 +50,8 @@ pub(super) enum Command {
     /// Approach the equilibrium of a two-player game with a league of policies
     #[command(after_help = examples!("league", "league --set oracle=learned"))]
     League(RunArgs),
-    /// Evaluate a run's model on its validation set
-    #[command(after_help = examples!("eval runs/mine --set data.validation=test.csv"))]
+    /// Score the model that a run has saved
+    #[command(after_help = examples!("eval runs/mine --set data.validation=test.csv", "eval runs/rl-001 --save-policy policy.safetensors"))]
     Eval(EvalArgs),
     /// Generate text with a run's GPT
     #[command(after_help = examples!("sample runs/gpt --prompt ROMEO: --temperature 0.8"))]
@@ -120,12 +118,12 @@ pub(super) struct RunArgs {
 }
 
 impl SettingArgs {
-    /// The file, with the `--set`s and shorthands on top. `--steps` stands for the key `length`.
-    pub(super) fn source(&self, length: &str) -> manynode::Result<Source> {
+    /// The file, with the `--set`s and shorthands on top. `--steps` stands for the length of a run of `command`.
+    pub(super) fn source(&self, command: manynode_experiment::Command) -> manynode::Result<Source> {
         let shorthands = [
             ("device", &self.device),
             ("nodes", &self.nodes),
-            (length, &self.steps),
+            (command.length_key(), &self.steps),
             ("strategy.kind", &self.strategy),
             ("seed", &self.seed),
         ];
@@ -161,12 +159,6 @@ pub(super) struct TargetArgs {
     /// The loss to which time and bytes are counted [default: the best that all runs reach]
     #[arg(long, value_name = "LOSS", allow_negative_numbers = true, value_parser = finite)]
     pub(super) target_loss: Option<f64>,
-}
-
-impl TargetArgs {
-    pub(super) fn apply(&self, report: Report) -> Report {
-        self.target_loss.into_iter().fold(report, Report::target_loss)
-    }
 }
 
 fn finite(text: &str) -> Result<f64, &'static str> {
@@ -235,6 +227,9 @@ pub(super) struct EvalArgs {
     /// Change a setting, as in data.validation=test.csv
     #[arg(long, value_name = "KEY=VALUE")]
     pub(super) set: Vec<String>,
+    /// For a run of `rl`, also write its policy without the critic to this new file
+    #[arg(long, value_name = "FILE")]
+    pub(super) save_policy: Option<PathBuf>,
 }
 
 #[derive(Debug, clap::Args)]

@@ -2,29 +2,31 @@
 
 mod args;
 mod commands;
-mod config;
-mod job;
 mod output;
 mod progress;
+mod summary;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use manynode::{Ranks, Result};
-use manynode_engine::world;
+use manynode_engine::Result;
+use manynode_engine::world::{self, Ranks};
+use manynode_experiment::{Command as Kind, Registry, job};
 
 use self::args::{Args, Command};
-use self::commands::runs::Launch;
 use self::commands::{
-    average, bench, check, compare, devices, eval, evolve, inspect, league, plan, report, rl, runs,
-    sample, train,
+    average, bench, check, compare, devices, eval, inspect, plan, report, run, sample,
 };
+use self::progress::INTERRUPTED_STATUS;
 
 const FAILED: u8 = 1;
 const BAD_INPUT: u8 = 2;
-const INTERRUPTED: u8 = 130;
 
-pub(crate) fn main() -> ExitCode {
+/// The whole command line, with the strategies, models and data of `registry`.
+///
+/// Call it as all of `main`. It takes over the process: it reads its arguments, joins its MPI ranks, and
+/// turns interrupts and panics into exit statuses.
+pub fn main_with(registry: Registry) -> ExitCode {
     let Args { command, json } = Args::parse();
     std::panic::set_hook(Box::new(|panic| {
         let cause = panic.payload_as_str().unwrap_or("no message");
@@ -36,12 +38,16 @@ pub(crate) fn main() -> ExitCode {
     let _ = rayon::ThreadPoolBuilder::new().use_current_thread().build_global();
 
     let (result, ranks) = match Ranks::join() {
-        Ok(ranks) => (run(command, json), Some(ranks)),
+        Ok(ranks) => (dispatch(command, &registry, json), Some(ranks)),
         Err(error) => (Err(error), None),
     };
     let Err(error) = result else {
         ranks.into_iter().for_each(Ranks::finish);
-        return if progress::is_interrupted() { INTERRUPTED.into() } else { ExitCode::SUCCESS };
+        return if progress::is_interrupted() {
+            INTERRUPTED_STATUS.into()
+        } else {
+            ExitCode::SUCCESS
+        };
     };
     let status = if error.is_bad_input() { BAD_INPUT } else { FAILED };
     match world::rank() {
@@ -56,7 +62,7 @@ pub(crate) fn main() -> ExitCode {
     status.into()
 }
 
-fn run(command: Command, json: bool) -> Result<()> {
+fn dispatch(command: Command, registry: &Registry, json: bool) -> Result<()> {
     if !matches!(
         command,
         Command::Train(_) | Command::Resume(_) | Command::Evolve(_) | Command::Rl(_)
@@ -67,24 +73,24 @@ fn run(command: Command, json: bool) -> Result<()> {
         )?;
     }
     match command {
-        Command::Train(args) => train::run(Launch::new(&args, "steps")?, json),
-        Command::Evolve(args) => evolve::run(Launch::new(&args, "generations")?, json),
-        Command::Rl(args) => rl::run(Launch::new(&args, "env_steps")?, json),
-        Command::League(args) => league::run(Launch::new(&args, "rounds")?, json),
-        Command::Resume(args) => runs::resume(&args, json),
-        Command::Compare(args) => compare::run(&args, json),
-        Command::Report(args) => report::run(&args, json),
-        Command::Plan(args) => plan::run(&args, json),
-        Command::Eval(args) => eval::run(&args, json),
-        Command::Sample(args) => sample::run(&args, json),
-        Command::Inspect(args) => inspect::run(&args, json),
+        Command::Train(args) => run::start(Kind::Train, &args, registry, json),
+        Command::Evolve(args) => run::start(Kind::Evolve, &args, registry, json),
+        Command::Rl(args) => run::start(Kind::Rl, &args, registry, json),
+        Command::League(args) => run::start(Kind::League, &args, registry, json),
+        Command::Resume(args) => run::resume(&args, registry, json),
+        Command::Compare(args) => compare::run(&args, registry, json),
+        Command::Report(args) => report::run(&args, registry, json),
+        Command::Plan(args) => plan::run(&args, registry, json),
+        Command::Eval(args) => eval::run(&args, registry, json),
+        Command::Sample(args) => sample::run(&args, registry, json),
+        Command::Inspect(args) => inspect::run(&args, registry, json),
         Command::Average(args) => average::run(&args, json),
         Command::Devices => devices::run(json),
         Command::Check(args) => check::run(&args, json),
         Command::Bench(args) => bench::run(&args, json),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Args::command(), "manynode", &mut script);
+            clap_complete::generate(shell, &mut Args::command(), output::program(), &mut script);
             output::result(&String::from_utf8_lossy(&script), false, |script| {
                 script.trim_end().into()
             })

@@ -7,16 +7,10 @@ use manynode::{Error, Result};
 use manynode_engine::world;
 pub(super) use manynode_report::format::{duration, loss, percent, table};
 pub(super) use manynode_report::row;
+pub(super) use manynode_runs::tell as note;
 use serde::Serialize;
 
-/// Writes a line for the user to standard error, unless another MPI rank speaks for all.
-pub(super) fn note(line: impl Display) {
-    if world::is_first() {
-        alarm(line);
-    }
-}
-
-/// The same, from any rank.
+/// Writes a line to standard error from any MPI rank. A `note` comes from the first alone.
 pub(super) fn alarm(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
@@ -40,6 +34,13 @@ pub(super) fn result<T: Serialize>(
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(failed(&error)),
         _ => Ok(()),
     }
+}
+
+/// The name of this program, which need not be `manynode`.
+pub(super) fn program() -> String {
+    let path = std::env::args_os().next().map(std::path::PathBuf::from);
+    let name = path.as_ref().and_then(|path| path.file_stem()?.to_str());
+    name.unwrap_or("manynode").into()
 }
 
 /// A path as it must be typed into a shell to arrive as one argument that is no flag.

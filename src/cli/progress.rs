@@ -7,11 +7,14 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use manynode::History;
 use manynode_engine::world;
+use manynode_experiment::Controls;
 use manynode_runs::Notice;
 
 use super::output;
 
-pub(super) static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+/// The exit status of a process that was interrupted.
+pub(super) const INTERRUPTED_STATUS: u8 = 130;
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 /// The least time between two lines when standard error is no terminal.
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 /// The columns that are shown if a run has them, and what they are called.
@@ -29,7 +32,7 @@ fn catch_interrupts() {
     INSTALLED.call_once(|| {
         let handler = || {
             if INTERRUPTED.swap(true, Ordering::Relaxed) {
-                std::process::exit(super::INTERRUPTED.into());
+                std::process::exit(INTERRUPTED_STATUS.into());
             }
             output::note("interrupted: saving a checkpoint (interrupt again to quit at once)");
         };
@@ -43,8 +46,17 @@ pub(super) fn is_interrupted() -> bool {
     INTERRUPTED.load(Ordering::Relaxed)
 }
 
+/// Shows each run's progress, and stops it on an interrupt or after `stop_after`.
+pub(super) fn controls(stop_after: Option<u64>) -> Controls {
+    fn watch(label: &str) -> Box<dyn FnMut(Notice)> {
+        let mut progress = Progress::new(label);
+        Box::new(move |notice| progress.hear(notice))
+    }
+    Controls { stop_after, interrupt: Some(&INTERRUPTED), watch: Some(watch) }
+}
+
 /// A bar on a terminal, and a plain line now and then elsewhere.
-pub(super) struct Progress {
+struct Progress {
     bar: ProgressBar,
     last_line: Instant,
     /// The latest value of each of [`SHOWN`].
@@ -52,7 +64,7 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub(super) fn new(label: &str) -> Self {
+    fn new(label: &str) -> Self {
         let style =
             ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len} {msg} ({eta} left)");
         let bar = ProgressBar::hidden()
@@ -62,7 +74,7 @@ impl Progress {
         Self { bar, last_line: Instant::now(), figures: Default::default() }
     }
 
-    pub(super) fn hear(&mut self, notice: Notice) {
+    fn hear(&mut self, notice: Notice) {
         match notice {
             Notice::Started { resumed, steps } => {
                 catch_interrupts();

@@ -1,4 +1,4 @@
-//! One file for each command.
+//! One file for each command. Each passes its arguments on, and prints the result.
 
 pub(super) mod average;
 pub(super) mod bench;
@@ -6,12 +6,8 @@ pub(super) mod check;
 pub(super) mod compare;
 pub(super) mod devices;
 pub(super) mod eval;
-pub(super) mod evolve;
 pub(super) mod inspect;
-pub(super) mod league;
 pub(super) mod plan;
 pub(super) mod report;
-pub(super) mod rl;
-pub(super) mod runs;
+pub(super) mod run;
 pub(super) mod sample;
-pub(super) mod train;

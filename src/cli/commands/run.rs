@@ -1,66 +1,35 @@
-use manynode::{Result, Summary};
-use manynode_engine::settings::table::{merge, nest};
-use manynode_runs::{AnyRun, RunWriter};
+//! `train`, `evolve`, `rl`, `league` and `resume`.
 
-use super::runs::{Launch, closing_rows, name_last_checkpoint};
-use crate::cli::config::{Config, Registry};
-use crate::cli::job::Job;
-use crate::cli::output::{self, row};
+use manynode_engine::Result;
+use manynode_experiment::{Command, Destination, Experiment, Registry, SavedRun};
 
-pub(in crate::cli) fn run(launch: Launch, json: bool) -> Result<()> {
-    let config = Config::new(&launch.source, &Registry::default())?;
-    launch.require_room(&config)?;
-    let job = Job::load(&config)?;
-    let mut run =
-        if launch.has_checkpoint() { job.start(&config, None)? } else { job.start_anew(&config)? };
-    let (writer, checkpoints) =
-        launch.file(config.strategy_name, &config, &job.device_info.name)?;
-    let folder = writer.folder.clone();
-    let trained = for_training(writer, &job, &config, &*run).train(&mut *run, checkpoints, &mut []);
-    let summary = trained.inspect_err(|_| name_last_checkpoint(&folder))?;
-    warn(&summary, &config);
-    output::result(&summary, json, describe)
+use crate::cli::args::{ResumeArgs, RunArgs};
+use crate::cli::{progress, summary};
+
+pub(in crate::cli) fn start(
+    command: Command,
+    args: &RunArgs,
+    registry: &Registry,
+    json: bool,
+) -> Result<()> {
+    let source = args.settings.source(command)?;
+    let experiment =
+        Experiment::new(command, source, registry, progress::controls(args.stop_after));
+    let destination = match args.out.clone() {
+        None => Destination::Numbered,
+        Some(folder) if args.overwrite => Destination::Replaced(folder),
+        Some(folder) => Destination::New(folder),
+    };
+    summary::print(experiment.launch(destination)?, json)
 }
 
-/// Adds what is known only once the data has been read and the run set up.
-pub(super) fn for_training(
-    mut writer: RunWriter,
-    job: &Job,
-    config: &Config,
-    run: &dyn AnyRun,
-) -> RunWriter {
-    merge(&mut writer.settings, nest("data.micro_batches", (run.micro_batches() as i64).into()));
-    writer.identity.settings.insert("data.micro_batches".into(), run.micro_batches().to_string());
-    writer
-        .identity
-        .settings
-        .insert("checksum of the data".into(), format!("{:08x}", job.data.checksum));
-    writer.identity.description = run.describe();
-    RunWriter { model_note: serde_json::to_string(&job.note(config)).ok(), ..writer }
-}
-
-pub(super) fn warn(summary: &Summary, config: &Config) {
-    if summary.skipped_steps > 0 && config.trainer.skip_non_finite {
-        output::note(format!(
-            "warning: {} of {} steps were not finite, and were skipped",
-            summary.skipped_steps, summary.steps
-        ));
+pub(in crate::cli) fn resume(args: &ResumeArgs, registry: &Registry, json: bool) -> Result<()> {
+    let mut run = SavedRun::open(&args.dir, registry)?;
+    for assignment in &args.set {
+        run = run.set(assignment);
     }
-    if summary.val_loss.is_some_and(|loss| !loss.is_finite()) {
-        output::note("warning: the validation loss is NaN or infinite");
+    if let Some(device) = &args.device {
+        run = run.set(&format!("device={device}"));
     }
-}
-
-fn describe(summary: &Summary) -> String {
-    let Summary { strategy, nodes, steps, params, device, skipped_steps, .. } = summary;
-    let mut rows = vec![
-        row!["run", format!("{strategy} on {nodes} nodes, {params} parameters, {device}")],
-        row!["steps", steps],
-        row!["training loss", output::loss(summary.train_loss)],
-        row!["validation loss", output::loss(summary.val_loss)],
-        row!["accuracy", output::percent(summary.val_accuracy)],
-    ];
-    rows.extend((*skipped_steps > 0).then(|| row!["skipped steps", skipped_steps]));
-    rows.extend(summary.staleness.map(|staleness| row!["staleness", format!("{staleness:.2}")]));
-    output::table(rows.into_iter().chain(closing_rows(&serde_json::json!(summary))), 2)
+    summary::print(run.resume_with(progress::controls(args.stop_after))?, json)
 }

@@ -7,12 +7,12 @@ use burn::tensor::Device;
 use manynode::models::{GptConfig, LlamaConfig};
 use manynode::{DeviceInfo, Record, Result};
 use manynode_engine::device::{is_cpu, peak_operations};
+use manynode_experiment::{Config, ModelConfig, Registry, Source};
 use serde::Serialize;
 
 use super::memory;
 use super::timing::Spread;
 use crate::cli::args::BenchArgs;
-use crate::cli::config::{Config, ModelConfig, Registry, Source};
 use crate::cli::job::Job;
 use crate::cli::output;
 

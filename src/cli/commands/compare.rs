@@ -1,0 +1,41 @@
+use manynode_engine::{Error, Result};
+use manynode_experiment::{Command, Compared, Comparison, Experiment, Registry};
+
+use crate::cli::args::CompareArgs;
+use crate::cli::{output, progress};
+
+pub(in crate::cli) fn run(args: &CompareArgs, registry: &Registry, json: bool) -> Result<()> {
+    let Compared { runs, report, page, is_complete, .. } =
+        comparison(args, registry)?.run(args.run.out.as_deref())?;
+    let advice = if is_complete {
+        ""
+    } else {
+        "; the same command without --overwrite continues the comparison"
+    };
+    output::note(format!("wrote {}{advice}", page.display()));
+    output::result(&runs, json, |_| report.to_string())?;
+    if runs.iter().all(|run| run.summary.error.is_some()) {
+        return Err(Error::Contract("every run failed".into()));
+    }
+    Ok(())
+}
+
+fn comparison(args: &CompareArgs, registry: &Registry) -> Result<Comparison> {
+    let source = args.run.settings.source(Command::Train)?;
+    let controls = progress::controls(args.run.stop_after);
+    let mut comparison =
+        Comparison::new(Experiment::new(Command::Train, source, registry, controls))
+            .strategies(&args.strategies)
+            .seeds(args.seeds)
+            .overwrite(args.run.overwrite);
+    for values in &args.sweep {
+        comparison = comparison.sweep(values);
+    }
+    if let Some(examples) = args.total_batch {
+        comparison = comparison.total_batch(examples);
+    }
+    if let Some(loss) = args.target.target_loss {
+        comparison = comparison.target_loss(loss);
+    }
+    Ok(comparison)
+}
