@@ -26,7 +26,8 @@ pub trait Strategy: Send + Sync {
         0
     }
 
-    /// What it sends for a model of this layout, so that a [`Plan`](crate::Plan) needs no training.
+    /// What it sends for a model of this layout, for a [`Plan`](crate::Plan). Without it, a plan finds
+    /// that by running the strategy, unless its exchanges depend on values or never repeat.
     fn traffic(&self, _nodes: usize, _layout: &Layout) -> Option<Traffic> {
         None
     }

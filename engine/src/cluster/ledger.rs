@@ -86,8 +86,13 @@ impl Ledger {
         self.current.extend(self.obstacle.is_none().then_some(event));
     }
 
+    /// The events since the last step ended, which are then no part of the record.
+    pub(crate) fn take_step(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.current)
+    }
+
     pub(crate) fn end_step(&mut self) {
-        let events = std::mem::take(&mut self.current);
+        let events = self.take_step();
         if self.obstacle.is_some() {
             return;
         }

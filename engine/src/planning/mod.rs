@@ -1,6 +1,7 @@
 //! What a run would cost, found without training it.
 
 mod asynchronous;
+mod rehearsal;
 mod scaling;
 mod synchronous;
 mod traffic;
@@ -15,8 +16,7 @@ use self::scaling::Totals;
 pub use self::traffic::{Traffic, Transfer};
 use crate::fleet::Inner;
 use crate::{
-    Adam, Cluster, Error, Fleet, Footprint, Layout, Optimizer, Placement, Result, Rows, Strategy,
-    require,
+    Adam, Cluster, Fleet, Footprint, Layout, Optimizer, Placement, Result, Rows, Strategy, require,
 };
 
 /// A model and a cluster on paper. It predicts cost, not loss.
@@ -104,12 +104,16 @@ impl Plan {
         Self { seed, ..self }
     }
 
-    /// Plays the strategy's [`Traffic`] through the clock that training uses.
+    /// Plays the strategy's exchanges through the clock that training uses. They come from its
+    /// [`Traffic`] if it gives one, and otherwise from running it on stand-ins for the model.
     pub fn estimate(&self, strategy: &dyn Strategy) -> Result<Estimate> {
         self.check(strategy)?;
         let Totals { bytes, seconds, computing } = match strategy.asynchronous() {
             Some(strategy) => asynchronous::totals(self, strategy)?,
-            None => synchronous::totals(self, &self.traffic(strategy)?)?,
+            None => match strategy.traffic(self.nodes, &self.layout) {
+                Some(traffic) => synchronous::totals(self, &traffic)?,
+                None => rehearsal::totals(self, strategy)?,
+            },
         };
         let width = self.layout.width();
         let footprint = Footprint::of_layout(
@@ -141,24 +145,27 @@ impl Plan {
         crate::Network::new(cluster, *nodes, 0)?;
         require(!cluster.has_failures(), "cluster", "without failures in a plan", "with them")?;
         self.placement.check(strategy, cluster)?;
-        let layout = self.layout.miniature();
-        let inner = Inner::new(self.optimizer.clone(), &[], self.placement, None, &layout)?;
-        let params = Rows::zeros(*nodes, layout.width(), &Device::flex())?;
-        strategy.start(&mut Fleet::new(
+        strategy.start(&mut self.stand_in(self.layout.miniature())?)
+    }
+
+    /// Its nodes on the CPU, with weights of zero in this layout.
+    fn stand_in(&self, layout: Layout) -> Result<Fleet> {
+        let Self { nodes, cluster, seed, .. } = self;
+        let device = Device::flex();
+        let clip_norm = self.clips.then_some(1.0);
+        let inner = Inner::new(self.optimizer.clone(), &[], self.placement, clip_norm, &layout)?;
+        let params = Rows::zeros(*nodes, layout.width(), &device)?;
+        let shard_sizes = vec![1; *nodes];
+        let mut fleet = Fleet::new(
             params,
             layout.into(),
             inner,
-            vec![1; *nodes],
+            shard_sizes,
             Policy::default(),
             cluster,
-            0,
-        )?)
-    }
-
-    fn traffic(&self, strategy: &dyn Strategy) -> Result<Traffic> {
-        let problem = "does not describe its traffic; implement `Strategy::traffic`";
-        strategy
-            .traffic(self.nodes, &self.layout)
-            .ok_or_else(|| Error::setting("strategy", problem))
+            *seed,
+        )?;
+        fleet.buffers = Rows::zeros(*nodes, self.buffer_values, &device)?;
+        Ok(fleet)
     }
 }
