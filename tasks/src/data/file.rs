@@ -108,40 +108,44 @@ fn too_large(path: &Path, limit: u64) -> Error {
     Error::input(path, format!("holds more than {limit}, the most that is read of such a file"))
 }
 
-/// The text, and whether it was taken to be Windows-1252, which is tried only if `allow_legacy`.
+/// The text, and whether it was taken to be Windows-1252, which happens only if `allow_legacy`.
 pub(super) fn decode(
     bytes: &[u8],
     allow_legacy: bool,
 ) -> std::result::Result<(String, bool), String> {
-    let (encoding, mark) =
-        Encoding::for_bom(bytes).unwrap_or_else(|| (unmarked_encoding(bytes), 0));
-    let (mut text, is_malformed) = encoding.decode_without_bom_handling(&bytes[mark..]);
-    let is_legacy = is_malformed && allow_legacy && encoding == UTF_8 && mark == 0;
-    if is_legacy {
-        text = WINDOWS_1252.decode_without_bom_handling(bytes).0;
-    }
-    let text = match text.contains('\r') {
-        true => text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n"),
-        false => text.into_owned(),
+    // A byte order mark overrides the encoding that this is called on.
+    let (text, encoding, is_malformed) = unmarked_encoding(bytes, allow_legacy).decode(bytes);
+    let text = if text.contains('\r') {
+        text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n")
+    } else {
+        text.into_owned()
     };
+    let is_legacy = encoding == WINDOWS_1252;
     let is_bad = |letter| letter == '\0' || (letter == char::REPLACEMENT_CHARACTER && is_malformed);
-    match text.find(is_bad) {
-        Some(at) => Err(format!(
-            "line {} is not {} text; save the file as UTF-8",
-            line_at(&text, at),
-            encoding.name()
-        )),
-        None => Ok((text, is_legacy)),
-    }
+    let Some(at) = text.find(is_bad) else { return Ok((text, is_legacy)) };
+    let expected = if is_legacy { UTF_8 } else { encoding };
+    Err(format!(
+        "line {} is not {} text; save the file as UTF-8",
+        line_at(&text, at),
+        expected.name()
+    ))
 }
 
-/// UTF-16 without a mark shows by its zero bytes, which are mostly on one side of each pair.
-fn unmarked_encoding(bytes: &[u8]) -> &'static Encoding {
+/// The encoding of a file without a byte order mark. Detectors do not cover UTF-16, which shows by its
+/// zero bytes: they are mostly on one side of each pair.
+fn unmarked_encoding(bytes: &[u8], allow_legacy: bool) -> &'static Encoding {
     let zeros = |side| bytes.iter().take(4096).skip(side).step_by(2).filter(|&&it| it == 0).count();
-    match (zeros(0), zeros(1), bytes.len().min(4096) / 8) {
-        (even, odd, least) if odd > least.max(4 * even) => UTF_16LE,
-        (even, odd, least) if even > least.max(4 * odd) => UTF_16BE,
-        _ => UTF_8,
+    let even = zeros(0);
+    let odd = zeros(1);
+    let least = bytes.len().min(4096) / 8;
+    if odd > least.max(4 * even) {
+        UTF_16LE
+    } else if even > least.max(4 * odd) {
+        UTF_16BE
+    } else if allow_legacy && Encoding::utf8_valid_up_to(bytes) < bytes.len() {
+        WINDOWS_1252
+    } else {
+        UTF_8
     }
 }
 
