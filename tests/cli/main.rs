@@ -1,5 +1,6 @@
 //! The binary, end to end.
 
+mod as_library;
 mod bad_input;
 mod comparing;
 mod data_files;
@@ -18,6 +19,9 @@ mod sandbox;
 mod workflows;
 
 fn main() -> std::process::ExitCode {
+    if std::env::var_os(as_library::AS_OWN_COMMAND).is_some() {
+        return as_library::own_command::main();
+    }
     manynode_testkit::run([
         main_job::tests(),
         language_models::tests(),
@@ -32,6 +36,7 @@ fn main() -> std::process::ExitCode {
         comparing::tests(),
         figures::tests(),
         workflows::tests(),
+        as_library::tests(),
         #[cfg(feature = "mpi")]
         ranks::tests(),
     ])

@@ -1,7 +1,8 @@
 //! `evolve`, `rl` and `league`.
 
 use burn::tensor::Device;
-use manynode_testkit::{Test, tests};
+use manynode::Weights;
+use manynode_testkit::{Test, assert_close, tests};
 
 use crate::sandbox::Sandbox;
 
@@ -11,6 +12,7 @@ pub(crate) fn tests() -> Vec<Test> {
         the_defaults_solve_the_quick_tasks,
         nsga2_exports_its_front,
         a_saved_policy_starts_another_run,
+        a_policy_is_saved_without_its_critic,
         bad_settings_are_refused_before_any_work,
         a_build_without_mpi_refuses_to_run_copies,
         every_shell_has_completions,
@@ -48,7 +50,31 @@ fn each_command_resumes_repeats_and_reports(_: &Device) {
         assert_eq!(sandbox.json("resume whole"), summary);
         sandbox.assert_fails("train whole/config.toml", 2, &[&format!("is \"{command}\"")]);
         assert_eq!(sandbox.json("report whole parts")[0]["seeds"], 1);
+
+        let score = |summary: &serde_json::Value| summary[keys[0]].as_f64().unwrap();
+        assert_close(line, &[score(&sandbox.json("eval whole"))], &[score(&summary)], 1e-6);
+        let inspected = sandbox.json("inspect whole");
+        assert_eq!(inspected["settings"]["command"], command);
+        assert!(
+            command == "league" || inspected["total_params"] == summary["params"],
+            "{inspected}"
+        );
     }
+}
+
+fn a_policy_is_saved_without_its_critic(_: &Device) {
+    let sandbox = Sandbox::new();
+    let settings = "env=pendulum env_steps=256 ppo.horizon=16 ppo.epochs=1 model.hidden=4";
+    let trained = sandbox.json(&format!("rl {settings} --out run"));
+    sandbox.output("eval run --save-policy policy.safetensors");
+    let policy = Weights::read(sandbox.path("policy.safetensors")).unwrap();
+    let mut expected = Weights::read(sandbox.path("run/model.safetensors")).unwrap();
+    expected.tensors.retain(|name, _| name.starts_with("policy.") || name == "log_deviation");
+    assert!(policy.tensors == expected.tensors && policy.note == expected.note);
+    sandbox.assert_fails("eval run --save-policy policy.safetensors", 2, &["exists already"]);
+
+    sandbox.write("run/model.safetensors", sandbox.read("policy.safetensors"));
+    assert_eq!(sandbox.json("eval run")["eval_return"], trained["eval_return"]);
 }
 
 fn the_defaults_solve_the_quick_tasks(_: &Device) {

@@ -15,6 +15,7 @@ mod launches;
 mod league;
 mod methods;
 mod models;
+mod own_kinds;
 mod own_parts;
 mod placement;
 mod plans;
@@ -23,6 +24,7 @@ mod properties;
 mod ranks;
 mod recordings;
 mod reference;
+mod released;
 mod repeatability;
 mod reports;
 mod rl;
@@ -42,6 +44,7 @@ fn main() -> std::process::ExitCode {
         collectives::tests(),
         clusters::tests(),
         own_parts::tests(),
+        own_kinds::tests(),
         repeatability::tests(),
         models::tests(),
         language_models::tests(),

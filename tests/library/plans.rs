@@ -3,8 +3,8 @@
 use manynode::data;
 use manynode::models::CnnConfig;
 use manynode::prelude::*;
-use manynode::strategies::{AsyncDiloco, Consistency, PowerSgd, ServerSgd};
-use manynode::{AllReduce, NodeTime, Outcome, Plan};
+use manynode::strategies::{AsyncDiloco, Consistency, PowerSgd, ServerSgd, StreamingDiloco};
+use manynode::{AllReduce, Compression, NodeTime, Outcome, Plan, Result};
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::contract::entries;
@@ -14,6 +14,8 @@ pub(crate) fn tests() -> Vec<Test> {
     tests![
         Cpu: a_plan_agrees_with_training_under_every_strategy,
         a_plan_counts_running_statistics,
+        a_plan_from_real_exchanges_agrees_with_the_traffic_of_every_strategy,
+        a_large_plan_from_real_exchanges_is_exact_or_refused,
         a_plan_that_is_scaled_up_agrees_with_one_that_is_played,
         a_large_plan_follows_the_formulas,
         a_long_plan_counts_the_dense_steps_before_power_sgd_starts,
@@ -63,6 +65,69 @@ fn a_plan_counts_running_statistics(device: &Device) {
         let plan = Plan::new(&shapes, 3, 10, Cluster::default()).layout(&layout).buffers(2 * 3);
         assert_agrees(entry.name, plan, &entry.strategy, &run.train(&mut []).unwrap());
     }
+}
+
+/// A strategy that keeps its `Traffic` to itself, so that a plan has to run it.
+struct Undescribed<'a>(&'a dyn Strategy);
+
+impl Strategy for Undescribed<'_> {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
+        self.0.start(fleet)
+    }
+
+    fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        self.0.step(fleet, network)
+    }
+
+    fn exchanges_after(&self, step: u64) -> bool {
+        self.0.exchanges_after(step)
+    }
+}
+
+#[track_caller]
+fn assert_rehearsal_agrees(name: &str, plan: &Plan, strategy: &dyn Strategy) {
+    let described = plan.estimate(strategy).unwrap();
+    let rehearsed = plan.estimate(&Undescribed(strategy)).unwrap();
+    let ratios = [
+        rehearsed.bytes_sent / described.bytes_sent,
+        rehearsed.sim_seconds / described.sim_seconds,
+    ];
+    assert_close(name, &ratios, &[1.0; 2], 1e-9);
+}
+
+fn a_plan_from_real_exchanges_agrees_with_the_traffic_of_every_strategy(_: &Device) {
+    let shapes = [vec![16, 8], vec![8], vec![8, 10], vec![10]];
+    let plan = Plan::new(&shapes, 5, 23, Cluster::default().bandwidth(1e4)).buffers(6).seed(3);
+    for entry in entries().iter().filter(|entry| entry.strategy.asynchronous().is_none()) {
+        assert_rehearsal_agrees(entry.name, &plan, &entry.strategy);
+    }
+}
+
+fn a_large_plan_from_real_exchanges_is_exact_or_refused(_: &Device) {
+    /// Sends only the gradients that are not zero.
+    struct NonZero;
+
+    impl Strategy for NonZero {
+        fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+            let sent = fleet.gradients.to_vec()?.iter().filter(|it| **it != 0.0).count();
+            network.all_reduce(&mut fleet.gradients, &Exchange::everyone().payload_bytes(sent))
+        }
+    }
+
+    let shapes = Plan::transformer_shapes(10_000_000_007);
+    let plan = Plan::new(&shapes, 8, 2_003, Cluster::default());
+    let sparse = Compression::top_k(0.01, 4096).value_bits(2);
+    assert_rehearsal_agrees("DiLoCo", &plan, &Diloco::new(50).compression(sparse));
+    assert_rehearsal_agrees("FedAvg", &plan, &FedAvg::new(7).compression(Compression::bits(4)));
+    assert_rehearsal_agrees("Streaming DiLoCo", &plan, &StreamingDiloco::new(40, 2).delay(3));
+
+    let short = Plan::new(&shapes, 8, 20, Cluster::default());
+    assert_refused(short.estimate(&Undescribed(&PowerSgd::new(2))), "the shapes of tensors");
+    assert_refused(short.estimate(&NonZero), "depend on values");
+    assert_refused(
+        Plan::new(&[vec![9]], 2, 5, Cluster::default()).estimate(&NonZero),
+        "depend on values",
+    );
 }
 
 fn a_plan_that_is_scaled_up_agrees_with_one_that_is_played(_: &Device) {
