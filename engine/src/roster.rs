@@ -54,8 +54,9 @@ impl Roster {
         self.nodes.iter_mut().for_each(|node| node.is_stepping = false);
         for &node in stepping {
             let node = &mut self.nodes[node];
-            (node.is_stepping, node.steps, node.round_steps) =
-                (true, node.steps + 1, node.round_steps + 1);
+            node.is_stepping = true;
+            node.steps += 1;
+            node.round_steps += 1;
         }
         self.node_steps += stepping.len() as u64;
     }

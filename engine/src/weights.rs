@@ -166,7 +166,8 @@ pub fn layers_by_type(model: &impl Module) -> BTreeMap<String, usize> {
         }
     }
 
-    let (mut census, mut counts) = (Census::default(), BTreeMap::new());
+    let mut census = Census::default();
+    let mut counts = BTreeMap::new();
     model.visit(&mut census);
     census.types.into_values().for_each(|name| *counts.entry(name).or_default() += 1);
     counts

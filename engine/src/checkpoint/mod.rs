@@ -212,7 +212,8 @@ impl Checkpoints {
         entries: Vec<(String, Entry)>,
         logs: Logs,
     ) -> Result<()> {
-        let (unfinished, step) = (self.folder.join(UNFINISHED), manifest.step);
+        let unfinished = self.folder.join(UNFINISHED);
+        let step = manifest.step;
         let mut last_journal = self.journal.lock().unwrap_or_else(PoisonError::into_inner);
         let earlier_journal = last_journal.take();
         let write = || {

@@ -241,7 +241,8 @@ impl Stored {
     ) -> Result<Rows> {
         let (values, [height, width]) = self.file.array::<f32>(name)?;
         let part = if height == nodes { world::local_nodes(nodes)? } else { 0..height };
-        let (height, values) = (part.len(), &values[part.start * width..part.end * width]);
+        let height = part.len();
+        let values = &values[part.start * width..part.end * width];
         let mut rows = match fresh.filter(|rows| rows.width() == width) {
             Some(mut rows) if height == 1 && rows.rows() > 1 => {
                 return Ok(rows.write(&values.repeat(rows.rows())).map(|()| rows)?);

@@ -45,7 +45,8 @@ pub(super) fn write(path: &Path, mut entries: Vec<(String, Entry)>) -> Result<(u
     entries.sort_by_key(|(_, entry)| std::cmp::Reverse(entry.form().0.bitsize()));
     let mut end = 0;
     let describe = |(name, entry): &(String, Entry)| {
-        let ((dtype, shape), start) = (entry.form(), end);
+        let (dtype, shape) = entry.form();
+        let start = end;
         end += entry.bytes();
         (name.clone(), TensorInfo { dtype, shape: shape.into(), data_offsets: (start, end) })
     };
@@ -54,8 +55,8 @@ pub(super) fn write(path: &Path, mut entries: Vec<(String, Entry)>) -> Result<(u
     let mut header = serde_json::to_vec(&header).map_err(|it| failed(&it))?;
     header.resize(header.len().next_multiple_of(8), b' ');
 
-    let (mut file, mut checksum) =
-        (File::create(path).map_err(|it| failed(&it))?, crc32fast::Hasher::new());
+    let mut file = File::create(path).map_err(|it| failed(&it))?;
+    let mut checksum = crc32fast::Hasher::new();
     let mut append = |bytes: &[u8]| {
         checksum.update(bytes);
         file.write_all(bytes).map_err(|it| failed(&it))

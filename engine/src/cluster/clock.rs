@@ -70,7 +70,8 @@ pub(crate) struct Clock {
 
 impl Clock {
     pub(crate) fn new(nodes: usize) -> Self {
-        let (timeline, nodes) = (Timeline::new(nodes), vec![NodeClock::default(); nodes]);
+        let timeline = Timeline::new(nodes);
+        let nodes = vec![NodeClock::default(); nodes];
         Self {
             nodes,
             in_flight: BTreeMap::new(),
@@ -139,7 +140,8 @@ impl Clock {
         let limits = [(now - link_free).max(0.0), f64::MAX, f64::MAX, f64::MAX];
         for (part, limit) in spent.parts().into_iter().zip(limits) {
             let taken = excess.min(limit).min(*part);
-            (*part, excess) = (*part - taken, excess - taken);
+            *part -= taken;
+            excess -= taken;
         }
         spent.computing -= excess;
         spent
@@ -203,8 +205,8 @@ impl Clock {
     ) {
         let ready: Vec<_> = (0..self.nodes.len()).map(|node| self.ready(node)).collect();
         for (node, senders) in hears.iter().enumerate().filter(|(_, senders)| !senders.is_empty()) {
-            let (members, bytes) =
-                ([senders.as_slice(), &[node]].concat(), senders.len() as u64 * payload);
+            let members = [senders.as_slice(), &[node]].concat();
+            let bytes = senders.len() as u64 * payload;
             let start = members.iter().map(|&member| ready[member]).fold(0.0, f64::max);
             self.bytes_sent = self.bytes_sent.saturating_add(bytes);
             self.occupy(

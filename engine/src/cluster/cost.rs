@@ -98,8 +98,10 @@ impl Cluster {
     }
 
     fn flat_cost(&self, collective: Collective, members: &[usize], payload: u64) -> Cost {
-        let (count, others) = (members.len() as u64, (members.len() as u64).saturating_sub(1));
-        let (n, levels) = (count as f64, f64::from(count.next_power_of_two().ilog2()));
+        let count = members.len() as u64;
+        let others = (members.len() as u64).saturating_sub(1);
+        let n = count as f64;
+        let levels = f64::from(count.next_power_of_two().ilog2());
         // Payloads that are sent in all; then messages and payloads one after another.
         let (copies, messages, payloads) = match collective {
             Collective::Server { reply } => {
@@ -128,8 +130,8 @@ impl Cluster {
 
     /// The server's link carries all members' bytes.
     fn server_cost(&self, members: &[usize], bytes_each: u64) -> Cost {
-        let (link, bytes) =
-            (self.outer_link(members), bytes_each.saturating_mul(members.len() as u64));
+        let link = self.outer_link(members);
+        let bytes = bytes_each.saturating_mul(members.len() as u64);
         let server = Link { bandwidth: self.server_bandwidth(), ..link };
         Cost {
             bytes,

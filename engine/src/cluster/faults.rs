@@ -47,8 +47,8 @@ impl Cluster {
     /// Makes each step of each node take `slowdown` times as long, with this probability.
     #[must_use]
     pub fn stragglers(mut self, probability: f64, slowdown: f64) -> Self {
-        (self.faults.straggler_probability, self.faults.straggler_slowdown) =
-            (probability, Some(slowdown));
+        self.faults.straggler_probability = probability;
+        self.faults.straggler_slowdown = Some(slowdown);
         self
     }
 
@@ -63,14 +63,15 @@ impl Cluster {
     /// with 0, never.
     #[must_use]
     pub fn failure_rate(mut self, probability: f64, downtime: u64) -> Self {
-        (self.faults.failure_rate, self.faults.downtime) = (probability, downtime);
+        self.faults.failure_rate = probability;
+        self.faults.downtime = downtime;
         self
     }
 
     /// The time that a node takes for its step number `count`.
     pub(crate) fn step_seconds(&self, node: usize, count: u64, key: Key) -> f64 {
-        let (Faults { jitter, straggler_probability, .. }, planned) =
-            (&self.faults, self.step_time.of(node));
+        let Faults { jitter, straggler_probability, .. } = &self.faults;
+        let planned = self.step_time.of(node);
         if !self.has_random_step_times() {
             return planned;
         }

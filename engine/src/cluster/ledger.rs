@@ -125,7 +125,8 @@ impl Ledger {
             return Err(refuse(why));
         }
         cluster.check(self.nodes)?;
-        let (mut timing, mut totals) = (Timing::new(cluster, self.nodes, self.seed), Vec::new());
+        let mut timing = Timing::new(cluster, self.nodes, self.seed);
+        let mut totals = Vec::new();
         let mut patterns =
             self.steps.iter().flat_map(|&(pattern, repeats)| (0..repeats).map(move |_| pattern));
         let mut done = 0;

@@ -182,7 +182,8 @@ impl Cluster {
 
     pub(crate) fn check(&self, nodes: usize) -> Result<()> {
         self.faults.check(nodes)?;
-        let (deadline, quorum) = (self.deadline.unwrap_or(0.0), self.quorum.unwrap_or(1));
+        let deadline = self.deadline.unwrap_or(0.0);
+        let quorum = self.quorum.unwrap_or(1);
         require(deadline >= 0.0, "cluster.deadline", "0 or more", deadline)?;
         require(
             (1..=nodes).contains(&quorum),

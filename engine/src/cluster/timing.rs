@@ -119,7 +119,8 @@ pub(crate) struct Timing {
 
 impl Timing {
     pub(crate) fn new(cluster: &Cluster, nodes: usize, seed: u64) -> Self {
-        let (clock, ledger) = (Clock::new(nodes), Ledger::new(cluster, nodes, seed));
+        let clock = Clock::new(nodes);
+        let ledger = Ledger::new(cluster, nodes, seed);
         let key = Key::new(seed).with("step times");
         Self {
             cluster: cluster.clone(),

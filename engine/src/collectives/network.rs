@@ -91,7 +91,8 @@ impl Network {
     ) -> Result<Vec<f64>> {
         let gathered = self.moving(|_| Ok(world::gather(values).concat()))?;
         before(self, &gathered);
-        let (live, exchange) = (self.timing.live(), Exchange::everyone().payload_bytes(payload));
+        let live = self.timing.live();
+        let exchange = Exchange::everyone().payload_bytes(payload);
         self.timing.charge_collective(Collective::AllGather, &live, 0, &exchange).map(|()| gathered)
     }
 
@@ -130,7 +131,8 @@ impl Network {
         if *ledger.cluster() != self.timing.cluster {
             return Err(stored.misfit("belongs to another run: the cluster has changed"));
         }
-        (self.timing.clock, self.timing.ledger) = (clock, ledger);
+        self.timing.clock = clock;
+        self.timing.ledger = ledger;
         self.timing.clock.timeline = timeline;
         Ok(())
     }
@@ -146,7 +148,8 @@ impl Network {
     }
 
     fn moving<T>(&mut self, work: impl FnOnce(&dyn Transport) -> Result<T>) -> Result<T> {
-        let (start, bytes) = (Instant::now(), world::bytes_sent());
+        let start = Instant::now();
+        let bytes = world::bytes_sent();
         let result = work(&*self.transport);
         self.measured.seconds += start.elapsed().as_secs_f64();
         self.measured.bytes += world::bytes_sent() - bytes;

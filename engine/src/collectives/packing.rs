@@ -99,8 +99,8 @@ pub(super) fn pack(row: &[f32], codec: Codec) -> Vec<u8> {
         Rounding::Levels { bits } => bits as usize,
     };
     for run in row.chunks(codec.run) {
-        let (listed, index_bits) =
-            (Vec::from_iter((0..run.len()).filter(|&at| run[at] != 0.0)), index_bits(run.len()));
+        let listed = Vec::from_iter((0..run.len()).filter(|&at| run[at] != 0.0));
+        let index_bits = index_bits(run.len());
         let is_shorter = listed.len() * (index_bits as usize + value_bits) < run.len() * value_bits;
         let is_sparse = is_shorter || codec.kept(run.len()) < run.len();
         write(1, is_sparse.into());
@@ -186,12 +186,14 @@ mod tests {
             top_k,
             top_k.value_bits(2),
         ] {
-            let (mut rows, mut state) =
-                (Rows::from_values(1, &values, &Device::flex()).unwrap(), State::default());
+            let mut rows = Rows::from_values(1, &values, &Device::flex()).unwrap();
+            let mut state = State::default();
             let exchange =
                 compression.apply(&mut rows, &[0], state.scope(""), Exchange::everyone()).unwrap();
-            let (row, codec) = (rows.to_vec().unwrap(), exchange.packing().unwrap());
-            let (packed, charged) = (pack(&row, codec), compression.payload_bytes(row.len()));
+            let row = rows.to_vec().unwrap();
+            let codec = exchange.packing().unwrap();
+            let packed = pack(&row, codec);
+            let charged = compression.payload_bytes(row.len());
             assert!(
                 packed.len().abs_diff(charged) <= 16,
                 "{compression:?}: {} for {charged}",

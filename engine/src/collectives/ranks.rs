@@ -121,12 +121,14 @@ impl AcrossRanks {
             }
         }
         let inbox = world::exchange(&Vec::from_iter(outbox.iter().map(Vec::as_slice))).concat();
-        let (mut rest, mut packed) = (inbox.as_slice(), BTreeMap::new());
+        let mut rest = inbox.as_slice();
+        let mut packed = BTreeMap::new();
         for (node, _) in readers.iter().filter(|(_, ranks)| ranks.contains(&world::rank())) {
             let (len, row) =
                 rest.split_first_chunk().expect("each rank sent the rows that are read here");
             let (row, later) = row.split_at(u64::from_le_bytes(*len) as usize);
-            (_, rest) = (packed.insert(node, row), later);
+            _ = packed.insert(node, row);
+            rest = later;
         }
         let add_up = |group: &Group| {
             let mut sums = vec![(0.0, 0.0); rows.width()];
@@ -134,7 +136,8 @@ impl AcrossRanks {
                 for ((sum, senders), value) in
                     sums.iter_mut().zip(unpack(packed[node], rows.width(), codec))
                 {
-                    (*sum, *senders) = (*sum + weight * value, *senders + f32::from(value != 0.0));
+                    *sum += weight * value;
+                    *senders += f32::from(value != 0.0);
                 }
             }
             let divided = |(sum, senders): (f32, f32)| {
@@ -184,7 +187,8 @@ impl Transport for AcrossRanks {
     fn masked_reduce(&self, rows: &mut Rows, reduction: &Reduction, mask: &Mask) -> Result<usize> {
         // A copy of a row onto itself checks the mask against the width.
         let count = kernels::masked_reduce(rows, &Reduction::copy(0, &[0]), mask)?;
-        let (tasks, positions) = (self.for_targets(reduction)?, mask.positions(rows.width()));
+        let tasks = self.for_targets(reduction)?;
+        let positions = mask.positions(rows.width());
         for (group, result) in needed(&tasks).zip(self.by_sums(rows, &tasks, Some(&positions))?) {
             let targets = self.target_rows(group);
             let mut first = rows.read(targets[0]..targets[0] + 1)?;

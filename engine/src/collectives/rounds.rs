@@ -102,7 +102,8 @@ impl Timing {
         values: usize,
         exchange: &Exchange,
     ) -> Result<()> {
-        let (payload, background) = (exchange.payload(values), exchange.background.clone());
+        let payload = exchange.payload(values);
+        let background = exchange.background.clone();
         self.charge(Event::Collective { kind, members: Nodes::of(members), payload, background })
     }
 

@@ -9,7 +9,8 @@ pub(super) fn deal(by_class: Vec<Vec<u32>>, nodes: usize, alpha: f64, key: Key) 
     for (class, examples) in (0..).zip(by_class) {
         let key = key.at(class);
         let order = Permutation::new(key.with("order"), examples.len() as u32);
-        let (mut dealt, mut share_so_far) = (0, 0.0);
+        let mut dealt = 0;
+        let mut share_so_far = 0.0;
         for (node, share) in shares(nodes, alpha, key.with("shares")).into_iter().enumerate() {
             share_so_far += share;
             let end = ((share_so_far * examples.len() as f64).round() as usize).min(examples.len());
@@ -36,7 +37,8 @@ fn shares(nodes: usize, alpha: f64, key: Key) -> Vec<f64> {
 /// Marsaglia and Tsang's draw from Gamma(alpha + 1), times `uniform^(1/alpha)`.
 fn log_gamma_draw(alpha: f64, key: Key) -> f64 {
     let log_uniform = |key: Key| (1.0 - key.uniform()).ln();
-    let (d, mut attempt) = (alpha + 2.0 / 3.0, key);
+    let d = alpha + 2.0 / 3.0;
+    let mut attempt = key;
     loop {
         attempt = attempt.with("attempt");
         let normal = attempt.normal();
@@ -59,8 +61,8 @@ mod tests {
         for alpha in [0.05, 1.0, 20.0] {
             let squares =
                 (0..20_000).map(|seed| (shares(4, alpha, Key::new(seed))[0] - 0.25).powi(2));
-            let (variance, expected) =
-                (squares.sum::<f64>() / 20_000.0, 0.25 * 0.75 / (4.0 * alpha + 1.0));
+            let variance = squares.sum::<f64>() / 20_000.0;
+            let expected = 0.25 * 0.75 / (4.0 * alpha + 1.0);
             assert!((variance / expected - 1.0).abs() < 0.05, "alpha {alpha}: {variance}");
         }
     }

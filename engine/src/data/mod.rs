@@ -175,7 +175,8 @@ impl Sampler {
     /// Appends `count` examples of a node's stream, from its `first`, to `examples`.
     pub(crate) fn draw(&self, node: usize, first: u64, count: usize, examples: &mut Vec<usize>) {
         let shard = &self.shards[node];
-        let (len, end) = (shard.len() as u64, first + count as u64);
+        let len = shard.len() as u64;
+        let end = first + count as u64;
         for epoch in first / len..end.div_ceil(len) {
             let places = first.saturating_sub(epoch * len)..len.min(end - epoch * len);
             let mut places = Vec::from_iter(places.start as u32..places.end as u32);

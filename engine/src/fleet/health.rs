@@ -61,7 +61,8 @@ impl Fleet {
 
     /// Fails if the last update overflowed, which no gradient has shown yet.
     pub(crate) fn check_finite_params(&self) -> Result<()> {
-        let (mut seen, mut first) = (0, None);
+        let mut seen = 0;
+        let mut first = None;
         self.params.read_in_blocks(|values| {
             first = first
                 .or_else(|| values.iter().position(|value| !value.is_finite()).map(|at| seen + at));

@@ -343,7 +343,9 @@ impl Fleet {
     /// Our reduce-scatter leaves the whole mean in every row, so shards may follow the parts, and the
     /// norm is taken locally; the exchange that real shards would need for it is still made.
     fn sharded_step(&mut self, network: &mut dyn Collectives) -> Result<()> {
-        let (nodes, local, counts) = (self.nodes(), self.local_nodes(), self.guarded_counts()?);
+        let nodes = self.nodes();
+        let local = self.local_nodes();
+        let counts = self.guarded_counts()?;
         if self.inner.clip_norm.is_some() {
             network.all_reduce(
                 &mut self.losses.zeros_like(local.len())?,
@@ -366,8 +368,8 @@ impl Fleet {
             part.update(index, &mut weights, &gradients?, &mut self.state, context)?;
             own.set_columns(start, &weights)?;
         }
-        let (all, mut whole) =
-            (network.all_gather(&own, &Exchange::everyone())?, self.params.zeros_like(1)?);
+        let all = network.all_gather(&own, &Exchange::everyone())?;
+        let mut whole = self.params.zeros_like(1)?;
         for ((part, start), width) in self.inner.parts.iter().zip(starts()).zip(widths()) {
             let joined = all.view(0..nodes, start..start + width)?.reshape([1, nodes * width]);
             whole.assign(0, part.columns.start, joined.narrow(1, 0, part.columns.len()))?;

@@ -52,7 +52,9 @@ impl Fleet {
         cluster: &Cluster,
         seed: u64,
     ) -> Result<Self> {
-        let (rows, device, nodes) = (params.rows(), params.device(), shard_sizes.len());
+        let rows = params.rows();
+        let device = params.device();
+        let nodes = shard_sizes.len();
         Ok(Self {
             gradients: params.zeros_like(rows)?,
             state: State { first_node: world::local_nodes(nodes)?.start, ..State::default() },

@@ -182,7 +182,8 @@ impl ModuleVisitor for Survey {
             true => &mut self.with_gradients,
             false => &mut self.without_gradients,
         };
-        let (name, dims) = (self.path.join("."), param.dims().to_vec());
+        let name = self.path.join(".");
+        let dims = param.dims().to_vec();
         list.push((
             param.id,
             Span {

@@ -4,9 +4,12 @@ use crate::{Error, Evaluation, Result, Rows, world};
 
 /// An evaluation with only the consensus distance and the correlation filled in.
 pub(super) fn measure(params: &Rows, is_live: &[bool]) -> Result<Evaluation> {
-    let (width, mut is_live) = (params.width(), is_live.iter());
-    let (mut means, mut directions) = (vec![0.0; width], vec![0.0; width]);
-    let (mut seen, mut squared_distances) = (0.0, 0.0);
+    let width = params.width();
+    let mut is_live = is_live.iter();
+    let mut means = vec![0.0; width];
+    let mut directions = vec![0.0; width];
+    let mut seen = 0.0;
+    let mut squared_distances = 0.0;
     let mut add_row = |row: &[f32]| {
         seen += 1.0;
         let centre = row.iter().map(|&value| f64::from(value)).sum::<f64>() / width as f64;
@@ -14,7 +17,8 @@ pub(super) fn measure(params: &Rows, is_live: &[bool]) -> Result<Evaluation> {
             row.iter().map(|&value| (f64::from(value) - centre).powi(2)).sum::<f64>().sqrt();
         for ((&value, mean), direction) in row.iter().zip(&mut means).zip(&mut directions) {
             // Welford's update, which is exactly zero for equal rows.
-            let (value, before) = (f64::from(value), *mean);
+            let value = f64::from(value);
+            let before = *mean;
             *mean += (value - before) / seen;
             squared_distances += (value - before) * (value - *mean);
             *direction += (value - centre) / length;

@@ -60,7 +60,10 @@ impl<Batch: Send> Evaluator<Batch> {
             batches.map(score_batch).collect()
         };
 
-        let (mut loss, mut terms, mut correct, mut guesses) = (0.0, 0, 0.0, 0);
+        let mut loss = 0.0;
+        let mut terms = 0;
+        let mut correct = 0.0;
+        let mut guesses = 0;
         for (score, count) in scores.into_iter().filter(|(_, count)| *count > 0) {
             loss += scalar(score.loss)? * count as f64;
             terms += count;

@@ -53,8 +53,10 @@ impl<M: Model> Run<M> {
 
     /// Gives `node` the state of `donor`, and charges for all of it. Residuals start again from zero.
     fn rejoin(&mut self, node: usize, donor: usize) -> Result<()> {
-        let (fleet, mut values) = (&mut self.fleet, 0);
-        let (height, own_row) = (fleet.params.rows(), fleet.rows_of(&[node]));
+        let fleet = &mut self.fleet;
+        let mut values = 0;
+        let height = fleet.params.rows();
+        let own_row = fleet.rows_of(&[node]);
         let state = fleet
             .state
             .buffers

@@ -100,7 +100,8 @@ impl<M: Model> Run<M> {
         } = trainer;
         let device = device.or_else(|| model.devices().into_iter().next());
         let device = device.unwrap_or_else(Device::flex).without_autodiff();
-        let (nodes, key) = (settings.nodes, Key::new(settings.seed));
+        let nodes = settings.nodes;
+        let key = Key::new(settings.seed);
         precision::check(settings.precision, &device)?;
         require_bindable(&model, &device)?;
         let (data, sampler) = settings.deal(source)?;
@@ -133,7 +134,8 @@ impl<M: Model> Run<M> {
                 .ledger
                 .give_up("it is asynchronous, so the timing decides the order of its updates");
         }
-        let (rows, layout) = (network.local_nodes().len(), blueprint.params.clone());
+        let rows = network.local_nodes().len();
+        let layout = blueprint.params.clone();
         let inner = Inner::new(
             optimizer,
             &special_optimizers,
@@ -157,7 +159,9 @@ impl<M: Model> Run<M> {
         let data_sets = data.iter().chain(&validation).cloned().collect();
         let workers = Workers::new(blueprint, data, sampler, grouping, &fleet)?;
         let evaluator = validation.map(|data| Evaluator::new(data, &workers)).transpose()?;
-        let (history, checkpoints, saved_step) = (Vec::new(), None, 0);
+        let history = Vec::new();
+        let checkpoints = None;
+        let saved_step = 0;
         let run = Self {
             settings,
             description,
@@ -287,7 +291,8 @@ impl<M: Model> Run<M> {
     ) -> Result<Outcome<M>> {
         let mut last = self.record()?;
         if let Some(logged) = self.history.last().filter(|record| record.step == last.step) {
-            (last.evaluation, last.metrics) = (logged.evaluation.clone(), logged.metrics.clone());
+            last.evaluation = logged.evaluation.clone();
+            last.metrics = logged.metrics.clone();
         }
         if last.evaluation.is_none() {
             last.evaluation = Some(self.evaluate_or_fail()?);

@@ -18,8 +18,9 @@ impl<M: Model> Run<M> {
     /// The figures of the last step, without an evaluation. Waits for the device, and fails if any
     /// step so far was not finite.
     pub fn record(&self) -> Result<Record> {
-        let (status, roster, stepping) =
-            (self.status()?, &self.fleet.roster, self.fleet.stepping_nodes());
+        let status = self.status()?;
+        let roster = &self.fleet.roster;
+        let stepping = self.fleet.stepping_nodes();
         let mean = |local: Vec<f32>| {
             let values = world::gather(&local).concat();
             stepping.iter().map(|&node| f64::from(values[node])).sum::<f64>()
@@ -80,8 +81,10 @@ impl<M: Model> Run<M> {
                     )?)?
                 }
             };
-        (evaluation.val_loss, evaluation.val_accuracy) = (Some(of_mean.0), of_mean.1);
-        (evaluation.local_val_loss, evaluation.local_val_accuracy) = (Some(of_local.0), of_local.1);
+        evaluation.val_loss = Some(of_mean.0);
+        evaluation.val_accuracy = of_mean.1;
+        evaluation.local_val_loss = Some(of_local.0);
+        evaluation.local_val_accuracy = of_local.1;
         Ok(evaluation)
     }
 

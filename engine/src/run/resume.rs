@@ -41,7 +41,8 @@ impl<M: Model> Run<M> {
                 (0..history.len()).map(|row| Record::from_history(&history, row)).collect();
             self.history_table = history;
         }
-        (self.checkpoints, self.saved_step) = (Some(checkpoints), self.fleet.step);
+        self.checkpoints = Some(checkpoints);
+        self.saved_step = self.fleet.step;
         Ok(resumed)
     }
 
@@ -67,7 +68,8 @@ impl<M: Model> Run<M> {
         if world::count() == 1 {
             return Ok(());
         }
-        let (mut identity, weights) = (self.identity(), self.fleet.params.read(0..1)?);
+        let mut identity = self.identity();
+        let weights = self.fleet.params.read(0..1)?;
         let cluster = serde_json::to_vec(&self.settings.cluster).unwrap_or_default();
         for (name, bytes) in
             [("initial weights", bytemuck::cast_slice(&weights)), ("cluster", &cluster[..])]
@@ -101,7 +103,8 @@ impl<M: Model> Run<M> {
     }
 
     pub(super) fn snapshot(&self) -> Result<Snapshot> {
-        let (fleet, mut snapshot) = (&self.fleet, Snapshot::default());
+        let fleet = &self.fleet;
+        let mut snapshot = Snapshot::default();
         self.status()?;
         self.require_finite_weights()?;
 
@@ -127,7 +130,8 @@ impl<M: Model> Run<M> {
         let (roster, step): (_, u64) = (stored.value("roster")?, stored.value("fleet_step")?);
         self.network.restore(stored)?;
         self.forecast = Forecast::default();
-        let (fleet, nodes) = (&mut self.fleet, self.settings.nodes);
+        let fleet = &mut self.fleet;
+        let nodes = self.settings.nodes;
         let floats = |name| {
             Ok::<_, Error>(Vec::from_iter(stored.doubles(name)?.into_iter().map(|it| it as f32)))
         };
@@ -150,7 +154,8 @@ impl<M: Model> Run<M> {
             )?;
         }
 
-        let (mut fresh, host) = (fleet.state.clear(), fleet.inner.host(&fleet.params)?);
+        let mut fresh = fleet.state.clear();
+        let host = fleet.inner.host(&fleet.params)?;
         for name in stored.names(STATE_PREFIX)? {
             let like = host.as_ref().filter(|_| name.starts_with(INNER)).unwrap_or(&fleet.params);
             let rows = stored.rows_of_nodes(
@@ -161,7 +166,8 @@ impl<M: Model> Run<M> {
             )?;
             fleet.state.put(&name, rows);
         }
-        (fleet.step, fleet.roster) = (step, roster);
+        fleet.step = step;
+        fleet.roster = roster;
         fleet.lr_factor = self.settings.schedule.factor(step.saturating_sub(1), self.steps);
         self.network.timing.is_live =
             fleet.roster.nodes.iter().map(|node| node.down_until.is_none()).collect();

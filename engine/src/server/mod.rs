@@ -140,10 +140,8 @@ impl ParameterServer {
     /// stay as they are, but take the spec's optimizer if they have none.
     pub fn create_tables(&self, spec: &PolicySpec) -> Result<Vec<TableKey>> {
         spec.optimizer.iter().try_for_each(|optimizer| optimizer.check("optimizer"))?;
-        let (keys, mut tables) = (
-            Vec::from_iter(spec.policies.iter().map(|it| TableKey::new(&spec.name, &it.0))),
-            self.write(),
-        );
+        let keys = Vec::from_iter(spec.policies.iter().map(|it| TableKey::new(&spec.name, &it.0)));
+        let mut tables = self.write();
         for key in &keys {
             let mut table = lock(tables.entry(key.clone()).or_default());
             table.optimizer = table.optimizer.take().or_else(|| spec.optimizer.clone());

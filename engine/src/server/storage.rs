@@ -23,8 +23,8 @@ struct Listed {
 impl ParameterServer {
     /// Writes every table, with its version and its optimizer's state, as a checkpoint in `folder`.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let (checkpoints, mut snapshot) =
-            (Checkpoints::open(folder.as_ref())?, Snapshot::default());
+        let checkpoints = Checkpoints::open(folder.as_ref())?;
+        let mut snapshot = Snapshot::default();
         self.add_to(&mut snapshot);
         snapshot.save(&checkpoints, checkpoints.steps().last().map_or(1, |last| last + 1))
     }
@@ -66,7 +66,8 @@ impl ParameterServer {
     /// As [`restore`](Self::restore), from a checkpoint that has been read.
     #[doc(hidden)]
     pub fn take_from(&self, stored: &Stored) -> Result<()> {
-        let (like, mut restored) = (Rows::zeros(1, 1, &self.device)?, Tables::new());
+        let like = Rows::zeros(1, 1, &self.device)?;
+        let mut restored = Tables::new();
         for (at, Listed { spec, policy, version, tensors, steps, is_frozen }) in
             stored.value::<Vec<_>>("tables")?.into_iter().enumerate()
         {
@@ -78,8 +79,8 @@ impl ParameterServer {
                 layout: Arc::new(Layout::of_tensors(tensors)),
                 row,
             });
-            let (key, state) =
-                (TableKey { spec, policy }, stored.state(&format!("tables.{at}.state."), &like)?);
+            let key = TableKey { spec, policy };
+            let state = stored.state(&format!("tables.{at}.state."), &like)?;
             let optimizer = self.table(&key).ok().and_then(|table| lock(&table).optimizer.clone());
             restored.insert(
                 key,

@@ -37,7 +37,8 @@ impl Published {
 
     /// A copy on the host.
     pub fn weights(&self) -> crate::Result<Weights> {
-        let (values, mut weights) = (self.row.to_vec()?, Weights::default());
+        let values = self.row.to_vec()?;
+        let mut weights = Weights::default();
         let tensor = |span: &crate::Span| {
             (
                 span.name.clone(),
@@ -73,8 +74,8 @@ impl Table {
         let mut next = self.published.clone().ok_or_else(|| ServerError::Empty(key.clone()))?;
         let optimizer =
             self.optimizer.as_ref().ok_or_else(|| ServerError::NoOptimizer(key.clone()))?;
-        let (gradients, lr) =
-            (as_row(key, gradients, &next.layout, next.row.device())?, optimizer.learning_rate());
+        let gradients = as_row(key, gradients, &next.layout, next.row.device())?;
+        let lr = optimizer.learning_rate();
         // The row is shared with those who have read it, so the kernel writes a copy.
         optimizer.update(
             Update::new(
@@ -86,7 +87,8 @@ impl Table {
             )
             .of_model(&next.layout),
         )?;
-        (self.steps, next.version) = (self.steps + 1, next.version + 1);
+        self.steps += 1;
+        next.version += 1;
         Ok(self.published.insert(next).version)
     }
 

@@ -72,8 +72,8 @@ impl Link for Mpi {
 
     fn exchange(&self, outbox: &[&[u8]]) -> Vec<Vec<u8>> {
         let (_turn, world) = self.turn();
-        let (sizes, mut coming) =
-            (Vec::from_iter(outbox.iter().map(|it| it.len() as u64)), vec![0u64; self.count]);
+        let sizes = Vec::from_iter(outbox.iter().map(|it| it.len() as u64));
+        let mut coming = vec![0u64; self.count];
         world.all_to_all_into(&sizes[..], &mut coming[..]);
         let mut inbox: Vec<_> = coming.iter().map(|&size| vec![0u8; size as usize]).collect();
         mpi::request::scope(|scope| {
