@@ -74,15 +74,17 @@ impl Normaliser {
     /// Takes in tallies in their order, but none that is not finite.
     #[doc(hidden)]
     pub fn merge<'a>(&mut self, tallies: impl IntoIterator<Item = &'a [f64]>) {
-        let (origins, width) =
-            (Vec::from_iter(self.mean.iter().map(|&mean| f64::from(mean as f32))), self.mean.len());
+        let origins = Vec::from_iter(self.mean.iter().map(|&mean| f64::from(mean as f32)));
+        let width = self.mean.len();
         for tally in tallies
             .into_iter()
             .filter(|tally| tally[0] > 0.0 && tally.iter().all(|it| it.is_finite()))
         {
-            let (count, total) = (tally[0], self.count + tally[0]);
+            let count = tally[0];
+            let total = self.count + tally[0];
             for (at, origin) in origins.iter().enumerate() {
-                let (sum, squares) = (tally[1 + at], tally[1 + width + at]);
+                let sum = tally[1 + at];
+                let squares = tally[1 + width + at];
                 let gap = origin + sum / count - self.mean[at];
                 self.mean[at] += gap * count / total;
                 self.squares[at] +=

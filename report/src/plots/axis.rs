@@ -97,8 +97,10 @@ impl Ranged for Axis {
     }
 
     fn key_points<Hint: KeyPointHint>(&self, hint: Hint) -> Vec<f64> {
-        let (scale, most) = (self.scale().0, hint.max_num_points());
-        let (low, high) = (self.range.start / scale, self.range.end / scale);
+        let scale = self.scale().0;
+        let most = hint.max_num_points();
+        let low = self.range.start / scale;
+        let high = self.range.end / scale;
         let ticks = if self.is_log {
             let decades = low.log10().floor() as i32..=high.log10().ceil() as i32;
             let with = |steps: &[f64]| {

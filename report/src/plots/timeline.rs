@@ -72,7 +72,8 @@ fn slices(lane: &Lane, end: f64) -> Vec<Slice> {
 }
 
 fn panel(canvas: &Canvas, name: &str, end: f64, lanes: Vec<Vec<Slice>>) -> Drawn {
-    let (time, count) = (Axis::spanning([end].into_iter(), Unit::Seconds), lanes.len() as f64);
+    let time = Axis::spanning([end].into_iter(), Unit::Seconds);
+    let count = lanes.len() as f64;
     let title = time.title(&format!("{name}: simulated time"));
     let mut chart = ChartBuilder::on(canvas)
         .margin(10)

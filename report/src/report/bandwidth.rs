@@ -14,7 +14,8 @@ fn bandwidths() -> Vec<f64> {
 impl Report {
     /// A line for each group that can be timed again, and for the others why they cannot.
     pub(super) fn against_bandwidth(&self) -> (Vec<Line>, Vec<String>) {
-        let (mut lines, mut reasons) = (Vec::new(), Vec::new());
+        let mut lines = Vec::new();
+        let mut reasons = Vec::new();
         for (style, group) in self.groups.iter().enumerate() {
             let runs: Vec<_> = group.sound().collect();
             match runs
@@ -54,8 +55,8 @@ impl Report {
         let bandwidths = bandwidths();
         let mut times = vec![0.0; bandwidths.len()];
         let filled = time(bandwidths[0]).and_then(|first| {
-            (times[0], times[bandwidths.len() - 1]) =
-                (first, time(bandwidths[bandwidths.len() - 1])?);
+            times[0] = first;
+            times[bandwidths.len() - 1] = time(bandwidths[bandwidths.len() - 1])?;
             fill(&bandwidths, &mut times, &time)
         });
         filled.map(|()| times).map_err(|error| error.to_string())
@@ -65,12 +66,13 @@ impl Report {
 /// Fills in `times` between its ends. The time is convex in 1 / bandwidth, so if one point between two
 /// lies on their chord, all do, and most runs need three replays.
 fn fill(bandwidths: &[f64], times: &mut [f64], time: &impl Fn(f64) -> Result<f64>) -> Result<()> {
-    let (last, middle) = (times.len() - 1, times.len() / 2);
+    let last = times.len() - 1;
+    let middle = times.len() / 2;
     if last < 2 {
         return Ok(());
     }
-    let (slope, base) =
-        ((times[0] - times[last]) / (1.0 / bandwidths[0] - 1.0 / bandwidths[last]), times[last]);
+    let slope = (times[0] - times[last]) / (1.0 / bandwidths[0] - 1.0 / bandwidths[last]);
+    let base = times[last];
     let chord = |at: usize| base + slope * (1.0 / bandwidths[at] - 1.0 / bandwidths[last]);
     times[middle] = time(bandwidths[middle])?;
     if (times[middle] - chord(middle)).abs() <= 1e-7 * times[middle] {

@@ -103,7 +103,8 @@ impl Group {
 impl Report {
     /// Reads every run in these folders, and in the folders below them.
     pub fn of(folders: &[impl AsRef<Path>]) -> Result<Self> {
-        let (mut found, mut seen) = (Vec::<Folder>::new(), BTreeSet::new());
+        let mut found = Vec::<Folder>::new();
+        let mut seen = BTreeSet::new();
         for path in folders.iter().map(AsRef::as_ref) {
             match saved::find(path, 3) {
                 inside if inside.is_empty() => return Err(Error::input(path, "holds no run")),

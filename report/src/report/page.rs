@@ -49,7 +49,8 @@ impl Report {
         let bandwidth = Vec::from_iter(
             chart.has_points().then(|| ("time-bandwidth".into(), caption.into(), chart.svg())),
         );
-        let (curves, timelines) = (self.curves(), self.timelines()?);
+        let curves = self.curves();
+        let timelines = self.timelines()?;
         for (name, _, svg) in curves.iter().chain(&bandwidth).chain(&timelines) {
             write_atomically(&files.join(format!("{name}.svg")), svg.as_bytes())?;
         }
@@ -93,7 +94,8 @@ impl Report {
 
     fn curves(&self) -> Vec<Figure> {
         type Pick = fn(&Point) -> [f64; 2];
-        let (name, steps) = (self.measure.name(), ("steps", Unit::Count));
+        let name = self.measure.name();
+        let steps = ("steps", Unit::Count);
         let measure = (name.as_str(), Unit::Level);
         let charts: [(_, _, Pick); 4] = [
             ("loss-steps", [steps, measure], |it| [it.step, it.measure]),

@@ -52,14 +52,12 @@ pub(super) fn find(path: &Path, depth: usize) -> Vec<Folder> {
 impl Saved {
     /// Without its points, which depend on what all the runs of a report have measured.
     pub(super) fn open(folder: Folder) -> Result<Self> {
-        let (table, summary) =
-            (folder.settings()?, folder.read_summary::<Value>()?.unwrap_or_default());
+        let table = folder.settings()?;
+        let summary = folder.read_summary::<Value>()?.unwrap_or_default();
         let settings =
             flatten(&table).into_iter().filter(|(key, _)| key != "seed" && !is_incidental(key));
-        let (settings, utilisation) = (
-            settings.map(|(key, value)| (key, plain(value))).collect(),
-            summary["utilisation"].as_f64(),
-        );
+        let settings = settings.map(|(key, value)| (key, plain(value))).collect();
+        let utilisation = summary["utilisation"].as_f64();
         let seed = table.get("seed").cloned();
         Ok(Self {
             folder,
@@ -110,8 +108,8 @@ impl Saved {
         let bytes = std::fs::read(&path).map_err(|error| Error::input(&path, error))?;
         let whole_lines =
             &bytes[..bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1)];
-        let (mut reader, mut row) =
-            (csv::Reader::from_reader(whole_lines), csv::StringRecord::new());
+        let mut reader = csv::Reader::from_reader(whole_lines);
+        let mut row = csv::StringRecord::new();
         let header = reader.headers().map_err(|error| Error::input(&path, error))?;
         let names = [measure, "step", "bytes_sent", "sim_seconds", "consensus_distance"];
         let columns = names.map(|name| header.iter().position(|it| it == name));
@@ -177,14 +175,15 @@ impl Saved {
         let steps: Vec<_> = self.points.iter().map(|point| point.step as u64).chain(last).collect();
         let retimed = ledger.retime(&cluster, &steps)?;
         for (point, &(seconds, bytes)) in self.points.iter_mut().zip(&retimed.totals) {
-            (point.seconds, point.bytes) = (seconds, bytes as f64);
+            point.seconds = seconds;
+            point.bytes = bytes as f64;
         }
         if let Some(&(seconds, bytes)) = retimed.totals.last() {
-            (self.summary["sim_seconds"], self.summary["bytes_sent"]) =
-                (seconds.into(), bytes.into());
+            self.summary["sim_seconds"] = seconds.into();
+            self.summary["bytes_sent"] = bytes.into();
         }
-        (self.utilisation, self.retimed_on) =
-            (NodeTime::utilisation(&retimed.node_times), Some((cluster, retimed.timeline)));
+        self.utilisation = NodeTime::utilisation(&retimed.node_times);
+        self.retimed_on = Some((cluster, retimed.timeline));
         Ok(())
     }
 }

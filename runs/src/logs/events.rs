@@ -118,8 +118,8 @@ fn text(tag: &str, lines: &str) -> Value {
 
 fn hyperparameters(settings: &toml::Table) -> Value {
     let typed = |(key, value): (String, &toml::Value)| {
-        let (number, flag) =
-            (value.as_float().or(value.as_integer().map(|it| it as f64)), value.as_bool());
+        let number = value.as_float().or(value.as_integer().map(|it| it as f64));
+        let flag = value.as_bool();
         (
             key,
             Setting {

@@ -74,8 +74,8 @@ fn read_set(images: &Path) -> Result<(RawTable, [usize; 3])> {
     if count != rows {
         return Err(Error::input(labels, format!("has {count} labels for {rows} images")));
     }
-    let (inputs, classes) =
-        (pixels.into_iter().map(f32::from).collect(), classes.into_iter().map(i32::from).collect());
+    let inputs = pixels.into_iter().map(f32::from).collect();
+    let classes = classes.into_iter().map(i32::from).collect();
     Ok((RawTable { rows, inputs, classes, values: Vec::new() }, [1, height, width]))
 }
 

@@ -40,14 +40,15 @@ pub fn synthetic_classes(
 ) -> Result<Loaded<Table>> {
     require(features > 0, "data.features", "1 or more", features)?;
     require((2..=1 << 24).contains(&classes), "data.classes", "from 2 to 16777216", classes)?;
-    let (key, total) = (Key::new(0).with("synthetic"), pool_size(examples, features, validation)?);
+    let key = Key::new(0).with("synthetic");
+    let total = pool_size(examples, features, validation)?;
     let rows = |range: std::ops::Range<usize>| {
         let class = |row: usize| key.with("class").at(row as u64).bits() % classes as u64;
         let spread = 6.0 / (features as f64).sqrt();
         let mut inputs = vec![0.0; range.len() * features];
         inputs.par_chunks_mut(features).zip(range.clone()).for_each(|(values, row)| {
-            let (centre, noise) =
-                (key.with("centre").at(class(row)), key.with("noise").at(row as u64));
+            let centre = key.with("centre").at(class(row));
+            let noise = key.with("noise").at(row as u64);
             for (at, value) in (0..).zip(values) {
                 let [centre, noise] = [centre, noise].map(|key| 2.0 * key.at(at).uniform() - 1.0);
                 *value = (spread * centre + 3f64.sqrt() * noise) as f32;
@@ -75,8 +76,10 @@ pub fn synthetic_tokens(
     device: &Device,
 ) -> Result<Loaded<Windows>> {
     require((2..=1 << 24).contains(&vocab), "data.vocab", "from 2 to 16777216", vocab)?;
-    let (key, total) = (Key::new(0).with("synthetic"), pool_size(examples, context, validation)?);
-    let (successors, draws) = (key.with("successor"), key.with("draw"));
+    let key = Key::new(0).with("synthetic");
+    let total = pool_size(examples, context, validation)?;
+    let successors = key.with("successor");
+    let draws = key.with("draw");
     let sequence = |start: usize, windows: usize| {
         let next = |token: &mut u32, at: usize| {
             let draw = draws.at((start * context + at) as u64);

@@ -66,7 +66,8 @@ impl Targets {
 impl Table {
     /// A table with one class for each row. `inputs` holds the rows one after another.
     pub fn of_classes(inputs: Vec<f32>, classes: Vec<u32>, device: &Device) -> Result<Self> {
-        let (rows, classes) = (classes.len(), classes.into_iter().map(|it| it as i32).collect());
+        let rows = classes.len();
+        let classes = classes.into_iter().map(|it| it as i32).collect();
         RawTable { rows, inputs, classes, values: Vec::new() }.place(device)
     }
 
@@ -192,8 +193,8 @@ impl RawTable {
                 *value = ((f64::from(*value) - mean) / deviation) as f32;
             }
         }
-        let (train, validation) =
-            (self.place(device)?, validation.map(|it| it.place(device)).transpose()?);
+        let train = self.place(device)?;
+        let validation = validation.map(|it| it.place(device)).transpose()?;
         Ok(Loaded { train, validation, schema, checksum: checksum.finalize(), notes: Vec::new() })
     }
 
@@ -225,7 +226,9 @@ impl RawTable {
 
 /// Removes the marked rows from `values` and returns them.
 fn extract_rows<T: Copy>(values: &mut Vec<T>, is_marked: &[bool]) -> Vec<T> {
-    let (width, mut marked, mut kept) = (values.len() / is_marked.len(), Vec::new(), 0);
+    let width = values.len() / is_marked.len();
+    let mut marked = Vec::new();
+    let mut kept = 0;
     for (row, &is_marked) in is_marked.iter().enumerate() {
         let span = row * width..(row + 1) * width;
         if is_marked {

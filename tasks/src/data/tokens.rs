@@ -122,7 +122,8 @@ mod tests {
             tokens in prop::collection::vec(4..=u16::MAX, 9..200),
             context in 1..8usize,
         ) {
-            let (file, device) = (tempfile::NamedTempFile::new().unwrap(), Device::flex());
+            let file = tempfile::NamedTempFile::new().unwrap();
+            let device = Device::flex();
             std::fs::write(&file, tokens.iter().flat_map(|token| token.to_le_bytes()).collect::<Vec<_>>()).unwrap();
             let loaded = read_tokens(&file, TokenType::U16, None, &Validation::Fraction(0.0), context, &device).unwrap();
             let batch = loaded.train.batch(&Vec::from_iter(0..loaded.train.examples()), &device);

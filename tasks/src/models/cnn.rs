@@ -50,7 +50,8 @@ impl CnnConfig {
         check_sizes("model.hidden", &self.hidden)?;
         check_sizes("data", &[&self.image[..], &[self.outputs]].concat())?;
         check_dropout(self.dropout)?;
-        let ([_, height, width], stages) = (self.image, self.channels.len());
+        let [_, height, width] = self.image;
+        let stages = self.channels.len();
         let most = height.min(width).ilog2() as usize;
         let allowed = format!("1 to {most} stages for images of {height}x{width}");
         require((1..=most).contains(&stages), "model.channels", allowed, stages)?;
@@ -100,7 +101,8 @@ impl CnnConfig {
     }
 
     fn sizes(&self) -> Vec<usize> {
-        let ([_, height, width], stages) = (self.image, self.channels.len());
+        let [_, height, width] = self.image;
+        let stages = self.channels.len();
         let features =
             self.channels[stages - 1].saturating_mul((height >> stages) * (width >> stages));
         [&[features], self.hidden.as_slice(), &[self.outputs]].concat()
@@ -139,7 +141,8 @@ impl Cnn {
     /// - `inputs`: `[rows, channels * height * width]`
     /// - result: `[rows, outputs]`
     pub fn forward(&self, inputs: Tensor<2>, pass: &Pass) -> Tensor<2> {
-        let ([rows, _], [channels, height, width]) = (inputs.dims(), self.image);
+        let [rows, _] = inputs.dims();
+        let [channels, height, width] = self.image;
         let mut images = pass.cast(inputs).reshape([rows, channels, height, width]);
         for (conv, norm) in self.convs.iter().zip(&self.norms) {
             images = activation::relu(self.pool.forward(norm.forward(conv.forward(images))));

@@ -93,7 +93,8 @@ impl GptConfig {
     /// `√(2·layers)` where a block writes to the residual stream.
     pub fn init(&self, seed: u64, device: &Device) -> Result<Gpt> {
         self.params()?;
-        let (key, width) = (Key::new(seed).with("gpt"), self.width);
+        let key = Key::new(seed).with("gpt");
+        let width = self.width;
         let residual = INITIAL_DEVIATION / (2.0 * self.layers as f64).sqrt();
         let norm =
             || LayerNormConfig::new(width).with_epsilon(NORM_EPS).with_bias(self.bias).init(device);

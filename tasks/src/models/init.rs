@@ -38,7 +38,9 @@ pub(super) fn uniform<const D: usize>(
 /// Linear layers from each of `sizes` to the next.
 pub(super) fn linear_layers(sizes: &[usize], key: Key, device: &Device) -> Vec<Linear> {
     let layer = |(index, sizes): (usize, &[usize])| {
-        let (inputs, outputs, key) = (sizes[0], sizes[1], key.at(index as u64));
+        let inputs = sizes[0];
+        let outputs = sizes[1];
+        let key = key.at(index as u64);
         Linear {
             weight: uniform([inputs, outputs], inputs, key.with("weight"), device),
             bias: Some(uniform([outputs], inputs, key.with("bias"), device)),

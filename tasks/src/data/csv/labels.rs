@@ -50,7 +50,8 @@ impl Labels {
                 number(&a.0).unwrap_or(0.0).total_cmp(&number(&b.0).unwrap_or(0.0))
             });
         }
-        let (mut renumbered, mut counts) = (vec![0; labels.len()], vec![0; labels.len()]);
+        let mut renumbered = vec![0; labels.len()];
+        let mut counts = vec![0; labels.len()];
         (0..)
             .zip(&labels)
             .for_each(|(class, (_, provisional))| renumbered[*provisional as usize] = class);

@@ -151,8 +151,8 @@ impl Reader<'_> {
         if is_first {
             let names =
                 |columns: &[usize]| columns.iter().map(|&at| sheet.header[at].clone()).collect();
-            (self.schema.features, self.schema.targets) =
-                (names(&columns.inputs), names(&columns.targets));
+            self.schema.features = names(&columns.inputs);
+            self.schema.targets = names(&columns.targets);
             self.schema.inputs = columns.inputs.len();
         }
         let is_regression = self.config.task == Task::Regression;
@@ -165,7 +165,8 @@ impl Reader<'_> {
         let is_unused =
             |column: &usize| !columns.inputs.contains(column) && !columns.targets.contains(column);
         let unused: Vec<_> = (0..sheet.header.len()).filter(is_unused).collect();
-        let (mut table, mut last_row_problem) = (RawTable::default(), None);
+        let mut table = RawTable::default();
+        let mut last_row_problem = None;
         sheet.for_each_row(|row| {
             let number = |column: usize| {
                 decimal.read(row.cell(column)).map_err(|it| row.problem(column, it))

@@ -16,7 +16,8 @@ pub enum Decimal {
 impl Decimal {
     /// The mark of the first number in `columns` that can be read in only one way.
     pub(super) fn detect(sheet: &Sheet, columns: &[usize]) -> Result<Self, Problem> {
-        let (mut found, mut doubt) = (None, None);
+        let mut found = None;
+        let mut doubt = None;
         sheet.for_each_row(|row| {
             for &column in columns {
                 let cell = row.cell(column);

@@ -53,8 +53,9 @@ fn width(record: &StringRecord) -> usize {
 
 /// The first rows that have two cells or more, each with the byte at which the next one starts.
 fn sample(text: &str, delimiter: u8) -> Vec<(StringRecord, usize)> {
-    let (mut reader, mut record, mut rows) =
-        (reader(text, delimiter), StringRecord::new(), Vec::new());
+    let mut reader = reader(text, delimiter);
+    let mut record = StringRecord::new();
+    let mut rows = Vec::new();
     let mut seen = 0;
     while seen < SAMPLE && reader.read_record(&mut record).unwrap_or(false) {
         seen += usize::from(width(&record) > 0);
@@ -118,11 +119,12 @@ impl<'a> Sheet<'a> {
         &self,
         mut visit: impl FnMut(Row) -> Result<bool, Problem>,
     ) -> Result<(), Problem> {
-        let (mut reader, mut record) =
-            (reader(&self.text[self.body..], self.delimiter), StringRecord::new());
+        let mut reader = reader(&self.text[self.body..], self.delimiter);
+        let mut record = StringRecord::new();
         while reader.read_record(&mut record).map_err(|error| error.to_string())? {
-            let (row, cells, columns) =
-                (Row { sheet: self, record: &record }, width(&record), self.header.len());
+            let row = Row { sheet: self, record: &record };
+            let cells = width(&record);
+            let columns = self.header.len();
             if cells > columns || (cells > 0 && record.len() < columns) {
                 return Err(format!(
                     "line {} has {cells} cells, and the header has {columns}",
