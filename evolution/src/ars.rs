@@ -55,7 +55,8 @@ impl Search for Ars {
 
     fn start(&self, lineage: &mut Lineage) -> Result<()> {
         require_size("sigma", self.sigma).and(require_size("lr", self.lr))?;
-        let (pairs, elites) = (lineage.population / 2, self.elites.unwrap_or(1));
+        let pairs = lineage.population / 2;
+        let elites = self.elites.unwrap_or(1);
         require(
             (1..=pairs).contains(&elites),
             "optimizer.elites",
@@ -80,7 +81,8 @@ impl Search for Ars {
         };
         let gains: Vec<_> = costs().map(|cost| -cost.min(worst).max(best)).collect();
 
-        let (pairs, ranks) = (lineage.population / 2, fitness.centred_ranks());
+        let pairs = lineage.population / 2;
+        let ranks = fitness.centred_ranks();
         let mut kept = Vec::from_iter(0..pairs);
         kept.sort_by(|&a, &b| {
             ranks[b].max(ranks[b + pairs]).total_cmp(&ranks[a].max(ranks[a + pairs]))
@@ -95,8 +97,8 @@ impl Search for Ars {
             |at: usize| (gains[at] - gains[at + pairs]) / (kept.len() as f64 * (deviation + 1e-8));
         let terms: Vec<_> = kept.iter().map(|&at| (at, weight(at) as f32)).collect();
 
-        let (step, mut centre) =
-            (self.noise.recombine(lineage, &terms)?, lineage.state.take(CENTRE)?);
+        let step = self.noise.recombine(lineage, &terms)?;
+        let mut centre = lineage.state.take(CENTRE)?;
         centre.combine(1.0, self.lr as f32, &step)?;
         lineage.state.put(CENTRE, centre);
         Ok(())

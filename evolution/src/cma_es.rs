@@ -97,7 +97,8 @@ impl CmaEs {
         lineage: &Lineage,
         members: impl ExactSizeIterator<Item = usize>,
     ) -> Result<[DMatrix<f64>; 2]> {
-        let (n, root) = (lineage.initial.width(), lineage.get("root")?);
+        let n = lineage.initial.width();
+        let root = lineage.get("root")?;
         let keys: Vec<_> = members.map(|member| lineage.key().at(member as u64)).collect();
         let draws =
             DMatrix::from_fn(n, keys.len(), |at, member| keys[member].at(at as u64).normal());
@@ -142,8 +143,9 @@ impl Search for CmaEs {
     }
 
     fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Members> {
-        let ([_, steps], mean, sigma) =
-            (self.draws(lineage, members)?, lineage.get("mean")?, lineage.get("sigma")?[0]);
+        let [_, steps] = self.draws(lineage, members)?;
+        let mean = lineage.get("mean")?;
+        let sigma = lineage.get("sigma")?[0];
         Ok(Members::Values(
             steps.iter().zip(mean.iter().cycle()).map(|(step, mean)| mean + sigma * step).collect(),
         ))
@@ -154,15 +156,18 @@ impl Search for CmaEs {
         if ranks.iter().all(|&rank| rank == 0.0) {
             return Ok(());
         }
-        let (size, generation) = (lineage.initial.width(), lineage.generation + 1);
-        let (n, rates) = (size as f64, self.rates(size as f64, lineage.population));
+        let size = lineage.initial.width();
+        let generation = lineage.generation + 1;
+        let n = size as f64;
+        let rates = self.rates(size as f64, lineage.population);
         let [draws, steps] = self.draws(lineage, fitness.order().into_iter())?;
         let vector = |name| lineage.get(name).map(DVector::from_column_slice);
         let positive = DVector::from_iterator(
             lineage.population,
             rates.weights.iter().map(|weight| weight.max(0.0)),
         );
-        let (step, sigma) = (&steps * &positive, lineage.get("sigma")?[0]);
+        let step = &steps * &positive;
+        let sigma = lineage.get("sigma")?[0];
         let mean = vector("mean")? + sigma * &step;
 
         let gain = |rate: f64| (rate * (2.0 - rate) * rates.parents).sqrt();

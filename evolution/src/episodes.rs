@@ -73,8 +73,8 @@ impl<P: Policy> Episodes<P> {
         spec.check()?;
         let mlp = (&policy as &dyn Any).downcast_ref::<Mlp>().map(Mlp::config);
         if let Some(mlp) = &mlp {
-            let (needed, got) =
-                ([spec.observations, spec.actions.outputs()], [mlp.inputs, mlp.outputs]);
+            let needed = [spec.observations, spec.actions.outputs()];
+            let got = [mlp.inputs, mlp.outputs];
             require(
                 needed == got,
                 "model",
@@ -188,18 +188,18 @@ impl<P: Policy> Episodes<P> {
         normaliser: &Normaliser,
         key: Key,
     ) -> Result<Played> {
-        let (policy, spec) = (self.binding.module(params)?, worlds.spec());
-        let (mut rollouts, mut tally) =
-            (vec![Rollout::default(); worlds.count()], normaliser.tally());
-        let (mut live, width, players) = (
-            Vec::from_iter(0..worlds.count()),
-            spec.players * spec.actions.outputs(),
-            spec.players as f64,
-        );
-        let (mut actions, mut rewards) = (Vec::new(), vec![0.0; spec.players]);
+        let policy = self.binding.module(params)?;
+        let spec = worlds.spec();
+        let mut rollouts = vec![Rollout::default(); worlds.count()];
+        let mut tally = normaliser.tally();
+        let mut live = Vec::from_iter(0..worlds.count());
+        let width = spec.players * spec.actions.outputs();
+        let players = spec.players as f64;
+        let mut actions = Vec::new();
+        let mut rewards = vec![0.0; spec.players];
         while !live.is_empty() {
-            let (mut seen, allowed) =
-                (worlds.observe(live.iter().copied()), worlds.allowed(live.iter().copied()));
+            let mut seen = worlds.observe(live.iter().copied());
+            let allowed = worlds.allowed(live.iter().copied());
             normaliser.count(&seen, &mut tally);
             normaliser.apply(&mut seen);
             let seen = Tensor::from_data(
@@ -285,7 +285,8 @@ impl<P: Policy> Problem for Episodes<P> {
         let starts: Vec<_> = (0..trial.episodes.unwrap_or(self.episodes) as u64)
             .map(|at| trial.key.with("starts").at(at))
             .collect();
-        let (worlds, params) = (Worlds::new(self.environment.clone(), &starts)?, members.to_vec()?);
+        let worlds = Worlds::new(self.environment.clone(), &starts)?;
+        let params = members.to_vec()?;
         let normaliser = trial
             .normaliser
             .cloned()

@@ -68,7 +68,8 @@ impl Evolution {
 
     /// Evolves to the end.
     pub fn run(self) -> Result<Evolved> {
-        let (generations, mut evolving) = (self.generations, self.start()?);
+        let generations = self.generations;
+        let mut evolving = self.start()?;
         (0..generations).try_for_each(|_| evolving.step())?;
         evolving.outcome()
     }

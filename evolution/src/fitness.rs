@@ -71,7 +71,9 @@ impl Fitness {
 
     /// Each member's rank by its first objective, from -0.5 for the worst to 0.5. Equals share their mean.
     pub fn centred_ranks(&self) -> Vec<f64> {
-        let (mut ranks, last, mut place) = (vec![0.0; self.costs.len()], self.costs.len() - 1, 0);
+        let mut ranks = vec![0.0; self.costs.len()];
+        let last = self.costs.len() - 1;
+        let mut place = 0;
         for equals in self.order().chunk_by(|&a, &b| self.standing(a) == self.standing(b)) {
             let rank =
                 (last as f64 - (2 * place + equals.len() - 1) as f64) / (2 * last.max(1)) as f64;

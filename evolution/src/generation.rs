@@ -60,7 +60,8 @@ impl Evolving {
             population,
         )?;
         require(generations > 0, "generations", "1 or more", generations)?;
-        let (start, objectives) = (settings.problem.initial()?, settings.problem.objectives());
+        let start = settings.problem.initial()?;
+        let objectives = settings.problem.objectives();
         require(
             !start.is_empty() && start.iter().all(|it| it.is_finite()),
             "model",
@@ -86,10 +87,8 @@ impl Evolving {
         network.require_steady("evolution")?;
         settings.require_room(start.len())?;
 
-        let (initial, key) = (
-            Rows::from_values(1, &singles(&start), &settings.device)?,
-            Key::new(seed).with("search"),
-        );
+        let initial = Rows::from_values(1, &singles(&start), &settings.device)?;
+        let key = Key::new(seed).with("search");
         let mut lineage = Lineage {
             start,
             initial,
@@ -130,7 +129,8 @@ impl Evolving {
 
     /// Takes one generation.
     pub fn step(&mut self) -> Result<()> {
-        let (started, generation) = (Instant::now(), self.lineage.generation + 1);
+        let started = Instant::now();
+        let generation = self.lineage.generation + 1;
         let objectives = self.lineage.objectives.len();
         let (rows, width) = self.score_and_gather()?;
         let members = || rows.chunks_exact(width);
@@ -161,8 +161,8 @@ impl Evolving {
         self.settings.search.tell(&mut self.lineage, &fitness)?;
         self.lineage.generation = generation;
 
-        let (progress, steps) =
-            (&mut self.progress, members().map(|row| row[0] as u64).sum::<u64>());
+        let progress = &mut self.progress;
+        let steps = members().map(|row| row[0] as u64).sum::<u64>();
         progress.steps += steps;
         progress.episodes += members().map(|row| row[1] as u64).sum::<u64>();
         progress.nan_members += (self.lineage.population - sound().count()) as u64;
@@ -194,8 +194,8 @@ impl Evolving {
     /// counts are for the log.
     fn score_and_gather(&mut self) -> Result<(Vec<f64>, usize)> {
         let Evolution { nodes, population, seed, .. } = self.settings;
-        let (share, local) =
-            (|node: usize| world::share(population, nodes, node), self.network.local_nodes());
+        let share = |node: usize| world::share(population, nodes, node);
+        let local = self.network.local_nodes();
         let normaliser = self.progress.normaliser.as_ref();
         let starts = if self.settings.search.keeps_scores() { 0 } else { self.lineage.generation };
         let trial = Trial {
@@ -206,7 +206,8 @@ impl Evolving {
         };
         let paid = self.lineage.objectives.len() + normaliser.map_or(0, |it| it.tally().len());
 
-        let (mut own, end) = (Vec::new(), share(local.end - 1).end);
+        let mut own = Vec::new();
+        let end = share(local.end - 1).end;
         let batch = batch_size(self.lineage.initial.width());
         for first in (share(local.start).start..end).step_by(batch) {
             let members = first..end.min(first + batch);
@@ -230,14 +231,15 @@ impl Evolving {
     }
 
     fn score(&self, members: Members, count: usize, trial: &Trial) -> Result<Vec<Scored>> {
-        let (got, width) = (members.len(), self.lineage.start.len());
+        let got = members.len();
+        let width = self.lineage.start.len();
         if got != count * width || matches!(&members, Members::Rows(rows) if rows.rows() != count) {
             return Err(Error::Contract(format!(
                 "the search gave {got} values when asked for {count} members of {width}"
             )));
         }
-        let (scores, objectives) =
-            (self.settings.problem.score(members, trial)?, self.lineage.objectives.len());
+        let scores = self.settings.problem.score(members, trial)?;
+        let objectives = self.lineage.objectives.len();
         match scores.iter().find(|scored| scored.fitness.len() != objectives) {
             Some(scored) => Err(Error::Contract(format!(
                 "a fitness has {} values for {objectives} objectives",

@@ -30,13 +30,12 @@ impl Nsga2 {
     }
 
     fn cross(&self, [first, second]: &mut [Vec<f64>; 2], key: Key) {
-        let ([lower, upper], power) = (self.bounds, self.crossover_eta + 1.0);
+        let [lower, upper] = self.bounds;
+        let power = self.crossover_eta + 1.0;
         for (at, (first, second)) in (0..).zip(first.iter_mut().zip(second)) {
-            let ([chance, draw, side], low, high) = (
-                [0, 1, 2].map(|it| key.at(at).at(it).uniform()),
-                first.min(*second),
-                first.max(*second),
-            );
+            let [chance, draw, side] = [0, 1, 2].map(|it| key.at(at).at(it).uniform());
+            let low = first.min(*second);
+            let high = first.max(*second);
             if chance >= 0.5 || high - low < 1e-14 {
                 continue;
             }
@@ -55,8 +54,9 @@ impl Nsga2 {
     }
 
     fn mutate(&self, child: &mut [f64], key: Key) {
-        let ([lower, upper], power, rate) =
-            (self.bounds, self.mutation_eta + 1.0, 1.0 / child.len() as f64);
+        let [lower, upper] = self.bounds;
+        let power = self.mutation_eta + 1.0;
+        let rate = 1.0 / child.len() as f64;
         for (at, value) in (0..).zip(child).filter(|(at, _)| key.at(*at).uniform() < rate) {
             let draw = key.at(at).at(0).uniform();
             let (sign, draw, room) = if draw < 0.5 {
@@ -72,7 +72,8 @@ impl Nsga2 {
 
     /// A generation of children. One that equals a parent or another child is drawn again, within reason.
     fn breed(&self, parents: &[&[f64]], costs: &[Vec<f64>], key: Key) -> Vec<f64> {
-        let (count, ranks) = (parents.len(), ranks(costs));
+        let count = parents.len();
+        let ranks = ranks(costs);
         let room = crowding(costs, &ranks);
         // Each parent enters equally many tournaments.
         let entrant = |at: u64| {
@@ -86,7 +87,8 @@ impl Nsga2 {
         let bits = |member: &[f64]| Vec::from_iter(member.iter().map(|value| value.to_bits()));
         let mut seen: HashSet<_> = parents.iter().map(|parent| bits(parent)).collect();
         let pair = |mating: u64| {
-            let (mut pair, key) = ([2 * mating, 2 * mating + 1].map(winner), key.at(mating));
+            let mut pair = [2 * mating, 2 * mating + 1].map(winner);
+            let key = key.at(mating);
             if key.at(0).uniform() < 0.9 {
                 self.cross(&mut pair, key.at(1));
             }
@@ -130,8 +132,8 @@ impl Search for Nsga2 {
         ] {
             require((0.0..=1e6).contains(&eta), key, "from 0 to a million", eta)?;
         }
-        let (key, count) =
-            (lineage.key().with("first"), (lineage.population * lineage.initial.width()) as u64);
+        let key = lineage.key().with("first");
+        let count = (lineage.population * lineage.initial.width()) as u64;
         require(
             count <= 1 << 27,
             "population",
@@ -161,7 +163,8 @@ impl Search for Nsga2 {
             .chain(fitness.costs().iter().cloned())
             .collect();
         let ranks = ranks(&costs);
-        let (room, mut order) = (crowding(&costs, &ranks), Vec::from_iter(0..members.len()));
+        let room = crowding(&costs, &ranks);
+        let mut order = Vec::from_iter(0..members.len());
         order.sort_by(|&a, &b| ranks[a].cmp(&ranks[b]).then(room[b].total_cmp(&room[a])));
         let (parents, costs): (Vec<_>, Vec<_>) =
             order[..lineage.population].iter().map(|&at| (members[at], costs[at].clone())).unzip();

@@ -106,16 +106,17 @@ impl Search for OpenEs {
     }
 
     fn tell(&self, lineage: &mut Lineage, fitness: &Fitness) -> Result<()> {
-        let ([lr, sigma], ranks, count) =
-            (self.lr_and_sigma(lineage.generation), fitness.centred_ranks(), lineage.population);
+        let [lr, sigma] = self.lr_and_sigma(lineage.generation);
+        let ranks = fitness.centred_ranks();
+        let count = lineage.population;
         let weight = |at: usize| {
             if self.is_mirrored { ranks[at] - ranks[at + count / 2] } else { ranks[at] }
         };
         let directions = 0..if self.is_mirrored { count / 2 } else { count };
         let terms: Vec<_> =
             directions.map(|at| (at, (-weight(at) / (count as f64 * sigma)) as f32)).collect();
-        let (gradient, mut centre) =
-            (self.noise.recombine(lineage, &terms)?, lineage.state.take(CENTRE)?);
+        let gradient = self.noise.recombine(lineage, &terms)?;
+        let mut centre = lineage.state.take(CENTRE)?;
         self.optimizer.update(Update::new(
             &mut centre,
             &gradient,

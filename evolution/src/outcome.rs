@@ -90,8 +90,9 @@ pub struct Evolved {
 impl Evolving {
     /// Scores the centre, and sums up the run so far.
     pub fn outcome(&self) -> Result<Evolved> {
-        let (scored, progress, hypervolume) =
-            (self.score_centre("evaluation", FINAL_EPISODES)?, &self.progress, self.hypervolume());
+        let scored = self.score_centre("evaluation", FINAL_EPISODES)?;
+        let progress = &self.progress;
+        let hypervolume = self.hypervolume();
         Ok(Evolved {
             centre: self.centre()?,
             weights: self.weights()?,
@@ -131,7 +132,8 @@ impl Evolving {
     fn front(&self) -> Vec<Member> {
         let (params, costs): (Vec<_>, Vec<_>) =
             self.settings.search.survivors(&self.lineage).into_iter().unzip();
-        let (ranks, generation) = (pareto::ranks(&costs), self.lineage.generation);
+        let ranks = pareto::ranks(&costs);
+        let generation = self.lineage.generation;
         let member = |(index, params): (usize, Vec<f64>)| Member {
             fitness: self.values_of(&costs[index]),
             generation,
@@ -203,8 +205,8 @@ impl Evolving {
                 front.len(),
                 self.hypervolume().unwrap_or_default()
             );
-            let (titles, lines) =
-                ([first, second].map(title), vec![Line { label, style: 0, points }]);
+            let titles = [first, second].map(title);
+            let lines = vec![Line { label, style: 0, points }];
             let chart = Chart {
                 axes: [(&titles[0], Unit::Count), (&titles[1], Unit::Count)],
                 lines,
@@ -294,17 +296,21 @@ impl Workflow for Evolving {
             .names("values.")?
             .into_iter()
             .map(|name| Ok((name.clone(), stored.doubles(&format!("values.{name}"))?)));
-        let (values, progress, history) =
-            (values.collect::<Result<_>>()?, stored.value("progress")?, stored.history()?);
+        let values = values.collect::<Result<_>>()?;
+        let progress = stored.value("progress")?;
+        let history = stored.history()?;
         let mut fitness = stored.doubles("best_values")?;
         let params = fitness.split_off(self.lineage.objectives.len().min(fitness.len()));
         let best = stored.value::<Option<_>>("best")?.map(|(generation, index, normaliser)| {
             Member { fitness, generation, index, params, normaliser }
         });
         self.network.restore(stored)?;
-        (self.lineage.state, self.lineage.values, self.lineage.generation) =
-            (state, values, stored.step());
-        (self.progress, self.best, self.history) = (progress, best, history);
+        self.lineage.state = state;
+        self.lineage.values = values;
+        self.lineage.generation = stored.step();
+        self.progress = progress;
+        self.best = best;
+        self.history = history;
         Ok(())
     }
 

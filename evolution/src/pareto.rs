@@ -23,7 +23,8 @@ pub fn ranks(points: &[Vec<f64>]) -> Vec<usize> {
 /// How much room each point has in its front: the gap between its neighbours as a share of the front's
 /// range, averaged over the objectives. An objective without a finite range above 0 adds nothing.
 pub fn crowding(points: &[Vec<f64>], ranks: &[usize]) -> Vec<f64> {
-    let (mut room, mut by_rank) = (vec![0.0; points.len()], Vec::from_iter(0..points.len()));
+    let mut room = vec![0.0; points.len()];
+    let mut by_rank = Vec::from_iter(0..points.len());
     by_rank.sort_by_key(|&at| ranks[at]);
     for front in by_rank.chunk_by(|&a, &b| ranks[a] == ranks[b]) {
         if front.len() <= 2 {
@@ -34,10 +35,12 @@ pub fn crowding(points: &[Vec<f64>], ranks: &[usize]) -> Vec<f64> {
         for value in (0..objectives).map(|objective| move |at: usize| points[at][objective] + 0.0) {
             let mut order = front.to_vec();
             order.sort_by(|&a, &b| value(a).total_cmp(&value(b)));
-            let (first, last) = (order[0], order[order.len() - 1]);
+            let first = order[0];
+            let last = order[order.len() - 1];
             let range = value(last) - value(first);
             if range.is_normal() {
-                (room[first], room[last]) = (f64::INFINITY, f64::INFINITY);
+                room[first] = f64::INFINITY;
+                room[last] = f64::INFINITY;
                 order.windows(3).for_each(|it| {
                     room[it[1]] += (value(it[2]) - value(it[0])) / range / objectives as f64
                 });

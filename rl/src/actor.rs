@@ -47,8 +47,8 @@ impl<N: Networks> Actor<N> {
         if self.pulled == current {
             return Ok(0);
         }
-        (self.networks, self.pulled) =
-            (published.weights()?.load_into(self.networks.clone())?, current);
+        self.networks = published.weights()?.load_into(self.networks.clone())?;
+        self.pulled = current;
         Ok(published.params() as u64 * self.precision.dtype().size() as u64)
     }
 
@@ -75,7 +75,8 @@ impl<N: Networks> Actor<N> {
         inputs: Vec<f32>,
         rows: usize,
     ) -> Result<Vec<f32>> {
-        let (width, pass) = (inputs.len() / rows, Pass::inference_at(self.precision));
+        let width = inputs.len() / rows;
+        let pass = Pass::inference_at(self.precision);
         let inputs = Tensor::from_data(
             TensorData::new(inputs, [rows, width]),
             (&Device::flex(), DType::F32),

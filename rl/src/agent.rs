@@ -65,7 +65,8 @@ impl<N: Networks> Agent<N> {
         samples: Arc<Samples>,
         updates: u64,
     ) -> Result<Self> {
-        let (local, settings) = (run.network().local_nodes(), &ppo.settings);
+        let local = run.network().local_nodes();
+        let settings = &ppo.settings;
         let server = ParameterServer::new(run.0.fleet().params.device());
         let spec = PolicySpec::new(
             "learners",
@@ -124,10 +125,8 @@ impl<N: Networks> Agent<N> {
             self.server.set(table, &Weights::of(&self.run.model_of_row(row)?.networks)?)?;
             pulled.push(worker.actor.pull(&self.server, table)?);
         }
-        let (first, key) = (
-            self.run.network().local_nodes().start,
-            Key::new(self.ppo.seed).with("play").at(self.progress.updates),
-        );
+        let first = self.run.network().local_nodes().start;
+        let key = Key::new(self.ppo.seed).with("play").at(self.progress.updates);
         let rules = self.progress.rules(&self.ppo);
         let play = |(row, worker): (usize, &mut RolloutWorker<N>)| {
             worker.collect(rules, key.at((first + row) as u64))
@@ -146,7 +145,8 @@ impl<N: Networks> Agent<N> {
 
         let settings = &self.ppo.settings;
         (0..settings.epochs * settings.minibatches as u64).try_for_each(|_| self.run.0.step())?;
-        let (record, progress) = (self.run.0.record()?, &mut self.progress);
+        let record = self.run.0.record()?;
+        let progress = &mut self.progress;
         progress.updates += 1;
         progress.env_steps += steps as u64;
         progress.episodes += episodes as u64;

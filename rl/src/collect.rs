@@ -74,7 +74,8 @@ impl Rules<'_> {
         rewards: &mut [f32],
         key: Key,
     ) -> Result<(u64, Transition)> {
-        let (mut latest, mut taken) = (vec![0.0; rewards.len()], (0, Transition::default()));
+        let mut latest = vec![0.0; rewards.len()];
+        let mut taken = (0, Transition::default());
         rewards.fill(0.0);
         while taken.0 < self.settings.repeat as u64 && !taken.1.is_last() {
             taken = (taken.0 + 1, worlds.step(world, actions, &mut latest, key.at(taken.0))?);
@@ -120,7 +121,8 @@ fn decide(
         fields.log_probabilities.push(outputs[choice] - largest - odds.sum::<f64>().ln() as f32);
         return Ok(());
     }
-    let (start, mut log_probability) = (fields.actions.len(), 0.0);
+    let start = fields.actions.len();
+    let mut log_probability = 0.0;
     for (at, (mean, log_deviation)) in (0..).zip(outputs.iter().zip(log_deviation)) {
         let draw = key.at(at).normal() as f32;
         fields.actions.push(mean + log_deviation.exp() * draw);
@@ -134,22 +136,26 @@ fn decide(
 impl<N: Networks> RolloutWorker<N> {
     /// Plays a horizon in every world. Returns come back as they are, and advantages standardised.
     pub(crate) fn collect(&mut self, rules: Rules, key: Key) -> Result<Collected> {
-        let (spec, count, log_deviation) =
-            (self.worlds.spec(), self.worlds.count(), self.actor.log_deviation()?);
-        let (rows, outputs_each, horizon) =
-            (count * spec.players, spec.actions.outputs(), rules.settings.horizon);
+        let spec = self.worlds.spec();
+        let count = self.worlds.count();
+        let log_deviation = self.actor.log_deviation()?;
+        let rows = count * spec.players;
+        let outputs_each = spec.actions.outputs();
+        let horizon = rules.settings.horizon;
         let tallies = [rules.observations, rules.values]
             .map(|it| it.map(Normaliser::tally).unwrap_or_default());
         let mut collected = Collected { tallies, ..Collected::default() };
-        let (fields, seen_tally) = (&mut collected.fields, &mut collected.tallies[0]);
+        let fields = &mut collected.fields;
+        let seen_tally = &mut collected.tallies[0];
         // What was seen at the end of an episode that was cut off, and the first of its steps' rows.
-        let (mut steps, mut last_seen, mut cut_off) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut actions, mut rewards) = (Vec::new(), vec![0.0; spec.players]);
+        let mut steps = Vec::new();
+        let mut last_seen = Vec::new();
+        let mut cut_off = Vec::new();
+        let mut actions = Vec::new();
+        let mut rewards = vec![0.0; spec.players];
         for time in 0..horizon as u64 {
-            let (seen, allowed) = (
-                rules.see(&self.worlds, 0..count, Some(seen_tally)),
-                self.worlds.allowed(0..count),
-            );
+            let seen = rules.see(&self.worlds, 0..count, Some(seen_tally));
+            let allowed = self.worlds.allowed(0..count);
             fields.observations.extend(&seen);
             let outputs =
                 checked(self.actor.run(N::policy, seen, rows)?, rows * outputs_each, "policy")?;
@@ -192,7 +198,8 @@ impl<N: Networks> RolloutWorker<N> {
 
         let seen = [&fields.observations[..], &rules.see(&self.worlds, 0..count, None), &last_seen]
             .concat();
-        let (inputs, all_rows) = (rules.for_critic(&seen, spec), seen.len() / spec.observations);
+        let inputs = rules.for_critic(&seen, spec);
+        let all_rows = seen.len() / spec.observations;
         if rules.settings.central_critic {
             fields.critic_inputs =
                 inputs[..steps.len() * spec.players * spec.observations].to_vec();
@@ -219,7 +226,8 @@ impl<N: Networks> RolloutWorker<N> {
 
 impl Collected {
     fn estimate(&mut self, steps: &[Step], rows: usize, rules: Rules) {
-        let (fields, settings) = (&mut self.fields, rules.settings);
+        let fields = &mut self.fields;
+        let settings = rules.settings;
         fields.advantages = vec![0.0; steps.len()];
         for row in 0..rows {
             let estimates = advantages(
@@ -262,11 +270,14 @@ pub(crate) fn evaluate<N: Networks>(
     rules: Rules,
     key: Key,
 ) -> Result<f64> {
-    let (spec, mut live, mut total) = (worlds.spec(), Vec::from_iter(0..worlds.count()), 0.0);
-    let (outputs_each, mut rewards) = (spec.actions.outputs(), vec![0.0; spec.players]);
+    let spec = worlds.spec();
+    let mut live = Vec::from_iter(0..worlds.count());
+    let mut total = 0.0;
+    let outputs_each = spec.actions.outputs();
+    let mut rewards = vec![0.0; spec.players];
     for time in 0..spec.time_limit as u64 {
-        let (seen, allowed) =
-            (rules.see(&worlds, live.iter().copied(), None), worlds.allowed(live.iter().copied()));
+        let seen = rules.see(&worlds, live.iter().copied(), None);
+        let allowed = worlds.allowed(live.iter().copied());
         let outputs = checked(
             actor.run(N::policy, seen, live.len() * spec.players)?,
             allowed.len(),

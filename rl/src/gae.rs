@@ -15,7 +15,8 @@ pub struct Step {
 
 /// Generalised advantage estimates (Schulman et al., arXiv 1506.02438) for one player's steps in a row.
 pub fn advantages(steps: &[Step], gamma: f32, lambda: f32) -> Vec<f32> {
-    let (mut estimates, mut later) = (vec![0.0; steps.len()], 0.0);
+    let mut estimates = vec![0.0; steps.len()];
+    let mut later = 0.0;
     for (estimate, step) in estimates.iter_mut().zip(steps).rev() {
         let surprise =
             step.reward - step.value + if step.terminated { 0.0 } else { gamma * step.next_value };

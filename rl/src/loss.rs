@@ -29,7 +29,8 @@ impl<N: Networks> Learner<N> {
         masks: Option<Tensor<2>>,
         pass: &Pass,
     ) -> (Tensor<2>, Option<Tensor<2>>) {
-        let (counts_entropy, [rows, width]) = (self.entropy_weight != 0.0, outputs.dims());
+        let counts_entropy = self.entropy_weight != 0.0;
+        let [rows, width] = outputs.dims();
         let Some(log_deviation) = self.networks.log_deviation() else {
             let all = activation::log_softmax(masks.into_iter().fold(outputs, Tensor::add), 1);
             let entropy = counts_entropy.then(|| -(all.clone().exp() * all.clone()).sum_dim(1));

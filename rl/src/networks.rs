@@ -109,7 +109,8 @@ impl ActorCriticConfig {
             "from -10 to 10",
             self.log_deviation,
         )?;
-        let (outputs, device) = (spec.actions.outputs(), Device::flex());
+        let outputs = spec.actions.outputs();
+        let device = Device::flex();
         let mlp = |is_there: bool, name: &str, inputs, outputs, scale| {
             let mut config = MlpConfig::new(inputs, &self.hidden, outputs);
             config.activation = self.activation;

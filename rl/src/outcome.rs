@@ -57,7 +57,8 @@ pub struct Learned<N> {
 impl<N: Networks> Agent<N> {
     /// Evaluates the mean of the learners, and sums up the run so far.
     pub fn outcome(&self) -> Result<Learned<N>> {
-        let (progress, footprint) = (&self.progress, self.run.footprint());
+        let progress = &self.progress;
+        let footprint = self.run.footprint();
         Ok(Learned {
             networks: self.networks()?,
             normaliser: progress.observations.clone(),
@@ -105,7 +106,8 @@ impl<N: Networks> Workflow for Agent<N> {
     }
 
     fn identity(&self) -> BTreeMap<String, String> {
-        let (it, mut identity) = (&self.ppo.settings, self.run.identity());
+        let it = &self.ppo.settings;
+        let mut identity = self.run.identity();
         let sizes = [
             ("ppo.envs", it.envs),
             ("ppo.horizon", it.horizon),
@@ -150,8 +152,9 @@ impl<N: Networks> Workflow for Agent<N> {
     }
 
     fn go_back_to(&mut self, stored: &Stored) -> Result<()> {
-        let (progress, history, fresh) =
-            (stored.value("progress")?, stored.history()?, self.worlds_as_rows()?);
+        let progress = stored.value("progress")?;
+        let history = stored.history()?;
+        let fresh = self.worlds_as_rows()?;
         let worlds = stored
             .rows_of_nodes("worlds", self.ppo.learners, Some(fresh.clone()), &fresh)?
             .to_vec()?;
@@ -161,7 +164,8 @@ impl<N: Networks> Workflow for Agent<N> {
             worker.worlds.states_mut().copy_from_slice(states);
             worker.earned = earned.to_vec();
         }
-        (self.progress, self.history) = (progress, history);
+        self.progress = progress;
+        self.history = history;
         Ok(())
     }
 

@@ -200,7 +200,8 @@ impl<N: Networks> Ppo<N> {
 
     /// Checks the settings and sets up learners and actors, without playing.
     pub fn start(self) -> Result<Agent<N>> {
-        let (spec, settings) = (self.environment.spec(), &self.settings);
+        let spec = self.environment.spec();
+        let settings = &self.settings;
         spec.check().and(self.check())?;
         let needed =
             if let Actions::Continuous(count, _) = spec.actions { Some([count]) } else { None };
@@ -212,8 +213,8 @@ impl<N: Networks> Ppo<N> {
             format!("{got:?}"),
         )?;
         let decisions = settings.envs * settings.horizon;
-        let (per_learner, per_update) =
-            (decisions * spec.players, (decisions * settings.repeat) as u64 * self.learners as u64);
+        let per_learner = decisions * spec.players;
+        let per_update = (decisions * settings.repeat) as u64 * self.learners as u64;
         require(
             per_learner <= 1 << 24,
             "ppo.envs",

@@ -78,7 +78,8 @@ impl Dataset for Samples {
             .map(|at| (learners[at / self.per_learner].all(), at % self.per_learner))
             .collect();
         let tensor = |field: usize| {
-            let (width, is_mask) = (self.widths[field], field == 3);
+            let width = self.widths[field];
+            let is_mask = field == 3;
             if width == 0 || (is_mask && places.iter().all(|(fields, _)| fields[field].is_empty()))
             {
                 return None;

@@ -77,7 +77,8 @@ impl Oracle {
     }
 
     fn respond(&self, seat: Seat, key: Key) -> Result<Response> {
-        let (tree, number) = (seat.tree.clone(), seat.seat);
+        let tree = seat.tree.clone();
+        let number = seat.seat;
         let Some(adjust) = &self.0 else {
             let mixture: Vec<_> = seat
                 .opponents
@@ -133,7 +134,8 @@ impl League {
 
     /// Plays all rounds.
     pub fn run(self) -> Result<LeagueOutcome> {
-        let (rounds, mut run) = (self.rounds, self.start()?);
+        let rounds = self.rounds;
+        let mut run = self.start()?;
         (0..rounds).try_for_each(|_| run.step())?;
         run.outcome()
     }

@@ -101,7 +101,8 @@ impl LeagueRun {
         let responses =
             [0, 1].map(|seat| self.league.oracle.respond(self.seat(seat)?, key.at(seat as u64)));
         for (seat, response) in responses.into_iter().enumerate() {
-            let ((policy, (steps, bytes, seconds)), spent) = (response?, self.progress.spent);
+            let (policy, (steps, bytes, seconds)) = response?;
+            let spent = self.progress.spent;
             self.progress.spent = (spent.0 + steps, spent.1 + bytes, spent.2 + seconds);
             let is_same = |other: &Vec<f64>| self.league.tree.plays_alike(seat, other, &policy);
             if !self.pool(seat)?.iter().any(is_same) {
@@ -127,17 +128,15 @@ impl LeagueRun {
 
     /// Sums up the league so far.
     pub fn outcome(&self) -> Result<LeagueOutcome> {
-        let (policies, Progress { rounds, weights, spent, .. }) =
-            ([self.pool(0)?, self.pool(1)?], self.progress.clone());
+        let policies = [self.pool(0)?, self.pool(1)?];
+        let Progress { rounds, weights, spent, .. } = self.progress.clone();
         let [first, second] = [0, 1].map(|seat| {
             Vec::from_iter(
                 weights[seat].iter().copied().zip(policies[seat].iter().map(Vec::as_slice)),
             )
         });
-        let (nash_conv, value) = (
-            self.league.tree.nash_conv([&first, &second]),
-            self.league.tree.value([&first, &second]),
-        );
+        let nash_conv = self.league.tree.nash_conv([&first, &second]);
+        let value = self.league.tree.value([&first, &second]);
         let (env_steps, bytes_sent, sim_seconds) = spent;
         Ok(LeagueOutcome {
             policies,
@@ -183,8 +182,8 @@ impl LeagueRun {
             SEATS[seat],
             weights[seat].iter().enumerate().map(|(number, &weight)| (number.to_string(), weight)),
         )?;
-        let (table, mut tensors) =
-            (self.server.create_tables(&spec)?.remove(weights[seat].len() - 1), Weights::default());
+        let table = self.server.create_tables(&spec)?.remove(weights[seat].len() - 1);
+        let mut tensors = Weights::default();
         let shape = [self.league.tree.information_states(), self.league.tree.actions];
         tensors.tensors.insert(TENSOR.into(), TensorData::new(policy.to_vec(), shape));
         Ok(self.server.set(&table, &tensors).and_then(|_| self.server.freeze(&table))?)
@@ -192,7 +191,9 @@ impl LeagueRun {
 
     /// Plays the pairings that are new, each exactly over all deals, and solves the table.
     fn solve(&mut self) -> Result<()> {
-        let (firsts, seconds, tree) = (self.pool(0)?, self.pool(1)?, &self.league.tree);
+        let firsts = self.pool(0)?;
+        let seconds = self.pool(1)?;
+        let tree = &self.league.tree;
         let play = |(row, first): (&mut Vec<Option<f64>>, &Vec<f64>)| {
             row.iter_mut()
                 .zip(&seconds)
@@ -248,14 +249,17 @@ impl Workflow for LeagueRun {
     }
 
     fn go_back_to(&mut self, stored: &Stored) -> Result<()> {
-        let (progress, history) = (stored.value("progress")?, stored.history()?);
+        let progress = stored.value("progress")?;
+        let history = stored.history()?;
         self.server.take_from(stored)?;
-        (self.progress, self.history) = (progress, history);
+        self.progress = progress;
+        self.history = history;
         Ok(())
     }
 
     fn weights(&self) -> Result<Weights> {
-        let (mut all, tree) = (Weights::default(), &self.league.tree);
+        let mut all = Weights::default();
+        let tree = &self.league.tree;
         for (seat, weights) in self.progress.weights.iter().enumerate() {
             let shape = [weights.len(), tree.information_states(), tree.actions];
             all.tensors.insert(

@@ -18,9 +18,11 @@ pub(super) struct Seat {
 impl Seat {
     /// Lets chance and the opponent move until it is this seat's turn or the game is over.
     fn wait(&self, state: &mut [f32], key: Key) {
-        let (mut at, policy) = (state[0] as usize, &self.opponents[state[1] as usize].1);
+        let mut at = state[0] as usize;
+        let policy = &self.opponents[state[1] as usize].1;
         loop {
-            let (position, key) = (&self.tree.positions[at], key.at(at as u64));
+            let position = &self.tree.positions[at];
+            let key = key.at(at as u64);
             let choice = match &position.turn {
                 Turn::Chance(odds) => key.pick(odds.iter().copied()),
                 Turn::Player { seat, information, legal } if *seat != self.seat => key.pick(
@@ -49,8 +51,8 @@ impl Environment for Seat {
     }
 
     fn reset(&self, state: &mut [f32], key: Key) {
-        (state[0], state[1]) =
-            (0.0, key.pick(self.opponents.iter().map(|opponent| opponent.0)) as f32);
+        state[0] = 0.0;
+        state[1] = key.pick(self.opponents.iter().map(|opponent| opponent.0)) as f32;
         self.wait(state, key);
     }
 

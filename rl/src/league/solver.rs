@@ -72,10 +72,8 @@ fn maximin(payoffs: &[Vec<f64>]) -> Result<Vec<f64>> {
         .map(|pick| payoffs.iter().flatten().copied().reduce(pick).unwrap_or(0.0));
     let scaled = |payoff: f64| 1.0 + (payoff - least) / (greatest - least).max(f64::MIN_POSITIVE);
     let mut problem = Problem::new(OptimizationDirection::Maximize);
-    let (value, weights) = (
-        problem.add_var(1.0, (0.0, 2.0)),
-        Vec::from_iter(payoffs.iter().map(|_| problem.add_var(0.0, (0.0, 1.0)))),
-    );
+    let value = problem.add_var(1.0, (0.0, 2.0));
+    let weights = Vec::from_iter(payoffs.iter().map(|_| problem.add_var(0.0, (0.0, 1.0))));
     problem.add_constraint(weights.iter().map(|&weight| (weight, 1.0)), ComparisonOp::Eq, 1.0);
     for column in 0..payoffs[0].len() {
         let terms = weights.iter().zip(payoffs).map(|(&weight, row)| (weight, scaled(row[column])));

@@ -49,7 +49,8 @@ impl GameTree {
         memories: [Option<[usize; 2]>; 2],
         known: &mut [Option<Option<[usize; 2]>>],
     ) -> Result<usize> {
-        let (turn, at) = (game.turn(history), self.positions.len());
+        let turn = game.turn(history);
+        let at = self.positions.len();
         let broken =
             |what: &str| Err(Error::Contract(format!("the game {what}, after {history:?}")));
         let moves = match &turn {
@@ -169,8 +170,8 @@ impl GameTree {
 
     /// The policy with which `seat` wins most against the other's mixture, and what it wins.
     pub fn best_response(&self, seat: usize, opponent: Mixture) -> (Vec<f64>, f64) {
-        let (reach, values) =
-            (self.reach(1 - seat.min(1), opponent, true), vec![None; self.positions.len()]);
+        let reach = self.reach(1 - seat.min(1), opponent, true);
+        let values = vec![None; self.positions.len()];
         let mut response =
             Response { tree: self, seat, reach, values, choices: vec![None; self.states.len()] };
         let value = response.value(0);
@@ -226,7 +227,8 @@ impl Response<'_> {
         if let Some(choice) = self.choices[state] {
             return choice;
         }
-        let (tree, positions) = (self.tree, &self.tree.states[state]);
+        let tree = self.tree;
+        let positions = &self.tree.states[state];
         let worth = |choice: usize| {
             positions.iter().map(|&at| self.value(tree.positions[at].next[choice].1)).sum::<f64>()
         };
