@@ -134,12 +134,13 @@ impl Weights {
         let mut problems = importer.problems;
         problems
             .extend(importer.tensors.keys().map(|name| format!("`{name}` is not in the model")));
-        match problems.is_empty() {
-            true => Ok(module),
-            false => Err(Error::input(
+        if problems.is_empty() {
+            Ok(module)
+        } else {
+            Err(Error::input(
                 self.origin,
                 format!("does not fit the model:\n  {}", problems.join("\n  ")),
-            )),
+            ))
         }
     }
 }

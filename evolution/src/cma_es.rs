@@ -58,17 +58,18 @@ impl CmaEs {
         let worth = |part: &[f64]| sum(part).powi(2) / part.iter().map(|it| it * it).sum::<f64>();
         let parents = worth(better);
         let evidence = 0.25 + parents + 1.0 / parents - 2.0;
-        let (path, rank_one, rank_many) = match self.is_diagonal {
-            false => (
-                (4.0 + parents / n) / (n + 4.0 + 2.0 * parents / n),
-                2.0 / ((n + 1.3).powi(2) + parents),
-                2.0 * evidence / ((n + 2.0).powi(2) + parents),
-            ),
-            true => (
+        let (path, rank_one, rank_many) = if self.is_diagonal {
+            (
                 (1.0 + 1.0 / n + parents / n) / (n.sqrt() + 1.0 / n + 2.0 * parents / n),
                 1.0 / (n + 2.0 * n.sqrt() + parents / n),
                 evidence / (n + 4.0 * n.sqrt() + parents / 2.0),
-            ),
+            )
+        } else {
+            (
+                (4.0 + parents / n) / (n + 4.0 + 2.0 * parents / n),
+                2.0 / ((n + 1.3).powi(2) + parents),
+                2.0 * evidence / ((n + 2.0).powi(2) + parents),
+            )
         };
         let rank_many = rank_many.min(1.0 - rank_one);
         let positive_definite = (1.0 - rank_one - rank_many) / (n * rank_many);
@@ -104,9 +105,10 @@ impl CmaEs {
             DMatrix::from_fn(n, keys.len(), |at, member| keys[member].at(at as u64).normal());
         let mut steps = draws.clone();
         for (mut step, draw) in steps.column_iter_mut().zip(draws.column_iter()) {
-            match self.is_diagonal {
-                true => step.iter_mut().zip(root).for_each(|(value, scale)| *value *= scale),
-                false => step.gemv(1.0, &nalgebra::DMatrixView::from_slice(root, n, n), &draw, 0.0),
+            if self.is_diagonal {
+                step.iter_mut().zip(root).for_each(|(value, scale)| *value *= scale)
+            } else {
+                step.gemv(1.0, &nalgebra::DMatrixView::from_slice(root, n, n), &draw, 0.0)
             }
         }
         Ok([draws, steps])

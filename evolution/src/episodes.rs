@@ -299,9 +299,10 @@ impl<P: Policy> Problem for Episodes<P> {
                 .collect::<Result<_>>()?,
         };
         let scored = |((rollouts, tally), params): (Played, &[f32])| Scored {
-            fitness: match mean_return(&rollouts).is_nan() {
-                true => vec![f64::NAN; self.objectives.len()],
-                false => (self.mapping)(params, &rollouts),
+            fitness: if mean_return(&rollouts).is_nan() {
+                vec![f64::NAN; self.objectives.len()]
+            } else {
+                (self.mapping)(params, &rollouts)
             },
             tally: if self.normaliser.is_some() { tally } else { Vec::new() },
             episodes: rollouts.len() as u64,

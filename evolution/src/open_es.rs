@@ -98,9 +98,10 @@ impl Search for OpenEs {
 
     fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Members> {
         let [_, sigma] = self.lr_and_sigma(lineage.generation);
-        let terms = match self.is_mirrored {
-            true => mirrored(lineage.population, members, sigma),
-            false => members.map(|member| (member, sigma as f32)).collect(),
+        let terms = if self.is_mirrored {
+            mirrored(lineage.population, members, sigma)
+        } else {
+            members.map(|member| (member, sigma as f32)).collect()
         };
         self.noise.perturb(lineage, lineage.state.get(CENTRE)?, &terms).map(Members::Rows)
     }

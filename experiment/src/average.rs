@@ -79,11 +79,10 @@ fn require_alike(
             );
         }
     }
-    match problems.is_empty() {
-        true => Ok(()),
-        false => {
-            Err(format!("does not match {}:\n  {}", first_path.display(), problems.join("\n  ")))
-        }
+    if problems.is_empty() {
+        Ok(())
+    } else {
+        Err(format!("does not match {}:\n  {}", first_path.display(), problems.join("\n  ")))
     }
 }
 
@@ -95,9 +94,10 @@ enum Sum {
 
 impl Sum {
     fn new(tensor: &TensorData) -> Self {
-        match tensor.dtype().is_float() {
-            true => Self::Floats(tensor.iter().collect()),
-            false => Self::Integers(tensor.iter::<i64>().map(i128::from).collect()),
+        if tensor.dtype().is_float() {
+            Self::Floats(tensor.iter().collect())
+        } else {
+            Self::Integers(tensor.iter::<i64>().map(i128::from).collect())
         }
     }
 

@@ -97,9 +97,10 @@ impl StateFile {
                 manifest.state_bytes
             )));
         }
-        match crc32fast::hash(&bytes) == manifest.state_crc32 {
-            true => Ok(Self { path: path.into(), bytes }),
-            false => Err(damaged(&"its checksum does not match")),
+        if crc32fast::hash(&bytes) == manifest.state_crc32 {
+            Ok(Self { path: path.into(), bytes })
+        } else {
+            Err(damaged(&"its checksum does not match"))
         }
     }
 

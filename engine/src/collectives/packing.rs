@@ -104,13 +104,12 @@ pub(super) fn pack(row: &[f32], codec: Codec) -> Vec<u8> {
         let is_shorter = listed.len() * (index_bits as usize + value_bits) < run.len() * value_bits;
         let is_sparse = is_shorter || codec.kept(run.len()) < run.len();
         write(1, is_sparse.into());
-        let values = match is_sparse {
-            true => {
-                write(index_bits + 1, listed.len() as u32);
-                listed.iter().for_each(|&at| write(index_bits, at as u32));
-                listed.iter().map(|&at| run[at]).collect()
-            }
-            false => run.to_vec(),
+        let values = if is_sparse {
+            write(index_bits + 1, listed.len() as u32);
+            listed.iter().for_each(|&at| write(index_bits, at as u32));
+            listed.iter().map(|&at| run[at]).collect()
+        } else {
+            run.to_vec()
         };
         let form = Form::of(&values, codec.rounding);
         write(1, matches!(form, Form::Floats).into());

@@ -37,9 +37,10 @@ impl Placement {
         }
         let problem =
             "can be \"sharded\" only if all nodes step with the mean gradient, as under `ddp`";
-        match strategy.steps_with_mean() {
-            true => cluster.require_steady("sharded optimizer state"),
-            false => Err(Error::setting("optimizer.state", problem)),
+        if strategy.steps_with_mean() {
+            cluster.require_steady("sharded optimizer state")
+        } else {
+            Err(Error::setting("optimizer.state", problem))
         }
     }
 }
@@ -250,9 +251,10 @@ impl Fleet {
         exchange: &Exchange,
     ) -> Result<()> {
         let is_sharded = self.inner.placement == Placement::Sharded;
-        match is_sharded && exchange.is_all_reduce() {
-            true => network.reduce_scatter(&mut self.gradients, exchange)?,
-            false => network.all_reduce(&mut self.gradients, exchange)?,
+        if is_sharded && exchange.is_all_reduce() {
+            network.reduce_scatter(&mut self.gradients, exchange)?
+        } else {
+            network.all_reduce(&mut self.gradients, exchange)?
         }
         self.average_buffers(network, exchange)?;
         if is_sharded { self.sharded_step(network) } else { self.local_step() }

@@ -178,9 +178,10 @@ impl ModuleVisitor for Survey {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let list = match param.is_require_grad() {
-            true => &mut self.with_gradients,
-            false => &mut self.without_gradients,
+        let list = if param.is_require_grad() {
+            &mut self.with_gradients
+        } else {
+            &mut self.without_gradients
         };
         let name = self.path.join(".");
         let dims = param.dims().to_vec();

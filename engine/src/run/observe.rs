@@ -69,18 +69,17 @@ impl<M: Model> Run<M> {
         let Some(evaluator) = &self.evaluator else { return Ok(evaluation) };
         let of_mean = evaluator.score(&self.mean_model()?)?;
         let are_equal = evaluation.consensus_distance == 0.0 && self.fleet.buffers.width() == 0;
-        let of_local =
-            match are_equal && self.strategy.asynchronous().is_none() {
-                true => of_mean,
-                false => {
-                    let first =
-                        |rows| self.network.observe(rows, self.fleet.live_nodes()[..1].to_vec());
-                    evaluator.score(&self.workers.blueprint.for_inference(
-                        &first(&self.fleet.params)?,
-                        &first(&self.fleet.buffers)?,
-                    )?)?
-                }
-            };
+        let of_local = if are_equal && self.strategy.asynchronous().is_none() {
+            of_mean
+        } else {
+            let first = |rows| self.network.observe(rows, self.fleet.live_nodes()[..1].to_vec());
+            evaluator.score(
+                &self
+                    .workers
+                    .blueprint
+                    .for_inference(&first(&self.fleet.params)?, &first(&self.fleet.buffers)?)?,
+            )?
+        };
         evaluation.val_loss = Some(of_mean.0);
         evaluation.val_accuracy = of_mean.1;
         evaluation.local_val_loss = Some(of_local.0);

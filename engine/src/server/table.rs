@@ -125,8 +125,9 @@ fn as_row(key: &TableKey, weights: &Weights, layout: &Layout, device: &Device) -
         }
     }
     problems.extend(weights.tensors.is_empty().then(|| "there are none".into()));
-    match problems.is_empty() {
-        true => Ok(Rows::from_values(1, &values, device).map_err(crate::Error::from)?),
-        false => Err(ServerError::Mismatch(key.clone(), problems.join("; "))),
+    if problems.is_empty() {
+        Ok(Rows::from_values(1, &values, device).map_err(crate::Error::from)?)
+    } else {
+        Err(ServerError::Mismatch(key.clone(), problems.join("; ")))
     }
 }

@@ -148,11 +148,9 @@ fn marker(canvas: &Canvas, style: usize, (x, y): (i32, i32)) -> Drawn {
 fn shortened(label: &str) -> String {
     let (letters, half): (Vec<_>, _) =
         (printable(label).chars().collect(), LEGEND_CHARACTERS / 2 - 4);
-    match letters.len() > 2 * half + 1 {
-        true => [&letters[..half], &['…'], &letters[letters.len() - half..]]
-            .concat()
-            .into_iter()
-            .collect(),
-        false => letters.into_iter().collect(),
+    if letters.len() > 2 * half + 1 {
+        [&letters[..half], &['…'], &letters[letters.len() - half..]].concat().into_iter().collect()
+    } else {
+        letters.into_iter().collect()
     }
 }

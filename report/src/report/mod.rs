@@ -182,12 +182,13 @@ impl Report {
                 label.push_str(" (not re-timed)");
             }
         }
-        match self.groups.iter().flat_map(|group| &group.runs).any(|run| run.retimed_on.is_some()) {
-            true => Ok(self),
-            false => Err(Error::setting(
+        if self.groups.iter().flat_map(|group| &group.runs).any(|run| run.retimed_on.is_some()) {
+            Ok(self)
+        } else {
+            Err(Error::setting(
                 "cluster",
                 format!("cannot be changed without training again: {}", self.notes.join("; ")),
-            )),
+            ))
         }
     }
 

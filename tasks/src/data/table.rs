@@ -215,10 +215,11 @@ impl RawTable {
             Ok::<_, manynode_engine::Error>(len / rows)
         };
         let features = width(inputs.len())?;
-        let targets = match classes.is_empty() {
-            true => width(values.len())
-                .map(|width| StoredTargets::Values(Store::new(values, width, device)))?,
-            false => StoredTargets::Classes(Store::new(classes.clone(), 1, device), classes),
+        let targets = if classes.is_empty() {
+            width(values.len())
+                .map(|width| StoredTargets::Values(Store::new(values, width, device)))?
+        } else {
+            StoredTargets::Classes(Store::new(classes.clone(), 1, device), classes)
         };
         Ok(Table { rows, inputs: Store::new(inputs, features, device), targets, checksum })
     }

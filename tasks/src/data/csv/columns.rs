@@ -27,9 +27,10 @@ impl Columns {
         }
         let mut inputs: Vec<_> =
             (0..header.len()).filter(|column| !left_out.contains(column)).collect();
-        let targets = match config.target.is_empty() {
-            true => inputs.last().copied().into_iter().collect(),
-            false => positions(header, &config.target)?,
+        let targets = if config.target.is_empty() {
+            inputs.last().copied().into_iter().collect()
+        } else {
+            positions(header, &config.target)?
         };
         inputs.retain(|column| !targets.contains(column));
         if inputs.is_empty() {

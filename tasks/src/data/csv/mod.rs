@@ -144,9 +144,10 @@ impl Reader<'_> {
         let is_first = self.schema.targets.is_empty();
         let sheet =
             Sheet::find(text, if is_first { &self.config.target } else { &self.schema.targets })?;
-        let columns = match is_first {
-            true => Columns::choose(&sheet, self.config, &mut self.notes)?,
-            false => Columns::find(&sheet, &self.schema)?,
+        let columns = if is_first {
+            Columns::choose(&sheet, self.config, &mut self.notes)?
+        } else {
+            Columns::find(&sheet, &self.schema)?
         };
         if is_first {
             let names =

@@ -96,9 +96,11 @@ impl<'a> Sheet<'a> {
             rows.iter().find(|(record, _)| names_targets(record) && width(record) >= usual);
         let Some((record, body)) = by_names.or(rows.iter().find(|(record, _)| is_full(record)))
         else {
-            return Err(match text.trim().is_empty() {
-                true => "is empty".into(),
-                false => "has no rows of two or more cells, separated by commas, semicolons, tabs or bars".into(),
+            return Err(if text.trim().is_empty() {
+                "is empty".into()
+            } else {
+                "has no rows of two or more cells, separated by commas, semicolons, tabs or bars"
+                    .into()
             });
         };
         let header: Vec<_> =
