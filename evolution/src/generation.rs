@@ -166,10 +166,9 @@ impl Evolving {
         progress.steps += steps;
         progress.episodes += members().map(|row| row[1] as u64).sum::<u64>();
         progress.nan_members += (self.lineage.population - sound().count()) as u64;
-        progress
-            .normaliser
-            .iter_mut()
-            .for_each(|it| it.merge(sound().map(|row| &row[2 + objectives..])));
+        if let Some(normaliser) = &mut progress.normaliser {
+            normaliser.merge(sound().map(|row| &row[2 + objectives..]));
+        }
         progress.reference.get_or_insert_with(|| beyond_worst(fitness.costs()));
         self.pace.add(steps, started);
 

@@ -136,10 +136,9 @@ impl<N: Networks> Agent<N> {
         let [steps, episodes, earned] = self.charge(&collected, &pulled);
         self.share_tallies(&collected)?;
         for (node, Collected { mut fields, .. }) in (first..).zip(collected) {
-            self.progress
-                .values
-                .iter()
-                .for_each(|normaliser| normaliser.apply(&mut fields.returns));
+            if let Some(normaliser) = &self.progress.values {
+                normaliser.apply(&mut fields.returns);
+            }
             self.samples.replace(node, fields);
         }
 
@@ -195,14 +194,12 @@ impl<N: Networks> Agent<N> {
             let own: Vec<_> = collected.iter().flat_map(|it| it.tallies.concat()).collect();
             let all =
                 self.run.network_mut().gather_values(&own, width * size_of::<f64>(), |_, _| ())?;
-            self.progress
-                .observations
-                .iter_mut()
-                .for_each(|it| it.merge(all.chunks(width).map(|tallies| &tallies[..split])));
-            self.progress
-                .values
-                .iter_mut()
-                .for_each(|it| it.merge(all.chunks(width).map(|tallies| &tallies[split..])));
+            if let Some(normaliser) = &mut self.progress.observations {
+                normaliser.merge(all.chunks(width).map(|tallies| &tallies[..split]));
+            }
+            if let Some(normaliser) = &mut self.progress.values {
+                normaliser.merge(all.chunks(width).map(|tallies| &tallies[split..]));
+            }
         }
         Ok(())
     }

@@ -44,10 +44,9 @@ impl Rules<'_> {
         tally: Option<&mut Vec<f64>>,
     ) -> Vec<f32> {
         let mut seen = worlds.observe(which);
-        self.observations
-            .zip(tally)
-            .into_iter()
-            .for_each(|(normaliser, tally)| normaliser.count(&seen, tally));
+        if let (Some(normaliser), Some(tally)) = (self.observations, tally) {
+            normaliser.count(&seen, tally);
+        }
         standardise(&mut seen, self.observations);
         seen
     }
@@ -247,10 +246,9 @@ impl Collected {
             .zip(steps)
             .map(|(advantage, step)| advantage + step.value)
             .collect();
-        rules
-            .values
-            .into_iter()
-            .for_each(|normaliser| normaliser.count(&fields.returns, &mut self.tallies[1]));
+        if let Some(normaliser) = rules.values {
+            normaliser.count(&fields.returns, &mut self.tallies[1]);
+        }
 
         let mut spread = Normaliser::new(1);
         let mut tally = spread.tally();

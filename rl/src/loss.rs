@@ -32,7 +32,11 @@ impl<N: Networks> Learner<N> {
         let counts_entropy = self.entropy_weight != 0.0;
         let [rows, width] = outputs.dims();
         let Some(log_deviation) = self.networks.log_deviation() else {
-            let all = activation::log_softmax(masks.into_iter().fold(outputs, Tensor::add), 1);
+            let logits = match masks {
+                Some(masks) => outputs + masks,
+                None => outputs,
+            };
+            let all = activation::log_softmax(logits, 1);
             let entropy = counts_entropy.then(|| -(all.clone().exp() * all.clone()).sum_dim(1));
             return ((all * actions).sum_dim(1), entropy);
         };

@@ -127,11 +127,11 @@ impl From<&Network> for NetworkUse {
     }
 }
 
-fn pinned(checkpoints: Checkpoints, workflow: &impl Workflow) -> Checkpoints {
-    workflow
-        .identity()
-        .into_iter()
-        .fold(checkpoints, |checkpoints, (name, value)| checkpoints.pin(name, value))
+fn pinned(mut checkpoints: Checkpoints, workflow: &impl Workflow) -> Checkpoints {
+    for (name, value) in workflow.identity() {
+        checkpoints = checkpoints.pin(name, value);
+    }
+    checkpoints
 }
 
 fn with_history(workflow: &impl Workflow) -> Result<Snapshot> {

@@ -42,7 +42,9 @@ pub fn main_with(registry: Registry) -> ExitCode {
         Err(error) => (Err(error), None),
     };
     let Err(error) = result else {
-        ranks.into_iter().for_each(Ranks::finish);
+        if let Some(ranks) = ranks {
+            ranks.finish();
+        }
         return if progress::is_interrupted() {
             INTERRUPTED_STATUS.into()
         } else {
@@ -58,7 +60,9 @@ pub fn main_with(registry: Registry) -> ExitCode {
             output::alarm(format!("error on rank {rank}: {error}"));
         }
     }
-    ranks.into_iter().for_each(|ranks| ranks.abort(status));
+    if let Some(ranks) = ranks {
+        ranks.abort(status);
+    }
     status.into()
 }
 

@@ -78,10 +78,9 @@ impl Progress {
         match notice {
             Notice::Started { resumed, steps } => {
                 catch_interrupts();
-                resumed
-                    .damaged
-                    .iter()
-                    .for_each(|damage| output::note(format!("warning: {damage}")));
+                for damage in &resumed.damaged {
+                    output::note(format!("warning: {damage}"));
+                }
                 if (1..steps).contains(&resumed.step) {
                     output::note(format!(
                         "{}: resuming after step {} of {steps}",
@@ -102,10 +101,9 @@ impl Progress {
     }
 
     fn show(&mut self, history: &History) {
-        self.figures
-            .iter_mut()
-            .zip(SHOWN)
-            .for_each(|(figure, (column, _))| *figure = history.last(column).or(*figure));
+        for (figure, (column, _)) in self.figures.iter_mut().zip(SHOWN) {
+            *figure = history.last(column).or(*figure);
+        }
         let shown = self
             .figures
             .iter()

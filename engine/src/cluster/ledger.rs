@@ -45,18 +45,17 @@ impl Ledger {
         let obstacle = cluster
             .closes_rounds()
             .then(|| "its deadline or quorum lets the timing decide who takes part".into());
-        let (patterns, steps, current, index) = Default::default();
         Self {
             format: FORMAT,
             obstacle,
             cluster: cluster.clone(),
             nodes,
             seed,
-            patterns,
-            steps,
+            patterns: Vec::new(),
+            steps: Vec::new(),
             size: 0,
-            current,
-            index,
+            current: Vec::new(),
+            index: HashMap::new(),
         }
     }
 
@@ -78,12 +77,16 @@ impl Ledger {
     }
 
     pub(crate) fn give_up(&mut self, why: &str) {
-        (self.patterns, self.steps, self.index) = Default::default();
+        self.patterns = Vec::new();
+        self.steps = Vec::new();
+        self.index = HashMap::new();
         self.obstacle = Some(why.into());
     }
 
     pub(super) fn note(&mut self, event: Event) {
-        self.current.extend(self.obstacle.is_none().then_some(event));
+        if self.obstacle.is_none() {
+            self.current.push(event);
+        }
     }
 
     /// The events since the last step ended, which are then no part of the record.

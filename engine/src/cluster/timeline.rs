@@ -51,7 +51,9 @@ impl Timeline {
     }
 
     pub(super) fn cut(&mut self, node: usize, end: f64) {
-        self.open_lane(node).into_iter().for_each(|lane| cut(lane, end));
+        if let Some(lane) = self.open_lane(node) {
+            cut(lane, end);
+        }
     }
 
     /// With all lanes ending together: at `end`, or where the first that is full does.
@@ -71,5 +73,7 @@ impl Timeline {
 
 fn cut(lane: &mut Vec<(Activity, f64)>, end: f64) {
     lane.truncate(lane.partition_point(|span| span.1 < end) + 1);
-    lane.last_mut().into_iter().for_each(|last| last.1 = last.1.min(end));
+    if let Some((_, last_end)) = lane.last_mut() {
+        *last_end = last_end.min(end);
+    }
 }

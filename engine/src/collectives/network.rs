@@ -126,8 +126,9 @@ impl Network {
 
     /// Goes back to what [`save`](Self::save) added.
     pub fn restore(&mut self, stored: &Stored) -> Result<()> {
-        let (clock, timeline, ledger): (_, _, crate::Ledger) =
-            (stored.value("clock")?, stored.value("timeline")?, stored.value("ledger")?);
+        let clock = stored.value("clock")?;
+        let timeline = stored.value("timeline")?;
+        let ledger: crate::Ledger = stored.value("ledger")?;
         if *ledger.cluster() != self.timing.cluster {
             return Err(stored.misfit("belongs to another run: the cluster has changed"));
         }

@@ -127,7 +127,7 @@ impl AcrossRanks {
             let (len, row) =
                 rest.split_first_chunk().expect("each rank sent the rows that are read here");
             let (row, later) = row.split_at(u64::from_le_bytes(*len) as usize);
-            _ = packed.insert(node, row);
+            packed.insert(node, row);
             rest = later;
         }
         let add_up = |group: &Group| {

@@ -109,7 +109,9 @@ impl Fleet {
     pub fn set_working_nodes(&mut self, nodes: &[usize]) {
         self.roster.nodes.iter_mut().for_each(|node| node.is_resting = true);
         for &node in nodes {
-            self.roster.nodes.get_mut(node).into_iter().for_each(|node| node.is_resting = false);
+            if let Some(status) = self.roster.nodes.get_mut(node) {
+                status.is_resting = false;
+            }
         }
     }
 

@@ -40,9 +40,9 @@ impl<M: Model> Run<M> {
             if until.is_some() && status.down_until.is_none_or(|current| current <= step) {
                 status.down_until = until;
                 // What it has computed ahead is lost with it.
-                present
-                    .into_iter()
-                    .for_each(|present| self.network.timing.clock.cut_off(node, present));
+                if let Some(present) = present {
+                    self.network.timing.clock.cut_off(node, present);
+                }
             }
         }
         match self.fleet.roster.live() {

@@ -27,9 +27,10 @@ impl<M: Model> Run<M> {
     /// The run must have been set up as the first one was, on any device. On the same device it
     /// then gives the same bits as if it had never stopped.
     pub fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed> {
-        let checkpoints = checkpoints.for_device(!device::is_cpu(self.fleet.params.device()));
-        let checkpoints =
-            self.identity().into_iter().fold(checkpoints, |it, (name, value)| it.pin(name, value));
+        let mut checkpoints = checkpoints.for_device(!device::is_cpu(self.fleet.params.device()));
+        for (name, value) in self.identity() {
+            checkpoints = checkpoints.pin(name, value);
+        }
         if !checkpoints.steps().is_empty() {
             self.footprint.require_room_to_resume()?;
         }
@@ -127,7 +128,8 @@ impl<M: Model> Run<M> {
     }
 
     pub(super) fn restore(&mut self, stored: &Stored) -> Result<()> {
-        let (roster, step): (_, u64) = (stored.value("roster")?, stored.value("fleet_step")?);
+        let roster = stored.value("roster")?;
+        let step: u64 = stored.value("fleet_step")?;
         self.network.restore(stored)?;
         self.forecast = Forecast::default();
         let fleet = &mut self.fleet;

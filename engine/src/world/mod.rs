@@ -77,12 +77,16 @@ impl Ranks {
 
     /// Waits for the other ranks to finish too.
     pub fn finish(self) {
-        LINK.get().into_iter().for_each(|link| link.finish());
+        if let Some(link) = LINK.get() {
+            link.finish();
+        }
     }
 
     /// Ends all ranks with this exit status. If there are no others, it returns.
     pub fn abort(self, status: u8) {
-        LINK.get().into_iter().for_each(|link| link.abort(status));
+        if let Some(link) = LINK.get() {
+            link.abort(status);
+        }
     }
 }
 
@@ -137,11 +141,15 @@ pub(crate) fn bytes_sent() -> u64 {
 
 pub(crate) fn sum_floats(values: &mut [f32]) {
     BYTES_SENT.fetch_add(size_of_val(values) as u64, Ordering::Relaxed);
-    LINK.get().into_iter().for_each(|link| link.sum_floats(values));
+    if let Some(link) = LINK.get() {
+        link.sum_floats(values);
+    }
 }
 
 pub(crate) fn sum_doubles(values: &mut [f64]) {
-    LINK.get().into_iter().for_each(|link| link.sum_doubles(values));
+    if let Some(link) = LINK.get() {
+        link.sum_doubles(values);
+    }
 }
 
 /// Sends `outbox[r]` to rank `r`, and returns what each rank has sent here.
