@@ -115,6 +115,63 @@ impl CmaEs {
     }
 }
 
+impl Rates {
+    /// The diagonal form's update.
+    fn update_variances(
+        &self,
+        lineage: &mut Lineage,
+        path: &DVector<f64>,
+        draws: &DMatrix<f64>,
+    ) -> Result<()> {
+        let vector = |name| lineage.get(name).map(DVector::from_column_slice);
+        let excess = |value: f64| value * value - 1.0;
+        let weights = DVector::from_column_slice(&self.weights);
+        let exponents = self.rank_one * path.component_div(&vector("root")?).map(excess)
+            + self.rank_many * (draws.map(excess) * weights);
+        let variances = vector("covariance")?
+            .zip_map(&exponents, |old, exponent| (old * exponent.exp2()).clamp(1e-200, 1e200));
+        lineage.put("root", variances.iter().map(|it| it.sqrt()));
+        lineage.put("covariance", variances.iter().copied());
+        Ok(())
+    }
+
+    /// The full form's update. `is_calm` is 0 while σ grows fast, and otherwise 1.
+    fn update_covariance(
+        &self,
+        lineage: &mut Lineage,
+        path: &DVector<f64>,
+        draws: &DMatrix<f64>,
+        steps: &DMatrix<f64>,
+        is_calm: f64,
+    ) -> Result<()> {
+        let size = lineage.initial.width();
+        let n = size as f64;
+        let generation = lineage.generation + 1;
+        let mut weighted = steps.clone();
+        for ((mut step, draw), &weight) in
+            weighted.column_iter_mut().zip(draws.column_iter()).zip(&self.weights)
+        {
+            step *= self.rank_many
+                * if weight < 0.0 { weight * n / draw.norm_squared() } else { weight };
+        }
+        let kept = 1.0
+            - self.rank_one * (1.0 - (1.0 - is_calm) * self.path * (2.0 - self.path))
+            - self.rank_many * self.weights.iter().sum::<f64>();
+        let covariance = kept * DMatrix::from_column_slice(size, size, lineage.get("covariance")?)
+            + self.rank_one * path * path.transpose()
+            + weighted * steps.transpose();
+        // The covariance moves slowly, and its root costs n³.
+        let interval = (0.5 / (self.rank_one + self.rank_many) / n).max(1.0) as u64;
+        if let Some(root) =
+            generation.is_multiple_of(interval).then(|| square_root(&covariance)).flatten()
+        {
+            lineage.put("root", root.iter().copied());
+        }
+        lineage.put("covariance", covariance.iter().copied());
+        Ok(())
+    }
+}
+
 impl Search for CmaEs {
     fn describe(&self) -> Description {
         let Self { sigma, is_diagonal, is_active } = self;
@@ -182,37 +239,9 @@ impl Search for CmaEs {
         let growth = rates.sigma_path / rates.damping * (sigma_path.norm() / expected_length - 1.0);
 
         if self.is_diagonal {
-            let excess = |value: f64| value * value - 1.0;
-            let weights = DVector::from_column_slice(&rates.weights);
-            let exponents = rates.rank_one * path.component_div(&vector("root")?).map(excess)
-                + rates.rank_many * (draws.map(excess) * weights);
-            let variances = vector("covariance")?
-                .zip_map(&exponents, |old, exponent| (old * exponent.exp2()).clamp(1e-200, 1e200));
-            lineage.put("root", variances.iter().map(|it| it.sqrt()));
-            lineage.put("covariance", variances.iter().copied());
+            rates.update_variances(lineage, &path, &draws)?;
         } else {
-            let mut weighted = steps.clone();
-            for ((mut step, draw), &weight) in
-                weighted.column_iter_mut().zip(draws.column_iter()).zip(&rates.weights)
-            {
-                step *= rates.rank_many
-                    * if weight < 0.0 { weight * n / draw.norm_squared() } else { weight };
-            }
-            let kept = 1.0
-                - rates.rank_one * (1.0 - (1.0 - is_calm) * rates.path * (2.0 - rates.path))
-                - rates.rank_many * rates.weights.iter().sum::<f64>();
-            let covariance = kept
-                * DMatrix::from_column_slice(size, size, lineage.get("covariance")?)
-                + rates.rank_one * &path * path.transpose()
-                + weighted * steps.transpose();
-            // The covariance moves slowly, and its root costs n³.
-            let interval = (0.5 / (rates.rank_one + rates.rank_many) / n).max(1.0) as u64;
-            if let Some(root) =
-                generation.is_multiple_of(interval).then(|| square_root(&covariance)).flatten()
-            {
-                lineage.put("root", root.iter().copied());
-            }
-            lineage.put("covariance", covariance.iter().copied());
+            rates.update_covariance(lineage, &path, &draws, &steps, is_calm)?;
         }
         for (name, values) in [("mean", mean), ("path", path), ("sigma_path", sigma_path)] {
             lineage.put(name, values.iter().copied());

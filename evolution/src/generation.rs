@@ -50,9 +50,10 @@ pub(crate) struct Progress {
     pub(crate) reference: Option<Vec<f64>>,
 }
 
-impl Evolving {
-    pub(crate) fn new(settings: Evolution) -> Result<Self> {
-        let Evolution { nodes, population, generations, seed, .. } = settings;
+impl Evolution {
+    /// `start` holds the initial parameters.
+    fn check(&self, start: &[f64], objectives: usize) -> Result<()> {
+        let Evolution { population, generations, .. } = *self;
         require(
             (2..=LARGEST_POPULATION).contains(&population),
             "population",
@@ -60,28 +61,42 @@ impl Evolving {
             population,
         )?;
         require(generations > 0, "generations", "1 or more", generations)?;
-        let start = settings.problem.initial()?;
-        let objectives = settings.problem.objectives();
         require(
             !start.is_empty() && start.iter().all(|it| it.is_finite()),
             "model",
             "one with finite parameters",
             "this one",
         )?;
-        require(!objectives.is_empty(), "objectives", "one or more", "none")?;
-        let is_drifting = settings.search.keeps_scores() && settings.problem.normaliser().is_some();
+        require(objectives > 0, "objectives", "one or more", "none")?;
+        let is_drifting = self.search.keeps_scores() && self.problem.normaliser().is_some();
         require(
             !is_drifting,
             "normalize",
             "false under an optimizer that keeps old scores, as NSGA-II does",
             true,
         )?;
-        let reference = settings.reference.as_ref();
-        if let Some(point) = reference {
-            let fits = point.len() == objectives.len() && point.iter().all(|it| it.is_finite());
+        if let Some(point) = &self.reference {
+            let fits = point.len() == objectives && point.iter().all(|it| it.is_finite());
             require(fits, "reference", "a finite value for each objective", format!("{point:?}"))?;
         }
-        let reference = reference
+        Ok(())
+    }
+}
+
+/// The places in a member's row of scores. Its tally follows its fitness.
+const STEPS: usize = 0;
+const EPISODES: usize = 1;
+const FITNESS: usize = 2;
+
+impl Evolving {
+    pub(crate) fn new(settings: Evolution) -> Result<Self> {
+        let Evolution { nodes, population, seed, .. } = settings;
+        let start = settings.problem.initial()?;
+        let objectives = settings.problem.objectives();
+        settings.check(&start, objectives.len())?;
+        let reference = settings
+            .reference
+            .as_ref()
             .map(|point| objectives.iter().zip(point).map(|(it, &value)| it.cost(value)).collect());
         let mut network = Network::new(&settings.cluster, nodes, seed)?;
         network.require_steady("evolution")?;
@@ -134,8 +149,10 @@ impl Evolving {
         let objectives = self.lineage.objectives.len();
         let (rows, width) = self.score_and_gather()?;
         let members = || rows.chunks_exact(width);
-        let fitness =
-            Fitness::new(&self.lineage.objectives, members().map(|row| &row[2..2 + objectives]));
+        let fitness = Fitness::new(
+            &self.lineage.objectives,
+            members().map(|row| &row[FITNESS..FITNESS + objectives]),
+        );
         let sound = || {
             members().enumerate().filter(|(member, _)| !fitness.is_nan(*member)).map(|(_, row)| row)
         };
@@ -144,7 +161,7 @@ impl Evolving {
         }
 
         let leader = fitness.order()[0];
-        let values = rows[leader * width + 2..][..objectives].to_vec();
+        let values = rows[leader * width + FITNESS..][..objectives].to_vec();
         if self.best.as_ref().is_none_or(|best| {
             fitness.costs()[leader][0] < self.lineage.objectives[0].cost(best.fitness[0])
         }) {
@@ -162,12 +179,12 @@ impl Evolving {
         self.lineage.generation = generation;
 
         let progress = &mut self.progress;
-        let steps = members().map(|row| row[0] as u64).sum::<u64>();
+        let steps = members().map(|row| row[STEPS] as u64).sum::<u64>();
         progress.steps += steps;
-        progress.episodes += members().map(|row| row[1] as u64).sum::<u64>();
+        progress.episodes += members().map(|row| row[EPISODES] as u64).sum::<u64>();
         progress.nan_members += (self.lineage.population - sound().count()) as u64;
         if let Some(normaliser) = &mut progress.normaliser {
-            normaliser.merge(sound().map(|row| &row[2 + objectives..]));
+            normaliser.merge(sound().map(|row| &row[FITNESS + objectives..]));
         }
         progress.reference.get_or_insert_with(|| beyond_worst(fitness.costs()));
         self.pace.add(steps, started);
@@ -179,7 +196,7 @@ impl Evolving {
         let Progress { episodes, steps, nan_members, .. } = self.progress;
         let counts = [nan_members, episodes, steps, self.network.bytes_sent()]
             .map(|count| Some(count as f64));
-        let mean = sound().map(|row| row[2]).sum::<f64>() / sound().count() as f64;
+        let mean = sound().map(|row| row[FITNESS]).sum::<f64>() / sound().count() as f64;
         let figures = [generation as f64, mean, values[0], leader as f64].map(Some).into_iter();
         let figures = figures
             .chain([centre.map(|it| it.fitness[0]), self.hypervolume()])
@@ -221,12 +238,14 @@ impl Evolving {
         }
         let charge_scoring = |network: &mut Network, rows: &[f64]| {
             (0..nodes).for_each(|node| {
-                network
-                    .compute(node, share(node).map(|member| rows[member * (2 + paid)] as u64).sum())
+                network.compute(
+                    node,
+                    share(node).map(|member| rows[member * (FITNESS + paid) + STEPS] as u64).sum(),
+                )
             });
         };
         let payload = population.div_ceil(nodes) * paid * size_of::<f64>();
-        Ok((self.network.gather_values(&own, payload, charge_scoring)?, 2 + paid))
+        Ok((self.network.gather_values(&own, payload, charge_scoring)?, FITNESS + paid))
     }
 
     fn score(&self, members: Members, count: usize, trial: &Trial) -> Result<Vec<Scored>> {

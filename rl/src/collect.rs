@@ -132,21 +132,36 @@ fn decide(
     Ok(())
 }
 
+/// A horizon of play, before the critic has judged it.
+struct Played {
+    steps: Vec<Step>,
+    /// What each player saw at the end of an episode that the time limit cut off.
+    last_seen: Vec<f32>,
+    /// The steps with which those episodes ended.
+    cut_off: Vec<usize>,
+}
+
 impl<N: Networks> RolloutWorker<N> {
     /// Plays a horizon in every world. Returns come back as they are, and advantages standardised.
     pub(crate) fn collect(&mut self, rules: Rules, key: Key) -> Result<Collected> {
+        let tallies = [rules.observations, rules.values]
+            .map(|it| it.map(Normaliser::tally).unwrap_or_default());
+        let mut collected = Collected { tallies, ..Collected::default() };
+        let played = self.play(rules, key, &mut collected)?;
+        let steps = self.with_values(played, rules, &mut collected.fields)?;
+        collected.estimate(&steps, self.worlds.count() * self.worlds.spec().players, rules);
+        Ok(collected)
+    }
+
+    fn play(&mut self, rules: Rules, key: Key, collected: &mut Collected) -> Result<Played> {
         let spec = self.worlds.spec();
         let count = self.worlds.count();
         let log_deviation = self.actor.log_deviation()?;
         let rows = count * spec.players;
         let outputs_each = spec.actions.outputs();
         let horizon = rules.settings.horizon;
-        let tallies = [rules.observations, rules.values]
-            .map(|it| it.map(Normaliser::tally).unwrap_or_default());
-        let mut collected = Collected { tallies, ..Collected::default() };
         let fields = &mut collected.fields;
         let seen_tally = &mut collected.tallies[0];
-        // What was seen at the end of an episode that was cut off, and the first of its steps' rows.
         let mut steps = Vec::new();
         let mut last_seen = Vec::new();
         let mut cut_off = Vec::new();
@@ -195,6 +210,20 @@ impl<N: Networks> RolloutWorker<N> {
             }
         }
 
+        Ok(Played { steps, last_seen, cut_off })
+    }
+
+    /// The steps, with what the critic expects before and after each.
+    fn with_values(
+        &self,
+        played: Played,
+        rules: Rules,
+        fields: &mut Fields<Vec<f32>>,
+    ) -> Result<Vec<Step>> {
+        let Played { mut steps, last_seen, cut_off } = played;
+        let spec = self.worlds.spec();
+        let count = self.worlds.count();
+        let rows = count * spec.players;
         let seen = [&fields.observations[..], &rules.see(&self.worlds, 0..count, None), &last_seen]
             .concat();
         let inputs = rules.for_critic(&seen, spec);
@@ -210,16 +239,14 @@ impl<N: Networks> RolloutWorker<N> {
                     (f64::from(*value) * normaliser.deviation()[0] + normaliser.mean()[0]) as f32
             });
         }
-        steps
-            .iter_mut()
-            .enumerate()
-            .for_each(|(at, step)| (step.value, step.next_value) = (values[at], values[at + rows]));
-        cut_off
-            .into_iter()
-            .zip(&values[steps.len() + rows..])
-            .for_each(|(at, &value)| steps[at].next_value = value);
-        collected.estimate(&steps, rows, rules);
-        Ok(collected)
+        for (at, step) in steps.iter_mut().enumerate() {
+            step.value = values[at];
+            step.next_value = values[at + rows];
+        }
+        for (at, &value) in cut_off.into_iter().zip(&values[steps.len() + rows..]) {
+            steps[at].next_value = value;
+        }
+        Ok(steps)
     }
 }
 

@@ -203,15 +203,7 @@ impl<N: Networks> Ppo<N> {
         let spec = self.environment.spec();
         let settings = &self.settings;
         spec.check().and(self.check())?;
-        let needed =
-            if let Actions::Continuous(count, _) = spec.actions { Some([count]) } else { None };
-        let got = self.networks.log_deviation().map(|it| it.dims());
-        require(
-            needed == got,
-            "model",
-            format!("one whose `log_deviation` has the shape {needed:?}"),
-            format!("{got:?}"),
-        )?;
+        self.check_actions(spec.actions)?;
         let decisions = settings.envs * settings.horizon;
         let per_learner = decisions * spec.players;
         let per_update = (decisions * settings.repeat) as u64 * self.learners as u64;
@@ -238,6 +230,14 @@ impl<N: Networks> Ppo<N> {
         let updates = self.env_steps / per_update;
         let samples =
             Arc::new(Samples::new(spec, settings.central_critic, self.learners, per_learner));
+        let mut run = RunInternals(self.trainer(&samples, updates).start()?);
+        run.network_mut().require_steady("RL")?;
+        Agent::new(self, run, samples, updates)
+    }
+
+    /// The learners' training run, whose data the actors refill.
+    fn trainer(&self, samples: &Arc<Samples>, updates: u64) -> Trainer<Learner<N>> {
+        let settings = &self.settings;
         let mut trainer = Trainer::new(
             self.learner(self.networks.clone()),
             samples.clone(),
@@ -249,22 +249,28 @@ impl<N: Networks> Ppo<N> {
         .seed(self.seed)
         .steps(updates.saturating_mul(settings.epochs * settings.minibatches as u64))
         .partition(Partition::Contiguous)
-        .batch_size(per_learner / settings.minibatches)
+        .batch_size(samples.per_learner / settings.minibatches)
         .precision(self.precision)
         .optimizer_state(self.optimizer_state)
         .clip_norm(self.clip_norm)
         .schedule(self.schedule)
         .cluster(self.cluster.clone())
-        .reserve(self.bytes_of_actors(&samples), SMALLER_UPDATES);
+        .reserve(self.bytes_of_actors(samples), SMALLER_UPDATES);
         if let Some(limit) = self.memory {
             trainer = trainer.memory(limit);
         }
-        let trainer = self.special_optimizers.iter().fold(trainer, |trainer, (model, it)| {
-            trainer.optimizer_for(&format!("networks.{model}"), it.clone())
-        });
-        let mut run = RunInternals(trainer.start()?);
-        run.network_mut().require_steady("RL")?;
-        Agent::new(self, run, samples, updates)
+        for (model, optimizer) in &self.special_optimizers {
+            trainer = trainer.optimizer_for(&format!("networks.{model}"), optimizer.clone());
+        }
+        trainer
+    }
+
+    /// Continuous actions need a deviation for each, and discrete ones none.
+    fn check_actions(&self, actions: Actions) -> Result<()> {
+        let needed = if let Actions::Continuous(count, _) = actions { Some([count]) } else { None };
+        let got = self.networks.log_deviation().map(|it| it.dims());
+        let allowed = format!("one whose `log_deviation` has the shape {needed:?}");
+        require(needed == got, "model", allowed, format!("{got:?}"))
     }
 
     /// Trains to the end.

@@ -56,7 +56,7 @@ impl<M: Model> Run<M> {
             count: self.workers.grouping.micro_batch_size,
         };
         let evaluator = Evaluator::new(Arc::new(batch), &self.workers)?;
-        Ok(evaluator.score(&self.mean_model()?)?.0)
+        Ok(evaluator.score(&self.mean_model()?)?.loss)
     }
 
     /// Adds to a divergence the outer update that was made `steps_earlier`, if there was one.

@@ -17,6 +17,14 @@ pub(super) struct Evaluator<Batch> {
     uses_global_rng: bool,
 }
 
+/// How a model did on the whole set.
+#[derive(Clone, Copy)]
+pub(super) struct MeanScore {
+    pub(super) loss: f64,
+    /// If the model counts its correct answers.
+    pub(super) accuracy: Option<f64>,
+}
+
 impl<Batch: Send> Evaluator<Batch> {
     pub(super) fn new<M: Model<Batch = Batch>>(
         data: SharedData<Batch>,
@@ -39,8 +47,7 @@ impl<Batch: Send> Evaluator<Batch> {
         })
     }
 
-    /// The mean loss, and the accuracy if the model counts its correct answers.
-    pub(super) fn score<M: Model<Batch = Batch>>(&self, model: &M) -> Result<(f64, Option<f64>)> {
+    pub(super) fn score<M: Model<Batch = Batch>>(&self, model: &M) -> Result<MeanScore> {
         let examples = self.data.examples();
         let score_batch = |index: usize| {
             let start = index * self.batch_size;
@@ -72,7 +79,8 @@ impl<Batch: Send> Evaluator<Batch> {
                 guesses += rows;
             }
         }
-        Ok((loss / terms as f64, (guesses > 0).then(|| correct / guesses as f64)))
+        let accuracy = (guesses > 0).then(|| correct / guesses as f64);
+        Ok(MeanScore { loss: loss / terms as f64, accuracy })
     }
 }
 

@@ -101,67 +101,33 @@ impl<M: Model> Run<M> {
         let device = device.or_else(|| model.devices().into_iter().next());
         let device = device.unwrap_or_else(Device::flex).without_autodiff();
         let nodes = settings.nodes;
-        let key = Key::new(settings.seed);
         precision::check(settings.precision, &device)?;
         require_bindable(&model, &device)?;
         let (data, sampler) = settings.deal(source)?;
         let shard_sizes: Vec<_> = sampler.shards.iter().map(Shard::len).collect();
         let steps = settings.steps(shard_sizes.iter().sum());
 
-        let blueprint = global_rng::exclusively(&device, || {
-            // Burn draws a parameter's initial values when it is first used, which is here.
-            for device in model.devices() {
-                device.seed(key.with("initial weights").bits());
-            }
-            Blueprint::new(model, settings.precision, &device)
-        });
-        let width = blueprint.params.width();
-        require(width > 0, "model", "a module with trainable parameters", "one with none")?;
+        let blueprint = blueprint_of(model, &settings, &device)?;
         let placement = settings.optimizer_state;
         let footprint =
             Footprint::of_layout(nodes, &blueprint.params, &*optimizer, placement, &*strategy)
                 .with_passes(&blueprint, validation.as_ref().map_or(0, |data| data.examples()))
                 .with_settings(&settings, !special_optimizers.is_empty());
         let grouping = Grouping::new(&blueprint, data.len() == 1, &settings, &footprint, &device)?;
-        let policy = Policy {
-            skips: settings.skip_non_finite,
-            scales_loss: settings.precision == Precision::F16,
-        };
-        let mut network = Network::new(&settings.cluster, nodes, settings.seed)?;
-        if strategy.asynchronous().is_some() {
-            network
-                .timing
-                .ledger
-                .give_up("it is asynchronous, so the timing decides the order of its updates");
-        }
-        let rows = network.local_nodes().len();
-        let layout = blueprint.params.clone();
+        let network = network_for(&settings, &*strategy)?;
         let inner = Inner::new(
             optimizer,
             &special_optimizers,
-            settings.optimizer_state,
+            placement,
             settings.clip_norm,
-            &layout,
+            &blueprint.params,
         )?;
-        let params = blueprint.rows(&layout, rows, &device)?;
-        let mut fleet = Fleet::new(
-            params,
-            layout,
-            inner,
-            shard_sizes,
-            policy,
-            &settings.cluster,
-            settings.seed,
-        )?;
-        fleet.buffers = blueprint.rows(&blueprint.buffers, rows, &device)?;
+        let mut fleet = fleet_of(&blueprint, inner, shard_sizes, &settings, &device)?;
         strategy.start(&mut fleet)?;
 
         let data_sets = data.iter().chain(&validation).cloned().collect();
         let workers = Workers::new(blueprint, data, sampler, grouping, &fleet)?;
         let evaluator = validation.map(|data| Evaluator::new(data, &workers)).transpose()?;
-        let history = Vec::new();
-        let checkpoints = None;
-        let saved_step = 0;
         let run = Self {
             settings,
             description,
@@ -174,12 +140,13 @@ impl<M: Model> Run<M> {
             workers,
             evaluator,
             data_sets,
-            history,
+            history: Vec::new(),
             history_table: History::with_columns(Record::COLUMNS),
-            checkpoints,
-            saved_step,
+            checkpoints: None,
+            saved_step: 0,
         };
-        run.require_same_on_all_ranks().map(|()| run)
+        run.require_same_on_all_ranks()?;
+        Ok(run)
     }
 
     /// The steps that each node takes in the whole run.
@@ -203,7 +170,7 @@ impl<M: Model> Run<M> {
     }
 
     /// Takes one step on every working node; under an asynchronous strategy, one for each node on
-    /// average. It reads nothing back from the device.
+    /// average. As a rule it reads nothing back from the device.
     pub fn step(&mut self) -> Result<()> {
         self.fleet.lr_factor = self.settings.schedule.factor(self.fleet.step, self.steps);
         self.fleet.step += 1;
@@ -221,19 +188,8 @@ impl<M: Model> Run<M> {
 
     /// `nodes` must be in rising order.
     fn step_nodes(&mut self, nodes: &[usize]) -> Result<()> {
+        self.clear_idle_rows(nodes)?;
         let fleet = &mut self.fleet;
-        // What idle rows held from their last step must not count again.
-        let stopping = fleet
-            .roster
-            .those(|node| node.is_stepping)
-            .into_iter()
-            .filter(|node| nodes.binary_search(node).is_err());
-        let stopping = fleet.rows_of(&Vec::from_iter(stopping));
-        for rows in
-            [&mut fleet.gradients, &mut fleet.losses].into_iter().filter(|_| !stopping.is_empty())
-        {
-            rows.copy_into(&stopping, &rows.zeros_like(1)?)?;
-        }
         fleet.roster.begin_step(nodes);
 
         let may_revert = fleet.guard.policy().may_skip() && fleet.buffers.width() > 0;
@@ -243,6 +199,19 @@ impl<M: Model> Run<M> {
 
         self.network.timing.charge(Event::Compute(Nodes::of(nodes)))?;
         self.strategy.step(fleet, &mut self.network)
+    }
+
+    /// What the nodes that now pause hold from their last step must not count again.
+    fn clear_idle_rows(&mut self, stepping: &[usize]) -> Result<()> {
+        let fleet = &mut self.fleet;
+        let mut pausing = fleet.stepping_nodes();
+        pausing.retain(|node| stepping.binary_search(node).is_err());
+        let rows = fleet.rows_of(&pausing);
+        if !rows.is_empty() {
+            fleet.gradients.copy_into(&rows, &fleet.gradients.zeros_like(1)?)?;
+            fleet.losses.copy_into(&rows, &fleet.losses.zeros_like(1)?)?;
+        }
+        Ok(())
     }
 
     /// Trains to the end, or until an observer asks to stop, and then saves a checkpoint.
@@ -312,4 +281,48 @@ impl<M: Model> Run<M> {
             last,
         })
     }
+}
+
+/// Finds the model's tensors.
+fn blueprint_of<M: Model>(model: M, settings: &Settings, device: &Device) -> Result<Blueprint<M>> {
+    let blueprint = global_rng::exclusively(device, || {
+        // Burn draws a parameter's initial values when it is first used, which is here.
+        for device in model.devices() {
+            device.seed(Key::new(settings.seed).with("initial weights").bits());
+        }
+        Blueprint::new(model, settings.precision, device)
+    });
+    let has_params = blueprint.params.width() > 0;
+    require(has_params, "model", "a module with trainable parameters", "one with none")?;
+    Ok(blueprint)
+}
+
+fn network_for(settings: &Settings, strategy: &dyn Strategy) -> Result<Network> {
+    let mut network = Network::new(&settings.cluster, settings.nodes, settings.seed)?;
+    if strategy.asynchronous().is_some() {
+        let why = "it is asynchronous, so the timing decides the order of its updates";
+        network.timing.ledger.give_up(why);
+    }
+    Ok(network)
+}
+
+/// This process's nodes, each with a copy of the model.
+fn fleet_of<M: Model>(
+    blueprint: &Blueprint<M>,
+    inner: Inner,
+    shard_sizes: Vec<usize>,
+    settings: &Settings,
+    device: &Device,
+) -> Result<Fleet> {
+    let Settings { nodes, cluster, seed, .. } = settings;
+    let policy = Policy {
+        skips: settings.skip_non_finite,
+        scales_loss: settings.precision == Precision::F16,
+    };
+    let rows = world::local_nodes(*nodes)?.len();
+    let layout = blueprint.params.clone();
+    let params = blueprint.rows(&layout, rows, device)?;
+    let mut fleet = Fleet::new(params, layout, inner, shard_sizes, policy, cluster, *seed)?;
+    fleet.buffers = blueprint.rows(&blueprint.buffers, rows, device)?;
+    Ok(fleet)
 }

@@ -57,6 +57,13 @@ impl<M: Model> Run<M> {
             .for_inference(&params, &self.network.observe(&self.fleet.buffers, live)?)
     }
 
+    fn first_live_model(&self) -> Result<M> {
+        let first = self.fleet.live_nodes()[..1].to_vec();
+        let params = self.network.observe(&self.fleet.params, first.clone())?;
+        let buffers = self.network.observe(&self.fleet.buffers, first)?;
+        self.workers.blueprint.for_inference(&params, &buffers)
+    }
+
     /// Evaluates the mean of the nodes and the first live one, and measures how far the nodes are apart.
     pub fn evaluate(&self) -> Result<Evaluation> {
         let mut evaluation = consensus::measure(
@@ -72,18 +79,12 @@ impl<M: Model> Run<M> {
         let of_local = if are_equal && self.strategy.asynchronous().is_none() {
             of_mean
         } else {
-            let first = |rows| self.network.observe(rows, self.fleet.live_nodes()[..1].to_vec());
-            evaluator.score(
-                &self
-                    .workers
-                    .blueprint
-                    .for_inference(&first(&self.fleet.params)?, &first(&self.fleet.buffers)?)?,
-            )?
+            evaluator.score(&self.first_live_model()?)?
         };
-        evaluation.val_loss = Some(of_mean.0);
-        evaluation.val_accuracy = of_mean.1;
-        evaluation.local_val_loss = Some(of_local.0);
-        evaluation.local_val_accuracy = of_local.1;
+        evaluation.val_loss = Some(of_mean.loss);
+        evaluation.val_accuracy = of_mean.accuracy;
+        evaluation.local_val_loss = Some(of_local.loss);
+        evaluation.local_val_accuracy = of_local.accuracy;
         Ok(evaluation)
     }
 
