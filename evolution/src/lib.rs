@@ -30,4 +30,5 @@ pub use noise::Noise;
 pub use nsga2::Nsga2;
 pub use open_es::OpenEs;
 pub use outcome::{Evolved, Member};
+pub use problem::Problem;
 pub use search::{Lineage, Members, Search};
