@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use manynode_engine::settings::Description;
+use manynode_engine::settings::{Description, Section};
 use manynode_engine::{Result, require};
 
 use crate::noise::{Gaussian, mirrored};
@@ -28,6 +28,18 @@ impl Ars {
     /// With this σ and η, keeping half of the pairs.
     pub fn new(sigma: f64, lr: f64) -> Self {
         Self { sigma, lr, elites: None, noise: Box::new(Gaussian) }
+    }
+
+    /// Reads `[optimizer]`, with its own values as the defaults.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn read(self, section: &mut Section) -> Self {
+        Self {
+            sigma: section.get("sigma", self.sigma),
+            lr: section.get("lr", self.lr),
+            elites: section.field("elites", self.elites),
+            ..self
+        }
     }
 
     /// Sets b.

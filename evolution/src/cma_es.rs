@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use manynode_engine::settings::Description;
+use manynode_engine::settings::{Description, Section};
 use manynode_engine::{Result, require};
 use nalgebra::{DMatrix, DVector};
 
@@ -48,6 +48,17 @@ impl CmaEs {
     #[must_use]
     pub fn active(self, is_active: bool) -> Self {
         Self { is_active, ..self }
+    }
+
+    /// Reads `[optimizer]`, with its own values as the defaults.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn read(self, section: &mut Section) -> Self {
+        Self {
+            sigma: section.get("sigma", self.sigma),
+            is_active: section.get("active", self.is_active),
+            ..self
+        }
     }
 
     fn rates(&self, n: f64, members: usize) -> Rates {

@@ -1,7 +1,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use manynode_engine::settings::Description;
+use manynode_engine::settings::{Description, Section};
 use manynode_engine::{Key, Permutation, Result, require};
 
 use crate::pareto::{crowding, ranks};
@@ -27,6 +27,17 @@ impl Nsga2 {
     #[must_use]
     pub fn etas(self, crossover_eta: f64, mutation_eta: f64) -> Self {
         Self { crossover_eta, mutation_eta, ..self }
+    }
+
+    /// Reads `[optimizer]`, with its own values as the defaults.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn read(self, section: &mut Section) -> Self {
+        Self {
+            bounds: section.get("bounds", self.bounds),
+            crossover_eta: section.get("crossover_eta", self.crossover_eta),
+            mutation_eta: section.get("mutation_eta", self.mutation_eta),
+        }
     }
 
     fn cross(&self, [first, second]: &mut [Vec<f64>; 2], key: Key) {

@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use manynode_engine::settings::Description;
+use manynode_engine::settings::{Description, Section};
 use manynode_engine::{Adam, Optimizer, Result, Update, require};
 
 use crate::noise::{Gaussian, mirrored};
@@ -34,8 +34,8 @@ impl OpenEs {
             optimizer: Box::new(Adam::new(lr)),
             is_mirrored: true,
             anneal: 1.0,
-            last_lr: 1.0,
-            last_sigma: 1.0,
+            last_lr: 1e-3,
+            last_sigma: 0.01,
             noise: Box::new(Gaussian),
         }
     }
@@ -62,6 +62,23 @@ impl OpenEs {
     #[must_use]
     pub fn noise(self, noise: impl Noise + 'static) -> Self {
         Self { noise: Box::new(noise), ..self }
+    }
+
+    /// Reads `[optimizer]`, with its own values as the defaults.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn read(self, section: &mut Section) -> Self {
+        let sigma = section.get("sigma", self.sigma);
+        let adam = Adam::new(section.get("lr", self.optimizer.learning_rate()));
+        Self {
+            sigma,
+            optimizer: Box::new(adam.weight_decay(section.get("weight_decay", 0.0))),
+            is_mirrored: section.get("mirrored", self.is_mirrored),
+            anneal: section.get("anneal", self.anneal),
+            last_lr: section.get("last_lr", self.last_lr),
+            last_sigma: section.get("last_sigma", self.last_sigma),
+            ..self
+        }
     }
 
     fn lr_and_sigma(&self, generation: u64) -> [f64; 2] {

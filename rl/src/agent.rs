@@ -66,7 +66,7 @@ impl<N: Networks> Agent<N> {
         updates: u64,
     ) -> Result<Self> {
         let local = run.network().local_nodes();
-        let settings = &ppo.settings;
+        let settings = &ppo.learning.settings;
         let server = ParameterServer::new(run.0.fleet().params.device());
         let spec = PolicySpec::new(
             "learners",
@@ -77,7 +77,7 @@ impl<N: Networks> Agent<N> {
                 (0..settings.envs as u64)
                     .map(|at| Key::new(ppo.seed).with("worlds").at(node as u64).at(at)),
             );
-            let actor = Actor::new(run.model_of_row(0)?.networks, ppo.actor_precision);
+            let actor = Actor::new(run.model_of_row(0)?.networks, ppo.learning.actor_precision);
             Ok(RolloutWorker {
                 actor,
                 worlds: Worlds::new(ppo.environment.clone(), &keys)?,
@@ -142,7 +142,7 @@ impl<N: Networks> Agent<N> {
             self.samples.replace(node, fields);
         }
 
-        let settings = &self.ppo.settings;
+        let settings = &self.ppo.learning.settings;
         (0..settings.epochs * settings.minibatches as u64).try_for_each(|_| self.run.0.step())?;
         let record = self.run.0.record()?;
         let progress = &mut self.progress;
@@ -180,7 +180,7 @@ impl<N: Networks> Agent<N> {
         let network = self.run.network_mut();
         for (node, &[steps, _, _, pulled, sent]) in of_actors.iter().enumerate() {
             network.message(node, pulled as u64);
-            network.work(node, steps * self.ppo.env_step_time);
+            network.work(node, steps * self.ppo.learning.env_step_time);
             network.message(node, sent as u64);
             self.progress.actor_bytes += (pulled + sent) as u64;
         }
@@ -266,7 +266,7 @@ impl<N: Networks> Agent<N> {
 impl Progress {
     fn rules<'a, N>(&'a self, ppo: &'a Ppo<N>) -> Rules<'a> {
         Rules {
-            settings: &ppo.settings,
+            settings: &ppo.learning.settings,
             observations: self.observations.as_ref(),
             values: self.values.as_ref(),
         }

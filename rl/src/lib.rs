@@ -5,6 +5,7 @@ mod agent;
 mod collect;
 mod gae;
 mod league;
+mod learning;
 mod loss;
 mod networks;
 mod outcome;
@@ -18,6 +19,8 @@ pub use gae::{Step, advantages};
 pub use league::{
     GameTree, League, LeagueOutcome, LeagueRun, LeagueScore, MetaSolver, Oracle, Solution,
 };
+#[doc(hidden)]
+pub use learning::Learning;
 pub use networks::{ActorCritic, ActorCriticConfig, Networks};
 pub use outcome::Learned;
 #[doc(hidden)]

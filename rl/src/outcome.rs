@@ -63,7 +63,7 @@ impl<N: Networks> Agent<N> {
             networks: self.networks()?,
             normaliser: progress.observations.clone(),
             history: self.history.clone(),
-            nodes: self.ppo.learners,
+            nodes: self.ppo.learning.learners,
             params: self.run.0.fleet().params.width(),
             updates: progress.updates,
             eval_return: self.evaluate(FINAL_EPISODES)?,
@@ -106,7 +106,7 @@ impl<N: Networks> Workflow for Agent<N> {
     }
 
     fn identity(&self) -> BTreeMap<String, String> {
-        let it = &self.ppo.settings;
+        let it = &self.ppo.learning.settings;
         let mut identity = self.run.identity();
         let sizes = [
             ("ppo.envs", it.envs),
@@ -126,10 +126,10 @@ impl<N: Networks> Workflow for Agent<N> {
         let ppo = &self.ppo;
         self.run
             .describe()
-            .part("ppo", ppo.settings.describe_settings("ppo"))
+            .part("ppo", ppo.learning.settings.describe_settings("ppo"))
             .part("env", ppo.environment.describe())
-            .with("actor_precision", &ppo.actor_precision)
-            .with("cluster.env_step_time", &ppo.env_step_time)
+            .with("actor_precision", &ppo.learning.actor_precision)
+            .with("cluster.env_step_time", &ppo.learning.env_step_time)
     }
 
     fn checksums(&self) -> Result<BTreeMap<String, String>> {
@@ -147,7 +147,7 @@ impl<N: Networks> Workflow for Agent<N> {
         let mut snapshot = self.run.snapshot()?;
         snapshot.value("progress", &self.progress);
         snapshot
-            .rows_of_nodes("worlds", &self.worlds_as_rows()?, self.ppo.learners)
+            .rows_of_nodes("worlds", &self.worlds_as_rows()?, self.ppo.learning.learners)
             .map(|()| snapshot)
     }
 
@@ -156,7 +156,7 @@ impl<N: Networks> Workflow for Agent<N> {
         let history = stored.history()?;
         let fresh = self.worlds_as_rows()?;
         let worlds = stored
-            .rows_of_nodes("worlds", self.ppo.learners, Some(fresh.clone()), &fresh)?
+            .rows_of_nodes("worlds", self.ppo.learning.learners, Some(fresh.clone()), &fresh)?
             .to_vec()?;
         self.run.restore(stored)?;
         for (worker, row) in self.workers.iter_mut().zip(worlds.chunks(fresh.width())) {

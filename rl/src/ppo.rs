@@ -5,14 +5,14 @@ use burn::tensor::Device;
 use manynode_engine::settings::{Section, Settings};
 use manynode_engine::weights::Weights;
 use manynode_engine::{
-    Adam, Cluster, Optimizer, Partition, Placement, Precision, Result, RunInternals, Schedule,
-    Strategy, Trainer, require, setters, world,
+    Cluster, Optimizer, Partition, Placement, Precision, Result, RunInternals, Schedule, Strategy,
+    Trainer, require, setters, world,
 };
 use manynode_tasks::environments::{Actions, Environment};
 
 use crate::loss::Learner;
 use crate::samples::Samples;
-use crate::{Agent, Learned, Networks};
+use crate::{Agent, Learned, Learning, Networks};
 
 const SMALLER_UPDATES: &str =
     "use a smaller `ppo.envs`, `ppo.horizon` or `model.hidden`, or more `ppo.minibatches`";
@@ -103,22 +103,21 @@ impl Settings for PpoSettings {
 pub struct Ppo<N> {
     pub(crate) environment: Arc<dyn Environment>,
     pub(crate) networks: N,
-    strategy: Arc<dyn Strategy>,
-    optimizer: Arc<dyn Optimizer>,
-    special_optimizers: Vec<(String, Arc<dyn Optimizer>)>,
-    pub(crate) settings: PpoSettings,
-    pub(crate) learners: usize,
-    env_steps: u64,
     pub(crate) seed: u64,
     device: Device,
-    memory: Option<u64>,
-    precision: Precision,
-    pub(crate) actor_precision: Precision,
-    optimizer_state: Placement,
-    clip_norm: f64,
-    schedule: Schedule,
-    cluster: Cluster,
-    pub(crate) env_step_time: f64,
+    pub(crate) learning: Learning,
+}
+
+/// Defines a builder method for each named field of [`Learning`].
+macro_rules! learning_setters {
+    ($($(#[$doc:meta])+ $field:ident: $type:ty,)+) => {$(
+        $(#[$doc])+
+        #[must_use]
+        pub fn $field(mut self, $field: $type) -> Self {
+            self.learning.$field = $field.into();
+            self
+        }
+    )+};
 }
 
 impl<N: Networks> Ppo<N> {
@@ -128,58 +127,58 @@ impl<N: Networks> Ppo<N> {
         networks: N,
         strategy: impl Strategy + 'static,
     ) -> Self {
+        let learning = Learning { strategy: Arc::new(strategy), ..Learning::default() };
         Self {
             environment: Arc::new(environment),
             networks,
-            strategy: Arc::new(strategy),
-            optimizer: Arc::new(Adam::new(1e-3).eps(1e-5)),
-            special_optimizers: Vec::new(),
-            settings: PpoSettings::default(),
-            learners: 1,
-            env_steps: 100_000,
             seed: 0,
             device: Device::flex(),
-            memory: None,
-            precision: Precision::F32,
-            actor_precision: Precision::F32,
-            optimizer_state: Placement::Device,
-            clip_norm: 0.5,
-            schedule: Schedule::linear(0.0),
-            cluster: Cluster::default(),
-            env_step_time: 1e-4,
+            learning,
         }
     }
 
     /// Sets the strategy that the learners train under.
     #[must_use]
-    pub fn strategy(self, strategy: impl Strategy + 'static) -> Self {
-        Self { strategy: Arc::new(strategy), ..self }
+    pub fn strategy(mut self, strategy: impl Strategy + 'static) -> Self {
+        self.learning.strategy = Arc::new(strategy);
+        self
     }
 
     /// Sets the optimizer of the models that have none of their own.
     #[must_use]
-    pub fn optimizer(self, optimizer: impl Optimizer + 'static) -> Self {
-        Self { optimizer: Arc::new(optimizer), ..self }
+    pub fn optimizer(mut self, optimizer: impl Optimizer + 'static) -> Self {
+        self.learning.optimizer = Arc::new(optimizer);
+        self
+    }
+
+    /// Replaces every setting that a file can give, but for the seed and the device.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_learning(self, learning: Learning) -> Self {
+        Self { learning, ..self }
     }
 
     /// Gives the model with this name, such as `critic`, an optimizer of its own.
     #[must_use]
     pub fn optimizer_for(mut self, model: &str, optimizer: impl Optimizer + 'static) -> Self {
-        self.special_optimizers.push((model.into(), Arc::new(optimizer)));
+        self.learning.special_optimizers.push((model.into(), Arc::new(optimizer)));
         self
     }
 
     setters! {
+        /// Sets the seed of episodes, actions and minibatches.
+        seed: u64,
+        /// Sets the learners' device.
+        device: Device,
+    }
+
+    learning_setters! {
         /// Sets what PPO plays and learns by.
         settings: PpoSettings,
         /// Sets the number of learners, which are the cluster's nodes.
         learners: usize,
         /// Sets the most steps that all actors together take. Only whole updates are made.
         env_steps: u64,
-        /// Sets the seed of episodes, actions and minibatches.
-        seed: u64,
-        /// Sets the learners' device.
-        device: Device,
         /// Sets the bytes that the run may use; by default, what the device has.
         memory: u64,
         /// Sets the type that learners compute in; the half types bring loss scaling.
@@ -201,12 +200,12 @@ impl<N: Networks> Ppo<N> {
     /// Checks the settings and sets up learners and actors, without playing.
     pub fn start(self) -> Result<Agent<N>> {
         let spec = self.environment.spec();
-        let settings = &self.settings;
+        let settings = &self.learning.settings;
         spec.check().and(self.check())?;
         self.check_actions(spec.actions)?;
         let decisions = settings.envs * settings.horizon;
         let per_learner = decisions * spec.players;
-        let per_update = (decisions * settings.repeat) as u64 * self.learners as u64;
+        let per_update = (decisions * settings.repeat) as u64 * self.learning.learners as u64;
         require(
             per_learner <= 1 << 24,
             "ppo.envs",
@@ -221,15 +220,19 @@ impl<N: Networks> Ppo<N> {
             settings.minibatches,
         )?;
         require(
-            self.env_steps >= per_update,
+            self.learning.env_steps >= per_update,
             "env_steps",
             format!("at least the {per_update} of one update"),
-            self.env_steps,
+            self.learning.env_steps,
         )?;
 
-        let updates = self.env_steps / per_update;
-        let samples =
-            Arc::new(Samples::new(spec, settings.central_critic, self.learners, per_learner));
+        let updates = self.learning.env_steps / per_update;
+        let samples = Arc::new(Samples::new(
+            spec,
+            settings.central_critic,
+            self.learning.learners,
+            per_learner,
+        ));
         let mut run = RunInternals(self.trainer(&samples, updates).start()?);
         run.network_mut().require_steady("RL")?;
         Agent::new(self, run, samples, updates)
@@ -237,29 +240,29 @@ impl<N: Networks> Ppo<N> {
 
     /// The learners' training run, whose data the actors refill.
     fn trainer(&self, samples: &Arc<Samples>, updates: u64) -> Trainer<Learner<N>> {
-        let settings = &self.settings;
+        let settings = &self.learning.settings;
         let mut trainer = Trainer::new(
             self.learner(self.networks.clone()),
             samples.clone(),
-            self.strategy.clone(),
+            self.learning.strategy.clone(),
         )
-        .optimizer(self.optimizer.clone())
+        .optimizer(self.learning.optimizer.clone())
         .device(&self.device)
-        .nodes(self.learners)
+        .nodes(self.learning.learners)
         .seed(self.seed)
         .steps(updates.saturating_mul(settings.epochs * settings.minibatches as u64))
         .partition(Partition::Contiguous)
         .batch_size(samples.per_learner / settings.minibatches)
-        .precision(self.precision)
-        .optimizer_state(self.optimizer_state)
-        .clip_norm(self.clip_norm)
-        .schedule(self.schedule)
-        .cluster(self.cluster.clone())
+        .precision(self.learning.precision)
+        .optimizer_state(self.learning.optimizer_state)
+        .clip_norm(self.learning.clip_norm)
+        .schedule(self.learning.schedule)
+        .cluster(self.learning.cluster.clone())
         .reserve(self.bytes_of_actors(samples), SMALLER_UPDATES);
-        if let Some(limit) = self.memory {
+        if let Some(limit) = self.learning.memory {
             trainer = trainer.memory(limit);
         }
-        for (model, optimizer) in &self.special_optimizers {
+        for (model, optimizer) in &self.learning.special_optimizers {
             trainer = trainer.optimizer_for(&format!("networks.{model}"), optimizer.clone());
         }
         trainer
@@ -281,19 +284,19 @@ impl<N: Networks> Ppo<N> {
     }
 
     pub(crate) fn learner(&self, networks: N) -> Learner<N> {
-        let PpoSettings { clip, value_weight, entropy_weight, .. } = self.settings;
+        let PpoSettings { clip, value_weight, entropy_weight, .. } = self.learning.settings;
         Learner { networks, clip, value_weight, entropy_weight }
     }
 
     /// The host memory that this process's actors take while they play.
     fn bytes_of_actors(&self, samples: &Samples) -> u64 {
-        let actors = self.learners.div_ceil(world::count());
+        let actors = self.learning.learners.div_ceil(world::count());
         // The server's table, the actor's own networks, and those that replace them.
         let networks = 3 * Module::num_params(&self.networks);
         // The old samples and the new ones, in lists that grow by doubling, and what they are made from.
         let played = samples.per_learner * (5 * samples.values_each() + 32);
         // The critic scores all of an actor's samples, and the last observations, in one pass.
-        let rows = samples.per_learner + samples.per_learner / self.settings.horizon;
+        let rows = samples.per_learner + samples.per_learner / self.learning.settings.horizon;
         let critic = rows.saturating_mul(self.networks.stacked_activations().unwrap_or(0));
         let bytes = |count: usize, values: usize| {
             (count as u64 * size_of::<f32>() as u64).saturating_mul(values as u64)
@@ -303,7 +306,7 @@ impl<N: Networks> Ppo<N> {
     }
 
     fn check(&self) -> Result<()> {
-        for (model, optimizer) in &self.special_optimizers {
+        for (model, optimizer) in &self.learning.special_optimizers {
             let is_part = |name: &String| {
                 name.strip_prefix(model)
                     .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
@@ -317,13 +320,13 @@ impl<N: Networks> Ppo<N> {
             )?;
             optimizer.check(&format!("optimizer.{model}"))?;
         }
-        let it = &self.settings;
+        let it = &self.learning.settings;
         let most = manynode_engine::Rows::MAX_ROWS;
         require(
-            (1..=most).contains(&self.learners),
+            (1..=most).contains(&self.learning.learners),
             "nodes",
             format!("from 1 to {most}"),
-            self.learners,
+            self.learning.learners,
         )?;
         for (name, count) in [
             ("envs", it.envs),
@@ -345,7 +348,7 @@ impl<N: Networks> Ppo<N> {
         let sizes = [
             ("ppo.value_weight", it.value_weight),
             ("ppo.entropy_weight", it.entropy_weight),
-            ("cluster.env_step_time", self.env_step_time),
+            ("cluster.env_step_time", self.learning.env_step_time),
         ];
         sizes.into_iter().try_for_each(|(key, size)| {
             require((0.0..=1e9).contains(&size), key, "from 0 to 1e9", size)

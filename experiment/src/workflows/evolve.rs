@@ -6,7 +6,7 @@ use std::sync::Arc;
 use burn::tensor::Device;
 use manynode_engine::settings::Section;
 use manynode_engine::weights::Weights;
-use manynode_engine::{Adam, Cluster, Error, Result, TrainerSettings, host_memory, require};
+use manynode_engine::{Cluster, Error, Result, TrainerSettings, host_memory, require};
 use manynode_evolution::{
     Ars, CmaEs, Episodes, Evolution, Evolved, Evolving, Nsga2, Objective, OpenEs, Rollout, Search,
 };
@@ -222,46 +222,12 @@ fn read_aims(top: &mut Section, defaults: &[&str]) -> Vec<(&'static str, Aim)> {
 fn read_search(section: &mut Section, defaults: Defaults) -> (&'static str, Arc<dyn Search>) {
     type Read = fn(&mut Section, Defaults) -> Arc<dyn Search>;
     let kinds: [(_, Read); 5] = [
-        ("open-es", open_es),
-        ("ars", |it, defaults| {
-            let ars = Ars::new(it.get("sigma", defaults.sigma), it.get("lr", 0.1));
-            match it.optional("elites") {
-                Some(pairs) => Arc::new(ars.elites(pairs)),
-                None => Arc::new(ars),
-            }
-        }),
-        ("cma-es", |it, defaults| {
-            Arc::new(
-                CmaEs::new(it.get("sigma", 2.0 * defaults.sigma)).active(it.get("active", true)),
-            )
-        }),
-        ("sep-cma-es", |it, defaults| {
-            Arc::new(
-                CmaEs::diagonal(it.get("sigma", 2.0 * defaults.sigma))
-                    .active(it.get("active", true)),
-            )
-        }),
-        ("nsga2", |it, _| {
-            let [lower, upper] = it.get("bounds", [-1.0, 1.0]);
-            Arc::new(
-                Nsga2::new(lower, upper)
-                    .etas(it.get("crossover_eta", 15.0), it.get("mutation_eta", 20.0)),
-            )
-        }),
+        ("open-es", |it, task| Arc::new(OpenEs::new(task.sigma, task.lr).read(it))),
+        ("ars", |it, task| Arc::new(Ars::new(task.sigma, 0.1).read(it))),
+        ("cma-es", |it, task| Arc::new(CmaEs::new(2.0 * task.sigma).read(it))),
+        ("sep-cma-es", |it, task| Arc::new(CmaEs::diagonal(2.0 * task.sigma).read(it))),
+        ("nsga2", |it, _| Arc::new(Nsga2::new(-1.0, 1.0).read(it))),
     ];
     let (kind, read) = section.named_choice("kind", "open-es", &kinds);
     (kind, read(section, defaults))
-}
-
-fn open_es(section: &mut Section, defaults: Defaults) -> Arc<dyn Search> {
-    let sigma = section.get("sigma", defaults.sigma);
-    let lr = section.get("lr", defaults.lr);
-    let search = OpenEs::new(sigma, lr)
-        .optimizer(Adam::new(lr).weight_decay(section.get("weight_decay", 0.0)))
-        .mirrored(section.get("mirrored", true));
-    Arc::new(search.annealed(
-        section.get("anneal", 1.0),
-        section.get("last_lr", 1e-3),
-        section.get("last_sigma", 0.01),
-    ))
 }

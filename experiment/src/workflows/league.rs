@@ -5,12 +5,12 @@ use std::path::Path;
 use burn::tensor::Device;
 use manynode_engine::Result;
 use manynode_engine::settings::Section;
-use manynode_rl::{League, LeagueOutcome, LeagueRun, LeagueScore, MetaSolver, Oracle};
+use manynode_rl::{League, LeagueOutcome, LeagueRun, LeagueScore, Learning, MetaSolver, Oracle};
 use manynode_tasks::games::Kuhn;
 use serde_json::Value;
 
 use super::WorkflowConfig;
-use super::rl::{Defaults, Learning};
+use super::rl::read_learning;
 use crate::{Command, Ended, Registry, Scores};
 
 pub(crate) struct LeagueConfig {
@@ -40,13 +40,7 @@ impl WorkflowConfig for LeagueConfig {
             );
             exact.unwrap_or_else(|| MetaSolver::FictitiousPlay(section.get("iterations", 100_000)))
         });
-        let learning = is_learned.then(|| {
-            Learning::read(
-                top,
-                Defaults { ppo: Oracle::settings(), env_steps: 40_960, lr: 1e-2 },
-                registry,
-            )
-        });
+        let learning = is_learned.then(|| read_learning(Oracle::learning(), top, registry));
         Self { device, rounds, seed, solver, learning }
     }
 
@@ -60,9 +54,9 @@ impl WorkflowConfig for LeagueConfig {
 
     fn start(&self, device: Device, _: Option<&Path>) -> Result<LeagueRun> {
         let oracle = match self.learning.clone() {
-            Some(learning) => {
-                Oracle::learned(move |ppo| learning.apply(ppo.device(device.clone())))
-            }
+            Some(learning) => Oracle::learned(move |ppo| {
+                ppo.device(device.clone()).with_learning(learning.clone())
+            }),
             None => Oracle::exact(),
         };
         League::new(&Kuhn)?

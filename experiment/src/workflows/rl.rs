@@ -4,12 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use burn::tensor::Device;
-use manynode_engine::settings::{Quantity, Section, Settings, Time};
-use manynode_engine::{
-    Adam, Cluster, Optimizer, OptimizerDefaults, Placement, Precision, Result, Schedule, Strategy,
-    TrainerSettings,
-};
-use manynode_rl::{ActorCritic, ActorCriticConfig, Agent, Learned, Networks, Ppo, PpoSettings};
+use manynode_engine::Result;
+use manynode_engine::settings::{Section, Settings};
+use manynode_rl::{ActorCritic, ActorCriticConfig, Agent, Learned, Learning, Ppo, PpoSettings};
 use manynode_strategies::Ddp;
 use manynode_tasks::environments::{Classic, Environment, SimpleSpread};
 use serde_json::Value;
@@ -35,37 +32,12 @@ pub(crate) struct Rl {
     learning: Learning,
 }
 
-/// How PPO learns, whatever it plays.
-#[derive(Clone)]
-pub(crate) struct Learning {
-    nodes: usize,
-    env_steps: u64,
-    memory: Option<u64>,
-    precision: Precision,
-    actor_precision: Precision,
-    ppo: PpoSettings,
-    optimizer: Arc<dyn Optimizer>,
-    special_optimizers: Vec<(&'static str, Arc<dyn Optimizer>)>,
-    placement: Placement,
-    clip_norm: f64,
-    schedule: Schedule,
-    strategy: Arc<dyn Strategy>,
-    cluster: Cluster,
-    env_step_time: f64,
-}
-
 /// What solves a task. Its `envs` are those of all learners together.
-pub(crate) struct Defaults {
-    pub(crate) ppo: PpoSettings,
-    pub(crate) env_steps: u64,
-    pub(crate) lr: f64,
-}
-
-fn defaults(env: Option<Classic>) -> Defaults {
+fn defaults(env: Option<Classic>) -> Learning {
     let mut ppo = PpoSettings::default();
-    ppo.normalise_observations = env != Some(Classic::CartPole);
+    ppo.normalise_observations = true;
     let env_steps = match env {
-        Some(Classic::CartPole) => 100_000,
+        Some(Classic::CartPole) => return Learning::default(),
         Some(Classic::Pendulum) => {
             ppo.envs = 16;
             ppo.minibatches = 8;
@@ -99,7 +71,7 @@ fn defaults(env: Option<Classic>) -> Defaults {
             1_000_000
         }
     };
-    Defaults { ppo, env_steps, lr: 1e-3 }
+    Learning::new(ppo, env_steps)
 }
 
 impl WorkflowConfig for Rl {
@@ -110,14 +82,14 @@ impl WorkflowConfig for Rl {
         let device = top.get("device", "auto".to_owned());
         let classic = top.choice("env", "cartpole", &ENVS);
         let seed = top.get("seed", 0);
-        let learning = Learning::read(top, defaults(classic), registry);
+        let learning = read_learning(defaults(classic), top, registry);
         let mut init = None;
         let mut model = top.section("model", |section| {
             let model = ActorCriticConfig::default().read_settings(section);
             init = section.optional("init");
             model
         });
-        model.has_central_critic = learning.ppo.central_critic;
+        model.has_central_critic = learning.settings().central_critic;
         let env: Arc<dyn Environment> = match classic {
             Some(classic) => Arc::new(classic),
             None => Arc::new(SimpleSpread),
@@ -134,7 +106,7 @@ impl WorkflowConfig for Rl {
     }
 
     fn start(&self, device: Device, init: Option<&Path>) -> Result<Agent<ActorCritic>> {
-        let mut agent = self.learning.apply(self.ppo(device)?).start()?;
+        let mut agent = self.ppo(device)?.with_learning(self.learning.clone()).start()?;
         if let Some(path) = init {
             agent.load_policy(path)?;
         }
@@ -146,8 +118,7 @@ impl WorkflowConfig for Rl {
     }
 
     fn score(&self, device: Device, model: &Path) -> Result<Scores> {
-        let Learning { ppo, env_steps, .. } = &self.learning;
-        let mut agent = self.ppo(device)?.settings(ppo.clone()).env_steps(*env_steps).start()?;
+        let mut agent = self.ppo(device)?.with_learning(self.learning.for_one_learner()).start()?;
         agent.load_policy(model)?;
         let eval_return = agent.evaluate(EVALUATED_EPISODES)?;
         Ok(Scores::Policy { episodes: EVALUATED_EPISODES, eval_return })
@@ -162,92 +133,15 @@ impl Rl {
     }
 }
 
-impl Learning {
-    pub(crate) fn read(top: &mut Section, mut defaults: Defaults, registry: &Registry) -> Self {
-        let nodes = top.get("nodes", 1);
-        let env_steps = top.get("env_steps", defaults.env_steps);
-        let memory = TrainerSettings::read_memory(top);
-        let precision = top.field("precision", Precision::F32);
-        let actor_precision = top.field("actor_precision", Precision::F32);
-        defaults.ppo.envs = defaults.ppo.envs.div_ceil(usize::max(nodes, 1));
-        let ppo = top.section("ppo", |section| defaults.ppo.read_settings(section));
-
-        let muon = Registry::needed_muon(top);
-        let mut placement = Placement::default();
-        let mut clip_norm = 0.5;
-        let mut special_optimizers = Vec::new();
-        let mut inner = top.section("optimizer", |section| {
-            let inner = adam_at(defaults.lr).needing_muon(muon).read(section);
-            placement = section.field("state", placement);
-            clip_norm = section.get("clip_norm", clip_norm);
-            special_optimizers = read_special_optimizers(section, inner.optimizer.learning_rate());
-            inner
-        });
-        let schedule = top.field("schedule", Schedule::linear(0.0));
-        let (_, strategy) =
-            top.section("strategy", |section| registry.read_strategy(section, "ddp", &mut inner));
-        let (cluster, env_step_time) = top.section("cluster", |section| {
-            let cluster = Cluster::read(section, nodes, "10 ms");
-            (cluster, section.get("env_step_time", Quantity::<Time>::literal("100 us")).value)
-        });
-        Self {
-            nodes,
-            env_steps,
-            memory,
-            precision,
-            actor_precision,
-            ppo,
-            optimizer: inner.optimizer,
-            special_optimizers,
-            placement,
-            clip_norm,
-            schedule,
-            strategy,
-            cluster,
-            env_step_time,
-        }
-    }
-
-    pub(crate) fn apply<N: Networks>(&self, mut ppo: Ppo<N>) -> Ppo<N> {
-        for (model, optimizer) in &self.special_optimizers {
-            ppo = ppo.optimizer_for(model, optimizer.clone());
-        }
-        if let Some(limit) = self.memory {
-            ppo = ppo.memory(limit);
-        }
-        ppo.learners(self.nodes)
-            .env_steps(self.env_steps)
-            .settings(self.ppo.clone())
-            .precision(self.precision)
-            .actor_precision(self.actor_precision)
-            .optimizer(self.optimizer.clone())
-            .optimizer_state(self.placement)
-            .clip_norm(self.clip_norm)
-            .schedule(self.schedule)
-            .strategy(self.strategy.clone())
-            .cluster(self.cluster.clone())
-            .env_step_time(self.env_step_time)
-    }
-}
-
-/// Adam with the eps that PPO usually has.
-fn adam_at(lr: f64) -> OptimizerDefaults {
-    OptimizerDefaults::adam(Adam::new(lr).eps(1e-5))
-}
-
-/// `[optimizer.policy]` and `[optimizer.critic]`, where they are given.
-fn read_special_optimizers(
-    section: &mut Section,
-    lr: f64,
-) -> Vec<(&'static str, Arc<dyn Optimizer>)> {
-    let mut optimizers = Vec::new();
-    for model in ["policy", "critic"] {
-        let is_given = section.peek(model).is_some();
-        section.section(model, |own| {
-            if is_given {
-                optimizers.push((model, adam_at(lr).read(own).optimizer));
-            }
-        });
-    }
-    optimizers
+/// Reads how PPO learns, under any strategy of `registry`.
+pub(super) fn read_learning(
+    defaults: Learning,
+    top: &mut Section,
+    registry: &Registry,
+) -> Learning {
+    let muon = Registry::needed_muon(top);
+    defaults.read(top, muon, |section, inner| {
+        let (_, strategy) = registry.read_strategy(section, "ddp", inner);
+        strategy
+    })
 }

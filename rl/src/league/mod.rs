@@ -9,7 +9,7 @@ mod tree;
 use std::sync::Arc;
 
 use manynode_engine::settings::Description;
-use manynode_engine::{Key, Precision, Result, setters};
+use manynode_engine::{Adam, Key, Precision, Result, setters};
 use manynode_strategies::Ddp;
 use manynode_tasks::environments::Environment;
 use manynode_tasks::games::Game;
@@ -19,7 +19,7 @@ pub use self::saved::LeagueScore;
 use self::seat::Seat;
 pub use self::solver::{MetaSolver, Solution};
 pub use self::tree::GameTree;
-use crate::{Actor, ActorCritic, ActorCriticConfig, Ppo, PpoSettings};
+use crate::{Actor, ActorCritic, ActorCriticConfig, Learning, Ppo, PpoSettings};
 
 type Adjust = Box<dyn Fn(Ppo<ActorCritic>) -> Ppo<ActorCritic>>;
 
@@ -69,11 +69,17 @@ impl Oracle {
         }
     }
 
+    /// How a response is learned by default.
+    #[doc(hidden)]
+    pub fn learning() -> Learning {
+        Learning { optimizer: Arc::new(Adam::new(1e-2)), ..Learning::new(Self::settings(), 40_960) }
+    }
+
     fn ppo(adjust: &Adjust, seat: Seat, seed: u64) -> Result<Ppo<ActorCritic>> {
         let networks = ActorCriticConfig { hidden: vec![32], ..ActorCriticConfig::default() }
             .init(seat.spec(), seed)?;
-        let ppo = Ppo::new(seat, networks, Ddp::new()).optimizer(manynode_engine::Adam::new(1e-2));
-        Ok(adjust(ppo.settings(Self::settings()).env_steps(40_960).seed(seed)))
+        let ppo = Ppo::new(seat, networks, Ddp::new()).with_learning(Self::learning());
+        Ok(adjust(ppo.seed(seed)))
     }
 
     fn respond(&self, seat: Seat, key: Key) -> Result<Response> {
