@@ -18,12 +18,9 @@ pub use toml;
 pub use self::description::Description;
 pub use self::field::{Field, no_key};
 pub use self::section::Section;
-#[doc(hidden)]
 pub use self::section::{Findings, Reading, UnknownKey};
-#[doc(hidden)]
 pub use self::units::{Dimension, Quantity, Rate, Size, Time};
 pub use self::values::Setting;
-#[doc(hidden)]
 pub use self::values::{Auto, Either};
 use crate::Result;
 

@@ -12,6 +12,7 @@ use crate::Error;
 
 /// What was wrong with the settings.
 #[derive(Debug, Default)]
+#[doc(hidden)]
 pub struct Findings {
     /// Keys that nothing read.
     pub unknown: Vec<UnknownKey>,
@@ -23,6 +24,7 @@ pub struct Findings {
 
 /// A key that nothing read.
 #[derive(Debug)]
+#[doc(hidden)]
 pub struct UnknownKey {
     /// In dotted form.
     pub key: String,
@@ -31,6 +33,7 @@ pub struct UnknownKey {
 }
 
 /// The result of reading a whole configuration.
+#[doc(hidden)]
 pub struct Reading<T> {
     /// What the settings describe.
     pub value: T,

@@ -136,6 +136,7 @@ impl Setting for [f64; 2] {
 }
 
 /// A value of either of two types, of which the first is tried first.
+#[doc(hidden)]
 pub enum Either<A, B> {
     /// The value has the first type.
     First(A),
@@ -161,6 +162,7 @@ impl<A: Setting, B: Setting> Setting for Either<A, B> {
 }
 
 /// The word `auto`.
+#[doc(hidden)]
 pub struct Auto;
 
 impl Setting for Auto {
