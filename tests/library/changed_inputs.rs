@@ -117,6 +117,10 @@ fn a_sweep_says_what_it_cannot_compare(device: &Device) {
         notes.len() == 1 && notes[0].starts_with("alone: `strategy` does not describe"),
         "{notes:?}"
     );
+
+    // A folder of version 0.1.0 has no inventory.
+    std::fs::remove_file(root.path().join("alone/seed-0/checkpoints/.inventory.json")).unwrap();
+    assert!(sweep().notes()[0].contains("did not record all of its settings"));
 }
 
 fn a_folder_names_a_changed_setting_of_evolution_or_rl(device: &Device) {
