@@ -168,8 +168,8 @@ fn a_diverged_run_fails_and_keeps_its_last_good_checkpoint(_: &Device) {
 }
 
 fn settings_saved_on_windows_are_read(_: &Device) {
-    let (sandbox, settings) =
-        (Sandbox::new(), "# Größe\r\nsteps = 3\r\n[model]\r\nhidden = [5]\r\n");
+    let sandbox = Sandbox::new();
+    let settings = "# Größe\r\nsteps = 3\r\n[model]\r\nhidden = [5]\r\n";
     let marked = format!("\u{feff}{settings}");
     for bytes in [
         marked.clone().into_bytes(),

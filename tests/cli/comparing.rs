@@ -60,7 +60,8 @@ fn strategies_values_and_seeds_are_crossed(_: &Device) {
 }
 
 fn a_diverged_run_is_marked_and_the_rest_go_on(_: &Device) {
-    let (sandbox, line) = (Sandbox::new(), "compare --strategy ddp --steps 20 optimizer.kind=sgd");
+    let sandbox = Sandbox::new();
+    let line = "compare --strategy ddp --steps 20 optimizer.kind=sgd";
     let both = format!("{line} --sweep=optimizer.lr=1e30,0.1 --out both");
     assert_eq!(
         each(&sandbox.json(&both), |run| json!([run["status"], run["val_loss"].is_null()])),
@@ -78,11 +79,12 @@ fn a_diverged_run_is_marked_and_the_rest_go_on(_: &Device) {
 }
 
 fn the_same_command_continues_a_comparison(_: &Device) {
-    let (sandbox, line) =
-        (Sandbox::new(), "compare --strategies diloco,sparta --seeds 2 --steps 30");
+    let sandbox = Sandbox::new();
+    let line = "compare --strategies diloco,sparta --seeds 2 --steps 30";
     sandbox.output(&format!("{line} --stop-after 13"));
     std::fs::remove_dir_all(sandbox.path("runs/compare-001/sparta/seed-1")).unwrap();
-    let (continued, fresh) = (sandbox.output(line), sandbox.output(line));
+    let continued = sandbox.output(line);
+    let fresh = sandbox.output(line);
     assert_eq!(continued, fresh);
     sandbox.assert_same_run("runs/compare-001/diloco/seed-1", "runs/compare-002/diloco/seed-1");
     let summary = sandbox.read("runs/compare-002/sparta/seed-0/summary.json");
@@ -100,10 +102,9 @@ fn the_same_command_continues_a_comparison(_: &Device) {
 }
 
 fn a_report_times_runs_again_or_says_why_it_cannot(_: &Device) {
-    let (sandbox, line) = (
-        Sandbox::new(),
-        "compare --steps 40 cluster.jitter=0.2 --strategies ddp,streaming-diloco strategy.delay=2",
-    );
+    let sandbox = Sandbox::new();
+    let line =
+        "compare --steps 40 cluster.jitter=0.2 --strategies ddp,streaming-diloco strategy.delay=2";
     sandbox.output(&format!("{line} --out first"));
     for change in [
         "cluster.bandwidth=1Mbit/s",
@@ -136,7 +137,8 @@ fn a_report_times_runs_again_or_says_why_it_cannot(_: &Device) {
 }
 
 fn partial_and_diverged_runs_leave_the_figures_of_finished_ones(_: &Device) {
-    let (sandbox, line) = (Sandbox::new(), "compare --strategy ddp --steps 60 --out all/compared");
+    let sandbox = Sandbox::new();
+    let line = "compare --strategy ddp --steps 60 --out all/compared";
     let figures = |row: &Value| {
         ["loss", "sim_seconds", "target_loss", "seconds_to_target"].map(|key| row[key].clone())
     };
@@ -168,7 +170,8 @@ fn partial_and_diverged_runs_leave_the_figures_of_finished_ones(_: &Device) {
 }
 
 fn a_comparison_keeps_its_labels_and_its_data(_: &Device) {
-    let (sandbox, table) = (Sandbox::new(), format!("a,b,label\n{}", "1,2,x\n3,4,y\n".repeat(10)));
+    let sandbox = Sandbox::new();
+    let table = format!("a,b,label\n{}", "1,2,x\n3,4,y\n".repeat(10));
     let line = "compare data.kind=csv data.path=table.csv --steps 10 --sweep=nodes=2,3 --seeds 2 --out all --strategies";
     sandbox.write("table.csv", &table);
     sandbox.output(&format!("{line} ddp --stop-after 4"));
@@ -179,12 +182,10 @@ fn a_comparison_keeps_its_labels_and_its_data(_: &Device) {
 }
 
 fn a_plan_gives_what_training_costs(_: &Device) {
-    let (sandbox, settings) =
-        (Sandbox::new(), "--strategy power-sgd --nodes 5 --steps 30 cluster.preset=home-internet");
-    let (planned, trained) = (
-        sandbox.json(&format!("plan {settings}")).take(),
-        sandbox.json(&format!("train {settings}")),
-    );
+    let sandbox = Sandbox::new();
+    let settings = "--strategy power-sgd --nodes 5 --steps 30 cluster.preset=home-internet";
+    let planned = sandbox.json(&format!("plan {settings}")).take();
+    let trained = sandbox.json(&format!("train {settings}"));
     let figures = |it: &Value| {
         ["params", "bytes_sent", "sim_seconds", "utilisation"].map(|key| it[key].as_f64().unwrap())
     };

@@ -12,7 +12,8 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 fn text_gives_the_same_run_however_it_was_saved(_: &Device) {
-    let (sandbox, text) = (Sandbox::new(), "Zwölf Boxkämpfer jagen\nViktor 🦀 quer\n".repeat(30));
+    let sandbox = Sandbox::new();
+    let text = "Zwölf Boxkämpfer jagen\nViktor 🦀 quer\n".repeat(30);
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let forms = [
         text.clone().into_bytes(),
@@ -38,7 +39,8 @@ fn text_gives_the_same_run_however_it_was_saved(_: &Device) {
 }
 
 fn token_files_of_both_widths_give_the_same_run(_: &Device) {
-    let (sandbox, tokens) = (Sandbox::new(), (0..2000u32).map(|at| at * 7 % 300));
+    let sandbox = Sandbox::new();
+    let tokens = (0..2000u32).map(|at| at * 7 % 300);
     sandbox.write(
         "u16",
         tokens.clone().flat_map(|token| (token as u16).to_le_bytes()).collect::<Vec<_>>(),
@@ -85,7 +87,8 @@ fn idx_images_train_a_cnn_gzipped_or_not(_: &Device) {
         &[40, 4, 6],
         (0..40 * 24).map(|at| if at / 24 % 2 == 1 && at % 24 < 12 { 200 } else { (at % 7) as u8 }),
     );
-    let (sandbox, labels) = (Sandbox::new(), idx(&[40], (0..40).map(|image| image % 2)));
+    let sandbox = Sandbox::new();
+    let labels = idx(&[40], (0..40).map(|image| image % 2));
     for set in ["train", "t10k"] {
         for (name, bytes) in [("images-idx3", &images), ("labels-idx1", &labels)] {
             sandbox.write(&format!("plain/{set}-{name}-ubyte"), bytes);

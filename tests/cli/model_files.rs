@@ -100,7 +100,8 @@ fn a_gpt_continues_the_text_that_it_learned(_: &Device) {
 }
 
 fn files_are_averaged_with_their_integers_intact(_: &Device) {
-    let (sandbox, large) = (Sandbox::new(), (1i64 << 60) + 1);
+    let sandbox = Sandbox::new();
+    let large = (1i64 << 60) + 1;
     let write = |name: &str, weight: TensorData, count: i64| {
         let mut weights = Weights::default();
         weights.tensors.extend([

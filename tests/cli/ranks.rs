@@ -41,8 +41,8 @@ fn assert_ends(mut command: Command, status: i32, expected: &str) {
 fn rank_0_speaks_and_writes_for_all(_: &Device) {
     let sandbox = Sandbox::new();
     let stopped = json(&sandbox, 3, "train --steps 60 --stop-after 25");
-    let (spread, alone) =
-        (json(&sandbox, 2, "resume runs/diloco-001"), sandbox.json("train --steps 60"));
+    let spread = json(&sandbox, 2, "resume runs/diloco-001");
+    let alone = sandbox.json("train --steps 60");
     assert_eq!(
         (&stopped["ranks"], &spread["ranks"], &alone["folder"]),
         (&3.into(), &2.into(), &"runs/diloco-002".into())
@@ -102,7 +102,8 @@ fn ranks_that_differ_or_fail_end_all(_: &Device) {
     sandbox.write("first.csv", &table);
     sandbox.write("second.csv", table.replacen('3', "5", 1));
     let apart = |first: &str, second: &str| {
-        let (mut command, second) = (sandbox.on_ranks(1, first), sandbox.command(second));
+        let mut command = sandbox.on_ranks(1, first);
+        let second = sandbox.command(second);
         command.args([":", "-n", "1"]).arg(second.get_program()).args(second.get_args());
         command
     };

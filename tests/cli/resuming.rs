@@ -71,8 +71,8 @@ fn newest(sandbox: &Sandbox) -> u64 {
 
 fn a_run_that_is_killed_at_random_moments_ends_the_same(_: &Device) {
     // With a checkpoint after every step, most kills land in the middle of one.
-    let (sandbox, train) =
-        (Sandbox::new(), format!("train {SETTINGS} --steps 1500 checkpoint.every=1"));
+    let sandbox = Sandbox::new();
+    let train = format!("train {SETTINGS} --steps 1500 checkpoint.every=1");
     sandbox.output(&format!("{train} checkpoint.every=0 --out whole"));
     let mut kills = 0;
     for attempt in 0..25 {
@@ -98,7 +98,8 @@ fn a_run_that_is_killed_at_random_moments_ends_the_same(_: &Device) {
 }
 
 fn a_signal_saves_and_a_second_process_is_refused(_: &Device) {
-    let (sandbox, train) = (Sandbox::new(), format!("train {SETTINGS} --steps 10000000"));
+    let sandbox = Sandbox::new();
+    let train = format!("train {SETTINGS} --steps 10000000");
     for (signal, line) in [("-INT", format!("{train} --out run")), ("-TERM", "resume run".into())] {
         let mut child = start_and_wait(&sandbox, &line, newest(&sandbox));
         sandbox.assert_fails("resume run", 2, &["in use by another process"]);
@@ -126,7 +127,8 @@ fn a_signal_saves_and_a_second_process_is_refused(_: &Device) {
 }
 
 fn changed_data_or_settings_are_refused(_: &Device) {
-    let (sandbox, table) = (Sandbox::new(), format!("a,b,label\n{}", "1,2,x\n3,4,y\n".repeat(10)));
+    let sandbox = Sandbox::new();
+    let table = format!("a,b,label\n{}", "1,2,x\n3,4,y\n".repeat(10));
     sandbox.write("table.csv", &table);
     sandbox.output("train data.kind=csv data.path=table.csv --steps 9 --stop-after 4 --out run");
     sandbox.assert_fails(
@@ -160,8 +162,8 @@ pub(crate) fn copy_folder(from: &Path, to: &Path) {
 
 /// The fixture must never be regenerated: it stands for the runs that users have on their disks.
 fn a_checkpoint_of_format_1_still_opens(_: &Device) {
-    let (sandbox, fixture) =
-        (Sandbox::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1"));
+    let sandbox = Sandbox::new();
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1");
     copy_folder(&fixture.join("stopped"), &sandbox.path("run"));
     let summary = sandbox.json("resume run");
     let expected: serde_json::Value =
@@ -188,8 +190,8 @@ fn a_checkpoint_of_format_1_still_opens(_: &Device) {
 
 /// Like the one above, these fixtures must never be regenerated.
 fn so_do_those_of_evolution_rl_and_leagues(_: &Device) {
-    let (sandbox, fixtures) =
-        (Sandbox::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1"));
+    let sandbox = Sandbox::new();
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1");
     for command in ["evolve", "rl", "league"] {
         copy_folder(&fixtures.join(command), &sandbox.path(command));
         assert_eq!(sandbox.json(&format!("report {command}"))[0]["status"], "stopped");

@@ -57,8 +57,8 @@ impl Sandbox {
     /// The same under `mpirun`.
     #[cfg(feature = "mpi")]
     pub(crate) fn on_ranks(&self, ranks: usize, line: &str) -> Command {
-        let (alone, mut command) =
-            (self.command(line), manynode_testkit::mpirun(ranks, env!("CARGO_BIN_EXE_manynode")));
+        let alone = self.command(line);
+        let mut command = manynode_testkit::mpirun(ranks, env!("CARGO_BIN_EXE_manynode"));
         command.args(alone.get_args()).current_dir(self.0.path());
         command
     }

@@ -27,7 +27,8 @@ fn each_command_resumes_repeats_and_reports(_: &Device) {
         "league rounds=4 solver.kind=fictitious-play",
     ];
     for line in lines {
-        let (sandbox, command) = (Sandbox::new(), line.split(' ').next().unwrap());
+        let sandbox = Sandbox::new();
+        let command = line.split(' ').next().unwrap();
         let summary = sandbox.json(&format!("{line} --out whole"));
         let keys = if command == "league" {
             &["nash_conv"][..]
@@ -173,10 +174,8 @@ fn a_build_without_mpi_refuses_to_run_copies(_: &Device) {
     let sandbox = Sandbox::new();
     // With MPI, this is a launcher whose processes MPI does not join.
     let output = sandbox.command("train").env("SLURM_STEP_NUM_TASKS", "2").output().unwrap();
-    let (message, expected) = (
-        String::from_utf8_lossy(&output.stderr),
-        if cfg!(feature = "mpi") { "MPI joins 1" } else { "--features mpi" },
-    );
+    let message = String::from_utf8_lossy(&output.stderr);
+    let expected = if cfg!(feature = "mpi") { "MPI joins 1" } else { "--features mpi" };
     assert!(
         output.status.code() == Some(2)
             && message.contains(expected)

@@ -76,7 +76,8 @@ fn every_strategy_resumes_to_the_same_bits(device: &Device) {
 }
 
 fn statistics_dropout_and_the_loss_scale_resume_to_the_same_bits(device: &Device) {
-    let (digits, mut config) = (data::digits(0.05, device).unwrap(), CnnConfig::new([1, 8, 8], 10));
+    let digits = data::digits(0.05, device).unwrap();
+    let mut config = CnnConfig::new([1, 8, 8], 10);
     config.dropout = 0.2;
     let trainer = || {
         let trainer =
@@ -151,7 +152,8 @@ fn a_damaged_checkpoint_is_named_and_the_one_before_is_used(device: &Device) {
 }
 
 fn a_checkpoint_of_another_run_or_a_newer_format_is_refused(device: &Device) {
-    let (folder, same) = (two_checkpoints(device), || trainer(Diloco::new(5), device));
+    let folder = two_checkpoints(device);
+    let same = || trainer(Diloco::new(5), device);
     assert_refused(train_until(same().seed(1), folder.path(), 0), "`seed` has changed from 0 to 1");
     let more_data = Trainer::new(
         mlp_config().init(0, device).unwrap(),

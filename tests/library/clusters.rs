@@ -69,7 +69,9 @@ fn simulated_times_follow_the_formulas(device: &Device) {
 
     // Inside a site the model takes 0.1 s, and a message 0.01 s. The larger site sets the pace.
     let sites = slow().sites(vec![0, 0, 0, 0, 1, 1], S as f64 * 10.0, 0.01);
-    let (inside, between, back) = (6.0 * 0.01 + 1.5 * 0.1, 2.0 * 0.25 + 2.0, 2.0 * (0.01 + 0.1));
+    let inside = 6.0 * 0.01 + 1.5 * 0.1;
+    let between = 2.0 * 0.25 + 2.0;
+    let back = 2.0 * (0.01 + 0.1);
     let two_levels =
         train(Ddp::new(), sites.clone().all_reduce(AllReduce::TwoLevel), [6, 1], device);
     assert_cost(&two_levels, (6 + 2) + 2 + (3 + 1), 1.0 + inside + between + back);
@@ -180,7 +182,9 @@ fn a_node_that_returns_fetches_the_state_and_pays(device: &Device) {
         trainer(Ddp::new(), device).steps(4).cluster(cluster.clone()).log_every(1).train().unwrap();
     assert!(outcome.history.iter().map(|record| record.live_nodes).eq([3, 2, 2, 3]));
     // It fetches the weights and Adam's two moments.
-    let (of_three, of_two, fetch) = (1.0 + 8.0 / 3.0, 2.5, 0.25 + 3.0 * 2.0);
+    let of_three = 1.0 + 8.0 / 3.0;
+    let of_two = 2.5;
+    let fetch = 0.25 + 3.0 * 2.0;
     assert_cost(&outcome, 4 + 2 + 2 + 3 + 4, 4.0 + 2.0 * (of_three + of_two) + fetch);
     assert_close(
         "parts",

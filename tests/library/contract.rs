@@ -51,7 +51,8 @@ fn masked(n: u64, fleet: &Fleet) -> u64 {
 
 #[rustfmt::skip]
 pub(crate) fn entries() -> Vec<Entry> {
-    let (sparta, top_k) = (|| Sparta::new(Selection::Random(0.1)), Compression::top_k(0.1, 4096));
+    let sparta = || Sparta::new(Selection::Random(0.1));
+    let top_k = Compression::top_k(0.1, 4096);
     let (muloco, muon) = muloco(5);
     vec![
         entry("ddp", Ddp::new(), |n, _| 20 * ring(n, S)),
@@ -96,8 +97,8 @@ pub(crate) fn tests() -> Vec<Test> {
     ];
     let tests_of = |entry: Arc<Entry>| {
         checks.map(|(check_name, on, check)| {
-            let (name, entry) =
-                (format!("{}::{}::{check_name}", module_path!(), entry.name), entry.clone());
+            let name = format!("{}::{}::{check_name}", module_path!(), entry.name);
+            let entry = entry.clone();
             Test { name, on, body: Arc::new(move |device| check(&entry, device)) }
         })
     };
@@ -106,10 +107,8 @@ pub(crate) fn tests() -> Vec<Test> {
 
 impl Entry {
     pub(crate) fn on_digits(&self, device: &Device) -> Trainer<Mlp> {
-        let (digits, model) = (
-            data::digits(0.2, device).unwrap(),
-            MlpConfig::new(64, &[64], 10).init(0, device).unwrap(),
-        );
+        let digits = data::digits(0.2, device).unwrap();
+        let model = MlpConfig::new(64, &[64], 10).init(0, device).unwrap();
         let validation: Table = digits.validation.unwrap();
         Trainer::new(model, digits.train, self.strategy.clone())
             .validation(validation)
@@ -167,8 +166,10 @@ fn survives_lost_nodes(entry: &Entry, device: &Device) {
 
 /// Its tensors have four dimensions and awkward sizes, and it has running statistics.
 fn trains_a_cnn(entry: &Entry, device: &Device) {
-    let (digits, mut config) = (data::digits(0.2, device).unwrap(), CnnConfig::new([1, 8, 8], 10));
-    (config.channels, config.hidden) = (vec![7, 6], vec![67]);
+    let digits = data::digits(0.2, device).unwrap();
+    let mut config = CnnConfig::new([1, 8, 8], 10);
+    config.channels = vec![7, 6];
+    config.hidden = vec![67];
     let trainer =
         Trainer::new(config.init(0, device).unwrap(), digits.train, entry.strategy.clone());
     let trainer = trainer.validation(digits.validation.unwrap()).optimizer(entry.optimizer.clone());

@@ -31,8 +31,8 @@ fn classic_control_matches_gymnasium(_: &Device) {
         (Classic::Acrobot, "acrobot", 1e-5),
     ];
     for (env, name, tolerance) in tasks {
-        let (recorded, mut worlds) =
-            (read(&format!("rl/env_{name}")), Worlds::new(env, &[Key::new(0)]).unwrap());
+        let recorded = read(&format!("rl/env_{name}"));
+        let mut worlds = Worlds::new(env, &[Key::new(0)]).unwrap();
         let step = |worlds: &mut Worlds,
                     state: Vec<f32>,
                     [action, observation, reward, terminated]: [&Value; 4]| {

@@ -142,7 +142,8 @@ fn the_kernel_plays_as_the_environment_does(_: &Device) {
             .generations(2)
             .run()
             .unwrap();
-        let (normaliser, mean) = (it.normaliser.unwrap(), it.history.last("mean_fitness").unwrap());
+        let normaliser = it.normaliser.unwrap();
+        let mean = it.history.last("mean_fitness").unwrap();
         [&[it.env_steps as f64, mean / 100.0], normaliser.mean(), normaliser.deviation()].concat()
     }
     for env in [Classic::CartPole, Classic::MountainCar] {
@@ -186,7 +187,8 @@ fn every_member_is_scored_once_and_only_fitness_is_paid_for(_: &Device) {
             (seen.len(), std::collections::BTreeSet::from_iter(&*seen).len()),
             (population, population)
         );
-        let (share, others) = (population.div_ceil(nodes) as f64, nodes as f64 - 1.0);
+        let share = population.div_ceil(nodes) as f64;
+        let others = nodes as f64 - 1.0;
         let figures = ["env_steps", "bytes_sent", "sim_seconds"]
             .map(|name| evolving.history().last(name).unwrap());
         assert_eq!(

@@ -47,7 +47,8 @@ fn ddp_is_one_node_with_the_batches_joined(device: &Device) {
 fn ddp_on_one_node_is_plain_training_with_burn(device: &Device) {
     let ours = in_order(trainer(Ddp::new(), device)).nodes(1).train().unwrap().model;
 
-    let (data, autodiff) = (regression(0..60, device), device.clone().autodiff());
+    let data = regression(0..60, device);
+    let autodiff = device.clone().autodiff();
     let mut model = mlp_config().init(0, &autodiff).unwrap();
     let mut optimizer = AdamWConfig::new().with_epsilon(1e-8).with_weight_decay(0.01).init();
     for step in 0..12 {
@@ -95,7 +96,8 @@ fn diloco_with_a_plain_outer_step_is_fedavg(device: &Device) {
 
 fn averaging_equal_replicas_changes_nothing(device: &Device) {
     let train = |sync_every| {
-        let (model, data) = (mlp_config().init(0, device).unwrap(), regression(0..20, device));
+        let model = mlp_config().init(0, device).unwrap();
+        let data = regression(0..20, device);
         let trainer =
             Trainer::with_node_data(model, move |_| data.clone(), FedAvg::new(sync_every));
         final_params(trainer.nodes(3).steps(12).batch_size(4).shuffle(false))
@@ -105,7 +107,8 @@ fn averaging_equal_replicas_changes_nothing(device: &Device) {
 
 fn fedavg_weighs_uneven_shards_by_their_size(device: &Device) {
     let after_one_step = |sync_every| {
-        let (model, device) = (mlp_config().init(0, device).unwrap(), device.clone());
+        let model = mlp_config().init(0, device).unwrap();
+        let device = device.clone();
         let data = move |node: usize| regression([0..10, 10..40][node].clone(), &device);
         final_params(
             Trainer::with_node_data(model, data, FedAvg::new(sync_every))

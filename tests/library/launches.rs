@@ -134,9 +134,10 @@ impl Strategy for Counted {
 fn for_any_model_the_optimizer_and_the_communication_take_no_more_launches_for_more_nodes(
     device: &Device,
 ) {
-    let (digits, mut config) =
-        (data::digits(0.0, device).unwrap().train, CnnConfig::new([1, 8, 8], 10));
-    (config.channels, config.hidden) = (vec![2], Vec::new());
+    let digits = data::digits(0.0, device).unwrap().train;
+    let mut config = CnnConfig::new([1, 8, 8], 10);
+    config.channels = vec![2];
+    config.hidden = Vec::new();
     for (name, strategy) in strategies() {
         let [few, many] = [2, 5].map(|nodes| {
             let count = Arc::default();

@@ -30,7 +30,8 @@ fn policy(bets: &Value) -> Vec<f64> {
 }
 
 fn kuhn_values_match_openspiel(_: &Device) {
-    let (recorded, tree) = (read("rl/kuhn_and_matrix_games"), GameTree::of(&Kuhn).unwrap());
+    let recorded = read("rl/kuhn_and_matrix_games");
+    let tree = GameTree::of(&Kuhn).unwrap();
     let check = |case: &Value, mixtures: [&[(f64, &[f64])]; 2]| {
         let value = tree.value(mixtures);
         let gains = [
@@ -101,7 +102,8 @@ fn guarantees(payoffs: &[Vec<f64>], [rows, columns]: &[Vec<f64>; 2]) -> [f64; 2]
 /// Learned responses repeat earlier ones, but for rounding.
 fn tables_with_nearly_equal_payoffs_are_solved(_: &Device) {
     for seed in 0..3000 {
-        let (key, noise) = (Key::new(seed), 0.1f64.powi(3 + (seed % 14) as i32));
+        let key = Key::new(seed);
+        let noise = 0.1f64.powi(3 + (seed % 14) as i32);
         let payoff = |row: u64, column: u64| {
             let repeated = key.at(row % 5).at(column % 7).normal().round() / 3.0;
             repeated + noise * key.at(100 + row).at(column).normal()
@@ -120,7 +122,8 @@ fn exact_responses_reach_the_equilibrium(_: &Device) {
     let outcome = season.outcome().unwrap();
     assert!(outcome.nash_conv < 1e-6 && outcome.history.get(0, "nash_conv").unwrap() > 0.1);
     assert_close("value", &[outcome.value], &[-1.0 / 18.0], 1e-9);
-    let (server, [rows, columns]) = (season.server(), outcome.weights.map(|weights| weights.len()));
+    let server = season.server();
+    let [rows, columns] = outcome.weights.map(|weights| weights.len());
     assert_eq!(
         (server.keys().len(), season.payoffs().iter().flatten().flatten().count()),
         (rows + columns, rows * columns)

@@ -205,9 +205,12 @@ fn muon_steps_along_the_orthogonalised_momentum(device: &Device) {
         0.1 * (0..5).fold(start, |x, _| 3.4445 * x - 4.775 * x.powi(3) + 2.0315 * x.powi(5))
     };
     // The first layer has 8 outputs for 6 inputs; AdamW's first step is its rate.
-    let (mut expected, aspect) = (vec![0.0; PARAMS], (8.0f64 / 6.0).sqrt());
-    (expected[0], expected[9], expected[48], expected[53]) =
-        (aspect * iterate(0.6), aspect * iterate(0.8), iterate(0.6), -iterate(0.8));
+    let mut expected = vec![0.0; PARAMS];
+    let aspect = (8.0f64 / 6.0).sqrt();
+    expected[0] = aspect * iterate(0.6);
+    expected[9] = aspect * iterate(0.8);
+    expected[48] = iterate(0.6);
+    expected[53] = -iterate(0.8);
     expected[PARAMS - 1] = 0.01;
     let fallen = descent(
         Ddp::new(),

@@ -39,7 +39,11 @@ impl<M: Model + burn::module::ModuleDisplay> Model for OneAtATime<M> {
 
 pub(crate) fn small_gpt() -> GptConfig {
     let mut config = GptConfig::new(11);
-    (config.layers, config.heads, config.width, config.context, config.bias) = (1, 2, 8, 6, true);
+    config.layers = 1;
+    config.heads = 2;
+    config.width = 8;
+    config.context = 6;
+    config.bias = true;
     config
 }
 
@@ -58,10 +62,8 @@ fn the_stacked_form_gives_what_one_node_at_a_time_gives(device: &Device) {
         )
     }
     let cpu = &Device::flex();
-    let (mlp, gpt) = (
-        |device| mlp_config().init(0, device).unwrap(),
-        |device| small_gpt().init(0, device).unwrap(),
-    );
+    let mlp = |device| mlp_config().init(0, device).unwrap();
+    let gpt = |device| small_gpt().init(0, device).unwrap();
     let expected = train(OneAtATime { inner: mlp(cpu) }, regression(0..60, cpu));
     assert_close("mlp", &train(mlp(device), regression(0..60, device)), &expected, 2e-6);
     let expected = train(OneAtATime { inner: gpt(cpu) }, tokens(cpu));
@@ -99,7 +101,8 @@ fn half_precision_trains_or_is_refused(device: &Device) {
         };
         let models: [&dyn Fn(_) -> _; 3] = [&mlp, &gpt, &cnn];
         for model in &models[..if *device == Device::flex() { 3 } else { 1 }] {
-            let (full, half) = (model(Precision::F32).unwrap(), model(precision).unwrap());
+            let full = model(Precision::F32).unwrap();
+            let half = model(precision).unwrap();
             assert!(
                 (half.0 / full.0 - 1.0).abs() < 0.1,
                 "{precision:?}: {} and {}",
@@ -123,14 +126,16 @@ fn the_gpt_does_not_see_the_future(device: &Device) {
             .try_into_vec_as::<f32>()
             .unwrap()
     };
-    let (first, second) = (logits([1, 2, 3, 4, 5, 6]), logits([1, 2, 3, 9, 5, 6]));
+    let first = logits([1, 2, 3, 4, 5, 6]);
+    let second = logits([1, 2, 3, 9, 5, 6]);
     let differs: Vec<_> = first.chunks(11).zip(second.chunks(11)).map(|(a, b)| a != b).collect();
     assert_eq!(differs, [false, false, false, true, true, true]);
 }
 
 fn the_gpt_starts_as_gpt2_does(device: &Device) {
     let mut config = GptConfig::new(200);
-    (config.layers, config.bias) = (8, true);
+    config.layers = 8;
+    config.bias = true;
     let weights = Weights::of(&config.init(0, device).unwrap()).unwrap();
     let expected = [
         ("tokens.weight", 0.02),
@@ -149,7 +154,8 @@ fn the_gpt_starts_as_gpt2_does(device: &Device) {
 }
 
 fn parameter_counts_are_known_in_advance(device: &Device) {
-    let (mlp, cnn) = (MlpConfig::new(784, &[256], 10), CnnConfig::new([1, 28, 28], 10));
+    let mlp = MlpConfig::new(784, &[256], 10);
+    let cnn = CnnConfig::new([1, 28, 28], 10);
     assert_eq!([mlp.params().unwrap(), mlp.init(0, device).unwrap().num_params()], [203_530; 2]);
     // Burn counts the 96 running statistics too.
     assert_eq!(cnn.params().unwrap() + 96, cnn.init(0, device).unwrap().num_params());

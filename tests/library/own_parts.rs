@@ -63,7 +63,8 @@ impl Model for Tied {
 }
 
 fn tied_weights_count_once_and_frozen_ones_stay_put(device: &Device) {
-    let (model, data) = (Tied::new(device), regression(0..8, device));
+    let model = Tied::new(device);
+    let data = regression(0..8, device);
     let before = flat_params(&model);
     let plain = model.clone().train();
     let shared = plain.first.weight.clone();
@@ -120,7 +121,8 @@ fn replicas_keep_their_own_running_statistics(device: &Device) {
             .train()
             .unwrap()
     };
-    let (apart, joined) = (train(100), train(3));
+    let apart = train(100);
+    let joined = train(3);
 
     // Each of three steps moves the statistics a tenth of the way, evaluations or not.
     let means =

@@ -52,7 +52,8 @@ fn a_placement_reports_its_saving_and_pays_for_its_exchanges(device: &Device) {
         [it.optimizer_bytes_per_node, it.optimizer_bytes_saved_per_node, it.bytes_sent]
     };
     // A reduce-scatter and an all-gather of the shards are the two halves of a ring all-reduce.
-    let (state, bytes) = (8 * PARAMS as u64, 12 * 2 * 3 * 4 * PARAMS as u64);
+    let state = 8 * PARAMS as u64;
+    let bytes = 12 * 2 * 3 * 4 * PARAMS as u64;
     let expected = [[state, 0, bytes], [0, state, bytes], [state / 4, 3 * state / 4, bytes]];
     assert_eq!([Placement::Device, Placement::Host, Placement::Sharded].map(figures), expected);
 }

@@ -153,16 +153,15 @@ fn a_plan_that_is_scaled_up_agrees_with_one_that_is_played(_: &Device) {
 }
 
 fn a_large_plan_follows_the_formulas(_: &Device) {
-    let (shapes, cluster) = (
-        Plan::transformer_shapes(10_000_000_007),
-        Cluster::default().bandwidth(125e6).latency(0.05).step_time(4.0),
-    );
+    let shapes = Plan::transformer_shapes(10_000_000_007);
+    let cluster = Cluster::default().bandwidth(125e6).latency(0.05).step_time(4.0);
     assert_eq!(
         shapes.iter().map(|dims| dims.iter().product::<usize>()).sum::<usize>(),
         10_000_000_007
     );
     let plan = Plan::new(&shapes, 1000, 100_250, cluster);
-    let (estimate, payload) = (plan.estimate(&Diloco::new(500)).unwrap(), 4.0 * 10_000_000_007.0);
+    let estimate = plan.estimate(&Diloco::new(500)).unwrap();
+    let payload = 4.0 * 10_000_000_007.0;
     let seconds = 100_250.0 * 4.0 + 200.0 * 2.0 * 999.0 * (0.05 + payload / 1000.0 / 125e6);
     let ratios = [
         estimate.bytes_sent / (200.0 * 2.0 * 999.0 * payload),

@@ -77,7 +77,8 @@ fn trainers(device: &Device) -> Vec<(String, Trainer<Mlp>)> {
 
 /// Takes every kind of run to the end of its `part`-th quarter, and returns their folders.
 fn advance_all(root: &Path, part: u64) -> Vec<PathBuf> {
-    let (device, mut folders) = (Device::flex(), Vec::new());
+    let device = Device::flex();
+    let mut folders = Vec::new();
     let mut folder = |name: &str, stops: [u64; 4]| {
         folders.push(root.join(name));
         RunFolder::new(root.join(name)).stop_after(stops[part as usize - 1])

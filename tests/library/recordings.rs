@@ -118,7 +118,8 @@ impl Recording {
 
     /// All of node 0's batches, then node 1's, and so on.
     fn data(&self, device: &Device) -> Table {
-        let (steps, nodes) = (self.0["batches"].as_array().unwrap(), count(&self.0["nodes"]));
+        let steps = self.0["batches"].as_array().unwrap();
+        let nodes = count(&self.0["nodes"]);
         let column = |name: &str| -> Vec<f32> {
             let batches = (0..nodes)
                 .flat_map(|node| steps.iter().flat_map(move |step| numbers(&step[node][name])));
@@ -210,7 +211,8 @@ impl Strategy for FirstGradients {
 }
 
 fn replay(recording: &Recording, device: &Device) {
-    let (recorded, first_gradients) = (&recording.0, Arc::default());
+    let recorded = &recording.0;
+    let first_gradients = Arc::default();
     let schedule = match &recorded["schedule"] {
         it if it["kind"] == "constant" => Schedule::constant(),
         it => Schedule::cosine(number(&it["min_factor"]))
@@ -227,7 +229,8 @@ fn replay(recording: &Recording, device: &Device) {
     let clip_norm = recorded["clip_max_norm"].as_f64();
     let mut run = clip_norm.into_iter().fold(trainer, Trainer::clip_norm).start().unwrap();
 
-    let (nodes, local) = (run.fleet().nodes(), run.fleet().local_nodes());
+    let nodes = run.fleet().nodes();
+    let local = run.fleet().local_nodes();
     let own = |all: Vec<f64>| {
         all[local.start * all.len() / nodes..local.end * all.len() / nodes].to_vec()
     };

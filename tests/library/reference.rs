@@ -38,8 +38,8 @@ pub(crate) fn assert_matches<A: Copy + Into<f64>>(
     expected: &Value,
     tolerance: f64,
 ) {
-    let (actual, expected) =
-        (Vec::from_iter(actual.iter().map(|&it| it.into())), numbers(expected));
+    let actual = Vec::from_iter(actual.iter().map(|&it| it.into()));
+    let expected = numbers(expected);
     let is_close = |(&a, &e): (&f64, &f64)| {
         a == e || (e.is_finite() && (a - e).abs() <= tolerance * e.abs().max(1.0))
     };

@@ -32,16 +32,15 @@ fn outcome<M: Model>(trainer: Trainer<M>, seed: u64) -> (Vec<f32>, Vec<manynode:
 fn built_in_models_with_dropout_give_the_same_bits_for_any_number_of_threads(device: &Device) {
     let strategy = || Sparta::new(Selection::Random(0.1)).then(Diloco::new(3));
     let train_all = |seed| {
-        let (digits, tokens) = (
-            data::digits(0.2, device).unwrap(),
-            data::synthetic_tokens(99, 30, 32, 0.1, device).unwrap(),
-        );
-        let (mut mlp, mut cnn, mut gpt) = (
-            MlpConfig::new(64, &[700, 300], 10),
-            CnnConfig::new([1, 8, 8], 10),
-            GptConfig::new(30),
-        );
-        (mlp.dropout, cnn.dropout, gpt.dropout, gpt.context) = (0.2, 0.2, 0.2, 32);
+        let digits = data::digits(0.2, device).unwrap();
+        let tokens = data::synthetic_tokens(99, 30, 32, 0.1, device).unwrap();
+        let mut mlp = MlpConfig::new(64, &[700, 300], 10);
+        let mut cnn = CnnConfig::new([1, 8, 8], 10);
+        let mut gpt = GptConfig::new(30);
+        mlp.dropout = 0.2;
+        cnn.dropout = 0.2;
+        gpt.dropout = 0.2;
+        gpt.context = 32;
         let validation = digits.validation.unwrap();
         [
             outcome(

@@ -131,7 +131,8 @@ fn a_sweep_ranks_its_cases_marks_a_diverged_one_and_continues(_: &Device) {
 }
 
 fn labels_stay_text(_: &Device) {
-    let (folder, label) = (tempfile::tempdir().unwrap(), "=</text><script>a&\"b\"\u{7}/../x");
+    let folder = tempfile::tempdir().unwrap();
+    let label = "=</text><script>a&\"b\"\u{7}/../x";
     Sweep::new(folder.path())
         .case(label, |seed| case(Ddp::new(), 0.1, seed))
         .folders(|it| it.setting("note", "<img src=x>"))
@@ -180,7 +181,8 @@ fn an_observer_adds_a_metric_and_stops_the_run(device: &Device) {
             .train("ddp", trainer(Ddp::new(), device).log_every(2), &mut [&mut FirstWeight])
             .unwrap()
     };
-    let (stopped, finished) = (train(), train());
+    let stopped = train();
+    let finished = train();
     assert_eq!((stopped.status.as_str(), stopped.steps, finished.steps), ("stopped", 6, 12));
     let saved = Weights::read(folder.path().join("model.safetensors")).unwrap();
     assert_eq!(
@@ -206,7 +208,8 @@ fn a_flag_interrupts_a_run_which_then_resumes(device: &Device) {
     let folder = |name| RunFolder::new(root.path().join(name));
     let train =
         |folder: RunFolder| folder.train("ddp", trainer(Ddp::new(), device), &mut []).unwrap();
-    let (cut, whole) = (train(folder("cut").interrupt_on(&RAISED)), train(folder("whole")));
+    let cut = train(folder("cut").interrupt_on(&RAISED));
+    let whole = train(folder("whole"));
     assert_eq!(cut.status, "interrupted");
     assert!(cut.steps < whole.steps);
     let resumed = train(folder("cut"));

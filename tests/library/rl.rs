@@ -62,10 +62,9 @@ fn advantages_match_stable_baselines(_: &Device) {
 fn cartpole_is_solved_by_one_learner_by_four_and_with_half_precision_actors(_: &Device) {
     for (learners, precision) in [(1, Precision::F32), (4, Precision::F32), (4, Precision::F16)] {
         let solve = |seed| {
-            let (networks, mut settings) = (
-                ActorCriticConfig::default().init(Classic::CartPole.spec(), seed).unwrap(),
-                PpoSettings::default(),
-            );
+            let networks =
+                ActorCriticConfig::default().init(Classic::CartPole.spec(), seed).unwrap();
+            let mut settings = PpoSettings::default();
             settings.envs /= learners;
             let ppo = Ppo::new(Classic::CartPole, networks, Ddp::new())
                 .settings(settings)
@@ -80,11 +79,17 @@ fn cartpole_is_solved_by_one_learner_by_four_and_with_half_precision_actors(_: &
 
 /// Four updates of three learners under DiLoCo, whose rounds end in the middle of updates.
 pub(crate) fn small(env: impl Environment + 'static) -> Ppo<ActorCritic> {
-    let (mut config, mut settings) = (ActorCriticConfig::default(), PpoSettings::default());
-    (settings.envs, settings.horizon, settings.epochs, settings.minibatches) = (2, 16, 2, 2);
-    (settings.normalise_observations, settings.entropy_weight, settings.central_critic) =
-        (true, 0.01, env.spec().players > 1);
-    (config.hidden, config.has_central_critic) = (vec![8], settings.central_critic);
+    let mut config = ActorCriticConfig::default();
+    let mut settings = PpoSettings::default();
+    settings.envs = 2;
+    settings.horizon = 16;
+    settings.epochs = 2;
+    settings.minibatches = 2;
+    settings.normalise_observations = true;
+    settings.entropy_weight = 0.01;
+    settings.central_critic = env.spec().players > 1;
+    config.hidden = vec![8];
+    config.has_central_critic = settings.central_critic;
     let networks = config.init(env.spec(), 0).unwrap();
     Ppo::new(env, networks, Diloco::new(3)).settings(settings).learners(3).env_steps(4 * 3 * 32)
 }
@@ -104,8 +109,8 @@ fn two_updates_a_restore_and_two_more_equal_four(device: &Device) {
     let cases: [&dyn Fn() -> Ppo<ActorCritic>; 3] =
         [&|| small(Classic::Pendulum), &|| small(SimpleSpread), &half];
     for ppo in &cases[..if *device == Device::flex() { 3 } else { 1 }] {
-        let (folder, start) =
-            (tempfile::tempdir().unwrap(), || ppo().device(device.clone()).start().unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let start = || ppo().device(device.clone()).start().unwrap();
         updated(start(), 2).save(folder.path()).unwrap();
         // It has gone its own way before it is restored.
         let mut restored = updated(start(), 1);
@@ -130,20 +135,19 @@ fn actors_pay_for_what_they_pull_and_send(_: &Device) {
     for (precision, bytes) in [(Precision::F32, 4), (Precision::F16, 2)] {
         let learned = small(Classic::CartPole).actor_precision(precision).train().unwrap();
         // A sample has four observations, a one-hot action, its log-probability, an advantage and a return.
-        let (pulled, samples) = (bytes * learned.params as u64, 32 * 4 * (4 + 2 + 3));
-        let (outer_steps, tallies) =
-            (5 * 2 * 2 * 4 * learned.params as u64, 4 * 3 * 2 * 8 * (9 + 3));
+        let pulled = bytes * learned.params as u64;
+        let samples = 32 * 4 * (4 + 2 + 3);
+        let outer_steps = 5 * 2 * 2 * 4 * learned.params as u64;
+        let tallies = 4 * 3 * 2 * 8 * (9 + 3);
         assert_eq!((learned.actor_bytes, learned.env_steps), (4 * 3 * (pulled + samples), 384));
         assert_eq!(learned.bytes_sent, learned.actor_bytes + outer_steps + tallies);
     }
 }
 
 fn an_actor_pulls_each_version_of_each_table_once(device: &Device) {
-    let (server, networks) = (
-        ParameterServer::new(device),
-        [0, 1]
-            .map(|seed| ActorCriticConfig::default().init(Classic::CartPole.spec(), seed).unwrap()),
-    );
+    let server = ParameterServer::new(device);
+    let networks = [0, 1]
+        .map(|seed| ActorCriticConfig::default().init(Classic::CartPole.spec(), seed).unwrap());
     let tables =
         server.create_tables(&PolicySpec::new("pool", [("a", 0.5), ("b", 0.5)]).unwrap()).unwrap();
     let mut actor = Actor::new(networks[1].clone(), Precision::F32);
@@ -164,8 +168,8 @@ fn each_model_has_its_own_optimizer_and_its_state_can_be_placed(_: &Device) {
             .learners(2)
             .optimizer_for("policy", Sgd::new(0.0))
     };
-    let (before, after) =
-        (params(&ppo().start().unwrap()), flat_params(&ppo().train().unwrap().networks));
+    let before = params(&ppo().start().unwrap());
+    let after = flat_params(&ppo().train().unwrap().networks);
     let policy = 4 * 8 + 8 + 8 * 2 + 2;
     assert!(before[..policy] == after[..policy] && before[policy..] != after[policy..]);
     for placement in [Placement::Host, Placement::Sharded] {
@@ -177,10 +181,11 @@ fn each_model_has_its_own_optimizer_and_its_state_can_be_placed(_: &Device) {
 }
 
 fn a_restore_is_all_or_nothing_and_a_policy_needs_only_weights(_: &Device) {
-    let (folder, start) =
-        (tempfile::tempdir().unwrap(), || small(Classic::Pendulum).start().unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let start = || small(Classic::Pendulum).start().unwrap();
     let trained = RunFolder::new(folder.path()).run(&mut start()).unwrap();
-    let (checkpoints, mut agent) = (folder.path().join("checkpoints"), updated(start(), 1));
+    let checkpoints = folder.path().join("checkpoints");
+    let mut agent = updated(start(), 1);
     let before = (params(&agent), agent.history().clone());
     assert_refused(
         small(Classic::CartPole).start().unwrap().restore(&checkpoints),
@@ -249,14 +254,14 @@ impl Networks for Heads {
 }
 
 fn a_users_networks_learn_within_masks_and_across_time_limits(device: &Device) {
-    let (networks, mut settings) = (
-        Heads {
-            logits: LinearConfig::new(1, 3).init(device),
-            worth: LinearConfig::new(1, 1).init(device),
-        },
-        PpoSettings::default(),
-    );
-    (settings.horizon, settings.gamma, settings.normalise_values) = (8, 0.8, false);
+    let networks = Heads {
+        logits: LinearConfig::new(1, 3).init(device),
+        worth: LinearConfig::new(1, 1).init(device),
+    };
+    let mut settings = PpoSettings::default();
+    settings.horizon = 8;
+    settings.gamma = 0.8;
+    settings.normalise_values = false;
     let learned = Ppo::new(Lever, networks, Ddp::new())
         .settings(settings)
         .learners(2)

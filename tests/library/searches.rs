@@ -59,10 +59,13 @@ impl Noise for Recorded {
 
 /// Gives each member the recorded fitness of the recorded member that it is.
 fn replay(case: &Value, search: impl Search + 'static, first_sigma: f64, device: &Device) {
-    let (generations, at) = (list(&case["generations"]), Arc::new(AtomicUsize::new(0)));
-    let (recorded, now) = (case.clone(), at.clone());
+    let generations = list(&case["generations"]);
+    let at = Arc::new(AtomicUsize::new(0));
+    let recorded = case.clone();
+    let now = at.clone();
     let fitness = move |params: &[f64]| {
-        let (at, generations) = (now.load(Ordering::Relaxed), &recorded["generations"]);
+        let at = now.load(Ordering::Relaxed);
+        let generations = &recorded["generations"];
         let mean = numbers(if at == 0 {
             &recorded["initial_mean"]
         } else {
@@ -130,7 +133,8 @@ fn open_es_and_ars_take_the_recorded_steps(device: &Device) {
 
 fn sorting_crowding_and_hypervolume_match_pymoo(_: &Device) {
     for case in list(&read("rl/nsga2_sorting")["cases"]) {
-        let (name, points) = (case["name"].as_str().unwrap(), matrix(&case["objectives"]));
+        let name = case["name"].as_str().unwrap();
+        let points = matrix(&case["objectives"]);
         let ranks = pareto::ranks(&points);
         assert_matches(
             name,
@@ -198,7 +202,8 @@ fn cma_es_needs_about_as_many_evaluations_as_pycma(_: &Device) {
 }
 
 fn zdt(name: &str, params: &[f64]) -> Vec<f64> {
-    let (x, g) = (params[0], 1.0 + 9.0 * params[1..].iter().sum::<f64>() / 29.0);
+    let x = params[0];
+    let g = 1.0 + 9.0 * params[1..].iter().sum::<f64>() / 29.0;
     let shape = match name {
         "zdt1" => (x / g).sqrt(),
         "zdt2" => (x / g).powi(2),
@@ -234,7 +239,8 @@ fn nsga2_finds_the_fronts_of_zdt(_: &Device) {
         };
         let (distances, volumes): (Vec<_>, Vec<_>) =
             (1000..1005u64).into_par_iter().map(quality).unzip();
-        let (distance, volume) = (median(distances), median(volumes));
+        let distance = median(distances);
+        let volume = median(volumes);
         println!("{}: IGD {distance:.5}, hypervolume {volume:.4}", case["problem"]);
         assert!(
             distance <= 0.0065 && (volume - number(&case["median_hypervolume"])).abs() < 0.003,

@@ -51,8 +51,8 @@ fn tables_are_keyed_by_pairs_and_created_once(device: &Device) {
     let create = |name: &str, policies: &[(&str, f64)]| {
         server.create_tables(&PolicySpec::new(name, policies.iter().copied()).unwrap()).unwrap()
     };
-    let (first, second) =
-        (create("a-b", &[("c", 1.0)]).remove(0), create("a", &[("b-c", 1.0)]).remove(0));
+    let first = create("a-b", &[("c", 1.0)]).remove(0);
+    let second = create("a", &[("b-c", 1.0)]).remove(0);
     server.set(&first, &weights(&[("w", &[2])], 1.0)).unwrap();
     assert!(matches!(server.get(&second), Err(ServerError::Empty(_))));
     assert_eq!(
@@ -72,8 +72,8 @@ fn tables_are_keyed_by_pairs_and_created_once(device: &Device) {
 }
 
 fn what_does_not_fit_is_a_typed_error(device: &Device) {
-    let ((server, key), good) =
-        (server(Sgd::new(1.0), device), weights(&[("w", &[2, 3]), ("b", &[3])], 1.0));
+    let (server, key) = server(Sgd::new(1.0), device);
+    let good = weights(&[("w", &[2, 3]), ("b", &[3])], 1.0);
     assert!(matches!(server.apply_gradients(&key, &good), Err(ServerError::Empty(_))));
     server.set(&key, &good).unwrap();
     let misfits = [
@@ -121,13 +121,14 @@ fn a_spec_is_validated_and_drawn_from(_: &Device) {
 
 /// Each update adds 1 to every value, so a snapshot must hold its version, less one, everywhere.
 fn many_threads_lose_no_update_and_see_no_torn_read(device: &Device) {
-    let ((server, key), shapes) =
-        (server(Sgd::new(1.0), device), [("w", &[200, 200][..]), ("b", &[7])]);
-    let (step, updates) =
-        (weights(&shapes, -1.0), if *device == Device::flex() { 100 } else { 10 });
+    let (server, key) = server(Sgd::new(1.0), device);
+    let shapes = [("w", &[200, 200][..]), ("b", &[7])];
+    let step = weights(&shapes, -1.0);
+    let updates = if *device == Device::flex() { 100 } else { 10 };
     server.set(&key, &weights(&shapes, 0.0)).unwrap();
     let update_and_read = |_: u64| {
-        let (own, seen) = (server.apply_gradients(&key, &step).unwrap(), server.get(&key).unwrap());
+        let own = server.apply_gradients(&key, &step).unwrap();
+        let seen = server.get(&key).unwrap();
         assert!(
             seen.version() >= own
                 && seen.weights().unwrap().tensors
@@ -142,12 +143,12 @@ fn many_threads_lose_no_update_and_see_no_torn_read(device: &Device) {
 }
 
 fn gradients_go_through_the_optimizer_and_a_restore_goes_on_alike(device: &Device) {
-    let (layer, folder) =
-        (LinearConfig::new(2, 3).init(&device.clone().autodiff()), tempfile::tempdir().unwrap());
+    let layer = LinearConfig::new(2, 3).init(&device.clone().autodiff());
+    let folder = tempfile::tempdir().unwrap();
     let loss =
         layer.forward(Tensor::<2>::from_data([[1.0, 2.0]], &device.clone().autodiff())).sum();
-    let (start, gradients) =
-        (Weights::of(&layer).unwrap(), Weights::of_gradients(&layer, &loss.backward()).unwrap());
+    let start = Weights::of(&layer).unwrap();
+    let gradients = Weights::of_gradients(&layer, &loss.backward()).unwrap();
     let [(first, key), (second, _)] = [(); 2].map(|()| server(Sgd::new(0.1).momentum(0.5), device));
     first.set(&key, &start).and_then(|_| first.apply_gradients(&key, &gradients)).unwrap();
     assert_refused(second.restore(folder.path()), "holds no checkpoint");
@@ -194,8 +195,8 @@ fn the_servers_link_is_the_bottleneck(device: &Device) {
             .unwrap()
             .last
     };
-    let (synchronous, asynchronous) =
-        (last(Consistency::Synchronous), last(Consistency::Asynchronous));
+    let synchronous = last(Consistency::Synchronous);
+    let asynchronous = last(Consistency::Asynchronous);
     assert_close("synchronous", &[synchronous.sim_seconds], &[100.0 * 6.5], 1e-9);
     assert_close(
         "asynchronous",
