@@ -225,7 +225,10 @@ fn replace_kernel(values: &mut [f32], totals: &[f32], sizes: &Sizes) {
         if value != 0.0f32 && width > 0.0f32 {
             let bin = bin_of(value, slot_mean(totals, sizes, row, VALUES), width, sizes.bins);
             let level = slot_mean(totals, sizes, row, bin + FIRST_BIN);
-            values[index] = select(level.abs() < SENT_ZERO, SENT_ZERO, level);
+            // A driver may round differently here than in the sums, and so name a bin that is empty.
+            if totals[slot_start(sizes, row, bin + FIRST_BIN) + 1] > 0.0f32 {
+                values[index] = select(level.abs() < SENT_ZERO, SENT_ZERO, level);
+            }
         }
     }
 }
