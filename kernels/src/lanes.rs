@@ -23,9 +23,10 @@ pub(crate) fn load<E: Float, N: Size>(
     let size = buffer.vector_size();
     let mut values = Lanes::new(0.0f32);
     if comptime!(size == LANES) {
-        if column < columns {
-            values = Lanes::cast_from(buffer[(start + column) / LANES]);
-        }
+        // Without a branch around it, a load can start before the one before it has ended.
+        let is_inside = column < columns;
+        let read = buffer[select(is_inside, (start + column) / LANES, 0usize)];
+        values = select(is_inside, Lanes::cast_from(read), values);
     } else {
         #[unroll]
         for lane in 0..LANES {
