@@ -1,6 +1,6 @@
 //! Sums over the rows of each node, as the gradients of biases and gains are.
 
-use cubecl::ir::ElemType;
+use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 
 use crate::cpu::vectorised;
@@ -8,10 +8,28 @@ use crate::lanes::{load, store, vector_size};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch};
 use crate::matrices::{Grid, Matrices, Target};
 
-/// A workgroup takes this many neighbouring vectors of columns...
-const VECTORS: usize = 4;
-/// ...from this many rows at a time.
-const ROWS: usize = 64;
+/// The rows that a thread reads at once, so that many loads are under way.
+const BATCH: usize = 4;
+/// Columns are cut into at least this many strips if they can be, each with a workgroup.
+const STRIPS: usize = 64;
+
+/// A workgroup's threads, which form teams that each share the rows of four columns.
+#[derive(Clone, Copy)]
+struct Workgroup {
+    threads: usize,
+    team: usize,
+}
+
+impl Workgroup {
+    /// Few workgroups must read all the rows of a long batch, so there they are as large as can be.
+    fn new(from: Grid, hardware: &HardwareProperties) -> Self {
+        let has_large = hardware.max_units_per_cube >= 1024;
+        let threads = if from.rows > 1024 && has_large { 1024 } else { 256 };
+        let vectors = 1 << (from.columns / LANES / STRIPS).max(2).ilog2();
+        let team = from.rows.div_ceil(4 * BATCH).next_power_of_two().min(threads / vectors).max(1);
+        Self { threads, team }
+    }
+}
 
 /// A norm's input, with the mean and one over the deviation of each of its rows.
 pub(crate) struct Standardised<'a> {
@@ -73,14 +91,15 @@ impl Kernel<1, 3> for ColumnSums {
         [values, input, statistics]: [BufferArg; 3],
     ) {
         let Self { from, to, add, is_weighted } = *self;
-        let strips = from.columns.div_ceil(VECTORS * LANES);
+        let Workgroup { threads, team } = Workgroup::new(from, &gpu.client.properties().hardware);
+        let strips = from.columns.div_ceil(threads / team * LANES);
         // SAFETY: the kernel stays inside both grids. It reads the input, which has the grid of
         // the values, and two statistics for each row only if it was given them.
         unsafe {
             column_sums_kernel::launch_unchecked(
                 &gpu.client,
                 gpu.workgroups(from.nodes * strips),
-                CubeDim::new_1d((VECTORS * ROWS) as u32),
+                CubeDim::new_1d(threads as u32),
                 vector_size([from.sizes(), to.sizes()].concat()),
                 target,
                 values,
@@ -89,7 +108,9 @@ impl Kernel<1, 3> for ColumnSums {
                 from.arg(),
                 to.arg(),
                 strips,
+                team,
                 u32::from(add),
+                threads,
                 is_weighted,
                 gpu.types(),
             );
@@ -106,7 +127,9 @@ fn column_sums_kernel<T: Float, S: Float, N: Size>(
     from: &Grid,
     to: &Grid,
     strips: usize,
+    team: usize,
     add: u32,
+    #[comptime] threads: usize,
     #[comptime] is_weighted: bool,
     #[define(T, S)] _types: [ElemType; 2],
 ) {
@@ -115,34 +138,47 @@ fn column_sums_kernel<T: Float, S: Float, N: Size>(
         terminate!();
     }
     let unit = UNIT_POS as usize;
-    let column = (CUBE_POS % strips * VECTORS + unit % VECTORS) * LANES;
+    let vectors = threads / team;
+    let member = unit / vectors;
+    let column = (CUBE_POS % strips * vectors + unit % vectors) * LANES;
     let mut weighted = Lanes::new(0.0f32);
     let mut plain = Lanes::new(0.0f32);
-    for row in range_stepped(unit / VECTORS, from.rows, ROWS) {
-        let start = from.row_start(node, row);
-        let mut term = load(values, start, column, from.columns);
-        plain += term;
-        if is_weighted {
-            let at = 2 * (node * from.rows + row);
-            let centred = load(input, start, column, from.columns) - Lanes::new(statistics[at]);
-            term *= centred * Lanes::new(statistics[at + 1]);
+    for first_row in range_stepped(member, from.rows, BATCH * team) {
+        #[unroll]
+        for offset in 0..BATCH {
+            let row = first_row + offset * team;
+            let start = from.row_start(node, row);
+            let columns = select(row < from.rows, from.columns, 0usize);
+            let mut term = load(values, start, column, columns);
+            plain += term;
+            if is_weighted {
+                let at = 2 * (node * from.rows + row.min(from.rows - 1));
+                let centred = load(input, start, column, columns) - Lanes::new(statistics[at]);
+                term *= centred * Lanes::new(statistics[at + 1]);
+            }
+            weighted += term;
         }
-        weighted += term;
     }
-    let mut sums = Shared::<[Lanes]>::new_slice(2 * VECTORS * ROWS);
-    sums[unit] = weighted;
-    sums[VECTORS * ROWS + unit] = plain;
-    sync_cube();
-    let sums_row = unit / VECTORS;
-    if sums_row < to.rows {
-        let mut sum = Lanes::new(0.0f32);
-        for other in 0..ROWS {
-            sum += sums[(sums_row * ROWS + other) * VECTORS + unit % VECTORS];
+    let mut shared = Shared::<[Lanes]>::new_slice(threads);
+    for sums_row in 0..to.rows {
+        shared[unit] = select(sums_row == 0, weighted, plain);
+        let mut half = team / 2;
+        while half > 0 {
+            sync_cube();
+            if member < half {
+                let other = shared[unit + half * vectors];
+                shared[unit] += other;
+            }
+            half /= 2;
         }
-        let start = to.row_start(node, sums_row);
-        if add != 0 {
-            sum += load(&*target, start, column, to.columns);
+        if member == 0 {
+            let start = to.row_start(node, sums_row);
+            let mut sum = shared[unit];
+            if add != 0 {
+                sum += load(&*target, start, column, to.columns);
+            }
+            store(target, start, column, to.columns, sum);
         }
-        store(target, start, column, to.columns, sum);
+        sync_cube();
     }
 }
