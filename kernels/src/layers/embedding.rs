@@ -167,6 +167,9 @@ impl Kernel<1, 2> for Scatter {
     }
 }
 
+/// The indices that a thread reads at once, so that it does not wait for each.
+const BATCH: usize = 8;
+
 /// Each entry belongs to one of `owners` threads, for each four columns. That thread adds all the
 /// entry's rows in their order, so no atomics are needed and the sums repeat to the bit.
 #[cube(launch_unchecked)]
@@ -189,13 +192,21 @@ fn scatter_kernel<E: Float, N: Size>(
     if node >= rows.nodes {
         terminate!();
     }
-    for row in first_row..end_row {
-        let entry = (indices[node * rows.rows + row] as usize).min(grid.rows - 1);
-        if (entry & (owners - 1)) == owner {
-            let start = grid.row_start(node, entry);
-            let term = load(upstream, rows.row_start(node, row), column, width);
-            let sum = load(&*table, start, column, width) + term;
-            store(table, start, column, width, sum);
+    for first in range_stepped(first_row, end_row, BATCH) {
+        let mut entries = Array::<usize>::new(BATCH);
+        #[unroll]
+        for at in 0..BATCH {
+            let row = (first + at).min(end_row - 1);
+            entries[at] = (indices[node * rows.rows + row] as usize).min(grid.rows - 1);
+        }
+        #[unroll]
+        for at in 0..BATCH {
+            if (entries[at] & (owners - 1)) == owner && first + at < end_row {
+                let start = grid.row_start(node, entries[at]);
+                let term = load(upstream, rows.row_start(node, first + at), column, width);
+                let sum = load(&*table, start, column, width) + term;
+                store(table, start, column, width, sum);
+            }
         }
     }
 }
