@@ -101,17 +101,26 @@ impl Kernel<3, 1> for Softmax {
     }
 }
 
-/// How many of four logits would be guessed in place of the target's.
+/// The vectors that a thread reads at once, so that many loads are under way.
+const BATCH: usize = 4;
+
+/// A thread's next [`BATCH`] vectors of a row of logits, with [`LOWEST`] past the last class.
 #[cube]
-fn rivals(logits: Lanes, column: usize, target: usize, target_logit: f32) -> f32 {
-    let mut count = 0.0f32;
+fn load_batch<E: Float, N: Size>(
+    logits: &[Vector<E, N>],
+    start: usize,
+    first_column: usize,
+    columns: usize,
+    classes: usize,
+    teams: &Teams,
+) -> Array<Lanes> {
+    let mut batch = Array::<Lanes>::new(BATCH);
     #[unroll]
-    for lane in 0..LANES {
-        let logit = logits.extract(lane);
-        let wins = logit > target_logit || (logit == target_logit && column + lane < target);
-        count += select(wins, 1.0f32, 0.0f32);
+    for at in 0..BATCH {
+        let column = first_column + at * teams.column_step();
+        batch[at] = fill_from(load(logits, start, column, columns), column, classes, LOWEST);
     }
-    count
+    batch
 }
 
 #[cube(launch_unchecked)]
@@ -135,41 +144,59 @@ fn softmax_kernel<E: Float, N: Size>(
     if columns > 0 {
         target = (targets[at] as usize).min(classes - 1);
     }
-    let around_target = load(&*logits, start, target / LANES * LANES, columns);
+    let target_column = target / LANES * LANES;
+    let around_target = load(&*logits, start, target_column, columns);
     let target_logit = around_target.extract_dynamic(target % LANES);
 
     // Each thread keeps its sum relative to the largest logit that it has seen so far.
     let mut own_largest = LOWEST.runtime();
     let mut own_sum = Lanes::new(0.0f32);
-    let mut own_rivals = 0.0f32;
-    for column in range_stepped(teams.first_column(), columns, teams.column_step()) {
-        let values = fill_from(load(&*logits, start, column, columns), column, classes, LOWEST);
-        let next = own_largest.max(largest(values));
-        let terms = fill_from((values - Lanes::new(next)).exp(), column, classes, 0.0f32);
-        own_sum = own_sum * Lanes::new((own_largest - next).exp()) + terms;
+    let mut before_target = largest(fill_from(around_target, target_column, target, LOWEST));
+    for first in range_stepped(teams.first_column(), columns, BATCH * teams.column_step()) {
+        let batch = load_batch(&*logits, start, first, columns, classes, teams);
+        let mut next = own_largest;
+        #[unroll]
+        for at in 0..BATCH {
+            let of_vector = largest(batch[at]);
+            let is_before = first + at * teams.column_step() < target_column;
+            before_target = before_target.max(select(is_before, of_vector, LOWEST));
+            next = next.max(of_vector);
+        }
+        own_sum *= Lanes::new((own_largest - next).exp());
         own_largest = next;
-        own_rivals += rivals(values, column, target, target_logit);
+        #[unroll]
+        for at in 0..BATCH {
+            own_sum += (batch[at] - Lanes::new(next)).exp();
+        }
     }
     let mut shared = Shared::<[f32]>::new_slice(THREADS);
     let row_largest = teams.max(own_largest, &mut shared);
     let sum = teams.sum(own_sum.vector_sum() * (own_largest - row_largest).exp(), &mut shared);
-    let row_rivals = teams.sum(own_rivals, &mut shared);
+    let rival = teams.max(before_target, &mut shared);
     if teams.first_column() == 0 && columns > 0 {
         losses[at] = sum.ln() + (row_largest - target_logit);
-        hits[at] = select(row_rivals == 0.0f32, 1.0f32, 0.0f32);
+        hits[at] = select(target_logit == row_largest && rival < row_largest, 1.0f32, 0.0f32);
     }
     // The target's logit is overwritten only after the whole team has read it.
     sync_storage();
 
-    for column in range_stepped(teams.first_column(), columns, teams.column_step()) {
-        let values = load(&*logits, start, column, columns);
-        let mut slopes = (values - Lanes::new(row_largest)).exp() * Lanes::new(scale / sum);
+    let share = Lanes::new(scale / sum);
+    let mut at_target = Lanes::new(0.0f32);
+    #[unroll]
+    for lane in 0..LANES {
+        at_target.insert(lane, select(target_column + lane == target, scale, 0.0f32));
+    }
+    for first in range_stepped(teams.first_column(), columns, BATCH * teams.column_step()) {
+        let batch = load_batch(&*logits, start, first, columns, classes, teams);
         #[unroll]
-        for lane in 0..LANES {
-            let at_target = select(column + lane == target, scale, 0.0f32);
-            slopes.insert(lane, slopes.extract(lane) - at_target);
+        for at in 0..BATCH {
+            let column = first + at * teams.column_step();
+            let mut slopes = (batch[at] - Lanes::new(row_largest)).exp() * share;
+            if column == target_column {
+                slopes -= at_target;
+            }
+            store(logits, start, column, columns, slopes);
         }
-        store(logits, start, column, columns, fill_from(slopes, column, classes, 0.0f32));
     }
 }
 
