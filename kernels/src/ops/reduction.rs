@@ -153,9 +153,11 @@ impl Reduction {
         let largest = self.groups.iter().map(|it| it.sources.len().max(it.targets.len())).max();
         let largest = largest.unwrap_or(0);
         // With one thread for each column, many narrow rows would leave a GPU idle.
-        let is_narrow = vectors * self.groups.len() < BUSY_THREADS && largest >= 4 * TEAM;
+        // A larger team than it takes to fill the GPU would read shorter runs of each row.
+        let filling = (BUSY_THREADS / (vectors * self.groups.len()).max(1)).clamp(1, LARGEST_TEAM);
         let is_sparse = self.groups[0].is_sparse;
-        let team = if is_narrow && !is_sparse { TEAM } else { 1 };
+        let is_shared = largest >= 4 * LARGEST_TEAM && !is_sparse;
+        let team = if is_shared { 1 << filling.ilog2() } else { 1 };
         let tiles = vectors.div_ceil(THREADS / team);
         let is_plain = matches!(&*self.groups, [group]
             if group.sources.iter().copied().eq((0..group.targets.len()).map(|row| (row, 1.0)))
@@ -170,8 +172,8 @@ impl Reduction {
 }
 
 pub(super) const HEADER: usize = 5;
-/// Threads that share the rows of one column when there are too few columns.
-const TEAM: usize = 16;
+/// The most threads that share the rows of one column when there are too few columns.
+const LARGEST_TEAM: usize = 16;
 
 pub(super) struct Plan {
     pub(super) count: CubeCount,
