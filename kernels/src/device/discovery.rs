@@ -1,6 +1,5 @@
 //! Finding and opening devices.
 
-use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
 use burn::tensor::wgpu::{WgpuBackend, wgpu};
@@ -37,8 +36,7 @@ impl DeviceInfo {
     /// Every device present: the CPU, then CUDA devices, then wgpu adapters. Among those, discrete
     /// cards come first and software adapters last, and a card is listed for one interface only.
     pub fn all() -> Vec<Self> {
-        let adapters = wgpu_adapters();
-        [vec![Self::cpu()], cuda_devices(&adapters), adapters].concat()
+        [vec![Self::cpu()], cuda_devices(), wgpu_adapters()].concat()
     }
 
     /// The device with this name: `auto`, `cpu`, `wgpu`, `vulkan`, `metal` or `cuda`, with `:N` for
@@ -61,15 +59,14 @@ impl DeviceInfo {
         let candidates: Vec<Self> = match family.to_lowercase().as_str() {
             "auto" => {
                 let mut devices = Self::all();
-                let has_libdevice = libdevice().is_some();
-                devices.retain(|it| !it.is_software && (has_libdevice || !it.is_cuda()));
+                devices.retain(|it| !it.is_software && it.missing_toolkit().is_none());
                 devices.split_off(usize::from(devices.len() > 1))
             }
             "cpu" => vec![Self::cpu()],
             "wgpu" => wgpu_adapters(),
             "vulkan" => adapters_on(WgpuBackend::Vulkan),
             "metal" => adapters_on(WgpuBackend::Metal),
-            "cuda" if cfg!(feature = "cuda") => cuda_devices(&wgpu_adapters()),
+            "cuda" if cfg!(feature = "cuda") => cuda_devices(),
             "cuda" => return Err(unavailable("needs a build with `--features cuda`".into())),
             _ => return Err(unknown()),
         };
@@ -94,6 +91,9 @@ impl DeviceInfo {
         if let Some((_, device)) = opened.iter().find(|(source, _)| *source == self.source) {
             return Ok(device.clone());
         }
+        if let Some(reason) = self.missing_toolkit() {
+            return Err(Error::Unavailable { name: self.name.clone(), reason: reason.into() });
+        }
         let device = match &self.source {
             Source::Cpu => Device::flex(),
             Source::Wgpu(api, kind) => {
@@ -106,20 +106,18 @@ impl DeviceInfo {
                 })?
             }
             #[cfg(feature = "cuda")]
-            Source::Cuda(_) if libdevice().is_none() => {
-                let reason =
-                    format!("needs `{LIBDEVICE}` of the CUDA toolkit; set CUDA_PATH to its folder");
-                return Err(Error::Unavailable { name: self.name.clone(), reason });
-            }
-            #[cfg(feature = "cuda")]
             Source::Cuda(index) => Device::cuda(*index),
         };
         opened.push((self.source.clone(), device.clone()));
         Ok(device)
     }
 
-    fn is_cuda(&self) -> bool {
-        !matches!(self.source, Source::Cpu | Source::Wgpu(..))
+    fn missing_toolkit(&self) -> Option<&'static str> {
+        match self.source {
+            Source::Cpu | Source::Wgpu(..) => None,
+            #[cfg(feature = "cuda")]
+            Source::Cuda(_) => super::cuda::missing_toolkit(),
+        }
     }
 
     fn cpu() -> Self {
@@ -197,38 +195,21 @@ fn describe_adapters(adapters: &[wgpu::AdapterInfo]) -> Vec<DeviceInfo> {
     found
 }
 
-/// Asking CUDA for a card's name would open a context on it, and take memory from whoever uses it.
-/// So the name is the one that wgpu gives, where all of NVIDIA's cards have the same.
 #[cfg(feature = "cuda")]
-fn cuda_devices(adapters: &[DeviceInfo]) -> Vec<DeviceInfo> {
-    let mut models: Vec<_> =
-        adapters.iter().filter(|it| it.driver.contains("NVIDIA")).map(|it| &*it.model).collect();
-    models.dedup();
-    let model = if let [model] = models[..] { model } else { "CUDA device" };
-    let describe = |index| DeviceInfo {
+fn cuda_devices() -> Vec<DeviceInfo> {
+    let describe = |(index, model)| DeviceInfo {
         name: format!("cuda:{index}"),
-        model: model.into(),
-        driver: "CUDA".into(),
+        model,
+        driver: format!("CUDA {}", super::cuda::driver_version()),
         is_software: false,
         source: Source::Cuda(index),
     };
-    (0..Device::enumerate(burn::tensor::DeviceType::Cuda).len()).map(describe).collect()
+    super::cuda::card_names().into_iter().enumerate().map(describe).collect()
 }
 
 #[cfg(not(feature = "cuda"))]
-fn cuda_devices(_: &[DeviceInfo]) -> Vec<DeviceInfo> {
+fn cuda_devices() -> Vec<DeviceInfo> {
     Vec::new()
-}
-
-const LIBDEVICE: &str = "nvvm/libdevice/libdevice.10.bc";
-
-/// The library that CubeCL compiles CUDA kernels against, from the places where it looks.
-fn libdevice() -> Option<PathBuf> {
-    let toolkits = match std::env::var_os("CUDA_PATH") {
-        Some(folder) => vec![PathBuf::from(folder)],
-        None => ["/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda", "/usr"].map(PathBuf::from).into(),
-    };
-    toolkits.into_iter().map(|toolkit| toolkit.join(LIBDEVICE)).find(|path| path.is_file())
 }
 
 #[cfg(test)]

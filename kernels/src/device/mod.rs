@@ -1,5 +1,7 @@
 //! Devices: which there are, and what each can do.
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod discovery;
 mod peak;
 
