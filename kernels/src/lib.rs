@@ -11,6 +11,7 @@ pub mod control;
 mod cpu;
 pub mod device;
 mod error;
+mod hopper;
 mod lanes;
 mod launch;
 pub mod layers;

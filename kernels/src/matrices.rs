@@ -50,6 +50,14 @@ impl Grid {
         Self { start: self.row_start(0, rows.start), rows: rows.len(), ..self }
     }
 
+    /// The matrices that the buffer holds: one, if all nodes share it.
+    pub(crate) fn stored(self) -> Self {
+        if self.node_stride > 0 {
+            return self;
+        }
+        Self { nodes: 1, node_stride: self.rows * self.row_stride, ..self }
+    }
+
     /// The sizes that decide whether its rows can be read as vectors.
     pub(crate) fn sizes(self) -> [usize; 4] {
         [self.start, self.node_stride, self.row_stride, self.columns]
