@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from os import cpu_count
 from pathlib import Path
 
-# CubeCL's products, and attention in a half type. Ours in `f32` are exact, so they have no tensor cores.
-NEEDS_TENSOR_CORES = re.compile(r"matmul|(attention|query_gradient|key_gradient)_kernel.*f16")
+# Plain products, and attention in `f32`, are exact, so they have no tensor cores.
+NEEDS_TENSOR_CORES = re.compile(r"hopper|fragments_product|(attention|query_gradient|key_gradient)_kernel.*f16")
 
 
 @dataclass
@@ -56,7 +56,8 @@ class Toolkit:
         return text.value.decode()
 
     def compile(self, source: Path) -> Kernel:
-        architecture = source.parent.name
+        # As CubeCL does, since `wgmma` exists only in this form of Hopper's instruction set.
+        architecture = source.parent.name.replace("sm_90", "sm_90a")
         ptx = self.ptx(source, architecture)
         ptx_file = source.with_suffix(".ptx")
         ptx_file.write_text(ptx)
@@ -66,7 +67,7 @@ class Toolkit:
             name=f"{architecture}/{source.stem}",
             registers=max(map(int, re.findall(r"Used (\d+) registers", report))),
             spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", report))),
-            has_tensor_cores="mma.sync" in ptx,
+            has_tensor_cores="mma.sync" in ptx or "wgmma.mma_async" in ptx,
         )
 
 

@@ -17,9 +17,9 @@ pub(crate) fn tests() -> Vec<Test> {
     tests![
         Gpu: a_stacked_step_takes_no_more_launches_for_more_nodes,
         for_any_model_the_optimizer_and_the_communication_take_no_more_launches_for_more_nodes,
-        a_transformers_step_takes_at_most_25_launches_and_30_for_each_layer,
         half_precision_products_run_on_tensor_cores_if_there_are_any;
         Wgpu: a_step_reads_nothing_back,
+        a_transformers_step_takes_at_most_25_launches_and_30_for_each_layer,
         a_transformers_step_uploads_only_its_indices,
     ]
 }
@@ -109,9 +109,12 @@ fn half_precision_products_run_on_tensor_cores_if_there_are_any(device: &Device)
             let weight = layers::Weight::from(ones.clone()).at(precision);
             let mut product = ones.clone();
             let kernels = launched(|| product = layers::linear(ones, weight, None));
-            let is_plain =
-                ProductKernel::choose(device, precision, [side; 3]) == ProductKernel::Plain;
-            assert!(kernels.len() == 1 && kernels[0].contains("cubek") != is_plain, "{kernels:?}");
+            let expected = match ProductKernel::choose(device, precision) {
+                ProductKernel::Hopper => "::HopperProductKernel",
+                ProductKernel::Fragments => "::FragmentsProductKernel",
+                _ => "::ProductKernel",
+            };
+            assert!(kernels.len() == 1 && kernels[0].ends_with(expected), "{kernels:?}");
             assert!(product.try_into_vec_as::<f32>().unwrap().iter().all(|&it| it == side as f32));
         }
     }

@@ -62,14 +62,18 @@ pub(crate) struct Fragment {
     pub(crate) k: usize,
 }
 
-/// Those with factors of this type and sums in `f32`.
-pub(crate) fn fragments(device: &Device, factors: ElemType) -> Vec<Fragment> {
-    let Some(properties) = properties(device) else { return Vec::new() };
+/// Tensor cores load from addresses that are multiples of this many bytes.
+pub(crate) const FRAGMENT_ALIGNMENT: usize = 32;
+
+/// The largest whose sides are 8 or 16, with factors of this type and sums in `f32`.
+pub(crate) fn fragment(device: &Device, factors: ElemType) -> Option<Fragment> {
+    let properties = properties(device)?;
     let types = [factors, factors, ElemType::Float(FloatKind::F32)];
     (properties.features.matmul.cmma.iter())
         .filter(|it| [it.a_type, it.b_type, it.cd_type] == types)
+        .filter(|it| [it.m, it.n, it.k].iter().all(|side| [8, 16].contains(side)))
         .map(|it| Fragment { m: it.m as usize, n: it.n as usize, k: it.k as usize })
-        .collect()
+        .max_by_key(|it| (it.m * it.n * it.k, it.m, it.n))
 }
 
 /// Waits until `device` has done all its work.

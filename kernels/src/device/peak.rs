@@ -8,8 +8,8 @@ use cubecl::ir::{ElemType, FloatKind};
 use cubecl::throughput::compute_throughput_key;
 use pulp::Simd;
 
-use super::{fragments, is_cpu};
-use crate::Precision;
+use super::{fragment, is_cpu};
+use crate::{Precision, hopper};
 
 /// The operations in a second, with two for a multiply-add. On a GPU it is the rate of the tensor
 /// cores that this precision uses, if it uses any. On the CPU it is that of `f32` on all threads.
@@ -17,13 +17,14 @@ pub fn peak_operations(device: &Device, precision: Precision) -> Option<f64> {
     if is_cpu(device) {
         return (0..5).map(|_| on_all_threads()).max_by(f64::total_cmp);
     }
+    if hopper::multiplies(device, precision.dtype()) {
+        return hopper::peak_operations(device, precision.dtype());
+    }
     let factors = match precision {
         Precision::Tf32 => ElemType::Float(FloatKind::TF32),
         other => dtype_to_storage_type(other.dtype()),
     };
-    let fragment =
-        fragments(device, factors).into_iter().max_by_key(|it| (it.m * it.n * it.k, it.m == it.n));
-    let shape = fragment.map(|it| (it.m as u32, it.n as u32, it.k as u32));
+    let shape = fragment(device, factors).map(|it| (it.m as u32, it.n as u32, it.k as u32));
     let key = compute_throughput_key(shape, factors, ElemType::Float(FloatKind::F32));
     device.performance_stats(&[key]).pop()?.value.ok().map(|value| value.ops_per_s())
 }

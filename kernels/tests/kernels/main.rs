@@ -10,6 +10,7 @@ mod layer_case;
 mod layers;
 mod masks;
 mod optimizers;
+mod products;
 mod reductions;
 
 fn main() -> std::process::ExitCode {
@@ -21,6 +22,7 @@ fn main() -> std::process::ExitCode {
         guard::tests(),
         compression::tests(),
         layers::tests(),
+        products::tests(),
         evolution::tests(),
     ])
 }

@@ -8,7 +8,7 @@ use burn::tensor::{DType, Device};
 use cubecl::prelude::*;
 
 use super::{LARGEST_SIDE, Sizes};
-use crate::device::{self, Fragment};
+use crate::device::{self, FRAGMENT_ALIGNMENT, Fragment};
 use crate::lanes::{load, store};
 use crate::launch::{LANES, Lanes};
 
@@ -34,10 +34,7 @@ impl Plan {
     pub(super) fn new(sizes: Sizes, dtype: DType, device: &Device) -> Option<Self> {
         let properties = device::properties(device)?;
         // `f32` is multiplied exactly here, so TF32 is of no use.
-        let fragments = device::fragments(device, dtype_to_storage_type(dtype));
-        let fits =
-            |it: &Fragment| [it.m, it.n, it.k].iter().all(|&side| MULTIPLE.is_multiple_of(side));
-        let fragment = fragments.into_iter().filter(fits).max_by_key(|it| it.m * it.n * it.k);
+        let fragment = device::fragment(device, dtype_to_storage_type(dtype));
         let width = sizes.head_width.next_multiple_of(MULTIPLE);
         let longest = sizes.length.next_power_of_two().clamp(MULTIPLE, LARGEST_SIDE);
         let largest = |head_tiles: usize| {
@@ -99,13 +96,6 @@ impl Tiles {
         self.side.max(self.width) / LANES + 1
     }
 
-    /// Those of one product for each pair of tiles on or below the diagonal.
-    #[cfg(feature = "stand-in")]
-    pub(super) fn multiply_adds(self, sizes: Sizes) -> usize {
-        let count = sizes.length.div_ceil(self.side);
-        sizes.sequences * sizes.heads * count * (count + 1) / 2 * self.side * self.side * self.width
-    }
-
     fn shared_bytes(self, head_tiles: usize) -> usize {
         let factors = (head_tiles * self.head_stride() + self.weight_stride()) * self.bytes;
         // One more vector for each row holds what its threads exchange.
@@ -119,9 +109,6 @@ impl Tiles {
         sizes.group() * (sizes.length.div_ceil(self.side) + 1) * (4 * of_product + 2)
     }
 }
-
-/// Tensor cores load from addresses that are multiples of this many bytes.
-const FRAGMENT_ALIGNMENT: usize = 32;
 
 #[cube]
 pub(super) fn head_tile<E: Float>(#[comptime] tiles: Tiles) -> Shared<[Quad<E>]> {

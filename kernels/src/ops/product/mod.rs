@@ -1,69 +1,51 @@
 //! The product of each node's two matrices, and the choice of a kernel for it.
 
+mod fragments;
+mod hopper;
+mod jobs;
 mod plain;
 mod tensor_cores;
 
-use std::sync::{Mutex, PoisonError};
-
+use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::{DType, Device};
 use cubecl::prelude::*;
 
-pub(crate) use self::tensor_cores::{ALIGNED, has_tf32};
+use self::fragments::Cores;
+pub(crate) use self::fragments::has_tf32;
+pub(crate) use self::tensor_cores::ALIGNED;
+use crate::Precision;
 use crate::cpu::matmul::{Matrix, matmul};
 use crate::cpu::vectorised;
-use crate::device::{is_gpu, synchronise};
+use crate::device::is_gpu;
 use crate::launch::{Buffer, Gpu, Kernel, launch};
 use crate::matrices::{Grid, Matrices, Target};
-use crate::{Precision, Result};
 
-/// The kernel of the last product on a GPU.
-static LAST_USED: Mutex<ProductKernel> = Mutex::new(ProductKernel::Plain);
+/// A product with a shorter side than this would leave tensor cores mostly idle.
+const SHORTEST_FOR_TENSOR_CORES: usize = 16;
 
 /// Which code multiplies matrices. It follows from the device, the type and the shape, never from
 /// timing, so that a run repeats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ProductKernel {
-    /// Ours for the CPU.
+    /// For the CPU.
     Cpu,
-    /// Ours for any GPU, in tiles and without tensor cores.
+    /// For any GPU, in tiles and without tensor cores.
     Plain,
-    /// CubeCL's for tensor cores.
-    TensorCores,
-    /// CubeCL's for tensor cores that loads the next tiles while it multiplies. It needs large matrices.
-    DoubleBuffered,
+    /// For any tensor cores.
+    Fragments,
+    /// For those of NVIDIA's Hopper cards, in half precision.
+    Hopper,
 }
 
 impl ProductKernel {
-    /// The kernel for `[rows, inner]` times `[inner, columns]`, given as `[rows, inner, columns]`.
-    pub fn choose(device: &Device, precision: Precision, sizes: [usize; 3]) -> Self {
-        Self::for_type(device, precision.dtype(), precision == Precision::Tf32, sizes)
-    }
-
-    /// The kernel that really multiplies two large matrices. It is a simpler one than was chosen if
-    /// CubeCL's does not fit the device's limits. No other thread may multiply meanwhile.
-    pub fn try_out(device: &Device, precision: Precision) -> Result<Self> {
-        if !is_gpu(device) {
-            return Ok(Self::Cpu);
-        }
-        let scratch = || Matrices::scratch(Grid::dense(1, 256, 256), precision.dtype(), device);
-        let factors = scratch();
-        Product::new(factors.factor(), factors.factor(), precision == Precision::Tf32)
-            .write(scratch().target());
-        synchronise(device)?;
-        Ok(*LAST_USED.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    fn for_type(device: &Device, dtype: DType, allows_tf32: bool, sizes: [usize; 3]) -> Self {
-        let shortest = sizes.into_iter().min().unwrap_or(0);
-        if !is_gpu(device) {
-            Self::Cpu
-        } else if shortest < 16 || !tensor_cores::multiply(device, dtype, allows_tf32) {
-            Self::Plain
-        } else if shortest < 256 {
-            Self::TensorCores
-        } else {
-            Self::DoubleBuffered
+    /// The kernel for matrices whose sides are all 16 or more.
+    pub fn choose(device: &Device, precision: Precision) -> Self {
+        match Method::of_large(device, precision.dtype(), precision == Precision::Tf32) {
+            _ if !is_gpu(device) => Self::Cpu,
+            Method::Plain => Self::Plain,
+            Method::Fragments(_) => Self::Fragments,
+            Method::Hopper => Self::Hopper,
         }
     }
 
@@ -72,9 +54,27 @@ impl ProductKernel {
         match self {
             Self::Cpu => "vectorised, on the CPU",
             Self::Plain => "plain tiles, without tensor cores",
-            Self::TensorCores => "tensor cores (SimpleCyclicCmma)",
-            Self::DoubleBuffered => "tensor cores (OrderedDoubleCmma)",
+            Self::Fragments => "tensor cores, in fragments",
+            Self::Hopper => "tensor cores, with Hopper's wgmma",
         }
+    }
+}
+
+/// How a GPU multiplies.
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    Plain,
+    Fragments(Cores),
+    Hopper,
+}
+
+impl Method {
+    fn of_large(device: &Device, dtype: DType, allows_tf32: bool) -> Self {
+        if crate::hopper::multiplies(device, dtype) {
+            return Self::Hopper;
+        }
+        let cores = Cores::find(device, dtype_to_storage_type(dtype), allows_tf32);
+        cores.map_or(Self::Plain, Self::Fragments)
     }
 }
 
@@ -125,13 +125,15 @@ impl<'a> Product<'a> {
     pub(crate) fn write(self, target: Target) {
         let left = &self.left.matrices.buffer;
         let sizes = [target.grid.rows, self.left.placed().columns(), target.grid.columns];
-        match ProductKernel::for_type(&left.device(), left.dtype(), self.allows_tf32, sizes) {
-            kernel @ (ProductKernel::Cpu | ProductKernel::Plain) => self.launch(target, kernel),
-            kernel => self.write_padded(target, kernel),
+        let method = Method::of_large(&left.device(), left.dtype(), self.allows_tf32);
+        if method == Method::Plain || sizes.iter().any(|&size| size < SHORTEST_FOR_TENSOR_CORES) {
+            self.launch(target, Method::Plain);
+        } else {
+            self.write_aligned(target, method);
         }
     }
 
-    fn launch(self, target: Target, kernel: ProductKernel) {
+    fn launch(self, target: Target, method: Method) {
         let [left, right] = [self.left, self.right].map(|factor| &factor.matrices.buffer);
         let bias = self.bias.map_or_else(|| Buffer::unused(&left.device()), |it| it.buffer.clone());
         let multiply = Multiply {
@@ -140,7 +142,7 @@ impl<'a> Product<'a> {
             bias: self.bias.map(|bias| bias.grid),
             out: target.grid,
             add: target.add,
-            kernel,
+            method,
         };
         launch(multiply, [target.buffer], [left, right, &bias]);
     }
@@ -170,17 +172,13 @@ struct Multiply {
     left: Placed,
     right: Placed,
     bias: Option<Grid>,
+    /// Where the sums are cut into pieces, it has a matrix for each piece of each node.
     out: Grid,
     add: bool,
-    kernel: ProductKernel,
+    method: Method,
 }
 
 impl Kernel<1, 3> for Multiply {
-    #[cfg(feature = "stand-in")]
-    fn multiply_adds(&self) -> usize {
-        self.out.len() * self.left.columns()
-    }
-
     fn cpu(&self, [out]: [&mut [f32]; 1], [left, right, biases]: [&[f32]; 3]) {
         for node in 0..self.out.nodes {
             let left = self.left.on_host(left, node);
@@ -199,10 +197,11 @@ impl Kernel<1, 3> for Multiply {
     }
 
     fn gpu(&self, gpu: &Gpu, [out]: [BufferArg; 1], [left, right, bias]: [BufferArg; 3]) {
-        let used = self.launch_on_tensor_cores(gpu, [&out, &left, &right]).unwrap_or_else(|| {
-            self.launch_plain(gpu, [&out, &left, &right, &bias]);
-            ProductKernel::Plain
-        });
-        *LAST_USED.lock().unwrap_or_else(PoisonError::into_inner) = used;
+        let buffers = [&out, &left, &right, &bias];
+        match self.method {
+            Method::Plain => self.launch_plain(gpu, buffers),
+            Method::Fragments(cores) => self.launch_on_fragments(gpu, cores, buffers),
+            Method::Hopper => self.launch_on_hopper(gpu, buffers),
+        }
     }
 }

@@ -59,7 +59,7 @@ pub(in crate::cli) fn run(args: &CheckArgs, json: bool) -> Result<()> {
     let misses = checks.iter().filter(|check| !check.passed).count();
     let choice = |precision: Precision| ProductChoice {
         precision: precision.name(),
-        kernel: ProductKernel::try_out(&device, precision).map_or("failed", ProductKernel::name),
+        kernel: ProductKernel::choose(&device, precision).name(),
     };
     let report = Report {
         version: env!("CARGO_PKG_VERSION"),

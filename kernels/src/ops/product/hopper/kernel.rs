@@ -1,0 +1,229 @@
+//! Each multiprocessor runs one workgroup, which takes job after job. One thread of it keeps the copy
+//! engine loading factors ahead, and two warpgroups multiply them and send off the results.
+
+use cubecl::prelude::*;
+
+use super::{best_width, processors};
+use crate::hopper::{self, *};
+use crate::launch::{Gpu, again};
+use crate::matrices::Grid;
+use crate::ops::product::jobs::{Job, Jobs, Tile};
+use crate::ops::product::{Multiply, Placed};
+
+/// The rows of a tile: a panel's worth for each warpgroup.
+pub(super) const HEIGHT: usize = 2 * PANEL;
+const MULTIPLYING_WARPS: usize = HEIGHT / WARP_ROWS;
+
+/// What the kernel is compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Form {
+    width: usize,
+    stages: usize,
+    slots: usize,
+    half_type: &'static str,
+    left_rows_are_outer: bool,
+    right_rows_are_outer: bool,
+    has_bias: bool,
+    writing: Writing,
+}
+
+impl Form {
+    fn tile(self) -> Tile {
+        Tile { height: HEIGHT, width: self.width, depth: PANEL }
+    }
+}
+
+fn stage_bytes(width: usize) -> usize {
+    (HEIGHT + width) / PANEL * PANEL_BYTES
+}
+
+fn outbox_bytes(slots: usize) -> usize {
+    MULTIPLYING_WARPS * Outbox::bytes(slots)
+}
+
+impl Multiply {
+    pub(in super::super) fn launch_on_hopper(
+        &self,
+        gpu: &Gpu,
+        [out, left, right, bias]: [&BufferArg; 4],
+    ) {
+        let properties = gpu.client.properties();
+        let processors = processors(properties);
+        let pieces = self.out.nodes / self.left.grid.nodes;
+        let steps = self.left.columns().div_ceil(PANEL).div_ceil(pieces);
+        let width = best_width(self.out, steps, processors).width;
+        let [out_type, factor_type] = gpu.types();
+        // The widest tiles need the room for a fourth stage.
+        let slots = if width == 256 { 2 } else { 4 };
+        let room = properties.hardware.max_shared_memory_size - outbox_bytes(slots);
+        let form = Form {
+            width,
+            stages: room / Ring::bytes(1, stage_bytes(width)),
+            slots,
+            half_type: type_name(factor_type),
+            left_rows_are_outer: !self.left.is_transposed,
+            right_rows_are_outer: self.right.is_transposed,
+            has_bias: self.bias.is_some(),
+            writing: Writing { dtype: out_type, add: self.add },
+        };
+        let jobs = Jobs::new(self, form.tile());
+        let factor = |buffer, it: Placed| hopper::map(buffer, factor_type, it.grid, 1, PANEL);
+        // SAFETY: the copy engine stays inside the three grids, and the kernel inside that of the bias.
+        unsafe {
+            hopper_product_kernel::launch_unchecked(
+                &gpu.client,
+                gpu.workgroups(jobs.count.min(processors)),
+                CubeDim::new_1d(((MULTIPLYING_WARPS + 1) * WARP) as u32),
+                hopper::map(out, out_type, self.out, 1, WARP_ROWS),
+                factor(left, self.left),
+                factor(right, self.right),
+                again(bias),
+                self.bias.unwrap_or(Grid::dense(0, 0, 0)).arg(),
+                jobs.arg(),
+                self.left.grid.stored().nodes,
+                self.right.grid.stored().nodes,
+                form,
+            );
+        }
+    }
+}
+
+#[cube(launch_unchecked)]
+fn hopper_product_kernel(
+    out: &mut Map,
+    left: &Map,
+    right: &Map,
+    bias: &[f32],
+    bias_grid: &Grid,
+    jobs: &Jobs,
+    left_nodes: usize,
+    right_nodes: usize,
+    #[comptime] form: Form,
+) {
+    let sums = Sums::declare("sums", form.width, form.half_type);
+    let ring_offset = comptime!(outbox_bytes(form.slots));
+    let stage_len = comptime!(stage_bytes(form.width));
+    let memory = shared_memory(comptime!(ring_offset + Ring::bytes(form.stages, stage_len)));
+    prefetch_map(&*out);
+    prefetch_map(left);
+    prefetch_map(right);
+    let ring = Ring::new(memory + ring_offset, form.stages, stage_len, MULTIPLYING_WARPS);
+    let warp = warp();
+
+    if warp == MULTIPLYING_WARPS {
+        if lane() == 0 {
+            load_factors(&ring, left, right, jobs, left_nodes, right_nodes, form);
+        }
+    } else {
+        let mut outbox = Outbox::new(memory, warp, form.slots);
+        let mut turn = 0usize;
+        for number in range_stepped(CUBE_POS, jobs.count, CUBE_COUNT) {
+            let job = jobs.job(number, comptime!(form.tile()));
+            let end_turn = turn + job.end_step - job.first_step;
+            if comptime!(form.has_bias) {
+                start_with_bias(&sums, bias, bias_grid, &job, form.width);
+            }
+            multiply_stages(&sums, &ring, warp / 4, turn, end_turn, form);
+            turn = end_turn;
+
+            let row = job.top + warp * WARP_ROWS;
+            let place = Place { matrix: job.matrix, row, head: 0usize, column: job.first_column };
+            outbox.send(&sums.values(), &*out, &place, form.width, form.writing);
+        }
+        outbox.wait_until_sent();
+    }
+}
+
+/// Fills a stage for every step of this workgroup's jobs: first the left factor, then the right one.
+#[cube]
+fn load_factors(
+    ring: &Ring,
+    left: &Map,
+    right: &Map,
+    jobs: &Jobs,
+    left_nodes: usize,
+    right_nodes: usize,
+    #[comptime] form: Form,
+) {
+    let mut turn = 0usize;
+    for number in range_stepped(CUBE_POS, jobs.count, CUBE_COUNT) {
+        let job = jobs.job(number, comptime!(form.tile()));
+        let left_node = job.node % left_nodes;
+        let right_node = job.node % right_nodes;
+        for step in job.first_step..job.end_step {
+            ring.wait_until_free(turn);
+            let stage = ring.stage(turn);
+            let filled = ring.filled(turn);
+            #[unroll]
+            for panel in 0..comptime!(HEIGHT / PANEL) {
+                let outer = job.top + comptime!(panel * PANEL);
+                let place = panel_place(left_node, outer, step, form.left_rows_are_outer);
+                load_panel(stage + comptime!(panel * PANEL_BYTES), left, &place, &filled);
+            }
+            #[unroll]
+            for panel in 0..comptime!(form.width / PANEL) {
+                let outer = job.first_column + comptime!(panel * PANEL);
+                let place = panel_place(right_node, outer, step, form.right_rows_are_outer);
+                let address = stage + comptime!((HEIGHT / PANEL + panel) * PANEL_BYTES);
+                load_panel(address, right, &place, &filled);
+            }
+            filled.arrive();
+            turn += 1;
+        }
+    }
+}
+
+/// `outer` is a row of the left factor, or a column of the right one.
+#[cube]
+fn panel_place(
+    matrix: usize,
+    outer: usize,
+    step: usize,
+    #[comptime] rows_are_outer: bool,
+) -> Place {
+    let inner = step * PANEL;
+    let row = if rows_are_outer { outer } else { inner };
+    let column = if rows_are_outer { inner } else { outer };
+    Place { matrix, row, head: 0usize, column }
+}
+
+/// Sums this warpgroup's products of some turns' stages. Each begins while the one before still runs.
+#[cube]
+fn multiply_stages(
+    sums: &Sums,
+    ring: &Ring,
+    warpgroup: usize,
+    first_turn: usize,
+    end_turn: usize,
+    #[comptime] form: Form,
+) {
+    for turn in first_turn..end_turn {
+        let stage = ring.stage(turn);
+        let left = Factor::new(stage + warpgroup * PANEL_BYTES, form.left_rows_are_outer);
+        let right_offset = comptime!(HEIGHT / PANEL * PANEL_BYTES);
+        let right = Factor::new(stage + right_offset, form.right_rows_are_outer);
+        ring.wait_until_filled(turn);
+        start_products();
+        sums.multiply(&left, &right, turn > first_turn || form.has_bias, PANEL);
+        finish_products();
+        wait_for_products(1usize);
+        if turn > first_turn && lane() == 0 {
+            ring.released(turn - 1).arrive();
+        }
+    }
+    wait_for_products(0usize);
+    if lane() == 0 {
+        ring.released(end_turn - 1).arrive();
+    }
+}
+
+#[cube]
+fn start_with_bias(sums: &Sums, bias: &[f32], grid: &Grid, job: &Job, #[comptime] width: usize) {
+    let start = grid.row_start(job.node, 0usize);
+    #[unroll]
+    for at in 0..comptime!(width / 2) {
+        // What lands past the last column is never written.
+        let column = (job.first_column + own_column(at)).min(grid.columns - 1);
+        sums.set(at, bias[start + column]);
+    }
+}
