@@ -293,6 +293,8 @@ fn attention_is_exact(device: &Device) {
         [64, 2, 2, 16],
         [130, 3, 1, 20],
         [40, 1, 1, 64],
+        [200, 2, 1, 8],
+        [66, 1, 1, 72],
         [5, 2, 1, 260],
     ];
     for [length, heads, kv_heads, width] in shapes(1, &all, device) {

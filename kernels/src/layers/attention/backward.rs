@@ -9,7 +9,7 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::tiles::*;
-use super::{Sizes, cpu};
+use super::{Plan, QueryTile, Sizes, cpu, hopper};
 use crate::lanes::{fill_from, load, vector_size};
 use crate::launch::{Gpu, Kernel, LANES, Lanes, again};
 
@@ -20,11 +20,6 @@ pub(super) struct Backward {
 }
 
 impl Kernel<2, 4> for Backward {
-    #[cfg(feature = "stand-in")]
-    fn multiply_adds(&self) -> usize {
-        self.plan.map_or(0, |plan| 7 * plan.backward.multiply_adds(self.sizes))
-    }
-
     fn cpu(&self, [gradient, _]: [&mut [f32]; 2], [qkv, _, upstream, log_sums]: [&[f32]; 4]) {
         cpu::backward(self.sizes, gradient, qkv, upstream, log_sums);
     }
@@ -36,7 +31,16 @@ impl Kernel<2, 4> for Backward {
         [qkv, output, upstream, log_sums]: [BufferArg; 4],
     ) {
         let sizes = self.sizes;
-        let tiles = self.plan.expect("a GPU without a plan does not get here").backward;
+        let tiles = match self.plan.expect("a GPU without a plan does not get here") {
+            Plan::Portable(passes) => passes.backward,
+            Plan::Hopper => {
+                return hopper::backward(
+                    gpu,
+                    sizes,
+                    [gradient, deltas, qkv, output, upstream, log_sums],
+                );
+            }
+        };
         let tiles_per_head = sizes.sequences * sizes.length.div_ceil(tiles.side);
         let dim = CubeDim::new_1d(tiles.threads() as u32);
         let size = vector_size([sizes.head_width]);
@@ -90,15 +94,11 @@ fn query_gradient_kernel<E: Float, N: Size>(
     #[comptime] tiles: Tiles,
     #[define(E)] _dtype: ElemType,
 ) {
-    let tile_count = sizes.length.div_ceil(tiles.side);
-    let from_end = CUBE_POS / sizes.heads / sizes.sequences;
-    if from_end >= tile_count {
-        terminate!();
-    }
-    let first_query = (tile_count - 1 - from_end) * tiles.side;
+    let tile = QueryTile::of_workgroup(sizes, tiles.side);
+    let sequence = tile.sequence;
+    let head = tile.head;
+    let first_query = tile.first_query;
     let query = first_query + own_row();
-    let sequence = CUBE_POS / sizes.heads % sizes.sequences;
-    let head = CUBE_POS % sizes.heads;
     let stride = sizes.columns();
     let query_rows = HeadRows { start: sizes.queries_start(sequence, head), stride };
     let key_rows = HeadRows { start: sizes.keys_start(sequence, head / sizes.group()), stride };

@@ -2,7 +2,7 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::tiles::*;
-use super::{Sizes, cpu};
+use super::{Plan, QueryTile, Sizes, cpu, hopper};
 use crate::lanes::{LOWEST, fill_from, largest, vector_size};
 use crate::launch::{Gpu, Kernel, Lanes};
 
@@ -13,18 +13,16 @@ pub(super) struct Forward {
 }
 
 impl Kernel<2, 1> for Forward {
-    #[cfg(feature = "stand-in")]
-    fn multiply_adds(&self) -> usize {
-        self.plan.map_or(0, |plan| 2 * plan.forward.multiply_adds(self.sizes))
-    }
-
     fn cpu(&self, [output, log_sums]: [&mut [f32]; 2], [qkv]: [&[f32]; 1]) {
         cpu::forward(self.sizes, output, log_sums, qkv);
     }
 
     fn gpu(&self, gpu: &Gpu, [output, log_sums]: [BufferArg; 2], [qkv]: [BufferArg; 1]) {
         let sizes = self.sizes;
-        let tiles = self.plan.expect("a GPU without a plan does not get here").forward;
+        let tiles = match self.plan.expect("a GPU without a plan does not get here") {
+            Plan::Portable(passes) => passes.forward,
+            Plan::Hopper => return hopper::forward(gpu, sizes, [output, log_sums, qkv]),
+        };
         let [dtype] = gpu.types();
         // SAFETY: the kernel stays within `sizes`, by which the buffers were sized, and the
         // statistics have room for whole tiles.
@@ -56,16 +54,11 @@ fn attention_kernel<E: Float, N: Size>(
     #[comptime] tiles: Tiles,
     #[define(E)] _dtype: ElemType,
 ) {
-    let tile_count = sizes.length.div_ceil(tiles.side);
-    let from_end = CUBE_POS / sizes.heads / sizes.sequences;
-    if from_end >= tile_count {
-        terminate!();
-    }
-    // Late queries see the most keys, so they start first.
-    let first_query = (tile_count - 1 - from_end) * tiles.side;
+    let tile = QueryTile::of_workgroup(sizes, tiles.side);
+    let sequence = tile.sequence;
+    let head = tile.head;
+    let first_query = tile.first_query;
     let query = first_query + own_row();
-    let sequence = CUBE_POS / sizes.heads % sizes.sequences;
-    let head = CUBE_POS % sizes.heads;
     let stride = sizes.columns();
     let query_rows = HeadRows { start: sizes.queries_start(sequence, head), stride };
     let key_rows = HeadRows { start: sizes.keys_start(sequence, head / sizes.group()), stride };

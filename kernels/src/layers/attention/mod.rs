@@ -7,6 +7,7 @@ mod backward;
 mod composed;
 mod cpu;
 mod forward;
+mod hopper;
 mod tiles;
 
 use burn::tensor::{DType, Device, Tensor};
@@ -14,7 +15,6 @@ use cubecl::prelude::*;
 
 use self::backward::Backward;
 use self::forward::Forward;
-use self::tiles::Plan;
 use super::tape::Tape;
 use crate::device::is_gpu;
 use crate::launch::{Buffer, launch};
@@ -109,6 +109,23 @@ pub fn grouped_causal_attention(qkv: Tensor<3>, heads: Heads) -> Tensor<3> {
     })
 }
 
+/// The kernels that a GPU runs.
+#[derive(Clone, Copy)]
+enum Plan {
+    Portable(tiles::Passes),
+    Hopper,
+}
+
+impl Plan {
+    /// None if the device is the CPU, or no tile fits it.
+    fn new(sizes: Sizes, dtype: DType, device: &Device) -> Option<Self> {
+        if hopper::takes(sizes, dtype, device) {
+            return Some(Self::Hopper);
+        }
+        tiles::Passes::new(sizes, dtype, device).map(Self::Portable)
+    }
+}
+
 /// The side of the largest tile, and the queries that the CPU takes at a time.
 const LARGEST_SIDE: usize = 64;
 
@@ -160,6 +177,31 @@ impl Sizes {
     /// In a buffer with one value for each query of each head. Each head has whole tiles there.
     fn statistics_start(&self, sequence: usize, head: usize) -> usize {
         (sequence * self.heads + head) * self.length.div_ceil(LARGEST_SIDE) * LARGEST_SIDE
+    }
+}
+
+/// The queries of a workgroup.
+#[derive(CubeType)]
+struct QueryTile {
+    sequence: usize,
+    head: usize,
+    first_query: usize,
+}
+
+#[cube]
+impl QueryTile {
+    /// Late queries see the most keys, so they start first. A workgroup past the last tile ends here.
+    fn of_workgroup(sizes: &Sizes, #[comptime] side: usize) -> QueryTile {
+        let tile_count = sizes.length.div_ceil(side);
+        let from_end = CUBE_POS / sizes.heads / sizes.sequences;
+        if from_end >= tile_count {
+            terminate!();
+        }
+        QueryTile {
+            sequence: CUBE_POS / sizes.heads % sizes.sequences,
+            head: CUBE_POS % sizes.heads,
+            first_query: (tile_count - 1 - from_end) * side,
+        }
     }
 }
 

@@ -24,12 +24,12 @@ pub(super) type Quad<E> = Vector<E, Const<LANES>>;
 
 /// The tiles of both passes.
 #[derive(Clone, Copy)]
-pub(super) struct Plan {
+pub(super) struct Passes {
     pub(super) forward: Tiles,
     pub(super) backward: Tiles,
 }
 
-impl Plan {
+impl Passes {
     /// The largest tiles that fit, if any do and the device is a GPU.
     pub(super) fn new(sizes: Sizes, dtype: DType, device: &Device) -> Option<Self> {
         let properties = device::properties(device)?;

@@ -1,0 +1,314 @@
+//! The two kernels of [`backward`](super::super::backward), with the same formulas.
+
+use cubecl::ir::ElemType;
+use cubecl::prelude::*;
+
+use super::super::{QueryTile, Sizes};
+use super::*;
+use crate::lanes::load;
+use crate::launch::{Gpu, LANES, Lanes, again};
+
+/// Of one value for each query of a tile.
+const STATISTIC_BYTES: usize = PANEL * size_of::<f32>();
+
+pub(in super::super) fn backward(
+    gpu: &Gpu,
+    sizes: Sizes,
+    [gradient, deltas, qkv, output, upstream, log_sums]: [BufferArg; 6],
+) {
+    let [dtype] = gpu.types();
+    let form = Form::new(sizes, dtype);
+    let tiles_per_head = sizes.sequences * sizes.length.div_ceil(PANEL);
+    let dim = CubeDim::new_1d(WARPGROUP as u32);
+    // SAFETY: the copy engine stays inside its maps, the kernels within `sizes`, and the statistics
+    // have room for whole tiles.
+    unsafe {
+        hopper_query_gradient_kernel::launch_unchecked(
+            &gpu.client,
+            gpu.workgroups(sizes.heads * tiles_per_head),
+            dim,
+            LANES,
+            sizes.qkv_map(&gradient, form, WARP_ROWS),
+            sizes.qkv_map(&qkv, form, PANEL),
+            sizes.output_map(&upstream, form, PANEL),
+            again(&deltas),
+            output,
+            again(&upstream),
+            again(&log_sums),
+            sizes.arg(),
+            form,
+            dtype,
+        );
+        hopper_key_gradient_kernel::launch_unchecked(
+            &gpu.client,
+            gpu.workgroups(sizes.kv_heads * tiles_per_head),
+            dim,
+            sizes.qkv_map(&gradient, form, WARP_ROWS),
+            sizes.qkv_map(&qkv, form, PANEL),
+            sizes.output_map(&upstream, form, PANEL),
+            log_sums,
+            deltas,
+            sizes.arg(),
+            form,
+        );
+    }
+}
+
+/// The upstream gradient times the result, for the query in one of this thread's rows.
+#[cube]
+fn delta<E: Float, N: Size>(
+    output: &[Vector<E, N>],
+    upstream: &[Vector<E, N>],
+    tile: &QueryTile,
+    sizes: &Sizes,
+    #[comptime] row: usize,
+    #[comptime] form: Form,
+) -> f32 {
+    let query = tile.first_query + own_row(row);
+    let start = sizes.output_start(tile.sequence, tile.head) + query * sizes.width();
+    let columns = select(query < sizes.length, sizes.head_width, 0usize);
+    let mut own = Lanes::new(0.0f32);
+    #[unroll]
+    for vector in 0..comptime!(form.width / LANES / 4) {
+        let column = (lane() % 4 + comptime!(4 * vector)) * LANES;
+        own += load(upstream, start, column, columns) * load(output, start, column, columns);
+    }
+    row_sum(own.vector_sum())
+}
+
+#[cube(launch_unchecked)]
+fn hopper_query_gradient_kernel<E: Float, N: Size>(
+    gradient: &mut Map,
+    qkv: &Map,
+    upstream_map: &Map,
+    deltas: &mut [f32],
+    output: &[Vector<E, N>],
+    upstream: &[Vector<E, N>],
+    log_sums: &[f32],
+    sizes: &Sizes,
+    #[comptime] form: Form,
+    #[define(E)] _dtype: ElemType,
+) {
+    let scores = Sums::declare("scores", PANEL, comptime!(form.half_type()));
+    let of_weights = Sums::declare("of_weights", PANEL, comptime!(form.half_type()));
+    let of_queries = Sums::declare("of_queries", form.width, comptime!(form.half_type()));
+    let tile = QueryTile::of_workgroup(sizes, PANEL);
+    let place = tile_at(tile.sequence, tile.head, tile.first_query);
+
+    let tile_bytes = comptime!(form.tile_bytes());
+    let pair_bytes = comptime!(2 * tile_bytes);
+    let queries = shared_memory(comptime!(pair_bytes + Ring::bytes(STAGES, pair_bytes)));
+    let upstreams = queries + tile_bytes;
+    let ring = Ring::new(queries + pair_bytes, STAGES, pair_bytes, 1usize);
+    if UNIT_POS == 0 {
+        load_tile(queries, qkv, &place, &ring.filled(0usize), form);
+        load_tile(upstreams, upstream_map, &place, &ring.filled(0usize), form);
+    }
+    #[unroll]
+    for turn in 0..STAGES {
+        load_keys_and_values(&ring, qkv, &place, turn, sizes, form);
+    }
+
+    let statistics = sizes.statistics_start(tile.sequence, tile.head) + tile.first_query;
+    let mut own_log_sums = Array::<f32>::new(2usize);
+    let mut own_deltas = Array::<f32>::new(2usize);
+    #[unroll]
+    for row in 0..2usize {
+        own_log_sums[row] = log_sums[statistics + own_row(row)];
+        own_deltas[row] = delta(output, upstream, &tile, sizes, row, form);
+        if own_column(0usize) == 0 {
+            deltas[statistics + own_row(row)] = own_deltas[row];
+        }
+    }
+
+    let diagonal = tile.first_query / PANEL;
+    for turn in 0..diagonal + 1 {
+        let keys = ring.stage(turn);
+        ring.wait_until_filled(turn);
+        start_products();
+        score(&scores, queries, keys, form);
+        score(&of_weights, upstreams, keys + tile_bytes, form);
+
+        wait_for_products(1usize);
+        let mut weights = scores.values();
+        if turn == diagonal {
+            mask(&mut weights, true);
+        }
+        #[unroll]
+        for at in 0..SCORES {
+            let log_sum = own_log_sums[comptime!(row_of(at))];
+            weights[at] = power_of_two(weights[at] * sizes.exponent_scale() - log_sum);
+        }
+
+        wait_for_products(0usize);
+        let mut slopes = of_weights.values();
+        #[unroll]
+        for at in 0..SCORES {
+            slopes[at] = weights[at] * (slopes[at] - own_deltas[comptime!(row_of(at))]);
+        }
+        let rounded = of_queries.rounded(&slopes);
+        start_products();
+        of_queries.multiply_held(&rounded, &Factor::new(keys, false), turn > 0);
+        finish_products();
+        wait_for_products(0usize);
+
+        sync_cube();
+        load_keys_and_values(&ring, qkv, &place, turn + STAGES, sizes, form);
+    }
+    of_queries.scale_rows(&for_both_rows(sizes.scale));
+    store_tile(&*gradient, &place, &of_queries.values(), queries, form);
+}
+
+/// The tiles of queries that see a tile of keys: those from it on, of each head in its group.
+#[derive(CubeType)]
+struct Seeing {
+    sequence: usize,
+    first_head: usize,
+    first_key: usize,
+    tiles_per_head: usize,
+    turns: usize,
+}
+
+/// Fills a turn's stage with its queries, their upstream gradient, their logarithms and their deltas.
+#[cube]
+fn load_queries(
+    ring: &Ring,
+    qkv: &Map,
+    upstream: &Map,
+    log_sums: &[f32],
+    deltas: &[f32],
+    seeing: &Seeing,
+    turn: usize,
+    sizes: &Sizes,
+    #[comptime] form: Form,
+) {
+    if UNIT_POS == 0 && turn < seeing.turns {
+        let head = seeing.first_head + turn / seeing.tiles_per_head;
+        let first_query = seeing.first_key + turn % seeing.tiles_per_head * PANEL;
+        let place = tile_at(seeing.sequence, head, first_query);
+        let statistics = sizes.statistics_start(seeing.sequence, head) + first_query;
+        let queries = ring.stage(turn);
+        let after_tiles = queries + comptime!(2 * form.tile_bytes());
+        let filled = ring.filled(turn);
+        load_tile(queries, qkv, &place, &filled, form);
+        load_tile(queries + comptime!(form.tile_bytes()), upstream, &place, &filled, form);
+        load_run(after_tiles, log_sums, statistics, &filled, PANEL);
+        load_run(after_tiles + STATISTIC_BYTES, deltas, statistics, &filled, PANEL);
+        filled.arrive();
+    }
+}
+
+/// Takes from each of this thread's values the statistic of its column, which lie at `address`.
+#[cube]
+fn subtract_by_column(values: &mut Array<f32>, address: usize) {
+    #[unroll]
+    for block in 0..comptime!(SCORES / 4) {
+        let first = comptime!(4 * block);
+        let pair: Vector<f32, Const<2>>;
+        gpu_asm!(
+            "ld.shared.v2.f32 {pair}, [{address}];",
+            pair = out(_) pair, address = in(_) address + 4 * own_column(first), options(readonly),
+        );
+        #[unroll]
+        for at in 0..4usize {
+            values[comptime!(first + at)] -= pair.extract(comptime!(at % 2));
+        }
+    }
+}
+
+/// Its tiles of scores have a row for each key.
+#[cube(launch_unchecked)]
+fn hopper_key_gradient_kernel(
+    gradient: &mut Map,
+    qkv: &Map,
+    upstream: &Map,
+    log_sums: &[f32],
+    deltas: &[f32],
+    sizes: &Sizes,
+    #[comptime] form: Form,
+) {
+    let scores = Sums::declare("scores", PANEL, comptime!(form.half_type()));
+    let of_weights = Sums::declare("of_weights", PANEL, comptime!(form.half_type()));
+    let of_keys = Sums::declare("of_keys", form.width, comptime!(form.half_type()));
+    let of_values = Sums::declare("of_values", form.width, comptime!(form.half_type()));
+    let first_key = CUBE_POS / sizes.kv_heads / sizes.sequences * PANEL;
+    if first_key >= sizes.length {
+        terminate!();
+    }
+    let sequence = CUBE_POS / sizes.kv_heads % sizes.sequences;
+    let kv_head = CUBE_POS % sizes.kv_heads;
+    let key_place = tile_at(sequence, sizes.heads + kv_head, first_key);
+    let value_place = tile_at(sequence, sizes.heads + sizes.kv_heads + kv_head, first_key);
+    let tiles_per_head = (sizes.length - first_key).div_ceil(PANEL);
+    let seeing = Seeing {
+        sequence,
+        first_head: kv_head * sizes.group(),
+        first_key,
+        tiles_per_head,
+        turns: tiles_per_head * sizes.group(),
+    };
+
+    let tile_bytes = comptime!(form.tile_bytes());
+    let pair_bytes = comptime!(2 * tile_bytes);
+    let stage_bytes =
+        comptime!((pair_bytes + 2 * STATISTIC_BYTES).next_multiple_of(PANEL_ALIGNMENT));
+    let keys = shared_memory(comptime!(pair_bytes + Ring::bytes(STAGES, stage_bytes)));
+    let values = keys + tile_bytes;
+    let ring = Ring::new(keys + pair_bytes, STAGES, stage_bytes, 1usize);
+    if UNIT_POS == 0 {
+        load_tile(keys, qkv, &key_place, &ring.filled(0usize), form);
+        load_tile(values, qkv, &value_place, &ring.filled(0usize), form);
+    }
+    #[unroll]
+    for turn in 0..STAGES {
+        load_queries(&ring, qkv, upstream, log_sums, deltas, &seeing, turn, sizes, form);
+    }
+
+    let mut diagonal = 0usize;
+    for turn in 0..seeing.turns {
+        let queries = ring.stage(turn);
+        let upstreams = queries + tile_bytes;
+        let statistics = queries + pair_bytes;
+        ring.wait_until_filled(turn);
+        start_products();
+        score(&scores, keys, queries, form);
+        score(&of_weights, values, upstreams, form);
+
+        wait_for_products(1usize);
+        let mut weights = scores.values();
+        if turn == diagonal {
+            mask(&mut weights, false);
+            diagonal += tiles_per_head;
+        }
+        #[unroll]
+        for at in 0..SCORES {
+            weights[at] *= sizes.exponent_scale();
+        }
+        subtract_by_column(&mut weights, statistics);
+        #[unroll]
+        for at in 0..SCORES {
+            weights[at] = power_of_two(weights[at]);
+        }
+
+        wait_for_products(0usize);
+        let mut slopes = of_weights.values();
+        subtract_by_column(&mut slopes, statistics + STATISTIC_BYTES);
+        #[unroll]
+        for at in 0..SCORES {
+            slopes[at] *= weights[at];
+        }
+        let rounded_weights = of_values.rounded(&weights);
+        let rounded_slopes = of_keys.rounded(&slopes);
+        start_products();
+        of_values.multiply_held(&rounded_weights, &Factor::new(upstreams, false), turn > 0);
+        of_keys.multiply_held(&rounded_slopes, &Factor::new(queries, false), turn > 0);
+        finish_products();
+        wait_for_products(0usize);
+
+        sync_cube();
+        load_queries(&ring, qkv, upstream, log_sums, deltas, &seeing, turn + STAGES, sizes, form);
+    }
+    of_keys.scale_rows(&for_both_rows(sizes.scale));
+    store_tile(&*gradient, &key_place, &of_keys.values(), keys, form);
+    store_tile(&*gradient, &value_place, &of_values.values(), values, form);
+}

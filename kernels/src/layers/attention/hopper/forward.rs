@@ -1,0 +1,125 @@
+use std::f32::consts::LOG2_E;
+
+use cubecl::prelude::*;
+
+use super::super::{QueryTile, Sizes};
+use super::*;
+use crate::lanes::LOWEST;
+use crate::launch::Gpu;
+
+pub(in super::super) fn forward(gpu: &Gpu, sizes: Sizes, [output, log_sums, qkv]: [BufferArg; 3]) {
+    let [dtype] = gpu.types();
+    let form = Form::new(sizes, dtype);
+    // SAFETY: the copy engine stays inside its maps, and the statistics have room for whole tiles.
+    unsafe {
+        hopper_attention_kernel::launch_unchecked(
+            &gpu.client,
+            gpu.workgroups(sizes.sequences * sizes.heads * sizes.length.div_ceil(PANEL)),
+            CubeDim::new_1d(WARPGROUP as u32),
+            sizes.output_map(&output, form, WARP_ROWS),
+            sizes.qkv_map(&qkv, form, PANEL),
+            log_sums,
+            sizes.arg(),
+            form,
+        );
+    }
+}
+
+/// The running softmax of a thread's two rows.
+#[derive(CubeType)]
+struct Softmax {
+    /// The largest exponent so far.
+    largest: Array<f32>,
+    /// This thread's part of the sum of weights, relative to that.
+    totals: Array<f32>,
+}
+
+#[cube]
+impl Softmax {
+    /// Turns scores into weights, and returns the factors by which earlier sums must shrink.
+    fn weigh(&mut self, scores: &mut Array<f32>, scale: f32) -> Array<f32> {
+        let mut of_tile = for_both_rows(LOWEST);
+        #[unroll]
+        for at in 0..SCORES {
+            let row = comptime!(row_of(at));
+            of_tile[row] = of_tile[row].max(scores[at]);
+        }
+        let mut shrink = Array::<f32>::new(2usize);
+        #[unroll]
+        for row in 0..2usize {
+            let next = self.largest[row].max(row_max(of_tile[row]) * scale);
+            shrink[row] = power_of_two(self.largest[row] - next);
+            self.largest[row] = next;
+            self.totals[row] *= shrink[row];
+        }
+        #[unroll]
+        for at in 0..SCORES {
+            let row = comptime!(row_of(at));
+            scores[at] = power_of_two(scores[at] * scale - self.largest[row]);
+            self.totals[row] += scores[at];
+        }
+        shrink
+    }
+}
+
+#[cube(launch_unchecked)]
+fn hopper_attention_kernel(
+    output: &mut Map,
+    qkv: &Map,
+    log_sums: &mut [f32],
+    sizes: &Sizes,
+    #[comptime] form: Form,
+) {
+    let scores = Sums::declare("scores", PANEL, comptime!(form.half_type()));
+    let results = Sums::declare("results", form.width, comptime!(form.half_type()));
+    let tile = QueryTile::of_workgroup(sizes, PANEL);
+    let place = tile_at(tile.sequence, tile.head, tile.first_query);
+
+    let tile_bytes = comptime!(form.tile_bytes());
+    let queries = shared_memory(comptime!(tile_bytes + Ring::bytes(STAGES, 2 * tile_bytes)));
+    let ring = Ring::new(queries + tile_bytes, STAGES, comptime!(2 * tile_bytes), 1usize);
+    if UNIT_POS == 0 {
+        load_tile(queries, qkv, &place, &ring.filled(0usize), form);
+    }
+    #[unroll]
+    for turn in 0..STAGES {
+        load_keys_and_values(&ring, qkv, &place, turn, sizes, form);
+    }
+
+    let mut softmax = Softmax { largest: for_both_rows(LOWEST), totals: for_both_rows(0.0f32) };
+    let diagonal = tile.first_query / PANEL;
+    for turn in 0..diagonal + 1 {
+        let keys = ring.stage(turn);
+        ring.wait_until_filled(turn);
+        start_products();
+        score(&scores, queries, keys, form);
+        wait_for_products(0usize);
+
+        let mut weights = scores.values();
+        if turn == diagonal {
+            mask(&mut weights, true);
+        }
+        results.scale_rows(&softmax.weigh(&mut weights, sizes.exponent_scale()));
+        let rounded = results.rounded(&weights);
+        start_products();
+        results.multiply_held(&rounded, &Factor::new(keys + tile_bytes, false), turn > 0);
+        finish_products();
+        wait_for_products(0usize);
+
+        sync_cube();
+        load_keys_and_values(&ring, qkv, &place, turn + STAGES, sizes, form);
+    }
+
+    let statistics = sizes.statistics_start(tile.sequence, tile.head) + tile.first_query;
+    let mut shares = Array::<f32>::new(2usize);
+    #[unroll]
+    for row in 0..2usize {
+        let total = row_sum(softmax.totals[row]);
+        shares[row] = 1.0f32 / total;
+        if own_column(0usize) == 0 {
+            log_sums[statistics + own_row(row)] = softmax.largest[row] + total.ln() * LOG2_E;
+        }
+    }
+    results.scale_rows(&shares);
+    store_tile(&*output, &place, &results.values(), queries, form);
+}
