@@ -33,12 +33,6 @@ pub(crate) trait Kernel<const WRITES: usize, const READS: usize>:
 {
     fn cpu(&self, writes: [&mut [f32]; WRITES], reads: [&[f32]; READS]);
     fn gpu(&self, gpu: &Gpu, writes: [BufferArg; WRITES], reads: [BufferArg; READS]);
-
-    /// Those in its matrix products.
-    #[cfg(feature = "stand-in")]
-    fn multiply_adds(&self) -> usize {
-        0
-    }
 }
 
 /// Runs `kernel` on the device that holds the buffers.

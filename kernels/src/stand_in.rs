@@ -3,7 +3,6 @@
 //! While a stand-in is set, layers plan by its properties, and their GPU kernels go to its client.
 //! Nothing is computed, so all results are arbitrary. Only `.ci/prove-gpu` builds this.
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{PoisonError, RwLock};
 
 use burn::backend::{TensorMetadata, cubecl::dtype_to_storage_type, flex::FlexTensor};
@@ -13,16 +12,10 @@ use cubecl::prelude::BufferArg;
 use crate::launch::{Gpu, Kernel};
 
 static CLIENT: RwLock<Option<Client>> = RwLock::new(None);
-static OPERATIONS: AtomicU64 = AtomicU64::new(0);
 
 /// Sends every later kernel to `client`.
 pub fn set(client: Client) {
     *CLIENT.write().unwrap_or_else(PoisonError::into_inner) = Some(client);
-}
-
-/// The operations in products and attention since the last call, with two for a multiply-add.
-pub fn take_operations() -> u64 {
-    OPERATIONS.swap(0, Ordering::Relaxed)
 }
 
 pub(crate) fn client() -> Option<Client> {
@@ -44,6 +37,5 @@ pub(crate) fn launch<const WRITES: usize, const READS: usize>(
     let types = writes.iter().chain(reads).map(|it| dtype_to_storage_type(it.dtype())).collect();
     let gpu = Gpu { client: client.clone(), types };
     kernel.gpu(&gpu, writes.each_ref().map(bind), reads.each_ref().map(bind));
-    OPERATIONS.fetch_add(2 * kernel.multiply_adds() as u64, Ordering::Relaxed);
     true
 }

@@ -1,7 +1,7 @@
-//! A CUDA card that has no memory and runs nothing. It compiles each kernel to C++, and notes its launches.
+//! A CUDA card that has no memory and runs nothing. It compiles each kernel to C++.
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use cubecl::bytes::Bytes;
@@ -23,41 +23,23 @@ use cubecl_server::allocator::ContiguousMemoryLayoutPolicy;
 use cubecl_server::compiler::Compiler;
 use cubecl_server::dry_run::LaunchMode;
 use cubecl_server::id::KernelId;
-use cubecl_server::kernel::{BufferIOAttr, CubeKernel};
+use cubecl_server::kernel::CubeKernel;
 use cubecl_server::logging::ServerLogger;
 use cubecl_server::memory_management::{
     ManagedMemoryHandle, MemoryAllocationMode, StreamMemoryReport,
 };
 use cubecl_server::server::{
-    BufferBinding, CopyDescriptor, CubeCount, KernelArguments, KernelResource, ProfileError,
-    ProfilingToken, Server, ServerCommunication, ServerError, ServerStorage, ServerUtilities,
+    BufferBinding, CopyDescriptor, CubeCount, KernelArguments, ProfileError, ProfilingToken,
+    Server, ServerCommunication, ServerError, ServerStorage, ServerUtilities,
 };
 use cubecl_server::storage::ManagedResource;
 
-/// What the cards were given since it was last taken.
-pub(crate) static RECORD: Mutex<Record> =
-    Mutex::new(Record { sources: Vec::new(), launches: Vec::new() });
-
-#[derive(Default)]
-pub(crate) struct Record {
-    pub(crate) sources: Vec<Source>,
-    pub(crate) launches: Vec<Launch>,
-}
+/// What the cards have compiled since it was last taken.
+pub(crate) static SOURCES: Mutex<Vec<Source>> = Mutex::new(Vec::new());
 
 pub(crate) struct Source {
     pub(crate) kernel: String,
     pub(crate) text: String,
-}
-
-pub(crate) struct Launch {
-    pub(crate) kernel: String,
-    pub(crate) buffers: Vec<Access>,
-}
-
-pub(crate) struct Access {
-    pub(crate) bytes: u64,
-    /// One if the kernel reads or writes the buffer, and two if it does both.
-    pub(crate) passes: u64,
 }
 
 /// An A100 for version 80, and an H100 for 90.
@@ -68,13 +50,7 @@ pub(crate) fn open(version: u16) -> Client {
 #[derive(Debug)]
 struct Card {
     utilities: Arc<ServerUtilities>,
-    compiled: HashMap<KernelId, Compiled>,
-}
-
-#[derive(Debug)]
-struct Compiled {
-    name: String,
-    accesses: Vec<BufferIOAttr>,
+    compiled: HashSet<KernelId>,
 }
 
 fn properties(version: u32) -> DeviceProperties {
@@ -96,10 +72,9 @@ fn properties(version: u32) -> DeviceProperties {
         max_vector_size: VectorSize::MAX,
         cube_mma_reserved_shared_memory: 0,
     };
-    let name = format!("sm_{version}");
     let identity = DeviceIdentity {
-        name: name.clone(),
-        fingerprint: name,
+        name: format!("sm_{version}"),
+        fingerprint: format!("ptx_sm{version}"),
         physical: Some(PhysicalDevice::default()),
     };
     let memory = MemoryDeviceProperties::new(20 << 30, 512).with_max_memory(80 << 30);
@@ -119,7 +94,7 @@ fn properties(version: u32) -> DeviceProperties {
 }
 
 impl Card {
-    fn compile(&self, kernel: &dyn CubeKernel) -> Compiled {
+    fn compile(&self, kernel: &dyn CubeKernel) {
         let mut options = CompilationOptions { warp_size: 32, ..Default::default() };
         options.supports_features.fast_math = true;
         options.supports_features.grid_constants = true;
@@ -129,12 +104,7 @@ impl Card {
         let compiled = compiled.unwrap_or_else(|error| panic!("{name}: {error}"));
         let limit = self.utilities.properties.hardware.max_shared_memory_size;
         assert!(compiled.shared_memory_size <= limit, "{name} needs too much shared memory");
-        RECORD
-            .lock()
-            .unwrap()
-            .sources
-            .push(Source { kernel: name.clone(), text: compiled.to_string() });
-        Compiled { name, accesses: compiled.io }
+        SOURCES.lock().unwrap().push(Source { kernel: name, text: compiled.to_string() });
     }
 }
 
@@ -148,7 +118,7 @@ impl DeviceService for Card {
             Arc::default(),
             ContiguousMemoryLayoutPolicy::new(512),
         );
-        Self { utilities: Arc::new(utilities), compiled: HashMap::new() }
+        Self { utilities: Arc::new(utilities), compiled: HashSet::new() }
     }
 
     fn utilities(&self) -> Arc<dyn Any + Send + Sync> {
@@ -177,25 +147,13 @@ impl Server for Card {
         &mut self,
         kernel: Box<dyn CubeKernel>,
         _: CubeCount,
-        arguments: KernelArguments,
+        _: KernelArguments,
         _: StreamId,
         _: LaunchMode,
     ) {
-        if !self.compiled.contains_key(&kernel.id()) {
-            self.compiled.insert(kernel.id(), self.compile(&*kernel));
+        if self.compiled.insert(kernel.id()) {
+            self.compile(&*kernel);
         }
-        let Compiled { name, accesses } = &self.compiled[&kernel.id()];
-        let access = |(resource, access): (&KernelResource, &BufferIOAttr)| {
-            let KernelResource::Buffer(buffer) = resource else {
-                unreachable!("no kernel uses tensor maps")
-            };
-            Access {
-                bytes: buffer.size(),
-                passes: u64::from(access.is_readable()) + u64::from(access.is_writable()),
-            }
-        };
-        let buffers = arguments.resources.iter().zip(accesses).map(access).collect();
-        RECORD.lock().unwrap().launches.push(Launch { kernel: name.clone(), buffers });
     }
 
     fn read(
