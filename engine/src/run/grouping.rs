@@ -10,7 +10,8 @@ const CPU_GROUP_BYTES: u64 = 1 << 20;
 pub(crate) const CPU_PASSES: usize = 8;
 /// The least that makes a pass's fixed cost small, and the most that is of use.
 const CPU_GROUP_NODES: [usize; 2] = [8, 64];
-/// On a GPU, nodes are stacked until a pass holds this much. Its kernels then fill the device.
+/// On a GPU, nodes are stacked until a pass holds a quarter of its memory, or this much if that is
+/// unknown. The faster a card is, the longer its kernels must be to hide the time of launching them.
 const GPU_GROUP_BYTES: u64 = 1 << 30;
 const FLOAT: u64 = size_of::<f32>() as u64;
 
@@ -55,7 +56,10 @@ impl Grouping {
                 let most = (nodes / CPU_PASSES).clamp(CPU_GROUP_NODES[0], CPU_GROUP_NODES[1]);
                 most.min((CPU_GROUP_BYTES / node_bytes) as usize)
             } else {
-                (GPU_GROUP_BYTES / node_bytes) as usize
+                let bytes = device::gpu_memory(device).map_or(GPU_GROUP_BYTES, |all| all / 4);
+                let most = (bytes / node_bytes).clamp(1, bindable.max(1) as u64) as usize;
+                // Equal groups, so that no small one is left over.
+                nodes.div_ceil(nodes.div_ceil(most))
             };
             let require_room = |group_size: usize| {
                 let passes = if is_cpu { nodes.div_ceil(group_size).min(CPU_PASSES) } else { 1 };
@@ -154,6 +158,12 @@ impl PassNeeds {
         (examples as u64).saturating_mul(self.memory.chunked_logits as u64).min(self.logits_held)
     }
 
+    /// Those that all nodes of a group may hold at once, with a largest buffer of `limit` bytes.
+    fn most_logits(&self, limit: u64, device: &Device) -> u64 {
+        let is_hardware_gpu = !device::is_cpu(device) && !device::is_software(device);
+        if is_hardware_gpu { limit / FLOAT } else { self.logits_held }
+    }
+
     /// How many nodes' largest activation, largest weight and logits fit in one buffer of the device.
     fn bindable_nodes(&self, examples: usize, device: &Device) -> Result<usize> {
         let limit = device::binding_limit(device) as u64;
@@ -169,7 +179,7 @@ impl PassNeeds {
         if bytes <= limit {
             // A model that does not name its largest activation may have all its values in one.
             let largest = if bytes > 0 { bytes } else { self.bytes(examples, 1) };
-            let by_logits = self.logits_held / self.logits(examples).max(1);
+            let by_logits = self.most_logits(limit, device) / self.logits(examples).max(1);
             return Ok((limit / largest.max(self.largest_param_bytes)).min(by_logits) as usize);
         }
         let name = self.memory.largest_name;
