@@ -1,14 +1,15 @@
 #!/usr/bin/env python3
 """Runs `manynode check`, `manynode bench` and PyTorch on one GPU, and prints a table to paste into an issue.
 
-Run it with a Python that has PyTorch. Each part has its own limit of time, and all together have less than
-ten minutes. A part that fails or runs out of time is reported, and the rest go on.
+Run it with a Python that has PyTorch. It ends within ten minutes, unless `--minutes` gives it more. A part that
+fails or finds no time left is reported, and the rest go on.
 """
 
 import argparse
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,31 +20,32 @@ class Runner:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
         self.problems: list[str] = []
+        self.deadline = time.monotonic() + 60 * args.minutes
 
-    def output_of(self, seconds: int, *words: object) -> str:
+    def output_of(self, *words: object) -> str:
         command = [str(word) for word in words]
         print(" ".join(command), file=sys.stderr)
-        timeout = seconds * self.args.patience
+        timeout = max(self.deadline - time.monotonic(), 0)
         try:
             done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, check=False)
         except subprocess.TimeoutExpired:
-            self.problems.append(f"`{' '.join(command[1:])}` ran out of time; try `--patience 3`.")
+            self.problems.append(f"`{' '.join(command[1:])}` ran out of time; give it more `--minutes`.")
             return ""
         if done.returncode != 0:
             cause = (done.stderr.strip().splitlines() or ["no message"])[-1]
             self.problems.append(f"`{' '.join(command[1:])}` failed: {cause}")
         return done.stdout
 
-    def manynode(self, seconds: int, *arguments: object) -> Any:
-        output = self.output_of(seconds, self.args.manynode, *arguments, "--json", "--device", self.args.device)
+    def manynode(self, *arguments: object) -> Any:
+        output = self.output_of(self.args.manynode, *arguments, "--json", "--device", self.args.device)
         return json.loads(output) if output else None
 
-    def peer(self, seconds: int, script: str, *arguments: object) -> list[Any]:
-        output = self.output_of(seconds, sys.executable, PEERS / script, *arguments, "--device", self.args.torch_device)
+    def peer(self, script: str, *arguments: object) -> list[Any]:
+        output = self.output_of(sys.executable, PEERS / script, *arguments, "--device", self.args.torch_device)
         return [json.loads(line) for line in output.splitlines()]
 
     def check(self) -> list[str]:
-        report = self.manynode(180, "check")
+        report = self.manynode("check")
         if report is None:
             return []
         device = report["device"]
@@ -55,10 +57,11 @@ class Runner:
         ]
 
     def language_model(self, workload: str) -> str:
-        precision = ["--precision", self.args.precision]
-        report = self.manynode(40, "bench", "--only", workload, *precision)
-        eager = self.peer(30, "torch_lm.py", workload, *precision)
-        variants = eager + self.peer(90, "torch_lm.py", workload, *precision, "--compile")
+        report = self.manynode("bench", "--only", workload, "--precision", self.args.precision)
+        # The peer has one half type.
+        precision = ["--precision", "f32" if self.args.precision == "f32" else "bf16"]
+        eager = self.peer("torch_lm.py", workload, *precision)
+        variants = eager + self.peer("torch_lm.py", workload, *precision, "--compile")
         name = f"`{workload}`, {self.args.precision}, tokens/s"
         fastest = max(variants, key=lambda it: it["tokens_per_second"], default=None)
         if report is None or fastest is None:
@@ -70,14 +73,14 @@ class Runner:
         return row(name, ours["tokens_per_second"]["median"], fastest["tokens_per_second"], remark)
 
     def many_nodes(self) -> str:
-        report = self.manynode(25, "bench", "--only", "gpt-tiny", "--nodes", 64)
-        variants = self.peer(35, "torch_loop.py", "gpt-tiny", "--nodes", 64)
+        report = self.manynode("bench", "--only", "gpt-tiny", "--nodes", 64)
+        variants = self.peer("torch_loop.py", "gpt-tiny", "--nodes", 64)
         ours = report and report["workloads"][0]["node_steps_per_second"]["median"]
         theirs = max((it["node_steps_per_second"] for it in variants), default=None)
         return row("`gpt-tiny` on 64 nodes, node-steps/s", ours, theirs, "")
 
     def averaging(self) -> list[str]:
-        report = self.manynode(35, "bench", "--only", "all-reduce,outer-step")
+        report = self.manynode("bench", "--only", "all-reduce,outer-step")
         return [
             row(
                 f"`{it['kernel']}` on {it['nodes']} x {it['width']:,}, GB/s",
@@ -100,9 +103,9 @@ def main() -> None:
     parser.add_argument("--manynode", default="manynode", help="the binary")
     parser.add_argument("--device", default="auto", help="manynode's device")
     parser.add_argument("--torch-device", default="cuda")
-    parser.add_argument("--precision", choices=["f32", "bf16"], default="bf16")
+    parser.add_argument("--precision", choices=["f32", "f16", "bf16"], default="bf16", help="Vulkan needs f16")
     parser.add_argument("--workloads", nargs="+", default=["gpt-124m", "llama-135m"], help="the language models")
-    parser.add_argument("--patience", type=float, default=1.0, help="multiplies every limit of time")
+    parser.add_argument("--minutes", type=float, default=9.9, help="the limit for all parts together")
     runner = Runner(parser.parse_args())
 
     heading = runner.check()
