@@ -10,8 +10,8 @@ const CPU_GROUP_BYTES: u64 = 1 << 20;
 pub(crate) const CPU_PASSES: usize = 8;
 /// The least that makes a pass's fixed cost small, and the most that is of use.
 const CPU_GROUP_NODES: [usize; 2] = [8, 64];
-/// On a GPU, nodes are stacked until a pass holds a quarter of its memory, or this much if that is
-/// unknown. The faster a card is, the longer its kernels must be to hide the time of launching them.
+/// On a GPU, nodes are stacked until a pass holds a quarter of its memory, and at least this
+/// much. The faster a card is, the longer its kernels must be to hide the time of launching them.
 const GPU_GROUP_BYTES: u64 = 1 << 30;
 const FLOAT: u64 = size_of::<f32>() as u64;
 
@@ -56,9 +56,11 @@ impl Grouping {
                 let most = (nodes / CPU_PASSES).clamp(CPU_GROUP_NODES[0], CPU_GROUP_NODES[1]);
                 most.min((CPU_GROUP_BYTES / node_bytes) as usize)
             } else {
-                let bytes = device::gpu_memory(device).map_or(GPU_GROUP_BYTES, |all| all / 4);
+                // Ranks may share a card.
+                let share = |all: u64| all / 4 / crate::world::count() as u64;
+                let bytes = device::gpu_memory(device).map_or(0, share).max(GPU_GROUP_BYTES);
                 let most = (bytes / node_bytes).clamp(1, bindable.max(1) as u64) as usize;
-                // Equal groups, so that no small one is left over.
+                // Nearly equal groups, so that no small one is left over.
                 nodes.div_ceil(nodes.div_ceil(most))
             };
             let require_room = |group_size: usize| {
@@ -161,7 +163,9 @@ impl PassNeeds {
     /// Those that all nodes of a group may hold at once, with a largest buffer of `limit` bytes.
     fn most_logits(&self, limit: u64, device: &Device) -> u64 {
         let is_hardware_gpu = !device::is_cpu(device) && !device::is_software(device);
-        if is_hardware_gpu { limit / FLOAT } else { self.logits_held }
+        // Half the buffer leaves room for padding, which would otherwise make a large group take
+        // smaller chunks, and so sum in another order.
+        if is_hardware_gpu { limit / FLOAT / 2 } else { self.logits_held }
     }
 
     /// How many nodes' largest activation, largest weight and logits fit in one buffer of the device.
