@@ -55,8 +55,7 @@ pub(crate) fn type_name(dtype: ElemType) -> &'static str {
     }
 }
 
-/// The address of this many bytes of shared memory. A kernel takes all that it needs in one call:
-/// CubeCL cannot see what uses them, and would give a second call the same bytes.
+/// The address of this many bytes of shared memory, at the start of a panel.
 #[cube]
 pub(crate) fn shared_memory(#[comptime] bytes: usize) -> usize {
     let memory = Shared::<[u32]>::new_aligned_slice(comptime!(bytes / 4), PANEL_ALIGNMENT);

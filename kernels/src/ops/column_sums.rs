@@ -12,22 +12,29 @@ use crate::matrices::{Grid, Matrices, Target};
 const BATCH: usize = 4;
 /// Columns are cut into at least this many strips if they can be, each with a workgroup.
 const STRIPS: usize = 64;
+/// With fewer rows than this, a thread's sum would cost more to pass on than to take.
+const ROWS_PER_THREAD: usize = 4 * BATCH;
 
 /// A workgroup's threads, which form teams that each share the rows of four columns.
 #[derive(Clone, Copy)]
 struct Workgroup {
     threads: usize,
+    /// A power of two, since a team adds up its sums by halves.
     team: usize,
 }
 
 impl Workgroup {
+    const USUAL: usize = 256;
+    const LARGE: usize = 1024;
+
     /// Few workgroups must read all the rows of a long batch, so there they are as large as can be.
     fn new(from: Grid, hardware: &HardwareProperties) -> Self {
-        let has_large = hardware.max_units_per_cube >= 1024;
-        let threads = if from.rows > 1024 && has_large { 1024 } else { 256 };
-        let vectors = 1 << (from.columns / LANES / STRIPS).max(2).ilog2();
-        let team = from.rows.div_ceil(4 * BATCH).next_power_of_two().min(threads / vectors).max(1);
-        Self { threads, team }
+        let has_large = hardware.max_units_per_cube as usize >= Self::LARGE;
+        let threads = if from.rows > Self::LARGE && has_large { Self::LARGE } else { Self::USUAL };
+        // Two vectors of `f32` are the least that a GPU fetches from memory.
+        let least_vectors = 1 << (from.columns / LANES / STRIPS).max(2).ilog2();
+        let useful = from.rows.div_ceil(ROWS_PER_THREAD).next_power_of_two();
+        Self { threads, team: useful.min(threads / least_vectors).max(1) }
     }
 }
 

@@ -98,9 +98,11 @@ impl Stage {
         self.rows * self.stride
     }
 
-    fn layout(self, of_outer_rows: cmma::MatrixLayout) -> cmma::MatrixLayout {
-        let is_row_major = self.rows_are_outer == (of_outer_rows == cmma::MatrixLayout::RowMajor);
-        if is_row_major { cmma::MatrixLayout::RowMajor } else { cmma::MatrixLayout::ColMajor }
+    /// For the left factor (`A`) or the right one (`B`).
+    fn layout(self, ident: cmma::MatrixIdent) -> cmma::MatrixLayout {
+        let is_left = ident == cmma::MatrixIdent::A;
+        let is_transposed = if is_left { !self.rows_are_outer } else { self.rows_are_outer };
+        if is_transposed { cmma::MatrixLayout::ColMajor } else { cmma::MatrixLayout::RowMajor }
     }
 }
 
@@ -158,7 +160,7 @@ impl Form {
         SUBGROUPS * self.fragment_vectors()
     }
 
-    /// The vectors of a stage that each thread loads.
+    /// The vectors of a stage that each thread loads. Together the threads take whole rows at a time.
     fn loads(self, stage: Stage) -> usize {
         (stage.rows * stage.vectors).div_ceil(self.threads)
     }
@@ -237,7 +239,7 @@ fn fragments_product_kernel<O: Float, E: Float, S: Float, N: Size>(
         let next = step + 1;
         fetch(&mut lefts, left, left_grid, job.node, job.top, next, form.left, form);
         fetch(&mut rights, right, right_grid, job.node, job.first_column, next, form.right, form);
-        if multiplies(form) {
+        if multiplies() {
             multiply(&sums, &left_stages, &right_stages, stage, form);
         }
     }
@@ -246,7 +248,7 @@ fn fragments_product_kernel<O: Float, E: Float, S: Float, N: Size>(
 
 /// Whether this thread's subgroup has a part of the tile.
 #[cube]
-fn multiplies(#[comptime] form: Form) -> bool {
+fn multiplies() -> bool {
     (PLANE_POS as usize) < SUBGROUPS
 }
 
@@ -330,7 +332,6 @@ fn load_fragment<S: Float, N: Size>(
     outer: usize,
     #[comptime] inner: usize,
     #[comptime] ident: cmma::MatrixIdent,
-    #[comptime] layout: cmma::MatrixLayout,
     #[comptime] stage: Stage,
     #[comptime] fragment: Fragment,
 ) -> cmma::Matrix<Vector<S, N>> {
@@ -345,7 +346,7 @@ fn load_fragment<S: Float, N: Size>(
         fragment.m,
         fragment.n,
         fragment.k,
-        layout,
+        comptime!(stage.layout(ident)),
         &stages[start..stages.len()],
         comptime!((stage.stride * stage.vector) as u32),
     )
@@ -370,18 +371,14 @@ fn multiply<S: Float, N: Size>(
         #[unroll]
         for across in 0..comptime!(form.fragments_across()) {
             let column = first_column + comptime!(across * fragment.n);
-            let layout = comptime!(form.right.layout(cmma::MatrixLayout::ColMajor));
             let ident = comptime!(cmma::MatrixIdent::B);
-            rights.push(load_fragment(
-                right, number, column, inner, ident, layout, form.right, fragment,
-            ));
+            rights.push(load_fragment(right, number, column, inner, ident, form.right, fragment));
         }
         #[unroll]
         for down in 0..comptime!(form.fragments_down()) {
             let row = top + comptime!(down * fragment.m);
-            let layout = comptime!(form.left.layout(cmma::MatrixLayout::RowMajor));
             let ident = comptime!(cmma::MatrixIdent::A);
-            let first = load_fragment(left, number, row, inner, ident, layout, form.left, fragment);
+            let first = load_fragment(left, number, row, inner, ident, form.left, fragment);
             #[unroll]
             for across in 0..comptime!(form.fragments_across()) {
                 let sum = &sums[comptime!(down * form.fragments_across() + across)];
@@ -411,7 +408,7 @@ fn write<O: Float>(
     #[unroll]
     for at in 0..comptime!(form.fragments_down() * form.fragments_across()) {
         sync_cube();
-        if multiplies(form) {
+        if multiplies() {
             let own = &mut results[PLANE_POS as usize * of_fragment..len];
             cmma::store(own, &sums[at], comptime!(fragment.n as u32), cmma::MatrixLayout::RowMajor);
         }

@@ -46,7 +46,7 @@ impl Jobs {
             count: multiply.out.nodes * down * across,
             down,
             across,
-            pieces: multiply.out.nodes / multiply.left.grid.nodes,
+            pieces: multiply.pieces(),
             steps: multiply.left.columns().div_ceil(tile.depth),
         }
     }

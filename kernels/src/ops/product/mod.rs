@@ -178,6 +178,13 @@ struct Multiply {
     method: Method,
 }
 
+impl Multiply {
+    /// Into which each sum is cut.
+    fn pieces(&self) -> usize {
+        self.out.nodes / self.left.grid.nodes
+    }
+}
+
 impl Kernel<1, 3> for Multiply {
     fn cpu(&self, [out]: [&mut [f32]; 1], [left, right, biases]: [&[f32]; 3]) {
         for node in 0..self.out.nodes {

@@ -49,8 +49,7 @@ impl Multiply {
     ) {
         let properties = gpu.client.properties();
         let processors = processors(properties);
-        let pieces = self.out.nodes / self.left.grid.nodes;
-        let steps = self.left.columns().div_ceil(PANEL).div_ceil(pieces);
+        let steps = self.left.columns().div_ceil(PANEL).div_ceil(self.pieces());
         let width = best_width(self.out, steps, processors).width;
         let [out_type, factor_type] = gpu.types();
         // The widest tiles need the room for a fourth stage.
