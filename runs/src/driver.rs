@@ -100,7 +100,13 @@ impl RunWriter {
 
         (self.listener)(Notice::Started { resumed, steps });
         self.folder.claim(&[CONFIG, METRICS])?;
-        self.folder.note_origin(&self.identity, self.chosen_keys.clone())?;
+        // A program cannot vouch for the settings of steps whose run recorded none.
+        let mut identity = self.identity.clone();
+        let is_described = self.folder.inventory().is_some_and(|it| !it.description.is_empty());
+        if resumed.step > 0 && !is_described && !self.has_every_setting {
+            identity.description = Default::default();
+        }
+        self.folder.note_origin(&identity, self.chosen_keys.clone())?;
         self.folder.write_config(&self.settings)?;
         if resumed.step < steps {
             self.folder.remove_results()?;

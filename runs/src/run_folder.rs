@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use manynode_engine::settings::Description;
+use manynode_engine::settings::table::{merge, nest};
 use manynode_engine::{Checkpoints, Model, Observer, Result, RunInternals, Trainer, device};
 
 use crate::workflow::Workflow;
 use crate::{Case, OutputFolder, RunWriter, Summary, tell};
-use manynode_engine::settings::table::{merge, nest};
 
 /// Keeps a run as the command line does: settings, metrics, TensorBoard events, checkpoints, model and
 /// timeline. If the folder holds that run already, it goes on from its newest checkpoint.
@@ -90,7 +91,9 @@ impl RunFolder {
     pub(crate) fn start<M: Model>(self, strategy: &str, trainer: Trainer<M>) -> Result<Case> {
         let run = RunInternals(trainer.start()?);
         let mut writer = self.setting("strategy.kind", strategy).with_settings(run.identity());
-        writer.identity.description = run.describe();
+        // A number of parts that was set replaces this.
+        let auto = Description::default().part("data.micro_batches", Description::value("auto"));
+        writer.identity.description = auto.and(run.describe());
         writer.identity.checksums = run.checksums()?;
         let is_on_cpu = device::is_cpu(run.0.fleet().params.device());
         writer.device = if is_on_cpu { "cpu" } else { "gpu" }.into();

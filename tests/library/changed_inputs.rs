@@ -78,6 +78,7 @@ fn a_sweep_names_any_setting_that_has_changed(device: &Device) {
     refused("schedule.kind", &|| base().schedule(Schedule::cosine(0.0)));
     refused("data.partition", &|| base().partition(Partition::Contiguous));
     refused("data.micro_batches", &|| base().micro_batches(2));
+    refused("data.micro_batches", &|| base().auto_micro_batches());
     refused("cluster.latency", &|| base().cluster(Cluster::default().latency(1.0)));
     refused("eval.every", &|| base().eval_every(2));
     refused("strategy.kind", &|| trainer(FedAvg::new(4), device));
@@ -120,7 +121,9 @@ fn a_sweep_says_what_it_cannot_compare(device: &Device) {
 
     // A folder of version 0.1.0 has no inventory.
     std::fs::remove_file(root.path().join("alone/seed-0/checkpoints/.inventory.json")).unwrap();
-    assert!(sweep().notes()[0].contains("did not record all of its settings"));
+    for _ in 0..2 {
+        assert!(sweep().notes()[0].contains("did not record all of its settings"));
+    }
 }
 
 fn a_folder_names_a_changed_setting_of_evolution_or_rl(device: &Device) {
