@@ -88,6 +88,10 @@ impl SavedRun {
 }
 
 fn score_workflow<Kind: WorkflowConfig>(experiment: &Experiment, model: &Path) -> Result<Scores> {
+    let changed = experiment.source.overridden_keys();
+    if let Some(key) = changed.iter().find(|key| key.starts_with("model.")) {
+        return Err(Error::setting(key.as_str(), "cannot be changed for a saved model"));
+    }
     let config = Kind::resolve(&experiment.source, &experiment.registry)?;
     let (_, device) = open_device(config.device())?;
     config.score(device, model)

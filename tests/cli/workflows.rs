@@ -73,6 +73,7 @@ fn a_policy_is_saved_without_its_critic(_: &Device) {
     expected.tensors.retain(|name, _| name.starts_with("policy.") || name == "log_deviation");
     assert!(policy.tensors == expected.tensors && policy.note == expected.note);
     sandbox.assert_fails("eval run --save-policy policy.safetensors", 2, &["exists already"]);
+    sandbox.assert_fails("eval run model.activation=relu", 2, &["`model.activation` cannot be"]);
 
     sandbox.write("run/model.safetensors", sandbox.read("policy.safetensors"));
     assert_eq!(sandbox.json("eval run")["eval_return"], trained["eval_return"]);
