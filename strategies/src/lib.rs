@@ -1,4 +1,5 @@
-//! Training strategies, one to a file, written against the engine's public API alone.
+//! Training strategies, one to a file, written against the engine's public API. Only MuLoCo and
+//! SparseLoCo use items that it hides.
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
