@@ -152,7 +152,8 @@ where
         use burn::backend::fusion::custom::*;
 
         let client = writes[0].client.clone();
-        let (writes, reads) = (writes.map(|it| it.into_ir()), reads.map(|it| it.into_ir()));
+        let writes = writes.map(|it| it.into_ir());
+        let reads = reads.map(|it| it.into_ir());
         let outputs = writes.each_ref().map(|input| {
             TensorIr::uninit(client.create_empty_handle(), input.shape.clone(), input.dtype)
         });

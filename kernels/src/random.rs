@@ -49,7 +49,8 @@ impl Key {
 
     /// The place of one of `weights`, drawn in proportion to them. One that is 0 is never drawn, unless all are.
     pub fn pick(self, weights: impl Iterator<Item = f64> + Clone) -> usize {
-        let (mut rest, mut last) = (self.uniform() * weights.clone().sum::<f64>(), 0);
+        let mut rest = self.uniform() * weights.clone().sum::<f64>();
+        let mut last = 0;
         for (place, weight) in weights.enumerate().filter(|(_, weight)| *weight > 0.0) {
             if rest < weight {
                 return place;
@@ -135,7 +136,8 @@ impl Permutation {
 
     /// Replaces each index by its item, sixteen at a time.
     pub fn apply(&self, indices: &mut [u32]) {
-        let (order, len) = (*self, self.len.max(1));
+        let order = *self;
+        let len = self.len.max(1);
         indices.iter_mut().filter(|index| **index >= len).for_each(|index| *index %= len);
         vectorised!({
             for indices in indices.chunks_mut(16) {
@@ -156,8 +158,10 @@ impl Permutation {
 
     #[inline(always)]
     fn scramble(&self, value: u32) -> u32 {
-        let (low_mask, high_mask) = ((1 << self.low_bits) - 1, (1 << self.high_bits) - 1);
-        let (mut high, mut low) = (value >> self.low_bits, value & low_mask);
+        let low_mask = (1 << self.low_bits) - 1;
+        let high_mask = (1 << self.high_bits) - 1;
+        let mut high = value >> self.low_bits;
+        let mut low = value & low_mask;
         for round in 0..FEISTEL_DOUBLE_ROUNDS {
             high = high.wrapping_add(draw(self.words, low | (2 * round) << 16)) & high_mask;
             low = low.wrapping_add(draw(self.words, high | (2 * round + 1) << 16)) & low_mask;

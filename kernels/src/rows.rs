@@ -110,7 +110,8 @@ impl Rows {
         let segment = |start: usize| {
             let columns = start..width.min(start.saturating_add(segment_width));
             let stride = columns.len().next_multiple_of(alignment);
-            let (bytes, limit) = (rows * stride * size_of::<f32>(), device::binding_limit(device));
+            let bytes = rows * stride * size_of::<f32>();
+            let limit = device::binding_limit(device);
             if bytes > limit {
                 return Err(Error::mismatch("allocate", format!("at most {limit} bytes"), bytes));
             }
@@ -169,7 +170,8 @@ impl Rows {
     /// Overwrites the rectangle that starts at `row` and `column` with `values`.
     pub fn assign(&mut self, row: usize, column: usize, values: Tensor<2>) -> Result<()> {
         let [height, width] = values.dims();
-        let (rows, columns) = (row..row + height, column..column + width);
+        let rows = row..row + height;
+        let columns = column..column + width;
         self.check_inside("assign", &rows, &columns)?;
         let values = values.without_autodiff().cast(DType::F32).to_device(&self.device);
         for segment in &mut self.segments {
@@ -191,7 +193,8 @@ impl Rows {
         for index in 0..self.segments.len() {
             let columns = self.segments[index].columns.clone();
             let changed = change(self.view(0..self.rows, columns.clone())?);
-            let (expected, got) = ([self.rows, columns.len()], changed.dims());
+            let expected = [self.rows, columns.len()];
+            let got = changed.dims();
             if got != expected {
                 return Err(Error::mismatch("map", format!("{expected:?}"), format!("{got:?}")));
             }
@@ -311,8 +314,8 @@ impl Segment {
 
     /// The part of `columns` that lies here, counted from this segment's start and from theirs.
     pub(crate) fn overlap(&self, columns: &Range<usize>) -> Option<(Range<usize>, Range<usize>)> {
-        let (start, end) =
-            (columns.start.max(self.columns.start), columns.end.min(self.columns.end));
+        let start = columns.start.max(self.columns.start);
+        let end = columns.end.min(self.columns.end);
         let from = |origin: usize| start - origin..end - origin;
         (start < end).then(|| (from(self.columns.start), from(columns.start)))
     }

@@ -67,7 +67,8 @@ impl<M: Model> Workers<M> {
         grouping: Grouping,
         fleet: &Fleet,
     ) -> Result<Self> {
-        let (device, key) = (fleet.params.device().clone(), fleet.key.with("passes"));
+        let device = fleet.params.device().clone();
+        let key = fleet.key.with("passes");
         let mut workers = Self {
             blueprint,
             data,
@@ -100,7 +101,8 @@ impl<M: Model> Workers<M> {
 
     /// Fills the gradients and losses of `nodes`, which are in rising order, and updates their buffers.
     pub(super) fn compute_gradients(&self, fleet: &mut Fleet, nodes: &[usize]) -> Result<()> {
-        let (rows, first_node) = (fleet.rows_of(nodes), fleet.local_nodes().start);
+        let rows = fleet.rows_of(nodes);
+        let first_node = fleet.local_nodes().start;
         let Fleet { params, gradients, buffers, losses, guard, roster, .. } = fleet;
         let runs = rows
             .chunk_by(|node, next| node + 1 == *next)
@@ -244,7 +246,8 @@ impl<M: Model> Workers<M> {
             *statistics = self.blueprint.buffers_of(&replica);
             losses
         };
-        let ([got], nodes) = (losses.dims(), pass.nodes());
+        let [got] = losses.dims();
+        let nodes = pass.nodes();
         let broken = match pass.unused_weight() {
             Some(name) if self.grouping.is_stacked => {
                 format!("offers the stacked form, but did not take `{name}` from `Pass::weight`")

@@ -65,9 +65,12 @@ fn each_lane(mut body: impl FnMut(usize)) {
 
 #[inline(always)]
 fn episodes(control: Control, policy: &Perceptron, params: &[Lanes], fields: &mut [Lanes; RECORD]) {
-    let (mut values, mut spare) = (vec![ZERO; policy.widest()], vec![ZERO; policy.widest()]);
+    let mut values = vec![ZERO; policy.widest()];
+    let mut spare = vec![ZERO; policy.widest()];
     let (weights, biases) = params.split_at(policy.weights());
-    let (shift, scale, arch) = (policy.shift, policy.scale, pulp::Arch::new());
+    let shift = policy.shift;
+    let scale = policy.scale;
+    let arch = pulp::Arch::new();
     for _ in 0..control.time_limit() {
         let mut seen = [ZERO; OBSERVATIONS];
         each_lane(
@@ -85,9 +88,11 @@ fn episodes(control: Control, policy: &Perceptron, params: &[Lanes], fields: &mu
         );
         values[..OBSERVATIONS].copy_from_slice(&seen);
 
-        let (mut weights, mut biases) = (weights, biases);
+        let mut weights = weights;
+        let mut biases = biases;
         for (index, sizes) in policy.sizes.windows(2).enumerate() {
-            let (inputs, outputs) = (&mut values[..sizes[0]], &mut spare[..sizes[1]]);
+            let inputs = &mut values[..sizes[0]];
+            let outputs = &mut spare[..sizes[1]];
             if index > 0 {
                 activate(inputs, policy.is_relu);
             }
@@ -169,8 +174,8 @@ impl pulp::WithSimd for Product<'_> {
 impl Product<'_> {
     #[inline(always)]
     fn tile<S: Simd, const N: usize>(&mut self, simd: S, part: usize, first: usize) {
-        let (vector, stride) =
-            (|lanes: &Lanes| S::as_simd_f32s(&lanes.0).0[part], self.outputs.len());
+        let vector = |lanes: &Lanes| S::as_simd_f32s(&lanes.0).0[part];
+        let stride = self.outputs.len();
         let outputs = &mut self.outputs[first..][..N];
         let mut sums: [_; N] = from_fn(|at| vector(&self.biases[first + at]));
         for (index, input) in self.inputs.iter().enumerate() {

@@ -191,11 +191,14 @@ fn swing(upper: f32, lower: f32, upper_spin: f32, lower_spin: f32, torque: f32) 
 #[inline(always)]
 fn acrobot(a: f32, b: f32, c: f32, d: f32, torque: f32) -> (f32, f32, f32, f32, f32, bool) {
     let (dc1, dd1) = swing(a, b, c, d, torque);
-    let (c2, d2) = (c + 0.1f32 * dc1, d + 0.1f32 * dd1);
+    let c2 = c + 0.1f32 * dc1;
+    let d2 = d + 0.1f32 * dd1;
     let (dc2, dd2) = swing(a + 0.1f32 * c, b + 0.1f32 * d, c2, d2, torque);
-    let (c3, d3) = (c + 0.1f32 * dc2, d + 0.1f32 * dd2);
+    let c3 = c + 0.1f32 * dc2;
+    let d3 = d + 0.1f32 * dd2;
     let (dc3, dd3) = swing(a + 0.1f32 * c2, b + 0.1f32 * d2, c3, d3, torque);
-    let (c4, d4) = (c + 0.2f32 * dc3, d + 0.2f32 * dd3);
+    let c4 = c + 0.2f32 * dc3;
+    let d4 = d + 0.2f32 * dd3;
     let (dc4, dd4) = swing(a + 0.2f32 * c3, b + 0.2f32 * d3, c4, d4, torque);
 
     let upper = wrap(a + (c + 2.0f32 * (c2 + c3) + c4) / 30.0f32);

@@ -30,9 +30,11 @@ pub(super) fn play(rollout: &Rollout, gpu: &Gpu, records: BufferArg, members: Bu
     let form = Form { control, widest: policy.widest(), is_relu: policy.is_relu };
     let sizes = gpu.upload(&Vec::from_iter(policy.sizes.iter().map(|&size| size as u32)));
     let normaliser = gpu.upload([policy.shift, policy.scale].as_flattened());
-    let (mut left, most) = (control.time_limit(), TURNS / policy.turns_per_step());
+    let mut left = control.time_limit();
+    let most = TURNS / policy.turns_per_step();
     while left > 0 {
-        let ((count, dim), steps) = (gpu.threads(episodes), left.min(most));
+        let (count, dim) = gpu.threads(episodes);
+        let steps = left.min(most);
         let counts = CountsLaunch::new(
             episodes,
             per_member,

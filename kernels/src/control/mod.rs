@@ -101,9 +101,10 @@ pub fn roll_out(
     for (record, start) in records.chunks_exact_mut(RECORD).zip(starts.iter().cycle()) {
         record[..start.len()].copy_from_slice(start);
     }
-    let (episodes, mut records) =
-        (records.len() / RECORD, Buffer::from_values(&records, members.device()));
-    let (policy, stride) = (Arc::new(policy.clone()), segment.stride);
+    let episodes = records.len() / RECORD;
+    let mut records = Buffer::from_values(&records, members.device());
+    let policy = Arc::new(policy.clone());
+    let stride = segment.stride;
     let kernel = Rollout { control, policy, stride, episodes, per_member: starts.len() };
     launch(kernel, [&mut records], [&segment.buffer]);
     let episode = |record: &[f32]| Episode {

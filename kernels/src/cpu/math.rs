@@ -84,7 +84,9 @@ pub(crate) fn sigmoid(x: f32) -> f32 {
 #[inline(always)]
 pub(crate) fn tanh(x: f32) -> f32 {
     let x = x.clamp(-7.998_811_7, 7.998_811_7);
-    let (square, mut above, mut below) = (x * x, -2.760_768_4e-16f32, 1.198_258_4e-6f32);
+    let square = x * x;
+    let mut above = -2.760_768_4e-16f32;
+    let mut below = 1.198_258_4e-6f32;
     for term in [
         2.000_188e-13,
         -8.604_672e-11,

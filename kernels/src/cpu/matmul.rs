@@ -49,7 +49,8 @@ impl<'a> Matrix<'a> {
 
 /// Writes `left * right` to `out`, whose rows start `stride` floats apart, or adds it.
 pub(crate) fn matmul(out: &mut [f32], stride: usize, left: Matrix, right: Matrix, add: bool) {
-    let ([rows, inner], [right_rows, columns]) = (left.shape, right.shape);
+    let [rows, inner] = left.shape;
+    let [right_rows, columns] = right.shape;
     assert_eq!(inner, right_rows);
     let out = &mut out[..(rows - 1) * stride + columns];
     let run = |out: &mut [f32], left| {
@@ -93,7 +94,8 @@ impl pulp::WithSimd for Product<'_> {
         let mut packed = Floats::scratch(PANEL);
         for row in (0..inner).step_by(depth) {
             for column in (0..all_columns).step_by(width) {
-                let (rows, columns) = (depth.min(inner - row), width.min(all_columns - column));
+                let rows = depth.min(inner - row);
+                let columns = width.min(all_columns - column);
                 let panel = Panel { row, rows, column, columns };
                 match columns.div_ceil(S::F32_LANES) {
                     1 => self.multiply::<S, 1>(simd, panel, &mut packed),
@@ -223,41 +225,42 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig::with_cases(64))]
+            #![proptest_config(ProptestConfig::with_cases(64))]
 
-        #[test]
-        fn every_instruction_set_gives_the_bits_of_a_plain_loop(
-            (rows, inner, columns) in (1..400usize, 1..300usize, 1..150usize),
-            (flip_left, flip_right, add) in any::<(bool, bool, bool)>(),
-        ) {
-            let (left, right) = (values(1, rows * inner), values(2, inner * columns));
-            let left = matrix(&left, rows, inner, flip_left);
-            let right = matrix(&right, inner, columns, flip_right);
-            let stride = columns + 3;
-            let before = values(3, rows * stride);
-            let at = |it: Matrix, row, column| it.data[row * it.strides[0] + column * it.strides[1]];
-            let mut expected = before.clone();
-            for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |it| (row, it))) {
-                let out = &mut expected[row * stride + column];
-                *out = (0..inner).fold(if add { *out } else { 0.0 }, |sum, index| {
-                    at(left, row, index).mul_add(at(right, index, column), sum)
-                });
-            }
+            #[test]
+            fn every_instruction_set_gives_the_bits_of_a_plain_loop(
+                (rows, inner, columns) in (1..400usize, 1..300usize, 1..150usize),
+                (flip_left, flip_right, add) in any::<(bool, bool, bool)>(),
+            ) {
+                let left = values(1, rows * inner);
+    let right = values(2, inner * columns);
+                let left = matrix(&left, rows, inner, flip_left);
+                let right = matrix(&right, inner, columns, flip_right);
+                let stride = columns + 3;
+                let before = values(3, rows * stride);
+                let at = |it: Matrix, row, column| it.data[row * it.strides[0] + column * it.strides[1]];
+                let mut expected = before.clone();
+                for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |it| (row, it))) {
+                    let out = &mut expected[row * stride + column];
+                    *out = (0..inner).fold(if add { *out } else { 0.0 }, |sum, index| {
+                        at(left, row, index).mul_add(at(right, index, column), sum)
+                    });
+                }
 
-            let mut best = before.clone();
-            matmul(&mut best, stride, left, right, add);
-            prop_assert!(best == expected);
+                let mut best = before.clone();
+                matmul(&mut best, stride, left, right, add);
+                prop_assert!(best == expected);
 
-            let mut scalar = before.clone();
-            Product { out: &mut scalar, stride, left, right, add }.with_simd(pulp::Scalar::new());
-            prop_assert!(scalar == expected);
+                let mut scalar = before.clone();
+                Product { out: &mut scalar, stride, left, right, add }.with_simd(pulp::Scalar::new());
+                prop_assert!(scalar == expected);
 
-            #[cfg(target_arch = "x86_64")]
-            if let Some(avx2) = pulp::x86::V3::try_new() {
-                let mut out = before.clone();
-                Simd::vectorize(avx2, Product { out: &mut out, stride, left, right, add });
-                prop_assert!(out == expected);
+                #[cfg(target_arch = "x86_64")]
+                if let Some(avx2) = pulp::x86::V3::try_new() {
+                    let mut out = before.clone();
+                    Simd::vectorize(avx2, Product { out: &mut out, stride, left, right, add });
+                    prop_assert!(out == expected);
+                }
             }
         }
-    }
 }

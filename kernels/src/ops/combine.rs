@@ -77,7 +77,8 @@ impl Kernel<1, 1> for Combine {
         let other = &other[self.first * self.other_stride..];
         let rows = data.par_chunks_mut(self.stride).enumerate().with_min_len(TASK / self.stride);
         rows.filter(|&(row, _)| self.factors[row] != [1.0, 0.0]).for_each(|(row, data)| {
-            let ([keep, add], other) = (self.factors[row], &other[row * self.other_stride..]);
+            let [keep, add] = self.factors[row];
+            let other = &other[row * self.other_stride..];
             data.par_chunks_mut(TASK).zip(other.par_chunks(TASK)).for_each(|(data, other)| {
                 vectorised!({
                     for (value, other) in data.iter_mut().zip(other) {
@@ -90,10 +91,11 @@ impl Kernel<1, 1> for Combine {
     }
 
     fn gpu(&self, gpu: &Gpu, [data]: [BufferArg; 1], [other]: [BufferArg; 1]) {
-        let (rows, vectors) = (self.factors.len(), self.stride / LANES);
+        let rows = self.factors.len();
+        let vectors = self.stride / LANES;
         let (count, dim) = gpu.threads(rows * vectors);
-        let (factors, other_vectors) =
-            (gpu.upload(self.factors.as_flattened()), self.other_stride / LANES);
+        let factors = gpu.upload(self.factors.as_flattened());
+        let other_vectors = self.other_stride / LANES;
         // SAFETY: the kernel stays below `first + rows` and `vectors`, and `other` has a row for each or one.
         unsafe {
             combine_kernel::launch_unchecked(

@@ -25,11 +25,12 @@ impl Tiling {
     }
 
     fn transform(&self, values: Tensor<2>, is_inverse: bool) -> Result<Tensor<2>> {
-        let ([rows, width], device) = (self.check("DCT", &values)?, values.device());
+        let [rows, width] = self.check("DCT", &values)?;
+        let device = values.device();
         let mut input = Buffer::new(values.flatten(0, 1));
         for &axis in self.axes.iter().filter(|axis| axis.side > 1) {
-            let (mut output, basis) =
-                (Buffer::scratch(rows * width, &device), basis(axis.side, is_inverse));
+            let mut output = Buffer::scratch(rows * width, &device);
+            let basis = basis(axis.side, is_inverse);
             launch(AlongAxis { axis, basis, len: rows * width }, [&mut output], [&input]);
             input = output;
         }
@@ -61,8 +62,8 @@ struct AlongAxis {
 impl Kernel<1, 1> for AlongAxis {
     fn cpu(&self, [output]: [&mut [f32]; 1], [input]: [&[f32]; 1]) {
         let Axis { side, stride, .. } = self.axis;
-        let (basis, task) =
-            (Matrix::new(&self.basis, side, side), TASK.next_multiple_of(side * stride));
+        let basis = Matrix::new(&self.basis, side, side);
+        let task = TASK.next_multiple_of(side * stride);
         output.par_chunks_mut(task).zip(input.par_chunks(task)).for_each(|(output, input)| {
             if stride == 1 {
                 return matmul(
@@ -81,7 +82,8 @@ impl Kernel<1, 1> for AlongAxis {
     }
 
     fn gpu(&self, gpu: &Gpu, [output]: [BufferArg; 1], [input]: [BufferArg; 1]) {
-        let (Axis { side, stride, .. }, (count, dim)) = (self.axis, gpu.threads(self.len));
+        let Axis { side, stride, .. } = self.axis;
+        let (count, dim) = gpu.threads(self.len);
         let basis = gpu.upload(&self.basis);
         // SAFETY: the kernel stays below `len`, which is a whole number of blocks.
         unsafe {

@@ -66,7 +66,8 @@ impl Mask {
     fn list(&self, width: usize) -> Arc<[u32]> {
         match self.0 {
             Source::Random { key, probability } => {
-                let (words, threshold) = (key.words(), threshold(probability));
+                let words = key.words();
+                let threshold = threshold(probability);
                 let hits = tasks(width).flat_map_iter(|positions| {
                     let mut is_hit = vec![false; positions.len()];
                     vectorised!({
@@ -94,7 +95,8 @@ impl Mask {
     fn count(&self, width: usize) -> usize {
         match self.0 {
             Source::Random { key, probability } => {
-                let (words, threshold) = (key.words(), threshold(probability));
+                let words = key.words();
+                let threshold = threshold(probability);
                 let hits = |positions: Range<u32>| {
                     vectorised!({
                         positions.map(|at| u32::from(draw(words, at) <= threshold)).sum::<u32>()
@@ -138,8 +140,10 @@ pub fn masked_reduce(rows: &mut Rows, reduction: &Reduction, mask: &Mask) -> Res
     };
     let count = mask.count(width);
     for segment in rows.segments.iter_mut().filter(|_| count > 0) {
-        let (columns, stride) = (segment.columns.clone(), segment.stride);
-        let (reduction, mask) = (reduction.clone(), mask.clone());
+        let columns = segment.columns.clone();
+        let stride = segment.stride;
+        let reduction = reduction.clone();
+        let mask = mask.clone();
         launch(MaskedReduce { reduction, mask, width, columns, stride }, [&mut segment.buffer], []);
     }
     Ok(count)
@@ -178,7 +182,8 @@ impl Kernel<1, 0> for MaskedReduce {
     }
 
     fn gpu(&self, gpu: &Gpu, [data]: [BufferArg; 1], []: [BufferArg; 0]) {
-        let (start, end) = (self.columns.start as u32, self.columns.end as u32);
+        let start = self.columns.start as u32;
+        let end = self.columns.end as u32;
         // Each thread tries one candidate: a position, a place in the order, or an entry of a list.
         let (kind, candidates, words): (_, _, Vec<u32>) = match self.mask.0 {
             Source::Random { key, probability } => {
@@ -197,7 +202,8 @@ impl Kernel<1, 0> for MaskedReduce {
         let (count, dim) = gpu.threads(candidates.len() * groups);
         let span =
             SpanLaunch::new(candidates.start, candidates.len(), start, end, self.stride, groups);
-        let (table, words) = (self.reduction.table(gpu), gpu.upload(&words));
+        let table = self.reduction.table(gpu);
+        let words = gpu.upload(&words);
         // SAFETY: the groups were checked against the rows, and the kernel bounds the positions.
         unsafe {
             masked_kernel::launch_unchecked(

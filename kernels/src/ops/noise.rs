@@ -40,7 +40,8 @@ fn add_noise(rows: &mut Rows, terms: &[(Key, f32)], terms_per_row: usize) -> Res
     let words = |(key, factor): &(Key, f32)| [key.words()[0], key.words()[1], factor.to_bits()];
     let terms: Arc<[_]> = terms.iter().map(words).collect();
     for segment in &mut rows.segments {
-        let (columns, stride) = (segment.columns.clone(), segment.stride);
+        let columns = segment.columns.clone();
+        let stride = segment.stride;
         launch(
             AddNoise { terms: terms.clone(), terms_per_row, columns, stride },
             [&mut segment.buffer],
@@ -81,9 +82,10 @@ impl Kernel<1, 0> for AddNoise {
     }
 
     fn gpu(&self, gpu: &Gpu, [data]: [BufferArg; 1], []: [BufferArg; 0]) {
-        let (rows, width) = (self.terms.len() / self.terms_per_row, self.columns.len());
-        let ((count, dim), terms) =
-            (gpu.threads(rows * width), gpu.upload(self.terms.as_flattened()));
+        let rows = self.terms.len() / self.terms_per_row;
+        let width = self.columns.len();
+        let (count, dim) = gpu.threads(rows * width);
+        let terms = gpu.upload(self.terms.as_flattened());
         let span =
             SpanLaunch::new(rows, width, self.stride, self.columns.start, self.terms_per_row);
         // SAFETY: the kernel stays below `rows` and `width`, and there are terms for each row.

@@ -74,7 +74,8 @@ impl Kernel<1, 1> for SumSquares {
 
     fn gpu(&self, gpu: &Gpu, [squares]: [BufferArg; 1], [data]: [BufferArg; 1]) {
         let Self { rows, parts, stride, add } = *self;
-        let (count, dim) = (gpu.workgroups(rows * parts), CubeDim::new_1d(SUMMING_THREADS as u32));
+        let count = gpu.workgroups(rows * parts);
+        let dim = CubeDim::new_1d(SUMMING_THREADS as u32);
         // SAFETY: the kernel stays below `rows`, `parts` and the vectors of a row.
         unsafe {
             sum_squares_kernel::launch_unchecked(

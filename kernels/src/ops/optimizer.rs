@@ -100,7 +100,8 @@ impl Rule {
         };
         let [keep, add, keep_square, add_square, eps] = values.map(|value| value as f32);
         // With no eps at all, a zero gradient would give 0 / 0.
-        let (eps, weight_decay) = (eps.max(f32::MIN_POSITIVE), weight_decay as f32);
+        let eps = eps.max(f32::MIN_POSITIVE);
+        let weight_decay = weight_decay as f32;
         (form, Coefficients { keep, add, keep_square, add_square, eps, weight_decay })
     }
 }
@@ -113,7 +114,8 @@ pub fn optimizer_step(
     step: Step,
 ) -> Result<()> {
     const OPERATION: &str = "optimizer step";
-    let (rows, device) = (params.rows(), params.device().clone());
+    let rows = params.rows();
+    let device = params.device().clone();
     let (form, coefficients) = step.rule.compile(step.weight_decay);
     let expected = [form.moments(), rows, rows];
     let got = [moments.len(), step.rows.len(), step.guard.map_or(rows, Guard::rows)];
@@ -141,7 +143,8 @@ pub fn optimizer_step(
         for (buffer, moment) in buffers.iter_mut().zip(moments.iter_mut()) {
             *buffer = &mut moment.segments[index].buffer;
         }
-        let ([first, second], gradients) = (buffers, &gradients.segments[index].buffer);
+        let [first, second] = buffers;
+        let gradients = &gradients.segments[index].buffer;
         launch(kernel, [&mut segment.buffer, first, second], [gradients, &factors, &rates]);
     }
     Ok(())
@@ -224,7 +227,8 @@ impl Kernel<3, 3> for Update {
             let mut at = task * TASK;
             // A task is cut wherever the row changes or weight decay ends.
             while !rest[0].is_empty() {
-                let (row, column) = (at / self.stride, at % self.stride);
+                let row = at / self.stride;
+                let column = at % self.stride;
                 let (end, decay) = match column < self.decayed {
                     true => (self.decayed, self.coefficients.weight_decay),
                     false => (self.stride, 0.0),
@@ -251,7 +255,8 @@ impl Kernel<3, 3> for Update {
             self.coefficients;
         let coefficients =
             CoefficientsLaunch::new(keep, add, keep_square, add_square, eps, weight_decay);
-        let (rows, vectors) = (self.rows, self.stride / LANES);
+        let rows = self.rows;
+        let vectors = self.stride / LANES;
         let (count, dim) = gpu.threads(rows * vectors);
 
         // SAFETY: the kernel stays below `rows` and `vectors`, and touches a moment or the factors

@@ -56,7 +56,8 @@ impl Tiling {
 
     /// The shape of `values`, if each of its rows is one such tensor.
     pub(super) fn check(&self, operation: &'static str, values: &Tensor<2>) -> Result<[usize; 2]> {
-        let ([rows, width], expected) = (values.dims(), self.tiles() * self.tile_len());
+        let [rows, width] = values.dims();
+        let expected = self.tiles() * self.tile_len();
         match rows > 0 && width > 0 && width == expected {
             true => Ok([rows, width]),
             false => Err(Error::mismatch(

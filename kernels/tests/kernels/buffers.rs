@@ -15,7 +15,8 @@ pub(crate) fn tests() -> Vec<Test> {
 
 fn combinations_match_a_loop(device: &Device) {
     for_many_sizes(|size| {
-        let (mut fleet, other) = (size.fleet(1, device), size.fleet(2, device));
+        let mut fleet = size.fleet(1, device);
+        let other = size.fleet(2, device);
         let single = Fleet::filled(fleet.rows.zeros_like(1).unwrap(), 3);
         let copied = size.groups().remove(0);
         fleet.rows.combine(0.5, -2.0, &other.rows).unwrap();
@@ -36,7 +37,8 @@ fn combinations_match_a_loop(device: &Device) {
 
 fn a_write_leaves_clones_and_views_as_they_were(device: &Device) {
     let mut fleet = Size::new(2, 128).fleet(0, device);
-    let (view, mut clone) = (fleet.rows.view(1..2, 64..128).unwrap(), fleet.rows.clone());
+    let view = fleet.rows.view(1..2, 64..128).unwrap();
+    let mut clone = fleet.rows.clone();
     scale(&mut clone, 0.0);
     fleet.check("the original", 0.0);
     scale(&mut fleet.rows, 0.0);

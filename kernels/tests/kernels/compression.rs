@@ -42,10 +42,8 @@ fn top_k_keeps_what_a_stable_sort_would_and_feeds_back_the_rest(device: &Device)
                 .write(&part.expected.concat().iter().map(|&it| it as f32).collect::<Vec<_>>())
                 .unwrap();
         }
-        let (codec, rows) = (
-            Codec { run, density: 0.1, rounding: Rounding::Exact },
-            Vec::from_iter((0..size.rows).step_by(2)),
-        );
+        let codec = Codec { run, density: 0.1, rounding: Rounding::Exact };
+        let rows = Vec::from_iter((0..size.rows).step_by(2));
         compress(
             &mut fleet.rows,
             &rows,
@@ -171,7 +169,8 @@ fn tiles_are_transformed_as_the_definition_says(device: &Device) {
         (&[70, 64], 64, &[35, 64]),
     ];
     for (dims, longest_side, sides) in cases {
-        let (tiling, len) = (Tiling::new(dims, longest_side), dims.iter().product::<usize>());
+        let tiling = Tiling::new(dims, longest_side);
+        let len = dims.iter().product::<usize>();
         let inputs = values(1, 2 * len);
         let coordinates = |at: usize| {
             (0..dims.len())
@@ -184,12 +183,14 @@ fn tiles_are_transformed_as_the_definition_says(device: &Device) {
             tiles.entry(tile.collect()).or_default().push(at);
         }
         let cosine = |((frequency, place), &side): ((usize, usize), &usize)| {
-            let (frequency, place, side) =
-                ((frequency % side) as f64, (place % side) as f64, side as f64);
+            let frequency = (frequency % side) as f64;
+            let place = (place % side) as f64;
+            let side = side as f64;
             ((1.0 + frequency.min(1.0)) / side).sqrt()
                 * (std::f64::consts::PI * frequency * (place + 0.5) / side).cos()
         };
-        let (mut expected, mut kept) = (vec![0.0; 2 * len], vec![0.0; 2 * len]);
+        let mut expected = vec![0.0; 2 * len];
+        let mut kept = vec![0.0; 2 * len];
         for tile in tiles.values() {
             for &out in tile {
                 let term = |&at: &usize| {

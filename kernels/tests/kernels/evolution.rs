@@ -53,8 +53,8 @@ fn recombining_sums_the_noise_that_perturbed(device: &Device) {
 
 /// The reward, steps and effort of one episode, and the sum of its first observation.
 fn play(control: Control, policy: &Perceptron, params: &[f32], mut state: State) -> [f64; 4] {
-    let (mut totals, weight_count) =
-        ([0.0; 4], policy.sizes.windows(2).map(|it| it[0] * it[1]).sum());
+    let mut totals = [0.0; 4];
+    let weight_count = policy.sizes.windows(2).map(|it| it[0] * it[1]).sum();
     for _ in 0..control.time_limit() {
         let seen = control.observe(state);
         let mut values: Vec<_> = (0..policy.sizes[0])
@@ -107,7 +107,8 @@ fn episodes_match_a_plain_loop(device: &Device) {
         (Control::Acrobot, false),
         (Control::MountainCar, false),
     ] {
-        let ((policy, width), members) = (perceptron(control, is_relu), 21);
+        let (policy, width) = perceptron(control, is_relu);
+        let members = 21;
         let params: Vec<_> = values(5, members * width).iter().map(|it| 0.3 * it).collect();
         let starts = if control == Control::Pendulum {
             [[3.0, 0.1, 0.0, 0.0], [-2.9, 0.0, 0.0, 0.0]]
@@ -130,10 +131,8 @@ fn episodes_match_a_plain_loop(device: &Device) {
             })
         };
         // A swinging acrobot is chaotic, so rounding alone parts some of its episodes.
-        let (close, needed) = (
-            episodes.iter().enumerate().filter(is_close).count(),
-            if control == Control::Acrobot { 30 } else { 42 },
-        );
+        let close = episodes.iter().enumerate().filter(is_close).count();
+        let needed = if control == Control::Acrobot { 30 } else { 42 };
         assert!(close >= needed, "{control:?}: {close} of {}", episodes.len());
     }
 }

@@ -22,13 +22,12 @@ fn descend(params: &mut Rows, gradients: &Rows, guard: &Guard) {
 }
 
 fn check_clipping(size: Size, device: &Device) {
-    let (mut params, mut gradients) = (size.fleet(0, device), size.fleet(1, device));
+    let mut params = size.fleet(0, device);
+    let mut gradients = size.fleet(1, device);
     // About half of the rows are longer than this.
     let max_norm = (size.width as f64 / 3.0).sqrt();
-    let (mut guard, losses) = (
-        Guard::new(size.rows, Policy::default(), device),
-        Rows::zeros(size.rows, 1, device).unwrap(),
-    );
+    let mut guard = Guard::new(size.rows, Policy::default(), device);
+    let losses = Rows::zeros(size.rows, 1, device).unwrap();
     guard.inspect(&mut gradients.rows, &losses, 1).unwrap();
     guard.clip(&gradients.rows, max_norm as f32).unwrap();
     descend(&mut params.rows, &gradients.rows, &guard);
@@ -65,10 +64,12 @@ fn the_first_fault_is_kept_and_holds_back_every_row(device: &Device) {
     const STEP: u64 = (1 << 33) + 5;
     let size = Size { limit: Some(300 * 64), ..Size::new(300, 70) };
     for (bad, is_in_loss) in [(f32::NAN, false), (f32::INFINITY, false), (f32::NAN, true)] {
-        let (mut params, mut good) = (size.fleet(0, device), size.fleet(1, device).rows);
-        let (mut guard, zeros) =
-            (Guard::new(300, Policy::default(), device), Rows::zeros(300, 1, device).unwrap());
-        let (mut gradients, mut losses) = (good.clone(), zeros.clone());
+        let mut params = size.fleet(0, device);
+        let mut good = size.fleet(1, device).rows;
+        let mut guard = Guard::new(300, Policy::default(), device);
+        let zeros = Rows::zeros(300, 1, device).unwrap();
+        let mut gradients = good.clone();
+        let mut losses = zeros.clone();
         for row in [299, 270] {
             let (spoiled, column) =
                 if is_in_loss { (&mut losses, 0) } else { (&mut gradients, 69) };

@@ -266,7 +266,8 @@ fn rotary_positions_are_exact(device: &Device) {
             },
             |Node { inputs, .. }| {
                 let turned = |at: usize| {
-                    let (value, half) = (inputs[0][at], width / 2);
+                    let value = inputs[0][at];
+                    let half = width / 2;
                     if at % columns >= (heads + kv_heads) * width {
                         return value;
                     }
@@ -310,7 +311,8 @@ fn attention_is_exact(device: &Device) {
                     &inputs[0][position * columns + head * width..][..width]
                 };
                 let attend = |at: usize| {
-                    let (query, head) = (at / heads, at % heads);
+                    let query = at / heads;
+                    let head = at % heads;
                     let key_head = heads + head / (heads / kv_heads);
                     let score =
                         |key| dot(part(query, head), part(key, key_head)) / (width as f64).sqrt();

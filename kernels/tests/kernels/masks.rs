@@ -14,7 +14,8 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 fn check(size: Size, groups: &[Vec<usize>], mask: &Mask, device: &Device) {
-    let (mut fleet, positions) = (size.fleet(0, device), mask.positions(size.width));
+    let mut fleet = size.fleet(0, device);
+    let positions = mask.positions(size.width);
     let count = masked_reduce(&mut fleet.rows, &Reduction::mean(groups), mask).unwrap();
     assert_eq!(count, positions.len());
     for group in groups {
@@ -49,7 +50,8 @@ fn a_mask_spans_bindings_and_more_than_65535_workgroups(device: &Device) {
 }
 
 fn a_position_outside_the_row_is_refused(device: &Device) {
-    let (mut rows, mean) = (Rows::zeros(2, 5, device).unwrap(), Reduction::mean(&[vec![0, 1]]));
+    let mut rows = Rows::zeros(2, 5, device).unwrap();
+    let mean = Reduction::mean(&[vec![0, 1]]);
     let error = masked_reduce(&mut rows, &mean, &Mask::listed([5])).unwrap_err();
     assert!(error.to_string().contains("positions below 5, got 5"), "{error}");
 }

@@ -56,7 +56,8 @@ fn update(
 
 /// Takes steps in which rows have their own rates and counts, and some rest.
 fn check(size: Size, rule: Rule, steps: u64, device: &Device) {
-    let (mut params, decayed) = (size.fleet(0, device), size.width * 2 / 3);
+    let mut params = size.fleet(0, device);
+    let decayed = size.width * 2 / 3;
     let mut moments: Vec<_> =
         (0..rule.moments()).map(|_| params.rows.zeros_like(size.rows).unwrap()).collect();
     let mut expected_moments = vec![vec![[0.0; 2]; size.width]; size.rows];

@@ -50,8 +50,8 @@ fn means_and_sums_match_a_loop(device: &Device) {
         let weights: Vec<_> = (0..size.rows).map(|row| (row % 7 + 1) as f64 / 3.0).collect();
         for groups in [size.everyone(), size.groups()] {
             check_mean(size.fleet(1, device), &groups);
-            let (sum, weighted) =
-                (Reduction::sum(&groups), Reduction::weighted_mean(&groups, &weights));
+            let sum = Reduction::sum(&groups);
+            let weighted = Reduction::weighted_mean(&groups, &weights);
             check(size.fleet(2, device), &groups, &sum, |_| 1.0, |group| group.len() as f64);
             check(size.fleet(3, device), &groups, &weighted, |row| weights[row], |_| 1.0);
         }
@@ -60,7 +60,8 @@ fn means_and_sums_match_a_loop(device: &Device) {
 
 fn a_broadcast_copies_one_row_exactly(device: &Device) {
     for_many_sizes(|size| {
-        let (mut fleet, root) = (size.fleet(0, device), size.rows / 2);
+        let mut fleet = size.fleet(0, device);
+        let root = size.rows / 2;
         let targets = size.groups().remove(0);
         all_reduce(&mut fleet.rows, &Reduction::copy(root, &targets)).unwrap();
         targets.iter().for_each(|&row| fleet.expected[row] = fleet.expected[root].clone());
@@ -76,8 +77,8 @@ fn check_outer_step(size: Size, group: Vec<usize>, nesterov: bool, device: &Devi
     let mean = Reduction::mean(std::slice::from_ref(&group));
     outer_step(&mut fleet.rows, &mut shared.rows, &mut velocity.rows, &mean, sgd).unwrap();
     for column in 0..size.width {
-        let (theta, velocity) =
-            (&mut shared.expected[0][column], &mut velocity.expected[0][column]);
+        let theta = &mut shared.expected[0][column];
+        let velocity = &mut velocity.expected[0][column];
         let gradient = *theta - fleet.mean(&group, column, |_| 1.0) + 0.1 * *theta;
         *velocity = 0.9 * *velocity + gradient;
         *theta -= 0.7 * if nesterov { gradient + 0.9 * *velocity } else { *velocity };

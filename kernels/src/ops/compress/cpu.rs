@@ -62,7 +62,8 @@ fn compress_runs(codec: Codec, values: &mut [f32], residual: &mut [f32], decay: 
 #[inline(always)]
 fn compress_run(codec: Codec, run: &mut [f32]) {
     let (threshold, last_tie) = select(run, codec.kept(run.len()));
-    let (mut least, mut greatest) = (i32::MAX, i32::MIN);
+    let mut least = i32::MAX;
+    let mut greatest = i32::MIN;
     for (at, value) in run.iter_mut().enumerate() {
         let is_kept = is_kept(*value, at, threshold, last_tie);
         // Comparing floats as ordered integers vectorises; comparing them as floats does not.
@@ -128,7 +129,8 @@ fn shorten(value: f32, bits: u32, largest: u32) -> f32 {
 /// It is found bit by bit through counting, which vectorises and needs no sorting.
 #[inline(always)]
 fn select(run: &[f32], count: usize) -> (u32, u32) {
-    let (mut threshold, mut reached) = (0, run.len());
+    let mut threshold = 0;
+    let mut reached = run.len();
     for bit in (0..31).rev() {
         if reached == count {
             break;

@@ -35,7 +35,8 @@ pub(super) fn compress(kernel: &Compress, gpu: &Gpu, values: BufferArg, residual
     );
     let places =
         gpu.upload(&kernel.tiling.as_ref().map_or_else(|| vec![0], |places| places.concat()));
-    let (count, dim) = (gpu.workgroups(chosen.len() * runs), CubeDim::new_1d(form.threads as u32));
+    let count = gpu.workgroups(chosen.len() * runs);
+    let dim = CubeDim::new_1d(form.threads as u32);
     let chosen = gpu.upload(&chosen);
     // SAFETY: the chosen rows were checked, runs and tiles lie within the width, and the residual is
     // touched only with feedback, when it has the values' shape.

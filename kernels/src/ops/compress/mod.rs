@@ -87,7 +87,8 @@ pub fn compress(
     let (is_chosen, mut unused): (Arc<[_]>, _) =
         (is_chosen.into(), Buffer::scratch(1, values.device()));
     for (index, segment) in values.segments.iter_mut().enumerate() {
-        let (width, stride) = (segment.columns.len(), segment.stride);
+        let width = segment.columns.len();
+        let stride = segment.stride;
         let decay = feedback.as_ref().map(|feedback| feedback.decay);
         let kernel =
             Compress { codec, decay, is_chosen: is_chosen.clone(), width, stride, tiling: None };
@@ -107,7 +108,8 @@ impl Tiling {
     /// # Shapes
     /// - `values` and result: `[rows, values of the tensor]`
     pub fn keep_largest(&self, values: Tensor<2>, count: usize) -> Result<Tensor<2>> {
-        let ([rows, width], run) = (self.check("top-k", &values)?, self.tile_len());
+        let [rows, width] = self.check("top-k", &values)?;
+        let run = self.tile_len();
         if run > LONGEST_RUN {
             return Err(Error::mismatch(
                 "top-k",
@@ -116,7 +118,8 @@ impl Tiling {
             ));
         }
         let codec = Codec { run, density: count as f64 / run as f64, rounding: Rounding::Exact };
-        let (is_chosen, tiling) = (vec![true; rows].into(), Some(self.places()));
+        let is_chosen = vec![true; rows].into();
+        let tiling = Some(self.places());
         let mut unused = Buffer::scratch(1, &values.device());
         let mut buffer = Buffer::new(values.flatten(0, 1));
         launch(

@@ -52,8 +52,8 @@ impl Kernel<3, 2> for Judge {
         [sums, losses]: [BufferArg; 2],
     ) {
         let Self { rows, parts, loss_stride, step: [low, high], policy } = *self;
-        let (case, (count, dim)) =
-            (CaseLaunch::new(rows, parts, loss_stride, low, high), gpu.threads(1));
+        let case = CaseLaunch::new(rows, parts, loss_stride, low, high);
+        let (count, dim) = gpu.threads(1);
         // SAFETY: the kernel stays below `rows` and `parts`, by which the buffers were sized.
         unsafe {
             judge_kernel::launch_unchecked(

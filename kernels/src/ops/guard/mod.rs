@@ -91,7 +91,8 @@ impl Guard {
         let mut status = [0.0; STATUS_LEN];
         (status[UNSCALE], status[LOSS_SCALE]) =
             (1.0, if policy.scales_loss { FIRST_SCALE } else { 1.0 });
-        let (factors, norms) = (Buffer::zeros(rows, device), Buffer::zeros(rows, device));
+        let factors = Buffer::zeros(rows, device);
+        let norms = Buffer::zeros(rows, device);
         Self { rows, policy, factors, norms, status: Buffer::from_values(&status, device) }
     }
 
@@ -116,7 +117,8 @@ impl Guard {
             let got = format!("[{}, {}]", losses.rows(), losses.width());
             return Err(Error::mismatch("inspect", format!("losses of [{}, 1]", self.rows), got));
         }
-        let (squares, losses) = (Squares::of(gradients, self.rows)?, &losses.segments[0]);
+        let squares = Squares::of(gradients, self.rows)?;
+        let losses = &losses.segments[0];
         let kernel = Judge {
             rows: self.rows,
             parts: squares.parts,

@@ -133,15 +133,14 @@ fn all_rows(rows: &Rows) -> Vec<usize> {
 }
 
 fn quantise(Buffers { fleet, .. }: &mut Buffers<Rows>, _: &mut Context) -> Result<()> {
-    let (codec, rows) = (
-        Codec { run: 256, density: 1.0, rounding: Rounding::Levels { bits: 8 } },
-        all_rows(&fleet[0]),
-    );
+    let codec = Codec { run: 256, density: 1.0, rounding: Rounding::Levels { bits: 8 } };
+    let rows = all_rows(&fleet[0]);
     Ok(kernels::compress(&mut fleet[0], &rows, codec, None)?)
 }
 
 fn burn_quantise(Buffers { fleet, .. }: &mut Buffers<Tensor<2>>) {
-    let (dims, blocks) = (fleet[0].dims(), fleet[0].clone().reshape([-1, 256]));
+    let dims = fleet[0].dims();
+    let blocks = fleet[0].clone().reshape([-1, 256]);
     let least = blocks.clone().min_dim(1);
     let step = (blocks.clone().max_dim(1) - least.clone()) / 255.0;
     fleet[0] = (((blocks - least.clone()) / step.clone()).round() * step + least).reshape(dims);
@@ -164,7 +163,8 @@ const DCT_COLUMNS: usize = 200;
 const DCT_SIDE: usize = 50;
 
 fn dct(Buffers { fleet, .. }: &mut Buffers<Rows>, _: &mut Context) -> Result<()> {
-    let (nodes, width) = (fleet[0].rows(), fleet[0].width());
+    let nodes = fleet[0].rows();
+    let width = fleet[0].width();
     Ok(Tiling::new(&[width / DCT_COLUMNS, DCT_COLUMNS], DCT_SIDE)
         .dct(fleet[0].view(0..nodes, 0..width)?)
         .map(drop)?)

@@ -19,7 +19,8 @@ impl Spread {
         samples.sort_by(f64::total_cmp);
         let quantile = |share: f64| {
             let place = share * (samples.len() - 1) as f64;
-            let (below, above) = (samples[place.floor() as usize], samples[place.ceil() as usize]);
+            let below = samples[place.floor() as usize];
+            let above = samples[place.ceil() as usize];
             below + place.fract() * (above - below)
         };
         Self { median: quantile(0.5), low: quantile(0.25), high: quantile(0.75) }
