@@ -245,9 +245,10 @@ impl Buffer {
     }
 
     pub(crate) fn zeros(len: usize, device: &Device) -> Self {
-        Self::new(match is_cpu(device) {
-            true => Tensor::from_primitive::<Flex>(Floats::zeros(len).into_tensor([len])),
-            false => Tensor::zeros([len], (device, DType::F32)),
+        Self::new(if is_cpu(device) {
+            Tensor::from_primitive::<Flex>(Floats::zeros(len).into_tensor([len]))
+        } else {
+            Tensor::zeros([len], (device, DType::F32))
         })
     }
 
@@ -257,9 +258,10 @@ impl Buffer {
 
     /// A buffer with arbitrary content, for a kernel to fill or to bind without using.
     pub(crate) fn scratch(len: usize, device: &Device) -> Self {
-        Self::new(match is_cpu(device) {
-            true => Tensor::from_primitive::<Flex>(Floats::scratch(len).into_tensor([len])),
-            false => Tensor::empty([len], (device, DType::F32)),
+        Self::new(if is_cpu(device) {
+            Tensor::from_primitive::<Flex>(Floats::scratch(len).into_tensor([len]))
+        } else {
+            Tensor::empty([len], (device, DType::F32))
         })
     }
 

@@ -176,9 +176,10 @@ impl Rows {
         let values = values.without_autodiff().cast(DType::F32).to_device(&self.device);
         for segment in &mut self.segments {
             let Some((inside, part)) = segment.overlap(&columns) else { continue };
-            let part = match part.len() == width {
-                true => values.clone(),
-                false => values.clone().slice([0..height, part]),
+            let part = if part.len() == width {
+                values.clone()
+            } else {
+                values.clone().slice([0..height, part])
             };
             let matrix = segment.buffer.take().reshape([self.rows, segment.stride]);
             let matrix = matrix.slice_assign([rows.clone(), inside], part);

@@ -131,14 +131,13 @@ fn activate(values: &mut [Lanes], is_relu: bool) {
     // SAFETY: `Lanes` is sixteen floats, with no padding.
     let values: &mut [f32] =
         unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), LANES * values.len()) };
-    match is_relu {
-        true => {
-            values.iter_mut().for_each(|value| *value = if *value < 0.0 { 0.0 } else { *value })
-        }
-        false => values.iter_mut().for_each(
+    if is_relu {
+        values.iter_mut().for_each(|value| *value = if *value < 0.0 { 0.0 } else { *value })
+    } else {
+        values.iter_mut().for_each(
             #[inline(always)]
             |value| *value = math::tanh(*value),
-        ),
+        )
     }
 }
 

@@ -186,9 +186,10 @@ fn load<S: Simd, const VECTORS: usize>(simd: S, values: &[f32]) -> [S::f32s; VEC
     let mut vectors = [simd.splat_f32s(0.0); VECTORS];
     for (at, vector) in vectors.iter_mut().enumerate() {
         let rest = &values[at * S::F32_LANES..];
-        *vector = match at + 1 < VECTORS || rest.len() == S::F32_LANES {
-            true => bytemuck::pod_read_unaligned(bytemuck::cast_slice(&rest[..S::F32_LANES])),
-            false => simd.partial_load_f32s(rest),
+        *vector = if at + 1 < VECTORS || rest.len() == S::F32_LANES {
+            bytemuck::pod_read_unaligned(bytemuck::cast_slice(&rest[..S::F32_LANES]))
+        } else {
+            simd.partial_load_f32s(rest)
         };
     }
     vectors
@@ -198,9 +199,10 @@ fn load<S: Simd, const VECTORS: usize>(simd: S, values: &[f32]) -> [S::f32s; VEC
 fn store<S: Simd, const VECTORS: usize>(simd: S, out: &mut [f32], vectors: [S::f32s; VECTORS]) {
     for (at, vector) in vectors.into_iter().enumerate() {
         let rest = &mut out[at * S::F32_LANES..];
-        match at + 1 < VECTORS || rest.len() == S::F32_LANES {
-            true => rest[..S::F32_LANES].copy_from_slice(bytemuck::cast_slice(&[vector])),
-            false => simd.partial_store_f32s(rest, vector),
+        if at + 1 < VECTORS || rest.len() == S::F32_LANES {
+            rest[..S::F32_LANES].copy_from_slice(bytemuck::cast_slice(&[vector]))
+        } else {
+            simd.partial_store_f32s(rest, vector)
         }
     }
 }
@@ -218,9 +220,10 @@ mod tests {
     }
 
     fn matrix(data: &[f32], rows: usize, columns: usize, transposed: bool) -> Matrix<'_> {
-        match transposed {
-            true => Matrix::new(data, columns, rows).transpose(),
-            false => Matrix::new(data, rows, columns),
+        if transposed {
+            Matrix::new(data, columns, rows).transpose()
+        } else {
+            Matrix::new(data, rows, columns)
         }
     }
 

@@ -36,10 +36,7 @@ enum Source {
 impl Mask {
     /// Each position on its own, with the given probability.
     pub fn random(key: Key, probability: f64) -> Self {
-        match probability > 0.0 {
-            true => Self(Source::Random { key, probability }),
-            false => Self::listed([]),
-        }
+        if probability > 0.0 { Self(Source::Random { key, probability }) } else { Self::listed([]) }
     }
 
     /// Slice number `index`, wrapping around, of a random order of all positions that is cut into
@@ -134,10 +131,8 @@ pub fn masked_reduce(rows: &mut Rows, reduction: &Reduction, mask: &Mask) -> Res
     {
         return Err(Error::mismatch(OPERATION, format!("positions below {width}"), last));
     }
-    let mask = match is_cpu(rows.device()) {
-        true => Mask(Source::Listed(mask.list(width))),
-        false => mask.clone(),
-    };
+    let mask =
+        if is_cpu(rows.device()) { Mask(Source::Listed(mask.list(width))) } else { mask.clone() };
     let count = mask.count(width);
     for segment in rows.segments.iter_mut().filter(|_| count > 0) {
         let columns = segment.columns.clone();

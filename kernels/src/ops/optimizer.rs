@@ -229,9 +229,10 @@ impl Kernel<3, 3> for Update {
             while !rest[0].is_empty() {
                 let row = at / self.stride;
                 let column = at % self.stride;
-                let (end, decay) = match column < self.decayed {
-                    true => (self.decayed, self.coefficients.weight_decay),
-                    false => (self.stride, 0.0),
+                let (end, decay) = if column < self.decayed {
+                    (self.decayed, self.coefficients.weight_decay)
+                } else {
+                    (self.stride, 0.0)
                 };
                 let len = rest[0].len().min(end - column);
                 let run = rest.each_mut().map(|rest| rest.split_off_mut(..len).unwrap_or_default());

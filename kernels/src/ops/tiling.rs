@@ -58,13 +58,14 @@ impl Tiling {
     pub(super) fn check(&self, operation: &'static str, values: &Tensor<2>) -> Result<[usize; 2]> {
         let [rows, width] = values.dims();
         let expected = self.tiles() * self.tile_len();
-        match rows > 0 && width > 0 && width == expected {
-            true => Ok([rows, width]),
-            false => Err(Error::mismatch(
+        if rows > 0 && width > 0 && width == expected {
+            Ok([rows, width])
+        } else {
+            Err(Error::mismatch(
                 operation,
                 format!("rows of {expected}"),
                 format!("[{rows}, {width}]"),
-            )),
+            ))
         }
     }
 }

@@ -61,9 +61,10 @@ pub(super) const CASES: [Case; 9] = [
 fn fill(rows: &mut Tensor<2>, row: Tensor<2>) {
     let [nodes, width] = rows.dims();
     let repeated = row.repeat_dim(0, nodes);
-    match is_cpu(&rows.device()) {
-        true => *rows = repeated,
-        false => rows.inplace(|rows| rows.slice_assign([0..nodes, 0..width], repeated)),
+    if is_cpu(&rows.device()) {
+        *rows = repeated
+    } else {
+        rows.inplace(|rows| rows.slice_assign([0..nodes, 0..width], repeated))
     }
 }
 
