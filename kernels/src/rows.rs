@@ -2,12 +2,11 @@ use std::ops::Range;
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
+use crate::cpu::ALIGNMENT;
 use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices};
 use crate::{Error, Result, device};
 
-/// Rows start at a multiple of 64 floats (256 bytes), or of more where the device asks it of a view.
-pub(crate) const ALIGNMENT: usize = 64;
 /// Segments start at a multiple of this where they can, so that no run of a codec crosses two.
 const SEGMENT_ALIGNMENT: usize = 4096;
 /// Floats that cross to or from the device at a time.

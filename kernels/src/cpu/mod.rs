@@ -8,6 +8,8 @@ pub(crate) use floats::{Floats, borrowed_tensor};
 
 /// Floats below which a task is not worth handing to another thread.
 pub(crate) const TASK: usize = 1 << 14;
+/// Rows start at a multiple of 64 floats (256 bytes), or of more where the device asks it of a view.
+pub(crate) const ALIGNMENT: usize = 64;
 
 /// Compiles a block once for each instruction set and runs the best one that this CPU has.
 /// Whatever the block calls must be `#[inline(always)]` to be compiled along with it.
@@ -41,7 +43,7 @@ pub(crate) fn strips(data: &mut [f32], stride: usize) -> Vec<(usize, Vec<&mut [f
     let rows = data.len() / stride;
     // Many strips balance the threads, but each costs a slice for every row.
     let count = (data.len() / TASK).clamp(1, (2048 / rows).max(2 * rayon::current_num_threads()));
-    let width = stride.div_ceil(count).next_multiple_of(crate::rows::ALIGNMENT);
+    let width = stride.div_ceil(count).next_multiple_of(ALIGNMENT);
     let mut strips: Vec<_> =
         (0..stride).step_by(width).map(|start| (start, Vec::with_capacity(rows))).collect();
     for row in data.chunks_exact_mut(stride) {

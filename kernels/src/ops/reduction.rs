@@ -313,7 +313,7 @@ pub(super) fn scatter(
 }
 
 /// Columns that the CPU sums in registers. Every strip is a multiple of it.
-pub(super) const TILE: usize = crate::rows::ALIGNMENT;
+pub(super) const TILE: usize = crate::cpu::ALIGNMENT;
 
 impl Group {
     /// Reduces a strip of `rows` a tile at a time, lets `finish` change each result, given its
