@@ -8,7 +8,10 @@ use cubecl::ir::{ElemType, FloatKind};
 use cubecl::throughput::compute_throughput_key;
 use pulp::Simd;
 
-use super::{fragment, is_cpu};
+use super::{fragment, is_cpu, synchronise};
+use crate::launch::Buffer;
+use crate::matrices::{Grid, Matrices};
+use crate::ops::product::Product;
 use crate::{Precision, hopper};
 
 /// The operations in a second, with two for a multiply-add. On a GPU it is the rate of the tensor
@@ -18,7 +21,8 @@ pub fn peak_operations(device: &Device, precision: Precision) -> Option<f64> {
         return (0..5).map(|_| on_all_threads()).max_by(f64::total_cmp);
     }
     if hopper::multiplies(device, precision.dtype()) {
-        return hopper::peak_operations(device, precision.dtype());
+        // CubeCL's loop has no `wgmma`, and so would be slower than a real product.
+        return of_large_product(device, precision);
     }
     let factors = match precision {
         Precision::Tf32 => ElemType::Float(FloatKind::TF32),
@@ -27,6 +31,24 @@ pub fn peak_operations(device: &Device, precision: Precision) -> Option<f64> {
     let shape = fragment(device, factors).map(|it| (it.m as u32, it.n as u32, it.k as u32));
     let key = compute_throughput_key(shape, factors, ElemType::Float(FloatKind::F32));
     device.performance_stats(&[key]).pop()?.value.ok().map(|value| value.ops_per_s())
+}
+
+fn of_large_product(device: &Device, precision: Precision) -> Option<f64> {
+    const SIDE: usize = 8192;
+    const REPEATS: usize = 8;
+    let grid = Grid::dense(1, SIDE, SIDE);
+    let zeros = Matrices::new(Buffer::zeros(grid.len(), device), grid).cast(precision.dtype());
+    let mut result = Matrices::scratch(grid, precision.dtype(), device);
+    let mut seconds = || {
+        let start = Instant::now();
+        for _ in 0..REPEATS {
+            Product::new(zeros.factor(), zeros.factor().transposed(), false).write(result.target());
+        }
+        synchronise(device).ok().map(|()| start.elapsed().as_secs_f64())
+    };
+    // The first turn compiles the kernel.
+    seconds()?;
+    Some(2.0 * (SIDE as f64).powi(3) * REPEATS as f64 / seconds()?)
 }
 
 fn on_all_threads() -> f64 {

@@ -8,7 +8,6 @@
 //! variable: it would pass the variable's address.
 
 mod copies;
-mod peak;
 mod ring;
 mod sums;
 
@@ -19,7 +18,6 @@ use cubecl::prelude::*;
 pub(crate) use self::copies::{
     Map, Outbox, Place, Writing, load_panel, load_run, map, prefetch_map,
 };
-pub(crate) use self::peak::peak_operations;
 pub(crate) use self::ring::{Barrier, Ring};
 pub(crate) use self::sums::{
     Factor, Sums, finish_products, halves, own_column, own_row, row_of, start_products,
