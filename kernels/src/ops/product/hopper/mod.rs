@@ -17,7 +17,8 @@ fn processors(properties: &DeviceProperties) -> usize {
 }
 
 /// The width of the tiles that finish first, and about how many cycles they take. `out` has a matrix
-/// for each piece, and each piece has `steps` steps. The constants were fitted on an H100.
+/// for each piece, and each piece has `steps` steps. The constants are estimates. On an H100 they
+/// picked the fastest cut, or one within a sixth of it, for the shapes of `gpt-124m` and `llama-135m`.
 fn best_width(out: Grid, steps: usize, processors: usize) -> Estimate {
     let estimate = |width: usize| {
         let jobs = out.nodes * out.rows.div_ceil(HEIGHT) * out.columns.div_ceil(width);
