@@ -113,8 +113,7 @@ impl Matrices {
     /// A copy at the start of a buffer of its own, with zeros added up to this shape.
     pub(crate) fn dense_copy(&self, [rows, columns]: [usize; 2], dtype: DType) -> Self {
         let is_shared = self.grid.node_stride == 0;
-        let stored_nodes = if is_shared { 1 } else { self.grid.nodes };
-        let stored = Grid::dense(stored_nodes, rows, columns);
+        let stored = Grid::dense(self.grid.stored().nodes, rows, columns);
         let mut copy = Self::scratch(stored, dtype, &self.buffer.device());
         copy.target().copy(self);
         if is_shared {

@@ -41,8 +41,10 @@ pub enum ProductKernel {
 impl ProductKernel {
     /// The kernel for matrices whose sides are all 16 or more.
     pub fn choose(device: &Device, precision: Precision) -> Self {
+        if !is_gpu(device) {
+            return Self::Cpu;
+        }
         match Method::of_large(device, precision.dtype(), precision == Precision::Tf32) {
-            _ if !is_gpu(device) => Self::Cpu,
             Method::Plain => Self::Plain,
             Method::Fragments(_) => Self::Fragments,
             Method::Hopper => Self::Hopper,
