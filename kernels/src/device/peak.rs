@@ -1,6 +1,6 @@
 //! How fast a device can multiply and add when it does nothing else.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::Device;
@@ -18,7 +18,7 @@ use crate::{Precision, hopper};
 /// cores that this precision uses, if it uses any. On the CPU it is that of `f32` on all threads.
 pub fn peak_operations(device: &Device, precision: Precision) -> Option<f64> {
     if is_cpu(device) {
-        return (0..5).map(|_| on_all_threads()).max_by(f64::total_cmp);
+        return Some(of_cpu());
     }
     if hopper::multiplies(device, precision.dtype()) {
         // CubeCL's loop has no `wgmma`, and so would be slower than a real product.
@@ -52,6 +52,18 @@ fn of_large_product(device: &Device, precision: Precision) -> Option<f64> {
     Some(2.0 * (SIDE as f64).powi(3) * REPEATS as f64 / seconds()?)
 }
 
+/// The best of many short tries. Other work on the machine can only slow a try down, and after an idle
+/// spell the system may take most of a second to spread the threads over the cores.
+fn of_cpu() -> f64 {
+    const TRYING: Duration = Duration::from_secs(1);
+    let start = Instant::now();
+    let mut best = on_all_threads();
+    while start.elapsed() < TRYING {
+        best = best.max(on_all_threads());
+    }
+    best
+}
+
 fn on_all_threads() -> f64 {
     let start = Instant::now();
     let operations = rayon::broadcast(|_| crate::cpu::instructions::best().dispatch(MultiplyAdds));
@@ -67,7 +79,7 @@ impl pulp::WithSimd for MultiplyAdds {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) -> f64 {
         const CHAINS: usize = 12;
-        const TURNS: usize = 20_000_000;
+        const TURNS: usize = 1_000_000;
         let half = simd.splat_f32s(std::hint::black_box(0.5));
         let mut chains = std::hint::black_box([half; CHAINS]);
         for _ in 0..TURNS {
