@@ -56,15 +56,20 @@ pub(crate) fn strips(data: &mut [f32], stride: usize) -> Vec<(usize, Vec<&mut [f
     strips
 }
 
-/// Asks for the cache line that lies `ahead` floats past the start of `values`, if there is one.
+/// Asks for the cache line at `_address`, if there is one.
 #[inline(always)]
-pub(crate) fn prefetch(values: &[f32], ahead: usize) {
-    let _address = values.as_ptr().wrapping_add(ahead);
+pub(crate) fn prefetch_at(_address: *const f32) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch is a hint; it reads nothing, and is ignored for an address that is not mapped.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
     }
+}
+
+/// Asks for the cache line that lies `ahead` floats past the start of `values`.
+#[inline(always)]
+pub(crate) fn prefetch(values: &[f32], ahead: usize) {
+    prefetch_at(values.as_ptr().wrapping_add(ahead));
 }
 
 /// The same for the lines of `len` floats from there on.

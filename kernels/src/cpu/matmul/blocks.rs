@@ -7,8 +7,8 @@
 use pulp::Simd;
 
 use super::arithmetic::Arithmetic;
-use super::tile::{self, Tile};
-use super::{Matrix, Product};
+use super::tile::{self, Panels, Strip, Tiles};
+use super::{Matrix, Onto, Product};
 use crate::cpu::transpose::transpose;
 use crate::cpu::{Floats, prefetch_run};
 
@@ -20,21 +20,14 @@ const DEPTHS: [usize; 2] = [256, 512];
 const STRIP: usize = 8 * tile::ROWS;
 /// A packed tile of the left factor has this many words for each inner index.
 const PACKED_ROWS: usize = 8;
+/// The rows of the right factor that are packed at once, so that both sides of the copy are runs of cache lines.
+const PACKED_AT_ONCE: usize = 8;
+/// A cache line lies between packed parts, which would otherwise compete for one set of the cache.
+const LINE: usize = 16;
 /// A factor with rows no further apart than this is as good as packed.
 const DENSE_STRIDE: usize = 64;
 /// Packing the right factor does not pay for this few rows.
 const FEW_ROWS: usize = 3 * tile::ROWS;
-
-/// A block of the right factor. Its rows have whole vectors.
-#[derive(Clone, Copy)]
-struct Panels<'a> {
-    words: &'a [f32],
-    columns: usize,
-    /// From one row to the next.
-    stride: usize,
-    /// From one panel to the next.
-    panel_stride: usize,
-}
 
 /// Memory that is fetched only if it is needed.
 #[derive(Default)]
@@ -50,80 +43,67 @@ impl Space {
 impl Product<'_> {
     #[inline(always)]
     pub(super) fn in_blocks<A: Arithmetic>(self, arithmetic: A) {
-        let Self { out, stride, left, right, add, diagonal } = self;
+        let Self { out, stride, left, right, onto, diagonal } = self;
         let [rows, inner] = left.shape;
         let columns = right.shape[1];
-        let width = tile::columns::<A::Simd>();
-        let deepest = (BLOCK / columns.next_multiple_of(width)).clamp(DEPTHS[0], DEPTHS[1]);
-        let depth = even_share(inner.div_ceil(A::VALUES), deepest, 1);
-        let block_columns = even_share(columns, BLOCK / depth / width * width, width);
+        let [depth, block_columns] = block_shape::<A::Simd>(inner.div_ceil(A::VALUES), columns);
+        let strip_rows = if A::IS_EXACT && !is_scattered(left) { rows } else { STRIP };
 
         let [mut right_words, mut packed_right, mut left_words, mut packed_left]: [Space; 4] =
             Default::default();
         let converted = |len| if A::IS_EXACT { 0 } else { len };
-        for first in (0..inner).step_by(depth * A::VALUES) {
+        for first in starts(inner, depth * A::VALUES) {
             let left = left.columns(first, depth * A::VALUES);
             let right = right.rows(first, depth * A::VALUES);
-            let add = add || first > 0;
-            for column in (0..columns).step_by(block_columns) {
+            for column in starts(columns, block_columns) {
+                let onto = match onto {
+                    _ if first > 0 => Onto::Itself,
+                    Onto::Row(row) => Onto::Row(&row[column..]),
+                    other => other,
+                };
                 let block = right.columns(column, block_columns).transpose();
                 let block = arithmetic.words(block, right_words.of(converted(BLOCK))).transpose();
-                let panels = panels(arithmetic.simd(), block, rows, &mut packed_right);
-                for top in (0..rows).step_by(STRIP) {
+                let right = panels(arithmetic.simd(), block, rows, &mut packed_right);
+                for top in starts(rows, strip_rows) {
                     let space = left_words.of(converted(STRIP * DEPTHS[1]));
-                    let strip = arithmetic.words(left.rows(top, STRIP), space);
-                    let packed = pack_left(strip, &mut packed_left);
-                    for (index, row) in (0..strip.shape[0]).step_by(tile::ROWS).enumerate() {
-                        let mut left = strip.rows(row, tile::ROWS);
-                        if let Some(packed) = packed {
-                            let [rows, depth] = left.shape;
-                            let words = &packed[index * depth * PACKED_ROWS..];
-                            left = Matrix::strided(words, depth, rows, PACKED_ROWS).transpose();
-                        }
-                        let out = &mut out[(top + row) * stride + column..];
-                        let skipped =
-                            diagonal.map_or(0, |at| (at + top + row).saturating_sub(column));
-                        multiply_rows(arithmetic, out, stride, left, panels, skipped, add);
-                    }
+                    let words = arithmetic.words(left.rows(top, strip_rows), space);
+                    let tiles = Tiles {
+                        out: &mut out[top * stride + column..],
+                        stride,
+                        left: strip(words, &mut packed_left),
+                        right,
+                        onto,
+                        diagonal: diagonal.map(|at| (at + top) as isize - column as isize),
+                    };
+                    tiles.multiply(arithmetic);
                 }
             }
         }
     }
 }
 
+/// As `(0..len).step_by(step)`, whose division a small product would notice.
+#[inline(always)]
+fn starts(len: usize, step: usize) -> impl Iterator<Item = usize> {
+    std::iter::successors(Some(0), move |start| Some(start + step).filter(|&next| next < len))
+}
+
+/// The rows and columns of the blocks into which a right factor of this shape is cut.
+#[inline(always)]
+fn block_shape<S: Simd>(depth: usize, columns: usize) -> [usize; 2] {
+    let width = tile::columns::<S>();
+    let padded = columns.next_multiple_of(width);
+    if depth <= DEPTHS[1] && depth * padded <= BLOCK {
+        return [depth, padded];
+    }
+    let depth = even_share(depth, (BLOCK / padded).clamp(DEPTHS[0], DEPTHS[1]), 1);
+    [depth, even_share(columns, BLOCK / depth / width * width, width)]
+}
+
 /// The length of the fewest equal parts of at most `most`, rounded up to a `multiple`.
 #[inline(always)]
 fn even_share(len: usize, most: usize, multiple: usize) -> usize {
     len.div_ceil(len.div_ceil(most)).next_multiple_of(multiple)
-}
-
-/// The first `skipped` columns need not be written.
-#[inline(always)]
-fn multiply_rows<A: Arithmetic>(
-    arithmetic: A,
-    out: &mut [f32],
-    stride: usize,
-    left: Matrix,
-    panels: Panels,
-    skipped: usize,
-    add: bool,
-) {
-    let width = tile::columns::<A::Simd>();
-    let mut column = skipped / A::Simd::F32_LANES * A::Simd::F32_LANES;
-    while column < panels.columns {
-        let end = panels.columns.min((column / width + 1) * width);
-        let tile = Tile {
-            out: &mut out[column..],
-            stride,
-            columns: end - column,
-            left,
-            right: &panels.words[column / width * panels.panel_stride + column % width..],
-            right_stride: panels.stride,
-            add,
-        };
-        tile.multiply(arithmetic);
-        column = end;
-    }
 }
 
 /// Packs a block of the right factor, unless it serves as it lies for this many rows of the left.
@@ -136,8 +116,10 @@ fn panels<'a, S: Simd>(
 ) -> Panels<'a> {
     let [depth, columns] = block.shape;
     let width = tile::columns::<S>();
-    let has_whole_vectors = block.is_row_major() && columns.is_multiple_of(S::F32_LANES);
-    if has_whole_vectors && (left_rows <= FEW_ROWS || block.strides[0] <= DENSE_STRIDE) {
+    let whole = columns / width * width;
+    let ends_narrow = (1..S::F32_LANES).contains(&(columns - whole));
+    let is_near = left_rows <= FEW_ROWS || block.strides[0] <= DENSE_STRIDE;
+    if block.is_row_major() && is_near && !ends_narrow {
         return Panels {
             words: block.data,
             columns,
@@ -146,56 +128,92 @@ fn panels<'a, S: Simd>(
         };
     }
     let stride = width.min(columns.next_multiple_of(S::F32_LANES));
-    let panel_stride = depth * stride;
-    let packed = &mut space.of(BLOCK)[..columns.div_ceil(width) * panel_stride];
+    let panel_stride = depth * stride + LINE;
+    let space = space.of(BLOCK + BLOCK / width * LINE);
+    let packed = &mut space[..columns.div_ceil(width) * panel_stride];
     if block.is_row_major() {
-        for row in 0..depth {
-            let packed = packed[row * stride..].chunks_mut(panel_stride);
-            for (packed, words) in packed.zip(block.row(row).chunks(width)) {
-                let (vectors, _) = S::as_mut_simd_f32s(&mut packed[..stride]);
-                for (vector, words) in vectors.iter_mut().zip(words.chunks(S::F32_LANES)) {
-                    [*vector] = tile::load(simd, words);
-                }
+        for top in starts(depth, PACKED_AT_ONCE) {
+            let rows = block.rows(top, PACKED_AT_ONCE);
+            for column in starts(columns, width) {
+                let panel = &mut packed[column / width * panel_stride + top * stride..];
+                pack_rows(simd, panel, stride, rows.columns(column, width));
             }
         }
     } else {
         // What lies past the last column is multiplied and thrown away, and must only not be slow.
-        if !columns.is_multiple_of(S::F32_LANES) {
+        if ends_narrow {
             packed[columns / width * panel_stride..].fill(0.0);
         }
-        for (column, panel) in (0..).step_by(width).zip(packed.chunks_exact_mut(panel_stride)) {
+        for column in starts(columns, width) {
             let stored = block.columns(column, width).transpose();
+            let panel = &mut packed[column / width * panel_stride..];
             transpose(panel, stride, stored.data, stored.strides[0], stored.shape);
         }
     }
     Panels { words: packed, columns, stride, panel_stride }
 }
 
-/// Each inner index of a transposed factor lies in another cache line, and often on another page. This
-/// puts those of each tile side by side. It is `None` if the strip serves as it lies.
+/// Copies some rows of a panel, and asks for those that come next.
 #[inline(always)]
-fn pack_left<'a>(strip: Matrix, space: &'a mut Space) -> Option<&'a [f32]> {
-    if strip.strides[1] <= DENSE_STRIDE {
-        return None;
+fn pack_rows<S: Simd>(simd: S, panel: &mut [f32], stride: usize, rows: Matrix) {
+    let width = tile::columns::<S>();
+    for row in 0..rows.shape[0] {
+        let words = rows.row(row);
+        let out = &mut panel[row * stride..][..stride];
+        prefetch_run(words, PACKED_AT_ONCE * rows.strides[0], width);
+        if words.len() == width {
+            out[..width].copy_from_slice(&words[..width]);
+            continue;
+        }
+        for (out, words) in S::as_mut_simd_f32s(out).0.iter_mut().zip(words.chunks(S::F32_LANES)) {
+            *out = simd.partial_load_f32s(words);
+        }
     }
-    let stored = strip.transpose();
+}
+
+/// Whether each inner index of a left factor lies in another cache line, and often on another page.
+#[inline(always)]
+fn is_scattered(left: Matrix) -> bool {
+    left.strides[1] > DENSE_STRIDE
+}
+
+/// Packs some rows of the left factor, with each tile's words side by side, unless they serve as they lie.
+#[inline(always)]
+fn strip<'a>(left: Matrix<'a>, space: &'a mut Space) -> Strip<'a> {
+    if !is_scattered(left) {
+        return left.into();
+    }
+    let stored = left.transpose();
     let [depth, rows] = stored.shape;
-    let packed = space.of(STRIP / tile::ROWS * DEPTHS[1] * PACKED_ROWS);
+    // Any tile but the last has at least four rows.
+    let tile_stride = |depth| (depth * PACKED_ROWS + LINE) / 4;
+    let packed = space.of((STRIP + 4) * tile_stride(DEPTHS[1]));
+    let tile_stride = tile_stride(depth);
     for index in 0..depth {
         // What lies past the strip's last row is copied along, and never used.
         let words = &stored.data[index * stored.strides[0]..];
         prefetch_run(words, STRIP, STRIP);
-        let mut at = index * PACKED_ROWS;
-        for row in (0..rows).step_by(tile::ROWS) {
-            let out = &mut packed[at..at + PACKED_ROWS];
+        let packed = &mut packed[index * PACKED_ROWS..];
+        if let Some(words) =
+            words.first_chunk::<{ STRIP + PACKED_ROWS }>().filter(|_| rows == STRIP)
+        {
+            for row in (0..STRIP).step_by(tile::ROWS) {
+                let out = &mut packed[row * tile_stride..][..PACKED_ROWS];
+                out.copy_from_slice(&words[row..row + PACKED_ROWS]);
+            }
+            continue;
+        }
+        let mut row = 0;
+        while row < rows {
+            let out = &mut packed[row * tile_stride..][..PACKED_ROWS];
             match words[row..].first_chunk::<PACKED_ROWS>() {
                 Some(whole) => out.copy_from_slice(whole),
                 None => copy_end(out, &words[row..]),
             }
-            at += depth * PACKED_ROWS;
+            row += tile::height(rows - row);
         }
     }
-    Some(packed)
+    Strip { words: packed, rows, depth, tile_stride, strides: [1, PACKED_ROWS] }
 }
 
 /// Inlined, it would be merged with the copy of a fixed length into one call for any length.

@@ -87,6 +87,22 @@ pub(crate) enum Factors {
     Bf16,
 }
 
+/// What a product is added to.
+#[derive(Clone, Copy)]
+pub(crate) enum Onto<'a> {
+    Zeros,
+    /// What its place holds already.
+    Itself,
+    /// The same values for each row, as those of a bias.
+    Row(&'a [f32]),
+}
+
+impl Onto<'_> {
+    pub(crate) fn itself_if(add: bool) -> Self {
+        if add { Self::Itself } else { Self::Zeros }
+    }
+}
+
 /// Writes `left * right` to `out`, whose rows start `stride` floats apart, or adds it.
 pub(crate) fn matmul(out: &mut [f32], stride: usize, left: Matrix, right: Matrix, add: bool) {
     Factors::Exact.matmul(out, stride, left, right, add);
@@ -96,7 +112,8 @@ pub(crate) fn matmul(out: &mut [f32], stride: usize, left: Matrix, right: Matrix
 pub(crate) fn gram(out: &mut [f32], matrix: Matrix) {
     let side = matrix.shape[1];
     let left = matrix.transpose();
-    let product = Product { out, stride: side, left, right: matrix, add: false, diagonal: Some(0) };
+    let product =
+        Product { out, stride: side, left, right: matrix, onto: Onto::Zeros, diagonal: Some(0) };
     Factors::Exact.share_out(product);
     let mut mirror = Floats::scratch(side * side);
     transpose(&mut mirror, side, out, side, [side, side]);
@@ -116,26 +133,38 @@ impl Factors {
         right: Matrix,
         add: bool,
     ) {
-        self.share_out(Product { out, stride, left, right, add, diagonal: None });
+        self.matmul_onto(out, stride, left, right, Onto::itself_if(add));
+    }
+
+    #[inline]
+    pub(crate) fn matmul_onto(
+        self,
+        out: &mut [f32],
+        stride: usize,
+        left: Matrix,
+        right: Matrix,
+        onto: Onto,
+    ) {
+        self.share_out(Product { out, stride, left, right, onto, diagonal: None });
     }
 
     /// Gives each thread some rows, if there are enough.
     fn share_out(self, product: Product) {
-        let Product { out, stride, left, right, add, diagonal } = product;
+        let Product { out, stride, left, right, onto, diagonal } = product;
         let [rows, inner] = left.shape;
         let [right_rows, columns] = right.shape;
         assert_eq!(inner, right_rows);
         let out = &mut out[..(rows - 1) * stride + columns];
         let tasks = (rows * inner * columns / TASK).min(rows / LEAST_ROWS_OF_TASK);
         if tasks < 2 {
-            return self.run(Product { out, stride, left, right, add, diagonal });
+            return self.run(Product { out, stride, left, right, onto, diagonal });
         }
         let share =
             rows.div_ceil(tasks.min(rayon::current_num_threads())).next_multiple_of(tile::ROWS);
         out.par_chunks_mut(share * stride).enumerate().for_each(|(task, out)| {
             let left = left.rows(task * share, share);
             let diagonal = diagonal.map(|column| column + task * share);
-            self.run(Product { out, stride, left, right, add, diagonal });
+            self.run(Product { out, stride, left, right, onto, diagonal });
         });
     }
 
@@ -167,7 +196,7 @@ struct Product<'a> {
     stride: usize,
     left: Matrix<'a>,
     right: Matrix<'a>,
-    add: bool,
+    onto: Onto<'a>,
     /// If what lies left of the diagonal need not be written, the column at which that meets the first row.
     diagonal: Option<usize>,
 }

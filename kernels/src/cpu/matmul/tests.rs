@@ -18,13 +18,18 @@ fn matrix(data: &[f32], rows: usize, columns: usize, is_transposed: bool) -> Mat
 
 /// What `product` leaves in a copy of its `out`, with each value of its factors put through `round`.
 fn plain_loop(product: &Product, round: fn(f32) -> f32) -> Vec<f32> {
-    let Product { left, right, stride, add, .. } = *product;
+    let Product { left, right, stride, onto, .. } = *product;
     let at = |it: Matrix, row, column| round(it.data[row * it.strides[0] + column * it.strides[1]]);
     let mut result = product.out.to_vec();
     for row in 0..left.shape[0] {
         for column in 0..right.shape[1] {
             let out = &mut result[row * stride + column];
-            *out = (0..left.shape[1]).fold(if add { *out } else { 0.0 }, |sum, index| {
+            let start = match onto {
+                Onto::Zeros => 0.0,
+                Onto::Itself => *out,
+                Onto::Row(values) => values[column],
+            };
+            *out = (0..left.shape[1]).fold(start, |sum, index| {
                 at(left, row, index).mul_add(at(right, index, column), sum)
             });
         }
@@ -43,7 +48,8 @@ proptest! {
     #[test]
     fn every_instruction_set_gives_the_result_of_a_plain_loop(
         sides in [side(), side(), side()].prop_filter("too slow", |it| it.iter().product::<usize>() < 1 << 23),
-        [flip_left, flip_right, add] in any::<[bool; 3]>(),
+        [flip_left, flip_right] in any::<[bool; 2]>(),
+        start in 0..3usize,
     ) {
         let [rows, inner, columns] = sides;
         let left = values(1, rows * inner);
@@ -52,16 +58,18 @@ proptest! {
         let right = matrix(&right, inner, columns, flip_right);
         let stride = columns + 3;
         let before = values(3, rows * stride);
+        let bias = values(4, columns);
+        let onto = [Onto::Zeros, Onto::Itself, Onto::Row(&bias)][start];
         let result_of = |run: &dyn Fn(Product)| {
             let mut out = before.clone();
-            run(Product { out: &mut out, stride, left, right, add, diagonal: None });
+            run(Product { out: &mut out, stride, left, right, onto, diagonal: None });
             out
         };
-        let product = Product { out: &mut before.clone(), stride, left, right, add, diagonal: None };
+        let product = Product { out: &mut before.clone(), stride, left, right, onto, diagonal: None };
         let exact = plain_loop(&product, |value| value);
         let rounded = plain_loop(&product, round_to_bf16);
 
-        prop_assert!(result_of(&|it| matmul(it.out, stride, left, right, add)) == exact);
+        prop_assert!(result_of(&|it| Factors::Exact.share_out(it)) == exact);
         prop_assert!(result_of(&|it| it.with_simd(pulp::Scalar::new())) == exact);
         prop_assert!(result_of(&|it| instructions::best().dispatch(RoundedProduct(it))) == rounded);
         #[cfg(target_arch = "x86_64")]
@@ -70,14 +78,14 @@ proptest! {
             prop_assert!(result_of(&|it| Simd::vectorize(avx2, RoundedProduct(it))) == rounded);
         }
         // A processor's own instructions for `bf16` add the two products of a pair in their own order.
-        let best = result_of(&|it| Factors::Bf16.matmul(it.out, stride, left, right, add));
+        let best = result_of(&|it| Factors::Bf16.share_out(it));
         prop_assert!(best.iter().zip(&rounded).all(|(got, expected)| (got - expected).abs() < 2e-5));
     }
 }
 
 #[test]
 fn a_gram_matrix_has_the_bits_of_the_whole_product() {
-    for [rows, side] in [[3, 1], [40, 7], [300, 70], [70, 400]] {
+    for [rows, side] in [[3, 1], [40, 7], [9, 10], [9, 26], [300, 70], [70, 400]] {
         let values = values(1, rows * side);
         let matrix = Matrix::new(&values, rows, side);
         let mut whole = vec![0.0; side * side];

@@ -1,10 +1,13 @@
-//! The part of a product that is summed in registers.
+//! The parts of a product that are summed in registers.
+//!
+//! A tile of a small product is done in a hundred cycles. So all bounds are checked once for a strip of
+//! tiles, which then work on pointers.
 
 use pulp::Simd;
 
-use super::Matrix;
 use super::arithmetic::{Arithmetic, Vector};
-use crate::cpu::prefetch;
+use super::{Matrix, Onto};
+use crate::cpu::prefetch_at;
 
 /// The most rows of a tile.
 pub(super) const ROWS: usize = 6;
@@ -14,112 +17,215 @@ pub(super) const fn columns<S: Simd>() -> usize {
     S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
 }
 
-/// A product of words with at most [`ROWS`] rows and [`columns`] columns.
-pub(super) struct Tile<'a> {
+/// The rows of the next tile, if `rest` rows are left. The sums of fewer than four would wait for each other.
+#[inline(always)]
+pub(super) fn height(rest: usize) -> usize {
+    if matches!(rest, 7 | 8) { 4 } else { rest.min(ROWS) }
+}
+
+/// Some rows of the left factor.
+#[derive(Clone, Copy)]
+pub(super) struct Strip<'a> {
+    pub(super) words: &'a [f32],
+    pub(super) rows: usize,
+    pub(super) depth: usize,
+    /// A tile starts at this many words times the number of its first row.
+    pub(super) tile_stride: usize,
+    /// From one row of a tile to the next, and from one inner index to the next.
+    pub(super) strides: [usize; 2],
+}
+
+impl<'a> From<Matrix<'a>> for Strip<'a> {
+    #[inline(always)]
+    fn from(Matrix { data, shape: [rows, depth], strides }: Matrix<'a>) -> Self {
+        Self { words: data, rows, depth, tile_stride: strides[0], strides }
+    }
+}
+
+/// A block of the right factor, in panels as wide as a tile. A row of a panel has room for at least one vector.
+#[derive(Clone, Copy)]
+pub(super) struct Panels<'a> {
+    pub(super) words: &'a [f32],
+    pub(super) columns: usize,
+    /// From one row to the next.
+    pub(super) stride: usize,
+    /// From one panel to the next.
+    pub(super) panel_stride: usize,
+}
+
+/// The product of a strip and some panels.
+pub(super) struct Tiles<'a> {
     pub(super) out: &'a mut [f32],
     pub(super) stride: usize,
-    pub(super) columns: usize,
-    pub(super) left: Matrix<'a>,
-    /// Its rows have whole vectors, and so may be longer than `columns`.
-    pub(super) right: &'a [f32],
-    pub(super) right_stride: usize,
-    pub(super) add: bool,
+    pub(super) left: Strip<'a>,
+    pub(super) right: Panels<'a>,
+    pub(super) onto: Onto<'a>,
+    /// If what lies left of the diagonal need not be written, the column at which that meets the first row.
+    pub(super) diagonal: Option<isize>,
 }
 
-impl Tile<'_> {
+impl Tiles<'_> {
     #[inline(always)]
     pub(super) fn multiply<A: Arithmetic>(self, arithmetic: A) {
-        let is_wide = const { A::Simd::REGISTER_COUNT >= 32 };
-        match self.columns.div_ceil(A::Simd::F32_LANES) {
-            1 => self.with_vectors::<A, 1>(arithmetic),
-            3 if is_wide => self.with_vectors::<A, 3>(arithmetic),
-            4 if is_wide => self.with_vectors::<A, 4>(arithmetic),
-            _ => self.with_vectors::<A, 2>(arithmetic),
-        }
-    }
-
-    #[inline(always)]
-    fn with_vectors<A: Arithmetic, const VECTORS: usize>(self, arithmetic: A) {
-        match self.left.shape[0] {
-            1 | 2 => self.sum::<A, 2, VECTORS>(arithmetic),
-            3 | 4 => self.sum::<A, 4, VECTORS>(arithmetic),
-            _ => self.sum::<A, ROWS, VECTORS>(arithmetic),
-        }
-    }
-
-    #[inline(always)]
-    fn sum<A: Arithmetic, const HEIGHT: usize, const VECTORS: usize>(self, arithmetic: A) {
-        let Self { out, stride, columns, left, right, right_stride, add } = self;
-        let simd = arithmetic.simd();
+        let Self { out, stride, left, right, onto, diagonal } = self;
         let lanes = A::Simd::F32_LANES;
-        let Matrix { data: left, shape: [rows, inner], strides: [row_stride, inner_stride] } = left;
-        assert!((inner - 1) * right_stride + VECTORS * lanes <= right.len());
-
-        // A tile that hangs over the edge repeats the last row, which then gets the same result twice.
-        let mut tile_rows = [0; HEIGHT];
-        let mut sums = [[simd.splat_f32s(0.0); VECTORS]; HEIGHT];
-        for at in 0..HEIGHT {
-            tile_rows[at] = at.min(rows - 1);
-            let out = &out[tile_rows[at] * stride..][..columns];
-            if add {
-                sums[at] = load(simd, out);
-            }
-            // The next tile is the one to the right.
-            for line in (0..VECTORS * lanes).step_by(16) {
-                prefetch(out, VECTORS * lanes + line);
-            }
-        }
-        for index in 0..inner {
-            // SAFETY: the length of `right` was checked above, and any bits are a vector.
-            let right = unsafe {
-                right
-                    .as_ptr()
-                    .add(index * right_stride)
-                    .cast::<[Vector<A>; VECTORS]>()
-                    .read_unaligned()
+        let width = columns::<A::Simd>();
+        let last_panel = (right.columns - 1) / width;
+        let last_row = last_panel * right.panel_stride + (left.depth - 1) * right.stride;
+        assert!(last_row + (right.columns - last_panel * width).max(lanes) <= right.words.len());
+        assert!(last_panel == 0 || right.panel_stride >= width);
+        assert!((left.rows - 1) * stride + right.columns <= out.len());
+        let out = out.as_mut_ptr();
+        let (start, start_stride) = match onto {
+            Onto::Zeros => (None, 0),
+            Onto::Itself => (Some(out.cast_const()), stride),
+            Onto::Row(row) => (Some(row[..right.columns].as_ptr()), 0),
+        };
+        let mut row = 0;
+        while row < left.rows {
+            let rows = height(left.rows - row);
+            let last_word = (rows - 1) * left.strides[0] + (left.depth - 1) * left.strides[1];
+            let band = Band {
+                out: out.wrapping_add(row * stride),
+                stride,
+                start: start.map(|start| start.wrapping_add(row * start_stride)),
+                start_stride,
+                left: left.words[row * left.tile_stride..][..=last_word].as_ptr(),
+                left_strides: left.strides,
+                rows,
+                depth: left.depth,
+                right,
             };
-            for at in 0..HEIGHT {
-                // SAFETY: row and inner index lie within the shape, which a `Matrix` has checked
-                // against its data.
-                let word = unsafe {
-                    *left.as_ptr().add(tile_rows[at] * row_stride).add(index * inner_stride)
-                };
-                let word = simd.splat_f32s(word);
-                for vector in 0..VECTORS {
-                    sums[at][vector] =
-                        arithmetic.multiply_add(word, right[vector], sums[at][vector]);
+            let skipped = diagonal.map_or(0, |column| row.saturating_add_signed(column));
+            // What is left has at least a vector's columns, which it could not move back to otherwise.
+            let first_column = skipped.min(right.columns.saturating_sub(lanes)) / lanes * lanes;
+            // SAFETY: all four matrices were checked above.
+            unsafe {
+                match rows {
+                    1 | 2 => band.multiply::<A, 2>(arithmetic, first_column),
+                    3 | 4 => band.multiply::<A, 4>(arithmetic, first_column),
+                    _ => band.multiply::<A, ROWS>(arithmetic, first_column),
                 }
             }
-        }
-        for at in 0..HEIGHT {
-            store(simd, &mut out[tile_rows[at] * stride..][..columns], sums[at]);
+            row += rows;
         }
     }
 }
 
-/// Reads floats that end somewhere in the last of `VECTORS` vectors.
-#[inline(always)]
-pub(super) fn load<S: Simd, const VECTORS: usize>(simd: S, values: &[f32]) -> [S::f32s; VECTORS] {
-    let mut vectors = [simd.splat_f32s(0.0); VECTORS];
-    for (at, vector) in vectors.iter_mut().enumerate() {
-        let rest = &values[at * S::F32_LANES..];
-        *vector = if at + 1 < VECTORS || rest.len() == S::F32_LANES {
-            bytemuck::pod_read_unaligned(bytemuck::cast_slice(&rest[..S::F32_LANES]))
-        } else {
-            simd.partial_load_f32s(rest)
-        };
-    }
-    vectors
+/// Tiles that lie side by side. Its methods are unsafe because they trust that its matrices lie in memory.
+struct Band<'a> {
+    out: *mut f32,
+    stride: usize,
+    /// What the sums start from, unless that is zero.
+    start: Option<*const f32>,
+    start_stride: usize,
+    left: *const f32,
+    left_strides: [usize; 2],
+    rows: usize,
+    depth: usize,
+    right: Panels<'a>,
 }
 
-#[inline(always)]
-fn store<S: Simd, const VECTORS: usize>(simd: S, out: &mut [f32], vectors: [S::f32s; VECTORS]) {
-    for (at, vector) in vectors.into_iter().enumerate() {
-        let rest = &mut out[at * S::F32_LANES..];
-        if at + 1 < VECTORS || rest.len() == S::F32_LANES {
-            rest[..S::F32_LANES].copy_from_slice(bytemuck::cast_slice(&[vector]))
-        } else {
-            simd.partial_store_f32s(rest, vector)
+impl Band<'_> {
+    /// From `column` on, which is where a vector starts.
+    #[inline(always)]
+    unsafe fn multiply<A: Arithmetic, const HEIGHT: usize>(
+        &self,
+        arithmetic: A,
+        mut column: usize,
+    ) {
+        let is_wide = const { A::Simd::REGISTER_COUNT >= 32 };
+        let width = columns::<A::Simd>();
+        let end = self.right.columns;
+        // SAFETY: each tile ends within its panel and within the columns.
+        unsafe {
+            while column < end {
+                while column.is_multiple_of(width) && column + width <= end {
+                    if is_wide {
+                        self.tile::<A, HEIGHT, 4>(arithmetic, column, width);
+                    } else {
+                        self.tile::<A, HEIGHT, 2>(arithmetic, column, width);
+                    }
+                    column += width;
+                }
+                let len = (width - column % width).min(end - column);
+                match len.div_ceil(A::Simd::F32_LANES) {
+                    0 => {}
+                    1 => self.tile::<A, HEIGHT, 1>(arithmetic, column, len),
+                    3 if is_wide => self.tile::<A, HEIGHT, 3>(arithmetic, column, len),
+                    4 if is_wide => self.tile::<A, HEIGHT, 4>(arithmetic, column, len),
+                    _ => self.tile::<A, HEIGHT, 2>(arithmetic, column, len),
+                }
+                column += len;
+            }
+        }
+    }
+
+    /// Takes `len` columns, which must end in the last of its vectors.
+    ///
+    /// A tile that would hang over an edge repeats the last row, and moves its last vector back. Some of its
+    /// values then get the same result twice.
+    #[inline(always)]
+    unsafe fn tile<A: Arithmetic, const HEIGHT: usize, const VECTORS: usize>(
+        &self,
+        arithmetic: A,
+        column: usize,
+        len: usize,
+    ) {
+        let simd = arithmetic.simd();
+        let lanes = A::Simd::F32_LANES;
+        let width = columns::<A::Simd>();
+        let is_narrow = VECTORS == 1 && len < lanes;
+        let row_at = |at: usize| if at + 1 < HEIGHT { at } else { self.rows - 1 };
+        let place =
+            |vector| if vector + 1 < VECTORS { vector * lanes } else { len.saturating_sub(lanes) };
+        let mut sums = [[simd.splat_f32s(0.0); VECTORS]; HEIGHT];
+        // SAFETY: rows and places lie within the tile, a panel's row holds a vector, and any bits are one.
+        unsafe {
+            if let Some(start) = self.start {
+                for (at, sums) in sums.iter_mut().enumerate() {
+                    let start = start.add(row_at(at) * self.start_stride + column);
+                    for (vector, sum) in sums.iter_mut().enumerate() {
+                        *sum = if is_narrow {
+                            simd.partial_load_f32s(std::slice::from_raw_parts(start, len))
+                        } else {
+                            start.add(place(vector)).cast::<Vector<A>>().read_unaligned()
+                        };
+                    }
+                }
+            }
+            for at in 0..HEIGHT {
+                // The next tile is the one to the right.
+                let next = self.out.wrapping_add(row_at(at) * self.stride + column + width);
+                (0..VECTORS * lanes).step_by(16).for_each(|it| prefetch_at(next.wrapping_add(it)));
+            }
+            let panel = column / width * self.right.panel_stride + column % width;
+            let mut right = self.right.words.as_ptr().add(panel);
+            let mut left = self.left;
+            for _ in 0..self.depth {
+                let mut vectors = [simd.splat_f32s(0.0); VECTORS];
+                for (vector, words) in vectors.iter_mut().enumerate() {
+                    *words = right.add(place(vector)).cast::<Vector<A>>().read_unaligned();
+                }
+                for (at, sums) in sums.iter_mut().enumerate() {
+                    let word = simd.splat_f32s(*left.add(row_at(at) * self.left_strides[0]));
+                    for (sum, &words) in sums.iter_mut().zip(&vectors) {
+                        *sum = arithmetic.multiply_add(word, words, *sum);
+                    }
+                }
+                right = right.wrapping_add(self.right.stride);
+                left = left.wrapping_add(self.left_strides[1]);
+            }
+            for (at, sums) in sums.iter().enumerate() {
+                let out = self.out.add(row_at(at) * self.stride + column);
+                for (vector, &sum) in sums.iter().enumerate() {
+                    if is_narrow {
+                        simd.partial_store_f32s(std::slice::from_raw_parts_mut(out, len), sum);
+                    } else {
+                        out.add(place(vector)).cast::<Vector<A>>().write_unaligned(sum);
+                    }
+                }
+            }
         }
     }
 }

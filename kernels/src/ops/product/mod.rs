@@ -14,8 +14,7 @@ use self::fragments::Cores;
 pub(crate) use self::fragments::has_tf32;
 pub(crate) use self::tensor_cores::ALIGNED;
 use crate::Precision;
-use crate::cpu::matmul::{Factors, Matrix};
-use crate::cpu::vectorised;
+use crate::cpu::matmul::{Factors, Matrix, Onto};
 use crate::device::is_gpu;
 use crate::launch::{Buffer, Gpu, Kernel, launch};
 use crate::matrices::{Grid, Matrices, Target};
@@ -113,7 +112,7 @@ impl Factor<'_> {
 pub(crate) struct Product<'a> {
     pub(crate) left: Factor<'a>,
     pub(crate) right: Factor<'a>,
-    /// One row of `f32` for each node.
+    /// One row of `f32` for each node. A product that has one cannot be added to its target.
     pub(crate) bias: Option<&'a Matrices>,
     /// What the factors may be rounded to, if their type is wider.
     pub(crate) precision: Precision,
@@ -126,6 +125,7 @@ impl<'a> Product<'a> {
     }
 
     pub(crate) fn write(self, target: Target) {
+        assert!(self.bias.is_none() || !target.add);
         let left = &self.left.matrices.buffer;
         let sizes = [target.grid.rows, self.left.placed().columns(), target.grid.columns];
         let method =
@@ -197,16 +197,12 @@ impl Kernel<1, 3> for Multiply {
         for node in 0..self.out.nodes {
             let left = self.left.on_host(left, node);
             let right = self.right.on_host(right, node);
-            let start = self.out.row_start(node, 0);
-            self.factors.matmul(&mut out[start..], self.out.row_stride, left, right, self.add);
-            let Some(grid) = self.bias else { continue };
-            let bias = &biases[grid.row(node, 0)];
-            vectorised!({
-                for row in 0..self.out.rows {
-                    let values = &mut out[self.out.row(node, row)];
-                    values.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
-                }
-            });
+            let out = &mut out[self.out.row_start(node, 0)..];
+            let onto = match self.bias {
+                Some(grid) => Onto::Row(&biases[grid.row(node, 0)]),
+                None => Onto::itself_if(self.add),
+            };
+            self.factors.matmul_onto(out, self.out.row_stride, left, right, onto);
         }
     }
 
