@@ -10,19 +10,16 @@ use burn::tensor::{DType, Shape};
 use burn_std::{AccessError, AccessPolicy, AllocationController, AllocationProperty, Bytes};
 use memmap2::MmapMut;
 
-const LINE: usize = 16;
+use super::line::{Aligned, LINE};
+
 /// From this size on, a long-lived buffer is put on huge pages.
 const HUGE_BYTES: usize = 4 << 20;
 /// The most that one thread keeps for reuse.
 const POOL_BYTES: usize = 256 << 20;
 
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, align(64))]
-struct Line([f32; LINE]);
-
 #[derive(Default)]
 struct Pool {
-    by_len: BTreeMap<usize, Vec<Vec<Line>>>,
+    by_len: BTreeMap<usize, Vec<Vec<Aligned>>>,
     bytes: usize,
 }
 
@@ -37,8 +34,8 @@ pub(crate) struct Floats {
 
 enum Memory {
     /// Goes back to the pool when dropped.
-    Reusable(Vec<Line>),
-    Owned(Vec<Line>),
+    Reusable(Vec<Aligned>),
+    Owned(Vec<Aligned>),
     Mapped(MmapMut),
     Borrowed(&'static mut [f32]),
 }
@@ -54,8 +51,8 @@ pub(crate) unsafe fn borrowed_tensor(values: &mut [f32]) -> FlexTensor {
     Floats { memory: Memory::Borrowed(values), len }.into_tensor([len])
 }
 
-fn zero_lines(len: usize) -> Vec<Line> {
-    vec![Line([0.0; LINE]); len.div_ceil(LINE)]
+fn zero_lines(len: usize) -> Vec<Aligned> {
+    vec![Aligned([0.0; LINE]); len.div_ceil(LINE)]
 }
 
 /// Zeroed memory straight from the system. On huge pages, a pass over many rows at once does not

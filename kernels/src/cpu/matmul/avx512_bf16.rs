@@ -7,7 +7,7 @@ use pulp::x86::V4;
 use pulp::{Arch, f32x16};
 
 use super::arithmetic::Arithmetic;
-use super::{Matrix, Product};
+use super::{Matrix, Share};
 use crate::cpu::instructions;
 
 const LANES: usize = 16;
@@ -22,15 +22,15 @@ impl Pairs {
         is_x86_feature_detected!("avx512bf16").then_some(Self(simd))
     }
 
-    pub(super) fn run(self, product: Product) {
+    pub(super) fn run(self, share: Share) {
         #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512bf16")]
         #[target_feature(enable = "avx2,fma,bmi1,bmi2,lzcnt,popcnt")]
-        fn compiled(pairs: Pairs, product: Product) {
-            product.in_blocks(pairs);
+        fn compiled(pairs: Pairs, share: Share) {
+            share.in_blocks(pairs);
         }
 
         // SAFETY: `self` shows that the processor has these instructions.
-        unsafe { compiled(self, product) }
+        unsafe { compiled(self, share) }
     }
 
     /// The sixteen values from `start` on, with zeros past the end.

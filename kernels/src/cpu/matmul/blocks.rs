@@ -7,8 +7,9 @@
 use pulp::Simd;
 
 use super::arithmetic::Arithmetic;
-use super::tile::{self, Panels, Strip, Tiles};
-use super::{Matrix, Onto, Product};
+use super::tile::{self, Origin, Panels, Strip, Tiles};
+use super::{Matrix, Onto, Product, Share};
+use crate::cpu::line::LINE;
 use crate::cpu::transpose::transpose;
 use crate::cpu::{Floats, prefetch_run};
 
@@ -22,8 +23,6 @@ const STRIP: usize = 8 * tile::ROWS;
 const PACKED_ROWS: usize = 8;
 /// The rows of the right factor that are packed at once, so that both sides of the copy are runs of cache lines.
 const PACKED_AT_ONCE: usize = 8;
-/// A cache line lies between packed parts, which would otherwise compete for one set of the cache.
-const LINE: usize = 16;
 /// A factor with rows no further apart than this is as good as packed.
 const DENSE_STRIDE: usize = 64;
 /// Packing the right factor does not pay for this few rows.
@@ -40,10 +39,11 @@ impl Space {
     }
 }
 
-impl Product<'_> {
+impl Share<'_> {
     #[inline(always)]
     pub(super) fn in_blocks<A: Arithmetic>(self, arithmetic: A) {
-        let Self { out, stride, left, right, onto, diagonal } = self;
+        let Self { product, first_row } = self;
+        let Product { out, stride, left, right, onto, triangle } = product;
         let [rows, inner] = left.shape;
         let columns = right.shape[1];
         let [depth, block_columns] = block_shape::<A::Simd>(inner.div_ceil(A::VALUES), columns);
@@ -73,7 +73,8 @@ impl Product<'_> {
                         left: strip(words, &mut packed_left),
                         right,
                         onto,
-                        diagonal: diagonal.map(|at| (at + top) as isize - column as isize),
+                        triangle,
+                        origin: Origin { row: first_row + top, inner: first, column },
                     };
                     tiles.multiply(arithmetic);
                 }
@@ -128,6 +129,7 @@ fn panels<'a, S: Simd>(
         };
     }
     let stride = width.min(columns.next_multiple_of(S::F32_LANES));
+    // Without a line between them, panels would compete for one set of the cache.
     let panel_stride = depth * stride + LINE;
     let space = space.of(BLOCK + BLOCK / width * LINE);
     let packed = &mut space[..columns.div_ceil(width) * panel_stride];

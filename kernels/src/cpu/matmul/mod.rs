@@ -103,18 +103,45 @@ impl Onto<'_> {
     }
 }
 
+/// The half of a matrix that matters to a product, with the diagonal. It only saves work.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Triangle {
+    /// What lies left of the result's diagonal is not needed, and may or may not be written.
+    UpperResult,
+    /// The left factor is zero left of its diagonal.
+    UpperLeft,
+    /// The left factor is zero right of its diagonal.
+    LowerLeft,
+}
+
+/// `out = onto + left * right`
+pub(crate) struct Product<'a> {
+    pub(crate) out: &'a mut [f32],
+    /// From one row of `out` to the next.
+    pub(crate) stride: usize,
+    pub(crate) left: Matrix<'a>,
+    pub(crate) right: Matrix<'a>,
+    pub(crate) onto: Onto<'a>,
+    pub(crate) triangle: Option<Triangle>,
+}
+
 /// Writes `left * right` to `out`, whose rows start `stride` floats apart, or adds it.
 pub(crate) fn matmul(out: &mut [f32], stride: usize, left: Matrix, right: Matrix, add: bool) {
-    Factors::Exact.matmul(out, stride, left, right, add);
+    let onto = Onto::itself_if(add);
+    Factors::Exact.multiply(Product { out, stride, left, right, onto, triangle: None });
 }
 
 /// Writes `matrixᵀ * matrix` to `out`. Only half of it is multiplied, and the rest is its mirror image.
 pub(crate) fn gram(out: &mut [f32], matrix: Matrix) {
     let side = matrix.shape[1];
-    let left = matrix.transpose();
-    let product =
-        Product { out, stride: side, left, right: matrix, onto: Onto::Zeros, diagonal: Some(0) };
-    Factors::Exact.share_out(product);
+    Factors::Exact.multiply(Product {
+        out,
+        stride: side,
+        left: matrix.transpose(),
+        right: matrix,
+        onto: Onto::Zeros,
+        triangle: Some(Triangle::UpperResult),
+    });
     let mut mirror = Floats::scratch(side * side);
     transpose(&mut mirror, side, out, side, [side, side]);
     for (row, (out, mirror)) in out.chunks_mut(side).zip(mirror.chunks(side)).enumerate() {
@@ -123,48 +150,24 @@ pub(crate) fn gram(out: &mut [f32], matrix: Matrix) {
 }
 
 impl Factors {
-    /// As [`matmul`].
-    #[inline]
-    pub(crate) fn matmul(
-        self,
-        out: &mut [f32],
-        stride: usize,
-        left: Matrix,
-        right: Matrix,
-        add: bool,
-    ) {
-        self.matmul_onto(out, stride, left, right, Onto::itself_if(add));
-    }
-
-    #[inline]
-    pub(crate) fn matmul_onto(
-        self,
-        out: &mut [f32],
-        stride: usize,
-        left: Matrix,
-        right: Matrix,
-        onto: Onto,
-    ) {
-        self.share_out(Product { out, stride, left, right, onto, diagonal: None });
-    }
-
     /// Gives each thread some rows, if there are enough.
-    fn share_out(self, product: Product) {
-        let Product { out, stride, left, right, onto, diagonal } = product;
-        let [rows, inner] = left.shape;
-        let [right_rows, columns] = right.shape;
+    pub(crate) fn multiply(self, product: Product) {
+        let [rows, inner] = product.left.shape;
+        let [right_rows, columns] = product.right.shape;
         assert_eq!(inner, right_rows);
-        let out = &mut out[..(rows - 1) * stride + columns];
         let tasks = (rows * inner * columns / TASK).min(rows / LEAST_ROWS_OF_TASK);
         if tasks < 2 {
-            return self.run(Product { out, stride, left, right, onto, diagonal });
+            return self.run(Share { product, first_row: 0 });
         }
+        let Product { out, stride, left, right, onto, triangle } = product;
+        let out = &mut out[..(rows - 1) * stride + columns];
         let share =
             rows.div_ceil(tasks.min(rayon::current_num_threads())).next_multiple_of(tile::ROWS);
         out.par_chunks_mut(share * stride).enumerate().for_each(|(task, out)| {
-            let left = left.rows(task * share, share);
-            let diagonal = diagonal.map(|column| column + task * share);
-            self.run(Product { out, stride, left, right, onto, diagonal });
+            let first_row = task * share;
+            let left = left.rows(first_row, share);
+            let product = Product { out, stride, left, right, onto, triangle };
+            self.run(Share { product, first_row });
         });
     }
 
@@ -177,31 +180,27 @@ impl Factors {
         Self::Exact
     }
 
-    fn run(self, product: Product) {
+    fn run(self, share: Share) {
         #[cfg(target_arch = "x86_64")]
         if self == Self::Bf16
             && let Some(pairs) = avx512_bf16::Pairs::detect()
         {
-            return pairs.run(product);
+            return pairs.run(share);
         }
         match self {
-            Self::Exact => instructions::best().dispatch(product),
-            Self::Bf16 => instructions::best().dispatch(RoundedProduct(product)),
+            Self::Exact => instructions::best().dispatch(share),
+            Self::Bf16 => instructions::best().dispatch(RoundedShare(share)),
         }
     }
 }
 
-struct Product<'a> {
-    out: &'a mut [f32],
-    stride: usize,
-    left: Matrix<'a>,
-    right: Matrix<'a>,
-    onto: Onto<'a>,
-    /// If what lies left of the diagonal need not be written, the column at which that meets the first row.
-    diagonal: Option<usize>,
+/// The rows of a product that one thread works out.
+struct Share<'a> {
+    product: Product<'a>,
+    first_row: usize,
 }
 
-impl WithSimd for Product<'_> {
+impl WithSimd for Share<'_> {
     type Output = ();
 
     #[inline(always)]
@@ -210,9 +209,9 @@ impl WithSimd for Product<'_> {
     }
 }
 
-struct RoundedProduct<'a>(Product<'a>);
+struct RoundedShare<'a>(Share<'a>);
 
-impl WithSimd for RoundedProduct<'_> {
+impl WithSimd for RoundedShare<'_> {
     type Output = ();
 
     #[inline(always)]

@@ -16,11 +16,10 @@ fn matrix(data: &[f32], rows: usize, columns: usize, is_transposed: bool) -> Mat
     }
 }
 
-/// What `product` leaves in a copy of its `out`, with each value of its factors put through `round`.
-fn plain_loop(product: &Product, round: fn(f32) -> f32) -> Vec<f32> {
-    let Product { left, right, stride, onto, .. } = *product;
+/// Works out all of `product`, with each value of its factors put through `round`.
+fn plain_loop(product: Product, round: fn(f32) -> f32) {
+    let Product { out: result, left, right, stride, onto, .. } = product;
     let at = |it: Matrix, row, column| round(it.data[row * it.strides[0] + column * it.strides[1]]);
-    let mut result = product.out.to_vec();
     for row in 0..left.shape[0] {
         for column in 0..right.shape[1] {
             let out = &mut result[row * stride + column];
@@ -34,7 +33,6 @@ fn plain_loop(product: &Product, round: fn(f32) -> f32) -> Vec<f32> {
             });
         }
     }
-    result
 }
 
 /// Sides that are small, or whole vectors, or longer than a block.
@@ -42,17 +40,29 @@ fn side() -> impl Strategy<Value = usize> {
     prop_oneof![3 => 1..70usize, 2 => (1..6usize).prop_map(|vectors| 16 * vectors), 1 => 250..1100usize]
 }
 
+const TRIANGLES: [Option<Triangle>; 5] =
+    [None, None, Some(Triangle::UpperResult), Some(Triangle::UpperLeft), Some(Triangle::LowerLeft)];
+
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(96))]
+    #![proptest_config(ProptestConfig::with_cases(160))]
 
     #[test]
     fn every_instruction_set_gives_the_result_of_a_plain_loop(
         sides in [side(), side(), side()].prop_filter("too slow", |it| it.iter().product::<usize>() < 1 << 23),
         [flip_left, flip_right] in any::<[bool; 2]>(),
         start in 0..3usize,
+        triangle in prop::sample::select(TRIANGLES.as_slice()),
     ) {
         let [rows, inner, columns] = sides;
-        let left = values(1, rows * inner);
+        let mut left = values(1, rows * inner);
+        for (at, value) in left.iter_mut().enumerate() {
+            let [row, index] = if flip_left { [at % rows, at / rows] } else { [at / inner, at % inner] };
+            match triangle {
+                Some(Triangle::UpperLeft) if index < row => *value = 0.0,
+                Some(Triangle::LowerLeft) if index > row => *value = 0.0,
+                _ => {}
+            }
+        }
         let right = values(2, inner * columns);
         let left = matrix(&left, rows, inner, flip_left);
         let right = matrix(&right, inner, columns, flip_right);
@@ -60,25 +70,29 @@ proptest! {
         let before = values(3, rows * stride);
         let bias = values(4, columns);
         let onto = [Onto::Zeros, Onto::Itself, Onto::Row(&bias)][start];
-        let result_of = |run: &dyn Fn(Product)| {
+        let result_of = |run: &dyn Fn(Share)| {
             let mut out = before.clone();
-            run(Product { out: &mut out, stride, left, right, onto, diagonal: None });
+            let product = Product { out: &mut out, stride, left, right, onto, triangle };
+            run(Share { product, first_row: 0 });
+            if let Some(Triangle::UpperResult) = triangle {
+                (0..rows).for_each(|row| out[row * stride..][..row.min(columns)].fill(0.0));
+            }
             out
         };
-        let product = Product { out: &mut before.clone(), stride, left, right, onto, diagonal: None };
-        let exact = plain_loop(&product, |value| value);
-        let rounded = plain_loop(&product, round_to_bf16);
+        let exact = result_of(&|it| plain_loop(it.product, |value| value));
+        let rounded = result_of(&|it| plain_loop(it.product, round_to_bf16));
 
-        prop_assert!(result_of(&|it| Factors::Exact.share_out(it)) == exact);
+        prop_assert!(result_of(&|it| Factors::Exact.multiply(it.product)) == exact);
         prop_assert!(result_of(&|it| it.with_simd(pulp::Scalar::new())) == exact);
-        prop_assert!(result_of(&|it| instructions::best().dispatch(RoundedProduct(it))) == rounded);
+        prop_assert!(result_of(&|it| it.with_simd(pulp::Scalar512b)) == exact);
+        prop_assert!(result_of(&|it| instructions::best().dispatch(RoundedShare(it))) == rounded);
         #[cfg(target_arch = "x86_64")]
         if let Some(avx2) = pulp::x86::V3::try_new() {
             prop_assert!(result_of(&|it| Simd::vectorize(avx2, it)) == exact);
-            prop_assert!(result_of(&|it| Simd::vectorize(avx2, RoundedProduct(it))) == rounded);
+            prop_assert!(result_of(&|it| Simd::vectorize(avx2, RoundedShare(it))) == rounded);
         }
         // A processor's own instructions for `bf16` add the two products of a pair in their own order.
-        let best = result_of(&|it| Factors::Bf16.share_out(it));
+        let best = result_of(&|it| Factors::Bf16.multiply(it.product));
         prop_assert!(best.iter().zip(&rounded).all(|(got, expected)| (got - expected).abs() < 2e-5));
     }
 }

@@ -6,7 +6,7 @@
 use pulp::Simd;
 
 use super::arithmetic::{Arithmetic, Vector};
-use super::{Matrix, Onto};
+use super::{Matrix, Onto, Triangle};
 use crate::cpu::prefetch_at;
 
 /// The most rows of a tile.
@@ -60,14 +60,22 @@ pub(super) struct Tiles<'a> {
     pub(super) left: Strip<'a>,
     pub(super) right: Panels<'a>,
     pub(super) onto: Onto<'a>,
-    /// If what lies left of the diagonal need not be written, the column at which that meets the first row.
-    pub(super) diagonal: Option<isize>,
+    pub(super) triangle: Option<Triangle>,
+    pub(super) origin: Origin,
+}
+
+/// Where some tiles start in the whole product.
+#[derive(Clone, Copy)]
+pub(super) struct Origin {
+    pub(super) row: usize,
+    pub(super) inner: usize,
+    pub(super) column: usize,
 }
 
 impl Tiles<'_> {
     #[inline(always)]
     pub(super) fn multiply<A: Arithmetic>(self, arithmetic: A) {
-        let Self { out, stride, left, right, onto, diagonal } = self;
+        let Self { out, stride, left, right, onto, triangle, origin } = self;
         let lanes = A::Simd::F32_LANES;
         let width = columns::<A::Simd>();
         let last_panel = (right.columns - 1) / width;
@@ -85,18 +93,33 @@ impl Tiles<'_> {
         while row < left.rows {
             let rows = height(left.rows - row);
             let last_word = (rows - 1) * left.strides[0] + (left.depth - 1) * left.strides[1];
+            let words = &left.words[row * left.tile_stride..][..=last_word];
+            let top = origin.row + row;
+            let inner_at = |index: usize| index.saturating_sub(origin.inner);
+            let mut inner = 0..left.depth;
+            let mut skipped = 0;
+            match triangle {
+                None => {}
+                Some(Triangle::UpperResult) => skipped = top.saturating_sub(origin.column),
+                Some(Triangle::UpperLeft) => inner.start = inner.end.min(inner_at(top) / A::VALUES),
+                Some(Triangle::LowerLeft) => {
+                    inner.end = inner.end.min(inner_at(top + rows).div_ceil(A::VALUES));
+                }
+            }
             let band = Band {
                 out: out.wrapping_add(row * stride),
                 stride,
                 start: start.map(|start| start.wrapping_add(row * start_stride)),
                 start_stride,
-                left: left.words[row * left.tile_stride..][..=last_word].as_ptr(),
+                left: words.as_ptr().wrapping_add(inner.start * left.strides[1]),
                 left_strides: left.strides,
                 rows,
-                depth: left.depth,
-                right,
+                depth: inner.len(),
+                right: right.words.as_ptr().wrapping_add(inner.start * right.stride),
+                right_stride: right.stride,
+                panel_stride: right.panel_stride,
+                columns: right.columns,
             };
-            let skipped = diagonal.map_or(0, |column| row.saturating_add_signed(column));
             // What is left has at least a vector's columns, which it could not move back to otherwise.
             let first_column = skipped.min(right.columns.saturating_sub(lanes)) / lanes * lanes;
             // SAFETY: all four matrices were checked above.
@@ -113,7 +136,7 @@ impl Tiles<'_> {
 }
 
 /// Tiles that lie side by side. Its methods are unsafe because they trust that its matrices lie in memory.
-struct Band<'a> {
+struct Band {
     out: *mut f32,
     stride: usize,
     /// What the sums start from, unless that is zero.
@@ -123,10 +146,13 @@ struct Band<'a> {
     left_strides: [usize; 2],
     rows: usize,
     depth: usize,
-    right: Panels<'a>,
+    right: *const f32,
+    right_stride: usize,
+    panel_stride: usize,
+    columns: usize,
 }
 
-impl Band<'_> {
+impl Band {
     /// From `column` on, which is where a vector starts.
     #[inline(always)]
     unsafe fn multiply<A: Arithmetic, const HEIGHT: usize>(
@@ -136,7 +162,7 @@ impl Band<'_> {
     ) {
         let is_wide = const { A::Simd::REGISTER_COUNT >= 32 };
         let width = columns::<A::Simd>();
-        let end = self.right.columns;
+        let end = self.columns;
         // SAFETY: each tile ends within its panel and within the columns.
         unsafe {
             while column < end {
@@ -199,8 +225,8 @@ impl Band<'_> {
                 let next = self.out.wrapping_add(row_at(at) * self.stride + column + width);
                 (0..VECTORS * lanes).step_by(16).for_each(|it| prefetch_at(next.wrapping_add(it)));
             }
-            let panel = column / width * self.right.panel_stride + column % width;
-            let mut right = self.right.words.as_ptr().add(panel);
+            let panel = column / width * self.panel_stride + column % width;
+            let mut right = self.right.wrapping_add(panel);
             let mut left = self.left;
             for _ in 0..self.depth {
                 let mut vectors = [simd.splat_f32s(0.0); VECTORS];
@@ -213,7 +239,7 @@ impl Band<'_> {
                         *sum = arithmetic.multiply_add(word, words, *sum);
                     }
                 }
-                right = right.wrapping_add(self.right.stride);
+                right = right.wrapping_add(self.right_stride);
                 left = left.wrapping_add(self.left_strides[1]);
             }
             for (at, sums) in sums.iter().enumerate() {

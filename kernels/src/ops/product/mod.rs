@@ -14,7 +14,7 @@ use self::fragments::Cores;
 pub(crate) use self::fragments::has_tf32;
 pub(crate) use self::tensor_cores::ALIGNED;
 use crate::Precision;
-use crate::cpu::matmul::{Factors, Matrix, Onto};
+use crate::cpu::matmul::{self, Factors, Matrix, Onto};
 use crate::device::is_gpu;
 use crate::launch::{Buffer, Gpu, Kernel, launch};
 use crate::matrices::{Grid, Matrices, Target};
@@ -202,7 +202,15 @@ impl Kernel<1, 3> for Multiply {
                 Some(grid) => Onto::Row(&biases[grid.row(node, 0)]),
                 None => Onto::itself_if(self.add),
             };
-            self.factors.matmul_onto(out, self.out.row_stride, left, right, onto);
+            let stride = self.out.row_stride;
+            self.factors.multiply(matmul::Product {
+                out,
+                stride,
+                left,
+                right,
+                onto,
+                triangle: None,
+            });
         }
     }
 

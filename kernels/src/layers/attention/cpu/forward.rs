@@ -1,0 +1,132 @@
+use pulp::Simd;
+use rayon::prelude::*;
+
+use super::{BothWays, KeysAndValues, OfQueries, QueryBlock, SIDE, Sizes, Spaced, Tile};
+use super::{block_scratch, scatter_rows};
+use crate::cpu::line::{Lines, for_lines, with_lines};
+use crate::cpu::matmul::{Factors, Onto, Product, Triangle};
+use crate::cpu::{Floats, math, vectorised};
+
+pub(in crate::layers::attention) fn forward(
+    sizes: Sizes,
+    factors: Factors,
+    output: &mut [f32],
+    log_sums: &mut [f32],
+    qkv: &[f32],
+) {
+    let outputs = output.par_chunks_mut(sizes.output_start(1, 0));
+    let log_sums = log_sums.par_chunks_mut(sizes.statistics_start(1, 0));
+    let inputs = qkv.par_chunks(sizes.queries_start(1, 0));
+    (outputs, log_sums, inputs).into_par_iter().for_each(|(output, log_sums, qkv)| {
+        let mut pass = ForwardPass {
+            factors,
+            head: KeysAndValues::scratch(sizes),
+            queries: BothWays::scratch(sizes),
+            scores: Floats::scratch(SIDE * SIDE),
+            mixed: block_scratch(sizes),
+        };
+        for kv_head in 0..sizes.kv_heads {
+            pass.head.gather(sizes, qkv, kv_head);
+            for block in QueryBlock::all(sizes, kv_head) {
+                block.gather_queries(qkv, &mut pass.queries);
+                pass.attend(&block, output, log_sums);
+            }
+        }
+    });
+}
+
+struct ForwardPass {
+    factors: Factors,
+    head: KeysAndValues,
+    queries: BothWays,
+    scores: Floats,
+    /// `[queries, head_width]`: the weighted sum of the values so far.
+    mixed: Floats,
+}
+
+impl ForwardPass {
+    fn attend(&mut self, block: &QueryBlock, output: &mut [f32], log_sums: &mut [f32]) {
+        let width = block.sizes.head_width;
+        let mixed = &mut self.mixed[..block.queries.len() * width];
+        let mut softmax = RunningSoftmax { largest: [f32::NEG_INFINITY; SIDE], sums: [0.0; SIDE] };
+        for tile in block.tiles() {
+            let is_first = tile.keys.start == 0;
+            self.factors.multiply(Product {
+                out: &mut self.scores,
+                stride: SIDE,
+                left: tile.rows_of(&self.head.keys, width),
+                right: block.columns_of(&self.queries),
+                onto: Onto::Zeros,
+                triangle: tile.if_masked(Triangle::UpperResult),
+            });
+            with_lines!(|lines| {
+                let shrinks = softmax.take_in(lines, &tile, &mut self.scores);
+                if !is_first {
+                    shrink_rows(lines, mixed, width, &shrinks);
+                }
+            });
+            self.factors.multiply(Product {
+                out: mixed,
+                stride: width,
+                left: tile.matrix(&self.scores).transpose(),
+                right: tile.rows_of(&self.head.values, width),
+                onto: Onto::itself_if(!is_first),
+                triangle: tile.if_masked(Triangle::LowerLeft),
+            });
+        }
+        let RunningSoftmax { largest, sums } = softmax;
+        let spaced = Spaced { width, stride: block.sizes.width() };
+        scatter_rows(&mut output[block.output_start()..], mixed, spaced, |row| 1.0 / sums[row]);
+        vectorised!({
+            for ((out, largest), sum) in
+                log_sums[block.statistics()].iter_mut().zip(largest).zip(sums)
+            {
+                *out = math::ln(sum).mul_add(std::f32::consts::LOG2_E, largest);
+            }
+        });
+    }
+}
+
+/// For each query, the largest score so far, and the sum of the weights that follow from it.
+struct RunningSoftmax {
+    largest: OfQueries,
+    sums: OfQueries,
+}
+
+impl RunningSoftmax {
+    /// Turns a tile's scores into weights. It gives the factors that bring earlier weights to the same scale.
+    #[inline(always)]
+    fn take_in<S: Simd>(&mut self, lines: Lines<S>, tile: &Tile, scores: &mut [f32]) -> OfQueries {
+        let mut shrinks = [1.0; SIDE];
+        for at in tile.lines() {
+            let (seen, unseen) = tile.split_seen(scores, at);
+            tile.mask(lines, seen, at, lines.splat(f32::NEG_INFINITY));
+            let before = lines.read(&self.largest[at]);
+            let mut largest = before;
+            for row in seen.iter() {
+                largest = largest.max(lines.read(&row[at]));
+            }
+            let shrink = (before - largest).exp2();
+            let mut sums = shrink * lines.read(&self.sums[at]);
+            for row in seen {
+                let weights = (lines.read(&row[at]) - largest).exp2();
+                weights.write(&mut row[at]);
+                sums = sums + weights;
+            }
+            unseen.iter_mut().for_each(|row| row[at].fill(0.0));
+            largest.write(&mut self.largest[at]);
+            sums.write(&mut self.sums[at]);
+            shrink.write(&mut shrinks[at]);
+        }
+        shrinks
+    }
+}
+
+#[inline(always)]
+fn shrink_rows<S: Simd>(lines: Lines<S>, rows: &mut [f32], width: usize, factors: &OfQueries) {
+    for (row, &factor) in rows.chunks_exact_mut(width).zip(factors) {
+        for_lines!(at in width => {
+            (lines.read(&row[at]) * lines.splat(factor)).write(&mut row[at]);
+        });
+    }
+}
