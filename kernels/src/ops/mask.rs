@@ -6,12 +6,12 @@ use std::sync::Arc;
 use cubecl::prelude::*;
 use rayon::prelude::*;
 
-use super::reduction::HEADER;
-use crate::cpu::{Floats, TASK, strips, vectorised};
+use super::reduction::{HEADER, as_cells};
+use crate::cpu::{TASK, strips, vectorised};
 use crate::device::is_cpu;
 use crate::launch::{Gpu, Kernel, launch, thread};
 use crate::random::{device_draw, device_permute, draw, threshold};
-use crate::{Error, Group, Key, Permutation, Reduction, Result, Rows};
+use crate::{Error, Key, Permutation, Reduction, Result, Rows};
 
 /// Some positions of a row. One that comes from a key is derived where it is used, and is the same
 /// on every device.
@@ -180,28 +180,6 @@ pub fn masked_reduce(rows: &mut Rows, reduction: &Reduction, mask: &Mask) -> Res
     Ok(count)
 }
 
-/// With one in this many positions, most cache lines are read anyway, and whole vectors are quicker.
-const DENSE: usize = 32;
-
-/// Reduces every column of a strip that starts at `first`, and writes only `positions`.
-#[inline(always)]
-fn reduce_densely(group: &Group, rows: &mut [&mut [f32]], mut positions: &[u32], first: usize) {
-    let len = rows[0].len();
-    let mut space = Floats::scratch(group.run_len());
-    for start in (0..len).step_by(space.len()) {
-        let results = &mut space[..group.run_len().min(len - start)];
-        group.reduce_run(|row| &rows[row][start..], results);
-        let origin = first + start;
-        let count = positions.partition_point(|&it| (it as usize) < origin + results.len());
-        let inside = &positions[..count];
-        positions = &positions[count..];
-        for &row in &group.targets {
-            let out = &mut rows[row][start..start + results.len()];
-            inside.iter().for_each(|&it| out[it as usize - origin] = results[it as usize - origin]);
-        }
-    }
-}
-
 struct MaskedReduce {
     reduction: Reduction,
     mask: Mask,
@@ -217,23 +195,12 @@ impl Kernel<1, 0> for MaskedReduce {
             let first = self.columns.start + start;
             let below = |end: usize| positions.partition_point(|&it| (it as usize) < end);
             let inside = &positions[below(first)..below(first + rows[0].len())];
-            for group in self.reduction.groups.iter() {
-                if inside.len() * DENSE >= rows[0].len() {
-                    vectorised!({ reduce_densely(group, &mut rows, inside, first) });
-                    continue;
-                }
-                let mut sums = vec![0.0; inside.len()];
-                for &(row, weight) in &group.sources {
-                    for (sum, &position) in sums.iter_mut().zip(inside) {
-                        *sum += weight * rows[row][position as usize - first];
-                    }
-                }
-                sums.iter_mut().for_each(|sum| *sum /= group.divisor);
-                for &row in &group.targets {
-                    for (&mean, &position) in sums.iter().zip(inside) {
-                        rows[row][position as usize - first] = mean;
-                    }
-                }
+            let rows = as_cells(&mut rows);
+            let column_of = |place: usize| inside[place] as usize - first;
+            for group in self.reduction.groups.iter().filter(|_| !inside.is_empty()) {
+                vectorised!({
+                    group.apply_in_runs::<1>(&rows, inside.len(), column_of, |_, _| ())
+                });
             }
         });
     }

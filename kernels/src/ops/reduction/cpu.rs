@@ -1,15 +1,14 @@
-//! How the CPU reduces a strip of rows.
+//! How the CPU reduces a whole strip of rows.
 
-use super::Group;
-use crate::cpu::{Floats, prefetch};
+use super::{Group, as_cells};
+use crate::cpu::line::LINE;
+use crate::cpu::prefetch;
 
 /// Columns that the CPU sums in registers. Every strip is a multiple of it.
 pub(in crate::ops) const TILE: usize = crate::cpu::ALIGNMENT;
 
 /// The processor follows about this many rows at once.
 const FEW_SOURCES: usize = 16;
-/// The values of all rows in a run: 1 MiB.
-const RUN_VALUES: usize = 1 << 18;
 
 impl Group {
     /// Reduces a strip of `rows` a tile at a time, lets `finish` change each result, given its
@@ -21,7 +20,19 @@ impl Group {
         mut finish: impl FnMut(usize, &mut [f32; TILE]),
     ) {
         if self.sources.len() > FEW_SOURCES && !self.is_sparse {
-            return self.apply_in_runs(rows, finish);
+            let lines = rows[0].len() / LINE;
+            return self.apply_in_runs::<LINE>(
+                &as_cells(rows),
+                lines,
+                |line| line * LINE,
+                #[inline(always)]
+                |first, results| {
+                    let tiles = results.as_flattened_mut().as_chunks_mut().0;
+                    for (index, tile) in tiles.iter_mut().enumerate() {
+                        finish(first * LINE + index * TILE, tile);
+                    }
+                },
+            );
         }
         for start in (0..rows[0].len()).step_by(TILE) {
             let mut tile = self.tile(|row| &rows[row][start..]);
@@ -36,60 +47,6 @@ impl Group {
                 }
             }
         }
-    }
-
-    #[inline(always)]
-    fn apply_in_runs(
-        &self,
-        rows: &mut [&mut [f32]],
-        mut finish: impl FnMut(usize, &mut [f32; TILE]),
-    ) {
-        let len = rows[0].len();
-        let mut space = Floats::scratch(self.run_len());
-        for start in (0..len).step_by(space.len()) {
-            let results = &mut space[..self.run_len().min(len - start)];
-            self.reduce_run(|row| &rows[row][start..], results);
-            for (column, tile) in (start..).step_by(TILE).zip(results.as_chunks_mut().0) {
-                finish(column, tile);
-            }
-            for &row in &self.targets {
-                rows[row][start..start + results.len()].copy_from_slice(results);
-            }
-        }
-    }
-
-    /// The columns in a run: long, so that each row is a stream for a while, but few enough that the rows
-    /// are still in the last cache when the results are written.
-    pub(in crate::ops) fn run_len(&self) -> usize {
-        (RUN_VALUES / self.sources.len()).clamp(8 * TILE, 64 * TILE).next_multiple_of(TILE)
-    }
-
-    /// The reduced values of whole tiles from the start of each source, which must not be sparse. A few
-    /// rows are read at a time, in the order of [`tile`](Self::tile).
-    #[inline(always)]
-    pub(in crate::ops) fn reduce_run<'a>(
-        &self,
-        source: impl Fn(usize) -> &'a [f32],
-        results: &mut [f32],
-    ) {
-        results.fill(0.0);
-        let len = results.len();
-        let (fours, rest) = self.sources.as_chunks::<4>();
-        for four in fours {
-            let [a, b, c, d] = four.map(|(row, _)| &source(row)[..len]);
-            let weights = four.map(|(_, weight)| weight);
-            for (at, sum) in results.iter_mut().enumerate() {
-                *sum = *sum
-                    + weights[0] * a[at]
-                    + weights[1] * b[at]
-                    + weights[2] * c[at]
-                    + weights[3] * d[at];
-            }
-        }
-        for &(row, weight) in rest {
-            results.iter_mut().zip(source(row)).for_each(|(sum, value)| *sum += weight * value);
-        }
-        results.iter_mut().for_each(|sum| *sum /= self.divisor);
     }
 
     /// The reduced value of the first [`TILE`] columns of each source.

@@ -1,12 +1,14 @@
 //! Which rows are added up and which receive the result, and the summation that kernels share.
 
 mod cpu;
+mod runs;
 
 use std::sync::Arc;
 
 use cubecl::prelude::*;
 
 pub(super) use self::cpu::TILE;
+pub(super) use self::runs::as_cells;
 use crate::launch::{BUSY_THREADS, Gpu, LANES, Lanes, THREADS};
 use crate::{Error, Result};
 

@@ -1,0 +1,162 @@
+//! How the CPU reduces many rows, or some positions of any rows: a run of places at a time.
+//!
+//! Results go to lines that were read a moment ago, which needs no memory. So that the memory does not idle
+//! meanwhile, those of one run are written while the next is read.
+
+use std::cell::Cell;
+
+use super::Group;
+use crate::cpu::prefetch_at;
+
+/// The rows that are read at a time, and those that are written.
+const AT_ONCE: usize = 4;
+/// The places in a run: enough to be worth a visit to each row, but so few that the rows are still in the
+/// cache when the results are written.
+const RUN: usize = 32;
+
+/// A row may be read and written in the same loop.
+pub(in crate::ops) type Row<'a> = &'a [Cell<f32>];
+
+pub(in crate::ops) fn as_cells<'a>(rows: &'a mut [&mut [f32]]) -> Vec<Row<'a>> {
+    rows.iter_mut().map(|row| Cell::from_mut(&mut **row).as_slice_of_cells()).collect()
+}
+
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    row: Row<'a>,
+    weight: f32,
+}
+
+/// The columns at which the places of a run start.
+#[derive(Clone, Copy, Default)]
+struct Run {
+    columns: [usize; RUN],
+    len: usize,
+}
+
+impl Group {
+    /// Reduces `places` of `WIDTH` columns each. `finish` may change the results of a run, given the number
+    /// of its first place. The group must not be sparse.
+    #[inline(always)]
+    pub(in crate::ops) fn apply_in_runs<const WIDTH: usize>(
+        &self,
+        rows: &[Row],
+        places: usize,
+        column_of: impl Fn(usize) -> usize,
+        mut finish: impl FnMut(usize, &mut [[f32; WIDTH]]),
+    ) {
+        let sources = self.sources.iter().map(|&(row, weight)| Source { row: rows[row], weight });
+        let sources: Vec<_> = sources.collect();
+        let targets: Vec<_> = self.targets.iter().map(|&row| rows[row]).collect();
+        let run_at = |first: usize| {
+            let mut run = Run { len: places.saturating_sub(first).min(RUN), ..Run::default() };
+            (0..run.len).for_each(|place| run.columns[place] = column_of(first + place));
+            run
+        };
+        let mut written = Run::default();
+        let mut read = run_at(0);
+        let mut results = [[0.0; WIDTH]; RUN];
+        for first in (0..places + RUN).step_by(RUN) {
+            let next = run_at(first + RUN);
+            let mut sums = [[0.0; WIDTH]; RUN];
+            for index in (0..sources.len().max(targets.len())).step_by(AT_ONCE) {
+                let is_last = index + AT_ONCE >= sources.len();
+                let turn = Turn {
+                    sources: some(&sources, index),
+                    read: &read,
+                    targets: some(&targets, index),
+                    written: &written,
+                    later_sources: some(&sources, if is_last { 0 } else { index + AT_ONCE }),
+                    read_later: if is_last { &next } else { &read },
+                };
+                turn.take(&mut sums, &results);
+            }
+            sums.as_flattened_mut().iter_mut().for_each(|sum| *sum /= self.divisor);
+            finish(first, &mut sums[..read.len]);
+            results = sums;
+            written = read;
+            read = next;
+        }
+    }
+}
+
+#[inline(always)]
+fn some<T>(all: &[T], first: usize) -> &[T] {
+    &all[first.min(all.len())..(first + AT_ONCE).min(all.len())]
+}
+
+/// A visit to a few rows.
+#[derive(Clone, Copy)]
+struct Turn<'a> {
+    sources: &'a [Source<'a>],
+    read: &'a Run,
+    targets: &'a [Row<'a>],
+    written: &'a Run,
+    /// Those of the next turn.
+    later_sources: &'a [Source<'a>],
+    read_later: &'a Run,
+}
+
+impl Turn<'_> {
+    #[inline(always)]
+    fn take<const WIDTH: usize>(
+        self,
+        sums: &mut [[f32; WIDTH]; RUN],
+        results: &[[f32; WIDTH]; RUN],
+    ) {
+        let whole = (
+            self.sources.first_chunk(),
+            self.targets.first_chunk(),
+            self.later_sources.first_chunk(),
+        );
+        if let (Some(&sources), Some(&targets), Some(&later_sources)) = whole {
+            // A known number of rows stays in registers.
+            let [sources, later_sources]: [[Source; AT_ONCE]; 2] = [sources, later_sources];
+            let targets: [Row; AT_ONCE] = targets;
+            let turn = Turn {
+                sources: &sources,
+                targets: &targets,
+                later_sources: &later_sources,
+                ..self
+            };
+            turn.visit(sums, results);
+        } else {
+            self.visit(sums, results);
+        }
+    }
+
+    #[inline(always)]
+    fn visit<const WIDTH: usize>(
+        self,
+        sums: &mut [[f32; WIDTH]; RUN],
+        results: &[[f32; WIDTH]; RUN],
+    ) {
+        for place in 0..RUN {
+            for Source { row, .. } in self.later_sources {
+                prefetch_at(row.as_ptr().wrapping_add(self.read_later.columns[place]).cast());
+            }
+            if place < self.read.len {
+                let column = self.read.columns[place];
+                let mut sum = sums[place];
+                for Source { row, weight } in self.sources {
+                    let values = place_at::<WIDTH>(row, column).get();
+                    (0..WIDTH).for_each(|lane| sum[lane] += weight * values[lane]);
+                }
+                sums[place] = sum;
+            }
+            if place < self.written.len {
+                let column = self.written.columns[place];
+                let result = results[place];
+                for row in self.targets {
+                    place_at(row, column).set(result);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn place_at<const WIDTH: usize>(row: Row<'_>, column: usize) -> &Cell<[f32; WIDTH]> {
+    // SAFETY: cells in a row have the layout of one cell with all their values.
+    unsafe { &*row[column..column + WIDTH].as_ptr().cast() }
+}
