@@ -10,6 +10,9 @@ use pulp::Simd;
 /// The floats in a cache line.
 pub(crate) const LINE: usize = 16;
 
+/// Adding this rounds to an integer, and leaves the exponent of that power of two in the low bits.
+const ROUND: f32 = 12_582_912.0 + 127.0;
+
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
 pub(super) struct Aligned(pub(super) [f32; LINE]);
@@ -172,25 +175,46 @@ impl<S: Simd> Line<S> {
         self.fold(|a, b| a + b)
     }
 
+    #[inline(always)]
+    pub(crate) fn largest(self) -> f32 {
+        self.fold(|a, b| if a < b { b } else { a })
+    }
+
     /// `2^x` for `x` up to 127, within two units in the last place. Below `2^-126` it is zero.
     #[inline(always)]
     pub(crate) fn exp2(self) -> Self {
-        // Adding this rounds to an integer, and leaves the exponent of that power of two in the low bits.
-        const ROUND: f32 = 12_582_912.0 + 127.0;
-        let simd = self.simd;
-        let lines = Lines(simd);
-        let shifted = self + lines.splat(ROUND);
-        let rest = self - (shifted - lines.splat(ROUND));
-        // The polynomial with the least relative error from -1/2 to 1/2.
-        let mut series = lines.splat(1.326_472_7e-3);
+        let lines = Lines(self.simd);
+        let rounded = self + lines.splat(ROUND);
+        let power = rounded.power_of_two(self - (rounded - lines.splat(ROUND)));
+        self.if_below(lines.splat(-126.0), lines.splat(0.0), power)
+    }
+
+    /// `e^x` for `x` up to 88, within two units in the last place. Below `e^-87` it is zero.
+    #[inline(always)]
+    pub(crate) fn exp(self) -> Self {
+        const HIGH: f32 = std::f32::consts::LOG2_E;
+        const LOW: f32 = (std::f64::consts::LOG2_E - HIGH as f64) as f32;
+        let lines = Lines(self.simd);
+        let rounded = self.mul_add(lines.splat(HIGH), lines.splat(ROUND));
+        let rest = self.mul_add(lines.splat(HIGH), lines.splat(ROUND) - rounded);
+        let power = rounded.power_of_two(self.mul_add(lines.splat(LOW), rest));
+        self.if_below(lines.splat(-87.0), lines.splat(0.0), power)
+    }
+
+    /// `2^(whole + rest)`, where `self` is `whole + ROUND` and `rest` lies from -1/2 to 1/2.
+    #[inline(always)]
+    fn power_of_two(self, rest: Self) -> Self {
+        let (simd, own) = (self.simd, self);
+        // The polynomial with the least relative error there.
+        let mut series = Lines(simd).splat(1.326_472_7e-3);
         for term in [9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, 0.693_147, 1.0] {
-            series = series.mul_add(rest, lines.splat(term));
+            series = series.mul_add(rest, Lines(simd).splat(term));
         }
-        let power = each_vector!(simd, [shifted] => {
-            let bits = simd.transmute_u32s_f32s(shifted);
+        let power = each_vector!(simd, [own] => {
+            let bits = simd.transmute_u32s_f32s(own);
             simd.transmute_f32s_u32s(simd.wrapping_dyn_shl_u32s(bits, simd.splat_u32s(23)))
         });
-        self.if_below(lines.splat(-126.0), lines.splat(0.0), series * power)
+        series * power
     }
 }
 
@@ -293,13 +317,17 @@ mod tests {
     }
 
     #[test]
-    fn exp2_is_within_two_units_in_the_last_place() {
-        let exp2 = |x: f32| with_lines!(|lines| { lines.splat(x).exp2().values.0[3] });
-        for x in (-126_000..1000).map(|step| step as f32 / 1000.0) {
-            let error = f64::from(exp2(x)) / f64::from(x).exp2() - 1.0;
-            assert!(error.abs() < 2.0 * f64::from(f32::EPSILON), "{x}: {error}");
+    fn powers_are_within_two_units_in_the_last_place() {
+        let exp2 = |x: f32| with_lines!(|lines| { lines.splat(x).exp2().largest() });
+        let exp = |x: f32| with_lines!(|lines| { lines.splat(x).exp().largest() });
+        for x in (-87_000..1000).map(|step| step as f32 / 1000.0) {
+            let exact = f64::from(x);
+            for ratio in [f64::from(exp2(x)) / exact.exp2(), f64::from(exp(x)) / exact.exp()] {
+                assert!((ratio - 1.0).abs() < 2.0 * f64::from(f32::EPSILON), "{x}: {ratio}");
+            }
         }
-        assert_eq!([exp2(0.0), exp2(f32::NEG_INFINITY)], [1.0, 0.0]);
-        assert!(exp2(f32::NAN).is_nan());
+        assert_eq!([0.0, f32::NEG_INFINITY].map(exp2), [1.0, 0.0]);
+        assert_eq!([0.0, f32::NEG_INFINITY].map(exp), [1.0, 0.0]);
+        assert!(exp2(f32::NAN).is_nan() && exp(f32::NAN).is_nan());
     }
 }

@@ -1,8 +1,10 @@
 use burn::tensor::Device;
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
+use pulp::Simd;
 
-use crate::cpu::{host_index, math, vectorised};
+use crate::cpu::host_index;
+use crate::cpu::line::{Lines, for_lines, with_lines};
 use crate::lanes::{LOWEST, fill_from, largest, load, store, vector_size};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, THREADS, launch};
 use crate::matrices::Grid;
@@ -43,33 +45,32 @@ impl Softmax {
 impl Kernel<3, 1> for Softmax {
     fn cpu(&self, [logits, losses, hits]: [&mut [f32]; 3], [targets]: [&[f32]; 1]) {
         let Self { grid, classes, first_row, all_rows, scale } = *self;
-        // Taking `exp` over several rows at once vectorises even when there are few classes.
-        let rows_at_once = (4096 / classes).max(1);
-        for (node, logits) in logits.chunks_exact_mut(grid.rows * classes).enumerate() {
-            for (run, logits) in logits.chunks_mut(rows_at_once * classes).enumerate() {
-                let first = node * all_rows + first_row + run * rows_at_once;
-                vectorised!({
-                    for (at, row) in (first..).zip(logits.chunks_exact_mut(classes)) {
-                        let target = host_index("cross-entropy", targets[at], classes);
-                        let largest = math::max(row);
-                        let is_hit = row[target] == largest && math::max(&row[..target]) < largest;
-                        row.iter_mut().for_each(|logit| *logit -= largest);
-                        hits[at] = f32::from(is_hit);
-                        losses[at] = -row[target];
-                    }
-                    for logit in logits.iter_mut() {
-                        *logit = math::exp(*logit);
-                    }
-                    for (at, row) in (first..).zip(logits.chunks_exact_mut(classes)) {
-                        let sum = math::sum(row);
-                        losses[at] += sum.ln();
-                        let share = scale / sum;
-                        row.iter_mut().for_each(|slope| *slope *= share);
-                        row[targets[at].to_bits() as usize] -= scale;
-                    }
-                });
+        with_lines!(|lines| {
+            for (node, logits) in logits.chunks_exact_mut(grid.rows * classes).enumerate() {
+                let first = node * all_rows + first_row;
+                for (at, row) in (first..).zip(logits.chunks_exact_mut(classes)) {
+                    let target = host_index("cross-entropy", targets[at], classes);
+                    let largest = largest_of(lines, row);
+                    let behind = largest - row[target];
+                    hits[at] = f32::from(
+                        row[target] == largest && largest_of(lines, &row[..target]) < largest,
+                    );
+                    let mut sums = lines.splat(0.0);
+                    for_lines!(at in classes => {
+                        let powers = (lines.read(&row[at]) - lines.splat(largest)).exp();
+                        powers.write(&mut row[at]);
+                        sums = sums + powers.first(at.len, lines.splat(0.0));
+                    });
+                    let sum = sums.sum();
+                    losses[at] = behind + sum.ln();
+                    let share = lines.splat(scale / sum);
+                    for_lines!(at in classes => {
+                        (lines.read(&row[at]) * share).write(&mut row[at]);
+                    });
+                    row[target] -= scale;
+                }
             }
-        }
+        });
     }
 
     fn gpu(&self, gpu: &Gpu, [logits, losses, hits]: [BufferArg; 3], [targets]: [BufferArg; 1]) {
@@ -99,6 +100,17 @@ impl Kernel<3, 1> for Softmax {
             );
         }
     }
+}
+
+/// A NaN is passed over.
+#[inline(always)]
+fn largest_of<S: Simd>(lines: Lines<S>, values: &[f32]) -> f32 {
+    let lowest = lines.splat(f32::NEG_INFINITY);
+    let mut largest = lowest;
+    for_lines!(at in values.len() => {
+        largest = largest.max(lines.read(&values[at]).first(at.len, lowest));
+    });
+    largest.largest()
 }
 
 /// The vectors that a thread reads at once, so that many loads are under way.
