@@ -272,6 +272,12 @@ impl Span {
     pub(crate) fn last(len: usize) -> Self {
         Self { start: len / LINE * LINE, len: len % LINE }
     }
+
+    /// The same line of a row that begins at `start`.
+    #[inline(always)]
+    pub(crate) fn after(self, start: usize) -> Self {
+        Self { start: start + self.start, ..self }
+    }
 }
 
 impl Index<Span> for [f32] {

@@ -1,57 +1,26 @@
 //! Arithmetic without branches or library calls, which the compiler can vectorise.
 
-const LANES: usize = 16;
+use super::line::LINE;
 
-/// Folds the pairs of `left` and `right` into 16 running values, then those into one. The order is
-/// the same on every instruction set.
-#[inline(always)]
-fn fold(
-    left: &[f32],
-    right: &[f32],
-    start: f32,
-    step: impl Fn(f32, f32, f32) -> f32,
-    join: impl Fn(f32, f32) -> f32,
-) -> f32 {
-    let (left, left_rest) = left.as_chunks::<LANES>();
-    let (right, right_rest) = right.as_chunks::<LANES>();
-    let mut total = start;
-    if !left.is_empty() {
-        let mut lanes = [start; LANES];
-        for (left, right) in left.iter().zip(right) {
-            for lane in 0..LANES {
-                lanes[lane] = step(lanes[lane], left[lane], right[lane]);
-            }
-        }
-        // Seeing the joins below, the compiler would narrow the loop above to two lanes.
-        let mut lanes = std::hint::black_box(lanes);
-        for half in [8, 4, 2, 1] {
-            for lane in 0..half {
-                lanes[lane] = join(lanes[lane], lanes[lane + half]);
-            }
-        }
-        total = lanes[0];
-    }
-    for (&left, &right) in left_rest.iter().zip(right_rest) {
-        total = step(total, left, right);
-    }
-    total
-}
-
-#[inline(always)]
-pub(crate) fn sum(values: &[f32]) -> f32 {
-    fold(values, values, 0.0, |total, value, _| total + value, |a, b| a + b)
-}
-
+/// The sum of the products of `left` and `right`, in the same order on every instruction set.
 #[inline(always)]
 pub(crate) fn dot(left: &[f32], right: &[f32]) -> f32 {
-    fold(left, right, 0.0, |total, left, right| left.mul_add(right, total), |a, b| a + b)
-}
-
-/// The largest value. A NaN is passed over.
-#[inline(always)]
-pub(crate) fn max(values: &[f32]) -> f32 {
-    let larger = |best: f32, value: f32| if value > best { value } else { best };
-    fold(values, values, f32::NEG_INFINITY, |best, value, _| larger(best, value), larger)
+    let (left, left_rest) = left.as_chunks::<LINE>();
+    let (right, right_rest) = right.as_chunks::<LINE>();
+    let mut lanes = [0.0; LINE];
+    for (left, right) in left.iter().zip(right) {
+        for lane in 0..LINE {
+            lanes[lane] = left[lane].mul_add(right[lane], lanes[lane]);
+        }
+    }
+    // Seeing the sums below, the compiler would narrow the loop above to two lanes.
+    let mut lanes = std::hint::black_box(lanes);
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] += lanes[lane + half];
+        }
+    }
+    left_rest.iter().zip(right_rest).fold(lanes[0], |sum, (left, &right)| left.mul_add(right, sum))
 }
 
 /// `e^x` for `x <= 0`, within two units in the last place. Below `e^-87` it is zero.

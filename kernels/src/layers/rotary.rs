@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 
 use super::Heads;
 use super::tape::Tape;
-use crate::cpu::vectorised;
+use crate::cpu::line::{for_lines, with_lines};
 use crate::lanes::{load, store, vector_size};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch, thread};
 
@@ -108,19 +108,20 @@ struct Turn {
 impl Kernel<1, 1> for Turn {
     fn cpu(&self, [qkv]: [&mut [f32]; 1], [table]: [&[f32]; 1]) {
         let Self { first: start, length, columns, heads, pairs, direction, .. } = *self;
-        vectorised!({
+        with_lines!(|lines| {
             for (row, values) in qkv.chunks_exact_mut(columns).enumerate() {
                 let (cosines, sines) = table[(start + row % length) * 2 * pairs..].split_at(pairs);
-                for head in values.chunks_exact_mut(2 * pairs).take(heads) {
-                    let (firsts, seconds) = head.split_at_mut(pairs);
-                    let angles = cosines.iter().zip(sines);
-                    for ((first, second), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(angles)
-                    {
-                        let turned = *first * cos - *second * (direction * sin);
-                        *second = *second * cos + *first * (direction * sin);
-                        *first = turned;
+                for_lines!(at in pairs => {
+                    let cos = lines.read(&cosines[at]);
+                    let sin = lines.read(&sines[at]) * lines.splat(direction);
+                    for head in values.chunks_exact_mut(2 * pairs).take(heads) {
+                        let (firsts, seconds) = head.split_at_mut(pairs);
+                        let first = lines.read(&firsts[at]);
+                        let second = lines.read(&seconds[at]);
+                        (first * cos - second * sin).write(&mut firsts[at]);
+                        (second * cos + first * sin).write(&mut seconds[at]);
                     }
-                }
+                });
             }
         });
     }

@@ -3,11 +3,13 @@
 use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 
-use crate::cpu::vectorised;
+use crate::cpu::line::{for_lines, with_lines};
 use crate::lanes::{load, store, vector_size};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch};
 use crate::matrices::{Grid, Matrices, Target};
 
+/// The rows that the CPU adds up before it goes on to the next columns.
+const ROWS_IN_REGISTERS: usize = 8;
 /// The rows that a thread reads at once, so that many loads are under way.
 const BATCH: usize = 4;
 /// Columns are cut into at least this many strips if they can be, each with a workgroup.
@@ -68,24 +70,28 @@ struct ColumnSums {
 impl Kernel<1, 3> for ColumnSums {
     fn cpu(&self, [target]: [&mut [f32]; 1], [values, input, statistics]: [&[f32]; 3]) {
         let Self { from, to, add, is_weighted } = *self;
-        vectorised!({
+        let statistics = statistics.as_chunks().0;
+        with_lines!(|lines| {
             for (node, sums_row) in
                 (0..from.nodes).flat_map(|node| (0..to.rows).map(move |row| (node, row)))
             {
                 let sums = &mut target[to.row(node, sums_row)];
-                if !add {
-                    sums.fill(0.0);
-                }
-                for row in 0..from.rows {
-                    let terms = sums.iter_mut().zip(&values[from.row(node, row)]);
-                    if is_weighted && sums_row == 0 {
-                        let [mean, scale] = statistics.as_chunks().0[node * from.rows + row];
-                        for ((sum, value), input) in terms.zip(&input[from.row(node, row)]) {
-                            *sum += value * ((input - mean) * scale);
+                for top in (0..from.rows).step_by(ROWS_IN_REGISTERS) {
+                    for_lines!(at in from.columns => {
+                        let is_begun = add || top > 0;
+                        let mut sum = if is_begun { lines.read(&sums[at]) } else { lines.splat(0.0) };
+                        for row in top..from.rows.min(top + ROWS_IN_REGISTERS) {
+                            let at = at.after(from.row_start(node, row));
+                            let mut term = lines.read(&values[at]);
+                            if is_weighted && sums_row == 0 {
+                                let [mean, scale] = statistics[node * from.rows + row];
+                                let centred = lines.read(&input[at]) - lines.splat(mean);
+                                term = term * (centred * lines.splat(scale));
+                            }
+                            sum = sum + term;
                         }
-                    } else {
-                        terms.for_each(|(sum, value)| *sum += value);
-                    }
+                        sum.write(&mut sums[at]);
+                    });
                 }
             }
         });

@@ -1,8 +1,9 @@
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
+use pulp::Simd;
 
-use super::{Form, Statistics, row_statistics};
-use crate::cpu::{Floats, math, vectorised};
+use super::{Form, Statistics, centred, row_statistics};
+use crate::cpu::line::{Lines, for_lines, with_lines};
 use crate::lanes::{load, store, vector_size};
 use crate::launch::{Gpu, Kernel, Lanes, THREADS};
 use crate::matrices::Grid;
@@ -23,6 +24,39 @@ pub(super) struct Backward {
     pub(super) has_branch: bool,
 }
 
+impl Backward {
+    #[inline(always)]
+    fn of_row<S: Simd>(
+        &self,
+        lines: Lines<S>,
+        gradient: &mut [f32],
+        upstream: &[f32],
+        row: &[f32],
+        gains: &[f32],
+    ) -> Statistics {
+        let width = row.len() as f32;
+        let mean = self.form.mean(lines, row);
+        let [mut squares, mut sums, mut dots] = [lines.splat(0.0); 3];
+        for_lines!(at in row.len() => {
+            let centred = centred(lines, &row[at], mean);
+            let gained = lines.read(&upstream[at]) * lines.read(&gains[at]);
+            squares = centred.mul_add(centred, squares);
+            sums = sums + gained;
+            dots = gained.mul_add(centred, dots);
+        });
+        let scale = self.form.scale(squares);
+        let shift = lines.splat(if self.form.is_centred { sums.sum() / width } else { 0.0 });
+        let along = lines.splat(dots.sum() * scale * scale / width);
+        for_lines!(at in row.len() => {
+            let gained = lines.read(&upstream[at]) * lines.read(&gains[at]);
+            let own = lines.splat(scale) * (gained - shift - centred(lines, &row[at], mean) * along);
+            let total = if self.add { lines.read(&gradient[at]) + own } else { own };
+            total.write(&mut gradient[at]);
+        });
+        Statistics { mean, scale }
+    }
+}
+
 impl Kernel<3, 3> for Backward {
     fn cpu(
         &self,
@@ -30,32 +64,26 @@ impl Kernel<3, 3> for Backward {
         [upstream, stream, gains]: [&[f32]; 3],
     ) {
         let grid = self.form.grid;
-        let width = grid.columns as f32;
-        let mut scratch = Floats::scratch(2 * grid.columns);
-        let (centred, gained) = scratch.split_at_mut(grid.columns);
-        vectorised!({
-            for row in 0..self.form.rows() {
-                let at = grid.row(0, row);
-                let Statistics { mean, scale } = self.form.centre(&stream[at.clone()], centred);
-                statistics.as_chunks_mut().0[row] = [mean, scale];
-                let factors =
-                    upstream[at.clone()].iter().zip(&gains[self.gains.row(row / grid.rows, 0)]);
-                for (out, (upstream, gain)) in gained.iter_mut().zip(factors) {
-                    *out = upstream * gain;
-                }
-                let shift = if self.form.is_centred { math::sum(gained) / width } else { 0.0 };
-                let along = math::dot(gained, centred) * scale * scale / width;
-                let gradient = &mut of_stream[at.clone()];
-                if !self.add {
-                    gradient.fill(0.0);
-                }
-                for ((out, gained), centred) in gradient.iter_mut().zip(&*gained).zip(&*centred) {
-                    *out += scale * (gained - shift - centred * along);
-                }
-                if self.has_branch {
-                    let masked = &mut of_branch[at.clone()];
-                    masked.copy_from_slice(gradient);
-                    self.masks.apply_on_host(at.start, masked);
+        let statistics = statistics.as_chunks_mut().0;
+        with_lines!(|lines| {
+            for node in 0..grid.nodes {
+                let gains = &gains[self.gains.row(node, 0)];
+                for row in 0..grid.rows {
+                    let at = grid.row(node, row);
+                    let gradient = &mut of_stream[at.clone()];
+                    let Statistics { mean, scale } = self.of_row(
+                        lines,
+                        gradient,
+                        &upstream[at.clone()],
+                        &stream[at.clone()],
+                        gains,
+                    );
+                    statistics[node * grid.rows + row] = [mean, scale];
+                    if self.has_branch {
+                        let masked = &mut of_branch[at.clone()];
+                        masked.copy_from_slice(gradient);
+                        self.masks.apply_on_host(at.start, masked);
+                    }
                 }
             }
         });

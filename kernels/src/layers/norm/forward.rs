@@ -1,8 +1,9 @@
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
+use pulp::Simd;
 
-use super::{Form, row_statistics};
-use crate::cpu::vectorised;
+use super::{Form, centred, row_statistics};
+use crate::cpu::line::{Lines, for_lines, with_lines};
 use crate::lanes::{load, store, vector_size};
 use crate::launch::{Gpu, Kernel, Lanes, THREADS};
 use crate::matrices::Grid;
@@ -19,28 +20,67 @@ pub(super) struct Forward {
     pub(super) has_branch: bool,
 }
 
+impl Forward {
+    /// For the row that starts at value number `start`.
+    #[inline(always)]
+    fn add_branch<S: Simd>(
+        &self,
+        lines: Lines<S>,
+        sums: &mut [f32],
+        stream: &[f32],
+        branch: &[f32],
+        start: usize,
+    ) {
+        if self.masks.nodes() > 0 {
+            sums.copy_from_slice(branch);
+            self.masks.apply_on_host(start, sums);
+            return sums.iter_mut().zip(stream).for_each(|(sum, value)| *sum += value);
+        }
+        for_lines!(at in sums.len() => {
+            (lines.read(&branch[at]) + lines.read(&stream[at])).write(&mut sums[at]);
+        });
+    }
+
+    #[inline(always)]
+    fn normalise<S: Simd>(
+        &self,
+        lines: Lines<S>,
+        out: &mut [f32],
+        row: &[f32],
+        gains: &[f32],
+        biases: &[f32],
+    ) {
+        let mean = self.form.mean(lines, row);
+        let mut squares = lines.splat(0.0);
+        for_lines!(at in row.len() => {
+            let centred = centred(lines, &row[at], mean);
+            squares = centred.mul_add(centred, squares);
+        });
+        let scale = lines.splat(self.form.scale(squares));
+        for_lines!(at in row.len() => {
+            let gained = centred(lines, &row[at], mean) * scale * lines.read(&gains[at]);
+            let result = if biases.is_empty() { gained } else { gained + lines.read(&biases[at]) };
+            result.write(&mut out[at]);
+        });
+    }
+}
+
 impl Kernel<2, 4> for Forward {
     fn cpu(&self, [normed, sums]: [&mut [f32]; 2], [branch, stream, gains, biases]: [&[f32]; 4]) {
         let grid = self.form.grid;
-        vectorised!({
-            for row in 0..self.form.rows() {
-                let node = row / grid.rows;
-                let at = grid.row(0, row);
-                let mut values = &stream[at.clone()];
-                if self.has_branch {
-                    let sum = &mut sums[at.clone()];
-                    sum.copy_from_slice(&branch[at.clone()]);
-                    self.masks.apply_on_host(at.start, sum);
-                    sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
-                    values = sum;
-                }
-                let out = &mut normed[at];
-                let scale = self.form.centre(values, out).scale;
-                for (out, gain) in out.iter_mut().zip(&gains[self.gains.row(node, 0)]) {
-                    *out = *out * scale * gain;
-                }
-                for (out, bias) in out.iter_mut().zip(&biases[self.biases.row(node, 0)]) {
-                    *out += bias;
+        with_lines!(|lines| {
+            for node in 0..grid.nodes {
+                let gains = &gains[self.gains.row(node, 0)];
+                let biases = &biases[self.biases.row(node, 0)];
+                for row in 0..grid.rows {
+                    let row = grid.row(node, row);
+                    let mut values = &stream[row.clone()];
+                    if self.has_branch {
+                        let sums = &mut sums[row.clone()];
+                        self.add_branch(lines, sums, values, &branch[row.clone()], row.start);
+                        values = sums;
+                    }
+                    self.normalise(lines, &mut normed[row], values, gains, biases);
                 }
             }
         });

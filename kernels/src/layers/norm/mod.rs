@@ -5,12 +5,13 @@ mod forward;
 
 use burn::tensor::{DType, Tensor};
 use cubecl::prelude::*;
+use pulp::Simd;
 
 use self::backward::Backward;
 use self::forward::Forward;
 use super::Weight;
 use super::tape::Tape;
-use crate::cpu::math;
+use crate::cpu::line::{Line, Lines, for_lines};
 use crate::lanes::{fill_from, load};
 use crate::launch::{Buffer, Lanes, launch};
 use crate::matrices::{Grid, Matrices};
@@ -200,14 +201,30 @@ impl Form {
         Teams::for_rows(self.rows(), self.grid.columns)
     }
 
-    /// Writes the row less its mean to `centred`.
+    /// Zero for RMSNorm.
     #[inline(always)]
-    fn centre(self, row: &[f32], centred: &mut [f32]) -> Statistics {
-        let width = row.len() as f32;
-        let mean = if self.is_centred { math::sum(row) / width } else { 0.0 };
-        centred.iter_mut().zip(row).for_each(|(out, value)| *out = value - mean);
-        Statistics { mean, scale: 1.0 / (math::dot(centred, centred) / width + self.eps).sqrt() }
+    fn mean<S: Simd>(self, lines: Lines<S>, row: &[f32]) -> f32 {
+        if !self.is_centred {
+            return 0.0;
+        }
+        let mut sums = lines.splat(0.0);
+        for_lines!(at in row.len() => {
+            sums = sums + lines.read(&row[at]);
+        });
+        sums.sum() / row.len() as f32
     }
+
+    /// From the squares of a row's centred values.
+    #[inline(always)]
+    fn scale<S: Simd>(self, squares: Line<S>) -> f32 {
+        1.0 / (squares.sum() / self.grid.columns as f32 + self.eps).sqrt()
+    }
+}
+
+/// A line of a row less its `mean`, with zeros past the end.
+#[inline(always)]
+fn centred<S: Simd>(lines: Lines<S>, values: &[f32], mean: f32) -> Line<S> {
+    (lines.read(values) - lines.splat(mean)).first(values.len(), lines.splat(0.0))
 }
 
 /// The statistics of this team's row of `values`. It reads the row twice, from the cache, since the
