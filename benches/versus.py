@@ -30,6 +30,8 @@ ONLY_AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
+# A peer that is this much slower than the fastest in a workload's first pair is left out of the later ones.
+OUTRUN = 0.5
 KEEP_BUSY = "import time\nend = time.time() + 1\nwhile time.time() < end: pass"
 
 
@@ -59,6 +61,19 @@ def peer(script: str, *arguments: object) -> list[dict[str, Any]]:
     return [json.loads(line) for line in output_of(sys.executable, PEERS / script, *arguments).splitlines()]
 
 
+class Peers:
+    """Runs the peers of each workload, and remembers which of them have no chance of being the fastest."""
+
+    def __init__(self) -> None:
+        self.outrun: set[tuple[str, ...]] = set()
+
+    def variants(self, commands: list[list[str]], figure: str) -> list[dict[str, Any]]:
+        results = {tuple(it): peer(*it) for it in commands if tuple(it) not in self.outrun}
+        rates = {command: max(it[figure] for it in rows) for command, rows in results.items()}
+        self.outrun |= {command for command, rate in rates.items() if rate < OUTRUN * max(rates.values())}
+        return [variant for rows in results.values() for variant in rows]
+
+
 def bench(args: argparse.Namespace, workload: str) -> list[dict[str, Any]]:
     flags = ["--device", args.device, "--precision", args.precision, "--only", workload]
     rows: list[dict[str, Any]] = json.loads(output_of(args.manynode, "bench", "--json", *flags))["workloads"]
@@ -80,8 +95,9 @@ def small_models(args: argparse.Namespace, with_jax: bool = True) -> Iterator[Pa
     for workload in chosen(args, SMALL_MODELS):
         for ours in bench(args, workload):
             flags = [workload, "--strategy", ours["strategy"]]
-            variants = peer("torch_loop.py", *flags, "--device", args.torch_device)
-            variants += peer("jax_loop.py", *flags) if with_jax else []
+            commands = [["torch_loop.py", *flags, "--device", args.torch_device]]
+            commands += [["jax_loop.py", *flags]] if with_jax else []
+            variants = args.peers.variants(commands, "node_steps_per_second")
             if any((it["nodes"], it["params"]) != (ours["nodes"], ours["params"]) for it in variants):
                 sys.exit(f"the two sides do not run the same {workload}")
             best = max(variants, key=lambda it: float(it["node_steps_per_second"]))
@@ -101,8 +117,8 @@ def torch(args: argparse.Namespace) -> Iterator[Pair]:
 def language_models(args: argparse.Namespace) -> Iterator[Pair]:
     for workload in chosen(args, LANGUAGE_MODELS):
         [ours] = bench(args, workload)
-        flags = [workload, "--precision", args.precision, "--device", args.torch_device]
-        variants = peer("torch_lm.py", *flags) + peer("torch_lm.py", *flags, "--compile")
+        eager = ["torch_lm.py", workload, "--precision", args.precision, "--device", args.torch_device]
+        variants = args.peers.variants([eager, [*eager, "--compile"]], "tokens_per_second")
         if any(it["params"] != ours["params"] for it in variants):
             sys.exit(f"the two sides do not run the same {workload}")
         best = max(variants, key=lambda it: float(it["tokens_per_second"]))
@@ -167,7 +183,7 @@ def main() -> None:
     parser.add_argument("--avx2", action="store_true", help="keep both sides from using AVX-512")
     parser.add_argument("--only", help="some workloads or strategies, with commas between them")
     parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
+    args = parser.parse_args(namespace=argparse.Namespace(peers=Peers()))
     if args.precision != "f32" and args.group != "language-models":
         parser.error("only the peer of `language-models` has another precision")
     if args.avx2:
@@ -176,6 +192,7 @@ def main() -> None:
     by_name: dict[str, list[Pair]] = {}
     for _ in range(args.repeats):
         for pair in groups[args.group](args):
+            print(row([pair]), file=sys.stderr)
             by_name.setdefault(pair.name, []).append(pair)
     print("| Workload | manynode | Fastest peer | Which | Ratio | Of the peak | GB of manynode, and of the peer |")
     print("| --- | ---: | ---: | --- | ---: | ---: | --- |")
