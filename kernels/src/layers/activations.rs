@@ -22,6 +22,11 @@ pub fn gelu_tanh<const D: usize>(input: Tensor<D>) -> Tensor<D> {
     activate(input, Function::GeluTanh)
 }
 
+/// `max(0, x)`, with a slope of zero at zero. A NaN stays one.
+pub fn relu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
+    activate(input, Function::Relu)
+}
+
 /// The hyperbolic tangent.
 pub fn tanh<const D: usize>(input: Tensor<D>) -> Tensor<D> {
     activate(input, Function::Tanh)
@@ -31,6 +36,7 @@ pub fn tanh<const D: usize>(input: Tensor<D>) -> Tensor<D> {
 enum Function {
     Gelu,
     GeluTanh,
+    Relu,
     Tanh,
 }
 
@@ -83,6 +89,12 @@ impl Kernel<2, 0> for Activate {
                             let inner_slope = 2.0 * ROOT * (1.0 + 3.0 * CUBIC * square);
                             *slope = open + *x * open * (1.0 - open) * inner_slope;
                             *x *= open;
+                        }
+                    }
+                    Function::Relu => {
+                        for (x, slope) in pairs {
+                            *slope = if *x <= 0.0 { 0.0 } else { 1.0 };
+                            *x = if *x < 0.0 { 0.0 } else { *x };
                         }
                     }
                     Function::Tanh => {
@@ -148,6 +160,11 @@ fn activate_kernel<E: Float, N: Size>(
         let inner_slope = twice_root * (one + Lanes::new(3.0f32) * cubic);
         store(values, 0usize, at, len, x * open);
         store(slopes, 0usize, at, len, open + x * open * (one - open) * inner_slope);
+    } else if comptime!(function == Function::Relu) {
+        let zero = Lanes::new(0.0f32);
+        let is_shut = x.less_equal(&zero);
+        store(values, 0usize, at, len, select_many(is_shut, zero, x));
+        store(slopes, 0usize, at, len, select_many(is_shut, zero, one));
     } else {
         let tanh = bounded_tanh(x);
         store(values, 0usize, at, len, tanh);

@@ -21,7 +21,7 @@ mod swiglu;
 mod tape;
 mod weight;
 
-pub use activations::{gelu, gelu_tanh, tanh};
+pub use activations::{gelu, gelu_tanh, relu, tanh};
 pub use attention::{
     Heads, KeyValueCache, causal_attention, causal_attention_at, grouped_causal_attention,
 };

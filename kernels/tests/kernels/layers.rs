@@ -146,6 +146,7 @@ fn activations_are_exact(device: &Device) {
         }
     };
     compare(layers::tanh, Exact::tanh);
+    compare(layers::relu, |x| x * f64::from(x.value > 0.0));
     compare(layers::gelu, |x| x * x.normal_cdf());
     compare(layers::gelu_tanh, |x| {
         let inner = (x + x * x * x * 0.044715) * std::f64::consts::FRAC_2_PI.sqrt();

@@ -20,7 +20,7 @@ pub use lora::Lora;
 pub use mlp::{Mlp, MlpConfig};
 pub use sample::Sampling;
 
-use burn::tensor::{Tensor, activation};
+use burn::tensor::Tensor;
 use manynode_engine::settings::{Section, Settings};
 use manynode_engine::{Result, layers, require};
 
@@ -48,7 +48,7 @@ manynode_engine::choices!(Activation {
 impl Activation {
     fn apply<const D: usize>(self, input: Tensor<D>) -> Tensor<D> {
         match self {
-            Self::Relu => activation::relu(input),
+            Self::Relu => layers::relu(input),
             Self::Tanh => layers::tanh(input),
             Self::Gelu => layers::gelu(input),
             Self::GeluTanh => layers::gelu_tanh(input),

@@ -8,7 +8,7 @@ use super::{Case, Results, random_values};
 
 const NODES: usize = 2;
 
-pub(super) const CASES: [Case; 13] = [
+pub(super) const CASES: [Case; 14] = [
     Case {
         name: "linear of many tiles",
         compute: |device, at| linear([2048, 16, 1024], device, at),
@@ -18,6 +18,7 @@ pub(super) const CASES: [Case; 13] = [
     Case { name: "embedding and positions", compute: embedding },
     Case { name: "GELU", compute: |device, at| pointwise(layers::gelu, device, at) },
     Case { name: "GELU by tanh", compute: |device, at| pointwise(layers::gelu_tanh, device, at) },
+    Case { name: "ReLU", compute: |device, at| pointwise(layers::relu, device, at) },
     Case { name: "tanh", compute: |device, at| pointwise(layers::tanh, device, at) },
     Case { name: "SwiGLU", compute: |device, at| pointwise(layers::swiglu, device, at) },
     Case { name: "norms with residual and dropout", compute: norms },
