@@ -3,6 +3,7 @@
 mod floats;
 pub(crate) mod instructions;
 pub(crate) mod line;
+pub(crate) mod lookahead;
 pub(crate) mod math;
 pub(crate) mod matmul;
 pub(crate) mod transpose;

@@ -7,7 +7,7 @@
 use pulp::Simd;
 
 use super::arithmetic::Arithmetic;
-use super::tile::{self, Origin, Panels, Strip, Tiles};
+use super::tile::{self, Origin, Panels, Tiles};
 use super::{Matrix, Onto, Product, Share};
 use crate::cpu::line::LINE;
 use crate::cpu::transpose::transpose;
@@ -17,10 +17,8 @@ use crate::cpu::{Floats, prefetch_run};
 const BLOCK: usize = 1 << 16;
 /// The words of the inner index in a block. It has more than the first only if it has few columns.
 const DEPTHS: [usize; 2] = [256, 512];
-/// The rows of the left factor that are made ready at once: three cache lines of a transposed one.
+/// The rows of the left factor that are rounded at once: three cache lines of a transposed one.
 const STRIP: usize = 8 * tile::ROWS;
-/// A packed tile of the left factor has this many words for each inner index.
-const PACKED_ROWS: usize = 8;
 /// The rows of the right factor that are packed at once, so that both sides of the copy are runs of cache lines.
 const PACKED_AT_ONCE: usize = 8;
 /// A factor with rows no further apart than this is as good as packed.
@@ -47,7 +45,7 @@ impl Share<'_> {
         let [rows, inner] = left.shape;
         let columns = right.shape[1];
         let [depth, block_columns] = block_shape::<A::Simd>(inner.div_ceil(A::VALUES), columns);
-        let strip_rows = if A::IS_EXACT && !is_scattered(left) { rows } else { STRIP };
+        let strip_rows = if A::IS_EXACT { rows } else { STRIP };
 
         let [mut right_words, mut packed_right, mut left_words, mut packed_left]: [Space; 4] =
             Default::default();
@@ -67,10 +65,16 @@ impl Share<'_> {
                 for top in starts(rows, strip_rows) {
                     let space = left_words.of(converted(STRIP * DEPTHS[1]));
                     let words = arithmetic.words(left.rows(top, strip_rows), space);
+                    let is_scattered = words.strides[1] > DENSE_STRIDE;
                     let tiles = Tiles {
                         out: &mut out[top * stride + column..],
                         stride,
-                        left: strip(words, &mut packed_left),
+                        left: words,
+                        packed_left: packed_left.of(if is_scattered {
+                            DEPTHS[1] * tile::ROWS
+                        } else {
+                            0
+                        }),
                         right,
                         onto,
                         triangle,
@@ -171,56 +175,4 @@ fn pack_rows<S: Simd>(simd: S, panel: &mut [f32], stride: usize, rows: Matrix) {
             *out = simd.partial_load_f32s(words);
         }
     }
-}
-
-/// Whether each inner index of a left factor lies in another cache line, and often on another page.
-#[inline(always)]
-fn is_scattered(left: Matrix) -> bool {
-    left.strides[1] > DENSE_STRIDE
-}
-
-/// Packs some rows of the left factor, with each tile's words side by side, unless they serve as they lie.
-#[inline(always)]
-fn strip<'a>(left: Matrix<'a>, space: &'a mut Space) -> Strip<'a> {
-    if !is_scattered(left) {
-        return left.into();
-    }
-    let stored = left.transpose();
-    let [depth, rows] = stored.shape;
-    // Any tile but the last has at least four rows.
-    let tile_stride = |depth| (depth * PACKED_ROWS + LINE) / 4;
-    let packed = space.of((STRIP + 4) * tile_stride(DEPTHS[1]));
-    let tile_stride = tile_stride(depth);
-    for index in 0..depth {
-        // What lies past the strip's last row is copied along, and never used.
-        let words = &stored.data[index * stored.strides[0]..];
-        prefetch_run(words, STRIP, STRIP);
-        let packed = &mut packed[index * PACKED_ROWS..];
-        if let Some(words) =
-            words.first_chunk::<{ STRIP + PACKED_ROWS }>().filter(|_| rows == STRIP)
-        {
-            for row in (0..STRIP).step_by(tile::ROWS) {
-                let out = &mut packed[row * tile_stride..][..PACKED_ROWS];
-                out.copy_from_slice(&words[row..row + PACKED_ROWS]);
-            }
-            continue;
-        }
-        let mut row = 0;
-        while row < rows {
-            let out = &mut packed[row * tile_stride..][..PACKED_ROWS];
-            match words[row..].first_chunk::<PACKED_ROWS>() {
-                Some(whole) => out.copy_from_slice(whole),
-                None => copy_end(out, &words[row..]),
-            }
-            row += tile::height(rows - row);
-        }
-    }
-    Strip { words: packed, rows, depth, tile_stride, strides: [1, PACKED_ROWS] }
-}
-
-/// Inlined, it would be merged with the copy of a fixed length into one call for any length.
-#[cold]
-#[inline(never)]
-fn copy_end(out: &mut [f32], words: &[f32]) {
-    out[..words.len()].copy_from_slice(words);
 }

@@ -1,16 +1,21 @@
 //! The parts of a product that are summed in registers.
 //!
-//! A tile of a small product is done in a hundred cycles. So all bounds are checked once for a strip of
+//! A tile of a small product is done in a hundred cycles. So all bounds are checked once for many
 //! tiles, which then work on pointers.
 
 use pulp::Simd;
 
 use super::arithmetic::{Arithmetic, Vector};
 use super::{Matrix, Onto, Triangle};
-use crate::cpu::prefetch_at;
+use crate::cpu::{lookahead, prefetch_at};
 
 /// The most rows of a tile.
 pub(super) const ROWS: usize = 6;
+
+/// The memory delivers a line in the time that a tile takes for this many inner indices.
+const DEPTH_PER_LINE: usize = 3;
+/// A core can wait for about this many lines at once.
+const MOST_LINES: usize = 16;
 
 /// The most columns of a tile, whose sums then take three quarters of the registers.
 pub(super) const fn columns<S: Simd>() -> usize {
@@ -19,27 +24,8 @@ pub(super) const fn columns<S: Simd>() -> usize {
 
 /// The rows of the next tile, if `rest` rows are left. The sums of fewer than four would wait for each other.
 #[inline(always)]
-pub(super) fn height(rest: usize) -> usize {
+fn height(rest: usize) -> usize {
     if matches!(rest, 7 | 8) { 4 } else { rest.min(ROWS) }
-}
-
-/// Some rows of the left factor.
-#[derive(Clone, Copy)]
-pub(super) struct Strip<'a> {
-    pub(super) words: &'a [f32],
-    pub(super) rows: usize,
-    pub(super) depth: usize,
-    /// A tile starts at this many words times the number of its first row.
-    pub(super) tile_stride: usize,
-    /// From one row of a tile to the next, and from one inner index to the next.
-    pub(super) strides: [usize; 2],
-}
-
-impl<'a> From<Matrix<'a>> for Strip<'a> {
-    #[inline(always)]
-    fn from(Matrix { data, shape: [rows, depth], strides }: Matrix<'a>) -> Self {
-        Self { words: data, rows, depth, tile_stride: strides[0], strides }
-    }
 }
 
 /// A block of the right factor, in panels as wide as a tile. A row of a panel has room for at least one vector.
@@ -53,11 +39,14 @@ pub(super) struct Panels<'a> {
     pub(super) panel_stride: usize,
 }
 
-/// The product of a strip and some panels.
+/// The product of some rows and some panels.
 pub(super) struct Tiles<'a> {
     pub(super) out: &'a mut [f32],
     pub(super) stride: usize,
-    pub(super) left: Strip<'a>,
+    pub(super) left: Matrix<'a>,
+    /// Room for a tile's rows of a transposed `left`, each inner index of which lies in another cache line. It is
+    /// empty if they serve as they lie.
+    pub(super) packed_left: &'a mut [f32],
     pub(super) right: Panels<'a>,
     pub(super) onto: Onto<'a>,
     pub(super) triangle: Option<Triangle>,
@@ -75,14 +64,15 @@ pub(super) struct Origin {
 impl Tiles<'_> {
     #[inline(always)]
     pub(super) fn multiply<A: Arithmetic>(self, arithmetic: A) {
-        let Self { out, stride, left, right, onto, triangle, origin } = self;
+        let Self { out, stride, left, packed_left, right, onto, triangle, origin } = self;
+        let [all_rows, depth] = left.shape;
         let lanes = A::Simd::F32_LANES;
         let width = columns::<A::Simd>();
         let last_panel = (right.columns - 1) / width;
-        let last_row = last_panel * right.panel_stride + (left.depth - 1) * right.stride;
+        let last_row = last_panel * right.panel_stride + (depth - 1) * right.stride;
         assert!(last_row + (right.columns - last_panel * width).max(lanes) <= right.words.len());
         assert!(last_panel == 0 || right.panel_stride >= width);
-        assert!((left.rows - 1) * stride + right.columns <= out.len());
+        assert!((all_rows - 1) * stride + right.columns <= out.len());
         let out = out.as_mut_ptr();
         let (start, start_stride) = match onto {
             Onto::Zeros => (None, 0),
@@ -90,13 +80,11 @@ impl Tiles<'_> {
             Onto::Row(row) => (Some(row[..right.columns].as_ptr()), 0),
         };
         let mut row = 0;
-        while row < left.rows {
-            let rows = height(left.rows - row);
-            let last_word = (rows - 1) * left.strides[0] + (left.depth - 1) * left.strides[1];
-            let words = &left.words[row * left.tile_stride..][..=last_word];
+        while row < all_rows {
+            let rows = height(all_rows - row);
             let top = origin.row + row;
             let inner_at = |index: usize| index.saturating_sub(origin.inner);
-            let mut inner = 0..left.depth;
+            let mut inner = 0..depth;
             let mut skipped = 0;
             match triangle {
                 None => {}
@@ -106,12 +94,15 @@ impl Tiles<'_> {
                     inner.end = inner.end.min(inner_at(top + rows).div_ceil(A::VALUES));
                 }
             }
-            let band = Band {
+            let mut band = Band {
                 out: out.wrapping_add(row * stride),
                 stride,
                 start: start.map(|start| start.wrapping_add(row * start_stride)),
                 start_stride,
-                left: words.as_ptr().wrapping_add(inner.start * left.strides[1]),
+                left: left
+                    .data
+                    .as_ptr()
+                    .wrapping_add(row * left.strides[0] + inner.start * left.strides[1]),
                 left_strides: left.strides,
                 rows,
                 depth: inner.len(),
@@ -121,9 +112,15 @@ impl Tiles<'_> {
                 columns: right.columns,
             };
             // What is left has at least a vector's columns, which it could not move back to otherwise.
-            let first_column = skipped.min(right.columns.saturating_sub(lanes)) / lanes * lanes;
-            // SAFETY: all four matrices were checked above.
+            let mut first_column = skipped.min(right.columns.saturating_sub(lanes)) / lanes * lanes;
+            let is_whole =
+                rows == ROWS && first_column % width == 0 && first_column + width < right.columns;
+            // SAFETY: a `Matrix` has checked its shape against its data, and the rest was checked above.
             unsafe {
+                if is_whole && left.strides[0] == 1 && packed_left.len() >= ROWS * depth {
+                    band.pack_left(arithmetic, first_column, packed_left.as_mut_ptr());
+                    first_column += width;
+                }
                 match rows {
                     1 | 2 => band.multiply::<A, 2>(arithmetic, first_column),
                     3 | 4 => band.multiply::<A, 4>(arithmetic, first_column),
@@ -167,22 +164,45 @@ impl Band {
         unsafe {
             while column < end {
                 while column.is_multiple_of(width) && column + width <= end {
-                    if is_wide {
-                        self.tile::<A, HEIGHT, 4>(arithmetic, column, width);
-                    } else {
-                        self.tile::<A, HEIGHT, 2>(arithmetic, column, width);
-                    }
+                    self.whole_tile::<A, HEIGHT>(arithmetic, column, None);
                     column += width;
                 }
                 let len = (width - column % width).min(end - column);
                 match len.div_ceil(A::Simd::F32_LANES) {
                     0 => {}
-                    1 => self.tile::<A, HEIGHT, 1>(arithmetic, column, len),
-                    3 if is_wide => self.tile::<A, HEIGHT, 3>(arithmetic, column, len),
-                    4 if is_wide => self.tile::<A, HEIGHT, 4>(arithmetic, column, len),
-                    _ => self.tile::<A, HEIGHT, 2>(arithmetic, column, len),
+                    1 => self.tile::<A, HEIGHT, 1>(arithmetic, column, len, None),
+                    3 if is_wide => self.tile::<A, HEIGHT, 3>(arithmetic, column, len, None),
+                    4 if is_wide => self.tile::<A, HEIGHT, 4>(arithmetic, column, len, None),
+                    _ => self.tile::<A, HEIGHT, 2>(arithmetic, column, len, None),
                 }
                 column += len;
+            }
+        }
+    }
+
+    /// Works out one whole tile, which has time to copy the left factor's words to `packed` for the others.
+    #[inline(always)]
+    unsafe fn pack_left<A: Arithmetic>(&mut self, arithmetic: A, column: usize, packed: *mut f32) {
+        // SAFETY: passed on from the caller.
+        unsafe { self.whole_tile::<A, ROWS>(arithmetic, column, Some(packed)) };
+        self.left = packed;
+        self.left_strides = [1, ROWS];
+    }
+
+    #[inline(always)]
+    unsafe fn whole_tile<A: Arithmetic, const HEIGHT: usize>(
+        &self,
+        arithmetic: A,
+        column: usize,
+        packed: Option<*mut f32>,
+    ) {
+        let width = columns::<A::Simd>();
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if width == 4 * A::Simd::F32_LANES {
+                self.tile::<A, HEIGHT, 4>(arithmetic, column, width, packed);
+            } else {
+                self.tile::<A, HEIGHT, 2>(arithmetic, column, width, packed);
             }
         }
     }
@@ -197,6 +217,7 @@ impl Band {
         arithmetic: A,
         column: usize,
         len: usize,
+        packed: Option<*mut f32>,
     ) {
         let simd = arithmetic.simd();
         let lanes = A::Simd::F32_LANES;
@@ -205,6 +226,7 @@ impl Band {
         let row_at = |at: usize| if at + 1 < HEIGHT { at } else { self.rows - 1 };
         let place =
             |vector| if vector + 1 < VECTORS { vector * lanes } else { len.saturating_sub(lanes) };
+        lookahead::fetch((self.depth / DEPTH_PER_LINE).min(MOST_LINES));
         let mut sums = [[simd.splat_f32s(0.0); VECTORS]; HEIGHT];
         // SAFETY: rows and places lie within the tile, a panel's row holds a vector, and any bits are one.
         unsafe {
@@ -228,7 +250,12 @@ impl Band {
             let panel = column / width * self.panel_stride + column % width;
             let mut right = self.right.wrapping_add(panel);
             let mut left = self.left;
-            for _ in 0..self.depth {
+            for index in 0..self.depth {
+                if let Some(packed) = packed {
+                    packed.add(index * HEIGHT).copy_from_nonoverlapping(left, HEIGHT);
+                    // For the tiles below.
+                    prefetch_at(left.wrapping_add(3 * HEIGHT));
+                }
                 let mut vectors = [simd.splat_f32s(0.0); VECTORS];
                 for (vector, words) in vectors.iter_mut().enumerate() {
                     *words = right.add(place(vector)).cast::<Vector<A>>().read_unaligned();

@@ -3,9 +3,9 @@ use rayon::prelude::*;
 
 use super::{BothWays, KeysAndValues, OfQueries, QueryBlock, SIDE, Sizes, Spaced, Tile};
 use super::{block_scratch, scatter_rows};
-use crate::cpu::Floats;
 use crate::cpu::line::{Lines, for_lines, with_lines};
 use crate::cpu::matmul::{Factors, Onto, Product, Triangle};
+use crate::cpu::{Floats, lookahead};
 
 /// What the forward pass took and gave, and the gradient of its result.
 #[derive(Clone, Copy)]
@@ -32,7 +32,6 @@ pub(in crate::layers::attention) fn backward(
         };
         let mut pass = BackwardPass::new(sizes, factors);
         for kv_head in 0..sizes.kv_heads {
-            pass.head.gather(sizes, recorded.qkv, kv_head);
             QueryBlock::all(sizes, kv_head).for_each(|block| pass.add(&block, recorded, gradient));
             let KeysAndValues { keys, values } = &pass.of_head;
             let spaced = Spaced::in_qkv(sizes);
@@ -83,7 +82,17 @@ impl BackwardPass {
         let upstream = &recorded.upstream[block.output_start()..];
         block.gather_queries(recorded.qkv, &mut self.queries);
         block.gather(upstream, sizes.width(), 1.0, &mut self.upstream);
+        if block.leads_group() {
+            self.head.gather(block, recorded.qkv);
+        }
         let softmax = Softmax::of(block, recorded);
+        let next = block.next();
+        let outputs = [recorded.upstream, recorded.output].map(|it| next.in_output(it));
+        let [queries, keys, values] = next.in_qkv(recorded.qkv);
+        let [of_queries, of_keys, of_values] = next.in_qkv(gradient);
+        lookahead::expect(&[
+            queries, keys, values, outputs[0], outputs[1], of_queries, of_keys, of_values,
+        ]);
         block.tiles().for_each(|tile| self.add_tile(block, &tile, &softmax));
         let of_queries = &self.of_queries[..block.queries.len() * sizes.head_width];
         let out = &mut gradient[block.queries_start()..];
@@ -112,8 +121,7 @@ impl BackwardPass {
 
         let weights = tile.matrix(&self.weights);
         let slopes = tile.matrix(&self.slopes);
-        let meets_keys_first =
-            tile.is_on_diagonal && block.head.is_multiple_of(block.sizes.group());
+        let meets_keys_first = tile.is_on_diagonal && block.leads_group();
         let of_head = |out, left, right| Product {
             out,
             stride: width,

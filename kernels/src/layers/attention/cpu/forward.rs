@@ -5,7 +5,7 @@ use super::{BothWays, KeysAndValues, OfQueries, QueryBlock, SIDE, Sizes, Spaced,
 use super::{block_scratch, scatter_rows};
 use crate::cpu::line::{Lines, for_lines, with_lines};
 use crate::cpu::matmul::{Factors, Onto, Product, Triangle};
-use crate::cpu::{Floats, math, vectorised};
+use crate::cpu::{Floats, lookahead, math, vectorised};
 
 pub(in crate::layers::attention) fn forward(
     sizes: Sizes,
@@ -26,9 +26,14 @@ pub(in crate::layers::attention) fn forward(
             mixed: block_scratch(sizes),
         };
         for kv_head in 0..sizes.kv_heads {
-            pass.head.gather(sizes, qkv, kv_head);
             for block in QueryBlock::all(sizes, kv_head) {
                 block.gather_queries(qkv, &mut pass.queries);
+                if block.leads_group() {
+                    pass.head.gather(&block, qkv);
+                }
+                let next = block.next();
+                let [queries, keys, values] = next.in_qkv(qkv);
+                lookahead::expect(&[queries, keys, values, next.in_output(output)]);
                 pass.attend(&block, output, log_sums);
             }
         }

@@ -14,10 +14,11 @@ use pulp::Simd;
 pub(super) use self::backward::{Recorded, backward};
 pub(super) use self::forward::forward;
 use super::{LARGEST_SIDE, Sizes};
+use crate::cpu::Floats;
 use crate::cpu::line::{LINE, Line, Lines, Span, for_lines, with_lines};
+use crate::cpu::lookahead::Region;
 use crate::cpu::matmul::{Matrix, Triangle};
 use crate::cpu::transpose::transpose;
-use crate::cpu::{Floats, prefetch_run};
 
 /// The most queries in a block, and the most keys in a tile.
 const SIDE: usize = LARGEST_SIDE;
@@ -62,9 +63,35 @@ impl QueryBlock {
         self.sizes.output_start(0, self.head) + self.queries.start * self.sizes.width()
     }
 
+    /// Of those at its positions.
+    fn keys_and_values_starts(&self) -> [usize; 2] {
+        let kv_head = self.head / self.sizes.group();
+        [self.sizes.keys_start(0, kv_head), self.sizes.values_start(0, kv_head)]
+            .map(|start| start + self.queries.start * self.sizes.columns())
+    }
+
+    /// Its positions in `[length, head_width]`.
+    fn in_head(&self) -> Range<usize> {
+        self.queries.start * self.sizes.head_width..self.queries.end * self.sizes.head_width
+    }
+
+    /// Whether no earlier head shares its keys and values.
+    fn leads_group(&self) -> bool {
+        self.head.is_multiple_of(self.sizes.group())
+    }
+
     fn statistics(&self) -> Range<usize> {
         let start = self.sizes.statistics_start(0, self.head) + self.queries.start;
         start..start + self.queries.len()
+    }
+
+    /// The block that is worked on after it, which may lie in the next sequence.
+    fn next(&self) -> NextBlock {
+        let Sizes { length, heads, .. } = self.sizes;
+        let is_last = self.queries.end == length;
+        let head = self.head + usize::from(is_last);
+        let first = if head == heads { length } else { self.queries.end % length };
+        NextBlock { sizes: self.sizes, head: head % heads, first }
     }
 
     /// Copies its queries, times the factor that makes their products with keys the scores.
@@ -91,6 +118,33 @@ impl QueryBlock {
     /// `[head_width, columns]`
     fn columns_of<'a>(&self, copy: &'a BothWays) -> Matrix<'a> {
         Matrix::strided(&copy.columns, self.sizes.head_width, self.columns, SIDE)
+    }
+}
+
+/// Says which memory a block needs.
+struct NextBlock {
+    sizes: Sizes,
+    head: usize,
+    /// Its first position.
+    first: usize,
+}
+
+impl NextBlock {
+    fn region(&self, values: &[f32], head_start: usize, stride: usize) -> Region {
+        let shape = [SIDE.min(self.sizes.length), self.sizes.head_width];
+        Region::rows(values, head_start + self.first * stride, shape, stride)
+    }
+
+    /// Its queries, and the keys and values at the same positions.
+    fn in_qkv(&self, qkv: &[f32]) -> [Region; 3] {
+        let Self { sizes, head, .. } = *self;
+        let kv_head = head / sizes.group();
+        [sizes.queries_start(0, head), sizes.keys_start(0, kv_head), sizes.values_start(0, kv_head)]
+            .map(|start| self.region(qkv, start, sizes.columns()))
+    }
+
+    fn in_output(&self, output: &[f32]) -> Region {
+        self.region(output, self.sizes.output_start(0, self.head), self.sizes.width())
     }
 }
 
@@ -176,10 +230,12 @@ impl KeysAndValues {
         Self { keys: Floats::scratch(len), values: Floats::scratch(len) }
     }
 
-    fn gather(&mut self, sizes: Sizes, qkv: &[f32], kv_head: usize) {
-        let spaced = Spaced::in_qkv(sizes);
-        gather_rows(&mut self.keys, &qkv[sizes.keys_start(0, kv_head)..], spaced, 1.0);
-        gather_rows(&mut self.values, &qkv[sizes.values_start(0, kv_head)..], spaced, 1.0);
+    /// Copies those at the positions of a block.
+    fn gather(&mut self, block: &QueryBlock, qkv: &[f32]) {
+        let [keys, values] = block.keys_and_values_starts();
+        let spaced = Spaced::in_qkv(block.sizes);
+        gather_rows(&mut self.keys[block.in_head()], &qkv[keys..], spaced, 1.0);
+        gather_rows(&mut self.values[block.in_head()], &qkv[values..], spaced, 1.0);
     }
 }
 
@@ -194,12 +250,6 @@ impl Spaced {
     fn in_qkv(sizes: Sizes) -> Self {
         Self { width: sizes.head_width, stride: sizes.columns() }
     }
-
-    /// The processor does not foresee rows that lie this far apart.
-    #[inline(always)]
-    fn prefetch_next_head(self, row: &[f32]) {
-        prefetch_run(row, self.width, self.width);
-    }
 }
 
 /// Fills `dense` with rows of `values`, times `factor`.
@@ -207,7 +257,6 @@ fn gather_rows(dense: &mut [f32], values: &[f32], spaced: Spaced, factor: f32) {
     with_lines!(|lines| {
         for (row, out) in dense.chunks_exact_mut(spaced.width).enumerate() {
             let values = &values[row * spaced.stride..];
-            spaced.prefetch_next_head(values);
             scale_row(lines, out, values, factor);
         }
     });
@@ -218,7 +267,6 @@ fn scatter_rows(out: &mut [f32], dense: &[f32], spaced: Spaced, factor: impl Fn(
     with_lines!(|lines| {
         for (row, values) in dense.chunks_exact(spaced.width).enumerate() {
             let out = &mut out[row * spaced.stride..][..spaced.width];
-            spaced.prefetch_next_head(out);
             scale_row(lines, out, values, factor(row));
         }
     });

@@ -1,0 +1,79 @@
+//! Fetches memory that a thread needs next, while it multiplies.
+//!
+//! A product leaves the memory idle, and the copies between products wait for little else. Asking for many
+//! lines at once would only move that wait, so each tile of a product asks for a few.
+
+use std::cell::Cell;
+
+use super::line::LINE;
+use super::prefetch_at;
+
+const MOST_REGIONS: usize = 8;
+
+/// Rows of floats. They are only ever asked for, so they need not stay in memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Region {
+    start: *const f32,
+    rows: usize,
+    width: usize,
+    stride: usize,
+}
+
+impl Region {
+    const EMPTY: Self = Self { start: std::ptr::null(), rows: 0, width: 0, stride: 0 };
+
+    /// Rows of `width`, the first of which lies `offset` floats past the start of `values`.
+    pub(crate) fn rows(
+        values: &[f32],
+        offset: usize,
+        [rows, width]: [usize; 2],
+        stride: usize,
+    ) -> Self {
+        Self { start: values.as_ptr().wrapping_add(offset), rows, width, stride }
+    }
+
+    /// `len` floats in a row.
+    pub(crate) fn run(values: &[f32], offset: usize, len: usize) -> Self {
+        const WIDTH: usize = 4 * LINE;
+        Self::rows(values, offset, [len.div_ceil(WIDTH), WIDTH], WIDTH)
+    }
+}
+
+thread_local! {
+    /// The last of the first `PENDING` is being fetched.
+    static REGIONS: [Cell<Region>; MOST_REGIONS] = const { [const { Cell::new(Region::EMPTY) }; MOST_REGIONS] };
+    static PENDING: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Has this thread's next products fetch `regions` in turn, in place of what was expected before.
+pub(crate) fn expect(regions: &[Region]) {
+    REGIONS
+        .with(|slots| slots.iter().zip(regions.iter().rev()).for_each(|(slot, &it)| slot.set(it)));
+    PENDING.set(regions.len().min(MOST_REGIONS));
+}
+
+/// Asks for about this many of the expected lines.
+#[inline(always)]
+pub(super) fn fetch(lines: usize) {
+    if PENDING.get() > 0 {
+        fetch_pending(lines);
+    }
+}
+
+#[inline(never)]
+fn fetch_pending(lines: usize) {
+    REGIONS.with(|slots| {
+        let slot = &slots[PENDING.get() - 1];
+        let mut region = slot.get();
+        let lines_of_row = region.width.div_ceil(LINE);
+        let mut asked = 0;
+        while asked < lines && region.rows > 0 {
+            (0..lines_of_row).for_each(|line| prefetch_at(region.start.wrapping_add(line * LINE)));
+            region.start = region.start.wrapping_add(region.stride);
+            region.rows -= 1;
+            asked += lines_of_row;
+        }
+        slot.set(region);
+        PENDING.set(PENDING.get() - usize::from(region.rows == 0));
+    });
+}
