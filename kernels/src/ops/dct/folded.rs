@@ -4,12 +4,12 @@
 //! mirrored values give the even coefficients and their differences the odd ones, each by a matrix of half
 //! the side. The even half is a DCT again, and is folded again.
 
-use std::hint::black_box;
-
 use super::basis;
+use crate::cpu::Floats;
+use crate::cpu::line::{LINE, for_lines, with_lines};
+use crate::cpu::lookahead::{self, Region};
 use crate::cpu::matmul::{Matrix, matmul};
 use crate::cpu::transpose::transpose;
-use crate::cpu::{Floats, prefetch_run, vectorised};
 use crate::ops::tiling::Axis;
 
 /// The lines that are transformed at once.
@@ -38,6 +38,9 @@ impl Transform {
         if self.0.is_empty() {
             return output.copy_from_slice(input);
         }
+        // A thread's next task is most likely the one that follows in memory.
+        let len = input.len();
+        lookahead::expect(&[Region::run(input, len, len), Region::run(output, len, len)]);
         for (index, along) in self.0.iter().enumerate() {
             along.apply(output, (index == 0).then_some(input));
         }
@@ -72,13 +75,8 @@ impl AlongAxis {
         if stride == 1 {
             for start in (0..values.len()).step_by(side * LINES) {
                 let count = LINES.min((values.len() - start) / side);
-                transpose(
-                    &mut lines,
-                    LINES,
-                    &input.unwrap_or(values)[start..],
-                    side,
-                    [count, side],
-                );
+                let source = &input.unwrap_or(values)[start..];
+                transpose(&mut lines, LINES, source, side, [count, side]);
                 self.transform(&mut results, &mut lines, count);
                 transpose(&mut values[start..], side, &results, LINES, [side, count]);
             }
@@ -88,13 +86,8 @@ impl AlongAxis {
             for column in (0..stride).step_by(LINES) {
                 let count = LINES.min(stride - column);
                 let start = block + column;
-                copy_lines(
-                    &mut lines,
-                    LINES,
-                    &input.unwrap_or(values)[start..],
-                    stride,
-                    [side, count],
-                );
+                let source = &input.unwrap_or(values)[start..];
+                copy_lines(&mut lines, LINES, source, stride, [side, count]);
                 self.transform(&mut results, &mut lines, count);
                 copy_lines(&mut values[start..], stride, &results, LINES, [side, count]);
             }
@@ -103,11 +96,11 @@ impl AlongAxis {
 
     /// Both are `[side, LINES]`, of which the first `count` columns matter. `lines` is used up.
     fn transform(&self, results: &mut [f32], lines: &mut [f32], count: usize) {
-        let columns = count.next_multiple_of(16);
+        let columns = count.next_multiple_of(LINE / 2);
         let folds = self.bases.len() - 1;
         let side_at = |fold: usize| self.axis.side >> fold;
         if !self.is_inverse {
-            (0..folds).for_each(|fold| butterflies(&mut lines[..side_at(fold) * LINES]));
+            (0..folds).for_each(|fold| butterflies(&mut lines[..side_at(fold) * LINES], count));
         }
         for (fold, basis) in self.bases.iter().enumerate() {
             // The differences of a fold lie after its sums, and its frequencies are every so many rows.
@@ -133,25 +126,28 @@ impl AlongAxis {
             }
         }
         if self.is_inverse {
-            (0..folds).rev().for_each(|fold| butterflies(&mut results[..side_at(fold) * LINES]));
+            (0..folds)
+                .rev()
+                .for_each(|fold| butterflies(&mut results[..side_at(fold) * LINES], count));
         }
     }
 }
 
 /// Replaces each row of the upper half and its mirror image by their sum and their difference.
-fn butterflies(rows: &mut [f32]) {
+fn butterflies(rows: &mut [f32], count: usize) {
+    let rows: &mut [[f32; LINES]] = rows.as_chunks_mut().0;
     let (upper, lower) = rows.split_at_mut(rows.len() / 2);
-    vectorised!({
-        for (upper, lower) in upper.chunks_exact_mut(LINES).zip(lower.rchunks_exact_mut(LINES)) {
-            // Knowing the length, the compiler would unroll this loop and vectorise the outer one.
-            for (upper, lower) in black_box(upper).iter_mut().zip(lower) {
-                [*upper, *lower] = [*upper + *lower, *upper - *lower];
-            }
+    with_lines!(|lines| {
+        for (upper, lower) in upper.iter_mut().zip(lower.iter_mut().rev()) {
+            for_lines!(at in count.min(LINES).next_multiple_of(LINE) => {
+                let [first, second] = [lines.read(&upper[at]), lines.read(&lower[at])];
+                (first + second).write(&mut upper[at]);
+                (first - second).write(&mut lower[at]);
+            });
         }
     });
 }
 
-/// It also asks for the same lines of the next block, which are too many streams for the processor to follow.
 fn copy_lines(
     out: &mut [f32],
     out_stride: usize,
@@ -159,13 +155,13 @@ fn copy_lines(
     stride: usize,
     [rows, count]: [usize; 2],
 ) {
-    for (out, values) in out.chunks_mut(out_stride).zip(values.chunks(stride)).take(rows) {
-        if stride > LINES {
-            prefetch_run(values, rows * stride, count);
+    with_lines!(|lines| {
+        for row in 0..rows {
+            let out = &mut out[row * out_stride..][..count];
+            let values = &values[row * stride..][..count];
+            for_lines!(at in count => {
+                lines.read(&values[at]).write(&mut out[at]);
+            });
         }
-        if out_stride > LINES {
-            prefetch_run(out, rows * out_stride, count);
-        }
-        out[..count].copy_from_slice(&values[..count]);
-    }
+    });
 }
