@@ -22,10 +22,10 @@ impl Pairs {
         is_x86_feature_detected!("avx512bf16").then_some(Self(simd))
     }
 
-    pub(super) fn run(self, share: Share) {
+    pub(super) fn run(self, share: &mut Share) {
         #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512bf16")]
         #[target_feature(enable = "avx2,fma,bmi1,bmi2,lzcnt,popcnt")]
-        fn compiled(pairs: Pairs, share: Share) {
+        fn compiled(pairs: Pairs, share: &mut Share) {
             share.in_blocks(pairs);
         }
 

@@ -9,7 +9,7 @@ use pulp::Simd;
 use super::arithmetic::Arithmetic;
 use super::tile::{self, Origin, Panels, Tiles};
 use super::{Matrix, Onto, Product, Share};
-use crate::cpu::line::LINE;
+use crate::cpu::line::{LINE, Lines, for_lines};
 use crate::cpu::transpose::transpose;
 use crate::cpu::{Floats, prefetch_run};
 
@@ -39,9 +39,8 @@ impl Space {
 
 impl Share<'_> {
     #[inline(always)]
-    pub(super) fn in_blocks<A: Arithmetic>(self, arithmetic: A) {
-        let Self { product, first_row } = self;
-        let Product { out, stride, left, right, onto, triangle } = product;
+    pub(super) fn in_blocks<A: Arithmetic>(&mut self, arithmetic: A) {
+        let Product { ref mut out, stride, left, right, onto, triangle } = self.product;
         let [rows, inner] = left.shape;
         let columns = right.shape[1];
         let [depth, block_columns] = block_shape::<A::Simd>(inner.div_ceil(A::VALUES), columns);
@@ -78,7 +77,7 @@ impl Share<'_> {
                         right,
                         onto,
                         triangle,
-                        origin: Origin { row: first_row + top, inner: first, column },
+                        origin: Origin { row: self.first_row + top, inner: first, column },
                     };
                     tiles.multiply(arithmetic);
                 }
@@ -167,12 +166,9 @@ fn pack_rows<S: Simd>(simd: S, panel: &mut [f32], stride: usize, rows: Matrix) {
         let words = rows.row(row);
         let out = &mut panel[row * stride..][..stride];
         prefetch_run(words, PACKED_AT_ONCE * rows.strides[0], width);
-        if words.len() == width {
-            out[..width].copy_from_slice(&words[..width]);
-            continue;
-        }
-        for (out, words) in S::as_mut_simd_f32s(out).0.iter_mut().zip(words.chunks(S::F32_LANES)) {
-            *out = simd.partial_load_f32s(words);
-        }
+        for_lines!(at in words.len().min(width) => {
+            let line = Lines(simd).read(&words[at]);
+            line.write(&mut out[at.start..stride.min(at.start + LINE)]);
+        });
     }
 }

@@ -157,7 +157,7 @@ impl Factors {
         assert_eq!(inner, right_rows);
         let tasks = (rows * inner * columns / TASK).min(rows / LEAST_ROWS_OF_TASK);
         if tasks < 2 {
-            return self.run(Share { product, first_row: 0 });
+            return self.run(&mut Share { product, first_row: 0 });
         }
         let Product { out, stride, left, right, onto, triangle } = product;
         let out = &mut out[..(rows - 1) * stride + columns];
@@ -167,7 +167,7 @@ impl Factors {
             let first_row = task * share;
             let left = left.rows(first_row, share);
             let product = Product { out, stride, left, right, onto, triangle };
-            self.run(Share { product, first_row });
+            self.run(&mut Share { product, first_row });
         });
     }
 
@@ -180,7 +180,7 @@ impl Factors {
         Self::Exact
     }
 
-    fn run(self, share: Share) {
+    fn run(self, share: &mut Share) {
         #[cfg(target_arch = "x86_64")]
         if self == Self::Bf16
             && let Some(pairs) = avx512_bf16::Pairs::detect()
@@ -200,7 +200,7 @@ struct Share<'a> {
     first_row: usize,
 }
 
-impl WithSimd for Share<'_> {
+impl WithSimd for &mut Share<'_> {
     type Output = ();
 
     #[inline(always)]
@@ -209,9 +209,9 @@ impl WithSimd for Share<'_> {
     }
 }
 
-struct RoundedShare<'a>(Share<'a>);
+struct RoundedShare<'a, 'b>(&'a mut Share<'b>);
 
-impl WithSimd for RoundedShare<'_> {
+impl WithSimd for RoundedShare<'_, '_> {
     type Output = ();
 
     #[inline(always)]

@@ -83,13 +83,13 @@ proptest! {
         let rounded = result_of(&|it| plain_loop(it.product, round_to_bf16));
 
         prop_assert!(result_of(&|it| Factors::Exact.multiply(it.product)) == exact);
-        prop_assert!(result_of(&|it| it.with_simd(pulp::Scalar::new())) == exact);
-        prop_assert!(result_of(&|it| it.with_simd(pulp::Scalar512b)) == exact);
-        prop_assert!(result_of(&|it| instructions::best().dispatch(RoundedShare(it))) == rounded);
+        prop_assert!(result_of(&|mut it| (&mut it).with_simd(pulp::Scalar::new())) == exact);
+        prop_assert!(result_of(&|mut it| (&mut it).with_simd(pulp::Scalar512b)) == exact);
+        prop_assert!(result_of(&|mut it| instructions::best().dispatch(RoundedShare(&mut it))) == rounded);
         #[cfg(target_arch = "x86_64")]
         if let Some(avx2) = pulp::x86::V3::try_new() {
-            prop_assert!(result_of(&|it| Simd::vectorize(avx2, it)) == exact);
-            prop_assert!(result_of(&|it| Simd::vectorize(avx2, RoundedShare(it))) == rounded);
+            prop_assert!(result_of(&|mut it| Simd::vectorize(avx2, &mut it)) == exact);
+            prop_assert!(result_of(&|mut it| Simd::vectorize(avx2, RoundedShare(&mut it))) == rounded);
         }
         // A processor's own instructions for `bf16` add the two products of a pair in their own order.
         let best = result_of(&|it| Factors::Bf16.multiply(it.product));
