@@ -94,7 +94,8 @@ impl Kernel<2, 0> for Activate {
                     Function::Relu => {
                         for (x, slope) in pairs {
                             *slope = if *x <= 0.0 { 0.0 } else { 1.0 };
-                            *x = if *x < 0.0 { 0.0 } else { *x };
+                            // A choice of zero would become a masked store, which is slow on AMD's processors.
+                            *x = x.clamp(f32::MIN, f32::INFINITY).mul_add(*slope, 0.0);
                         }
                     }
                     Function::Tanh => {
