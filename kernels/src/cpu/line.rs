@@ -108,6 +108,11 @@ impl<S: Simd> Line<S> {
         unsafe { std::slice::from_raw_parts_mut(vectors, LINE / S::F32_LANES) }
     }
 
+    #[inline(always)]
+    pub(crate) fn values(self) -> [f32; LINE] {
+        self.values.0
+    }
+
     /// Writes as many values as `out` has room for.
     #[inline(always)]
     pub(crate) fn write(mut self, out: &mut [f32]) {

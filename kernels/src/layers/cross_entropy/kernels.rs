@@ -1,10 +1,8 @@
 use burn::tensor::Device;
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
-use pulp::Simd;
 
-use crate::cpu::host_index;
-use crate::cpu::line::{Lines, for_lines, with_lines};
+use super::cpu;
 use crate::lanes::{LOWEST, fill_from, largest, load, store, vector_size};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, THREADS, launch};
 use crate::matrices::Grid;
@@ -45,32 +43,13 @@ impl Softmax {
 impl Kernel<3, 1> for Softmax {
     fn cpu(&self, [logits, losses, hits]: [&mut [f32]; 3], [targets]: [&[f32]; 1]) {
         let Self { grid, classes, first_row, all_rows, scale } = *self;
-        with_lines!(|lines| {
-            for (node, logits) in logits.chunks_exact_mut(grid.rows * classes).enumerate() {
-                let first = node * all_rows + first_row;
-                for (at, row) in (first..).zip(logits.chunks_exact_mut(classes)) {
-                    let target = host_index("cross-entropy", targets[at], classes);
-                    let largest = largest_of(lines, row);
-                    let behind = largest - row[target];
-                    hits[at] = f32::from(
-                        row[target] == largest && largest_of(lines, &row[..target]) < largest,
-                    );
-                    let mut sums = lines.splat(0.0);
-                    for_lines!(at in classes => {
-                        let powers = (lines.read(&row[at]) - lines.splat(largest)).exp();
-                        powers.write(&mut row[at]);
-                        sums = sums + powers.first(at.len, lines.splat(0.0));
-                    });
-                    let sum = sums.sum();
-                    losses[at] = behind + sum.ln();
-                    let share = lines.splat(scale / sum);
-                    for_lines!(at in classes => {
-                        (lines.read(&row[at]) * share).write(&mut row[at]);
-                    });
-                    row[target] -= scale;
-                }
-            }
-        });
+        for (node, logits) in logits.chunks_exact_mut(grid.rows * classes).enumerate() {
+            let first = node * all_rows + first_row;
+            let rows = first..first + grid.rows;
+            let losses = &mut losses[rows.clone()];
+            let hits = &mut hits[rows.clone()];
+            cpu::Rows { logits, classes, targets: &targets[rows], losses, hits, scale }.softmax();
+        }
     }
 
     fn gpu(&self, gpu: &Gpu, [logits, losses, hits]: [BufferArg; 3], [targets]: [BufferArg; 1]) {
@@ -100,17 +79,6 @@ impl Kernel<3, 1> for Softmax {
             );
         }
     }
-}
-
-/// A NaN is passed over.
-#[inline(always)]
-fn largest_of<S: Simd>(lines: Lines<S>, values: &[f32]) -> f32 {
-    let lowest = lines.splat(f32::NEG_INFINITY);
-    let mut largest = lowest;
-    for_lines!(at in values.len() => {
-        largest = largest.max(lines.read(&values[at]).first(at.len, lowest));
-    });
-    largest.largest()
 }
 
 /// The vectors that a thread reads at once, so that many loads are under way.

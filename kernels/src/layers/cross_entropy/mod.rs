@@ -1,5 +1,6 @@
 //! Cross-entropy, by itself and together with the output layer before it.
 
+mod cpu;
 mod kernels;
 
 use burn::tensor::{DType, Device, Int, Tensor};
