@@ -47,9 +47,10 @@ thread_local! {
 
 /// Has this thread's next products fetch `regions` in turn, in place of what was expected before.
 pub(crate) fn expect(regions: &[Region]) {
-    REGIONS
-        .with(|slots| slots.iter().zip(regions.iter().rev()).for_each(|(slot, &it)| slot.set(it)));
-    PENDING.set(regions.len().min(MOST_REGIONS));
+    let last_first = regions.iter().rev().filter(|region| region.rows > 0);
+    let count =
+        REGIONS.with(|slots| slots.iter().zip(last_first).map(|(slot, &it)| slot.set(it)).count());
+    PENDING.set(count);
 }
 
 /// Asks for about this many of the expected lines.

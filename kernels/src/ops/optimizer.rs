@@ -262,7 +262,8 @@ impl Kernel<3, 3> for Update {
                 [params, first.next().unwrap_or_default(), second.next().unwrap_or_default()]
             })
             .collect();
-        tasks.into_par_iter().enumerate().for_each(|(task, mut rest)| {
+        // The rows that were last read or written are the likeliest to be in the cache.
+        tasks.into_par_iter().enumerate().rev().for_each(|(task, mut rest)| {
             let mut at = task * TASK;
             // A task is cut wherever the row changes or weight decay ends.
             while !rest[0].is_empty() {

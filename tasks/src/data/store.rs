@@ -2,6 +2,9 @@ use burn::tensor::kind::Basic;
 use burn::tensor::{Device, Element, Int, Tensor, TensorData};
 use manynode_engine::device;
 
+/// The values that are brought into the cache at once.
+const WARMED: usize = 4096;
+
 /// Rows of equal width. They live on the device if they fit in one of its buffers, and otherwise on
 /// the host, from where each batch is copied.
 #[derive(Clone, Debug)]
@@ -45,11 +48,22 @@ impl<K: Basic, E: Element> Store<K, E> {
             }
             Self::Host { values, width } => {
                 let mut gathered = Vec::with_capacity(rows.len() * width);
-                rows.iter()
-                    .for_each(|row| gathered.extend_from_slice(&values[row * width..][..*width]));
+                let row_at = |row: &usize| &values[row * width..][..*width];
+                for rows in rows.chunks((WARMED / width).max(1)) {
+                    rows.iter().map(row_at).for_each(warm);
+                    rows.iter().for_each(|row| gathered.extend_from_slice(row_at(row)));
+                }
                 Tensor::from_data(TensorData::new(gathered, [rows.len(), *width]), &plain)
             }
         }
+    }
+}
+
+/// Reads a value of each cache line. Such reads of many rows wait for the memory together, where copies would
+/// wait one after another.
+fn warm<E: Copy>(row: &[E]) {
+    for &value in row.iter().step_by(64 / size_of::<E>()) {
+        std::hint::black_box(value);
     }
 }
 

@@ -13,9 +13,9 @@ use crate::cpu::{lookahead, prefetch_at};
 pub(super) const ROWS: usize = 6;
 
 /// The memory delivers a line in the time that a tile takes for this many inner indices.
-const DEPTH_PER_LINE: usize = 3;
+const DEPTH_PER_LINE: usize = 2;
 /// A core can wait for about this many lines at once.
-const MOST_LINES: usize = 16;
+const MOST_LINES: usize = 20;
 
 /// The most columns of a tile, whose sums then take three quarters of the registers.
 pub(super) const fn columns<S: Simd>() -> usize {

@@ -14,6 +14,7 @@ use self::fragments::Cores;
 pub(crate) use self::fragments::has_tf32;
 pub(crate) use self::tensor_cores::ALIGNED;
 use crate::Precision;
+use crate::cpu::lookahead::{self, Region};
 use crate::cpu::matmul::{self, Factors, Matrix, Onto};
 use crate::device::is_gpu;
 use crate::launch::{Buffer, Gpu, Kernel, launch};
@@ -173,6 +174,13 @@ impl Placed {
     }
 }
 
+/// A node's matrix, if it lies apart from the other nodes', as weights and their gradients do. Dense
+/// activations are in the cache already.
+fn region_in_rows(grid: Grid, values: &[f32], node: usize) -> Region {
+    let len = grid.rows * grid.row_stride;
+    Region::run(values, grid.row_start(node, 0), if grid.node_stride > len { len } else { 0 })
+}
+
 struct Multiply {
     left: Placed,
     right: Placed,
@@ -195,6 +203,12 @@ impl Multiply {
 impl Kernel<1, 3> for Multiply {
     fn cpu(&self, [out]: [&mut [f32]; 1], [left, right, biases]: [&[f32]; 3]) {
         for node in 0..self.out.nodes {
+            if node + 1 < self.out.nodes {
+                let grids = [(self.right.grid, right), (self.left.grid, left), (self.out, &*out)];
+                lookahead::expect(
+                    &grids.map(|(grid, values)| region_in_rows(grid, values, node + 1)),
+                );
+            }
             let left = self.left.on_host(left, node);
             let right = self.right.on_host(right, node);
             let out = &mut out[self.out.row_start(node, 0)..];
