@@ -12,7 +12,7 @@ use crate::cpu::prefetch_at;
 const AT_ONCE: usize = 4;
 /// The places in a run: enough to be worth a visit to each row, but so few that the rows are still in the
 /// cache when the results are written.
-const RUN: usize = 32;
+const RUN: usize = 16;
 
 /// A row may be read and written in the same loop.
 pub(in crate::ops) type Row<'a> = &'a [Cell<f32>];
