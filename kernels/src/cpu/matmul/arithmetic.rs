@@ -6,6 +6,10 @@
 use pulp::Simd;
 
 use super::Matrix;
+use crate::cpu::prefetch_run;
+
+/// While a row is rounded, the one this far below is asked for.
+const ROWS_AHEAD: usize = 4;
 
 pub(super) type Vector<A> = <<A as Arithmetic>::Simd as Simd>::f32s;
 
@@ -70,6 +74,7 @@ impl<S: Simd> Arithmetic for Rounded<S> {
         let stored = if factor.is_row_major() { factor } else { factor.transpose() };
         let [rows, columns] = stored.shape;
         for (row, words) in space.chunks_exact_mut(columns).take(rows).enumerate() {
+            prefetch_run(stored.row(row), ROWS_AHEAD * stored.strides[0], columns);
             for (word, &value) in words.iter_mut().zip(stored.row(row)) {
                 *word = round_to_bf16(value);
             }

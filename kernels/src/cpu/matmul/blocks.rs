@@ -11,7 +11,7 @@ use super::tile::{self, Origin, Panels, Tiles};
 use super::{Matrix, Onto, Product, Share};
 use crate::cpu::line::{LINE, Lines, for_lines};
 use crate::cpu::transpose::transpose;
-use crate::cpu::{Floats, prefetch_run};
+use crate::cpu::{Floats, lookahead, prefetch_run};
 
 /// The words in a block of the right factor: 256 KiB.
 const BLOCK: usize = 1 << 16;
@@ -58,22 +58,22 @@ impl Share<'_> {
                     Onto::Row(row) => Onto::Row(&row[column..]),
                     other => other,
                 };
-                let block = right.columns(column, block_columns).transpose();
-                let block = arithmetic.words(block, right_words.of(converted(BLOCK))).transpose();
-                let right = panels(arithmetic.simd(), block, rows, &mut packed_right);
+                let block = right.columns(column, block_columns);
+                let space = right_words.of(converted(BLOCK));
+                let right = panels(arithmetic, block, rows, space, &mut packed_right);
                 for top in starts(rows, strip_rows) {
                     let space = left_words.of(converted(STRIP * DEPTHS[1]));
                     let words = arithmetic.words(left.rows(top, strip_rows), space);
+                    if top + strip_rows < rows {
+                        lookahead::expect(&[left.rows(top + strip_rows, strip_rows).region()]);
+                    }
                     let is_scattered = words.strides[1] > DENSE_STRIDE;
+                    let packed_len = if is_scattered { DEPTHS[1] * tile::ROWS } else { 0 };
                     let tiles = Tiles {
                         out: &mut out[top * stride + column..],
                         stride,
                         left: words,
-                        packed_left: packed_left.of(if is_scattered {
-                            DEPTHS[1] * tile::ROWS
-                        } else {
-                            0
-                        }),
+                        packed_left: packed_left.of(packed_len),
                         right,
                         onto,
                         triangle,
@@ -110,38 +110,49 @@ fn even_share(len: usize, most: usize, multiple: usize) -> usize {
     len.div_ceil(len.div_ceil(most)).next_multiple_of(multiple)
 }
 
-/// Packs a block of the right factor, unless it serves as it lies for this many rows of the left.
+/// The words of a part of the right factor.
 #[inline(always)]
-fn panels<'a, S: Simd>(
-    simd: S,
+fn words_of_right<'a, A: Arithmetic>(
+    arithmetic: A,
+    part: Matrix<'a>,
+    space: &'a mut [f32],
+) -> Matrix<'a> {
+    arithmetic.words(part.transpose(), space).transpose()
+}
+
+/// Packs a block of the right factor, unless it serves as it lies for this many rows of the left. Values that
+/// are not their own words pass through `words`, few enough at a time to stay in the first cache.
+#[inline(always)]
+fn panels<'a, A: Arithmetic>(
+    arithmetic: A,
     block: Matrix<'a>,
     left_rows: usize,
+    words: &'a mut [f32],
     space: &'a mut Space,
 ) -> Panels<'a> {
-    let [depth, columns] = block.shape;
-    let width = tile::columns::<S>();
-    let whole = columns / width * width;
-    let ends_narrow = (1..S::F32_LANES).contains(&(columns - whole));
-    let is_near = left_rows <= FEW_ROWS || block.strides[0] <= DENSE_STRIDE;
+    let [inner, columns] = block.shape;
+    let depth = inner.div_ceil(A::VALUES);
+    let lanes = A::Simd::F32_LANES;
+    let width = tile::columns::<A::Simd>();
+    let ends_narrow = (1..lanes).contains(&(columns % width));
+    let row_stride = if A::IS_EXACT { block.strides[0] } else { columns };
+    let is_near = left_rows <= FEW_ROWS || row_stride <= DENSE_STRIDE;
     if block.is_row_major() && is_near && !ends_narrow {
-        return Panels {
-            words: block.data,
-            columns,
-            stride: block.strides[0],
-            panel_stride: width,
-        };
+        let Matrix { data, strides: [stride, _], .. } = words_of_right(arithmetic, block, words);
+        return Panels { words: data, columns, stride, panel_stride: width };
     }
-    let stride = width.min(columns.next_multiple_of(S::F32_LANES));
+    let stride = width.min(columns.next_multiple_of(lanes));
     // Without a line between them, panels would compete for one set of the cache.
     let panel_stride = depth * stride + LINE;
     let space = space.of(BLOCK + BLOCK / width * LINE);
     let packed = &mut space[..columns.div_ceil(width) * panel_stride];
     if block.is_row_major() {
         for top in starts(depth, PACKED_AT_ONCE) {
-            let rows = block.rows(top, PACKED_AT_ONCE);
+            let values = block.rows(top * A::VALUES, PACKED_AT_ONCE * A::VALUES);
+            let rows = words_of_right(arithmetic, values, words);
             for column in starts(columns, width) {
                 let panel = &mut packed[column / width * panel_stride + top * stride..];
-                pack_rows(simd, panel, stride, rows.columns(column, width));
+                pack_rows(arithmetic.simd(), panel, stride, rows.columns(column, width));
             }
         }
     } else {
@@ -150,7 +161,8 @@ fn panels<'a, S: Simd>(
             packed[columns / width * panel_stride..].fill(0.0);
         }
         for column in starts(columns, width) {
-            let stored = block.columns(column, width).transpose();
+            let stored =
+                words_of_right(arithmetic, block.columns(column, width), words).transpose();
             let panel = &mut packed[column / width * panel_stride..];
             transpose(panel, stride, stored.data, stored.strides[0], stored.shape);
         }

@@ -16,6 +16,7 @@ use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
 use self::arithmetic::{Exact, Rounded};
+use super::lookahead::Region;
 use super::transpose::transpose;
 use super::{Floats, instructions};
 
@@ -70,6 +71,13 @@ impl<'a> Matrix<'a> {
     #[inline]
     fn is_row_major(self) -> bool {
         self.strides[1] == 1
+    }
+
+    /// Where it lies.
+    #[inline]
+    fn region(self) -> Region {
+        let stored = if self.is_row_major() { self } else { self.transpose() };
+        Region::rows(stored.data, 0, stored.shape, stored.strides[0])
     }
 
     /// Of a row-major matrix.

@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 
-use super::arithmetic::round_to_bf16;
+use super::arithmetic::{Arithmetic, round_to_bf16};
 use super::*;
 use crate::Key;
 
@@ -32,6 +32,38 @@ fn plain_loop(product: Product, round: fn(f32) -> f32) {
                 at(left, row, index).mul_add(at(right, index, column), sum)
             });
         }
+    }
+}
+
+/// Two values in a word, as a processor with instructions for `bf16` has them, but on any processor.
+#[derive(Clone, Copy)]
+struct PlainPairs;
+
+impl Arithmetic for PlainPairs {
+    type Simd = pulp::Scalar;
+    const VALUES: usize = 2;
+
+    fn simd(self) -> pulp::Scalar {
+        pulp::Scalar::new()
+    }
+
+    fn multiply_add(self, left: f32, right: f32, sum: f32) -> f32 {
+        let half = |word: f32, shift: u32| f32::from_bits(word.to_bits() >> shift << 16);
+        [0, 16].into_iter().fold(sum, |sum, at| half(left, at).mul_add(half(right, at), sum))
+    }
+
+    fn words<'a>(self, factor: Matrix<'a>, space: &'a mut [f32]) -> Matrix<'a> {
+        let [rows, inner] = factor.shape;
+        let pairs = inner.div_ceil(2);
+        let bits = |row: usize, index: usize| {
+            let at = row * factor.strides[0] + index * factor.strides[1];
+            if index < inner { round_to_bf16(factor.data[at]).to_bits() } else { 0 }
+        };
+        for (row, pair) in (0..rows).flat_map(|row| (0..pairs).map(move |pair| (row, pair))) {
+            let at = if factor.is_row_major() { row * pairs + pair } else { pair * rows + row };
+            space[at] = f32::from_bits(bits(row, 2 * pair) >> 16 | bits(row, 2 * pair + 1));
+        }
+        matrix(space, rows, pairs, !factor.is_row_major())
     }
 }
 
@@ -86,6 +118,7 @@ proptest! {
         prop_assert!(result_of(&|mut it| (&mut it).with_simd(pulp::Scalar::new())) == exact);
         prop_assert!(result_of(&|mut it| (&mut it).with_simd(pulp::Scalar512b)) == exact);
         prop_assert!(result_of(&|mut it| instructions::best().dispatch(RoundedShare(&mut it))) == rounded);
+        prop_assert!(result_of(&|mut it| it.in_blocks(PlainPairs)) == rounded);
         #[cfg(target_arch = "x86_64")]
         if let Some(avx2) = pulp::x86::V3::try_new() {
             prop_assert!(result_of(&|mut it| Simd::vectorize(avx2, &mut it)) == exact);
