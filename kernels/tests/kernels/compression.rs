@@ -297,6 +297,10 @@ fn tiles_are_transformed_as_the_definition_says(device: &Device) {
             2e-6,
         );
         assert_close("coefficients", &read(coefficients.clone()), &expected, 2e-6);
+        let mut padded = Rows::zeros(3, len + 5, device).unwrap();
+        padded.assign(1, 2, coefficients.clone()).unwrap();
+        let view = padded.view(1..3, 2..2 + len).unwrap();
+        assert_close("inverse of a view", &read(tiling.inverse_dct(view).unwrap()), &inputs, 2e-6);
         assert_close("inverse", &read(tiling.inverse_dct(coefficients).unwrap()), &inputs, 2e-6);
     }
 }

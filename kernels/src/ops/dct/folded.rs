@@ -70,14 +70,16 @@ impl AlongAxis {
         let Axis { side, stride, .. } = self.axis;
         let mut lines = Floats::scratch(side * LINES);
         let mut results = Floats::scratch(side * LINES);
-        // Lines past the last are transformed too, and must only not be slow.
-        lines.fill(0.0);
         if stride == 1 {
             for start in (0..values.len()).step_by(side * LINES) {
                 let count = LINES.min((values.len() - start) / side);
                 let source = &input.unwrap_or(values)[start..];
                 transpose(&mut lines, LINES, source, side, [count, side]);
-                self.transform(&mut results, &mut lines, count);
+                if self.is_inverse {
+                    self.inverse(&mut results, &lines, count);
+                } else {
+                    self.forward(&mut results, LINES, &mut lines, count);
+                }
                 transpose(&mut values[start..], side, &results, LINES, [side, count]);
             }
             return;
@@ -88,49 +90,71 @@ impl AlongAxis {
                 let start = block + column;
                 let source = &input.unwrap_or(values)[start..];
                 copy_lines(&mut lines, LINES, source, stride, [side, count]);
-                self.transform(&mut results, &mut lines, count);
-                copy_lines(&mut values[start..], stride, &results, LINES, [side, count]);
+                if self.is_inverse {
+                    self.inverse(&mut results, &lines, count);
+                    copy_lines(&mut values[start..], stride, &results, LINES, [side, count]);
+                } else {
+                    self.forward(&mut values[start..], stride, &mut lines, count);
+                }
             }
         }
     }
 
-    /// Both are `[side, LINES]`, of which the first `count` columns matter. `lines` is used up.
-    fn transform(&self, results: &mut [f32], lines: &mut [f32], count: usize) {
-        let columns = count.next_multiple_of(LINE / 2);
-        let folds = self.bases.len() - 1;
-        let side_at = |fold: usize| self.axis.side >> fold;
-        if !self.is_inverse {
-            (0..folds).for_each(|fold| butterflies(&mut lines[..side_at(fold) * LINES], count));
-        }
-        for (fold, basis) in self.bases.iter().enumerate() {
-            // The differences of a fold lie after its sums, and its frequencies are every so many rows.
-            let [side, first_place, first_frequency, step] = if fold < folds {
-                [side_at(fold + 1), side_at(fold + 1), 1 << fold, 2 << fold]
-            } else {
-                [side_at(fold), 0, 0, 1 << fold]
-            };
-            let basis = Matrix::new(basis, side, side);
-            if self.is_inverse {
-                let coefficients =
-                    Matrix::strided(&lines[first_frequency * LINES..], side, columns, step * LINES);
-                matmul(
-                    &mut results[first_place * LINES..],
-                    LINES,
-                    basis.transpose(),
-                    coefficients,
-                    false,
-                );
-            } else {
-                let folded = Matrix::strided(&lines[first_place * LINES..], side, columns, LINES);
-                matmul(&mut results[first_frequency * LINES..], step * LINES, basis, folded, false);
+    /// The parts of a folded line, each of which has a product of its own.
+    fn parts(&self) -> impl Iterator<Item = Part<'_>> {
+        self.bases.iter().enumerate().map(|(fold, basis)| {
+            // The differences of a fold lie after its sums.
+            let is_rest = fold == self.folds();
+            let side = self.axis.side >> if is_rest { fold } else { fold + 1 };
+            Part {
+                basis: Matrix::new(basis, side, side),
+                side,
+                first_place: if is_rest { 0 } else { side },
+                first_frequency: if is_rest { 0 } else { 1 << fold },
+                frequency_step: if is_rest { 1 << fold } else { 2 << fold },
             }
+        })
+    }
+
+    fn folds(&self) -> usize {
+        self.bases.len() - 1
+    }
+
+    /// `lines` is `[side, LINES]`, of which the first `count` columns matter, and is used up.
+    fn forward(&self, out: &mut [f32], stride: usize, lines: &mut [f32], count: usize) {
+        for fold in 0..self.folds() {
+            butterflies(&mut lines[..(self.axis.side >> fold) * LINES], count);
         }
-        if self.is_inverse {
-            (0..folds)
-                .rev()
-                .for_each(|fold| butterflies(&mut results[..side_at(fold) * LINES], count));
+        for part in self.parts() {
+            let folded =
+                Matrix::strided(&lines[part.first_place * LINES..], part.side, count, LINES);
+            let out = &mut out[part.first_frequency * stride..];
+            matmul(out, part.frequency_step * stride, part.basis, folded, false);
         }
     }
+
+    /// Both are `[side, LINES]`.
+    fn inverse(&self, results: &mut [f32], lines: &[f32], count: usize) {
+        for part in self.parts() {
+            let first = &lines[part.first_frequency * LINES..];
+            let coefficients =
+                Matrix::strided(first, part.side, count, part.frequency_step * LINES);
+            let out = &mut results[part.first_place * LINES..];
+            matmul(out, LINES, part.basis.transpose(), coefficients, false);
+        }
+        for fold in (0..self.folds()).rev() {
+            butterflies(&mut results[..(self.axis.side >> fold) * LINES], count);
+        }
+    }
+}
+
+/// Some places of a folded line, which alone give every so many frequencies.
+struct Part<'a> {
+    basis: Matrix<'a>,
+    side: usize,
+    first_place: usize,
+    first_frequency: usize,
+    frequency_step: usize,
 }
 
 /// Replaces each row of the upper half and its mirror image by their sum and their difference.

@@ -4,7 +4,9 @@ mod folded;
 
 use std::ops::Range;
 
-use burn::tensor::Tensor;
+use burn::backend::Flex;
+use burn::backend::flex::FlexTensor;
+use burn::tensor::{DType, Tensor};
 use cubecl::prelude::*;
 use rayon::prelude::*;
 
@@ -94,18 +96,26 @@ impl Tiling {
     fn transform(&self, values: Tensor<2>, is_inverse: bool) -> Result<Tensor<2>> {
         let [rows, width] = self.check("DCT", &values)?;
         let device = values.device();
-        let mut input = Buffer::new(values.flatten(0, 1));
         if !is_gpu(&device) {
             let transform = Transform::new(&self.axes, is_inverse);
             let band = self.band();
             let task = TASK.next_multiple_of(band.tiles() * band.tile_len());
+            let (input, stride) = rows_on_host(values);
+            let input = &input.storage::<f32>()[input.layout().start_offset()..];
+            // Rows without gaps are one long row, whose tasks can be whole however narrow they are.
+            let len = if stride == width { rows * width } else { width };
             let mut output = Buffer::scratch(rows * width, &device);
-            on_host([&mut output], [&input], |[output], [input]| {
-                let tasks = output.par_chunks_mut(task).zip(input.par_chunks(task));
-                tasks.for_each(|(output, input)| transform.apply(output, input));
+            on_host([&mut output], [], |[output], []| {
+                output.par_chunks_mut(len).zip(input.par_chunks(stride.max(len))).for_each(
+                    |(output, input)| {
+                        let tasks = output.par_chunks_mut(task).zip(input[..len].par_chunks(task));
+                        tasks.for_each(|(output, input)| transform.apply(output, input));
+                    },
+                );
             });
             return Ok(output.take().reshape([rows, width]));
         }
+        let mut input = Buffer::new(values.flatten(0, 1));
         for &axis in self.axes.iter().filter(|axis| axis.side > 1) {
             let mut output = Buffer::scratch(rows * width, &device);
             let basis = basis(axis.side, is_inverse);
@@ -117,6 +127,16 @@ impl Tiling {
             input = output;
         }
         Ok(input.take().reshape([rows, width]))
+    }
+}
+
+/// The values in `f32`, and the distance between their rows. A view of [`Rows`] is not copied.
+fn rows_on_host(values: Tensor<2>) -> (FlexTensor, usize) {
+    let [_, width] = values.dims();
+    let values = values.cast(DType::F32).try_into_primitive::<Flex>().expect("on the CPU");
+    match *values.layout().strides() {
+        [stride, 1] if stride >= width as isize => (values, stride as usize),
+        _ => (values.to_contiguous(), width),
     }
 }
 
