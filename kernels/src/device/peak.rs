@@ -52,22 +52,24 @@ fn of_large_product(device: &Device, precision: Precision) -> Option<f64> {
     Some(2.0 * (SIDE as f64).powi(3) * REPEATS as f64 / seconds()?)
 }
 
-/// The best of many short tries. Other work on the machine can only slow a try down, and after an idle
-/// spell the system may take most of a second to spread the threads over the cores.
+/// All threads work without a pause, and the best of many short spans of time counts. Other work on the
+/// machine can only slow a span down, and after an idle spell the system may take most of a second to spread
+/// the threads over the cores.
 fn of_cpu() -> f64 {
-    const TRYING: Duration = Duration::from_secs(1);
+    const SPAN: Duration = Duration::from_millis(20);
+    const SPANS: usize = 60;
     let start = Instant::now();
-    let mut best = on_all_threads();
-    while start.elapsed() < TRYING {
-        best = best.max(on_all_threads());
-    }
-    best
-}
-
-fn on_all_threads() -> f64 {
-    let start = Instant::now();
-    let operations = rayon::broadcast(|_| crate::cpu::instructions::best().dispatch(MultiplyAdds));
-    operations.into_iter().sum::<f64>() / start.elapsed().as_secs_f64()
+    let of_threads = rayon::broadcast(|_| {
+        let mut operations = [0.0; SPANS];
+        loop {
+            let done = crate::cpu::instructions::best().dispatch(MultiplyAdds);
+            let span = start.elapsed().div_duration_f64(SPAN) as usize;
+            let Some(of_span) = operations.get_mut(span) else { return operations };
+            *of_span += done;
+        }
+    });
+    let of_span = |span: usize| of_threads.iter().map(|operations| operations[span]).sum();
+    (0..SPANS).map(of_span).fold(0.0, f64::max) / SPAN.as_secs_f64()
 }
 
 /// Independent chains of multiply-adds, enough to hide each one's latency. Gives their operations.
@@ -79,7 +81,7 @@ impl pulp::WithSimd for MultiplyAdds {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) -> f64 {
         const CHAINS: usize = 12;
-        const TURNS: usize = 1_000_000;
+        const TURNS: usize = 20_000;
         let half = simd.splat_f32s(std::hint::black_box(0.5));
         let mut chains = std::hint::black_box([half; CHAINS]);
         for _ in 0..TURNS {
