@@ -79,6 +79,7 @@ impl Tiles<'_> {
             Onto::Itself => (Some(out.cast_const()), stride),
             Onto::Row(row) => (Some(row[..right.columns].as_ptr()), 0),
         };
+        let can_pack = left.strides[0] == 1 && packed_left.len() >= ROWS * depth;
         let mut row = 0;
         while row < all_rows {
             let rows = height(all_rows - row);
@@ -104,6 +105,7 @@ impl Tiles<'_> {
                     .as_ptr()
                     .wrapping_add(row * left.strides[0] + inner.start * left.strides[1]),
                 left_strides: left.strides,
+                packed: (can_pack && rows == ROWS).then_some(packed_left.as_mut_ptr()),
                 rows,
                 depth: inner.len(),
                 right: right.words.as_ptr().wrapping_add(inner.start * right.stride),
@@ -112,15 +114,9 @@ impl Tiles<'_> {
                 columns: right.columns,
             };
             // What is left has at least a vector's columns, which it could not move back to otherwise.
-            let mut first_column = skipped.min(right.columns.saturating_sub(lanes)) / lanes * lanes;
-            let is_whole =
-                rows == ROWS && first_column % width == 0 && first_column + width < right.columns;
+            let first_column = skipped.min(right.columns.saturating_sub(lanes)) / lanes * lanes;
             // SAFETY: a `Matrix` has checked its shape against its data, and the rest was checked above.
             unsafe {
-                if is_whole && left.strides[0] == 1 && packed_left.len() >= ROWS * depth {
-                    band.pack_left(arithmetic, first_column, packed_left.as_mut_ptr());
-                    first_column += width;
-                }
                 match rows {
                     1 | 2 => band.multiply::<A, 2>(arithmetic, first_column),
                     3 | 4 => band.multiply::<A, 4>(arithmetic, first_column),
@@ -141,6 +137,8 @@ struct Band {
     start_stride: usize,
     left: *const f32,
     left_strides: [usize; 2],
+    /// Where the first whole tile copies the words of the left factor for the others.
+    packed: Option<*mut f32>,
     rows: usize,
     depth: usize,
     right: *const f32,
@@ -153,7 +151,7 @@ impl Band {
     /// From `column` on, which is where a vector starts.
     #[inline(always)]
     unsafe fn multiply<A: Arithmetic, const HEIGHT: usize>(
-        &self,
+        &mut self,
         arithmetic: A,
         mut column: usize,
     ) {
@@ -164,7 +162,15 @@ impl Band {
         unsafe {
             while column < end {
                 while column.is_multiple_of(width) && column + width <= end {
-                    self.whole_tile::<A, HEIGHT>(arithmetic, column, None);
+                    if HEIGHT == ROWS
+                        && let Some(packed) = self.packed.take()
+                    {
+                        self.whole_tile::<A, HEIGHT>(arithmetic, column, Some(packed));
+                        self.left = packed;
+                        self.left_strides = [1, ROWS];
+                    } else {
+                        self.whole_tile::<A, HEIGHT>(arithmetic, column, None);
+                    }
                     column += width;
                 }
                 let len = (width - column % width).min(end - column);
@@ -178,15 +184,6 @@ impl Band {
                 column += len;
             }
         }
-    }
-
-    /// Works out one whole tile, which has time to copy the left factor's words to `packed` for the others.
-    #[inline(always)]
-    unsafe fn pack_left<A: Arithmetic>(&mut self, arithmetic: A, column: usize, packed: *mut f32) {
-        // SAFETY: passed on from the caller.
-        unsafe { self.whole_tile::<A, ROWS>(arithmetic, column, Some(packed)) };
-        self.left = packed;
-        self.left_strides = [1, ROWS];
     }
 
     #[inline(always)]
