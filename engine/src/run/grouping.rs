@@ -4,7 +4,7 @@ use crate::model::Blueprint;
 use crate::trainer::Settings;
 use crate::{Error, Footprint, Model, PassMemory, Result, device, format_bytes, layers, require};
 
-/// On the CPU, nodes are stacked while one pass still fits a core's own cache.
+/// On the CPU, nodes are stacked while one pass still fits a core's own cache, or twice that in a large fleet.
 const CPU_GROUP_BYTES: u64 = 1 << 20;
 /// The CPU is planned for as if it ran this many passes at once.
 pub(crate) const CPU_PASSES: usize = 8;
@@ -56,7 +56,9 @@ impl Grouping {
             let node_bytes = needs.bytes(micro_batch_size, 1).saturating_add(2 * needs.param_bytes);
             let useful = if is_cpu {
                 let most = (nodes / CPU_PASSES).clamp(CPU_GROUP_NODES[0], CPU_GROUP_NODES[1]);
-                most.min((CPU_GROUP_BYTES / node_bytes) as usize)
+                let fitting = (CPU_GROUP_BYTES / node_bytes) as usize;
+                // With passes enough for all cores, fewer of them are worth more than the cache.
+                most.min(fitting.max((2 * fitting).min(nodes / CPU_PASSES)))
             } else {
                 // Ranks may share a card.
                 let share = |all: u64| all / 4 / crate::world::count() as u64;
