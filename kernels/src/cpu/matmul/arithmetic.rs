@@ -17,6 +17,8 @@ pub(super) trait Arithmetic: Copy {
     type Simd: Simd;
     /// The values in a word.
     const VALUES: usize;
+    /// Whether a tile is four vectors wide, and not two. Its sums take three quarters of the registers.
+    const IS_WIDE: bool = Self::Simd::REGISTER_COUNT >= 32;
     /// Whether a value is its own word.
     const IS_EXACT: bool = false;
 

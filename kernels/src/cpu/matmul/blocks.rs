@@ -43,7 +43,7 @@ impl Share<'_> {
         let Product { ref mut out, stride, left, right, onto, triangle } = self.product;
         let [rows, inner] = left.shape;
         let columns = right.shape[1];
-        let [depth, block_columns] = block_shape::<A::Simd>(inner.div_ceil(A::VALUES), columns);
+        let [depth, block_columns] = block_shape::<A>(inner.div_ceil(A::VALUES), columns);
         let strip_rows = if A::IS_EXACT { rows } else { STRIP };
 
         let [mut right_words, mut packed_right, mut left_words, mut packed_left]: [Space; 4] =
@@ -94,8 +94,8 @@ fn starts(len: usize, step: usize) -> impl Iterator<Item = usize> {
 
 /// The rows and columns of the blocks into which a right factor of this shape is cut.
 #[inline(always)]
-fn block_shape<S: Simd>(depth: usize, columns: usize) -> [usize; 2] {
-    let width = tile::columns::<S>();
+fn block_shape<A: Arithmetic>(depth: usize, columns: usize) -> [usize; 2] {
+    let width = tile::columns::<A>();
     let padded = columns.next_multiple_of(width);
     if depth <= DEPTHS[1] && depth * padded <= BLOCK {
         return [depth, padded];
@@ -133,7 +133,7 @@ fn panels<'a, A: Arithmetic>(
     let [inner, columns] = block.shape;
     let depth = inner.div_ceil(A::VALUES);
     let lanes = A::Simd::F32_LANES;
-    let width = tile::columns::<A::Simd>();
+    let width = tile::columns::<A>();
     let ends_narrow = (1..lanes).contains(&(columns % width));
     let row_stride = if A::IS_EXACT { block.strides[0] } else { columns };
     let is_near = left_rows <= FEW_ROWS || row_stride <= DENSE_STRIDE;
@@ -152,7 +152,7 @@ fn panels<'a, A: Arithmetic>(
             let rows = words_of_right(arithmetic, values, words);
             for column in starts(columns, width) {
                 let panel = &mut packed[column / width * panel_stride + top * stride..];
-                pack_rows(arithmetic.simd(), panel, stride, rows.columns(column, width));
+                pack_rows(arithmetic, panel, stride, rows.columns(column, width));
             }
         }
     } else {
@@ -172,14 +172,14 @@ fn panels<'a, A: Arithmetic>(
 
 /// Copies some rows of a panel, and asks for those that come next.
 #[inline(always)]
-fn pack_rows<S: Simd>(simd: S, panel: &mut [f32], stride: usize, rows: Matrix) {
-    let width = tile::columns::<S>();
+fn pack_rows<A: Arithmetic>(arithmetic: A, panel: &mut [f32], stride: usize, rows: Matrix) {
+    let width = tile::columns::<A>();
     for row in 0..rows.shape[0] {
         let words = rows.row(row);
         let out = &mut panel[row * stride..][..stride];
         prefetch_run(words, PACKED_AT_ONCE * rows.strides[0], width);
         for_lines!(at in words.len().min(width) => {
-            let line = Lines(simd).read(&words[at]);
+            let line = Lines(arithmetic.simd()).read(&words[at]);
             line.write(&mut out[at.start..stride.min(at.start + LINE)]);
         });
     }

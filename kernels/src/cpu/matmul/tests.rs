@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 
-use super::arithmetic::{Arithmetic, round_to_bf16};
+use super::arithmetic::{Arithmetic, Vector, round_to_bf16};
 use super::*;
 use crate::Key;
 
@@ -35,21 +35,54 @@ fn plain_loop(product: Product, round: fn(f32) -> f32) {
     }
 }
 
+/// The tiles of AVX-512 and NEON, on any processor.
+#[derive(Clone, Copy)]
+struct Wide<A>(A);
+
+impl<A: Arithmetic> Arithmetic for Wide<A> {
+    type Simd = A::Simd;
+    const VALUES: usize = A::VALUES;
+    const IS_WIDE: bool = true;
+    const IS_EXACT: bool = A::IS_EXACT;
+
+    fn simd(self) -> A::Simd {
+        self.0.simd()
+    }
+
+    fn multiply_add(self, left: Vector<A>, right: Vector<A>, sum: Vector<A>) -> Vector<A> {
+        self.0.multiply_add(left, right, sum)
+    }
+
+    fn words<'a>(self, factor: Matrix<'a>, space: &'a mut [f32]) -> Matrix<'a> {
+        self.0.words(factor, space)
+    }
+}
+
 /// Two values in a word, as a processor with instructions for `bf16` has them, but on any processor.
 #[derive(Clone, Copy)]
 struct PlainPairs;
 
 impl Arithmetic for PlainPairs {
-    type Simd = pulp::Scalar;
+    type Simd = pulp::Scalar512b;
     const VALUES: usize = 2;
 
-    fn simd(self) -> pulp::Scalar {
-        pulp::Scalar::new()
+    fn simd(self) -> pulp::Scalar512b {
+        pulp::Scalar512b
     }
 
-    fn multiply_add(self, left: f32, right: f32, sum: f32) -> f32 {
+    fn multiply_add(
+        self,
+        left: Vector<Self>,
+        right: Vector<Self>,
+        sum: Vector<Self>,
+    ) -> Vector<Self> {
+        let [left, right, sum]: [[f32; 16]; 3] = [left, right, sum].map(bytemuck::cast);
         let half = |word: f32, shift: u32| f32::from_bits(word.to_bits() >> shift << 16);
-        [0, 16].into_iter().fold(sum, |sum, at| half(left, at).mul_add(half(right, at), sum))
+        let sums: [f32; 16] = std::array::from_fn(|lane| {
+            let first = half(left[lane], 0).mul_add(half(right[lane], 0), sum[lane]);
+            half(left[lane], 16).mul_add(half(right[lane], 16), first)
+        });
+        bytemuck::cast(sums)
     }
 
     fn words<'a>(self, factor: Matrix<'a>, space: &'a mut [f32]) -> Matrix<'a> {
@@ -116,9 +149,10 @@ proptest! {
 
         prop_assert!(result_of(&|it| Factors::Exact.multiply(it.product)) == exact);
         prop_assert!(result_of(&|mut it| (&mut it).with_simd(pulp::Scalar::new())) == exact);
-        prop_assert!(result_of(&|mut it| (&mut it).with_simd(pulp::Scalar512b)) == exact);
+        prop_assert!(result_of(&|mut it| it.in_blocks(Wide(Exact(pulp::Scalar128b)))) == exact);
+        prop_assert!(result_of(&|mut it| it.in_blocks(Wide(Exact(pulp::Scalar512b)))) == exact);
         prop_assert!(result_of(&|mut it| instructions::best().dispatch(RoundedShare(&mut it))) == rounded);
-        prop_assert!(result_of(&|mut it| it.in_blocks(PlainPairs)) == rounded);
+        prop_assert!(result_of(&|mut it| it.in_blocks(Wide(PlainPairs))) == rounded);
         #[cfg(target_arch = "x86_64")]
         if let Some(avx2) = pulp::x86::V3::try_new() {
             prop_assert!(result_of(&|mut it| Simd::vectorize(avx2, &mut it)) == exact);

@@ -17,9 +17,9 @@ const DEPTH_PER_LINE: usize = 2;
 /// A core can wait for about this many lines at once.
 const MOST_LINES: usize = 20;
 
-/// The most columns of a tile, whose sums then take three quarters of the registers.
-pub(super) const fn columns<S: Simd>() -> usize {
-    S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
+/// The most columns of a tile.
+pub(super) const fn columns<A: Arithmetic>() -> usize {
+    A::Simd::F32_LANES * if A::IS_WIDE { 4 } else { 2 }
 }
 
 /// The rows of the next tile, if `rest` rows are left. The sums of fewer than four would wait for each other.
@@ -67,7 +67,7 @@ impl Tiles<'_> {
         let Self { out, stride, left, packed_left, right, onto, triangle, origin } = self;
         let [all_rows, depth] = left.shape;
         let lanes = A::Simd::F32_LANES;
-        let width = columns::<A::Simd>();
+        let width = columns::<A>();
         let last_panel = (right.columns - 1) / width;
         let last_row = last_panel * right.panel_stride + (depth - 1) * right.stride;
         assert!(last_row + (right.columns - last_panel * width).max(lanes) <= right.words.len());
@@ -155,8 +155,7 @@ impl Band {
         arithmetic: A,
         mut column: usize,
     ) {
-        let is_wide = const { A::Simd::REGISTER_COUNT >= 32 };
-        let width = columns::<A::Simd>();
+        let width = columns::<A>();
         let end = self.columns;
         // SAFETY: each tile ends within its panel and within the columns.
         unsafe {
@@ -177,8 +176,8 @@ impl Band {
                 match len.div_ceil(A::Simd::F32_LANES) {
                     0 => {}
                     1 => self.tile::<A, HEIGHT, 1>(arithmetic, column, len, None),
-                    3 if is_wide => self.tile::<A, HEIGHT, 3>(arithmetic, column, len, None),
-                    4 if is_wide => self.tile::<A, HEIGHT, 4>(arithmetic, column, len, None),
+                    3 if A::IS_WIDE => self.tile::<A, HEIGHT, 3>(arithmetic, column, len, None),
+                    4 if A::IS_WIDE => self.tile::<A, HEIGHT, 4>(arithmetic, column, len, None),
                     _ => self.tile::<A, HEIGHT, 2>(arithmetic, column, len, None),
                 }
                 column += len;
@@ -193,10 +192,10 @@ impl Band {
         column: usize,
         packed: Option<*mut f32>,
     ) {
-        let width = columns::<A::Simd>();
+        let width = columns::<A>();
         // SAFETY: passed on from the caller.
         unsafe {
-            if width == 4 * A::Simd::F32_LANES {
+            if A::IS_WIDE {
                 self.tile::<A, HEIGHT, 4>(arithmetic, column, width, packed);
             } else {
                 self.tile::<A, HEIGHT, 2>(arithmetic, column, width, packed);
@@ -218,7 +217,7 @@ impl Band {
     ) {
         let simd = arithmetic.simd();
         let lanes = A::Simd::F32_LANES;
-        let width = columns::<A::Simd>();
+        let width = columns::<A>();
         let is_narrow = VECTORS == 1 && len < lanes;
         let row_at = |at: usize| if at + 1 < HEIGHT { at } else { self.rows - 1 };
         let place =
