@@ -10,7 +10,7 @@ use super::prefetch_at;
 
 const MOST_REGIONS: usize = 8;
 
-/// Rows of floats. They are only ever asked for, so they need not stay in memory.
+/// Rows of floats. They are never read, so `start` may dangle.
 #[derive(Clone, Copy)]
 pub(crate) struct Region {
     start: *const f32,
@@ -40,23 +40,33 @@ impl Region {
 }
 
 thread_local! {
-    /// The last of the first `PENDING` is being fetched.
+    /// A stack, whose top is being fetched.
     static REGIONS: [Cell<Region>; MOST_REGIONS] = const { [const { Cell::new(Region::EMPTY) }; MOST_REGIONS] };
+    /// Its height.
     static PENDING: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Has this thread's next products fetch `regions` in turn, in place of what was expected before.
 pub(crate) fn expect(regions: &[Region]) {
+    assert!(regions.len() <= MOST_REGIONS);
     let last_first = regions.iter().rev().filter(|region| region.rows > 0);
     let count =
         REGIONS.with(|slots| slots.iter().zip(last_first).map(|(slot, &it)| slot.set(it)).count());
     PENDING.set(count);
 }
 
+/// As [`expect`], unless something is still expected.
+pub(super) fn expect_if_idle(region: Region) {
+    if PENDING.get() == 0 {
+        expect(&[region]);
+    }
+}
+
 /// Asks for about this many of the expected lines.
 #[inline(always)]
 pub(super) fn fetch(lines: usize) {
-    if PENDING.get() > 0 {
+    // Only x86 has a prefetch in stable Rust.
+    if cfg!(target_arch = "x86_64") && PENDING.get() > 0 {
         fetch_pending(lines);
     }
 }

@@ -65,7 +65,7 @@ impl Share<'_> {
                     let space = left_words.of(converted(STRIP * DEPTHS[1]));
                     let words = arithmetic.words(left.rows(top, strip_rows), space);
                     if top + strip_rows < rows {
-                        lookahead::expect(&[left.rows(top + strip_rows, strip_rows).region()]);
+                        lookahead::expect_if_idle(left.rows(top + strip_rows, strip_rows).region());
                     }
                     let is_scattered = words.strides[1] > DENSE_STRIDE;
                     let packed_len = if is_scattered { DEPTHS[1] * tile::ROWS } else { 0 };
