@@ -30,7 +30,7 @@ ONLY_AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
-# A peer that is this much slower than the fastest in a workload's first pair is left out of the later ones.
+# A peer below this share of the fastest one's speed in a workload's first pair is left out of the later ones.
 OUTRUN = 0.5
 KEEP_BUSY = "import time\nend = time.time() + 1\nwhile time.time() < end: pass"
 
@@ -65,13 +65,16 @@ class Peers:
     """Runs the peers of each workload, and remembers which of them have no chance of being the fastest."""
 
     def __init__(self) -> None:
-        self.outrun: set[tuple[str, ...]] = set()
+        self.contenders: dict[str, list[list[str]]] = {}
 
     def variants(self, commands: list[list[str]], figure: str) -> list[dict[str, Any]]:
-        results = {tuple(it): peer(*it) for it in commands if tuple(it) not in self.outrun}
-        rates = {command: max(it[figure] for it in rows) for command, rows in results.items()}
-        self.outrun |= {command for command, rate in rates.items() if rate < OUTRUN * max(rates.values())}
-        return [variant for rows in results.values() for variant in rows]
+        workload = repr(commands)
+        results = [peer(*command) for command in self.contenders.get(workload, commands)]
+        if workload not in self.contenders:
+            rates = [max(variant[figure] for variant in variants) for variants in results]
+            least = OUTRUN * max(rates)
+            self.contenders[workload] = [it for it, rate in zip(commands, rates, strict=True) if rate >= least]
+        return [variant for variants in results for variant in variants]
 
 
 def bench(args: argparse.Namespace, workload: str) -> list[dict[str, Any]]:
