@@ -58,7 +58,8 @@ impl Grouping {
                 let most = (nodes / CPU_PASSES).clamp(CPU_GROUP_NODES[0], CPU_GROUP_NODES[1]);
                 let fitting = (CPU_GROUP_BYTES / node_bytes) as usize;
                 // With passes enough for all cores, fewer of them are worth more than the cache.
-                most.min(fitting.max((2 * fitting).min(nodes / CPU_PASSES)))
+                let in_large_fleet = (2 * fitting).min(nodes / CPU_PASSES);
+                fitting.max(in_large_fleet).min(most)
             } else {
                 // Ranks may share a card.
                 let share = |all: u64| all / 4 / crate::world::count() as u64;

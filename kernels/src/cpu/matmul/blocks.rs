@@ -15,8 +15,10 @@ use crate::cpu::{Floats, lookahead, prefetch_run};
 
 /// The words in a block of the right factor: 256 KiB.
 const BLOCK: usize = 1 << 16;
-/// The words of the inner index in a block. It has more than the first only if it has few columns.
-const DEPTHS: [usize; 2] = [256, 512];
+/// The words of the inner index in a block.
+const USUAL_DEPTH: usize = 256;
+/// The same for a block with few columns.
+const MOST_DEPTH: usize = 512;
 /// The rows of the left factor that are rounded at once: three cache lines of a transposed one.
 const STRIP: usize = 8 * tile::ROWS;
 /// The rows of the right factor that are packed at once, so that both sides of the copy are runs of cache lines.
@@ -46,8 +48,10 @@ impl Share<'_> {
         let [depth, block_columns] = block_shape::<A>(inner.div_ceil(A::VALUES), columns);
         let strip_rows = if A::IS_EXACT { rows } else { STRIP };
 
-        let [mut right_words, mut packed_right, mut left_words, mut packed_left]: [Space; 4] =
-            Default::default();
+        let mut right_words = Space::default();
+        let mut packed_right = Space::default();
+        let mut left_words = Space::default();
+        let mut packed_left = Space::default();
         let converted = |len| if A::IS_EXACT { 0 } else { len };
         for first in starts(inner, depth * A::VALUES) {
             let left = left.columns(first, depth * A::VALUES);
@@ -62,13 +66,13 @@ impl Share<'_> {
                 let space = right_words.of(converted(BLOCK));
                 let right = panels(arithmetic, block, rows, space, &mut packed_right);
                 for top in starts(rows, strip_rows) {
-                    let space = left_words.of(converted(STRIP * DEPTHS[1]));
+                    let space = left_words.of(converted(STRIP * MOST_DEPTH));
                     let words = arithmetic.words(left.rows(top, strip_rows), space);
                     if top + strip_rows < rows {
                         lookahead::expect_if_idle(left.rows(top + strip_rows, strip_rows).region());
                     }
                     let is_scattered = words.strides[1] > DENSE_STRIDE;
-                    let packed_len = if is_scattered { DEPTHS[1] * tile::ROWS } else { 0 };
+                    let packed_len = if is_scattered { MOST_DEPTH * tile::ROWS } else { 0 };
                     let tiles = Tiles {
                         out: &mut out[top * stride + column..],
                         stride,
@@ -97,10 +101,10 @@ fn starts(len: usize, step: usize) -> impl Iterator<Item = usize> {
 fn block_shape<A: Arithmetic>(depth: usize, columns: usize) -> [usize; 2] {
     let width = tile::columns::<A>();
     let padded = columns.next_multiple_of(width);
-    if depth <= DEPTHS[1] && depth * padded <= BLOCK {
+    if depth <= MOST_DEPTH && depth * padded <= BLOCK {
         return [depth, padded];
     }
-    let depth = even_share(depth, (BLOCK / padded).clamp(DEPTHS[0], DEPTHS[1]), 1);
+    let depth = even_share(depth, (BLOCK / padded).clamp(USUAL_DEPTH, MOST_DEPTH), 1);
     [depth, even_share(columns, BLOCK / depth / width * width, width)]
 }
 

@@ -111,7 +111,7 @@ impl Onto<'_> {
     }
 }
 
-/// The half of a matrix that matters to a product, with the diagonal. It only saves work.
+/// The half of a matrix that matters to a product, with the diagonal. The other half may be skipped.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Triangle {
     /// What lies left of the result's diagonal is not needed, and may or may not be written.

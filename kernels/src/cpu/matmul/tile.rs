@@ -74,7 +74,7 @@ impl Tiles<'_> {
         assert!(last_panel == 0 || right.panel_stride >= width);
         assert!((all_rows - 1) * stride + right.columns <= out.len());
         let out = out.as_mut_ptr();
-        let (start, start_stride) = match onto {
+        let (initial, initial_stride) = match onto {
             Onto::Zeros => (None, 0),
             Onto::Itself => (Some(out.cast_const()), stride),
             Onto::Row(row) => (Some(row[..right.columns].as_ptr()), 0),
@@ -98,8 +98,8 @@ impl Tiles<'_> {
             let mut band = Band {
                 out: out.wrapping_add(row * stride),
                 stride,
-                start: start.map(|start| start.wrapping_add(row * start_stride)),
-                start_stride,
+                initial: initial.map(|it| it.wrapping_add(row * initial_stride)),
+                initial_stride,
                 left: left
                     .data
                     .as_ptr()
@@ -113,7 +113,7 @@ impl Tiles<'_> {
                 panel_stride: right.panel_stride,
                 columns: right.columns,
             };
-            // What is left has at least a vector's columns, which it could not move back to otherwise.
+            // A narrow tile reads a whole vector, which only a padded panel has room for.
             let first_column = skipped.min(right.columns.saturating_sub(lanes)) / lanes * lanes;
             // SAFETY: a `Matrix` has checked its shape against its data, and the rest was checked above.
             unsafe {
@@ -133,8 +133,8 @@ struct Band {
     out: *mut f32,
     stride: usize,
     /// What the sums start from, unless that is zero.
-    start: Option<*const f32>,
-    start_stride: usize,
+    initial: Option<*const f32>,
+    initial_stride: usize,
     left: *const f32,
     left_strides: [usize; 2],
     /// Where the first whole tile copies the words of the left factor for the others.
@@ -224,16 +224,17 @@ impl Band {
             |vector| if vector + 1 < VECTORS { vector * lanes } else { len.saturating_sub(lanes) };
         lookahead::fetch((self.depth / DEPTH_PER_LINE).min(MOST_LINES));
         let mut sums = [[simd.splat_f32s(0.0); VECTORS]; HEIGHT];
-        // SAFETY: rows and places lie within the tile, a panel's row holds a vector, and any bits are one.
+        // SAFETY: rows and places lie within the tile, and any bits are a vector. A narrow tile starts its
+        // panel, whose last row was checked to have room for a whole vector.
         unsafe {
-            if let Some(start) = self.start {
+            if let Some(initial) = self.initial {
                 for (at, sums) in sums.iter_mut().enumerate() {
-                    let start = start.add(row_at(at) * self.start_stride + column);
+                    let initial = initial.add(row_at(at) * self.initial_stride + column);
                     for (vector, sum) in sums.iter_mut().enumerate() {
                         *sum = if is_narrow {
-                            simd.partial_load_f32s(std::slice::from_raw_parts(start, len))
+                            simd.partial_load_f32s(std::slice::from_raw_parts(initial, len))
                         } else {
-                            start.add(place(vector)).cast::<Vector<A>>().read_unaligned()
+                            initial.add(place(vector)).cast::<Vector<A>>().read_unaligned()
                         };
                     }
                 }

@@ -76,7 +76,7 @@ impl Rows<'_> {
             [count, classes],
         );
         let mut largest = lines.splat(f32::NEG_INFINITY);
-        let mut guesses = lines.splat(0.0);
+        let mut guesses = lines.splat(f32::NAN);
         for (class, &logits) in (0u8..).zip(&*columns) {
             guesses = largest.if_below(lines.of(logits), lines.splat(f32::from(class)), guesses);
             largest = largest.max(lines.of(logits));
@@ -91,12 +91,14 @@ impl Rows<'_> {
         for column in columns.iter_mut() {
             *column = (lines.of(*column) * shares).values();
         }
-        let [largest, guesses, sums] = [largest.values(), guesses.values(), sums.values()];
+        let largest = largest.values();
+        let guesses = guesses.values();
+        let sums = sums.values();
         for (lane, row) in (first..first + count).enumerate() {
             let target = self.target(row);
             let logit = self.logits[row * classes + target];
             self.losses[row] = (largest[lane] - logit) + sums[lane].ln();
-            self.hits[row] = f32::from(guesses[lane] == target as f32 && logit == largest[lane]);
+            self.hits[row] = f32::from(guesses[lane] == target as f32);
             columns[target][lane] -= self.scale;
         }
         transpose(

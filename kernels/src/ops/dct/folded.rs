@@ -13,7 +13,7 @@ use crate::cpu::transpose::transpose;
 use crate::ops::tiling::Axis;
 
 /// The lines that are transformed at once.
-const LINES: usize = 64;
+const BATCH: usize = 64;
 /// Folding a shorter side would save less than it costs.
 const LEAST_FOLDED: usize = 24;
 
@@ -68,31 +68,31 @@ impl AlongAxis {
     /// Without `input`, it works in place.
     fn apply(&self, values: &mut [f32], input: Option<&[f32]>) {
         let Axis { side, stride, .. } = self.axis;
-        let mut lines = Floats::scratch(side * LINES);
-        let mut results = Floats::scratch(side * LINES);
+        let mut lines = Floats::scratch(side * BATCH);
+        let mut results = Floats::scratch(side * BATCH);
         if stride == 1 {
-            for start in (0..values.len()).step_by(side * LINES) {
-                let count = LINES.min((values.len() - start) / side);
+            for start in (0..values.len()).step_by(side * BATCH) {
+                let count = BATCH.min((values.len() - start) / side);
                 let source = &input.unwrap_or(values)[start..];
-                transpose(&mut lines, LINES, source, side, [count, side]);
+                transpose(&mut lines, BATCH, source, side, [count, side]);
                 if self.is_inverse {
                     self.inverse(&mut results, &lines, count);
                 } else {
-                    self.forward(&mut results, LINES, &mut lines, count);
+                    self.forward(&mut results, BATCH, &mut lines, count);
                 }
-                transpose(&mut values[start..], side, &results, LINES, [side, count]);
+                transpose(&mut values[start..], side, &results, BATCH, [side, count]);
             }
             return;
         }
         for block in (0..values.len()).step_by(side * stride) {
-            for column in (0..stride).step_by(LINES) {
-                let count = LINES.min(stride - column);
+            for column in (0..stride).step_by(BATCH) {
+                let count = BATCH.min(stride - column);
                 let start = block + column;
                 let source = &input.unwrap_or(values)[start..];
-                copy_lines(&mut lines, LINES, source, stride, [side, count]);
+                copy_lines(&mut lines, BATCH, source, stride, [side, count]);
                 if self.is_inverse {
                     self.inverse(&mut results, &lines, count);
-                    copy_lines(&mut values[start..], stride, &results, LINES, [side, count]);
+                    copy_lines(&mut values[start..], stride, &results, BATCH, [side, count]);
                 } else {
                     self.forward(&mut values[start..], stride, &mut lines, count);
                 }
@@ -120,30 +120,30 @@ impl AlongAxis {
         self.bases.len() - 1
     }
 
-    /// `lines` is `[side, LINES]`, of which the first `count` columns matter, and is used up.
+    /// `lines` is `[side, BATCH]`, of which the first `count` columns matter, and is used up.
     fn forward(&self, out: &mut [f32], stride: usize, lines: &mut [f32], count: usize) {
         for fold in 0..self.folds() {
-            butterflies(&mut lines[..(self.axis.side >> fold) * LINES], count);
+            butterflies(&mut lines[..(self.axis.side >> fold) * BATCH], count);
         }
         for part in self.parts() {
             let folded =
-                Matrix::strided(&lines[part.first_place * LINES..], part.side, count, LINES);
+                Matrix::strided(&lines[part.first_place * BATCH..], part.side, count, BATCH);
             let out = &mut out[part.first_frequency * stride..];
             matmul(out, part.frequency_step * stride, part.basis, folded, false);
         }
     }
 
-    /// Both are `[side, LINES]`.
+    /// Both are `[side, BATCH]`.
     fn inverse(&self, results: &mut [f32], lines: &[f32], count: usize) {
         for part in self.parts() {
-            let first = &lines[part.first_frequency * LINES..];
+            let first = &lines[part.first_frequency * BATCH..];
             let coefficients =
-                Matrix::strided(first, part.side, count, part.frequency_step * LINES);
-            let out = &mut results[part.first_place * LINES..];
-            matmul(out, LINES, part.basis.transpose(), coefficients, false);
+                Matrix::strided(first, part.side, count, part.frequency_step * BATCH);
+            let out = &mut results[part.first_place * BATCH..];
+            matmul(out, BATCH, part.basis.transpose(), coefficients, false);
         }
         for fold in (0..self.folds()).rev() {
-            butterflies(&mut results[..(self.axis.side >> fold) * LINES], count);
+            butterflies(&mut results[..(self.axis.side >> fold) * BATCH], count);
         }
     }
 }
@@ -159,12 +159,13 @@ struct Part<'a> {
 
 /// Replaces each row of the upper half and its mirror image by their sum and their difference.
 fn butterflies(rows: &mut [f32], count: usize) {
-    let rows: &mut [[f32; LINES]] = rows.as_chunks_mut().0;
+    let rows: &mut [[f32; BATCH]] = rows.as_chunks_mut().0;
     let (upper, lower) = rows.split_at_mut(rows.len() / 2);
-    with_lines!(|lines| {
+    with_lines!(|vectors| {
         for (upper, lower) in upper.iter_mut().zip(lower.iter_mut().rev()) {
-            for_lines!(at in count.min(LINES).next_multiple_of(LINE) => {
-                let [first, second] = [lines.read(&upper[at]), lines.read(&lower[at])];
+            // Columns past `count` hold anything, and are never used.
+            for_lines!(at in count.min(BATCH).next_multiple_of(LINE) => {
+                let [first, second] = [vectors.read(&upper[at]), vectors.read(&lower[at])];
                 (first + second).write(&mut upper[at]);
                 (first - second).write(&mut lower[at]);
             });
@@ -179,12 +180,12 @@ fn copy_lines(
     stride: usize,
     [rows, count]: [usize; 2],
 ) {
-    with_lines!(|lines| {
+    with_lines!(|vectors| {
         for row in 0..rows {
             let out = &mut out[row * out_stride..][..count];
             let values = &values[row * stride..][..count];
             for_lines!(at in count => {
-                lines.read(&values[at]).write(&mut out[at]);
+                vectors.read(&values[at]).write(&mut out[at]);
             });
         }
     });

@@ -100,7 +100,9 @@ impl Tiling {
             let transform = Transform::new(&self.axes, is_inverse);
             let band = self.band();
             let task = TASK.next_multiple_of(band.tiles() * band.tile_len());
-            let (input, stride) = rows_on_host(values);
+            let input = rows_on_host(values);
+            // A single row may have any stride.
+            let stride = if rows > 1 { input.layout().strides()[0] as usize } else { width };
             let input = &input.storage::<f32>()[input.layout().start_offset()..];
             // Rows without gaps are one long row, whose tasks can be whole however narrow they are.
             let len = if stride == width { rows * width } else { width };
@@ -130,13 +132,13 @@ impl Tiling {
     }
 }
 
-/// The values in `f32`, and the distance between their rows. A view of [`Rows`] is not copied.
-fn rows_on_host(values: Tensor<2>) -> (FlexTensor, usize) {
+/// The values in `f32`, in rows that may have gaps between them. So a view of [`Rows`] is not copied.
+fn rows_on_host(values: Tensor<2>) -> FlexTensor {
     let [_, width] = values.dims();
     let values = values.cast(DType::F32).try_into_primitive::<Flex>().expect("on the CPU");
     match *values.layout().strides() {
-        [stride, 1] if stride >= width as isize => (values, stride as usize),
-        _ => (values.to_contiguous(), width),
+        [stride, 1] if stride >= width as isize => values,
+        _ => values.to_contiguous(),
     }
 }
 

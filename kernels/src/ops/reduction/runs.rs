@@ -53,8 +53,8 @@ impl Group {
             (0..run.len).for_each(|place| run.columns[place] = column_of(first + place));
             run
         };
-        let mut written = Run::default();
-        let mut read = run_at(0);
+        let mut to_write = Run::default();
+        let mut to_read = run_at(0);
         let mut results = [[0.0; WIDTH]; RUN];
         for first in (0..places + RUN).step_by(RUN) {
             let next = run_at(first + RUN);
@@ -62,26 +62,26 @@ impl Group {
             for index in (0..sources.len().max(targets.len())).step_by(AT_ONCE) {
                 let is_last = index + AT_ONCE >= sources.len();
                 let turn = Turn {
-                    sources: some(&sources, index),
-                    read: &read,
-                    targets: some(&targets, index),
-                    written: &written,
-                    later_sources: some(&sources, if is_last { 0 } else { index + AT_ONCE }),
-                    read_later: if is_last { &next } else { &read },
+                    sources: few_from(&sources, index),
+                    to_read: &to_read,
+                    targets: few_from(&targets, index),
+                    to_write: &to_write,
+                    later_sources: few_from(&sources, if is_last { 0 } else { index + AT_ONCE }),
+                    to_read_later: if is_last { &next } else { &to_read },
                 };
                 turn.take(&mut sums, &results);
             }
             sums.as_flattened_mut().iter_mut().for_each(|sum| *sum /= self.divisor);
-            finish(first, &mut sums[..read.len]);
+            finish(first, &mut sums[..to_read.len]);
             results = sums;
-            written = read;
-            read = next;
+            to_write = to_read;
+            to_read = next;
         }
     }
 }
 
 #[inline(always)]
-fn some<T>(all: &[T], first: usize) -> &[T] {
+fn few_from<T>(all: &[T], first: usize) -> &[T] {
     &all[first.min(all.len())..(first + AT_ONCE).min(all.len())]
 }
 
@@ -89,12 +89,12 @@ fn some<T>(all: &[T], first: usize) -> &[T] {
 #[derive(Clone, Copy)]
 struct Turn<'a> {
     sources: &'a [Source<'a>],
-    read: &'a Run,
+    to_read: &'a Run,
     targets: &'a [Row<'a>],
-    written: &'a Run,
+    to_write: &'a Run,
     /// Those of the next turn.
     later_sources: &'a [Source<'a>],
-    read_later: &'a Run,
+    to_read_later: &'a Run,
 }
 
 impl Turn<'_> {
@@ -133,10 +133,10 @@ impl Turn<'_> {
     ) {
         for place in 0..RUN {
             for Source { row, .. } in self.later_sources {
-                prefetch_at(row.as_ptr().wrapping_add(self.read_later.columns[place]).cast());
+                prefetch_at(row.as_ptr().wrapping_add(self.to_read_later.columns[place]).cast());
             }
-            if place < self.read.len {
-                let column = self.read.columns[place];
+            if place < self.to_read.len {
+                let column = self.to_read.columns[place];
                 let mut sum = sums[place];
                 for Source { row, weight } in self.sources {
                     let values = place_at::<WIDTH>(row, column).get();
@@ -144,8 +144,8 @@ impl Turn<'_> {
                 }
                 sums[place] = sum;
             }
-            if place < self.written.len {
-                let column = self.written.columns[place];
+            if place < self.to_write.len {
+                let column = self.to_write.columns[place];
                 let result = results[place];
                 for row in self.targets {
                     place_at(row, column).set(result);

@@ -13,6 +13,7 @@ pub(in crate::layers::attention) struct Recorded<'a> {
     pub(in crate::layers::attention) qkv: &'a [f32],
     pub(in crate::layers::attention) output: &'a [f32],
     pub(in crate::layers::attention) upstream: &'a [f32],
+    /// To the base of two, unlike a GPU's.
     pub(in crate::layers::attention) log_sums: &'a [f32],
 }
 
@@ -35,7 +36,7 @@ pub(in crate::layers::attention) fn backward(
             QueryBlock::all(sizes, kv_head).for_each(|block| pass.add(&block, recorded, gradient));
             let KeysAndValues { keys, values } = &pass.of_head;
             let spaced = Spaced::in_qkv(sizes);
-            // The queries that the keys' gradient was made of are too large by the base of the scores.
+            // The keys' gradient was made of queries that were multiplied by log₂e.
             let to_base_e = |_| std::f32::consts::LN_2;
             scatter_rows(&mut gradient[sizes.keys_start(0, kv_head)..], keys, spaced, to_base_e);
             scatter_rows(&mut gradient[sizes.values_start(0, kv_head)..], values, spaced, |_| 1.0);
@@ -87,11 +88,17 @@ impl BackwardPass {
         }
         let softmax = Softmax::of(block, recorded);
         let next = block.next();
-        let outputs = [recorded.upstream, recorded.output].map(|it| next.in_output(it));
         let [queries, keys, values] = next.in_qkv(recorded.qkv);
         let [of_queries, of_keys, of_values] = next.in_qkv(gradient);
         lookahead::expect(&[
-            queries, keys, values, outputs[0], outputs[1], of_queries, of_keys, of_values,
+            queries,
+            keys,
+            values,
+            next.in_output(recorded.upstream),
+            next.in_output(recorded.output),
+            of_queries,
+            of_keys,
+            of_values,
         ]);
         block.tiles().for_each(|tile| self.add_tile(block, &tile, &softmax));
         let of_queries = &self.of_queries[..block.queries.len() * sizes.head_width];
