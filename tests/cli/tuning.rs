@@ -63,7 +63,7 @@ fn a_search_is_the_same_on_any_threads_and_across_a_break(_: &Device) {
     let on_threads = |threads: &str, rest: &str| {
         let mut command = sandbox.command(&format!("{line} {rest}"));
         let output = command.env("RAYON_NUM_THREADS", threads).output().unwrap();
-        assert!(output.status.success());
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         output.stdout
     };
     let whole = on_threads("1", "--trials 11 --out whole");
@@ -78,6 +78,7 @@ fn a_search_is_the_same_on_any_threads_and_across_a_break(_: &Device) {
     sandbox.assert_same_run("parts/demo/seed-1", "whole/demo/seed-1");
 
     // A trial that has ended is not trained again.
+    let mut journal: Value = serde_json::from_slice(&sandbox.read("parts/search.json")).unwrap();
     journal["searches"]["demo"]["trials"][0]["outcome"] =
         json!({ "status": "failed", "curve": [] });
     sandbox.write("parts/search.json", journal.to_string());
