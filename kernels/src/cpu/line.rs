@@ -212,6 +212,7 @@ impl<S: Simd> Line<S> {
         let (simd, own) = (self.simd, self);
         // The polynomial with the least relative error there.
         let mut series = Lines(simd).splat(1.326_472_7e-3);
+        #[expect(clippy::approx_constant, reason = "the fit moves this term away from ln 2")]
         for term in [9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, 0.693_147, 1.0] {
             series = series.mul_add(rest, Lines(simd).splat(term));
         }

@@ -152,7 +152,8 @@ fn activations_are_exact(device: &Device) {
         let inner = (x + x * x * x * 0.044715) * std::f64::consts::FRAC_2_PI.sqrt();
         x * (inner.tanh() + 1.0) * 0.5
     });
-    let odd = read(layers::relu(Tensor::<1>::from_floats([f32::NEG_INFINITY, 0.0, f32::NAN], device)));
+    let odd =
+        read(layers::relu(Tensor::<1>::from_floats([f32::NEG_INFINITY, 0.0, f32::NAN], device)));
     assert!(odd[..2] == [0.0, 0.0] && odd[2].is_nan(), "{odd:?}");
     let far = Tensor::<1>::from_floats([-1e4, 1e4], device);
     assert_close("tanh", &read(layers::tanh(far.clone())), &[-1.0, 1.0], 1e-6);
