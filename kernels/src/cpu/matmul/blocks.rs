@@ -25,6 +25,8 @@ const STRIP: usize = 8 * tile::ROWS;
 const PACKED_AT_ONCE: usize = 8;
 /// A factor with rows no further apart than this is as good as packed.
 const DENSE_STRIDE: usize = 64;
+/// So is one that spans no more words than half of the first cache has.
+const SMALL_SPAN: usize = 1 << 12;
 /// Packing the right factor does not pay for this few rows.
 const FEW_ROWS: usize = 3 * tile::ROWS;
 
@@ -140,7 +142,8 @@ fn panels<'a, A: Arithmetic>(
     let width = tile::columns::<A>();
     let ends_narrow = (1..lanes).contains(&(columns % width));
     let row_stride = if A::IS_EXACT { block.strides[0] } else { columns };
-    let is_near = left_rows <= FEW_ROWS || row_stride <= DENSE_STRIDE;
+    let is_near =
+        left_rows <= FEW_ROWS || row_stride <= DENSE_STRIDE || depth * row_stride <= SMALL_SPAN;
     if block.is_row_major() && is_near && !ends_narrow {
         let Matrix { data, strides: [stride, _], .. } = words_of_right(arithmetic, block, words);
         return Panels { words: data, columns, stride, panel_stride: width };

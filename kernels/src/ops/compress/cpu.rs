@@ -40,13 +40,13 @@ pub(in crate::ops) fn keep_largest_in_tiles(values: &mut [f32], runs: &Runs, cou
         }
         vectorised!({
             let (threshold, last_tie) = select(&tile, count);
-            for (at, value) in tile.iter_mut().enumerate() {
-                *value = if is_kept(*value, at, threshold, last_tie) { *value } else { 0.0 };
+            for (index, (run, &at)) in tile.chunks_exact(runs.len).zip(&runs.offsets).enumerate() {
+                let out = &mut values[at as usize..][..runs.len];
+                for (place, (out, &value)) in (index * runs.len..).zip(out.iter_mut().zip(run)) {
+                    *out = if is_kept(value, place, threshold, last_tie) { value } else { 0.0 };
+                }
             }
         });
-        for (run, &at) in tile.chunks_exact(runs.len).zip(&runs.offsets) {
-            values[at as usize..][..runs.len].copy_from_slice(run);
-        }
     }
 }
 

@@ -7,7 +7,6 @@
 use super::basis;
 use crate::cpu::Floats;
 use crate::cpu::line::{LINE, for_lines, with_lines};
-use crate::cpu::lookahead::{self, Region};
 use crate::cpu::matmul::{Matrix, matmul};
 use crate::cpu::transpose::transpose;
 use crate::ops::tiling::Axis;
@@ -38,9 +37,6 @@ impl Transform {
         if self.0.is_empty() {
             return output.copy_from_slice(input);
         }
-        // A thread's next task is most likely the one that follows in memory.
-        let len = input.len();
-        lookahead::expect(&[Region::run(input, len, len), Region::run(output, len, len)]);
         for (index, along) in self.0.iter().enumerate() {
             along.apply(output, (index == 0).then_some(input));
         }

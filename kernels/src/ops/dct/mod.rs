@@ -13,6 +13,7 @@ use rayon::prelude::*;
 use self::folded::Transform;
 use super::compress::keep_largest_in_tiles;
 use super::tiling::{Axis, Tiling};
+use crate::cpu::lookahead::{self, Region};
 use crate::cpu::{Floats, TASK, vectorised};
 use crate::device::is_gpu;
 use crate::launch::{Buffer, Gpu, Kernel, launch, on_host, thread};
@@ -75,10 +76,11 @@ impl Tiling {
         let band = self.band();
         let band_len = band.tiles() * band.tile_len();
         let runs = band.runs();
-        let task = TASK.next_multiple_of(band_len);
+        let task = (TASK / band_len).max(1) * band_len;
         rows.for_each(|(values, largest)| {
             values.par_chunks_mut(task).zip(largest.par_chunks_mut(task)).for_each(
                 |(values, largest)| {
+                    expect_next_task(values, largest);
                     forward.apply(largest, values);
                     largest
                         .chunks_mut(band_len)
@@ -111,7 +113,10 @@ impl Tiling {
                 output.par_chunks_mut(len).zip(input.par_chunks(stride.max(len))).for_each(
                     |(output, input)| {
                         let tasks = output.par_chunks_mut(task).zip(input[..len].par_chunks(task));
-                        tasks.for_each(|(output, input)| transform.apply(output, input));
+                        tasks.for_each(|(output, input)| {
+                            expect_next_task(input, output);
+                            transform.apply(output, input);
+                        });
                     },
                 );
             });
@@ -130,6 +135,12 @@ impl Tiling {
         }
         Ok(input.take().reshape([rows, width]))
     }
+}
+
+/// A thread's next task is most likely the one that follows in memory.
+fn expect_next_task(input: &[f32], output: &[f32]) {
+    let len = input.len();
+    lookahead::expect(&[Region::run(input, len, len), Region::run(output, len, len)]);
 }
 
 /// The values in `f32`, in rows that may have gaps between them. So a view of [`Rows`] is not copied.
