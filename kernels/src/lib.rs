@@ -16,6 +16,7 @@ mod lanes;
 mod launch;
 pub mod layers;
 mod matrices;
+mod note;
 mod ops;
 mod precision;
 mod random;

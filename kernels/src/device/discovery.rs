@@ -5,6 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use burn::tensor::wgpu::{WgpuBackend, wgpu};
 use burn::tensor::{Device, DeviceKind};
 
+use crate::note::note;
 use crate::{Error, Result};
 
 const NAMES: &str = "auto, cpu, wgpu, vulkan, metal or cuda, with `:N` for an index";
@@ -21,6 +22,8 @@ pub struct DeviceInfo {
     pub driver: String,
     /// Whether it only imitates a GPU on the processor.
     pub is_software: bool,
+    /// Why it cannot be opened, and what would help.
+    pub problem: Option<String>,
     source: Source,
 }
 
@@ -36,7 +39,12 @@ impl DeviceInfo {
     /// Every device present: the CPU, then CUDA devices, then wgpu adapters. Among those, discrete
     /// cards come first and software adapters last, and a card is listed for one interface only.
     pub fn all() -> Vec<Self> {
-        [vec![Self::cpu()], cuda_devices(), wgpu_adapters()].concat()
+        [vec![Self::cpu()], cuda_devices().unwrap_or_default(), wgpu_adapters()].concat()
+    }
+
+    /// Why no CUDA device is listed, if none is.
+    pub fn why_no_cuda() -> Option<String> {
+        cuda_devices().err()
     }
 
     /// The device with this name: `auto`, `cpu`, `wgpu`, `vulkan`, `metal` or `cuda`, with `:N` for
@@ -57,17 +65,17 @@ impl DeviceInfo {
             wgpu_adapters().into_iter().filter(uses_api).collect()
         };
         let candidates: Vec<Self> = match family.to_lowercase().as_str() {
-            "auto" => {
-                let mut devices = Self::all();
-                devices.retain(|it| !it.is_software && it.missing_toolkit().is_none());
-                devices.split_off(usize::from(devices.len() > 1))
-            }
+            "auto" => Self::best_of(Self::all()),
             "cpu" => vec![Self::cpu()],
             "wgpu" => wgpu_adapters(),
             "vulkan" => adapters_on(WgpuBackend::Vulkan),
             "metal" => adapters_on(WgpuBackend::Metal),
-            "cuda" if cfg!(feature = "cuda") => cuda_devices(),
-            "cuda" => return Err(unavailable("needs a build with `--features cuda`".into())),
+            "cuda" if !cfg!(feature = "cuda") => {
+                return Err(unavailable("needs a build with `--features cuda`".into()));
+            }
+            "cuda" => {
+                cuda_devices().map_err(|why| unavailable(format!("is not present: {why}")))?
+            }
             _ => return Err(unknown()),
         };
         // Processes do not spill over from discrete cards to an integrated one.
@@ -83,6 +91,17 @@ impl DeviceInfo {
         })
     }
 
+    /// The hardware GPUs that can be opened, or else the CPU, which comes first in `all`.
+    fn best_of(mut all: Vec<Self>) -> Vec<Self> {
+        all.retain(|device| !device.is_software);
+        for device in all.iter().skip(1) {
+            let Some(problem) = &device.problem else { break };
+            note(format!("{} is passed over: {problem}", device.name));
+        }
+        all.retain(|device| device.problem.is_none());
+        all.split_off(usize::from(all.len() > 1))
+    }
+
     /// Starts the device, or returns it if it has been started before.
     pub fn open(&self) -> Result<Device> {
         // wgpu's runtime refuses to be started twice for one adapter.
@@ -91,8 +110,9 @@ impl DeviceInfo {
         if let Some((_, device)) = opened.iter().find(|(source, _)| *source == self.source) {
             return Ok(device.clone());
         }
-        if let Some(reason) = self.missing_toolkit() {
-            return Err(Error::Unavailable { name: self.name.clone(), reason: reason.into() });
+        if let Some(problem) = &self.problem {
+            let reason = format!("cannot be used: {problem}");
+            return Err(Error::Unavailable { name: self.name.clone(), reason });
         }
         let device = match &self.source {
             Source::Cpu => Device::flex(),
@@ -112,14 +132,6 @@ impl DeviceInfo {
         Ok(device)
     }
 
-    fn missing_toolkit(&self) -> Option<&'static str> {
-        match self.source {
-            Source::Cpu | Source::Wgpu(..) => None,
-            #[cfg(feature = "cuda")]
-            Source::Cuda(_) => super::cuda::missing_toolkit(),
-        }
-    }
-
     fn cpu() -> Self {
         let vectors = match pulp::Arch::new() {
             #[cfg(target_arch = "x86_64")]
@@ -135,6 +147,7 @@ impl DeviceInfo {
             model: format!("{}, {vectors}", std::env::consts::ARCH),
             driver: format!("Flex, {} threads", rayon::current_num_threads()),
             is_software: false,
+            problem: None,
             source: Source::Cpu,
         }
     }
@@ -180,6 +193,7 @@ fn describe_adapters(adapters: &[wgpu::AdapterInfo]) -> Vec<DeviceInfo> {
                 .trim()
                 .into(),
             is_software: info.device_type == wgpu::DeviceType::Cpu,
+            problem: None,
             source: Source::Wgpu(api, kind),
         });
     }
@@ -196,20 +210,29 @@ fn describe_adapters(adapters: &[wgpu::AdapterInfo]) -> Vec<DeviceInfo> {
 }
 
 #[cfg(feature = "cuda")]
-fn cuda_devices() -> Vec<DeviceInfo> {
-    let describe = |(index, model)| DeviceInfo {
-        name: format!("cuda:{index}"),
-        model,
-        driver: format!("CUDA {}", super::cuda::driver_version()),
-        is_software: false,
-        source: Source::Cuda(index),
+fn cuda_devices() -> std::result::Result<Vec<DeviceInfo>, String> {
+    use super::cuda;
+
+    let cards = cuda::cards()?;
+    let driver = cuda::driver_version()?;
+    let describe = |(index, card): (usize, cuda::Card)| {
+        let toolkit = cuda::Toolkit::for_card(card.capability);
+        let compiler = toolkit.as_ref().map(|it| format!(", NVRTC {}", it.version));
+        DeviceInfo {
+            name: format!("cuda:{index}"),
+            model: card.name,
+            driver: format!("CUDA {driver}{}", compiler.unwrap_or_default()),
+            is_software: false,
+            problem: toolkit.err(),
+            source: Source::Cuda(index),
+        }
     };
-    super::cuda::card_names().into_iter().enumerate().map(describe).collect()
+    Ok(cards.into_iter().enumerate().map(describe).collect())
 }
 
 #[cfg(not(feature = "cuda"))]
-fn cuda_devices() -> Vec<DeviceInfo> {
-    Vec::new()
+fn cuda_devices() -> std::result::Result<Vec<DeviceInfo>, String> {
+    Err("this build has none; it needs `--features cuda`".into())
 }
 
 #[cfg(test)]

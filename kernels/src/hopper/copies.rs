@@ -6,7 +6,7 @@
 
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
-#[cfg(feature = "ptx")]
+#[cfg(feature = "cuda")]
 use cubecl_cpp::cuda::ptx::tensor_map_address;
 
 use super::{Barrier, PANEL_BYTES, ROW_BYTES, WARP_ROWS, halves, lane, type_name};
@@ -46,7 +46,7 @@ pub(crate) fn map(
         .with_prefetch(TensorMapPrefetch::B128)
 }
 
-#[cfg(not(feature = "ptx"))]
+#[cfg(not(feature = "cuda"))]
 #[cube]
 fn tensor_map_address(_map: &Map) -> u64 {
     intrinsic!(|_| unreachable!("only a build for CUDA finds a Hopper card"))

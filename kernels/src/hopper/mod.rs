@@ -41,7 +41,7 @@ pub(crate) fn multiplies(device: &Device, dtype: DType) -> bool {
     // Later generations have dropped `wgmma` again.
     let is_hopper =
         device::properties(device).is_some_and(|it| it.identity.fingerprint == "ptx_sm90");
-    cfg!(feature = "ptx") && is_hopper && matches!(dtype, DType::F16 | DType::BF16)
+    cfg!(feature = "cuda") && is_hopper && matches!(dtype, DType::F16 | DType::BF16)
 }
 
 /// What PTX calls a float type.

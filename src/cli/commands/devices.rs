@@ -10,11 +10,13 @@ pub(super) struct Description {
     pub(super) model: String,
     pub(super) driver: String,
     pub(super) software: bool,
+    /// Why it cannot be used.
+    problem: Option<String>,
 }
 
 impl From<DeviceInfo> for Description {
-    fn from(DeviceInfo { name, model, driver, is_software, .. }: DeviceInfo) -> Self {
-        Self { name, model, driver, software: is_software }
+    fn from(DeviceInfo { name, model, driver, is_software, problem, .. }: DeviceInfo) -> Self {
+        Self { name, model, driver, software: is_software, problem }
     }
 }
 
@@ -25,6 +27,8 @@ pub(in crate::cli) fn run(json: bool) -> Result<()> {
         let line = |device: &Description| {
             let remark = if device.name == automatic {
                 "chosen by auto"
+            } else if device.problem.is_some() {
+                "cannot be used"
             } else if device.software {
                 "software adapter"
             } else {
@@ -32,9 +36,12 @@ pub(in crate::cli) fn run(json: bool) -> Result<()> {
             };
             row![device.name, device.model, device.driver, remark]
         };
-        output::table(
-            [row!["device", "model", "driver", ""]].into_iter().chain(devices.iter().map(line)),
-            4,
-        )
+        let rows = [row!["device", "model", "driver", ""]].into_iter();
+        let mut parts = vec![output::table(rows.chain(devices.iter().map(line)), 4)];
+        for Description { name, problem, .. } in devices {
+            parts.extend(problem.as_ref().map(|problem| format!("{name}: {problem}")));
+        }
+        parts.extend(DeviceInfo::why_no_cuda().map(|why| format!("No CUDA: {why}.")));
+        parts.join("\n\n")
     })
 }

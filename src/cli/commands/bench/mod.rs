@@ -72,7 +72,7 @@ pub(in crate::cli) fn run(args: &BenchArgs, json: bool) -> Result<()> {
 }
 
 fn describe(report: &Report) -> String {
-    let Description { name, model, driver, software } = &report.device;
+    let Description { name, model, driver, software, .. } = &report.device;
     let caveat =
         if *software { "\nThis is a software adapter: these are not GPU figures." } else { "" };
     let mut parts =
