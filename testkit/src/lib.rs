@@ -1,6 +1,6 @@
 //! Runs each test once on the CPU and once on a GPU adapter.
 //!
-//! Without an adapter those tests are reported as ignored, unless `MANYNODE_REQUIRE_GPU` is set, in
+//! Without a usable adapter those tests are reported as ignored, unless `MANYNODE_REQUIRE_GPU` is set, in
 //! which case they fail. `MANYNODE_TEST_GPU` names the device, and is `wgpu` by default.
 
 use std::process::ExitCode;
@@ -53,8 +53,8 @@ pub fn gpu_name() -> String {
 /// Runs the tests as `cargo test` would, taking the same arguments.
 pub fn run(tests: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     let gpu = gpu_name();
-    let skip_gpu =
-        std::env::var_os("MANYNODE_REQUIRE_GPU").is_none() && DeviceInfo::find(&gpu).is_err();
+    let has_gpu = DeviceInfo::find(&gpu).is_ok_and(|info| info.problem.is_none());
+    let skip_gpu = std::env::var_os("MANYNODE_REQUIRE_GPU").is_none() && !has_gpu;
     let mut trials = Vec::new();
     for test in tests.into_iter().flatten() {
         for (on, device) in [(On::Cpu, "cpu".to_owned()), (On::Gpu, gpu.clone())] {

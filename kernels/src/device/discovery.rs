@@ -9,6 +9,8 @@ use crate::note::note;
 use crate::{Error, Result};
 
 const NAMES: &str = "auto, cpu, wgpu, vulkan, metal or cuda, with `:N` for an index";
+/// Of Mesa.
+const OLDEST_LAVAPIPE: u32 = 25;
 
 /// A device that is present on this machine.
 #[derive(Clone, Debug)]
@@ -193,7 +195,12 @@ fn describe_adapters(adapters: &[wgpu::AdapterInfo]) -> Vec<DeviceInfo> {
                 .trim()
                 .into(),
             is_software: info.device_type == wgpu::DeviceType::Cpu,
-            problem: None,
+            problem: is_old_lavapipe(info).then(|| {
+                format!(
+                    "the software adapter of {} crashes on SPIR-V; install Mesa {OLDEST_LAVAPIPE} or later, such as conda-forge's mesa-lavapipe",
+                    info.driver_info
+                )
+            }),
             source: Source::Wgpu(api, kind),
         });
     }
@@ -207,6 +214,13 @@ fn describe_adapters(adapters: &[wgpu::AdapterInfo]) -> Vec<DeviceInfo> {
         device.name = format!("wgpu:{index}");
     }
     found
+}
+
+/// CubeCL cannot be told to give an adapter WGSL if it claims to take SPIR-V.
+fn is_old_lavapipe(info: &wgpu::AdapterInfo) -> bool {
+    let version = info.driver_info.strip_prefix("Mesa ").and_then(|it| it.split('.').next());
+    let major = version.and_then(|major| major.parse::<u32>().ok());
+    info.driver == "llvmpipe" && major.is_some_and(|major| major < OLDEST_LAVAPIPE)
 }
 
 #[cfg(feature = "cuda")]
@@ -258,5 +272,21 @@ mod tests {
         let listed: Vec<_> = found.iter().map(|it| format!("{} {}", it.name, it.model)).collect();
         assert_eq!(listed, ["wgpu:0 discrete", "wgpu:1 integrated", "wgpu:2 software"]);
         assert_eq!(found[0].source, Source::Wgpu(WgpuBackend::Vulkan, DeviceKind::DiscreteGpu(0)));
+    }
+
+    #[test]
+    fn only_an_old_software_adapter_of_mesa_is_refused() {
+        let problem = |driver: &str, version: &str, kind| {
+            let info = wgpu::AdapterInfo {
+                driver: driver.into(),
+                driver_info: version.into(),
+                ..wgpu::AdapterInfo::new(kind, Backend::Vulkan)
+            };
+            describe_adapters(&[info]).remove(0).problem
+        };
+        let old = problem("llvmpipe", "Mesa 22.3.6 (LLVM 15.0.6)", DeviceType::Cpu);
+        assert!(old.is_some_and(|problem| problem.contains("Mesa 22.3.6")));
+        assert_eq!(problem("llvmpipe", "Mesa 26.2.3 (LLVM 23.1.1)", DeviceType::Cpu), None);
+        assert_eq!(problem("radv", "Mesa 22.3.6", DeviceType::DiscreteGpu), None);
     }
 }
