@@ -11,7 +11,6 @@ pub mod control;
 mod cpu;
 pub mod device;
 mod error;
-mod hopper;
 mod lanes;
 mod launch;
 pub mod layers;
@@ -19,6 +18,7 @@ mod matrices;
 mod note;
 mod ops;
 mod precision;
+mod ptx;
 mod random;
 mod rows;
 #[cfg(feature = "stand-in")]

@@ -12,7 +12,7 @@ use super::{fragment, is_cpu, synchronise};
 use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices};
 use crate::ops::product::Product;
-use crate::{Precision, hopper};
+use crate::{Precision, ptx};
 
 /// The operations in a second, with two for a multiply-add. On a GPU it is the rate of the tensor
 /// cores that this precision uses, if it uses any. On the CPU it is that of `f32` on all threads.
@@ -20,7 +20,7 @@ pub fn peak_operations(device: &Device, precision: Precision) -> Option<f64> {
     if is_cpu(device) {
         return Some(of_cpu());
     }
-    if hopper::multiplies(device, precision.dtype()) {
+    if ptx::multiplies(device, precision.dtype()) {
         // CubeCL's loop has no `wgmma`, and so would be slower than a real product.
         return of_large_product(device, precision);
     }

@@ -9,7 +9,7 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::tiles::*;
-use super::{Plan, QueryTile, Sizes, cpu, hopper};
+use super::{Plan, QueryTile, Sizes, cpu, ptx};
 use crate::cpu::matmul::Factors;
 use crate::lanes::{fill_from, load, vector_size};
 use crate::launch::{Gpu, Kernel, LANES, Lanes, again};
@@ -38,7 +38,7 @@ impl Kernel<2, 4> for Backward {
         let tiles = match self.plan.expect("a GPU without a plan does not get here") {
             Plan::Portable(passes) => passes.backward,
             Plan::Hopper => {
-                return hopper::backward(
+                return ptx::backward(
                     gpu,
                     sizes,
                     [gradient, deltas, qkv, output, upstream, log_sums],

@@ -2,7 +2,7 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::tiles::*;
-use super::{Plan, QueryTile, Sizes, cpu, hopper};
+use super::{Plan, QueryTile, Sizes, cpu, ptx};
 use crate::cpu::matmul::Factors;
 use crate::lanes::{LOWEST, fill_from, largest, vector_size};
 use crate::launch::{Gpu, Kernel, Lanes};
@@ -24,7 +24,7 @@ impl Kernel<2, 1> for Forward {
         let sizes = self.sizes;
         let tiles = match self.plan.expect("a GPU without a plan does not get here") {
             Plan::Portable(passes) => passes.forward,
-            Plan::Hopper => return hopper::forward(gpu, sizes, [output, log_sums, qkv]),
+            Plan::Hopper => return ptx::forward(gpu, sizes, [output, log_sums, qkv]),
         };
         let [dtype] = gpu.types();
         // SAFETY: the kernel stays within `sizes`, by which the buffers were sized, and the

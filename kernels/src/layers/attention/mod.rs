@@ -8,7 +8,7 @@ mod cache;
 mod composed;
 mod cpu;
 mod forward;
-mod hopper;
+mod ptx;
 mod tiles;
 
 use burn::tensor::{DType, Device, Tensor};
@@ -130,7 +130,7 @@ enum Plan {
 impl Plan {
     /// None if the device is the CPU, or no tile fits it.
     fn new(sizes: Sizes, dtype: DType, device: &Device) -> Option<Self> {
-        if hopper::takes(sizes, dtype, device) {
+        if ptx::takes(sizes, dtype, device) {
             return Some(Self::Hopper);
         }
         tiles::Passes::new(sizes, dtype, device).map(Self::Portable)

@@ -72,7 +72,7 @@ enum Method {
 
 impl Method {
     fn of_large(device: &Device, dtype: DType, allows_tf32: bool) -> Self {
-        if crate::hopper::multiplies(device, dtype) {
+        if crate::ptx::multiplies(device, dtype) {
             return Self::Hopper;
         }
         let cores = Cores::find(device, dtype_to_storage_type(dtype), allows_tf32);

@@ -4,11 +4,11 @@
 use cubecl::prelude::*;
 
 use super::{best_width, processors};
-use crate::hopper::{self, *};
 use crate::launch::{Gpu, again};
 use crate::matrices::Grid;
 use crate::ops::product::jobs::{Job, Jobs, Tile};
 use crate::ops::product::{Multiply, Placed};
+use crate::ptx::{self, *};
 
 /// The rows of a tile: a panel's worth for each warpgroup.
 pub(super) const HEIGHT: usize = 2 * PANEL;
@@ -66,14 +66,14 @@ impl Multiply {
             writing: Writing { dtype: out_type, add: self.add },
         };
         let jobs = Jobs::new(self, form.tile());
-        let factor = |buffer, it: Placed| hopper::map(buffer, factor_type, it.grid, 1, PANEL);
+        let factor = |buffer, it: Placed| ptx::map(buffer, factor_type, it.grid, 1, PANEL);
         // SAFETY: the copy engine stays inside the three grids, and the kernel inside that of the bias.
         unsafe {
             hopper_product_kernel::launch_unchecked(
                 &gpu.client,
                 gpu.workgroups(jobs.count.min(processors)),
                 CubeDim::new_1d(((MULTIPLYING_WARPS + 1) * WARP) as u32),
-                hopper::map(out, out_type, self.out, 1, WARP_ROWS),
+                ptx::map(out, out_type, self.out, 1, WARP_ROWS),
                 factor(left, self.left),
                 factor(right, self.right),
                 again(bias),

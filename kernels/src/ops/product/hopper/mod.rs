@@ -7,8 +7,8 @@ use cubecl::ir::DeviceProperties;
 
 use self::kernel::HEIGHT;
 use crate::device;
-use crate::hopper::PANEL;
 use crate::matrices::Grid;
+use crate::ptx::PANEL;
 
 const WIDTHS: [usize; 3] = [256, 192, 128];
 

@@ -7,7 +7,7 @@
 //! Addresses in shared memory are plain numbers of bytes here. Never give `gpu_asm!` a mutable
 //! variable: it would pass the variable's address.
 
-mod copies;
+mod copy_engine;
 mod ring;
 mod sums;
 
@@ -15,7 +15,7 @@ use burn::tensor::{DType, Device};
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::*;
 
-pub(crate) use self::copies::{
+pub(crate) use self::copy_engine::{
     Map, Outbox, Place, Writing, load_panel, load_run, map, prefetch_map,
 };
 pub(crate) use self::ring::{Barrier, Ring};

@@ -19,8 +19,8 @@ use cubecl::prelude::*;
 pub(super) use self::backward::backward;
 pub(super) use self::forward::forward;
 use super::{Sizes, SizesExpand};
-use crate::hopper::{self, *};
 use crate::matrices::Grid;
+use crate::ptx::{self, *};
 
 /// The sums of wider heads do not fit in a thread's registers.
 const WIDEST_HEAD: usize = 2 * PANEL;
@@ -31,7 +31,7 @@ const STAGES: usize = 2;
 pub(super) fn takes(sizes: Sizes, dtype: DType, device: &Device) -> bool {
     // The copy engine wants each head to start at a multiple of 16 bytes.
     let fits = sizes.head_width.is_multiple_of(8) && sizes.head_width <= WIDEST_HEAD;
-    fits && hopper::multiplies(device, dtype)
+    fits && ptx::multiplies(device, dtype)
 }
 
 /// What the kernels are compiled for.
@@ -60,13 +60,13 @@ impl Sizes {
     /// A buffer of queries, keys and values, for copies of this many rows.
     fn qkv_map(self, buffer: &BufferArg, form: Form, rows: usize) -> TensorMapArg<Tiled> {
         let grid = Grid::dense(self.sequences, self.length, self.columns());
-        hopper::map(buffer, form.dtype, grid, self.heads + 2 * self.kv_heads, rows)
+        ptx::map(buffer, form.dtype, grid, self.heads + 2 * self.kv_heads, rows)
     }
 
     /// The same for a buffer of results.
     fn output_map(self, buffer: &BufferArg, form: Form, rows: usize) -> TensorMapArg<Tiled> {
         let grid = Grid::dense(self.sequences, self.length, self.width());
-        hopper::map(buffer, form.dtype, grid, self.heads, rows)
+        ptx::map(buffer, form.dtype, grid, self.heads, rows)
     }
 }
 
