@@ -36,6 +36,8 @@ pub struct Footprint {
     /// The activations of the whole validation set.
     pub(crate) validation_bytes: u64,
     pub(crate) reserve: Reserve,
+    /// Those that share a GPU's memory.
+    ranks_on_card: usize,
 }
 
 /// What the owner of a run takes beside it.
@@ -83,6 +85,7 @@ impl Footprint {
             pass_rows: 0,
             validation_bytes: 0,
             reserve: Reserve::default(),
+            ranks_on_card: 1,
         }
     }
 
@@ -110,6 +113,11 @@ impl Footprint {
     #[must_use]
     pub fn with_frozen_values(self, frozen_values: usize) -> Self {
         Self { frozen_values, ..self }
+    }
+
+    /// The same on a GPU that this many ranks share.
+    pub(crate) fn on_card_of(self, ranks_on_card: usize) -> Self {
+        Self { ranks_on_card, ..self }
     }
 
     /// The values of the model that are not trained. No checkpoint holds them.
@@ -147,7 +155,8 @@ impl Footprint {
     ) -> Result<()> {
         if !device::is_cpu(device) {
             let state = sum([self.device_bytes(), self.temporaries(piece_len(device))]);
-            self.require(state, activations, limit.unwrap_or_else(|| available(device)))?;
+            let share = || available(device) / self.ranks_on_card as u64;
+            self.require(state, activations, limit.unwrap_or_else(share))?;
             let on_host = sum([self.host_bytes(), self.crossing_bytes()]);
             return self.require(on_host, self.reserve.bytes, host_memory::free());
         }

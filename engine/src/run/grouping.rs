@@ -50,6 +50,8 @@ impl Grouping {
 
         let nodes = settings.nodes.div_ceil(crate::world::count());
         let is_cpu = device::is_cpu(device);
+        let ranks = crate::world::most_ranks_on_a_card(device);
+        let footprint = footprint.on_card_of(ranks);
         let with_parts = |micro_batches: usize| {
             let micro_batch_size = settings.batch_size / micro_batches;
             let bindable = needs.bindable_nodes(micro_batch_size, device)?;
@@ -61,8 +63,7 @@ impl Grouping {
                 let in_large_fleet = (2 * fitting).min(nodes / CPU_PASSES);
                 fitting.max(in_large_fleet).min(most)
             } else {
-                // Ranks may share a card.
-                let share = |all: u64| all / 4 / crate::world::count() as u64;
+                let share = |all: u64| all / 4 / ranks as u64;
                 let bytes = device::gpu_memory(device).map_or(0, share).max(GPU_GROUP_BYTES);
                 let most = (bytes / node_bytes).clamp(1, bindable.max(1) as u64) as usize;
                 // Nearly equal groups, so that no small one is left over.

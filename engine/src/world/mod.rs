@@ -11,9 +11,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use burn::tensor::Device;
 use bytemuck::Pod;
 
-use crate::{Error, Result};
+use crate::{Error, Result, device};
 
 /// Variables by which launchers tell a process how many were started.
 const LAUNCHED: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
@@ -29,6 +30,8 @@ trait Link: Send + Sync {
     fn rank(&self) -> usize;
     fn count(&self) -> usize;
     fn rank_on_machine(&self) -> usize;
+    /// The lowest rank on this machine.
+    fn machine(&self) -> usize;
     fn sum_floats(&self, values: &mut [f32]);
     fn sum_doubles(&self, values: &mut [f64]);
     /// Sends `outbox[r]` to rank `r`, and returns what each has sent here. This rank's own is empty.
@@ -115,6 +118,20 @@ pub fn count() -> usize {
 /// See [`Ranks::rank_on_machine`].
 pub fn rank_on_machine() -> usize {
     LINK.get().map_or(0, |link| link.rank_on_machine())
+}
+
+/// The most ranks that share one GPU. All ranks get the same answer, so that they cut their steps alike.
+pub(crate) fn most_ranks_on_a_card(device: &Device) -> usize {
+    let Some(link) = LINK.get() else { return 1 };
+    let card = device::card_name(device).map(|card| format!("{} {card}", link.machine()));
+    most_alike(gather(card.unwrap_or_default().as_bytes()))
+}
+
+/// How often the most frequent name comes, or one. An empty one does not count.
+fn most_alike(mut names: Vec<Vec<u8>>) -> usize {
+    names.retain(|name| !name.is_empty());
+    names.sort();
+    names.chunk_by(PartialEq::eq).map(<[_]>::len).max().unwrap_or(1)
 }
 
 /// Whether this is the process that writes files.
@@ -265,4 +282,15 @@ pub(crate) fn first_difference<'a>(
     pairs.filter(|(_, first, second)| first != second).min_by_key(|(name, ..)| {
         (name.starts_with("checksum"), name.contains("shape") || name.contains("shard"))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_ranks_on_the_same_card_of_the_same_machine_share_it() {
+        let most = |names: &[&str]| super::most_alike(names.iter().map(|&it| it.into()).collect());
+        assert_eq!(most(&["0 a", "0 b", "2 a", "2 b"]), 1);
+        assert_eq!(most(&["0 a", "0 b", "0 a", "3 a"]), 2);
+        assert_eq!(most(&["", "", ""]), 1);
+    }
 }

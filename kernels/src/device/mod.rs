@@ -88,6 +88,12 @@ pub fn gpu_memory(device: &Device) -> Option<u64> {
     properties(device)?.memory.max_memory()
 }
 
+/// What tells a GPU from the others of its machine, whichever of them a process is allowed to see.
+pub fn card_name(device: &Device) -> Option<String> {
+    let identity = &properties(device)?.identity;
+    Some(format!("{} {:?}", identity.name, identity.physical))
+}
+
 /// The bytes that this process has taken from a GPU, with those that wait to be used again.
 /// They are rarely given back, so this is close to the most that was ever needed at once.
 pub fn reserved_memory(device: &Device) -> Option<u64> {

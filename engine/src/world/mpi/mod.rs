@@ -22,6 +22,7 @@ struct Mpi {
     rank: usize,
     count: usize,
     rank_on_machine: usize,
+    machine: usize,
     /// The most values in one message, which MPI counts in 31 bits.
     longest_message: usize,
     allows_threads: bool,
@@ -34,11 +35,15 @@ pub(super) fn start() -> Box<dyn Link> {
     let limit = std::env::var("MANYNODE_MPI_LONGEST_MESSAGE").ok().and_then(|it| it.parse().ok());
     let mut longest_message: u64 = limit.unwrap_or(u64::MAX).clamp(1, 1 << 30);
     world.all_reduce_into(&longest_message.clone(), &mut longest_message, SystemOperation::min());
+    let neighbours = world.split_shared(world.rank());
+    let mut machine = 0;
+    neighbours.all_reduce_into(&world.rank(), &mut machine, SystemOperation::min());
     Box::new(Mpi {
         universe: Mutex::new(universe),
         rank: world.rank() as usize,
         count: world.size() as usize,
-        rank_on_machine: world.split_shared(world.rank()).rank() as usize,
+        rank_on_machine: neighbours.rank() as usize,
+        machine: machine as usize,
         longest_message: longest_message as usize,
         allows_threads: mpi::environment::threading_support() >= mpi::Threading::Serialized,
     })
@@ -69,6 +74,10 @@ impl Link for Mpi {
 
     fn rank_on_machine(&self) -> usize {
         self.rank_on_machine
+    }
+
+    fn machine(&self) -> usize {
+        self.machine
     }
 
     fn sum_floats(&self, values: &mut [f32]) {
