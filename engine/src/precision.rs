@@ -22,7 +22,7 @@ impl Precisions {
         if precision == Precision::Bf16 && is_stacked && device::is_cpu(device) {
             return Self { products: precision, stored: Precision::F32 };
         }
-        Self::both(precision)
+        Self { products: precision, stored: precision.stored_on(device) }
     }
 }
 
@@ -43,4 +43,11 @@ pub(crate) fn check(precision: Precision, device: &Device) -> Result<()> {
         Precision::ALL.iter().filter(|it| it.is_on(device)).map(|it| it.name()).collect();
     let allowed = format!("a type that the device has ({})", present.join(", "));
     require(precision.is_on(device), "precision", allowed, precision.name())
+}
+
+/// Refuses `bf16` for a model that multiplies with Burn's operations, where those cannot compute in it.
+pub(crate) fn check_unstacked(precision: Precision, device: &Device) -> Result<()> {
+    let allowed =
+        "f16 or f32 for this model, since this device has bf16 only in manynode's own products";
+    require(precision.stored_on(device) == precision, "precision", allowed, precision.name())
 }

@@ -11,6 +11,8 @@ pub mod control;
 mod cpu;
 pub mod device;
 mod error;
+mod family;
+mod fragments;
 mod lanes;
 mod launch;
 pub mod layers;
@@ -27,6 +29,7 @@ mod team;
 
 pub use block::Block;
 pub use error::{Error, Result};
+pub use family::KernelFamily;
 pub use ops::{
     compress::{Codec, Feedback, MiniFloat, Rounding, compress},
     guard::{Fault, Guard, Policy, Status},
@@ -35,7 +38,6 @@ pub use ops::{
     noise::{perturb, recombine},
     optimizer::{RowStep, Rule, Step, optimizer_step},
     outer::{OuterSgd, outer_step},
-    product::ProductKernel,
     quantise::{SENT_ZERO, quantise_to_bin_means},
     reduce::{all_reduce, reduce},
     reduction::{Group, Reduction},

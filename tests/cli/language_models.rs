@@ -16,7 +16,7 @@ pub(crate) fn tests() -> Vec<Test> {
         Cpu: a_llama_learns_a_text_resumes_and_samples,
         released_gpts_resume_with_their_dropout_and_loss_scale,
         bench_gives_a_language_models_tokens_share_and_memory;
-        Gpu: check_names_the_device_and_its_product_kernel,
+        Gpu: check_names_the_device_and_its_product_kernel, a_family_of_kernels_can_be_forced,
     ]
 }
 
@@ -92,4 +92,21 @@ fn check_names_the_device_and_its_product_kernel(_: &Device) {
     assert!(checks.len() == 2 && checks.iter().all(|check| check["passed"] == true), "{report}");
     assert!(report["device"]["driver"].is_string() && report["products"][0]["kernel"].is_string());
     sandbox.assert_fails("check --device cpu --only nothing", 2, &["`--only`"]);
+}
+
+fn a_family_of_kernels_can_be_forced(_: &Device) {
+    let sandbox = Sandbox::new();
+    let check = |family: &str| {
+        let line = format!("check --json --device {} --only finite", gpu_name());
+        sandbox.command(&line).env("MANYNODE_KERNELS", family).output().unwrap()
+    };
+    let report: serde_json::Value = serde_json::from_slice(&check("Plain").stdout).unwrap();
+    let products = report["products"].as_array().unwrap();
+    assert!(
+        products.iter().all(|it| it["kernel"] == "plain tiles, without tensor cores"),
+        "{report}"
+    );
+    let refused = check("fast");
+    let message = String::from_utf8_lossy(&refused.stderr);
+    assert!(refused.status.code() == Some(2) && message.contains("no kernels `fast`"), "{message}");
 }

@@ -6,7 +6,7 @@ use burn::cubecl::logging::{LaunchObservation, LaunchObserver};
 use manynode::models::CnnConfig;
 use manynode::prelude::*;
 use manynode::{Precision, Result, data, layers};
-use manynode_kernels::ProductKernel;
+use manynode_kernels::KernelFamily;
 use manynode_testkit::{Test, tests};
 
 use crate::fixtures::{mlp_config, regression, step_to_end, strategies, trainer};
@@ -107,11 +107,12 @@ fn half_precision_products_run_on_tensor_cores_if_there_are_any(device: &Device)
         for side in [32, 256] {
             let ones = precision.cast(Tensor::<2>::ones([side, side], device));
             let weight = layers::Weight::from(ones.clone()).at(precision);
-            let mut product = ones.clone();
+            // The first product of its kind is proved on a small case.
+            let mut product = layers::linear(ones.clone(), weight.clone(), None);
             let kernels = launched(|| product = layers::linear(ones, weight, None));
-            let expected = match ProductKernel::choose(device, precision) {
-                ProductKernel::Hopper => "::HopperProductKernel",
-                ProductKernel::Fragments => "::FragmentsProductKernel",
+            let expected = match KernelFamily::for_products(device, precision) {
+                Some(KernelFamily::Hopper) => "::HopperProductKernel",
+                Some(KernelFamily::Fragments) => "::FragmentsProductKernel",
                 _ => "::ProductKernel",
             };
             assert!(kernels.len() == 1 && kernels[0].ends_with(expected), "{kernels:?}");

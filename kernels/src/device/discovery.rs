@@ -6,7 +6,7 @@ use burn::tensor::wgpu::{WgpuBackend, wgpu};
 use burn::tensor::{Device, DeviceKind};
 
 use crate::note::note;
-use crate::{Error, Result};
+use crate::{Error, KernelFamily, Result};
 
 const NAMES: &str = "auto, cpu, wgpu, vulkan, metal or cuda, with `:N` for an index";
 /// Of Mesa.
@@ -106,6 +106,14 @@ impl DeviceInfo {
 
     /// Starts the device, or returns it if it has been started before.
     pub fn open(&self) -> Result<Device> {
+        let device = self.start()?;
+        match KernelFamily::refusal(&device).filter(|_| self.source != Source::Cpu) {
+            Some(reason) => Err(Error::Unavailable { name: self.name.clone(), reason }),
+            None => Ok(device),
+        }
+    }
+
+    fn start(&self) -> Result<Device> {
         // wgpu's runtime refuses to be started twice for one adapter.
         static OPENED: Mutex<Vec<(Source, Device)>> = Mutex::new(Vec::new());
         let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use burn::backend::DispatchDevice;
 use burn::tensor::Device;
+use cubecl::ir::features::TypeUsage;
 use cubecl::ir::{DeviceProperties, ElemType, FloatKind};
 
 pub use self::discovery::DeviceInfo;
@@ -56,26 +57,15 @@ pub(crate) fn alignment(device: &Device) -> usize {
     properties(device).map_or(1, |it| it.memory.alignment as usize)
 }
 
-/// A product of `[m, k]` and `[k, n]` that tensor cores take in one instruction.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Fragment {
-    pub(crate) m: usize,
-    pub(crate) n: usize,
-    pub(crate) k: usize,
+/// Such as 89, for a card of compute capability 8.9 under CUDA.
+pub(crate) fn cuda_capability(device: &Device) -> Option<u32> {
+    properties(device)?.identity.fingerprint.strip_prefix("ptx_sm")?.parse().ok()
 }
 
-/// Tensor cores load from addresses that are multiples of this many bytes.
-pub(crate) const FRAGMENT_ALIGNMENT: usize = 32;
-
-/// The largest whose sides are 8 or 16, with factors of this type and sums in `f32`.
-pub(crate) fn fragment(device: &Device, factors: ElemType) -> Option<Fragment> {
-    let properties = properties(device)?;
-    let types = [factors, factors, ElemType::Float(FloatKind::F32)];
-    (properties.features.matmul.cmma.iter())
-        .filter(|it| [it.a_type, it.b_type, it.cd_type] == types)
-        .filter(|it| [it.m, it.n, it.k].iter().all(|side| [8, 16].contains(side)))
-        .map(|it| Fragment { m: it.m as usize, n: it.n as usize, k: it.k as usize })
-        .max_by_key(|it| (it.m * it.n * it.k, it.m, it.n))
+/// Whether it is a GPU that can at most hold `bf16` and multiply it on tensor cores, as under Vulkan.
+pub(crate) fn lacks_bf16_arithmetic(device: &Device) -> bool {
+    let bf16 = ElemType::Float(FloatKind::BF16);
+    properties(device).is_some_and(|it| !it.type_usage(bf16).contains(TypeUsage::Arithmetic))
 }
 
 /// Waits until `device` has done all its work.

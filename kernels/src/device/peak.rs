@@ -2,17 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::Device;
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl::throughput::compute_throughput_key;
 use pulp::Simd;
 
-use super::{fragment, is_cpu, synchronise};
+use super::{is_cpu, synchronise};
+use crate::fragments::Cores;
 use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices};
 use crate::ops::product::Product;
-use crate::{Precision, ptx};
+use crate::{KernelFamily, Precision};
 
 /// The operations in a second, with two for a multiply-add. On a GPU it is the rate of the tensor
 /// cores that this precision uses, if it uses any. On the CPU it is that of `f32` on all threads.
@@ -20,15 +20,13 @@ pub fn peak_operations(device: &Device, precision: Precision) -> Option<f64> {
     if is_cpu(device) {
         return Some(of_cpu());
     }
-    if ptx::multiplies(device, precision.dtype()) {
+    if KernelFamily::for_products(device, precision) == Some(KernelFamily::Hopper) {
         // CubeCL's loop has no `wgmma`, and so would be slower than a real product.
         return of_large_product(device, precision);
     }
-    let factors = match precision {
-        Precision::Tf32 => ElemType::Float(FloatKind::TF32),
-        other => dtype_to_storage_type(other.dtype()),
-    };
-    let shape = fragment(device, factors).map(|it| (it.m as u32, it.n as u32, it.k as u32));
+    let cores = Cores::find(device, precision);
+    let factors = cores.map_or(precision.factors(), |it| it.factors);
+    let shape = cores.map(|it| it.fragment).map(|it| (it.m as u32, it.n as u32, it.k as u32));
     let key = compute_throughput_key(shape, factors, ElemType::Float(FloatKind::F32));
     device.performance_stats(&[key]).pop()?.value.ok().map(|value| value.ops_per_s())
 }

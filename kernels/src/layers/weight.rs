@@ -69,15 +69,24 @@ impl Weight {
     /// The embedding of a transformer takes [`Precision::F32`], so that the residual stream starts in it.
     #[must_use]
     pub fn at(self, precision: Precision) -> Self {
-        Self { dtype: precision.dtype(), precision, ..self }
+        let dtype = match &self.source {
+            Source::Tensor(values) => precision.dtype_on(&values.device()),
+            Source::Rows { parameters, .. } => precision.dtype_on(parameters.values.device()),
+        };
+        Self { dtype, precision, ..self }
     }
 
-    /// The same, with layers that keep their results at the precision `stored`. On the CPU, a product
+    /// The same, with layers that keep their results at the precision `stored`. A product then
     /// rounds `f32` to `bf16` as it reads it.
     #[doc(hidden)]
     #[must_use]
     pub fn stored_at(self, stored: Precision) -> Self {
-        Self { dtype: stored.dtype(), ..self }
+        let precision = self.precision;
+        self.at(stored).with_products_at(precision)
+    }
+
+    pub(super) fn with_products_at(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// The number of nodes whose values it holds.

@@ -4,6 +4,7 @@ mod buffers;
 mod compression;
 mod evolution;
 mod exact;
+mod families;
 mod fleets;
 mod guard;
 mod layer_case;
@@ -25,6 +26,7 @@ fn main() -> std::process::ExitCode {
         compression::tests(),
         layers::tests(),
         products::tests(),
+        families::tests(),
         evolution::tests(),
     ])
 }

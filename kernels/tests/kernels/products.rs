@@ -6,6 +6,7 @@ use manynode_kernels::Precision;
 use manynode_kernels::layers::{self, Weight};
 use manynode_testkit::{Test, tests, values};
 
+use crate::families::with_each_family;
 use crate::layer_case::{is_thorough, read};
 
 pub(crate) fn tests() -> Vec<Test> {
@@ -20,8 +21,10 @@ struct Shape {
     outputs: usize,
 }
 
-const SHAPES: [Shape; 5] = [
+const SHAPES: [Shape; 6] = [
     Shape { nodes: 2, rows: 260, inputs: 72, outputs: 136 },
+    // Small tiles, and an inner side that ends within a step.
+    Shape { nodes: 2, rows: 40, inputs: 24, outputs: 56 },
     // More tiles than a card has multiprocessors, with a part of one at each edge.
     Shape { nodes: 2, rows: 2200, inputs: 328, outputs: 2296 },
     Shape { nodes: 1, rows: 8192, inputs: 576, outputs: 768 },
@@ -58,17 +61,15 @@ fn results(shape: Shape, precision: Precision, device: &Device) -> Vec<Vec<f32>>
 }
 
 fn large_products_are_exact(device: &Device) {
-    let is_wanted =
-        |it: &Precision| *it == Precision::F32 || (is_thorough(device) && it.is_on(device));
     let shapes = if is_thorough(device) { &SHAPES } else { &SHAPES[..1] };
     for &shape in shapes {
         let expected = results(shape, Precision::F32, &Device::flex());
-        for precision in Precision::ALL.iter().copied().filter(is_wanted) {
+        with_each_family(device, |precision, family| {
             let actual = results(shape, precision, device);
             for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
-                let what = format!("{shape:?} {precision:?}, result {index}");
+                let what = format!("{shape:?} {precision:?} {family:?}, result {index}");
                 manynode_testkit::assert_close(&what, actual, expected, 0.0);
             }
-        }
+        });
     }
 }

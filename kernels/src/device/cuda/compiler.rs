@@ -17,6 +17,11 @@ use cubecl_server::kernel::BufferIOAttr;
 
 use super::Toolkit;
 
+/// Shared memory lets few workgroups of these share a multiprocessor. Unless it is told so, the
+/// driver spills their registers to make room for more.
+const MAY_NOT_SPILL: [&str; 4] =
+    ["fragments_product", "attention_kernel", "query_gradient", "key_gradient"];
+
 /// PTX, the bytes of shared memory that it needs, and what it does with each buffer.
 type Compiled = (String, usize, Vec<BufferIOAttr>);
 
@@ -35,8 +40,12 @@ fn manynode_compile_for_cuda(
         return Ok(kept);
     }
 
+    let may_not_spill = MAY_NOT_SPILL.iter().any(|name| settings.kernel_name.starts_with(name));
     let cpp = CppCompiler::<Cuda>::default().compile(kernel, &options(card.version()))?;
-    let ptx = toolkit.nvrtc.compile(&cpp.source, &toolkit.options).map_err(failure)?;
+    let mut ptx = toolkit.nvrtc.compile(&cpp.source, &toolkit.options).map_err(failure)?;
+    if may_not_spill {
+        ptx = ptx.replacen(".maxntid", ".minnctapersm 1\n.maxntid", 1);
+    }
     let compiled = (ptx, cpp.shared_memory_size, cpp.io);
     // If it cannot be kept, it is only compiled again.
     let _ = file.map(|file| write(&file, &compiled));

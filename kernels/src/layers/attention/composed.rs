@@ -3,10 +3,11 @@
 use burn::tensor::{DType, Int, Tensor, activation};
 
 use super::Sizes;
+use crate::Precision;
 use crate::lanes::LOWEST;
 use crate::layers::{Weight, linear, linear_transposed};
 
-pub(super) fn attention(qkv: Tensor<3>, sizes: Sizes) -> Tensor<3> {
+pub(super) fn attention(qkv: Tensor<3>, sizes: Sizes, precision: Precision) -> Tensor<3> {
     let Sizes { sequences, length, heads, kv_heads, head_width, scale } = sizes;
     // Each part is `[sequences, kv_heads, heads that share them, length, head_width]`.
     let part = |first_head: usize, group: usize| {
@@ -16,7 +17,7 @@ pub(super) fn attention(qkv: Tensor<3>, sizes: Sizes) -> Tensor<3> {
     // Burn's own product would round `f32` to TF32 on CUDA. Ours takes each head for a node's weight.
     let as_weight = |first_head: usize| {
         let heads = part(first_head, 1).reshape([sequences * kv_heads, length * head_width]);
-        Weight::stack(heads, &[length, head_width])
+        Weight::stack(heads, &[length, head_width]).with_products_at(precision)
     };
     let queries = part(0, sizes.group());
     let keys = as_weight(heads);

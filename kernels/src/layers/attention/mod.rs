@@ -3,25 +3,24 @@
 //! The forward pass keeps only the logarithm of each query's sum of weights. The backward pass
 //! computes the scores again from it, a tile at a time, as FlashAttention does (Dao, 2023).
 
-mod backward;
 mod cache;
+mod choice;
 mod composed;
 mod cpu;
-mod forward;
+mod passes;
+mod portable;
 mod ptx;
-mod tiles;
 
 use burn::tensor::{DType, Device, Tensor};
 use cubecl::prelude::*;
 
-use self::backward::Backward;
 pub use self::cache::KeyValueCache;
-use self::forward::Forward;
+use self::choice::Plan;
+use self::passes::Passes;
 use super::tape::Tape;
 use crate::Precision;
 use crate::cpu::matmul::Factors;
 use crate::device::is_gpu;
-use crate::launch::{Buffer, launch};
 
 /// How many heads of queries there are, and how many of keys and values they share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +48,8 @@ impl Heads {
         dtype: DType,
         device: &Device,
     ) -> usize {
-        let has_tiles = Plan::new(self.sizes(1, length, head_width), dtype, device).is_some();
+        let sizes = self.sizes(1, length, head_width);
+        let has_tiles = Plan::new(sizes, dtype, Precision::F32, device).is_some();
         if has_tiles || !is_gpu(device) { 0 } else { self.queries.saturating_mul(length * length) }
     }
 
@@ -87,54 +87,26 @@ pub fn grouped_causal_attention(qkv: Tensor<3>, heads: Heads) -> Tensor<3> {
     causal_attention_at(qkv, heads, Precision::F32)
 }
 
-/// As [`grouped_causal_attention`]. A CPU that is faster at `precision` rounds the factors of its products to that.
+/// As [`grouped_causal_attention`]. A device that is faster at `precision` rounds the factors of its products to that.
 #[doc(hidden)]
 pub fn causal_attention_at(qkv: Tensor<3>, heads: Heads, precision: Precision) -> Tensor<3> {
     let factors = Factors::from(precision).if_faster();
     let [sequences, length, columns] = qkv.dims();
     let sizes = heads.sizes(sequences, length, heads.width_in(columns));
     let device = qkv.device().without_autodiff();
-    let dtype = qkv.dtype();
-    let plan = Plan::new(sizes, dtype, &device);
+    let plan = Plan::new(sizes, qkv.dtype(), precision, &device);
     if plan.is_none() && is_gpu(&device) {
-        return composed::attention(qkv, sizes);
+        return composed::attention(qkv, sizes, precision);
     }
 
+    let passes = Passes { sizes, factors, plan };
     let mut tape = Tape::default();
     let qkv = tape.input(qkv);
-    let mut output = Buffer::scratch_of(sequences * length * sizes.width(), dtype, &device);
-    let mut log_sums = Buffer::scratch(sizes.statistics_len(), &device);
-    launch(Forward { sizes, factors, plan }, [&mut output, &mut log_sums], [&qkv.values]);
-
-    tape.finish(output.clone(), [sequences, length, sizes.width()], move |upstream, gradients| {
-        gradients.of_input(qkv.gradient, || {
-            let mut gradient = Buffer::scratch_of(sequences * length * columns, dtype, &device);
-            let mut deltas = Buffer::scratch(sizes.statistics_len(), &device);
-            launch(
-                Backward { sizes, factors, plan },
-                [&mut gradient, &mut deltas],
-                [&qkv.values, &output, &upstream, &log_sums],
-            );
-            gradient
-        });
+    let attended = passes.forward(&qkv.values);
+    let shape = [sequences, length, sizes.width()];
+    tape.finish(attended.output.clone(), shape, move |upstream, gradients| {
+        gradients.of_input(qkv.gradient, || passes.backward(&qkv.values, &attended, &upstream));
     })
-}
-
-/// The kernels that a GPU runs.
-#[derive(Clone, Copy)]
-enum Plan {
-    Portable(tiles::Passes),
-    Hopper,
-}
-
-impl Plan {
-    /// None if the device is the CPU, or no tile fits it.
-    fn new(sizes: Sizes, dtype: DType, device: &Device) -> Option<Self> {
-        if ptx::takes(sizes, dtype, device) {
-            return Some(Self::Hopper);
-        }
-        tiles::Passes::new(sizes, dtype, device).map(Self::Portable)
-    }
 }
 
 /// The side of the largest tile, and the queries that the CPU takes at a time.
@@ -191,7 +163,7 @@ impl Sizes {
     }
 }
 
-/// The queries of a workgroup.
+/// A tile of one head's queries.
 #[derive(CubeType)]
 struct QueryTile {
     sequence: usize,
@@ -212,6 +184,44 @@ impl QueryTile {
             sequence: CUBE_POS / sizes.heads % sizes.sequences,
             head: CUBE_POS % sizes.heads,
             first_query: (tile_count - 1 - from_end) * side,
+        }
+    }
+}
+
+/// A tile of keys, and the tiles of queries that see it: those from it on, of each head in its group.
+#[derive(CubeType)]
+struct KeyTile {
+    sequence: usize,
+    kv_head: usize,
+    first_key: usize,
+    turns_per_head: usize,
+    turns: usize,
+}
+
+#[cube]
+impl KeyTile {
+    /// Its tiles have `keys` and `queries` positions. A workgroup past the last tile ends here.
+    fn of_workgroup(sizes: &Sizes, #[comptime] keys: usize, #[comptime] queries: usize) -> KeyTile {
+        let first_key = CUBE_POS / sizes.kv_heads / sizes.sequences * keys;
+        if first_key >= sizes.length {
+            terminate!();
+        }
+        let turns_per_head = (sizes.length - first_key).div_ceil(queries);
+        KeyTile {
+            sequence: CUBE_POS / sizes.kv_heads % sizes.sequences,
+            kv_head: CUBE_POS % sizes.kv_heads,
+            first_key,
+            turns_per_head,
+            turns: turns_per_head * sizes.group(),
+        }
+    }
+
+    /// Those that it meets in a turn.
+    fn queries(&self, turn: usize, sizes: &Sizes, #[comptime] queries: usize) -> QueryTile {
+        QueryTile {
+            sequence: self.sequence,
+            head: self.kv_head * sizes.group() + turn / self.turns_per_head,
+            first_query: self.first_key + turn % self.turns_per_head * queries,
         }
     }
 }

@@ -3,10 +3,15 @@
 use cubecl::prelude::*;
 
 use super::Multiply;
+use crate::matrices::Grid;
 
 /// Jobs go down a band of this many tiles before they go across, so that those which run at the
 /// same time find each other's factors in the cache.
 const BAND: usize = 16;
+/// About as many workgroups as keep a large GPU busy.
+const BUSY_WORKGROUPS: usize = 256;
+/// A shorter piece of a sum does not pay for being added.
+const SHORTEST_PIECE: usize = 512;
 
 /// The rows and columns of a tile of the result, and the inner values that it takes in a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,6 +19,14 @@ pub(super) struct Tile {
     pub(super) height: usize,
     pub(super) width: usize,
     pub(super) depth: usize,
+}
+
+impl Tile {
+    /// The number of pieces, up to `most`, to cut the sums of one matrix into.
+    pub(super) fn pieces(self, out: Grid, inner: usize, most: usize) -> usize {
+        let tiles = out.rows.div_ceil(self.height) * out.columns.div_ceil(self.width);
+        (BUSY_WORKGROUPS / tiles).min(inner / SHORTEST_PIECE).clamp(1, most)
+    }
 }
 
 #[derive(Clone, Copy, CubeLaunch, CubeType)]

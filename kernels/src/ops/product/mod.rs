@@ -1,84 +1,23 @@
-//! The product of each node's two matrices, and the choice of a kernel for it.
+//! The product of each node's two matrices.
 
+mod choice;
 mod fragments;
 mod hopper;
 mod jobs;
 mod plain;
+mod results;
 mod tensor_cores;
 
-use burn::backend::cubecl::dtype_to_storage_type;
-use burn::tensor::{DType, Device};
 use cubecl::prelude::*;
 
-use self::fragments::Cores;
-pub(crate) use self::fragments::has_tf32;
+use self::choice::Method;
+pub(crate) use self::choice::{family_of_large, has_family};
 pub(crate) use self::tensor_cores::ALIGNED;
 use crate::Precision;
 use crate::cpu::lookahead::{self, Region};
 use crate::cpu::matmul::{self, Factors, Matrix, Onto};
-use crate::device::is_gpu;
 use crate::launch::{Buffer, Gpu, Kernel, launch};
 use crate::matrices::{Grid, Matrices, Target};
-
-/// A product with a shorter side than this would leave tensor cores mostly idle.
-const SHORTEST_FOR_TENSOR_CORES: usize = 16;
-
-/// Which code multiplies matrices. It follows from the device, the type and the shape, never from
-/// timing, so that a run repeats.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ProductKernel {
-    /// For the CPU.
-    Cpu,
-    /// For any GPU, in tiles and without tensor cores.
-    Plain,
-    /// For any tensor cores.
-    Fragments,
-    /// For those of NVIDIA's Hopper cards, in half precision.
-    Hopper,
-}
-
-impl ProductKernel {
-    /// The kernel for matrices whose sides are all 16 or more.
-    pub fn choose(device: &Device, precision: Precision) -> Self {
-        if !is_gpu(device) {
-            return Self::Cpu;
-        }
-        match Method::of_large(device, precision.dtype(), precision == Precision::Tf32) {
-            Method::Plain => Self::Plain,
-            Method::Fragments(_) => Self::Fragments,
-            Method::Hopper => Self::Hopper,
-        }
-    }
-
-    /// What to call it in a report.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Cpu => "vectorised, on the CPU",
-            Self::Plain => "plain tiles, without tensor cores",
-            Self::Fragments => "tensor cores, in fragments",
-            Self::Hopper => "tensor cores, with Hopper's wgmma",
-        }
-    }
-}
-
-/// How a GPU multiplies.
-#[derive(Clone, Copy, PartialEq)]
-enum Method {
-    Plain,
-    Fragments(Cores),
-    Hopper,
-}
-
-impl Method {
-    fn of_large(device: &Device, dtype: DType, allows_tf32: bool) -> Self {
-        if crate::ptx::multiplies(device, dtype) {
-            return Self::Hopper;
-        }
-        let cores = Cores::find(device, dtype_to_storage_type(dtype), allows_tf32);
-        cores.map_or(Self::Plain, Self::Fragments)
-    }
-}
 
 /// Matrices as they enter a product.
 #[derive(Clone, Copy)]
@@ -127,14 +66,9 @@ impl<'a> Product<'a> {
 
     pub(crate) fn write(self, target: Target) {
         assert!(self.bias.is_none() || !target.add);
-        let left = &self.left.matrices.buffer;
-        let sizes = [target.grid.rows, self.left.placed().columns(), target.grid.columns];
-        let method =
-            Method::of_large(&left.device(), left.dtype(), self.precision == Precision::Tf32);
-        if method == Method::Plain || sizes.iter().any(|&size| size < SHORTEST_FOR_TENSOR_CORES) {
-            self.launch(target, Method::Plain);
-        } else {
-            self.write_aligned(target, method);
+        match self.method(&target) {
+            Method::Plain => self.launch(target, Method::Plain),
+            method => self.write_aligned(target, method),
         }
     }
 

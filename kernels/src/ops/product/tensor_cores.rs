@@ -1,4 +1,4 @@
-//! What both kernels for tensor cores need done first: matrices that are read 16 bytes at a time,
+//! What all kernels for tensor cores need done first: matrices that are read 16 bytes at a time,
 //! and long sums cut into pieces.
 
 use burn::tensor::DType;
@@ -55,7 +55,9 @@ impl Product<'_> {
         let most = if self.bias.is_none() && row_stride == columns { MOST_PIECES } else { 1 };
         let count = match method {
             Method::Hopper => super::hopper::pieces(of_node, inner, most, &device),
-            Method::Fragments(cores) => cores.pieces(of_node, inner, most),
+            Method::Fragments(cores) => {
+                super::fragments::tile(cores, of_node).pieces(of_node, inner, most)
+            }
             Method::Plain => 1,
         };
         if count == 1 {

@@ -5,7 +5,7 @@ mod cases;
 use burn::tensor::Device;
 use manynode::{Error, Precision, Result};
 use manynode_engine::require;
-use manynode_kernels::ProductKernel;
+use manynode_kernels::KernelFamily;
 use serde::Serialize;
 
 use self::cases::{Case, Results};
@@ -45,21 +45,21 @@ pub(in crate::cli) fn run(args: &CheckArgs, json: bool) -> Result<()> {
     let (info, device) = open_device(&args.device)?;
     let precisions: Vec<_> =
         Precision::ALL.iter().copied().filter(|it| it.is_on(&device)).collect();
-    let mut cases = cases::all(&precisions);
+    let mut trials = trials(&device, &precisions);
     for word in &args.only {
-        let is_known = cases.iter().any(|(case, precision)| case.title(*precision).contains(word));
+        let is_known = trials.iter().any(|trial| trial.title().contains(word));
         require(is_known, "--only", "parts of the checks' names, such as attention or f32", word)?;
     }
     let is_wanted =
         |title: String| args.only.is_empty() || args.only.iter().any(|it| title.contains(it));
-    cases.retain(|(case, precision)| is_wanted(case.title(*precision)));
+    trials.retain(|trial| is_wanted(trial.title()));
 
-    let checks = cases.into_iter().map(|(case, precision)| case.check(&device, precision));
-    let checks: Vec<_> = checks.collect::<Result<_>>()?;
+    let checks: Vec<_> = trials.iter().map(|trial| trial.check(&device)).collect::<Result<_>>()?;
     let misses = checks.iter().filter(|check| !check.passed).count();
     let choice = |precision: Precision| ProductChoice {
         precision: precision.name(),
-        kernel: ProductKernel::choose(&device, precision).name(),
+        kernel: KernelFamily::for_products(&device, precision)
+            .map_or("vectorised, on the CPU", KernelFamily::description),
     };
     let report = Report {
         version: env!("CARGO_PKG_VERSION"),
@@ -75,29 +75,50 @@ pub(in crate::cli) fn run(args: &CheckArgs, json: bool) -> Result<()> {
     Ok(())
 }
 
-impl Case {
-    fn title(&self, precision: Precision) -> String {
-        format!("{} in {}", self.name, precision.name())
-    }
-
-    fn check(&self, device: &Device, precision: Precision) -> Result<Check> {
-        let name = self.title(precision);
-        output::note(format!("checking {name}"));
-        let expected = (self.compute)(&Device::flex(), Precision::F32)?;
-        let actual = (self.compute)(device, precision);
-        let error = actual.as_ref().ok().map(|actual| largest_error(actual, &expected));
-        let tolerance = tolerance(precision);
-        let passed = error.is_some_and(|error| error <= tolerance);
-        Ok(Check { name, passed, error, tolerance, failure: actual.err().map(|it| it.to_string()) })
-    }
+/// One case at one precision.
+struct Trial<'a> {
+    case: &'a Case,
+    precision: Precision,
+    /// The kernels that it is made to use. Otherwise it uses those that a run would.
+    family: Option<KernelFamily>,
 }
 
-/// That of `f32` is far below what TF32 would reach, so a device that rounds its factors misses it.
-fn tolerance(precision: Precision) -> f64 {
-    match precision {
-        Precision::F32 => 2e-5,
-        Precision::Bf16 => 6e-2,
-        _ => 8e-3,
+/// A case that multiplies is tried with each family that the device has, unless one is forced.
+fn trials(device: &Device, precisions: &[Precision]) -> Vec<Trial<'static>> {
+    let mut trials = Vec::new();
+    for (case, precision) in cases::all(precisions) {
+        let families = KernelFamily::on(device, precision);
+        if case.has_families() && !families.is_empty() && KernelFamily::forced().is_none() {
+            trials.extend(families.into_iter().map(|it| Trial {
+                case,
+                precision,
+                family: Some(it),
+            }));
+        } else {
+            trials.push(Trial { case, precision, family: None });
+        }
+    }
+    trials
+}
+
+impl Trial<'_> {
+    fn title(&self) -> String {
+        let family = self.family.map(|family| format!(" with {}", family.name()));
+        format!("{} in {}{}", self.case.name, self.precision.name(), family.unwrap_or_default())
+    }
+
+    fn check(&self, device: &Device) -> Result<Check> {
+        let Self { case, precision, family } = *self;
+        let name = self.title();
+        output::note(format!("checking {name}"));
+        let expected = (case.compute)(&Device::flex(), Precision::F32)?;
+        let before = KernelFamily::force(family.or(KernelFamily::forced()));
+        let actual = (case.compute)(device, precision);
+        KernelFamily::force(before);
+        let error = actual.as_ref().ok().map(|actual| largest_error(actual, &expected));
+        let tolerance = precision.tolerance();
+        let passed = error.is_some_and(|error| error <= tolerance);
+        Ok(Check { name, passed, error, tolerance, failure: actual.err().map(|it| it.to_string()) })
     }
 }
 
@@ -146,7 +167,8 @@ mod tests {
     #[test]
     fn a_wrong_value_a_missing_one_and_a_failure_are_misses() {
         let check = |compute| {
-            Case { name: "case", compute }.check(&Device::flex(), Precision::F16).unwrap()
+            let case = &Case { name: "case", compute };
+            Trial { case, precision: Precision::F16, family: None }.check(&Device::flex()).unwrap()
         };
         assert!(check(|_, _| Ok(vec![vec![1.0]])).passed);
         let wrong =

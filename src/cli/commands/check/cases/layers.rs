@@ -8,20 +8,13 @@ use super::{Case, Results, random_values};
 
 const NODES: usize = 2;
 
-pub(super) const CASES: [Case; 14] = [
+pub(super) const MULTIPLYING: [Case; 8] = [
     Case {
         name: "linear of many tiles",
         compute: |device, at| linear([2048, 16, 1024], device, at),
     },
     Case { name: "large linear", compute: |device, at| linear([256, 256, 320], device, at) },
     Case { name: "awkward linear", compute: |device, at| linear([70, 37, 51], device, at) },
-    Case { name: "embedding and positions", compute: embedding },
-    Case { name: "GELU", compute: |device, at| pointwise(layers::gelu, device, at) },
-    Case { name: "GELU by tanh", compute: |device, at| pointwise(layers::gelu_tanh, device, at) },
-    Case { name: "ReLU", compute: |device, at| pointwise(layers::relu, device, at) },
-    Case { name: "tanh", compute: |device, at| pointwise(layers::tanh, device, at) },
-    Case { name: "SwiGLU", compute: |device, at| pointwise(layers::swiglu, device, at) },
-    Case { name: "norms with residual and dropout", compute: norms },
     Case {
         name: "attention with heads of 64",
         compute: |device, at| attention(192, 64, device, at),
@@ -30,8 +23,22 @@ pub(super) const CASES: [Case; 14] = [
         name: "attention with heads of 128",
         compute: |device, at| attention(80, 128, device, at),
     },
+    Case {
+        name: "attention with heads of 40",
+        compute: |device, at| attention(150, 40, device, at),
+    },
     Case { name: "awkward attention", compute: |device, at| attention(75, 10, device, at) },
     Case { name: "output layer and cross-entropy", compute: output_layer },
+];
+
+pub(super) const OTHERS: [Case; 7] = [
+    Case { name: "embedding and positions", compute: embedding },
+    Case { name: "GELU", compute: |device, at| pointwise(layers::gelu, device, at) },
+    Case { name: "GELU by tanh", compute: |device, at| pointwise(layers::gelu_tanh, device, at) },
+    Case { name: "ReLU", compute: |device, at| pointwise(layers::relu, device, at) },
+    Case { name: "tanh", compute: |device, at| pointwise(layers::tanh, device, at) },
+    Case { name: "SwiGLU", compute: |device, at| pointwise(layers::swiglu, device, at) },
+    Case { name: "norms with residual and dropout", compute: norms },
 ];
 
 /// Makes a layer's operands, and remembers them for their gradients.
@@ -123,7 +130,7 @@ fn attention(length: usize, head_width: usize, device: &Device, at: Precision) -
     let mut operands = Operands::new(device, at);
     let qkv = operands.input(length, 8 * head_width) * 2.0;
     let turned = Rotary::new(head_width, 1e4).apply(qkv, heads);
-    operands.results(layers::grouped_causal_attention(turned, heads))
+    operands.results(layers::causal_attention_at(turned, heads, at))
 }
 
 fn output_layer(device: &Device, at: Precision) -> Result<Results> {

@@ -15,11 +15,19 @@ pub(super) struct Case {
     pub(super) compute: fn(&Device, Precision) -> Result<Results>,
 }
 
+impl Case {
+    /// Whether it shows a product or an attention by itself, for which a GPU has several kernels.
+    pub(super) fn has_families(&self) -> bool {
+        layers::MULTIPLYING.iter().any(|case| case.name == self.name)
+    }
+}
+
 /// Every case, with each of `precisions` that makes a difference to it.
 pub(super) fn all(precisions: &[Precision]) -> Vec<(&'static Case, Precision)> {
     let mut cases: Vec<_> = operations::CASES.iter().map(|it| (it, Precision::F32)).collect();
     for &precision in precisions {
-        cases.extend(layers::CASES.iter().chain(&training::CASES).map(|it| (it, precision)));
+        let of_layers = layers::MULTIPLYING.iter().chain(&layers::OTHERS);
+        cases.extend(of_layers.chain(&training::CASES).map(|it| (it, precision)));
     }
     cases
 }

@@ -1,0 +1,98 @@
+//! Both passes as kernels, which hand over to the code of their device.
+
+use cubecl::prelude::*;
+
+use super::choice::Plan;
+use super::portable::{self, FragmentSums, PlainSums};
+use super::{Sizes, cpu, ptx};
+use crate::cpu::matmul::Factors;
+use crate::launch::{Buffer, Gpu, Kernel, launch};
+
+#[derive(Clone, Copy)]
+pub(super) struct Passes {
+    pub(super) sizes: Sizes,
+    /// On the CPU.
+    pub(super) factors: Factors,
+    /// A GPU has one.
+    pub(super) plan: Option<Plan>,
+}
+
+/// What the forward pass leaves.
+pub(super) struct Attended {
+    pub(super) output: Buffer,
+    log_sums: Buffer,
+}
+
+impl Passes {
+    pub(super) fn forward(self, qkv: &Buffer) -> Attended {
+        let Sizes { sequences, length, .. } = self.sizes;
+        let device = qkv.device();
+        let len = sequences * length * self.sizes.width();
+        let mut output = Buffer::scratch_of(len, qkv.dtype(), &device);
+        let mut log_sums = Buffer::scratch(self.sizes.statistics_len(), &device);
+        launch(Forward(self), [&mut output, &mut log_sums], [qkv]);
+        Attended { output, log_sums }
+    }
+
+    /// The gradient of `qkv`.
+    pub(super) fn backward(self, qkv: &Buffer, attended: &Attended, upstream: &Buffer) -> Buffer {
+        let Sizes { sequences, length, .. } = self.sizes;
+        let device = qkv.device();
+        let len = sequences * length * self.sizes.columns();
+        let mut gradient = Buffer::scratch_of(len, qkv.dtype(), &device);
+        let mut deltas = Buffer::scratch(self.sizes.statistics_len(), &device);
+        let reads = [qkv, &attended.output, upstream, &attended.log_sums];
+        launch(Backward(self), [&mut gradient, &mut deltas], reads);
+        gradient
+    }
+}
+
+struct Forward(Passes);
+
+impl Kernel<2, 1> for Forward {
+    fn cpu(&self, [output, log_sums]: [&mut [f32]; 2], [qkv]: [&[f32]; 1]) {
+        cpu::forward(self.0.sizes, self.0.factors, output, log_sums, qkv);
+    }
+
+    fn gpu(&self, gpu: &Gpu, [output, log_sums]: [BufferArg; 2], [qkv]: [BufferArg; 1]) {
+        let sizes = self.0.sizes;
+        let buffers = [output, log_sums, qkv];
+        match self.0.plan.expect("a GPU without a plan does not get here") {
+            Plan::Hopper => ptx::forward(gpu, sizes, buffers),
+            Plan::Portable { forward, .. } if forward.cores.is_some() => {
+                portable::forward::<FragmentSums>(gpu, sizes, forward, buffers);
+            }
+            Plan::Portable { forward, .. } => {
+                portable::forward::<PlainSums>(gpu, sizes, forward, buffers);
+            }
+        }
+    }
+}
+
+struct Backward(Passes);
+
+impl Kernel<2, 4> for Backward {
+    fn cpu(&self, [gradient, _]: [&mut [f32]; 2], [qkv, output, upstream, log_sums]: [&[f32]; 4]) {
+        let recorded = cpu::Recorded { qkv, output, upstream, log_sums };
+        cpu::backward(self.0.sizes, self.0.factors, gradient, recorded);
+    }
+
+    fn gpu(
+        &self,
+        gpu: &Gpu,
+        [gradient, deltas]: [BufferArg; 2],
+        [qkv, output, upstream, log_sums]: [BufferArg; 4],
+    ) {
+        let sizes = self.0.sizes;
+        let buffers = [gradient, deltas, qkv, output, upstream, log_sums];
+        match self.0.plan.expect("a GPU without a plan does not get here") {
+            Plan::Hopper => ptx::backward(gpu, sizes, buffers),
+            Plan::Portable { backward, .. } if backward.cores.is_some() => {
+                portable::backward::<FragmentSums>(gpu, sizes, backward, buffers);
+            }
+            Plan::Portable { backward, .. } => {
+                portable::backward::<PlainSums>(gpu, sizes, backward, buffers);
+            }
+        }
+    }
+}

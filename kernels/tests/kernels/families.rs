@@ -1,0 +1,78 @@
+//! Each family of kernels that a GPU has, by itself.
+
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use manynode_kernels::layers::{self, Heads};
+use manynode_kernels::{KernelFamily, Precision};
+use manynode_testkit::{Test, assert_close, tests, values};
+
+use crate::layer_case::{is_thorough, read};
+
+pub(crate) fn tests() -> Vec<Test> {
+    tests![Gpu: the_fastest_family_passes_its_proof, attention_follows_scores_that_keep_rising]
+}
+
+/// `f16` is what reaches the tensor cores of a software adapter.
+fn precisions(device: &Device) -> Vec<Precision> {
+    let all = if is_thorough(device) { Precision::ALL } else { &[Precision::F32, Precision::F16] };
+    all.iter().copied().filter(|precision| precision.is_on(device)).collect()
+}
+
+/// A family that is forced has no other to fall back on, so its faults show.
+pub(crate) fn with_each_family(device: &Device, test: impl Fn(Precision, KernelFamily)) {
+    struct Restore(Option<KernelFamily>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            KernelFamily::force(self.0);
+        }
+    }
+
+    let only = KernelFamily::forced();
+    for precision in precisions(device) {
+        for family in KernelFamily::on(device, precision) {
+            if only.is_none_or(|only| only == family) {
+                let _restore = Restore(KernelFamily::force(Some(family)));
+                test(precision, family);
+            }
+        }
+    }
+}
+
+fn the_fastest_family_passes_its_proof(device: &Device) {
+    for precision in precisions(device) {
+        let mut families = KernelFamily::on(device, precision).into_iter();
+        let fastest = families.find(|&family| Some(family) >= KernelFamily::forced());
+        assert_eq!(KernelFamily::for_products(device, precision), fastest, "{precision:?}");
+    }
+}
+
+/// The result and the gradient. Every type holds the inputs exactly.
+fn attend(length: usize, width: usize, precision: Precision, device: &Device) -> [Vec<f32>; 2] {
+    let tensor = |seed, columns: usize, growth: usize| {
+        let signs = values(seed, 2 * length * columns).into_iter().map(f32::round);
+        let size = |at: usize| (1 + at / columns % length * growth / length) as f32;
+        let grown = signs.enumerate().map(|(at, sign)| sign * size(at)).collect();
+        Tensor::<3>::from_data(TensorData::new::<f32, _>(grown, [2, length, columns]), device)
+    };
+    let qkv = tensor(0, 8 * width, 4).autodiff().require_grad();
+    let output =
+        layers::causal_attention_at(precision.cast(qkv.clone()), Heads::new(4, 2), precision);
+    let output = output.cast(DType::F32);
+    let gradients = (output.clone() * tensor(1, 4 * width, 0)).backward();
+    [read(output), read(qkv.grad(&gradients).unwrap())]
+}
+
+/// Sums that were made while the scores were small must shrink.
+fn attention_follows_scores_that_keep_rising(device: &Device) {
+    let all = [[200, 8], [257, 64], [130, 128], [20, 72], [70, 256]];
+    for &[length, width] in &all[..if is_thorough(device) { all.len() } else { 1 }] {
+        let expected = attend(length, width, Precision::F32, &Device::flex());
+        with_each_family(device, |precision, family| {
+            for (actual, expected) in attend(length, width, precision, device).iter().zip(&expected)
+            {
+                let largest = expected.iter().fold(0.0f32, |largest, it| largest.max(it.abs()));
+                let what = format!("{length} x {width} {precision:?} {family:?}");
+                assert_close(&what, actual, expected, precision.tolerance() * f64::from(largest));
+            }
+        });
+    }
+}
