@@ -24,6 +24,8 @@ static FORCED: LazyLock<RwLock<Option<KernelFamily>>> =
 pub enum KernelFamily {
     /// `wgmma` and the copy engine of NVIDIA's Hopper cards, in half precision.
     Hopper,
+    /// `mma.sync` of NVIDIA's cards from Ampere on, in half precision.
+    Mma,
     /// Any tensor cores, through CubeCL's portable interface.
     Fragments,
     /// No tensor cores.
@@ -32,12 +34,13 @@ pub enum KernelFamily {
 
 impl KernelFamily {
     /// From the fastest to the slowest.
-    pub const ALL: [Self; 3] = [Self::Hopper, Self::Fragments, Self::Plain];
+    pub const ALL: [Self; 4] = [Self::Hopper, Self::Mma, Self::Fragments, Self::Plain];
 
     /// What `MANYNODE_KERNELS` calls it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Hopper => "hopper",
+            Self::Mma => "mma",
             Self::Fragments => "fragments",
             Self::Plain => "plain",
         }
@@ -47,6 +50,7 @@ impl KernelFamily {
     pub fn description(self) -> &'static str {
         match self {
             Self::Hopper => "tensor cores, with Hopper's wgmma",
+            Self::Mma => "tensor cores, with mma.sync",
             Self::Fragments => "tensor cores, in fragments",
             Self::Plain => "plain tiles, without tensor cores",
         }

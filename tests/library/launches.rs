@@ -112,6 +112,7 @@ fn half_precision_products_run_on_tensor_cores_if_there_are_any(device: &Device)
             let kernels = launched(|| product = layers::linear(ones, weight, None));
             let expected = match KernelFamily::for_products(device, precision) {
                 Some(KernelFamily::Hopper) => "::HopperProductKernel",
+                Some(KernelFamily::Mma) => "::MmaProductKernel",
                 Some(KernelFamily::Fragments) => "::FragmentsProductKernel",
                 _ => "::ProductKernel",
             };

@@ -1,50 +1,19 @@
-//! Copies between a buffer and shared memory, by the copy engine (TMA).
+//! Copies between a buffer and shared memory, by Hopper's copy engine (TMA).
 //!
 //! The engine reads zeros past the edges of a matrix and writes nothing there, so kernels need not
-//! check bounds. In shared memory, piece `p` of 16 bytes of row `r` lies at place `p ^ (r % 8)` of its
-//! row, which spreads a column over all banks.
+//! check bounds. One thread begins each copy.
 
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 #[cfg(feature = "cuda")]
 use cubecl_cpp::cuda::ptx::tensor_map_address;
 
-use super::{Barrier, PANEL_BYTES, ROW_BYTES, WARP_ROWS, halves, lane, type_name};
+use super::panels::piece_address;
+use super::*;
 use crate::matrices::Grid;
 
 /// Describes matrices to the copy engine. It knows their type, so the one named here means nothing.
 pub(crate) type Map = TensorMap<u32, Tiled>;
-
-const PIECE_BYTES: usize = 16;
-/// What a warp sends at once: its rows of one panel.
-const SLOT_BYTES: usize = WARP_ROWS * ROW_BYTES;
-
-/// The matrices of `grid`, for copies of `rows` rows at a time. Each row is cut into `heads` equal parts.
-///
-/// Every row and head must start at a multiple of 16 bytes.
-pub(crate) fn map(
-    buffer: &BufferArg,
-    dtype: ElemType,
-    grid: Grid,
-    heads: usize,
-    rows: usize,
-) -> TensorMapArg<Tiled> {
-    let stored = grid.stored();
-    let head_width = grid.columns / heads;
-    let shape = [stored.nodes, grid.rows, heads, head_width];
-    let strides = [stored.node_stride, grid.row_stride, head_width, 1];
-    let BufferArg::Handle { handle } = buffer else { unreachable!("no buffer is an alias") };
-    let mut memory = handle.handle.clone();
-    let offset = (grid.start * dtype.size()) as u64;
-    memory.offset_start = Some(memory.offset_start.unwrap_or(0) + offset);
-    // SAFETY: the shape and strides are those of a grid, which lies inside its buffer.
-    let tensor =
-        unsafe { TensorBinding::from_raw_parts_binding(memory, strides.into(), shape.into()) };
-    let copied = TiledArgs { tile_size: [1, rows, 1, ROW_BYTES / dtype.size()].into() };
-    TensorMapArg::new(copied, tensor.into_tensor_arg(), dtype)
-        .with_swizzle(TensorMapSwizzle::B128)
-        .with_prefetch(TensorMapPrefetch::B128)
-}
 
 #[cfg(not(feature = "cuda"))]
 #[cube]
@@ -60,45 +29,77 @@ pub(crate) fn prefetch_map(map: &Map) {
     }
 }
 
-/// Where a copy starts in a [`Map`].
-#[derive(Clone, Copy, CubeType)]
-pub(crate) struct Place {
-    pub(crate) matrix: usize,
-    pub(crate) row: usize,
-    pub(crate) head: usize,
-    pub(crate) column: usize,
+impl Bind for Map {
+    fn bind(
+        buffer: &BufferArg,
+        dtype: ElemType,
+        grid: Grid,
+        heads: usize,
+        rows: usize,
+    ) -> TensorMapArg<Tiled> {
+        let stored = grid.stored();
+        let head_width = grid.columns / heads;
+        let shape = [stored.nodes, grid.rows, heads, head_width];
+        let strides = [stored.node_stride, grid.row_stride, head_width, 1];
+        let BufferArg::Handle { handle } = buffer else { unreachable!("no buffer is an alias") };
+        let mut memory = handle.handle.clone();
+        let offset = (grid.start * dtype.size()) as u64;
+        memory.offset_start = Some(memory.offset_start.unwrap_or(0) + offset);
+        // SAFETY: the shape and strides are those of a grid, which lies inside its buffer.
+        let tensor =
+            unsafe { TensorBinding::from_raw_parts_binding(memory, strides.into(), shape.into()) };
+        let copied = TiledArgs { tile_size: [1, rows, 1, ROW_BYTES / dtype.size()].into() };
+        TensorMapArg::new(copied, tensor.into_tensor_arg(), dtype)
+            .with_swizzle(TensorMapSwizzle::B128)
+            .with_prefetch(TensorMapPrefetch::B128)
+    }
 }
 
-/// Begins to copy a panel to `address`. One thread calls it.
 #[cube]
-pub(crate) fn load_panel(address: usize, map: &Map, place: &Place, filled: &Barrier) {
-    filled.expect_bytes(PANEL_BYTES);
-    gpu_asm!(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes",
-        "[{address}], [{map}, {{{column}, {head}, {row}, {matrix}}}], [{filled}];",
-        address = in(_) address, map = in(_) tensor_map_address(map), filled = in(_) filled.address,
-        column = in(_) place.column, head = in(_) place.head,
-        row = in(_) place.row, matrix = in(_) place.matrix,
-    );
-}
+impl Copies for Map {
+    fn load_panel(map: &Self, place: &Place, address: usize, filled: &Barrier) {
+        filled.expect_bytes(PANEL_BYTES);
+        gpu_asm!(
+            "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes",
+            "[{address}], [{map}, {{{column}, {head}, {row}, {matrix}}}], [{filled}];",
+            address = in(_) address, map = in(_) tensor_map_address(map), filled = in(_) filled.address,
+            column = in(_) place.column, head = in(_) place.head,
+            row = in(_) place.row, matrix = in(_) place.matrix,
+        );
+    }
 
-/// Begins to copy `len` values from `start` on to `address`, as they are. One thread calls it.
-#[cube]
-pub(crate) fn load_run(
-    address: usize,
-    values: &[f32],
-    start: usize,
-    filled: &Barrier,
-    #[comptime] len: usize,
-) {
-    let bytes = comptime!(len * size_of::<f32>());
-    let source = values[start..start + len].as_ptr();
-    filled.expect_bytes(bytes);
-    gpu_asm!(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes",
-        "[{address}], [{source}], {bytes}, [{filled}];",
-        address = in(_) address, source = in(_) source, filled = in(_) filled.address,
-    );
+    fn load_run(
+        values: &[f32],
+        start: usize,
+        address: usize,
+        filled: &Barrier,
+        #[comptime] len: usize,
+    ) {
+        let bytes = comptime!(len * size_of::<f32>());
+        let source = values[start..start + len].as_ptr();
+        filled.expect_bytes(bytes);
+        gpu_asm!(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes",
+            "[{address}], [{source}], {bytes}, [{filled}];",
+            address = in(_) address, source = in(_) source, filled = in(_) filled.address,
+        );
+    }
+
+    fn store(
+        map: &mut Self,
+        place: &Place,
+        values: &Array<f32>,
+        spare: usize,
+        #[comptime] columns: usize,
+        #[comptime] dtype: ElemType,
+    ) {
+        let warp = warp();
+        let row = place.row + warp * WARP_ROWS;
+        let own = Place { matrix: place.matrix, row, head: place.head, column: place.column };
+        let mut outbox = Outbox::new(spare, warp, comptime!(columns / PANEL));
+        outbox.send(values, &*map, &own, columns, comptime!(Writing { dtype, add: false }));
+        outbox.wait_until_sent();
+    }
 }
 
 /// How results reach their buffer.
@@ -161,7 +162,7 @@ impl Outbox {
             if lane() == 0 {
                 gpu_asm!("cp.async.bulk.wait_group.read {others};");
             }
-            gpu_asm!("bar.warp.sync -1;");
+            sync_warp();
             let first = comptime!(panel * slot_columns / 2);
             if comptime!(writing.dtype.size() == 4) {
                 put_floats(slot, values, first);
@@ -190,28 +191,6 @@ impl Outbox {
     }
 }
 
-/// The address of a piece of a row.
-#[cube]
-fn piece_address(slot: usize, row: usize, piece: usize) -> usize {
-    slot + row * ROW_BYTES + (piece ^ (row % 8)) * PIECE_BYTES
-}
-
-/// Fills a slot with this thread's 16 values from `first` on.
-#[cube]
-fn put_floats(slot: usize, values: &Array<f32>, #[comptime] first: usize) {
-    #[unroll]
-    for pair in 0..8usize {
-        let row = lane() / 4 + comptime!(pair % 2 * 8);
-        let piece = comptime!(pair / 2 * 2) + lane() % 4 / 2;
-        gpu_asm!(
-            "st.shared.v2.f32 [{}], {{{}, {}}};",
-            in(_) piece_address(slot, row, piece) + lane() % 2 * 8,
-            in(_) values[comptime!(first + 2 * pair)],
-            in(_) values[comptime!(first + 2 * pair + 1)],
-        );
-    }
-}
-
 /// Fills a slot with this thread's 32 values from `first` on, rounded to a half type.
 #[cube]
 fn put_halves(
@@ -227,7 +206,7 @@ fn put_halves(
         let pairs = halves(values, comptime!(first + 8 * square), half_type);
         gpu_asm!(
             "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{}, {}, {}, {}}};",
-            in(_) piece_address(slot, lane() % WARP_ROWS, piece),
+            in(_) piece_address(slot, lane() % WARP_ROWS, piece, ROW_BYTES),
             in(_) pairs.extract(0usize), in(_) pairs.extract(1usize),
             in(_) pairs.extract(2usize), in(_) pairs.extract(3usize),
         );

@@ -1,28 +1,37 @@
-//! The instructions of NVIDIA's Hopper cards (H100, H200) that CubeCL does not offer, as inline PTX.
+//! The instructions of NVIDIA's cards that CubeCL does not offer, as inline PTX.
 //!
-//! CubeCL's fragments reach only a part of these cards' rate. The rest takes two things: a copy
-//! engine that brings matrices into shared memory by itself, and `wgmma`, with which a *warpgroup* of
-//! four warps multiplies straight from there. Both work on *panels* of 64 rows of 128 bytes.
+//! CubeCL's fragments reach only a part of these cards' rate. The rest takes copies that bring
+//! matrices into shared memory in the background, and products that leave their sums in known registers.
+//! Matrices lie there as *panels* of 64 rows of 128 bytes, and a *warpgroup* of four warps takes 64 rows.
+//!
+//! | | Copies | Products |
+//! | --- | --- | --- |
+//! | From Ampere on | Each thread's own, with `cp.async` | `mma.sync`, from registers that `ldmatrix` fills |
+//! | Hopper | By a copy engine (TMA) | `wgmma`, in the background and straight from the panels |
 //!
 //! Addresses in shared memory are plain numbers of bytes here. Never give `gpu_asm!` a mutable
 //! variable: it would pass the variable's address.
 
 mod copy_engine;
+pub(crate) mod mma;
+mod panels;
 mod ring;
 mod sums;
+mod thread_copies;
+mod wgmma;
 
 use burn::tensor::{DType, Device};
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::*;
 
-pub(crate) use self::copy_engine::{
-    Map, Outbox, Place, Writing, load_panel, load_run, map, prefetch_map,
+pub(crate) use self::copy_engine::{Map, Outbox, Writing, prefetch_map};
+pub(crate) use self::panels::{
+    Bind, Copies, Factor, Place, SLOT_BYTES, factor_place, put_floats, slot_floats,
 };
 pub(crate) use self::ring::{Barrier, Ring};
-pub(crate) use self::sums::{
-    Factor, Sums, finish_products, halves, own_column, own_row, row_of, start_products,
-    wait_for_products,
-};
+pub(crate) use self::sums::{Halves, Sums, halves, own_column, own_row, row_of};
+pub(crate) use self::thread_copies::{Region, commit_copies, wait_for_copies};
+pub(crate) use self::wgmma::{finish_products, start_products, wait_for_products};
 use crate::device;
 
 pub(crate) const WARP: usize = 32;
@@ -36,12 +45,28 @@ pub(crate) const WARP_ROWS: usize = 16;
 /// Panels start at multiples of this many bytes, since their layout repeats every eight rows.
 pub(crate) const PANEL_ALIGNMENT: usize = 8 * ROW_BYTES;
 
-/// Whether the kernels that are built from this module can multiply this type on `device`.
-pub(crate) fn multiplies(device: &Device, dtype: DType) -> bool {
-    // Later generations have dropped `wgmma` again.
-    let is_hopper =
-        device::properties(device).is_some_and(|it| it.identity.fingerprint == "ptx_sm90");
-    cfg!(feature = "cuda") && is_hopper && matches!(dtype, DType::F16 | DType::BF16)
+/// The first cards that have a set of instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Generation {
+    Ampere,
+    Hopper,
+}
+
+impl Generation {
+    /// Whether its kernels can multiply this type on `device`.
+    pub(crate) fn multiplies(self, device: &Device, dtype: DType) -> bool {
+        let capability = device::cuda_capability(device);
+        let is_there = match self {
+            Self::Ampere => capability >= Some(80),
+            // Later generations have dropped `wgmma` again.
+            Self::Hopper => capability == Some(90),
+        };
+        cfg!(feature = "cuda") && is_there && matches!(dtype, DType::F16 | DType::BF16)
+    }
+
+    pub(crate) fn is_hopper(self) -> bool {
+        self == Self::Hopper
+    }
 }
 
 /// What PTX calls a float type.
@@ -82,4 +107,9 @@ pub(crate) fn warp() -> usize {
 #[cube]
 pub(crate) fn lane() -> usize {
     UNIT_POS as usize % WARP
+}
+
+#[cube]
+pub(crate) fn sync_warp() {
+    gpu_asm!("bar.warp.sync -1;");
 }

@@ -1,8 +1,11 @@
-//! Stages of shared memory that the copy engine fills in turn, while earlier ones are multiplied.
+//! Stages of shared memory that are filled in turn, while earlier ones are multiplied.
 
 use cubecl::prelude::*;
 
+use super::{Generation, commit_copies, wait_for_copies};
+
 /// Counts arrivals and copied bytes in shared memory, and starts a new phase once all are there.
+/// Only Hopper's kernels use it.
 #[derive(Clone, Copy, CubeType)]
 pub(crate) struct Barrier {
     pub(super) address: usize,
@@ -43,6 +46,8 @@ pub(crate) struct Ring {
     stages: usize,
     #[cube(comptime)]
     stage_bytes: usize,
+    #[cube(comptime)]
+    generation: Generation,
 }
 
 impl Ring {
@@ -54,23 +59,26 @@ impl Ring {
 
 #[cube]
 impl Ring {
-    /// One thread fills each stage, and `readers` threads release it. The whole workgroup must call this.
+    /// On Hopper, `readers` threads release each stage. The whole workgroup must call this.
     pub(crate) fn new(
         start: usize,
         #[comptime] stages: usize,
         #[comptime] stage_bytes: usize,
         #[comptime] readers: usize,
+        #[comptime] generation: Generation,
     ) -> Ring {
-        let ring = Ring { start, stages, stage_bytes };
-        if UNIT_POS == 0 {
-            #[unroll]
-            for turn in 0..stages {
-                ring.filled(turn).init(1usize);
-                ring.released(turn).init(readers);
+        let ring = Ring { start, stages, stage_bytes, generation };
+        if comptime!(generation.is_hopper()) {
+            if UNIT_POS == 0 {
+                #[unroll]
+                for turn in 0..stages {
+                    ring.filled(turn).init(1usize);
+                    ring.released(turn).init(readers);
+                }
+                gpu_asm!("fence.proxy.async.shared::cta;");
             }
-            gpu_asm!("fence.proxy.async.shared::cta;");
+            sync_cube();
         }
-        sync_cube();
         ring
     }
 
@@ -90,8 +98,28 @@ impl Ring {
         Barrier { address: self.filled(turn).address + BARRIER_BYTES }
     }
 
+    /// Whether this thread begins copies, in a kernel that is one warpgroup.
+    pub(crate) fn fills_here(&self) -> bool {
+        comptime!(!self.generation.is_hopper()) || UNIT_POS == 0
+    }
+
+    /// Such a kernel's threads all call this for every turn, also for those past the last.
+    pub(crate) fn finish_filling(&self, turn: usize, has_copied: bool) {
+        if comptime!(self.generation.is_hopper()) {
+            if has_copied {
+                self.filled(turn).arrive();
+            }
+        } else {
+            commit_copies();
+        }
+    }
+
     pub(crate) fn wait_until_filled(&self, turn: usize) {
-        self.filled(turn).wait(turn / self.stages);
+        if comptime!(self.generation.is_hopper()) {
+            self.filled(turn).wait(turn / self.stages);
+        } else {
+            wait_for_copies(comptime!(self.stages - 1));
+        }
     }
 
     /// Waits until the stage's last readers have released it.

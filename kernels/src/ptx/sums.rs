@@ -1,20 +1,17 @@
-//! Products of a warpgroup (`wgmma`), which run in the background and sum into registers.
+//! The registers that a warpgroup's products sum into.
 //!
 //! A product has 64 rows, 16 for each warp. Four neighbouring threads share two of those rows, and
 //! each has two neighbouring columns out of every eight.
 
 use cubecl::prelude::*;
 
-use super::{PANEL, PANEL_ALIGNMENT, PANEL_BYTES, ROW_BYTES, WARP, WARP_ROWS, WARPGROUP, lane};
+use super::{Factor, Generation, PANEL, WARP, WARP_ROWS, WARPGROUP, lane, mma, wgmma};
 
 /// The part of the inner dimension that one instruction takes.
-const STEP: usize = 16;
-/// The upper half of an operand's descriptor: the distance from eight rows to the next eight, in
-/// pieces of 16 bytes, and the layout that the copy engine writes.
-const LAYOUT: usize = (PANEL_ALIGNMENT / 16) | (1 << 30);
+pub(super) const STEP: usize = 16;
 
 /// Eight half-precision values in four registers.
-type Halves = Vector<u32, Const<4>>;
+pub(crate) type Halves = Vector<u32, Const<4>>;
 
 /// Whether a thread's value number `value` lies in its first row or its second.
 pub(crate) fn row_of(value: usize) -> usize {
@@ -56,54 +53,28 @@ pub(crate) fn halves(
     halves
 }
 
-/// Panels that follow each other in shared memory, as a factor.
-#[derive(CubeType)]
-pub(crate) struct Factor {
-    address: usize,
-    /// Whether the rows of a panel are rows of the left factor or columns of the right one. Otherwise
-    /// they are values of the inner dimension, of which there is then one panel's worth.
-    #[cube(comptime)]
-    rows_are_outer: bool,
-}
-
-#[cube]
-impl Factor {
-    pub(crate) fn new(address: usize, #[comptime] rows_are_outer: bool) -> Factor {
-        Factor { address, rows_are_outer }
-    }
-
-    /// The lower half of the descriptor for one step, in pieces of 16 bytes: its address, and the
-    /// distance between panels.
-    fn descriptor(&self, #[comptime] step: usize) -> usize {
-        let inner = comptime!(step * STEP);
-        let offset = comptime!(if self.rows_are_outer {
-            inner / PANEL * PANEL_BYTES + inner % PANEL * 2
-        } else {
-            inner * ROW_BYTES
-        });
-        self.address / 16 + comptime!(offset / 16 + ((PANEL_BYTES / 16) << 16))
-    }
-}
-
-/// The registers that products sum into. CubeCL's assembly has no operands that are both read and
-/// written, so they are declared in PTX, under a name.
+/// CubeCL's assembly has no operands that are both read and written, so the registers are declared
+/// in PTX, under a name.
 #[derive(CubeType)]
 pub(crate) struct Sums {
     #[cube(comptime)]
-    name: &'static str,
+    pub(super) name: &'static str,
     #[cube(comptime)]
-    columns: usize,
+    pub(super) columns: usize,
     #[cube(comptime)]
-    half_type: &'static str,
+    pub(super) half_type: &'static str,
+    #[cube(comptime)]
+    generation: Generation,
 }
 
-/// The instruction and its first operand.
-fn wgmma(name: &str, columns: usize, half_type: &str) -> String {
-    let registers: Vec<_> = (0..columns / 2).map(|value| format!("{name}{value}")).collect();
-    let registers = registers.join(", ");
-    format!(
-        "wgmma.mma_async.sync.aligned.m64n{columns}k{STEP}.f32.{half_type}.{half_type} {{{registers}}}"
-    )
+/// Some of the registers, as an operand.
+pub(super) fn registers(name: &str, values: std::ops::Range<usize>) -> String {
+    let names: Vec<_> = values.map(|value| format!("{name}{value}")).collect();
+    format!("{{{}}}", names.join(", "))
+}
+
+fn clearing(name: &str, len: usize) -> String {
+    (0..len).map(|value| format!("mov.f32 {name}{value}, 0f00000000;")).collect()
 }
 
 #[cube]
@@ -113,10 +84,11 @@ impl Sums {
         #[comptime] name: &'static str,
         #[comptime] columns: usize,
         #[comptime] half_type: &'static str,
+        #[comptime] generation: Generation,
     ) -> Sums {
         let len = comptime!(columns / 2);
         gpu_asm!(".reg .f32 {name}<{len}>;", options(nomem));
-        Sums { name, columns, half_type }
+        Sums { name, columns, half_type, generation }
     }
 
     /// Begins `left · right` over `inner` values. It is added to the sums if `add` holds, and
@@ -128,34 +100,28 @@ impl Sums {
         add: bool,
         #[comptime] inner: usize,
     ) {
-        let instruction = comptime!(wgmma(self.name, self.columns, self.half_type));
-        let turn_left = comptime!(u8::from(!left.rows_are_outer));
-        let turn_right = comptime!(u8::from(!right.rows_are_outer));
-        #[unroll]
-        for step in 0..comptime!(inner / STEP) {
-            gpu_asm!(
-                "{{ .reg .b64 left, right; .reg .pred adds; setp.ne.u32 adds, {add}, 0;",
-                "mov.b64 left, {{{left}, {LAYOUT}}}; mov.b64 right, {{{right}, {LAYOUT}}};",
-                "{instruction}, left, right, adds, 1, 1, {turn_left}, {turn_right}; }}",
-                left = in(_) left.descriptor(step), right = in(_) right.descriptor(step),
-                add = in(_) adds_in_step(add, step),
-            );
+        if comptime!(self.generation.is_hopper()) {
+            wgmma::multiply(self, left, right, add, inner);
+        } else {
+            self.clear_unless(add);
+            mma::multiply(self, left, right, inner);
         }
     }
 
     /// As [`multiply`](Self::multiply), with the [`rounded`](Self::rounded) values of an earlier product on the left.
     pub(crate) fn multiply_held(&self, left: &Array<Halves>, right: &Factor, add: bool) {
-        let instruction = comptime!(wgmma(self.name, self.columns, self.half_type));
-        let turn_right = comptime!(u8::from(!right.rows_are_outer));
-        #[unroll]
-        for step in 0..comptime!(PANEL / STEP) {
-            gpu_asm!(
-                "{{ .reg .b64 right; .reg .pred adds; setp.ne.u32 adds, {add}, 0;",
-                "mov.b64 right, {{{right}, {LAYOUT}}};",
-                "{instruction}, {left}, right, adds, 1, 1, {turn_right}; }}",
-                left = in(_) left[step], right = in(_) right.descriptor(step),
-                add = in(_) adds_in_step(add, step),
-            );
+        if comptime!(self.generation.is_hopper()) {
+            wgmma::multiply_held(self, left, right, add);
+        } else {
+            self.clear_unless(add);
+            mma::multiply_held(self, left, right);
+        }
+    }
+
+    pub(crate) fn clear_unless(&self, keep: bool) {
+        let instructions = comptime!(clearing(self.name, self.columns / 2));
+        if !keep {
+            gpu_asm!("{instructions}", options(nomem));
         }
     }
 
@@ -197,28 +163,4 @@ impl Sums {
             gpu_asm!("mul.f32 {name}{at}, {name}{at}, {};", in(_) factor, options(nomem));
         }
     }
-}
-
-/// Only a product's first step may replace the sums.
-#[cube]
-fn adds_in_step(add: bool, #[comptime] step: usize) -> u32 {
-    if comptime!(step == 0) { u32::cast_from(add) } else { 1u32.runtime() }
-}
-
-/// Comes before a batch of products, after the last change to the registers that they use.
-#[cube]
-pub(crate) fn start_products() {
-    gpu_asm!("wgmma.fence.sync.aligned;");
-}
-
-/// Closes a batch of products.
-#[cube]
-pub(crate) fn finish_products() {
-    gpu_asm!("wgmma.commit_group.sync.aligned;");
-}
-
-/// Waits until at most the last `running` batches are not done.
-#[cube]
-pub(crate) fn wait_for_products(#[comptime] running: usize) {
-    gpu_asm!("wgmma.wait_group.sync.aligned {running};");
 }

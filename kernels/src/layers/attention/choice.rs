@@ -12,12 +12,13 @@ use crate::cpu::matmul::Factors;
 use crate::family::{KernelFamily, Work};
 use crate::fragments::Cores;
 use crate::launch::Buffer;
+use crate::ptx::Generation;
 use crate::{Key, Precision, Result, device};
 
 #[derive(Clone, Copy, Hash)]
 pub(super) enum Plan {
     Portable { forward: Tiles, backward: Tiles },
-    Hopper,
+    Ptx(Generation),
 }
 
 impl Plan {
@@ -90,10 +91,13 @@ impl Work for Attention {
     }
 
     fn plan(&self, family: KernelFamily, device: &Device) -> Option<Plan> {
+        let on_ptx = |generation| {
+            let takes = ptx::takes(generation, self.sizes.head_width, self.dtype, device);
+            takes.then_some(Plan::Ptx(generation))
+        };
         match family {
-            KernelFamily::Hopper => {
-                ptx::takes(self.sizes, self.dtype, device).then_some(Plan::Hopper)
-            }
+            KernelFamily::Hopper => on_ptx(Generation::Hopper),
+            KernelFamily::Mma => on_ptx(Generation::Ampere),
             KernelFamily::Fragments => {
                 self.portable(Some(Cores::find(device, self.precision)?), device)
             }

@@ -7,6 +7,7 @@ use super::portable::{self, FragmentSums, PlainSums};
 use super::{Sizes, cpu, ptx};
 use crate::cpu::matmul::Factors;
 use crate::launch::{Buffer, Gpu, Kernel, launch};
+use crate::ptx::{Generation, Map, Region};
 
 #[derive(Clone, Copy)]
 pub(super) struct Passes {
@@ -58,7 +59,8 @@ impl Kernel<2, 1> for Forward {
         let sizes = self.0.sizes;
         let buffers = [output, log_sums, qkv];
         match self.0.plan.expect("a GPU without a plan does not get here") {
-            Plan::Hopper => ptx::forward(gpu, sizes, buffers),
+            Plan::Ptx(it @ Generation::Hopper) => ptx::forward::<Map>(gpu, sizes, it, buffers),
+            Plan::Ptx(it @ Generation::Ampere) => ptx::forward::<Region>(gpu, sizes, it, buffers),
             Plan::Portable { forward, .. } if forward.cores.is_some() => {
                 portable::forward::<FragmentSums>(gpu, sizes, forward, buffers);
             }
@@ -86,7 +88,8 @@ impl Kernel<2, 4> for Backward {
         let sizes = self.0.sizes;
         let buffers = [gradient, deltas, qkv, output, upstream, log_sums];
         match self.0.plan.expect("a GPU without a plan does not get here") {
-            Plan::Hopper => ptx::backward(gpu, sizes, buffers),
+            Plan::Ptx(it @ Generation::Hopper) => ptx::backward::<Map>(gpu, sizes, it, buffers),
+            Plan::Ptx(it @ Generation::Ampere) => ptx::backward::<Region>(gpu, sizes, it, buffers),
             Plan::Portable { backward, .. } if backward.cores.is_some() => {
                 portable::backward::<FragmentSums>(gpu, sizes, backward, buffers);
             }

@@ -17,6 +17,7 @@ const SHORTEST_FOR_TENSOR_CORES: usize = 16;
 pub(super) enum Method {
     Plain,
     Fragments(Cores),
+    Mma,
     Hopper,
 }
 
@@ -110,8 +111,10 @@ impl Work for Kind {
     }
 
     fn plan(&self, family: KernelFamily, device: &Device) -> Option<Method> {
+        let has = |generation: ptx::Generation| generation.multiplies(device, self.factors);
         match family {
-            KernelFamily::Hopper => ptx::multiplies(device, self.factors).then_some(Method::Hopper),
+            KernelFamily::Hopper => has(ptx::Generation::Hopper).then_some(Method::Hopper),
+            KernelFamily::Mma => has(ptx::Generation::Ampere).then_some(Method::Mma),
             KernelFamily::Fragments => {
                 fragments::cores(device, self.precision).map(Method::Fragments)
             }

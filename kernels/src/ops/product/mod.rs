@@ -4,6 +4,7 @@ mod choice;
 mod fragments;
 mod hopper;
 mod jobs;
+mod mma;
 mod plain;
 mod results;
 mod tensor_cores;
@@ -167,6 +168,7 @@ impl Kernel<1, 3> for Multiply {
         match self.method {
             Method::Plain => self.launch_plain(gpu, buffers),
             Method::Fragments(cores) => self.launch_on_fragments(gpu, cores, buffers),
+            Method::Mma => self.launch_on_mma(gpu, buffers),
             Method::Hopper => self.launch_on_hopper(gpu, buffers),
         }
     }

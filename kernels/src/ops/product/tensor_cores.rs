@@ -58,6 +58,7 @@ impl Product<'_> {
             Method::Fragments(cores) => {
                 super::fragments::tile(cores, of_node).pieces(of_node, inner, most)
             }
+            Method::Mma => super::mma::TILE.pieces(of_node, inner, most),
             Method::Plain => 1,
         };
         if count == 1 {

@@ -1,9 +1,9 @@
-//! The two kernels of [`backward`](super::super::backward), with the same formulas.
+//! The two kernels of [the portable gradient](super::super::portable), with the same formulas.
 
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
-use super::super::{QueryTile, Sizes};
+use super::super::{KeyTile, QueryTile, Sizes};
 use super::*;
 use crate::lanes::load;
 use crate::launch::{Gpu, LANES, Lanes, again};
@@ -11,26 +11,27 @@ use crate::launch::{Gpu, LANES, Lanes, again};
 /// Of one value for each query of a tile.
 const STATISTIC_BYTES: usize = PANEL * size_of::<f32>();
 
-pub(in super::super) fn backward(
+pub(in super::super) fn backward<C: Copies>(
     gpu: &Gpu,
     sizes: Sizes,
+    generation: Generation,
     [gradient, deltas, qkv, output, upstream, log_sums]: [BufferArg; 6],
 ) {
     let [dtype] = gpu.types();
-    let form = Form::new(sizes, dtype);
+    let form = Form::new(sizes, dtype, generation);
     let tiles_per_head = sizes.sequences * sizes.length.div_ceil(PANEL);
     let dim = CubeDim::new_1d(WARPGROUP as u32);
-    // SAFETY: the copy engine stays inside its maps, the kernels within `sizes`, and the statistics
+    // SAFETY: copies stay inside their matrices, the kernels within `sizes`, and the statistics
     // have room for whole tiles.
     unsafe {
-        hopper_query_gradient_kernel::launch_unchecked(
+        ptx_query_gradient_kernel::launch_unchecked::<C>(
             &gpu.client,
             gpu.workgroups(sizes.heads * tiles_per_head),
             dim,
             LANES,
-            sizes.qkv_map(&gradient, form, WARP_ROWS),
-            sizes.qkv_map(&qkv, form, PANEL),
-            sizes.output_map(&upstream, form, PANEL),
+            sizes.bind_qkv::<C>(&gradient, form, WARP_ROWS),
+            sizes.bind_qkv::<C>(&qkv, form, PANEL),
+            sizes.bind_output::<C>(&upstream, form, PANEL),
             again(&deltas),
             output,
             again(&upstream),
@@ -39,13 +40,13 @@ pub(in super::super) fn backward(
             form,
             dtype,
         );
-        hopper_key_gradient_kernel::launch_unchecked(
+        ptx_key_gradient_kernel::launch_unchecked::<C>(
             &gpu.client,
             gpu.workgroups(sizes.kv_heads * tiles_per_head),
             dim,
-            sizes.qkv_map(&gradient, form, WARP_ROWS),
-            sizes.qkv_map(&qkv, form, PANEL),
-            sizes.output_map(&upstream, form, PANEL),
+            sizes.bind_qkv::<C>(&gradient, form, WARP_ROWS),
+            sizes.bind_qkv::<C>(&qkv, form, PANEL),
+            sizes.bind_output::<C>(&upstream, form, PANEL),
             log_sums,
             deltas,
             sizes.arg(),
@@ -77,10 +78,10 @@ fn delta<E: Float, N: Size>(
 }
 
 #[cube(launch_unchecked)]
-fn hopper_query_gradient_kernel<E: Float, N: Size>(
-    gradient: &mut Map,
-    qkv: &Map,
-    upstream_map: &Map,
+fn ptx_query_gradient_kernel<C: Copies, E: Float, N: Size>(
+    gradient: &mut C,
+    qkv: &C,
+    upstream_heads: &C,
     deltas: &mut [f32],
     output: &[Vector<E, N>],
     upstream: &[Vector<E, N>],
@@ -89,9 +90,9 @@ fn hopper_query_gradient_kernel<E: Float, N: Size>(
     #[comptime] form: Form,
     #[define(E)] _dtype: ElemType,
 ) {
-    let scores = Sums::declare("scores", PANEL, comptime!(form.half_type()));
-    let of_weights = Sums::declare("of_weights", PANEL, comptime!(form.half_type()));
-    let of_queries = Sums::declare("of_queries", form.width, comptime!(form.half_type()));
+    let scores = declare("scores", PANEL, form);
+    let of_weights = declare("of_weights", PANEL, form);
+    let of_queries = declare("of_queries", form.width, form);
     let tile = QueryTile::of_workgroup(sizes, PANEL);
     let place = tile_at(tile.sequence, tile.head, tile.first_query);
 
@@ -99,14 +100,14 @@ fn hopper_query_gradient_kernel<E: Float, N: Size>(
     let pair_bytes = comptime!(2 * tile_bytes);
     let queries = shared_memory(comptime!(pair_bytes + Ring::bytes(STAGES, pair_bytes)));
     let upstreams = queries + tile_bytes;
-    let ring = Ring::new(queries + pair_bytes, STAGES, pair_bytes, 1usize);
-    if UNIT_POS == 0 {
-        load_tile(queries, qkv, &place, &ring.filled(0usize), form);
-        load_tile(upstreams, upstream_map, &place, &ring.filled(0usize), form);
+    let ring = Ring::new(queries + pair_bytes, STAGES, pair_bytes, 1usize, form.generation);
+    if ring.fills_here() {
+        load_tile::<C>(queries, qkv, &place, &ring.filled(0usize), form);
+        load_tile::<C>(upstreams, upstream_heads, &place, &ring.filled(0usize), form);
     }
     #[unroll]
     for turn in 0..STAGES {
-        load_keys_and_values(&ring, qkv, &place, turn, sizes, form);
+        load_keys_and_values::<C>(&ring, qkv, &place, turn, sizes, form);
     }
 
     let statistics = sizes.statistics_start(tile.sequence, tile.head) + tile.first_query;
@@ -125,11 +126,11 @@ fn hopper_query_gradient_kernel<E: Float, N: Size>(
     for turn in 0..diagonal + 1 {
         let keys = ring.stage(turn);
         ring.wait_until_filled(turn);
-        start_products();
+        start_products(form.generation);
         score(&scores, queries, keys, form);
         score(&of_weights, upstreams, keys + tile_bytes, form);
 
-        wait_for_products(1usize);
+        wait_for_products(1usize, form.generation);
         let mut weights = scores.values();
         if turn == diagonal {
             mask(&mut weights, true);
@@ -140,62 +141,52 @@ fn hopper_query_gradient_kernel<E: Float, N: Size>(
             weights[at] = power_of_two(weights[at] * sizes.exponent_scale() - log_sum);
         }
 
-        wait_for_products(0usize);
+        wait_for_products(0usize, form.generation);
         let mut slopes = of_weights.values();
         #[unroll]
         for at in 0..SCORES {
             slopes[at] = weights[at] * (slopes[at] - own_deltas[comptime!(row_of(at))]);
         }
         let rounded = of_queries.rounded(&slopes);
-        start_products();
+        start_products(form.generation);
         of_queries.multiply_held(&rounded, &Factor::new(keys, false), turn > 0);
-        finish_products();
-        wait_for_products(0usize);
+        finish_products(form.generation);
+        wait_for_products(0usize, form.generation);
 
         sync_cube();
-        load_keys_and_values(&ring, qkv, &place, turn + STAGES, sizes, form);
+        load_keys_and_values::<C>(&ring, qkv, &place, turn + STAGES, sizes, form);
     }
     of_queries.scale_rows(&for_both_rows(sizes.scale));
-    store_tile(&*gradient, &place, &of_queries.values(), queries, form);
-}
-
-/// The tiles of queries that see a tile of keys: those from it on, of each head in its group.
-#[derive(CubeType)]
-struct Seeing {
-    sequence: usize,
-    first_head: usize,
-    first_key: usize,
-    tiles_per_head: usize,
-    turns: usize,
+    C::store(gradient, &place, &of_queries.values(), queries, form.width, form.dtype);
 }
 
 /// Fills a turn's stage with its queries, their upstream gradient, their logarithms and their deltas.
 #[cube]
-fn load_queries(
+fn load_queries<C: Copies>(
     ring: &Ring,
-    qkv: &Map,
-    upstream: &Map,
+    qkv: &C,
+    upstream: &C,
     log_sums: &[f32],
     deltas: &[f32],
-    seeing: &Seeing,
+    tile: &KeyTile,
     turn: usize,
     sizes: &Sizes,
     #[comptime] form: Form,
 ) {
-    if UNIT_POS == 0 && turn < seeing.turns {
-        let head = seeing.first_head + turn / seeing.tiles_per_head;
-        let first_query = seeing.first_key + turn % seeing.tiles_per_head * PANEL;
-        let place = tile_at(seeing.sequence, head, first_query);
-        let statistics = sizes.statistics_start(seeing.sequence, head) + first_query;
+    let copies = ring.fills_here() && turn < tile.turns;
+    if copies {
+        let met = tile.queries(turn, sizes, PANEL);
+        let place = tile_at(met.sequence, met.head, met.first_query);
+        let statistics = sizes.statistics_start(met.sequence, met.head) + met.first_query;
         let queries = ring.stage(turn);
         let after_tiles = queries + comptime!(2 * form.tile_bytes());
         let filled = ring.filled(turn);
-        load_tile(queries, qkv, &place, &filled, form);
-        load_tile(queries + comptime!(form.tile_bytes()), upstream, &place, &filled, form);
-        load_run(after_tiles, log_sums, statistics, &filled, PANEL);
-        load_run(after_tiles + STATISTIC_BYTES, deltas, statistics, &filled, PANEL);
-        filled.arrive();
+        load_tile::<C>(queries, qkv, &place, &filled, form);
+        load_tile::<C>(queries + comptime!(form.tile_bytes()), upstream, &place, &filled, form);
+        C::load_run(log_sums, statistics, after_tiles, &filled, PANEL);
+        C::load_run(deltas, statistics, after_tiles + STATISTIC_BYTES, &filled, PANEL);
     }
+    ring.finish_filling(turn, copies);
 }
 
 /// Takes from each of this thread's values the statistic of its column, which lie at `address`.
@@ -218,35 +209,23 @@ fn subtract_by_column(values: &mut Array<f32>, address: usize) {
 
 /// Its tiles of scores have a row for each key.
 #[cube(launch_unchecked)]
-fn hopper_key_gradient_kernel(
-    gradient: &mut Map,
-    qkv: &Map,
-    upstream: &Map,
+fn ptx_key_gradient_kernel<C: Copies>(
+    gradient: &mut C,
+    qkv: &C,
+    upstream: &C,
     log_sums: &[f32],
     deltas: &[f32],
     sizes: &Sizes,
     #[comptime] form: Form,
 ) {
-    let scores = Sums::declare("scores", PANEL, comptime!(form.half_type()));
-    let of_weights = Sums::declare("of_weights", PANEL, comptime!(form.half_type()));
-    let of_keys = Sums::declare("of_keys", form.width, comptime!(form.half_type()));
-    let of_values = Sums::declare("of_values", form.width, comptime!(form.half_type()));
-    let first_key = CUBE_POS / sizes.kv_heads / sizes.sequences * PANEL;
-    if first_key >= sizes.length {
-        terminate!();
-    }
-    let sequence = CUBE_POS / sizes.kv_heads % sizes.sequences;
-    let kv_head = CUBE_POS % sizes.kv_heads;
-    let key_place = tile_at(sequence, sizes.heads + kv_head, first_key);
-    let value_place = tile_at(sequence, sizes.heads + sizes.kv_heads + kv_head, first_key);
-    let tiles_per_head = (sizes.length - first_key).div_ceil(PANEL);
-    let seeing = Seeing {
-        sequence,
-        first_head: kv_head * sizes.group(),
-        first_key,
-        tiles_per_head,
-        turns: tiles_per_head * sizes.group(),
-    };
+    let scores = declare("scores", PANEL, form);
+    let of_weights = declare("of_weights", PANEL, form);
+    let of_keys = declare("of_keys", form.width, form);
+    let of_values = declare("of_values", form.width, form);
+    let tile = KeyTile::of_workgroup(sizes, PANEL, PANEL);
+    let key_head = sizes.heads + tile.kv_head;
+    let key_place = tile_at(tile.sequence, key_head, tile.first_key);
+    let value_place = tile_at(tile.sequence, key_head + sizes.kv_heads, tile.first_key);
 
     let tile_bytes = comptime!(form.tile_bytes());
     let pair_bytes = comptime!(2 * tile_bytes);
@@ -254,31 +233,31 @@ fn hopper_key_gradient_kernel(
         comptime!((pair_bytes + 2 * STATISTIC_BYTES).next_multiple_of(PANEL_ALIGNMENT));
     let keys = shared_memory(comptime!(pair_bytes + Ring::bytes(STAGES, stage_bytes)));
     let values = keys + tile_bytes;
-    let ring = Ring::new(keys + pair_bytes, STAGES, stage_bytes, 1usize);
-    if UNIT_POS == 0 {
-        load_tile(keys, qkv, &key_place, &ring.filled(0usize), form);
-        load_tile(values, qkv, &value_place, &ring.filled(0usize), form);
+    let ring = Ring::new(keys + pair_bytes, STAGES, stage_bytes, 1usize, form.generation);
+    if ring.fills_here() {
+        load_tile::<C>(keys, qkv, &key_place, &ring.filled(0usize), form);
+        load_tile::<C>(values, qkv, &value_place, &ring.filled(0usize), form);
     }
     #[unroll]
     for turn in 0..STAGES {
-        load_queries(&ring, qkv, upstream, log_sums, deltas, &seeing, turn, sizes, form);
+        load_queries::<C>(&ring, qkv, upstream, log_sums, deltas, &tile, turn, sizes, form);
     }
 
     let mut diagonal = 0usize;
-    for turn in 0..seeing.turns {
+    for turn in 0..tile.turns {
         let queries = ring.stage(turn);
         let upstreams = queries + tile_bytes;
         let statistics = queries + pair_bytes;
         ring.wait_until_filled(turn);
-        start_products();
+        start_products(form.generation);
         score(&scores, keys, queries, form);
         score(&of_weights, values, upstreams, form);
 
-        wait_for_products(1usize);
+        wait_for_products(1usize, form.generation);
         let mut weights = scores.values();
         if turn == diagonal {
             mask(&mut weights, false);
-            diagonal += tiles_per_head;
+            diagonal += tile.turns_per_head;
         }
         #[unroll]
         for at in 0..SCORES {
@@ -290,7 +269,7 @@ fn hopper_key_gradient_kernel(
             weights[at] = power_of_two(weights[at]);
         }
 
-        wait_for_products(0usize);
+        wait_for_products(0usize, form.generation);
         let mut slopes = of_weights.values();
         subtract_by_column(&mut slopes, statistics + STATISTIC_BYTES);
         #[unroll]
@@ -299,16 +278,26 @@ fn hopper_key_gradient_kernel(
         }
         let rounded_weights = of_values.rounded(&weights);
         let rounded_slopes = of_keys.rounded(&slopes);
-        start_products();
+        start_products(form.generation);
         of_values.multiply_held(&rounded_weights, &Factor::new(upstreams, false), turn > 0);
         of_keys.multiply_held(&rounded_slopes, &Factor::new(queries, false), turn > 0);
-        finish_products();
-        wait_for_products(0usize);
+        finish_products(form.generation);
+        wait_for_products(0usize, form.generation);
 
         sync_cube();
-        load_queries(&ring, qkv, upstream, log_sums, deltas, &seeing, turn + STAGES, sizes, form);
+        load_queries::<C>(
+            &ring,
+            qkv,
+            upstream,
+            log_sums,
+            deltas,
+            &tile,
+            turn + STAGES,
+            sizes,
+            form,
+        );
     }
     of_keys.scale_rows(&for_both_rows(sizes.scale));
-    store_tile(&*gradient, &key_place, &of_keys.values(), keys, form);
-    store_tile(&*gradient, &value_place, &of_values.values(), values, form);
+    C::store(gradient, &key_place, &of_keys.values(), keys, form.width, form.dtype);
+    C::store(gradient, &value_place, &of_values.values(), values, form.width, form.dtype);
 }

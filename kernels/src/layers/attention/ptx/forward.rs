@@ -7,17 +7,22 @@ use super::*;
 use crate::lanes::LOWEST;
 use crate::launch::Gpu;
 
-pub(in super::super) fn forward(gpu: &Gpu, sizes: Sizes, [output, log_sums, qkv]: [BufferArg; 3]) {
+pub(in super::super) fn forward<C: Copies>(
+    gpu: &Gpu,
+    sizes: Sizes,
+    generation: Generation,
+    [output, log_sums, qkv]: [BufferArg; 3],
+) {
     let [dtype] = gpu.types();
-    let form = Form::new(sizes, dtype);
-    // SAFETY: the copy engine stays inside its maps, and the statistics have room for whole tiles.
+    let form = Form::new(sizes, dtype, generation);
+    // SAFETY: copies stay inside their matrices, and the statistics have room for whole tiles.
     unsafe {
-        hopper_attention_kernel::launch_unchecked(
+        ptx_attention_kernel::launch_unchecked::<C>(
             &gpu.client,
             gpu.workgroups(sizes.sequences * sizes.heads * sizes.length.div_ceil(PANEL)),
             CubeDim::new_1d(WARPGROUP as u32),
-            sizes.output_map(&output, form, WARP_ROWS),
-            sizes.qkv_map(&qkv, form, PANEL),
+            sizes.bind_output::<C>(&output, form, WARP_ROWS),
+            sizes.bind_qkv::<C>(&qkv, form, PANEL),
             log_sums,
             sizes.arg(),
             form,
@@ -63,27 +68,28 @@ impl Softmax {
 }
 
 #[cube(launch_unchecked)]
-fn hopper_attention_kernel(
-    output: &mut Map,
-    qkv: &Map,
+fn ptx_attention_kernel<C: Copies>(
+    output: &mut C,
+    qkv: &C,
     log_sums: &mut [f32],
     sizes: &Sizes,
     #[comptime] form: Form,
 ) {
-    let scores = Sums::declare("scores", PANEL, comptime!(form.half_type()));
-    let results = Sums::declare("results", form.width, comptime!(form.half_type()));
+    let scores = declare("scores", PANEL, form);
+    let results = declare("results", form.width, form);
     let tile = QueryTile::of_workgroup(sizes, PANEL);
     let place = tile_at(tile.sequence, tile.head, tile.first_query);
 
     let tile_bytes = comptime!(form.tile_bytes());
     let queries = shared_memory(comptime!(tile_bytes + Ring::bytes(STAGES, 2 * tile_bytes)));
-    let ring = Ring::new(queries + tile_bytes, STAGES, comptime!(2 * tile_bytes), 1usize);
-    if UNIT_POS == 0 {
-        load_tile(queries, qkv, &place, &ring.filled(0usize), form);
+    let ring =
+        Ring::new(queries + tile_bytes, STAGES, comptime!(2 * tile_bytes), 1usize, form.generation);
+    if ring.fills_here() {
+        load_tile::<C>(queries, qkv, &place, &ring.filled(0usize), form);
     }
     #[unroll]
     for turn in 0..STAGES {
-        load_keys_and_values(&ring, qkv, &place, turn, sizes, form);
+        load_keys_and_values::<C>(&ring, qkv, &place, turn, sizes, form);
     }
 
     let mut softmax = Softmax { largest: for_both_rows(LOWEST), totals: for_both_rows(0.0f32) };
@@ -91,9 +97,9 @@ fn hopper_attention_kernel(
     for turn in 0..diagonal + 1 {
         let keys = ring.stage(turn);
         ring.wait_until_filled(turn);
-        start_products();
+        start_products(form.generation);
         score(&scores, queries, keys, form);
-        wait_for_products(0usize);
+        wait_for_products(0usize, form.generation);
 
         let mut weights = scores.values();
         if turn == diagonal {
@@ -101,13 +107,13 @@ fn hopper_attention_kernel(
         }
         results.scale_rows(&softmax.weigh(&mut weights, sizes.exponent_scale()));
         let rounded = results.rounded(&weights);
-        start_products();
+        start_products(form.generation);
         results.multiply_held(&rounded, &Factor::new(keys + tile_bytes, false), turn > 0);
-        finish_products();
-        wait_for_products(0usize);
+        finish_products(form.generation);
+        wait_for_products(0usize, form.generation);
 
         sync_cube();
-        load_keys_and_values(&ring, qkv, &place, turn + STAGES, sizes, form);
+        load_keys_and_values::<C>(&ring, qkv, &place, turn + STAGES, sizes, form);
     }
 
     let statistics = sizes.statistics_start(tile.sequence, tile.head) + tile.first_query;
@@ -121,5 +127,5 @@ fn hopper_attention_kernel(
         }
     }
     results.scale_rows(&shares);
-    store_tile(&*output, &place, &results.values(), queries, form);
+    C::store(output, &place, &results.values(), queries, form.width, form.dtype);
 }

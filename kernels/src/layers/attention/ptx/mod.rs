@@ -1,7 +1,7 @@
-//! Attention in half precision on a Hopper card.
+//! Attention in half precision on NVIDIA's cards from Ampere on.
 //!
-//! A workgroup is one warpgroup. It keeps one tile of 64 positions in shared memory, and the copy engine
-//! brings the tiles that this one meets. Scores stay in registers from one product to the next. Several
+//! A workgroup is one warpgroup. It keeps one tile of 64 positions in shared memory, and copies
+//! bring the tiles that this one meets. Scores stay in registers from one product to the next. Several
 //! workgroups share a multiprocessor, so one takes its softmax while another multiplies.
 //!
 //! Positions past the end of a sequence read as zeros, which need no mask: no real query sees such a
@@ -20,7 +20,7 @@ pub(super) use self::backward::backward;
 pub(super) use self::forward::forward;
 use super::{Sizes, SizesExpand};
 use crate::matrices::Grid;
-use crate::ptx::{self, *};
+use crate::ptx::*;
 
 /// The sums of wider heads do not fit in a thread's registers.
 const WIDEST_HEAD: usize = 2 * PANEL;
@@ -28,10 +28,15 @@ const WIDEST_HEAD: usize = 2 * PANEL;
 const SCORES: usize = PANEL / 2;
 const STAGES: usize = 2;
 
-pub(super) fn takes(sizes: Sizes, dtype: DType, device: &Device) -> bool {
-    // The copy engine wants each head to start at a multiple of 16 bytes.
-    let fits = sizes.head_width.is_multiple_of(8) && sizes.head_width <= WIDEST_HEAD;
-    fits && ptx::multiplies(device, dtype)
+pub(super) fn takes(
+    generation: Generation,
+    head_width: usize,
+    dtype: DType,
+    device: &Device,
+) -> bool {
+    // Copies want each head to start at a multiple of 16 bytes.
+    let fits = head_width.is_multiple_of(8) && head_width <= WIDEST_HEAD;
+    fits && generation.multiplies(device, dtype)
 }
 
 /// What the kernels are compiled for.
@@ -40,33 +45,40 @@ struct Form {
     /// Of a head, with zeros added up to whole panels.
     width: usize,
     dtype: ElemType,
+    generation: Generation,
 }
 
 impl Form {
-    fn new(sizes: Sizes, dtype: ElemType) -> Self {
-        Self { width: sizes.head_width.next_multiple_of(PANEL), dtype }
+    fn new(sizes: Sizes, dtype: ElemType, generation: Generation) -> Self {
+        Self { width: sizes.head_width.next_multiple_of(PANEL), dtype, generation }
     }
 
     fn tile_bytes(self) -> usize {
         self.width / PANEL * PANEL_BYTES
     }
+}
 
-    fn half_type(self) -> &'static str {
-        type_name(self.dtype)
-    }
+/// With arbitrary values.
+#[cube]
+fn declare(
+    #[comptime] name: &'static str,
+    #[comptime] columns: usize,
+    #[comptime] form: Form,
+) -> Sums {
+    Sums::declare(name, columns, comptime!(type_name(form.dtype)), form.generation)
 }
 
 impl Sizes {
     /// A buffer of queries, keys and values, for copies of this many rows.
-    fn qkv_map(self, buffer: &BufferArg, form: Form, rows: usize) -> TensorMapArg<Tiled> {
+    fn bind_qkv<C: Bind>(self, buffer: &BufferArg, form: Form, rows: usize) -> C::RuntimeArg {
         let grid = Grid::dense(self.sequences, self.length, self.columns());
-        ptx::map(buffer, form.dtype, grid, self.heads + 2 * self.kv_heads, rows)
+        C::bind(buffer, form.dtype, grid, self.heads + 2 * self.kv_heads, rows)
     }
 
     /// The same for a buffer of results.
-    fn output_map(self, buffer: &BufferArg, form: Form, rows: usize) -> TensorMapArg<Tiled> {
+    fn bind_output<C: Bind>(self, buffer: &BufferArg, form: Form, rows: usize) -> C::RuntimeArg {
         let grid = Grid::dense(self.sequences, self.length, self.width());
-        ptx::map(buffer, form.dtype, grid, self.heads, rows)
+        C::bind(buffer, form.dtype, grid, self.heads, rows)
     }
 }
 
@@ -84,59 +96,55 @@ fn tile_at(sequence: usize, head: usize, first_position: usize) -> Place {
 }
 
 #[cube]
-fn load_tile(address: usize, map: &Map, tile: &Place, filled: &Barrier, #[comptime] form: Form) {
+fn load_tile<C: Copies>(
+    address: usize,
+    heads: &C,
+    tile: &Place,
+    filled: &Barrier,
+    #[comptime] form: Form,
+) {
     #[unroll]
     for panel in 0..comptime!(form.width / PANEL) {
         let column = comptime!(panel * PANEL).runtime();
         let place = Place { matrix: tile.matrix, row: tile.row, head: tile.head, column };
-        load_panel(address + comptime!(panel * PANEL_BYTES), map, &place, filled);
+        C::load_panel(heads, &place, address + comptime!(panel * PANEL_BYTES), filled);
     }
 }
 
 /// Fills a turn's stage with the keys and then the values that `queries` meet in it, if there are any.
 #[cube]
-fn load_keys_and_values(
+fn load_keys_and_values<C: Copies>(
     ring: &Ring,
-    qkv: &Map,
+    qkv: &C,
     queries: &Place,
     turn: usize,
     sizes: &Sizes,
     #[comptime] form: Form,
 ) {
     let first_key = turn * PANEL;
-    if UNIT_POS == 0 && first_key <= queries.row {
+    let copies = ring.fills_here() && first_key <= queries.row;
+    if copies {
         let key_head = sizes.heads + queries.head / sizes.group();
         let keys = tile_at(queries.matrix, key_head, first_key);
         let values = tile_at(queries.matrix, key_head + sizes.kv_heads, first_key);
         let filled = ring.filled(turn);
-        load_tile(ring.stage(turn), qkv, &keys, &filled, form);
-        load_tile(ring.stage(turn) + comptime!(form.tile_bytes()), qkv, &values, &filled, form);
-        filled.arrive();
+        load_tile::<C>(ring.stage(turn), qkv, &keys, &filled, form);
+        load_tile::<C>(
+            ring.stage(turn) + comptime!(form.tile_bytes()),
+            qkv,
+            &values,
+            &filled,
+            form,
+        );
     }
+    ring.finish_filling(turn, copies);
 }
 
 /// Begins `sums = left · rightᵀ` for two tiles, as a batch of its own.
 #[cube]
 fn score(sums: &Sums, left: usize, right: usize, #[comptime] form: Form) {
     sums.multiply(&Factor::new(left, true), &Factor::new(right, true), false, form.width);
-    finish_products();
-}
-
-/// Writes a tile of sums, through the shared memory at `address`, which nothing else may use any more.
-#[cube]
-fn store_tile(
-    map: &Map,
-    tile: &Place,
-    values: &Array<f32>,
-    address: usize,
-    #[comptime] form: Form,
-) {
-    let warp = warp();
-    let row = tile.row + warp * WARP_ROWS;
-    let mut outbox = Outbox::new(address, warp, comptime!(form.width / PANEL));
-    let writing = comptime!(Writing { dtype: form.dtype, add: false });
-    outbox.send(values, map, &tile_at(tile.matrix, tile.head, row), form.width, writing);
-    outbox.wait_until_sent();
+    finish_products(form.generation);
 }
 
 /// The same value for both of a thread's rows.

@@ -8,10 +8,11 @@ use crate::launch::{Gpu, again};
 use crate::matrices::Grid;
 use crate::ops::product::jobs::{Job, Jobs, Tile};
 use crate::ops::product::{Multiply, Placed};
-use crate::ptx::{self, *};
+use crate::ptx::*;
 
 /// The rows of a tile: a panel's worth for each warpgroup.
 pub(super) const HEIGHT: usize = 2 * PANEL;
+const HOPPER: Generation = Generation::Hopper;
 const MULTIPLYING_WARPS: usize = HEIGHT / WARP_ROWS;
 
 /// What the kernel is compiled for.
@@ -66,14 +67,14 @@ impl Multiply {
             writing: Writing { dtype: out_type, add: self.add },
         };
         let jobs = Jobs::new(self, form.tile());
-        let factor = |buffer, it: Placed| ptx::map(buffer, factor_type, it.grid, 1, PANEL);
+        let factor = |buffer, it: Placed| Map::bind(buffer, factor_type, it.grid, 1, PANEL);
         // SAFETY: the copy engine stays inside the three grids, and the kernel inside that of the bias.
         unsafe {
             hopper_product_kernel::launch_unchecked(
                 &gpu.client,
                 gpu.workgroups(jobs.count.min(processors)),
                 CubeDim::new_1d(((MULTIPLYING_WARPS + 1) * WARP) as u32),
-                ptx::map(out, out_type, self.out, 1, WARP_ROWS),
+                Map::bind(out, out_type, self.out, 1, WARP_ROWS),
                 factor(left, self.left),
                 factor(right, self.right),
                 again(bias),
@@ -99,14 +100,14 @@ fn hopper_product_kernel(
     right_nodes: usize,
     #[comptime] form: Form,
 ) {
-    let sums = Sums::declare("sums", form.width, form.half_type);
+    let sums = Sums::declare("sums", form.width, form.half_type, HOPPER);
     let ring_offset = comptime!(outbox_bytes(form.slots));
     let stage_len = comptime!(stage_bytes(form.width));
     let memory = shared_memory(comptime!(ring_offset + Ring::bytes(form.stages, stage_len)));
     prefetch_map(&*out);
     prefetch_map(left);
     prefetch_map(right);
-    let ring = Ring::new(memory + ring_offset, form.stages, stage_len, MULTIPLYING_WARPS);
+    let ring = Ring::new(memory + ring_offset, form.stages, stage_len, MULTIPLYING_WARPS, HOPPER);
     let warp = warp();
 
     if warp == MULTIPLYING_WARPS {
@@ -156,34 +157,21 @@ fn load_factors(
             #[unroll]
             for panel in 0..comptime!(HEIGHT / PANEL) {
                 let outer = job.top + comptime!(panel * PANEL);
-                let place = panel_place(left_node, outer, step, form.left_rows_are_outer);
-                load_panel(stage + comptime!(panel * PANEL_BYTES), left, &place, &filled);
+                let place = factor_place(left_node, outer, step * PANEL, form.left_rows_are_outer);
+                Map::load_panel(left, &place, stage + comptime!(panel * PANEL_BYTES), &filled);
             }
             #[unroll]
             for panel in 0..comptime!(form.width / PANEL) {
                 let outer = job.first_column + comptime!(panel * PANEL);
-                let place = panel_place(right_node, outer, step, form.right_rows_are_outer);
+                let place =
+                    factor_place(right_node, outer, step * PANEL, form.right_rows_are_outer);
                 let address = stage + comptime!((HEIGHT / PANEL + panel) * PANEL_BYTES);
-                load_panel(address, right, &place, &filled);
+                Map::load_panel(right, &place, address, &filled);
             }
             filled.arrive();
             turn += 1;
         }
     }
-}
-
-/// `outer` is a row of the left factor, or a column of the right one.
-#[cube]
-fn panel_place(
-    matrix: usize,
-    outer: usize,
-    step: usize,
-    #[comptime] rows_are_outer: bool,
-) -> Place {
-    let inner = step * PANEL;
-    let row = if rows_are_outer { outer } else { inner };
-    let column = if rows_are_outer { inner } else { outer };
-    Place { matrix, row, head: 0usize, column }
 }
 
 /// Sums this warpgroup's products of some turns' stages. Each begins while the one before still runs.
@@ -202,15 +190,15 @@ fn multiply_stages(
         let right_offset = comptime!(HEIGHT / PANEL * PANEL_BYTES);
         let right = Factor::new(stage + right_offset, form.right_rows_are_outer);
         ring.wait_until_filled(turn);
-        start_products();
+        start_products(HOPPER);
         sums.multiply(&left, &right, turn > first_turn || form.has_bias, PANEL);
-        finish_products();
-        wait_for_products(1usize);
+        finish_products(HOPPER);
+        wait_for_products(1usize, HOPPER);
         if turn > first_turn && lane() == 0 {
             ring.released(turn - 1).arrive();
         }
     }
-    wait_for_products(0usize);
+    wait_for_products(0usize, HOPPER);
     if lane() == 0 {
         ring.released(end_turn - 1).arrive();
     }
