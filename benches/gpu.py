@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
-"""Runs `manynode check`, `manynode bench` and PyTorch on one GPU, and prints a table to paste into an issue.
+"""Runs `manynode check`, `manynode bench` and the peers on one GPU, and prints a table to paste into an issue.
 
-Run it with a Python that has PyTorch. It ends within ten minutes, unless `--minutes` gives it more. A part that
+Run it with a Python that has PyTorch and JAX for that GPU. It ends within `--minutes`. A part that
 fails or finds no time left is reported, and the rest go on.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -14,6 +15,9 @@ from pathlib import Path
 from typing import Any
 
 PEERS = Path(__file__).parent / "peers"
+LANGUAGE_MODELS = ["gpt-124m", "llama-135m", "llama-1b"]
+# The fastest of them counts. The last takes minutes to compile.
+TORCH_MODES = [[], ["--compile"], ["--compile", "--mode", "max-autotune-no-cudagraphs"]]
 
 
 class Runner:
@@ -41,7 +45,7 @@ class Runner:
         return json.loads(output) if output else None
 
     def peer(self, script: str, *arguments: object) -> list[Any]:
-        output = self.output_of(sys.executable, PEERS / script, *arguments, "--device", self.args.torch_device)
+        output = self.output_of(sys.executable, PEERS / script, *arguments)
         return [json.loads(line) for line in output.splitlines()]
 
     def check(self) -> list[str]:
@@ -59,25 +63,24 @@ class Runner:
     def language_model(self, workload: str) -> str:
         report = self.manynode("bench", "--only", workload, "--precision", self.args.precision)
         # The peer has one half type.
-        precision = ["--precision", "f32" if self.args.precision == "f32" else "bf16"]
-        eager = self.peer("torch_lm.py", workload, *precision)
-        variants = eager + self.peer("torch_lm.py", workload, *precision, "--compile")
+        flags = ["--precision", "f32" if self.args.precision == "f32" else "bf16", "--device", self.args.torch_device]
+        variants = [result for mode in TORCH_MODES for result in self.peer("torch_lm.py", workload, *flags, *mode)]
         name = f"`{workload}`, {self.args.precision}, tokens/s"
         fastest = max(variants, key=lambda it: it["tokens_per_second"], default=None)
         if report is None or fastest is None:
             return row(name, report and report["workloads"][0]["tokens_per_second"]["median"], None, "")
         ours = report["workloads"][0]
         share = f"{ours['share_of_peak']:.0%} of the peak; " if ours["share_of_peak"] else ""
-        memory = f"{ours['peak_bytes'] / 1e9:.1f} GB against {fastest['peak_bytes'] / 1e9:.1f} GB"
-        remark = f"{share}{memory}; PyTorch {'compiled' if fastest['compile'] else 'eager'}"
+        memory = f"{ours['peak_bytes'] / 1e9:.1f} GB reserved against {fastest['reserved_bytes'] / 1e9:.1f} GB"
+        remark = f"{share}{memory}; PyTorch {'compiled, ' + fastest['mode'] if fastest['compile'] else 'eager'}"
         return row(name, ours["tokens_per_second"]["median"], fastest["tokens_per_second"], remark)
 
     def many_nodes(self) -> str:
         report = self.manynode("bench", "--only", "gpt-tiny", "--nodes", 64)
-        variants = self.peer("torch_loop.py", "gpt-tiny", "--nodes", 64)
+        variants = self.peer("jax_loop.py", "gpt-tiny", "--nodes", 64)
         ours = report and report["workloads"][0]["node_steps_per_second"]["median"]
         theirs = max((it["node_steps_per_second"] for it in variants), default=None)
-        return row("`gpt-tiny` on 64 nodes, node-steps/s", ours, theirs, "")
+        return row("`gpt-tiny` on 64 nodes, f32, node-steps/s", ours, theirs, "JAX, without TF32")
 
     def averaging(self) -> list[str]:
         report = self.manynode("bench", "--only", "all-reduce,outer-step")
@@ -102,11 +105,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--manynode", default="manynode", help="the binary")
     parser.add_argument("--device", default="auto", help="manynode's device")
-    parser.add_argument("--torch-device", default="cuda")
-    parser.add_argument("--precision", choices=["f32", "f16", "bf16"], default="bf16", help="Vulkan needs f16")
-    parser.add_argument("--workloads", nargs="+", default=["gpt-124m", "llama-135m"], help="the language models")
-    parser.add_argument("--minutes", type=float, default=9.9, help="the limit for all parts together")
+    parser.add_argument("--torch-device", default="cuda", help="the peers' device")
+    parser.add_argument("--precision", choices=["f32", "f16", "bf16"], default="bf16")
+    parser.add_argument("--workloads", nargs="+", default=LANGUAGE_MODELS)
+    parser.add_argument("--minutes", type=float, default=40, help="the limit for all parts together")
     runner = Runner(parser.parse_args())
+    # JAX would otherwise round the factors of `f32`, which manynode does not.
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    os.environ.setdefault("JAX_PLATFORMS", runner.args.torch_device.partition(":")[0])
 
     heading = runner.check()
     rows = [*map(runner.language_model, runner.args.workloads), runner.many_nodes(), *runner.averaging()]

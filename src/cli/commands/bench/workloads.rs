@@ -29,9 +29,11 @@ enum Size {
     Middle,
     /// A language model for a GPU.
     Large,
+    /// One that only the largest GPUs hold.
+    Huge,
 }
 
-const WORKLOADS: [Workload; 9] = [
+const WORKLOADS: [Workload; 10] = [
     Workload {
         name: "mlp",
         size: Size::Small,
@@ -83,6 +85,13 @@ const WORKLOADS: [Workload; 9] = [
             model.layers=30 model.width=576 model.heads=9 model.kv_heads=3 model.mlp_width=1536
             data.micro_batches=auto",
     },
+    Workload {
+        name: "llama-1b",
+        size: Size::Huge,
+        settings: "nodes=1 data.batch_size=4 data.vocab=128256 model.kind=llama model.context=2048
+            model.layers=16 model.width=2048 model.heads=32 model.kv_heads=8 model.mlp_width=8192
+            data.micro_batches=auto",
+    },
 ];
 const COMMON: &str = "data.kind=synthetic data.validation=0 eval.every=0 steps=1000000";
 
@@ -94,7 +103,7 @@ impl Size {
                 "strategy.kind=diloco strategy.sync_every=10 log.every=10",
                 "strategy.kind=ddp log.every=10",
             ],
-            Self::Middle | Self::Large => {
+            Self::Middle | Self::Large | Self::Huge => {
                 &["strategy.kind=diloco strategy.sync_every=4 log.every=4"]
             }
         }
@@ -106,6 +115,7 @@ impl Size {
             Self::Small => true,
             Self::Middle => !info.is_software,
             Self::Large => !info.is_software && !is_cpu(device),
+            Self::Huge => false,
         }
     }
 }
