@@ -12,12 +12,9 @@ jobs:
     strategy:
       matrix:
         include:
-          - { name: linux-x86_64, os: ubuntu-22.04, features: cli }
-          - { name: linux-x86_64-vulkan, os: ubuntu-22.04, features: vulkan }
-          - { name: linux-x86_64-cuda, os: ubuntu-22.04, features: cuda }
-          - { name: macos-arm64, os: macos-15, features: metal }
-          - { name: windows-x86_64, os: windows-2022, features: cli }
-          - { name: windows-x86_64-vulkan, os: windows-2022, features: vulkan }
+          - { name: linux-x86_64, os: ubuntu-22.04, features: cuda }
+          - { name: macos-arm64, os: macos-15, features: cli }
+          - { name: windows-x86_64, os: windows-2022, features: cuda }
     runs-on: ${{ matrix.os }}
     defaults:
       run:
@@ -25,8 +22,6 @@ jobs:
     env:
       NAME: manynode-${{ matrix.name }}
       FEATURES: ${{ matrix.features }}
-      # The CUDA driver is loaded at run time, so the build needs no toolkit.
-      CUDARC_CUDA_VERSION: "13000"
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 && rustup default 1.95
