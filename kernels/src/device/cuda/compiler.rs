@@ -3,9 +3,9 @@
 //! CubeCL's own cache is a database that needs a C compiler, and its own calls of NVRTC find only a
 //! whole toolkit. So its runtime comes here instead, through the crate in `patches/cubecl-llvm`.
 
+use std::fs;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::path::Path;
 
 use cubecl::ir::nvidia::SmArch;
 use cubecl::prelude::KernelDefinition;
@@ -15,7 +15,7 @@ use cubecl_cpp::target::Cuda;
 use cubecl_server::compiler::{CompilationError, Compiler, build_id_hash};
 use cubecl_server::kernel::BufferIOAttr;
 
-use super::Toolkit;
+use super::{Toolkit, cache_folder};
 
 /// Shared memory lets few workgroups of these share a multiprocessor. Unless it is told so, the
 /// driver spills their registers to make room for more.
@@ -35,7 +35,7 @@ fn manynode_compile_for_cuda(
     let KernelDefinition { body, info, settings } = &kernel;
     let made_by = (build_id_hash(), toolkit.version, &toolkit.options, card.version());
     let key = StableHasher::hash_one(&(made_by, body.to_string(), info, settings));
-    let file = cache_folder().map(|folder| folder.join(format!("{key:032x}.json")));
+    let file = cache_folder().map(|folder| folder.join(format!("kernels/{key:032x}.json")));
     if let Some(kept) = file.as_deref().and_then(read) {
         return Ok(kept);
     }
@@ -52,7 +52,7 @@ fn manynode_compile_for_cuda(
     Ok(compiled)
 }
 
-/// As CubeCL's runtime has them, which passes arguments to match.
+/// As CubeCL's runtime has them when it is built for CUDA 12.0. It passes arguments to match.
 fn options(capability: u32) -> CompilationOptions {
     let supports_features = CppSupportedFeatures {
         fast_math: true,
@@ -67,12 +67,6 @@ fn options(capability: u32) -> CompilationOptions {
 
 fn failure(reason: String) -> CompilationError {
     CompilationError::Generic { reason, backtrace: Default::default() }
-}
-
-fn cache_folder() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let of_user = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    Some(variable("MANYNODE_CACHE").or_else(|| Some(of_user()?.join("manynode")))?.join("kernels"))
 }
 
 /// A file has the kernel and its hash, so that a damaged one is never run.

@@ -4,7 +4,8 @@ mod compiler;
 mod nvrtc;
 mod toolkit;
 
-use std::fmt;
+use std::path::PathBuf;
+use std::{env, fmt};
 
 use cudarc::driver::result::{self, device};
 use cudarc::driver::sys::{self, CUdevice_attribute};
@@ -19,6 +20,13 @@ const OLDEST: Version = Version { major: 12, minor: 0 };
 pub(super) struct Version {
     major: i32,
     minor: i32,
+}
+
+impl Version {
+    /// From a number such as 12040.
+    fn numbered(number: i32) -> Self {
+        Self { major: number / 1000, minor: number % 1000 / 10 }
+    }
 }
 
 impl fmt::Display for Version {
@@ -64,5 +72,11 @@ pub(super) fn driver_version() -> Result<Version, String> {
     let mut version = 0;
     // SAFETY: the library is there, and the call writes one integer.
     unsafe { sys::cuDriverGetVersion(&mut version) };
-    Ok(Version { major: version / 1000, minor: version % 1000 / 10 })
+    Ok(Version::numbered(version))
+}
+
+fn cache_folder() -> Option<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let of_user = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    variable("MANYNODE_CACHE").or_else(|| Some(of_user()?.join("manynode")))
 }

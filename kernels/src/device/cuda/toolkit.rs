@@ -1,13 +1,13 @@
 //! Finds NVRTC and its headers, in a CUDA toolkit or among Python's packages.
 
 use std::collections::BTreeMap;
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::{env, fs};
 
 use super::nvrtc::Nvrtc;
-use super::{OLDEST, Version};
+use super::{OLDEST, Version, cache_folder};
 
 /// What kernels include. The last comes through `mma.h`, and in a package of its own.
 const HEADERS: [&str; 4] = ["cuda_fp16.h", "cuda_bf16.h", "mma.h", "crt/mma.h"];
@@ -51,12 +51,11 @@ impl Toolkit {
     fn find(capability: u32) -> Result<Self, String> {
         let driver = super::driver_version()?;
         let roots = roots();
+        let folders: Vec<_> = roots.iter().flat_map(|root| header_folders(root)).collect();
         let mut refusal = None;
         for root in &roots {
             for file in below(root, &LIBRARY_FOLDERS.map(|it| Path::new(it).join(NVRTC_FILE))) {
-                // A library's own headers come first.
-                let folders = [root].into_iter().chain(&roots).flat_map(|it| header_folders(it));
-                match Self::load(&file, folders.collect(), capability, driver) {
+                match Self::load(&file, folders.clone(), capability, driver) {
                     Ok(toolkit) => return Ok(toolkit),
                     Err(reason) => refusal = refusal.or(Some(reason)),
                 }
@@ -68,7 +67,7 @@ impl Toolkit {
 
     fn load(
         file: &Path,
-        folders: Vec<PathBuf>,
+        mut folders: Vec<PathBuf>,
         capability: u32,
         driver: Version,
     ) -> Result<Self, String> {
@@ -89,6 +88,11 @@ impl Toolkit {
         if let Some(header) = HEADERS.into_iter().find(is_missing) {
             return Err(format!("CUDA's header {header} was not found"));
         }
+        // Where there are several CUDAs, the headers of the nearest come first.
+        folders.sort_by_cached_key(|folder| match header_version(folder) {
+            Some(of) => (of.major != version.major, of.minor.abs_diff(version.minor)),
+            None => (false, u32::MAX),
+        });
         // From Hopper on, the instructions that only one generation has need a letter.
         let letter = if target == capability && target >= 90 { "a" } else { "" };
         let mut options = vec![format!("--gpu-architecture=compute_{target}{letter}")];
@@ -106,9 +110,16 @@ fn advice(capability: u32, driver: Version) -> String {
     };
     let after = format!("{}.{}", newest.major, newest.minor + 1);
     let packages = packages.map(|name| format!("\"nvidia-cuda-{name}<{after}\"")).join(" ");
+    // In a folder of their own, they leave alone those that PyTorch has.
+    let target = own_packages().unwrap_or_default();
     format!(
-        "run `pip install {packages}`, or set CUDA_PATH to a toolkit of CUDA {OLDEST} to {newest}"
+        "run `pip install --upgrade --target \"{}\" {packages}`, or set CUDA_PATH to a toolkit of CUDA {OLDEST} to {newest}",
+        target.display()
     )
+}
+
+fn own_packages() -> Option<PathBuf> {
+    Some(cache_folder()?.join("cuda"))
 }
 
 /// Where to look, with what the user has named first.
@@ -119,6 +130,7 @@ fn roots() -> Vec<PathBuf> {
     let mut roots: Vec<_> = lists.flat_map(|it| Vec::from_iter(env::split_paths(&it))).collect();
     roots.extend(below(Path::new("/"), &["usr/local/cuda*", "opt/cuda", "usr"]));
     roots.extend(python_paths());
+    roots.extend(own_packages());
     // No library is loaded from wherever the command happens to run.
     roots.retain(|root| root.is_absolute());
     roots
@@ -137,6 +149,12 @@ fn header_folders(root: &Path) -> Vec<PathBuf> {
     let mut folders = below(root, &HEADER_FOLDERS);
     folders.retain(|folder| HEADERS.iter().any(|header| folder.join(header).is_file()));
     folders
+}
+
+fn header_version(folder: &Path) -> Option<Version> {
+    let text = fs::read_to_string(folder.join("cuda_runtime_api.h")).ok()?;
+    let number = text.lines().find_map(|line| line.strip_prefix("#define CUDART_VERSION"))?;
+    number.trim().parse().ok().map(Version::numbered)
 }
 
 /// The paths that match any of the patterns.
