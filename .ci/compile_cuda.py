@@ -1,90 +1,110 @@
-"""Takes CUDA sources through NVRTC and ptxas. Fails on a spill, or on a product without tensor cores."""
+"""Compiles every kernel for some NVIDIA cards, down to machine code, and looks at that code."""
 
 import argparse
-import ctypes
 import re
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from os import cpu_count
 from pathlib import Path
 
-# Plain products, and attention in `f32`, are exact, so they have no tensor cores.
-NEEDS_TENSOR_CORES = re.compile(r"hopper|fragments_product|(attention|query_gradient|key_gradient)_kernel.*f16")
+from emulated_card import Card
+
+CAPABILITIES = [75, 80, 89, 90, 120]
+# ptxas lets a few small kernels spill so that more workgroups fit, and CubeCL cannot tell it not to.
+ALLOWED_SPILL = 32
+MULTIPLIES = re.compile(r"product_kernel|attention_kernel|(query|key)_gradient_kernel")
+NEEDS_TENSOR_CORES = re.compile(r"^(hopper|mma|fragments|ptx)_")
+# These have a form with tensor cores and one without.
+PORTABLE_ATTENTION = ["attention_kernel", "query_gradient_kernel", "key_gradient_kernel"]
+# One block has all the shapes of a large model.
+LARGE = """nodes=1 steps=1 eval.every=0 data.kind=synthetic data.validation=0 data.batch_size=8
+    model.layers=1 model.context=1024 precision=bf16"""
+LARGE_MODELS = [
+    "model.kind=gpt data.vocab=50304 model.width=768 model.heads=12",
+    "model.kind=llama data.vocab=49152 model.width=576 model.heads=9 model.kv_heads=3 model.mlp_width=1536",
+]
 
 
 @dataclass
 class Kernel:
     name: str
     registers: int
-    spilled_bytes: int
     has_tensor_cores: bool
-
-    def fault(self) -> str | None:
-        if self.spilled_bytes > 0:
-            return f"spills {self.spilled_bytes} bytes"
-        if NEEDS_TENSOR_CORES.search(self.name) and not self.has_tensor_cores:
-            return "has no tensor-core instruction"
-        return None
+    faults: list[str]
 
 
-class Toolkit:
-    """NVIDIA's wheels, as pip unpacks them."""
+def inner_loop(machine_code: str) -> list[str]:
+    """The instructions of the shortest loop that multiplies."""
+    loops = []
+    for jump in re.finditer(r"BRA[^;]*`\((\.L_\w+)\)", machine_code):
+        start = machine_code.find(f"{jump[1]}:")
+        loops.append(re.findall(r"\*/\s+(?:@!?U?P\d )?([A-Z]+)", machine_code[start : jump.end()]))
+    return min((loop for loop in loops if "HMMA" in loop), key=len, default=[])
 
-    def __init__(self, folder: Path) -> None:
-        for builtins in folder.glob("cuda_nvrtc/lib/libnvrtc-builtins.so.*"):
-            ctypes.CDLL(str(builtins))
-        self.nvrtc = ctypes.CDLL(str(folder / "cuda_nvrtc/lib/libnvrtc.so.12"))
-        self.includes = [f"--include-path={include}" for include in folder.glob("*/include")]
-        self.ptxas = folder / "cuda_nvcc/bin/ptxas"
 
-    def ptx(self, source: Path, architecture: str) -> str:
-        program = ctypes.c_void_p()
-        self.nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
-        options = [option.encode() for option in [f"--gpu-architecture={architecture}", *self.includes]]
-        status = self.nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
-        if status != 0:
-            raise RuntimeError(self.text("ProgramLog", program))
-        return self.text("PTX", program)
+def assemble(ptx: Path, tools: Path) -> Kernel:
+    text = ptx.read_text()
+    name = ptx.stem.rpartition("-")[0]
+    target = re.findall(r"\.target (\w+)", text)[0]
+    cubin = ptx.with_suffix(".cubin")
+    command: list[str | Path] = [tools / "ptxas", "-v", f"-arch={target}", ptx, "-o", cubin]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    faults = []
+    spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", report)))
+    if spilled > (0 if MULTIPLIES.search(name) else ALLOWED_SPILL):
+        faults.append(f"spills {spilled} bytes")
+    has_tensor_cores = "mma.sync" in text or "wgmma.mma_async" in text
+    if NEEDS_TENSOR_CORES.search(name) and not has_tensor_cores:
+        faults.append("has no tensor-core instruction")
+    if name.startswith("mma_product"):
+        loop = inner_loop(subprocess.check_output([tools / "nvdisasm", "--print-code", cubin], text=True))
+        # 64 products on 16 `ldmatrix`, 8 asynchronous copies, and no generic, local or global load.
+        counts = {it: loop.count(it) for it in ["HMMA", "LDSM", "LDGSTS", "LD", "LDL", "LDG"]}
+        if list(counts.values()) != [64, 16, 8, 0, 0, 0]:
+            faults.append(f"has {counts} in its inner loop")
+    return Kernel(name, max(map(int, re.findall(r"Used (\d+) registers", report))), has_tensor_cores, faults)
 
-    def text(self, part: str, program: ctypes.c_void_p) -> str:
-        size = ctypes.c_size_t()
-        getattr(self.nvrtc, f"nvrtcGet{part}Size")(program, ctypes.byref(size))
-        text = ctypes.create_string_buffer(size.value)
-        getattr(self.nvrtc, f"nvrtcGet{part}")(program, text)
-        return text.value.decode()
 
-    def compile(self, source: Path) -> Kernel:
-        # As CubeCL does, since `wgmma` exists only in this form of Hopper's instruction set.
-        architecture = source.parent.name.replace("sm_90", "sm_90a")
-        ptx = self.ptx(source, architecture)
-        ptx_file = source.with_suffix(".ptx")
-        ptx_file.write_text(ptx)
-        command = [str(self.ptxas), "-v", f"-arch={architecture}", str(ptx_file), "-o", f"{ptx_file}.cubin"]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        return Kernel(
-            name=f"{architecture}/{source.stem}",
-            registers=max(map(int, re.findall(r"Used (\d+) registers", report))),
-            spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", report))),
-            has_tensor_cores="mma.sync" in ptx or "wgmma.mma_async" in ptx,
-        )
+def write_ptx(card: Card) -> None:
+    """The card computes nothing, so checks miss. But each must get as far as its result."""
+    family = "hopper" if card.capability == 90 else "mma" if card.capability >= 80 else "fragments"
+    checks = card.json("check", "--only=with")["checks"]
+    checks += card.json("check", MANYNODE_KERNELS=family)["checks"]
+    failures = [f"{check['name']}: {check['failure']}" for check in checks if check["failure"]]
+    if failures:
+        sys.exit("\n".join(failures))
+    for model in LARGE_MODELS:
+        card.train(f"{LARGE} {model}", MANYNODE_KERNELS=family)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("toolkit", type=Path, help="the `nvidia` folder of the wheels")
-    parser.add_argument("sources", type=Path, help="has a folder for each architecture, such as sm_80")
+    parser.add_argument("manynode", type=Path)
+    parser.add_argument("emulator", type=Path, help="the folder of its libcuda.so")
+    parser.add_argument("packages", type=Path, help="where pip has put NVIDIA's, for CUDA 13")
+    parser.add_argument("--cards", type=int, nargs="+", default=CAPABILITIES)
     args = parser.parse_args()
 
+    def prove(capability: int) -> list[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            variables = {"EMULATED_IDLE": "1", "EMULATED_PTX": folder}
+            write_ptx(Card(args.manynode, args.emulator, args.packages, capability, Path(folder), variables))
+            kernels = [assemble(ptx, args.packages / "nvidia/cu13/bin") for ptx in sorted(Path(folder).glob("*.ptx"))]
+        on_cores = [kernel.name for kernel in kernels if kernel.has_tensor_cores]
+        registers = max(kernel.registers for kernel in kernels)
+        print(f"sm_{capability}: {len(kernels)} kernels, {len(on_cores)} on tensor cores, {registers} registers at most")
+        faults = [f"{kernel.name} {fault}" for kernel in kernels for fault in kernel.faults]
+        for name in PORTABLE_ATTENTION:
+            if not any(it.startswith(name) for it in on_cores):
+                faults.append(f"no {name} uses tensor cores")
+        return [f"sm_{capability}: {fault}" for fault in faults]
+
     with ThreadPoolExecutor(cpu_count()) as pool:
-        kernels = list(pool.map(Toolkit(args.toolkit).compile, sorted(args.sources.glob("sm_*/*.cu"))))
-    with_tensor_cores = sum(kernel.has_tensor_cores for kernel in kernels)
-    most_registers = max(kernel.registers for kernel in kernels)
-    print(f"{len(kernels)} kernels, {with_tensor_cores} with tensor cores; at most {most_registers} registers")
-    faults = [f"{kernel.name} {kernel.fault()}" for kernel in kernels if kernel.fault()]
-    if faults or with_tensor_cores == 0:
-        sys.exit("\n".join(faults) or "no kernel uses tensor cores")
+        faults = [fault for of_card in pool.map(prove, args.cards) for fault in of_card]
+    sys.exit("\n".join(faults) or None)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,21 @@
-//! Writes the CUDA source of every kernel that an A100 and an H100 would be given into the folder
-//! that is named.
+//! `manynode-proofs FOLDER MODEL...` writes the code of every kernel that those cards would be given.
 
 mod card;
 #[path = "../../src/cli/commands/check/cases/mod.rs"]
-#[expect(dead_code, reason = "only the command shows the cases' names")]
 mod cases;
+mod models;
 
 use std::error::Error;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use manynode::models::{GptConfig, LlamaConfig};
 use manynode::prelude::*;
 use manynode::{Precision, data};
-use manynode_kernels::stand_in;
+use manynode_kernels::{KernelFamily, stand_in};
 
 use self::card::{SOURCES, Source};
+use self::models::MODELS;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -23,29 +23,50 @@ const CONTEXT: usize = 1024;
 const BATCH_SIZE: usize = 8;
 
 fn main() -> Result<()> {
-    let folder = PathBuf::from(std::env::args_os().nth(1).ok_or("name a folder for the sources")?);
-    let device = Device::flex();
-    for version in [80, 90] {
-        let client = card::open(version);
+    let mut arguments = std::env::args().skip(1);
+    let folder = arguments.next().ok_or("name a folder, and the cards")?;
+    for name in arguments {
+        let model = MODELS.iter().position(|model| model.name == name).ok_or("an unknown card")?;
+        let client = card::open(model);
         stand_in::set(client.clone());
-        for (case, precision) in cases::all(Precision::ALL) {
-            (case.compute)(&device, precision)?;
+        launch_everything()?;
+        let folder = Path::new(&folder).join(name);
+        fs::create_dir_all(&folder)?;
+        for (number, Source { kernel, code }) in take_sources(&client).iter().enumerate() {
+            let file = format!("{number:03}-{kernel}.{}", MODELS[model].extension());
+            fs::write(folder.join(file), code)?;
         }
-        // One block has all the shapes of a large model.
-        let mut llama = LlamaConfig::new(49_152);
-        llama.layers = 1;
-        llama.width = 576;
-        llama.heads = 9;
-        llama.kv_heads = 3;
-        llama.mlp_width = 1536;
-        llama.context = CONTEXT;
-        start(llama.init(0, &device)?, Precision::Bf16)?.step()?;
-        for precision in [Precision::F32, Precision::Bf16] {
-            start(gpt().init(0, &device)?, precision)?.step()?;
-        }
-        write_sources(&take_sources(&client), &folder.join(format!("sm_{version}")))?;
     }
     Ok(())
+}
+
+fn launch_everything() -> Result<()> {
+    let device = Device::flex();
+    let precisions = Vec::from_iter(Precision::ALL.iter().copied().filter(|it| it.is_on(&device)));
+    // Nothing is computed, so no family could prove itself.
+    for family in [KernelFamily::Plain, KernelFamily::Fragments] {
+        KernelFamily::force(Some(family));
+        for (case, precision) in cases::all(&precisions) {
+            if case.has_families() || family == KernelFamily::Fragments {
+                (case.compute)(&device, precision)?;
+            }
+        }
+    }
+    // One block has all the shapes of a large model.
+    start(llama().init(0, &device)?, Precision::Bf16)?.step()?;
+    start(gpt().init(0, &device)?, Precision::F16)?.step()?;
+    Ok(())
+}
+
+fn llama() -> LlamaConfig {
+    let mut config = LlamaConfig::new(49_152);
+    config.layers = 1;
+    config.width = 576;
+    config.heads = 9;
+    config.kv_heads = 3;
+    config.mlp_width = 1536;
+    config.context = CONTEXT;
+    config
 }
 
 fn gpt() -> GptConfig {
@@ -69,12 +90,4 @@ fn start<M: Model<Batch = data::Sequences>>(
 fn take_sources(client: &cubecl::client::Client) -> Vec<Source> {
     cubecl::future::block_on(client.sync()).expect("the card cannot fail");
     std::mem::take(&mut *SOURCES.lock().unwrap())
-}
-
-fn write_sources(sources: &[Source], folder: &Path) -> Result<()> {
-    fs::create_dir_all(folder)?;
-    for (number, source) in sources.iter().enumerate() {
-        fs::write(folder.join(format!("{number:03}-{}.cu", source.kernel)), &source.text)?;
-    }
-    Ok(())
 }
