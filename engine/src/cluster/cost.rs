@@ -59,6 +59,20 @@ struct Formula {
     is_ring: bool,
 }
 
+/// The nodes of an exchange, and those whose links set its pace.
+#[derive(Clone, Copy)]
+struct Party<'a> {
+    members: &'a [usize],
+    /// The members, or with one member for each site, all nodes of those sites.
+    all: &'a [usize],
+}
+
+impl<'a> From<&'a [usize]> for Party<'a> {
+    fn from(members: &'a [usize]) -> Self {
+        Self { members, all: members }
+    }
+}
+
 impl Cluster {
     /// The cost of a collective with `payload` bytes from each member.
     pub(crate) fn cost(&self, collective: Collective, members: &[usize], payload: u64) -> Cost {
@@ -70,7 +84,7 @@ impl Cluster {
             Collective::AllGather if has_sites && self.all_gather == AllGather::TwoLevel => {
                 self.two_level_all_gather(members, payload)
             }
-            _ => self.flat_cost(collective, members, payload),
+            _ => self.flat_cost(collective, members.into(), payload),
         })
     }
 
@@ -91,8 +105,14 @@ impl Cluster {
         Cost { hidden_seconds: (share * step).min(cost.seconds - last_bucket), ..cost }
     }
 
-    /// The cost of a payload from each of `senders` to `node`.
-    pub(crate) fn gossip_cost(&self, node: usize, senders: &[usize], payload: u64) -> Cost {
+    /// The cost of a payload from each of `senders` to `node`. The busiest of them sends `most_sent`.
+    pub(crate) fn gossip_cost(
+        &self,
+        node: usize,
+        senders: &[usize],
+        most_sent: u64,
+        payload: u64,
+    ) -> Cost {
         let members = [senders, &[node]].concat();
         let count = senders.len() as u64;
         let is_far = |&&sender: &&usize| self.site_of(sender) != self.site_of(node);
@@ -105,7 +125,11 @@ impl Cluster {
         self.with_overhead(Cost {
             bytes,
             cross_site_bytes: far_senders.saturating_mul(payload),
-            seconds: self.seconds_on(self.link(&members), 1.0, bytes as f64),
+            seconds: self.seconds_on(
+                self.link(&members),
+                1.0,
+                count.max(most_sent) as f64 * payload as f64,
+            ),
             hidden_seconds: 0.0,
         })
     }
@@ -132,14 +156,16 @@ impl Cluster {
     /// A ring inside each site, one between their leaders, and a broadcast inside each site.
     fn two_level_all_reduce(&self, members: &[usize], payload: u64) -> Cost {
         let sites = self.by_site(members);
-        let inside =
-            in_every_site(&sites, |site| self.flat_cost(Collective::AllReduce, site, payload));
+        let inside = in_every_site(&sites, |site| {
+            self.flat_cost(Collective::AllReduce, site.into(), payload)
+        });
         if sites.len() == 1 {
             return inside;
         }
-        let between = self.flat_cost(Collective::AllReduce, &leaders(&sites), payload);
-        let back =
-            in_every_site(&sites, |site| self.flat_cost(Collective::Broadcast, site, payload));
+        let between = self.cost_between_sites(Collective::AllReduce, &sites, payload);
+        let back = in_every_site(&sites, |site| {
+            self.flat_cost(Collective::Broadcast, site.into(), payload)
+        });
         inside.then(between).then(back)
     }
 
@@ -147,15 +173,16 @@ impl Cluster {
     /// other sites' inside its own. A payload then enters each other site once.
     fn two_level_all_gather(&self, members: &[usize], payload: u64) -> Cost {
         let sites = self.by_site(members);
-        let inside =
-            in_every_site(&sites, |site| self.flat_cost(Collective::AllGather, site, payload));
+        let inside = in_every_site(&sites, |site| {
+            self.flat_cost(Collective::AllGather, site.into(), payload)
+        });
         if sites.len() == 1 {
             return inside;
         }
         let bundle = |nodes: usize| payload.saturating_mul(nodes as u64);
         // The largest bundle sets the pace, but only what there is is sent.
         let largest = sites.iter().map(Vec::len).max().unwrap_or(1);
-        let paced = self.flat_cost(Collective::AllGather, &leaders(&sites), bundle(largest));
+        let paced = self.cost_between_sites(Collective::AllGather, &sites, bundle(largest));
         let sent = |bytes| share_of(bytes, members.len(), largest * sites.len());
         let between = Cost {
             bytes: sent(paced.bytes),
@@ -163,12 +190,25 @@ impl Cluster {
             ..paced
         };
         let back = in_every_site(&sites, |site| {
-            self.flat_cost(Collective::Broadcast, site, bundle(members.len() - site.len()))
+            self.flat_cost(Collective::Broadcast, site.into(), bundle(members.len() - site.len()))
         });
         inside.then(between).then(back)
     }
 
-    fn flat_cost(&self, collective: Collective, members: &[usize], payload: u64) -> Cost {
+    /// Any node may be its site's leader, so the slowest sets the pace, however the nodes are numbered.
+    fn cost_between_sites(
+        &self,
+        collective: Collective,
+        sites: &[Vec<usize>],
+        payload: u64,
+    ) -> Cost {
+        let leaders: Vec<_> = sites.iter().map(|site| site[0]).collect();
+        let all = if self.counts_every_link { sites.concat() } else { leaders.clone() };
+        self.flat_cost(collective, Party { members: &leaders, all: &all }, payload)
+    }
+
+    fn flat_cost(&self, collective: Collective, party: Party, payload: u64) -> Cost {
+        let Party { members, all } = party;
         let count = members.len() as u64;
         let others = count.saturating_sub(1);
         let n = count as f64;
@@ -183,7 +223,7 @@ impl Cluster {
             }
             _ if others == 0 => return Cost::default(),
             _ if self.goes_through_store(members) => {
-                return self.stored_cost(collective, members, payload);
+                return self.stored_cost(collective, party, payload);
             }
             Collective::PointToPoint => return self.point_to_point_cost(members, payload),
             Collective::AllReduce if self.all_reduce == AllReduce::Tree => {
@@ -195,7 +235,7 @@ impl Cluster {
             Collective::Broadcast => tree(others, levels, levels),
         };
         let bytes = formula.copies.saturating_mul(payload);
-        let link = if formula.is_ring { self.ring_link(members) } else { self.link(members) };
+        let link = if formula.is_ring { self.ring_link(members, all) } else { self.link(all) };
         Cost {
             bytes,
             cross_site_bytes: self.crossing(bytes, members, formula.is_ring),
@@ -233,9 +273,16 @@ impl Cluster {
     }
 
     /// A store only keeps what it is given, so each member fetches every payload that it needs.
-    fn stored_cost(&self, collective: Collective, members: &[usize], payload: u64) -> Cost {
+    fn stored_cost(&self, collective: Collective, party: Party, payload: u64) -> Cost {
+        let Party { members, all } = party;
         let others = members.len() - 1;
-        let each = |up, down| self.store_cost(members, Messages::round_trip(up, down));
+        let each = |up, down| {
+            let messages = Messages::round_trip(up, down);
+            Cost {
+                seconds: self.message_seconds(all, messages),
+                ..self.store_cost(members, messages)
+            }
+        };
         match collective {
             Collective::ReduceScatter => {
                 let parts = share_of(payload, others, members.len());
@@ -265,18 +312,15 @@ impl Cluster {
         let cost = self.store_cost(members, messages);
         let [up, _] = self.server_links(members);
         let server = Link { bandwidth: self.server_bandwidth(), ..up };
-        let at_server = self.seconds_on(server, 2.0, cost.cross_site_bytes as f64);
-        Cost { seconds: at_server.max(cost.seconds), ..cost }
+        let of_other_sites = self.seconds_on(server, 2.0, cost.cross_site_bytes as f64);
+        let of_all = self.seconds_on(self.server_link_inside(), 0.0, cost.bytes as f64);
+        Cost { seconds: cost.seconds.max(of_other_sites).max(of_all), ..cost }
     }
 }
 
 /// Sites work at the same time.
 fn in_every_site(sites: &[Vec<usize>], cost: impl Fn(&[usize]) -> Cost) -> Cost {
     sites.iter().map(|site| cost(site)).fold(Cost::default(), Cost::beside)
-}
-
-fn leaders(sites: &[Vec<usize>]) -> Vec<usize> {
-    sites.iter().map(|site| site[0]).collect()
 }
 
 /// `part` must be at most `whole`.

@@ -23,6 +23,35 @@ impl Link {
     }
 }
 
+/// Which of `bandwidth` and `latency` are those of each node's own link, which all its bytes cross. One
+/// that is not holds only between sites.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct OwnLinks {
+    pub(super) bandwidth: bool,
+    latency: bool,
+}
+
+impl OwnLinks {
+    /// Each is the node's own, unless the links between sites leave that figure to it.
+    pub(super) fn beside(site_links: &[Vec<Link>]) -> Self {
+        let is_given = |limits: fn(&Link) -> bool| {
+            site_links.len() == 1 || site_links.iter().flatten().any(limits)
+        };
+        Self {
+            bandwidth: is_given(|link| link.bandwidth.is_finite()),
+            latency: is_given(|link| link.latency > 0.0),
+        }
+    }
+
+    /// What is left of a node's link for bytes that stay in its site.
+    fn inside(self, own: Link) -> Link {
+        Link {
+            bandwidth: if self.bandwidth { own.bandwidth } else { Link::PERFECT.bandwidth },
+            latency: if self.latency { own.latency } else { Link::PERFECT.latency },
+        }
+    }
+}
+
 /// What a real network costs beyond the formulas. `manynode calibrate` fits these to measurements.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -99,6 +128,15 @@ impl Cluster {
         members.iter().all(|&node| sites[node] == sites[members[0]]).then_some(*link)
     }
 
+    /// The link among these nodes, whose own links amount to `own`. If they are in several sites, `between`
+    /// gives the slowest link that joins those.
+    fn path(&self, members: &[usize], own: Link, between: impl FnOnce() -> Link) -> Link {
+        match self.inner_link(members) {
+            Some(inner) => inner.slower(self.own_links.inside(own)),
+            None => own.slower(between()),
+        }
+    }
+
     fn uplink(&self, node: usize) -> Link {
         Link { latency: self.latency.of(node), bandwidth: self.bandwidth.of(node) }
     }
@@ -120,20 +158,20 @@ impl Cluster {
 
     /// The slowest link between any two of these nodes.
     pub(super) fn link(&self, members: &[usize]) -> Link {
-        self.inner_link(members).unwrap_or_else(|| {
+        self.path(members, self.slowest_own_link(members), || {
             let sites = if self.site_links.is_some() { self.sites_of(members) } else { Vec::new() };
             let links = sites
                 .iter()
                 .flat_map(|&from| sites.iter().map(move |&to| self.between_sites(from, to)));
-            links.fold(self.slowest_own_link(members), Link::slower)
+            links.fold(Link::PERFECT, Link::slower)
         })
     }
 
-    /// The slowest link of a ring through these nodes, in their order.
-    pub(super) fn ring_link(&self, members: &[usize]) -> Link {
-        self.inner_link(members).unwrap_or_else(|| {
+    /// The slowest link of a ring through `members` in their order, who speak for `all`.
+    pub(super) fn ring_link(&self, members: &[usize], all: &[usize]) -> Link {
+        self.path(members, self.slowest_own_link(all), || {
             let links = self.ring_hops(members).map(|(from, to)| self.between_sites(from, to));
-            links.fold(self.slowest_own_link(members), Link::slower)
+            links.fold(Link::PERFECT, Link::slower)
         })
     }
 
@@ -145,10 +183,8 @@ impl Cluster {
 
     /// The link that carries a message one way.
     pub(super) fn one_way_link(&self, from: usize, to: usize) -> Link {
-        self.inner_link(&[from, to]).unwrap_or_else(|| {
-            let between = self.between_sites(self.site_of(from), self.site_of(to));
-            self.uplink(from).slower(between).slower(self.downlink(to))
-        })
+        let own = self.uplink(from).slower(self.downlink(to));
+        self.path(&[from, to], own, || self.between_sites(self.site_of(from), self.site_of(to)))
     }
 
     /// Whether what a node sends to a server or a store leaves its site.
@@ -163,10 +199,12 @@ impl Cluster {
         for &node in members {
             let site = self.site_of(node);
             let inside = self.inner_link(&[node]).filter(|_| !self.is_far_from_server(node));
-            let way_up = self.uplink(node).slower(self.between_sites(site, SERVER_SITE));
-            let way_down = self.downlink(node).slower(self.between_sites(SERVER_SITE, site));
-            up = up.slower(inside.unwrap_or(way_up));
-            down = down.slower(inside.unwrap_or(way_down));
+            let way = |own: Link, between: Link| match inside {
+                Some(inner) => inner.slower(self.own_links.inside(own)),
+                None => own.slower(between),
+            };
+            up = up.slower(way(self.uplink(node), self.between_sites(site, SERVER_SITE)));
+            down = down.slower(way(self.downlink(node), self.between_sites(SERVER_SITE, site)));
         }
         [up, down]
     }
@@ -183,9 +221,18 @@ impl Cluster {
             + self.seconds_on(down, count - sends, messages.bytes_down as f64)
     }
 
+    /// The link of a server for the bytes that stay in its site.
+    pub(super) fn server_link_inside(&self) -> Link {
+        self.own_links.inside(Link { latency: 0.0, bandwidth: self.fastest_bandwidth() })
+    }
+
+    fn fastest_bandwidth(&self) -> f64 {
+        self.bandwidth.0.iter().copied().fold(0.0, f64::max)
+    }
+
     /// A server's link is as fast as the fastest node's, and as the fastest link into its site.
     pub(crate) fn server_bandwidth(&self) -> f64 {
-        let fastest_node = self.bandwidth.0.iter().copied().fold(0.0, f64::max);
+        let fastest_node = self.fastest_bandwidth();
         let other_sites = 1..self.site_links.as_ref().map_or(0, Vec::len);
         let into_site = other_sites.map(|site| self.between_sites(site, SERVER_SITE).bandwidth);
         into_site.reduce(f64::max).map_or(fastest_node, |fastest| fastest.min(fastest_node))

@@ -11,6 +11,7 @@ mod recent_rounds;
 mod regions;
 mod settings;
 mod sites;
+mod stored;
 mod timeline;
 mod timing;
 
@@ -26,7 +27,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 pub(crate) use settings::DEFAULT_STEP_TIME;
 pub use timeline::{Activity, Timeline};
 pub(crate) use timing::{Event, Nodes, Timing};
-use {accelerators::Accelerators, faults::Faults, links::Link};
+use {accelerators::Accelerators, faults::Faults, links::Link, links::OwnLinks};
 
 use crate::settings::{Quantity, Rate, Time};
 use crate::{Result, require};
@@ -66,6 +67,11 @@ pub struct Cluster {
     overheads: Overheads,
     #[serde(default)]
     accelerators: Option<Accelerators>,
+    #[serde(default)]
+    own_links: OwnLinks,
+    /// False for the cluster of a run that began when an exchange could pass over a slow node's link.
+    #[serde(default)]
+    counts_every_link: bool,
 }
 
 /// How much of an exchange of gradients can run during the backward pass.
@@ -164,6 +170,8 @@ impl Default for Cluster {
             backward_overlap: None,
             overheads: Overheads::default(),
             accelerators: None,
+            own_links: OwnLinks::default(),
+            counts_every_link: true,
         }
     }
 }
@@ -195,7 +203,7 @@ impl Cluster {
     }
 
     /// Puts node `i` in site `sites[i]`. Nodes of one site are joined by a link of this bandwidth and
-    /// latency; each node's own then holds between sites.
+    /// latency. Each node's own then holds between sites, unless those have [links](Self::site_links).
     #[must_use]
     pub fn sites(self, sites: Vec<usize>, bytes_per_second: f64, latency: f64) -> Self {
         Self { sites: Some((sites, Link { latency, bandwidth: bytes_per_second })), ..self }
@@ -208,7 +216,8 @@ impl Cluster {
     }
 
     /// Joins the `count` [sites](Self::sites) by links of their own. `link` gives the bytes per second
-    /// and the latency from one site to another. A node's own link still limits it.
+    /// and the latency from one site to another. A node's own link limits all that it sends or receives,
+    /// inside its site too.
     #[must_use]
     pub fn site_links(self, count: usize, link: impl Fn(usize, usize) -> [f64; 2]) -> Self {
         let link = |from, to| {
@@ -218,8 +227,9 @@ impl Cluster {
             let [bandwidth, latency] = link(from, to);
             Link { latency, bandwidth }
         };
-        let links = (0..count).map(|from| (0..count).map(|to| link(from, to)).collect());
-        Self { site_links: Some(links.collect()), ..self }
+        let links: Vec<_> =
+            (0..count).map(|from| (0..count).map(|to| link(from, to)).collect()).collect();
+        Self { own_links: OwnLinks::beside(&links), site_links: Some(links), ..self }
     }
 
     /// Gives every link between sites this bandwidth, both ways, to see what a change of it would do.
@@ -228,6 +238,8 @@ impl Cluster {
     pub fn with_uniform_bandwidth(mut self, bytes_per_second: f64) -> Self {
         let links = self.site_links.iter_mut().flatten().flatten();
         links.for_each(|link| link.bandwidth = f64::INFINITY);
+        // Nodes that had no link of their own keep the speed inside their sites.
+        self.own_links.bandwidth &= self.bandwidth.0.iter().any(|rate| rate.is_finite());
         Self { download_bandwidth: None, ..self }.bandwidth(bytes_per_second)
     }
 

@@ -124,6 +124,11 @@ impl Timing {
         }
     }
 
+    pub(crate) fn set_cluster(&mut self, cluster: Cluster) {
+        self.server_bandwidth = cluster.server_bandwidth();
+        self.cluster = cluster;
+    }
+
     pub(crate) fn live(&self) -> Vec<usize> {
         (0..self.is_live.len()).filter(|&node| self.is_live[node]).collect()
     }

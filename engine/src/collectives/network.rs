@@ -143,9 +143,11 @@ impl Network {
         let clock = stored.value("clock")?;
         let timeline = stored.value("timeline")?;
         let ledger: crate::Ledger = stored.value("ledger")?;
-        if *ledger.cluster() != self.timing.cluster {
+        if !ledger.cluster().has_machines_of(&self.timing.cluster) {
             return Err(stored.misfit("belongs to another run: the cluster has changed"));
         }
+        // Where the timing decides who takes part, the losses depend on the rules that the run began with.
+        self.timing.set_cluster(ledger.cluster().clone());
         self.under_way.clear();
         self.timing.clock = clock;
         self.timing.ledger = ledger;
