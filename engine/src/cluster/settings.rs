@@ -124,7 +124,16 @@ impl Cluster {
     /// Every field as a checkpoint stores it, in bytes and seconds.
     #[doc(hidden)]
     pub fn describe(&self) -> Description {
-        describe_json(&serde_json::json!(self))
+        let mut json = serde_json::json!(self);
+        // Older runs numbered the sites of regions in another way, so the names must differ from theirs.
+        if self.site_links.is_some() {
+            json["linked_sites"] =
+                serde_json::json!([json["sites"].take(), json["site_links"].take()]);
+            if let Some(fields) = json.as_object_mut() {
+                fields.retain(|key, _| !["sites", "site_links"].contains(&key.as_str()));
+            }
+        }
+        describe_json(&json)
     }
 }
 

@@ -1,5 +1,7 @@
 //! The keys of `[cluster]` that say where the nodes stand, and what joins those places.
 
+use std::collections::BTreeSet;
+
 use toml::Value;
 
 use super::{Link, regions};
@@ -52,15 +54,17 @@ impl Sites {
         };
         let mut sites = Self { of_nodes: Some(of_nodes), count, ..Self::default() };
         if let Some(names) = regions {
-            sites.place_in_regions(section, &names);
+            let has_matrix = bandwidths.is_some() || latencies.is_some();
+            sites.place_in_regions(section, &names, has_matrix);
         }
         sites.bandwidths = bandwidths.map(|matrix| matrix.values).or(sites.bandwidths);
         sites.latencies = latencies.map(|matrix| matrix.values).or(sites.latencies);
         sites
     }
 
-    /// Takes the links between these regions. Sites that have the same region become one.
-    fn place_in_regions(&mut self, section: &Section, names: &[String]) {
+    /// Takes the links between these regions. Sites that have the same region become one, and are
+    /// numbered anew unless the user `has_matrix` with a row for each.
+    fn place_in_regions(&mut self, section: &Section, names: &[String], has_matrix: bool) {
         if let Some(unknown) = names.iter().find(|name| regions::find(name).is_none()) {
             let known = regions::names().join(", ");
             let problem = format!(
@@ -68,9 +72,16 @@ impl Sites {
             );
             return section.refuse("regions", problem);
         }
-        let names: Vec<_> = names.iter().filter_map(|name| regions::find(name)).collect();
-        for site in self.of_nodes.iter_mut().flatten().filter(|site| **site < names.len()) {
-            *site = names.iter().position(|name| *name == names[*site]).unwrap_or(*site);
+        let listed: Vec<_> = names.iter().filter_map(|name| regions::find(name)).collect();
+        let mut names = listed.clone();
+        let is_numbered_well = self.of_nodes.iter().flatten().all(|&site| site < listed.len());
+        if is_numbered_well && !has_matrix {
+            let mut seen = BTreeSet::new();
+            names.retain(|name| seen.insert(*name));
+            self.count = names.len();
+        }
+        for site in self.of_nodes.iter_mut().flatten().filter(|site| **site < listed.len()) {
+            *site = names.iter().position(|name| *name == listed[*site]).unwrap_or(*site);
         }
         let matrix = |figure: fn(Link) -> f64| {
             let to_all = |from| {
