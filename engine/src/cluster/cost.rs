@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AllGather, AllReduce, BackwardOverlap, Cluster, Link, Messages};
+use super::{AllGather, AllReduce, Cluster, Link, Messages};
 
 /// The kinds of exchange that have a cost formula.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -86,23 +86,6 @@ impl Cluster {
             }
             _ => self.flat_cost(collective, members.into(), payload),
         })
-    }
-
-    /// The same for gradients, which can leave in buckets while the backward pass goes on.
-    pub(crate) fn gradient_cost(
-        &self,
-        collective: Collective,
-        members: &[usize],
-        payload: u64,
-    ) -> Cost {
-        let cost = self.cost(collective, members, payload);
-        let Some(BackwardOverlap { share, bucket_bytes }) = self.backward_overlap else {
-            return cost;
-        };
-        let step = members.iter().map(|&node| self.step_time.of(node)).fold(0.0, f64::max);
-        // The last bucket is ready only when the pass ends.
-        let last_bucket = cost.seconds * (bucket_bytes / payload.max(1) as f64).min(1.0);
-        Cost { hidden_seconds: (share * step).min(cost.seconds - last_bucket), ..cost }
     }
 
     /// The cost of a payload from each of `senders` to `node`. The busiest of them sends `most_sent`.

@@ -1,5 +1,7 @@
 //! Which link joins which nodes, and how long bytes take on it.
 
+use std::cmp::Ordering;
+
 use serde::{Deserialize, Serialize};
 
 use super::Cluster;
@@ -185,6 +187,28 @@ impl Cluster {
     pub(super) fn one_way_link(&self, from: usize, to: usize) -> Link {
         let own = self.uplink(from).slower(self.downlink(to));
         self.path(&[from, to], own, || self.between_sites(self.site_of(from), self.site_of(to)))
+    }
+
+    /// The one of `senders` that brings bytes to `receivers` best: by its link, and then by its speed.
+    pub(crate) fn best_sender(&self, senders: &[usize], receivers: &[usize]) -> usize {
+        if !self.counts_every_link {
+            return senders[0];
+        }
+        let sites = self.sites_of(receivers);
+        let rank = |node: usize| {
+            let own = self.slowest_own_link(&[node]);
+            let site = self.site_of(node);
+            [
+                f64::from(sites != [site]),
+                -own.bandwidth,
+                own.latency,
+                self.step_time.of(node),
+                site as f64,
+            ]
+        };
+        let compare =
+            |a: &usize, b: &usize| rank(*a).partial_cmp(&rank(*b)).unwrap_or(Ordering::Equal);
+        senders.iter().copied().min_by(compare).unwrap_or(senders[0])
     }
 
     /// Whether what a node sends to a server or a store leaves its site.

@@ -11,10 +11,6 @@ impl Cluster {
         Self { own_links, counts_every_link: true, ..self }
     }
 
-    pub(crate) fn counts_every_link(&self) -> bool {
-        self.counts_every_link
-    }
-
     /// Whether a run that was stored with this cluster may go on with `other`.
     pub(crate) fn has_machines_of(&self, other: &Self) -> bool {
         let plain = |it: &Self| it.clone().without_empty_sites().counting_every_link();

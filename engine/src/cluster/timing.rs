@@ -1,6 +1,8 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Clock, Cluster, Collective, Cost, Ledger, Messages, NodeTime, Timeline};
+use super::{
+    BackwardOverlap, Clock, Cluster, Collective, Cost, Ledger, Messages, NodeTime, Timeline,
+};
 use crate::{Key, Result};
 
 /// Something that takes simulated time, described without the cluster that decides how much.
@@ -188,14 +190,15 @@ impl Timing {
             Event::Collective { kind, members, payload, background, has_gradients } => {
                 let members = Vec::from_iter(members.iter());
                 // A lone node has nobody to talk to, not even a server.
-                let cost = if is_live.len() == 1 && !ledger.is_of_cohort {
+                let mut cost = if is_live.len() == 1 && !ledger.is_of_cohort {
                     Cost::default()
-                } else if *has_gradients {
-                    cluster.gradient_cost(*kind, &members, *payload)
                 } else {
                     cluster.cost(*kind, &members, *payload)
                 };
-                clock.charge(&members, cost, background.as_deref());
+                if *has_gradients {
+                    cost.hidden_seconds = self.hidden_by_backward_pass(&members, *payload, cost);
+                }
+                self.clock.charge(&members, cost, background.as_deref());
             }
             Event::Gossip { hears, payload, background } => {
                 clock.gossip(cluster, hears, *payload, background.as_deref())
@@ -220,6 +223,25 @@ impl Timing {
             }
         }
         Ok(())
+    }
+
+    /// Gradients can leave in buckets once the backward pass has begun on every member.
+    fn hidden_by_backward_pass(&self, members: &[usize], payload: u64, cost: Cost) -> f64 {
+        let Self { cluster, clock, key, .. } = self;
+        let Some(BackwardOverlap { share, bucket_bytes }) = cluster.backward_overlap else {
+            return 0.0;
+        };
+        let latest =
+            |time: &dyn Fn(usize) -> f64| members.iter().copied().map(time).fold(0.0, f64::max);
+        let overlap = if cluster.counts_every_link {
+            let pass = |node| share * cluster.step_seconds(node, clock.steps(node), *key);
+            latest(&|node| clock.ready(node)) - latest(&|node| clock.ready(node) - pass(node))
+        } else {
+            share * latest(&|node| cluster.step_time.of(node))
+        };
+        // The last bucket is ready only when the pass ends.
+        let last_bucket = cost.seconds * (bucket_bytes / payload.max(1) as f64).min(1.0);
+        overlap.min(cost.seconds - last_bucket)
     }
 
     /// Charges messages between a node and something outside the fleet, such as a server. If they

@@ -109,7 +109,7 @@ impl Timing {
             }
             _ => self.charge_collective(
                 Collective::Broadcast,
-                &[&groups[0][..1], others].concat(),
+                &[&[self.cluster.best_sender(&groups[0], others)], &others[..]].concat(),
                 values,
                 &Exchange::everyone(),
             ),
