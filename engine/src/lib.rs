@@ -42,8 +42,8 @@ pub mod world;
 pub use aggregation::Aggregation;
 pub use checkpoint::{Cadence, Checkpoints, Resumed, Snapshot, Stored};
 pub use cluster::{
-    Activity, AllGather, AllReduce, Cluster, Corruption, Failure, Ledger, NodeHardware, NodeTime,
-    Overheads, PerNode, Retimed, Timeline,
+    Activity, AllGather, AllReduce, Cluster, Collection, Corruption, Failure, Ledger, NodeHardware,
+    NodeTime, Overheads, PerNode, Retimed, Timeline,
 };
 pub use collectives::{Collectives, Exchange, Measured, Network};
 pub use compression::{Compression, Route};

@@ -28,6 +28,11 @@ pub struct Record {
     /// The simulated time at which the last node finished this step, not counting one whose work will be
     /// given up. It never falls.
     pub sim_seconds: f64,
+    /// What forming the mean model would add to `sim_seconds`: one uncompressed all-reduce among the live
+    /// nodes, or nothing if they or a server hold that model.
+    pub collection_seconds: f64,
+    /// What it would add to `bytes_sent`.
+    pub collection_bytes: u64,
     /// The steps so far that were skipped because they were not finite.
     pub skipped_steps: u64,
     /// The factor on the next step's loss, under half precision.
@@ -85,6 +90,8 @@ impl Record {
         "live_nodes",
         "staleness",
         "distance_before_exchange",
+        "collection_seconds",
+        "collection_bytes",
     ];
 
     /// Its figures under their names in `metrics.csv`, with `None` for those that this step lacks.
@@ -130,6 +137,8 @@ impl Record {
             Some(self.live_nodes as f64),
             self.staleness,
             evaluation.distance_before_exchange,
+            Some(self.collection_seconds),
+            Some(self.collection_bytes as f64),
         ]
     }
 
@@ -148,6 +157,8 @@ impl Record {
             grad_norm: number("grad_norm"),
             bytes_sent: number("bytes_sent") as u64,
             sim_seconds: number("sim_seconds"),
+            collection_seconds: number("collection_seconds"),
+            collection_bytes: number("collection_bytes") as u64,
             skipped_steps: number("skipped_steps") as u64,
             loss_scale: value("loss_scale"),
             live_nodes: number("live_nodes") as usize,

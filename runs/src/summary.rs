@@ -44,6 +44,8 @@ pub struct Summary {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cross_site_bytes: Option<u64>,
     pub sim_seconds: f64,
+    pub collection_seconds: f64,
+    pub collection_bytes: u64,
     pub utilisation: Option<f64>,
     pub live_nodes: usize,
     pub staleness: Option<f64>,

@@ -236,6 +236,8 @@ impl Training<'_> {
             bytes_sent: last.bytes_sent,
             cross_site_bytes: outcome.cross_site_bytes,
             sim_seconds: last.sim_seconds,
+            collection_seconds: last.collection_seconds,
+            collection_bytes: last.collection_bytes,
             utilisation: NodeTime::utilisation(node_times),
             live_nodes: last.live_nodes,
             staleness: last.staleness,

@@ -114,11 +114,24 @@ fn closing_rows(summary: &Value) -> Vec<Vec<String>> {
     let text = |key: &str| summary[key].as_str().unwrap_or_default();
     let node_times: Vec<NodeTime> =
         serde_json::from_value(summary["node_times"].clone()).unwrap_or_default();
+    let [collection_bytes, collection_seconds] =
+        ["collection_bytes", "collection_seconds"].map(number);
     let mut rows = vec![
-        row!["bytes sent", format_bytes(number("bytes_sent") as u64)],
-        row!["simulated time", output::duration(number("sim_seconds"))],
+        row!["bytes sent", format_bytes((number("bytes_sent") + collection_bytes) as u64)],
+        row!["simulated time", output::duration(number("sim_seconds") + collection_seconds)],
     ];
-    rows.extend((!node_times.is_empty()).then(|| row!["of which", time_shares(&node_times)]));
+    rows.extend(
+        (!node_times.is_empty())
+            .then(|| row!["of which", time_shares(&node_times, collection_seconds)]),
+    );
+    if collection_bytes > 0.0 {
+        let [bytes, time] =
+            [format_bytes(collection_bytes as u64), output::duration(collection_seconds)];
+        rows.push(row![
+            "collection",
+            format!("{bytes} and {time} of those form the mean of the nodes")
+        ]);
+    }
     if let Some(measured) = summary["measured_communication_seconds"].as_f64() {
         let [measured, simulated] =
             [measured, number("sim_communication_seconds")].map(output::duration);
@@ -161,11 +174,14 @@ fn closing_rows(summary: &Value) -> Vec<Vec<String>> {
     rows
 }
 
-fn time_shares(nodes: &[NodeTime]) -> String {
+fn time_shares(nodes: &[NodeTime], collection_seconds: f64) -> String {
     let total = |seconds: fn(&NodeTime) -> f64| nodes.iter().map(seconds).sum::<f64>();
     let activities = [
         ("computing", total(|node| node.computing)),
-        ("communicating", total(|node| node.communicating)),
+        (
+            "communicating",
+            total(|node| node.communicating) + nodes.len() as f64 * collection_seconds,
+        ),
         ("waiting", total(|node| node.waiting)),
         ("down", total(|node| node.down)),
     ];

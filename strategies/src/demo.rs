@@ -99,6 +99,7 @@ impl Strategy for Demo {
     }
 
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        fleet.note_equal_weights();
         if fleet.is_step_skipped()? {
             return Ok(());
         }

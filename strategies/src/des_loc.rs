@@ -67,6 +67,7 @@ impl Communication for DesLoc {
 
         if step.is_multiple_of(weights_every) {
             network.all_reduce(&mut fleet.params, &everyone)?;
+            fleet.note_equal_weights();
             fleet.average_buffers(network, &everyone)?;
         }
         if step.is_multiple_of(first_every) {

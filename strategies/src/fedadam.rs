@@ -95,6 +95,7 @@ impl Communication for FedAdam {
         })?;
 
         fleet.note_outer_update();
+        fleet.note_equal_weights();
         fleet.average_buffers(network, &exchange)?;
         self.participation.sample(fleet)
     }

@@ -91,6 +91,15 @@ impl FedAvg {
         (is_altered || has_faulty_nodes) && self.grouping.0.is_none()
     }
 
+    /// Whether one island has all live nodes, and none of them keeps a part of its own weights.
+    fn is_one_exact_mean(&self, groups: &[Vec<usize>], fleet: &Fleet) -> bool {
+        let live = fleet.live_nodes();
+        let has_all = |group: &Vec<usize>| {
+            group.iter().filter(|node| live.binary_search(node).is_ok()).count() == live.len()
+        };
+        self.compression.is_none() && groups.iter().any(has_all)
+    }
+
     fn start_round(&self, fleet: &mut Fleet) -> Result<()> {
         if self.proximal > 0.0 || self.sends_changes(fleet.has_faulty_nodes()) {
             fleet.state.put(ORIGIN, fleet.params.clone());
@@ -141,12 +150,12 @@ impl Communication for FedAvg {
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let round = fleet.step() / self.clients().period() - 1;
-        let members = match &self.grouping.0 {
-            Some(grouping) => {
-                Exchange::within(grouping.groups(fleet.nodes(), round, fleet.key(ISLANDS)))
-            }
-            None => self.clients().exchange(fleet),
-        };
+        let grouping = self.grouping.0.as_ref();
+        let groups = grouping.map(|it| it.groups(fleet.nodes(), round, fleet.key(ISLANDS)));
+        if groups.as_ref().is_none_or(|groups| self.is_one_exact_mean(groups, fleet)) {
+            fleet.note_equal_weights();
+        }
+        let members = groups.map_or_else(|| self.clients().exchange(fleet), Exchange::within);
         let exchange = weighted_by_shard(members.clone(), fleet).aggregated(self.aggregation);
         let senders = fleet.working_nodes();
         if self.sends_changes(fleet.has_faulty_nodes()) {

@@ -79,6 +79,9 @@ impl Communication for Gossip {
         let live = fleet.live_nodes();
         let round = fleet.step() / self.sync_every - 1;
         let hears = self.neighbours(fleet.nodes(), &live, round, fleet.key(PAIRS));
+        if live.len() == 2 && self.compression.is_none() {
+            fleet.note_equal_weights();
+        }
         let compressor = Compressor::new(&self.compression, &live, fleet.state.scope("gossip"));
         compressor.mix(&mut fleet.params, Exchange::everyone(), |rows, exchange| {
             network.gossip(rows, &hears, exchange)

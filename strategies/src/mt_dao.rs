@@ -105,6 +105,7 @@ impl Communication for MtDao {
 
         if step.is_multiple_of(self.sync_every) {
             network.all_reduce(&mut fleet.params, &everyone)?;
+            fleet.note_equal_weights();
             fleet.average_buffers(network, &everyone)?;
         }
         for (index, period) in self.first_periods().into_iter().enumerate() {

@@ -75,6 +75,10 @@ impl Communication for Noloco {
             Ok(fleet.params.copy_from(slow)?)
         })?;
         fleet.note_outer_update();
+        // Two nodes are always each other's partner.
+        if fleet.nodes() == 2 && self.compression.is_none() {
+            fleet.note_equal_weights();
+        }
         Ok(())
     }
 

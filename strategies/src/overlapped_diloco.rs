@@ -102,6 +102,9 @@ impl Communication for OverlappedDiloco {
         // φₖ ← OuterOpt(φₖ, …);  θₖ ← φₖ
         let gradients = self.outer_gradients(deltas, &last_mean, fleet)?;
         fleet.note_outer_update();
+        if !self.is_eager {
+            fleet.note_equal_weights();
+        }
         fleet.with_state(ORIGINS, |fleet, origins| {
             let state = fleet.state.scope("overlapped.outer");
             let update = Update::new(origins, &gradients, state, self.outer.learning_rate(), round);

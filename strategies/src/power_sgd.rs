@@ -54,6 +54,7 @@ impl Strategy for PowerSgd {
 
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let everyone = fleet.weighted_by_terms(Exchange::everyone());
+        fleet.note_equal_weights();
         if fleet.is_step_skipped()? {
             return Ok(());
         }

@@ -94,6 +94,9 @@ impl Communication for Sparta {
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let mask = self.selector.mask(fleet.step() - 1, fleet.key(MASKS));
+        if self.selector.share() == Some(1.0) {
+            fleet.note_equal_weights();
+        }
         network.all_reduce(&mut fleet.params, &Exchange::everyone().masked(mask))
     }
 

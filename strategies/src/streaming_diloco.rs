@@ -77,6 +77,9 @@ impl StreamingDiloco {
 
         fragment.outer_step(fleet, &self.outer, &delta, round)?;
         fragment.mix_into(fleet, &nodes, self.mix)?;
+        if self.fragments == 1 && self.mix == 0.0 {
+            fleet.note_equal_weights();
+        }
         if index + 1 == self.fragments {
             fleet.average_buffers(network, &Exchange::everyone())
         } else {

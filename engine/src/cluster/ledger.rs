@@ -2,7 +2,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, Collective, Event, NodeTime, Timeline, Timing};
+use super::{Cluster, Collection, Collective, Event, NodeTime, Timeline, Timing};
 use crate::{Error, Result};
 
 /// About the most numbers that a ledger holds.
@@ -32,6 +32,9 @@ pub struct Ledger {
     /// The operations of one node in a step, if they are known.
     #[serde(default)]
     pub(crate) step_flops: Option<f64>,
+    /// The trained values and running statistics of a node. Older records do not say.
+    #[serde(default)]
+    pub(crate) model_values: Option<usize>,
     #[serde(skip)]
     current: Vec<Event>,
     #[serde(skip)]
@@ -43,6 +46,8 @@ pub struct Ledger {
 pub struct Retimed {
     /// The simulated seconds and the bytes after each of the steps that were asked for.
     pub totals: Vec<(f64, u64)>,
+    /// What it would cost to form the mean of the live nodes after each of those steps.
+    pub collections: Vec<Collection>,
     /// Up to the last of those steps.
     pub node_times: Vec<NodeTime>,
     /// Up to the last of those steps.
@@ -66,6 +71,7 @@ impl Ledger {
             size: 0,
             knows_gradients: true,
             step_flops: None,
+            model_values: None,
             current: Vec::new(),
             index: HashMap::new(),
         }
@@ -74,6 +80,17 @@ impl Ledger {
     /// The cluster that the run had.
     pub fn cluster(&self) -> &Cluster {
         &self.cluster
+    }
+
+    /// The operations of one node in a step, if they are known.
+    pub fn step_flops(&self) -> Option<f64> {
+        self.step_flops
+    }
+
+    /// Gives a record that does not say how large its model is this many values.
+    #[must_use]
+    pub fn or_model_values(self, values: usize) -> Self {
+        Self { model_values: self.model_values.or(Some(values)), ..self }
     }
 
     /// Why the run cannot be timed again, if it cannot.
@@ -163,6 +180,7 @@ impl Ledger {
         let mut timing = Timing::new(cluster, self.nodes, self.seed);
         timing.ledger.is_of_cohort = self.is_of_cohort;
         let mut totals = Vec::new();
+        let mut collections = Vec::new();
         let mut patterns =
             self.steps.iter().flat_map(|&(pattern, repeats)| (0..repeats).map(move |_| pattern));
         let mut done = 0;
@@ -175,8 +193,14 @@ impl Ledger {
             }
             done = done.max(step);
             totals.push((timing.present(), timing.clock.bytes_sent()));
+            collections.push(timing.collection(self.model_values.unwrap_or(0)));
         }
         let end = timing.present();
-        Ok(Retimed { totals, node_times: timing.node_times(end), timeline: timing.timeline(end) })
+        Ok(Retimed {
+            totals,
+            collections,
+            node_times: timing.node_times(end),
+            timeline: timing.timeline(end),
+        })
     }
 }

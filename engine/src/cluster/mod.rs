@@ -3,6 +3,7 @@
 mod accelerators;
 mod alike;
 mod clock;
+mod collection;
 mod cost;
 mod faults;
 mod ledger;
@@ -18,6 +19,7 @@ mod timing;
 pub use accelerators::NodeHardware;
 pub(crate) use clock::Clock;
 pub use clock::NodeTime;
+pub use collection::Collection;
 pub(crate) use cost::{Collective, Cost};
 pub use faults::{Corruption, Failure};
 pub use ledger::{Ledger, Retimed};

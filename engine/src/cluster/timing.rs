@@ -1,7 +1,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BackwardOverlap, Clock, Cluster, Collective, Cost, Ledger, Messages, NodeTime, Timeline,
+    BackwardOverlap, Clock, Cluster, Collection, Collective, Cost, Ledger, Messages, NodeTime,
+    Timeline,
 };
 use crate::{Key, Result};
 
@@ -154,6 +155,11 @@ impl Timing {
         let closing_time =
             self.closing_time(ready().chain(std::iter::repeat_n(earliest, returning)));
         all_done.min(closing_time).max(self.clock.last_exchange())
+    }
+
+    /// What the mean of this many values of the live nodes would cost now.
+    pub(crate) fn collection(&self, values: usize) -> Collection {
+        self.cluster.collection(&self.live(), values)
     }
 
     pub(crate) fn node_times(&self, end: f64) -> Vec<NodeTime> {

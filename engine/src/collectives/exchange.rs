@@ -136,6 +136,11 @@ impl Exchange {
         self.groups.as_ref().is_none_or(|groups| groups.iter().any(|group| group.contains(&node)))
     }
 
+    /// Whether every live node gets the same result, at every position.
+    pub(crate) fn reaches_all(&self) -> bool {
+        self.mask.is_none() && (self.groups.is_none() || self.route == Route::Server)
+    }
+
     pub(crate) fn is_all_reduce(&self) -> bool {
         self.route == Route::AllReduce
     }

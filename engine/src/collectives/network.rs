@@ -150,7 +150,9 @@ impl Network {
         self.timing.set_cluster(ledger.cluster().clone());
         self.under_way.clear();
         self.timing.clock = clock;
+        let model_values = self.timing.ledger.model_values;
         self.timing.ledger = ledger;
+        self.timing.ledger.model_values = model_values;
         self.timing.clock.timeline = timeline;
         Ok(())
     }

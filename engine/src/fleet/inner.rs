@@ -297,6 +297,9 @@ impl Fleet {
             network.all_reduce(&mut self.gradients, &of_gradients)?
         }
         self.average_buffers(network, exchange)?;
+        if exchange.reaches_all() {
+            self.note_equal_weights();
+        }
         if is_sharded { self.sharded_step(network, is_partial) } else { self.local_step() }
     }
 

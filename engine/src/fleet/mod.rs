@@ -1,5 +1,6 @@
 //! The nodes of a run.
 
+mod agreement;
 mod health;
 mod inner;
 
@@ -8,6 +9,8 @@ use std::sync::Arc;
 
 use manynode_kernels::{Guard, Policy};
 
+use self::agreement::Agreed;
+pub(crate) use self::agreement::Differences;
 pub use self::inner::Placement;
 pub(crate) use self::inner::{INNER, Inner};
 use crate::roster::Roster;
@@ -45,6 +48,7 @@ pub struct Fleet {
     pub(crate) lr_factor: f64,
     /// The steps that had an outer update. A fault on the device shows only some steps later.
     pub(crate) outer_updates: Vec<u64>,
+    agreed: Agreed,
 }
 
 impl Fleet {
@@ -86,6 +90,7 @@ impl Fleet {
             step: 0,
             lr_factor: 1.0,
             outer_updates: Vec::new(),
+            agreed: Agreed::default(),
         })
     }
 
@@ -222,6 +227,7 @@ impl Fleet {
         network: &mut dyn Collectives,
         exchange: &Exchange,
     ) -> Result<()> {
+        self.agreed.statistics = self.step;
         match self.buffers.width() {
             0 => Ok(()),
             _ => network.all_reduce(&mut self.buffers, &exchange.plain_mean()),

@@ -163,6 +163,9 @@ impl Strategy for Repeated {
         if fleet.inner.placement == Placement::Sharded {
             return fleet.step_with_mean(network, &self.exchange);
         }
+        if self.exchange.reaches_all() && self.values >= fleet.params.width() {
+            fleet.note_equal_weights();
+        }
         network.all_reduce(&mut rows, &self.exchange)
     }
 

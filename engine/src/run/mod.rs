@@ -139,6 +139,7 @@ impl<M: Model> Run<M> {
         let mut fleet = fleet_of(&blueprint, inner, sampler.shard_sizes(), &settings, &device)?;
         fleet.has_clients = population.are_clients;
         fleet.cohort = population.cohort;
+        network.timing.ledger.model_values = Some(fleet.model_values());
         strategy.start(&mut fleet)?;
 
         let data_sets = data.iter().chain(&validation).cloned().collect();
@@ -265,7 +266,9 @@ impl<M: Model> Run<M> {
                 // CubeCL keeps what a step has freed for the next, so this is that step's peak.
                 peak_device_bytes =
                     peak_device_bytes.max(device::reserved_memory(&self.workers.device));
-                record.evaluation = is_evaluated.then(|| self.evaluate_or_fail()).transpose()?;
+                if is_evaluated {
+                    self.add_evaluation(&mut record, self.evaluate_or_fail()?)?;
+                }
                 let is_asked_to_stop = self.run_observers(&mut record, observers)?;
                 is_stopping = world::any(is_asked_to_stop);
                 self.history_table.push(record.figures());
@@ -289,13 +292,10 @@ impl<M: Model> Run<M> {
         peak_device_bytes: Option<u64>,
     ) -> Result<Outcome<M>> {
         let mut last = self.record()?;
-        if let Some(logged) = self.history.last().filter(|record| record.step == last.step) {
-            last.evaluation = logged.evaluation.clone();
-            last.metrics = logged.metrics.clone();
-        }
-        if last.evaluation.is_none() {
-            last.evaluation = Some(self.evaluate_or_fail()?);
-        }
+        let logged = self.history.last().filter(|record| record.step == last.step);
+        last.metrics = logged.map(|it| it.metrics.clone()).unwrap_or_default();
+        let evaluation = logged.and_then(|it| it.evaluation.clone());
+        self.add_evaluation(&mut last, evaluation.map_or_else(|| self.evaluate_or_fail(), Ok)?)?;
         let population = self.population();
         let node_steps_per_second = steps_per_second * population.node_steps_per_step();
         let tokens_per_example = self.workers.blueprint.module().tokens_per_example();

@@ -1,10 +1,13 @@
-//! Looking at a run, which is never charged. Across MPI ranks, all must look at the same time.
+//! Looking at a run, which never holds it up. Across MPI ranks, all must look at the same time.
 
 use std::any::Any;
 
 use super::stopwatch::Stopwatch;
 use super::{Run, consensus};
-use crate::{Error, Evaluation, Model, Observer, Probe, Record, Result, arrivals, world};
+use crate::fleet::Differences;
+use crate::{
+    Collection, Error, Evaluation, Model, Observer, Probe, Record, Result, Rows, arrivals, world,
+};
 
 impl<M: Model> Run<M> {
     /// The simulated present.
@@ -27,6 +30,7 @@ impl<M: Model> Run<M> {
             stepping.iter().map(|&node| f64::from(values[node])).sum::<f64>()
                 / stepping.len() as f64
         };
+        let collection = self.collection(self.fleet.noted_differences());
         Ok(Record {
             step: self.fleet.step,
             train_loss: mean(self.fleet.losses()?),
@@ -34,6 +38,8 @@ impl<M: Model> Run<M> {
             grad_norm: mean(self.fleet.gradient_norms()?),
             bytes_sent: self.network.bytes_sent(),
             sim_seconds: self.sim_seconds(),
+            collection_seconds: collection.seconds,
+            collection_bytes: collection.bytes,
             live_nodes: roster.live().len(),
             staleness: (roster.arrivals > 0)
                 .then(|| roster.staleness as f64 / roster.arrivals as f64),
@@ -44,8 +50,27 @@ impl<M: Model> Run<M> {
         })
     }
 
-    /// The mean of the live nodes, or an asynchronous strategy's server, in inference mode. Nothing is
-    /// charged for it. Within a round, it leaves out a node that has not yet taken this step at the
+    fn collection(&self, differences: Differences) -> Collection {
+        let has_server = self.strategy.asynchronous().is_some();
+        self.network.timing.collection(self.fleet.values_to_collect(differences, has_server))
+    }
+
+    /// Adds an evaluation to a record. That has compared the nodes, so it knows what their mean costs.
+    pub(super) fn add_evaluation(&self, record: &mut Record, evaluation: Evaluation) -> Result<()> {
+        let buffers = &self.fleet.buffers;
+        let collection = self.collection(Differences {
+            weights: evaluation.consensus_distance != 0.0,
+            statistics: buffers.width() > 0
+                && self.consensus_of(buffers)?.consensus_distance != 0.0,
+        });
+        record.collection_seconds = collection.seconds;
+        record.collection_bytes = collection.bytes;
+        record.evaluation = Some(evaluation);
+        Ok(())
+    }
+
+    /// The mean of the live nodes, or an asynchronous strategy's server, in inference mode. A
+    /// [`Record`] says what it costs. Within a round, it leaves out a node that has not yet taken this step at the
     /// simulated present, because it will be late or fail.
     pub fn mean_model(&self) -> Result<M> {
         let live = self.nodes_in_time();
@@ -66,8 +91,11 @@ impl<M: Model> Run<M> {
     }
 
     fn consensus(&self) -> Result<Evaluation> {
-        let is_live = &self.network.timing.is_live[self.fleet.local_nodes()];
-        consensus::measure(&self.fleet.params, is_live)
+        self.consensus_of(&self.fleet.params)
+    }
+
+    fn consensus_of(&self, rows: &Rows) -> Result<Evaluation> {
+        consensus::measure(rows, &self.network.timing.is_live[self.fleet.local_nodes()])
     }
 
     /// Measures how far the nodes are apart, if the next step ends with the last exchange before an

@@ -148,6 +148,7 @@ impl<'a> SharedWeights<'a> {
         if !is_on_nodes {
             fleet.params.copy_from(fleet.state.get(&theta_of(name))?)?;
         }
+        fleet.note_equal_weights();
         fleet.average_buffers(network, &Exchange::everyone())
     }
 }
