@@ -31,6 +31,16 @@ pub(crate) struct Arrivals {
     max_lead: Option<u64>,
     /// A syncer's, which decides on the messages instead.
     schedule: Option<Schedule>,
+    ending: Option<Ending>,
+}
+
+/// After the run's last step, each node sends its round as far as it has got. The run does not wait for a
+/// slow node if the others can make up for its steps sooner.
+struct Ending {
+    /// The steps of single nodes that the server must have.
+    work: u64,
+    /// Each node's steps at that moment.
+    steps: Vec<u64>,
 }
 
 impl Arrivals {
@@ -49,17 +59,37 @@ impl Arrivals {
             queues_at_server: strategy.queues_at_server(),
             max_lead: strategy.max_lead(),
             schedule: strategy.syncer().map(|it| Schedule::new(it, cluster, nodes, layout)),
+            ending: None,
         }
     }
 
-    /// The nodes that step next, in rising order; `None` once all have taken `steps` steps on average.
+    /// Notes that the run has taken its last step.
+    pub(crate) fn begin_ending(&mut self, roster: &Roster) {
+        let steps = roster.nodes.iter().map(|node| node.steps).collect();
+        self.ending = Some(Ending { work: roster.work.total(), steps });
+    }
+
+    /// Under a syncer, the steps that have passed between two merges of a fragment.
+    pub(crate) fn real_round(&self, roster: &Roster) -> Option<f64> {
+        Some(self.schedule.as_ref()?.real_round(roster))
+    }
+
+    /// The nodes that step next, in rising order; `None` once all have taken `steps` steps on average, or
+    /// at the end once the server has those.
     pub(crate) fn next_to_step(
         &self,
         steps: u64,
-        roster: &Roster,
+        roster: &mut Roster,
         timing: &Timing,
     ) -> Option<Vec<usize>> {
-        let wanted = (steps * roster.nodes.len() as u64).saturating_sub(roster.node_steps) as usize;
+        let wanted = match &self.ending {
+            None => (steps * roster.nodes.len() as u64).saturating_sub(roster.node_steps) as usize,
+            Some(ending) if roster.work.kept() < ending.work => usize::MAX,
+            Some(_) => {
+                roster.work.lose_all();
+                0
+            }
+        };
         if wanted == 0 {
             return None;
         }
@@ -70,13 +100,18 @@ impl Arrivals {
             nodes.truncate(wanted);
             nodes.sort_unstable();
         }
+        roster.work.add(&nodes, 1);
         Some(nodes)
     }
 
     /// Charges messages until the earliest thing to happen is a step, and returns them in order.
     pub(crate) fn deliver(&self, roster: &mut Roster, timing: &mut Timing) -> Vec<Message> {
         if let Some(schedule) = &self.schedule {
-            return schedule.advance(roster, timing).into_iter().map(Message::Syncer).collect();
+            let actions = match self.ending {
+                Some(_) => schedule.finish(roster, timing),
+                None => schedule.advance(roster, timing),
+            };
+            return actions.into_iter().map(Message::Syncer).collect();
         }
         let progress = DeliveredSteps::new(roster, self.max_lead);
         let mut delivery = Delivery {
@@ -113,7 +148,7 @@ impl Arrivals {
                 Message::Syncer(action) => action.carry_out(strategy, fleet)?,
             }
         }
-        let nodes = self.next_to_step(fleet.step, &fleet.roster, timing);
+        let nodes = self.next_to_step(fleet.step, &mut fleet.roster, timing);
         if nodes.is_none() {
             timing.clock.reach(present(&fleet.roster, timing));
         }
@@ -121,7 +156,9 @@ impl Arrivals {
     }
 
     fn has_ended_round(&self, roster: &Roster, node: usize) -> bool {
-        roster.nodes[node].round_steps >= self.round_lengths[node]
+        let NodeStatus { steps, round_steps, .. } = roster.nodes[node];
+        let is_cut_short = |ending: &Ending| round_steps > 0 && steps == ending.steps[node];
+        round_steps >= self.round_lengths[node] || self.ending.as_ref().is_some_and(is_cut_short)
     }
 }
 
@@ -183,6 +220,7 @@ impl Delivery<'_> {
         self.progress.add_round(&status);
         self.roster.staleness += self.roster.arrivals - status.round_start;
         self.roster.arrivals += 1;
+        self.roster.work.keep(node);
         self.messages.push(Message::Push { node, arrival: self.roster.arrivals });
 
         let mut pull_time = 0.0;

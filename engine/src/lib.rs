@@ -37,6 +37,7 @@ mod syncer;
 mod tile_compression;
 mod trainer;
 pub mod weights;
+mod work;
 pub mod world;
 
 pub use aggregation::Aggregation;
@@ -67,7 +68,7 @@ pub use optimizer::{
     RmsProp, Sgd, Timescale, Update,
 };
 pub use pieces::{Columns, row_blocks};
-pub use planning::{Estimate, Plan, Traffic};
+pub use planning::{Estimate, Pace, Plan, Traffic};
 pub use run::{Costs, Outcome, Run, RunInternals, UNKNOWN_CHECKSUM};
 pub use schedule::Schedule;
 pub use spread::Spread;
@@ -76,6 +77,7 @@ pub use strategy::{Asynchronous, Chain, Communication, Strategy};
 pub use syncer::Syncer;
 pub use tile_compression::TileCompression;
 pub use trainer::{Length, Settings as TrainerSettings, Trainer};
+pub use work::Quota;
 
 /// Defines a builder method for each named field.
 #[macro_export]

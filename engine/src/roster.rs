@@ -3,6 +3,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::syncer::SyncerState;
+use crate::work::Work;
 
 /// Which nodes are up and at work, and how far each has got.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -14,6 +15,8 @@ pub(crate) struct Roster {
     pub(crate) staleness: u64,
     /// The steps of all nodes together.
     pub(crate) node_steps: u64,
+    #[serde(default)]
+    pub(crate) work: Work,
     /// What is under way, if the strategy has a syncer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) syncer: Option<SyncerState>,
@@ -43,6 +46,7 @@ impl Roster {
             arrivals: 0,
             staleness: 0,
             node_steps: 0,
+            work: Work::new(nodes),
             syncer: None,
         }
     }

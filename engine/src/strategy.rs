@@ -17,6 +17,12 @@ pub trait Strategy: Send + Sync {
     /// Takes one step, given each node's own gradient in [`Fleet::gradients`].
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()>;
 
+    /// After the run's last step, applies an exchange that is still under way, if the weights would
+    /// otherwise lack that work. The run waits for all such exchanges anyway.
+    fn finish(&self, _fleet: &mut Fleet, _network: &mut dyn Collectives) -> Result<()> {
+        Ok(())
+    }
+
     /// Its settings, by which a folder tells its run from another.
     fn describe(&self) -> Description {
         Description::unknown()
@@ -139,6 +145,10 @@ impl Strategy for Arc<dyn Strategy> {
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         (**self).step(fleet, network)
     }
+
+    fn finish(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        (**self).finish(fleet, network)
+    }
 }
 
 /// An exchange that follows the nodes' local optimizer step, on a timing of its own.
@@ -160,6 +170,11 @@ pub trait Communication: Send + Sync {
 
     /// Does the exchange.
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()>;
+
+    /// As [`Strategy::finish`].
+    fn conclude(&self, _fleet: &mut Fleet, _network: &mut dyn Collectives) -> Result<()> {
+        Ok(())
+    }
 
     /// As [`Strategy::describe`].
     fn description(&self) -> Description {
@@ -230,6 +245,10 @@ impl<C: Communication> Strategy for C {
         fleet.local_step()?;
         communicate_if_due(self, fleet, network)
     }
+
+    fn finish(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        self.conclude(fleet, network)
+    }
 }
 
 fn communicate_if_due(
@@ -285,5 +304,10 @@ impl<First: Communication, Second: Communication> Communication for Chain<First,
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         communicate_if_due(&self.0, fleet, network)?;
         communicate_if_due(&self.1, fleet, network)
+    }
+
+    fn conclude(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        self.0.conclude(fleet, network)?;
+        self.1.conclude(fleet, network)
     }
 }

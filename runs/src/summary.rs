@@ -26,6 +26,10 @@ pub struct Summary {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub clients_per_round: Option<usize>,
     pub steps: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub round_steps: Option<f64>,
     pub seed: u64,
     pub params: usize,
     pub micro_batches: usize,

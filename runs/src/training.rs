@@ -219,6 +219,8 @@ impl Training<'_> {
         Summary {
             status: writer.status(last.step, self.run.steps()).into(),
             steps: last.step,
+            tokens: outcome.tokens,
+            round_steps: outcome.round_steps,
             train_loss: Some(last.train_loss),
             val_loss: evaluation.val_loss,
             val_accuracy: evaluation.val_accuracy,

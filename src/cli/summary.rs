@@ -40,6 +40,8 @@ fn training_rows(summary: &Summary) -> Vec<Vec<String>> {
         row!["validation loss", output::loss(summary.val_loss)],
         row!["accuracy", output::percent(summary.val_accuracy)],
     ];
+    rows.splice(2..2, summary.tokens.map(|tokens| row!["tokens", tokens]));
+    rows.extend(summary.round_steps.map(|steps| row!["round", format!("{steps:.0} steps")]));
     rows.extend(summary.client_accuracy.map(output::client_accuracy));
     rows.extend((*skipped_steps > 0).then(|| row!["skipped steps", skipped_steps]));
     rows.extend(summary.staleness.map(|staleness| row!["staleness", format!("{staleness:.2}")]));

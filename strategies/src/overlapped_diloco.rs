@@ -67,6 +67,17 @@ impl OverlappedDiloco {
         gradients.combine(share, 0.0, last_mean)?;
         Ok(std::mem::replace(last_shares, gradients))
     }
+
+    /// `φₖ ← OuterOpt(φₖ, gradients)`
+    fn step_origins(&self, gradients: &Rows, round: u64, fleet: &mut Fleet) -> Result<()> {
+        let layout = fleet.layout();
+        fleet.note_outer_update();
+        fleet.with_state(ORIGINS, |fleet, origins| {
+            let state = fleet.state.scope("overlapped.outer");
+            let update = Update::new(origins, gradients, state, self.outer.learning_rate(), round);
+            self.outer.step(update.of_model(&layout))
+        })
+    }
 }
 
 impl Communication for OverlappedDiloco {
@@ -84,7 +95,6 @@ impl Communication for OverlappedDiloco {
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let round = fleet.step() / self.sync_every;
         let live = fleet.live_nodes();
-        let layout = fleet.layout();
 
         // Δₖᵗ ← φₖ − θₖ
         let mut deltas = fleet.params.clone();
@@ -101,16 +111,24 @@ impl Communication for OverlappedDiloco {
 
         // φₖ ← OuterOpt(φₖ, …);  θₖ ← φₖ
         let gradients = self.outer_gradients(deltas, &last_mean, fleet)?;
-        fleet.note_outer_update();
         if !self.is_eager {
             fleet.note_equal_weights();
         }
-        fleet.with_state(ORIGINS, |fleet, origins| {
-            let state = fleet.state.scope("overlapped.outer");
-            let update = Update::new(origins, &gradients, state, self.outer.learning_rate(), round);
-            self.outer.step(update.of_model(&layout))?;
-            Ok(fleet.params.copy_from(origins)?)
-        })
+        self.step_origins(&gradients, round, fleet)?;
+        Ok(fleet.params.copy_from(fleet.state.get(ORIGINS)?)?)
+    }
+
+    /// Under delayed updates, no node has anything of the last round yet. Each keeps its steps since.
+    fn conclude(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        let round = fleet.step() / self.sync_every;
+        if self.is_eager || round == 0 {
+            return Ok(());
+        }
+        let last_mean = network.finish_reduced(MEAN, &mut fleet.state)?;
+        let gradients = self.outer_gradients(fleet.params.clone(), &last_mean, fleet)?;
+        fleet.params.combine(1.0, -1.0, fleet.state.get(ORIGINS)?)?;
+        self.step_origins(&gradients, round + 1, fleet)?;
+        Ok(fleet.params.combine(1.0, 1.0, fleet.state.get(ORIGINS)?)?)
     }
 
     fn description(&self) -> Description {

@@ -257,6 +257,10 @@ impl Clock {
         }
     }
 
+    pub(crate) fn names_in_flight(&self) -> Vec<String> {
+        self.in_flight.keys().cloned().collect()
+    }
+
     pub(crate) fn wait(&mut self, name: &str, is_live: impl Fn(usize) -> bool) -> Result<()> {
         let unknown = || Error::Contract(format!("no collective named `{name}` is in flight"));
         for (node, start, end) in self.in_flight.remove(name).ok_or_else(unknown)? {

@@ -2,7 +2,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, Collection, Collective, Event, NodeTime, Timeline, Timing};
+use super::{Cluster, Collection, Event, NodeTime, Timeline, Timing};
 use crate::{Error, Result};
 
 /// About the most numbers that a ledger holds.
@@ -25,6 +25,9 @@ pub struct Ledger {
     patterns: Vec<Vec<Event>>,
     /// Each a pattern, and how many steps in a row have it.
     steps: Vec<(usize, u64)>,
+    /// What happens after the last step of a run that has ended.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    ending: Vec<Event>,
     size: usize,
     /// Whether its events say which exchanges are of gradients, as those of version 0.1.0 do not.
     #[serde(default)]
@@ -68,6 +71,7 @@ impl Ledger {
             is_of_cohort: false,
             patterns: Vec::new(),
             steps: Vec::new(),
+            ending: Vec::new(),
             size: 0,
             knows_gradients: true,
             step_flops: None,
@@ -96,7 +100,12 @@ impl Ledger {
     /// Why the run cannot be timed again, if it cannot.
     pub fn obstacle(&self) -> Option<&str> {
         let is_whole = (1..=crate::Rows::MAX_ROWS).contains(&self.nodes)
-            && self.patterns.iter().flatten().all(|event| event.fits(self.nodes))
+            && self
+                .patterns
+                .iter()
+                .flatten()
+                .chain(&self.ending)
+                .all(|event| event.fits(self.nodes))
             && self.steps.iter().all(|step| step.0 < self.patterns.len());
         let newer =
             (self.format > FORMAT).then_some("its record of collectives has a newer format");
@@ -123,6 +132,10 @@ impl Ledger {
         }
     }
 
+    pub(crate) fn end_run(&mut self) {
+        self.ending = std::mem::take(&mut self.current);
+    }
+
     pub(crate) fn end_step(&mut self) {
         let events = std::mem::take(&mut self.current);
         if self.obstacle.is_some() {
@@ -145,22 +158,6 @@ impl Ledger {
         }
     }
 
-    /// The record of a model whose payloads are `factor` times as large, and whose step takes `step_flops`.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn resized(mut self, factor: f64, step_flops: Option<f64>) -> Self {
-        let scale = |bytes: &mut u64| *bytes = (*bytes as f64 * factor).round() as u64;
-        for event in self.patterns.iter_mut().flatten() {
-            if let Event::Collective { payload, .. } | Event::Gossip { payload, .. } = event {
-                scale(payload);
-            }
-            if let Event::Collective { kind: Collective::Server { reply }, .. } = event {
-                scale(reply);
-            }
-        }
-        Self { step_flops, ..self }
-    }
-
     /// Times the run on `cluster`, up to the last of `steps`, which are in rising order.
     pub fn retime(&self, cluster: &Cluster, steps: &[u64]) -> Result<Retimed> {
         let refuse = |why| {
@@ -181,15 +178,19 @@ impl Ledger {
         timing.ledger.is_of_cohort = self.is_of_cohort;
         let mut totals = Vec::new();
         let mut collections = Vec::new();
-        let mut patterns =
-            self.steps.iter().flat_map(|&(pattern, repeats)| (0..repeats).map(move |_| pattern));
+        let repeated = |&(pattern, repeats): &(usize, u64)| (0..repeats).map(move |_| pattern);
+        let mut patterns = self.steps.iter().flat_map(repeated).peekable();
         let mut done = 0;
         for &step in steps {
             for _ in done..step {
                 let pattern = patterns
                     .next()
                     .ok_or_else(|| refuse("its record of collectives ends too early"))?;
-                self.patterns[pattern].iter().try_for_each(|event| timing.apply(event))?;
+                let ending = if patterns.peek().is_none() { &self.ending[..] } else { &[] };
+                self.patterns[pattern]
+                    .iter()
+                    .chain(ending)
+                    .try_for_each(|event| timing.apply(event))?;
             }
             done = done.max(step);
             totals.push((timing.present(), timing.clock.bytes_sent()));

@@ -107,6 +107,8 @@ pub(crate) struct Timing {
     pub(crate) clock: Clock,
     pub(crate) is_live: Vec<bool>,
     pub(crate) ledger: Ledger,
+    /// The nodes whose work the exchanges of the step at hand have left out.
+    pub(crate) left_out: Vec<usize>,
     key: Key,
     /// Kept, because finding it takes a look at every node.
     server_bandwidth: f64,
@@ -122,6 +124,7 @@ impl Timing {
             clock,
             is_live: vec![true; nodes],
             ledger,
+            left_out: Vec::new(),
             key,
             server_bandwidth: cluster.server_bandwidth(),
         }

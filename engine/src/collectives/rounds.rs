@@ -77,6 +77,9 @@ impl Timing {
         exchange: &Exchange,
     ) -> Result<()> {
         self.charge_exchanges(round, values, exchange)?;
+        if !exchange.is_of_statistics {
+            self.left_out.extend(&round.others);
+        }
         if let Some(half_ready) = round.half_ready {
             self.note_round(half_ready, self.clock.ready(round.groups[0][0]));
         }

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use super::Plan;
-use super::failures::Playable;
 use super::meter::{Meter, Totals};
+use super::pace::Pace;
+use super::stepwise::{self, Course, Playable};
+use super::{Findings, Plan};
 use crate::arrivals::{Arrivals, present};
 use crate::cluster::{Cost, Messages};
 use crate::roster::Roster;
-use crate::run::{Forecast, Membership};
+use crate::run::{Forecast, Membership, counted_steps};
 use crate::{Asynchronous, Exchange, Fleet, Result, Rows, Strategy};
 
 /// About how many steps of single nodes a stretch has.
@@ -17,48 +18,84 @@ const STRETCH: u64 = 1 << 19;
 const WANTED_ROUNDS: u64 = 16;
 const LONGEST_STRETCH: u64 = 8 * STRETCH;
 
-/// Plays a short run in full, and of a long one a start, a stretch that stands for many, and the rest.
-pub(super) fn totals(plan: &Plan, strategy: &dyn Asynchronous) -> Result<Totals> {
-    let steady_step = steady_step(plan, strategy);
-    let stretch = stretch_steps(plan.nodes, round_steps(plan, strategy, 1.0));
-    if plan.steps.min(stretch).saturating_mul(plan.nodes as u64) > 2 * LONGEST_STRETCH {
-        return Ok(Totals::default().plus(plan.steps as f64, steady_step));
-    }
-    let mut player = Player {
-        arrivals: Arrivals::new(strategy, &plan.cluster, plan.nodes, &plan.layout),
-        roster: Roster::new(plan.nodes),
-        meter: Meter::new(plan)?,
+/// What a strategy costs whose nodes report to `server`.
+pub(super) fn rehearse(
+    plan: &Plan,
+    strategy: &dyn Strategy,
+    server: &dyn Asynchronous,
+) -> Result<Findings> {
+    let mut steps = plan.quota.steps;
+    let mut live = Vec::from_iter(0..plan.nodes);
+    let (totals, round_steps) = if plan.cluster.has_failures() {
+        let mut run = Failing::new(plan, strategy, server)?;
+        let Course { steps: played, totals } = stepwise::play(plan, &mut run)?;
+        steps = played;
+        live = run.fleet.live_nodes();
+        (totals, run.arrivals.real_round(&run.fleet.roster))
+    } else {
+        without_failures(plan, server)?
     };
-    let stretches_left_out = (plan.steps / stretch).saturating_sub(2);
-    let last = plan.steps - stretches_left_out * stretch;
-    if stretches_left_out == 0 {
-        return player.play(0..last);
+    // The server has the weights, but not the nodes' running statistics.
+    let collection = plan.cluster.collection(&live, plan.buffer_values);
+    Ok(Findings { steps, totals, collection, state_values: 0, round_steps, ledger: None })
+}
+
+/// Plays a short run in full, and of a long one a start, a stretch that stands for many, and the rest. Also
+/// returns a syncer's real round.
+fn without_failures(plan: &Plan, strategy: &dyn Asynchronous) -> Result<(Totals, Option<f64>)> {
+    let steps = plan.quota.steps;
+    let steady_step = steady_step(plan, strategy);
+    let round = round_steps(strategy, strategy.syncer().map(|it| Pace::of(plan, it)), 1.0);
+    let stretch = stretch_steps(plan.nodes, round);
+    if steps.min(stretch).saturating_mul(plan.nodes as u64) > 2 * LONGEST_STRETCH {
+        let totals = last_push(plan, strategy, round).plus(steps as f64, steady_step);
+        return Ok((totals, strategy.syncer().map(|_| round.min(steps) as f64)));
     }
-    let before = player.play(0..stretch)?;
-    let after = player.play(stretch..2 * stretch)?;
-    let played = player.play(2 * stretch..last)?;
+    let mut player =
+        Player { plan, strategy, roster: Roster::new(plan.nodes), meter: Meter::new(plan)? };
+    let stretches_left_out = (steps / stretch).saturating_sub(2);
+    let last = steps - stretches_left_out * stretch;
+    let before = player.play(0..last.min(stretch))?;
+    let after = player.play(stretch..last.min(stretch.saturating_mul(2)))?;
+    player.play(stretch.saturating_mul(2)..last)?;
+    let played = player.finish()?;
+    let real_round = player.arrivals().real_round(&player.roster);
 
     let stretches = stretches_left_out as f64;
-    if strategy.syncer().is_some() {
-        // Which learners answer a call depends on their jitter, which only playing shows.
-        return Ok(played.plus(stretches, after.plus(-1.0, before)));
-    }
-    let Some(lead) = strategy.max_lead() else {
-        return Ok(played.plus(stretches * stretch as f64, steady_step));
+    let totals = match strategy.max_lead() {
+        _ if stretches_left_out == 0 => played,
+        None if strategy.syncer().is_none() => played.plus(stretches * stretch as f64, steady_step),
+        // Which learners answer a call, and how long nodes hold each other back, depends on their jitter,
+        // which only playing shows. But the stretch may have ended before any was a whole lead ahead.
+        lead => {
+            let totals = played.plus(stretches, after.plus(-1.0, before));
+            let steps_of_slowest = steps.saturating_sub(lead.unwrap_or(u64::MAX).saturating_add(1));
+            let seconds = totals.seconds.max(steps_of_slowest as f64 * steady_step.seconds);
+            Totals { seconds, ..totals }
+        }
     };
-    // How long nodes hold each other back depends on their jitter, which only playing shows. But the
-    // stretch may have ended before any was a whole lead ahead.
-    let totals = played.plus(stretches, after.plus(-1.0, before));
-    let steps_of_slowest = plan.steps.saturating_sub(lead.saturating_add(1));
-    let seconds = totals.seconds.max(steps_of_slowest as f64 * steady_step.seconds);
-    Ok(Totals { seconds, ..totals })
+    Ok((totals, real_round))
+}
+
+/// What the ending adds to a run that is too long to play.
+fn last_push(plan: &Plan, strategy: &dyn Asynchronous, round: u64) -> Totals {
+    let mut totals = Totals::default();
+    if strategy.syncer().is_some() || !plan.quota.steps.is_multiple_of(round) {
+        for cost in (0..plan.nodes).map(|node| round_cost(plan, strategy, node)) {
+            totals.seconds = totals.seconds.max(cost.seconds);
+            totals.bytes += cost.bytes as f64;
+            totals.cross_site_bytes += cost.cross_site_bytes as f64;
+        }
+    }
+    totals
 }
 
 /// The steps in which a node of this relative speed sends the whole model once.
-fn round_steps(plan: &Plan, strategy: &dyn Asynchronous, speed: f64) -> u64 {
-    let Some(syncer) = strategy.syncer() else { return strategy.round_steps(speed).max(1) };
-    let fragments = syncer.fragment_widths(&plan.layout).len() as f64;
-    ((syncer.steps_between_calls() as f64 * fragments * speed).round() as u64).max(1)
+fn round_steps(strategy: &dyn Asynchronous, pace: Option<Pace>, speed: f64) -> u64 {
+    match pace {
+        Some(pace) => ((pace.steps * speed).round() as u64).max(1),
+        None => strategy.round_steps(speed).max(1),
+    }
 }
 
 /// The steps in a stretch, which are whole rounds.
@@ -69,33 +106,52 @@ fn stretch_steps(nodes: usize, round: u64) -> u64 {
     steps.checked_next_multiple_of(round).unwrap_or(u64::MAX)
 }
 
-struct Player {
-    arrivals: Arrivals,
+struct Player<'a> {
+    plan: &'a Plan,
+    strategy: &'a dyn Asynchronous,
     roster: Roster,
     meter: Meter,
 }
 
-impl Player {
+impl Player<'_> {
+    fn arrivals(&self) -> Arrivals {
+        self.plan.arrivals(self.strategy)
+    }
+
     /// Charges the steps after `steps.start` up to `steps.end`.
     fn play(&mut self, steps: Range<u64>) -> Result<Totals> {
-        let Self { arrivals, roster, meter } = self;
-        for step in steps.start + 1..=steps.end {
-            let timing = &mut meter.network.timing;
-            loop {
-                arrivals.deliver(roster, timing);
-                let Some(nodes) = arrivals.next_to_step(step, roster, timing) else { break };
-                roster.begin_step(&nodes);
-                nodes.into_iter().for_each(|node| timing.compute(node, 1));
-            }
-            timing.clock.reach(present(roster, timing));
-            meter.count_bytes()?;
+        let arrivals = self.arrivals();
+        steps.into_iter().try_for_each(|done| self.serve(&arrivals, done + 1))?;
+        Ok(self.totals())
+    }
+
+    fn finish(&mut self) -> Result<Totals> {
+        let mut arrivals = self.arrivals();
+        arrivals.begin_ending(&self.roster);
+        self.serve(&arrivals, 0)?;
+        Ok(self.totals())
+    }
+
+    fn serve(&mut self, arrivals: &Arrivals, step: u64) -> Result<()> {
+        let Self { roster, meter, .. } = self;
+        let timing = &mut meter.network.timing;
+        loop {
+            arrivals.deliver(roster, timing);
+            let Some(nodes) = arrivals.next_to_step(step, roster, timing) else { break };
+            roster.begin_step(&nodes);
+            nodes.into_iter().for_each(|node| timing.compute(node, 1));
         }
-        Ok(meter.totals())
+        timing.clock.reach(present(roster, timing));
+        meter.count_bytes()
+    }
+
+    fn totals(&self) -> Totals {
+        self.meter.totals(self.roster.work.steps_with(&self.roster.live()))
     }
 }
 
 /// Plays the strategy itself, on rows without values, because a node that returns is sent its state.
-pub(super) struct Failing<'a> {
+struct Failing<'a> {
     strategy: &'a dyn Strategy,
     server: &'a dyn Asynchronous,
     arrivals: Arrivals,
@@ -104,38 +160,54 @@ pub(super) struct Failing<'a> {
 }
 
 impl<'a> Failing<'a> {
-    pub(super) fn new(
-        plan: &Plan,
-        strategy: &'a dyn Strategy,
-        server: &'a dyn Asynchronous,
-    ) -> Result<Self> {
+    fn new(plan: &Plan, strategy: &'a dyn Strategy, server: &'a dyn Asynchronous) -> Result<Self> {
         let width = plan.layout.width();
         let mut fleet =
             plan.fleet(Rows::without_values(plan.nodes, width)?, plan.layout.clone())?;
         strategy.start(&mut fleet)?;
-        let arrivals = Arrivals::new(server, &plan.cluster, plan.nodes, &plan.layout);
-        Ok(Self { strategy, server, arrivals, fleet, meter: Meter::new(plan)? })
+        Ok(Self {
+            strategy,
+            server,
+            arrivals: plan.arrivals(server),
+            fleet,
+            meter: Meter::new(plan)?,
+        })
     }
-}
 
-impl Playable for Failing<'_> {
-    fn play_step(&mut self, step: u64) -> Result<bool> {
+    fn serve(&mut self) -> Result<()> {
         let Self { strategy, server, arrivals, fleet, meter } = self;
         let network = &mut meter.network;
-        fleet.step = step;
-        Membership { fleet, network, strategy: *strategy, forecast: &mut Forecast::default() }
-            .fail_and_rejoin()?;
         while let Some(nodes) = arrivals.serve(*server, fleet, &mut network.timing)? {
             fleet.roster.begin_step(&nodes);
             nodes.into_iter().for_each(|node| network.compute(node, 1));
             strategy.step(fleet, network)?;
         }
-        meter.count_bytes()?;
-        Ok(step.is_multiple_of(server.round_steps(1.0).max(1)))
+        meter.count_bytes()
+    }
+}
+
+impl Playable for Failing<'_> {
+    fn play_step(&mut self, step: u64) -> Result<bool> {
+        let Self { strategy, fleet, meter, .. } = self;
+        let network = &mut meter.network;
+        fleet.step = step;
+        Membership { fleet, network, strategy: *strategy, forecast: &mut Forecast::default() }
+            .fail_and_rejoin()?;
+        self.serve()?;
+        Ok(step.is_multiple_of(self.server.round_steps(1.0).max(1)))
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.arrivals.begin_ending(&self.fleet.roster);
+        self.serve()
+    }
+
+    fn counted_steps(&self) -> f64 {
+        counted_steps(&self.fleet, &self.meter.network.timing, self.strategy)
     }
 
     fn played(&mut self) -> Result<Totals> {
-        Ok(self.meter.totals())
+        Ok(self.meter.totals(self.counted_steps()))
     }
 }
 
@@ -160,13 +232,14 @@ struct Rates {
 fn steady_step(plan: &Plan, strategy: &dyn Asynchronous) -> Totals {
     let Plan { cluster, nodes, .. } = plan;
     let round_bytes = round_cost(plan, strategy, 0).bytes as f64;
+    let pace = strategy.syncer().map(|syncer| Pace::of(plan, syncer));
     let round = |(node, speed): (usize, f64)| {
         let mut talking = round_cost(plan, strategy, node);
         if strategy.syncer().is_some() {
             // Its learners step on while they talk.
             talking.seconds = 0.0;
         }
-        let steps = round_steps(plan, strategy, speed) as f64;
+        let steps = round_steps(strategy, pace, speed) as f64;
         Round { steps, step_seconds: cluster.mean_step_seconds(node), talking }
     };
     let rounds: Vec<_> = cluster.relative_speeds(*nodes).enumerate().map(round).collect();
@@ -194,6 +267,7 @@ fn steady_step(plan: &Plan, strategy: &dyn Asynchronous) -> Totals {
         seconds,
         computing: rates.computing / rates.steps,
         cross_site_bytes: rates.cross_site_bytes * seconds,
+        counted_steps: 1.0,
         ..Totals::default()
     }
 }

@@ -16,6 +16,8 @@ pub(super) struct Totals {
     pub(super) exchanges: f64,
     /// The time of those exchanges, whether or not it overlapped with computing.
     pub(super) exchanging: f64,
+    /// The work that has counted, in steps of the whole fleet.
+    pub(super) counted_steps: f64,
 }
 
 impl Totals {
@@ -35,6 +37,7 @@ impl Totals {
             cross_site_bytes: with(self.cross_site_bytes, other.cross_site_bytes),
             exchanges: with(self.exchanges, other.exchanges),
             exchanging: with(self.exchanging, other.exchanging),
+            counted_steps: with(self.counted_steps, other.counted_steps),
         }
     }
 }
@@ -52,7 +55,10 @@ pub(super) struct Meter {
 impl Meter {
     pub(super) fn new(plan: &Plan) -> Result<Self> {
         let mut network = Network::alone(&plan.cluster, plan.nodes, plan.seed)?;
-        network.timing.ledger.give_up("it is a plan");
+        if !plan.keeps_ledger {
+            network.timing.ledger.give_up("it is a plan");
+        }
+        network.timing.ledger.model_values = Some(plan.layout.width() + plan.buffer_values);
         network.timing.ledger.is_of_cohort =
             plan.population.as_ref().is_some_and(|it| it.is_drawn());
         let params = plan.layout.width();
@@ -70,7 +76,7 @@ impl Meter {
         require(bytes < u64::MAX, "params", allowed, self.params)
     }
 
-    pub(super) fn totals(&self) -> Totals {
+    pub(super) fn totals(&self, counted_steps: f64) -> Totals {
         let timing = &self.network.timing;
         let seconds = timing.present();
         let utilisation = NodeTime::utilisation(&timing.node_times(seconds)).unwrap_or(0.0);
@@ -81,6 +87,7 @@ impl Meter {
             cross_site_bytes: self.cross_site_bytes as f64,
             exchanges: self.exchanges as f64,
             exchanging: self.exchanging,
+            counted_steps,
         }
     }
 }

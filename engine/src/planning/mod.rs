@@ -2,10 +2,11 @@
 
 mod asynchronous;
 mod clients;
-mod failures;
 mod meter;
+mod pace;
 mod rehearsal;
 mod repetition;
+mod stepwise;
 mod synchronous;
 mod traffic;
 
@@ -17,13 +18,14 @@ use serde::Serialize;
 
 use self::clients::Shards;
 use self::meter::Totals;
-use self::synchronous::Findings;
+pub use self::pace::Pace;
 pub use self::traffic::Traffic;
+use crate::arrivals::Arrivals;
 use crate::data::Population;
 use crate::fleet::Inner;
 use crate::{
-    Adam, Cluster, Fleet, Footprint, Layout, ModelSize, Network, Optimizer, Placement, Result,
-    Rows, Strategy, require,
+    Adam, Asynchronous, Cluster, Collection, Error, Fleet, Footprint, Layout, Ledger, ModelSize,
+    Network, Optimizer, Placement, Quota, Result, Rows, Strategy, require,
 };
 
 /// A model and a cluster on paper. It predicts cost, not loss.
@@ -32,7 +34,7 @@ use crate::{
 pub struct Plan {
     layout: Layout,
     nodes: usize,
-    steps: u64,
+    quota: Quota,
     cluster: Cluster,
     optimizer: Arc<dyn Optimizer>,
     placement: Placement,
@@ -43,6 +45,19 @@ pub struct Plan {
     shards: Option<Shards>,
     /// Under a cohort, whose size `nodes` then is.
     population: Option<Population>,
+    /// Whether every step is played and noted, as in training.
+    keeps_ledger: bool,
+}
+
+/// What a rehearsal has shown.
+struct Findings {
+    steps: u64,
+    totals: Totals,
+    collection: Collection,
+    /// The most values of the strategy's state that one node has held.
+    state_values: usize,
+    round_steps: Option<f64>,
+    ledger: Option<Ledger>,
 }
 
 /// What a [`Plan`] costs under one strategy.
@@ -63,6 +78,38 @@ pub struct Estimate {
     pub step_seconds: f64,
     /// The time of one exchange on average, were none of it overlapped with computing.
     pub sync_seconds: f64,
+    /// What forming the final model adds to `sim_seconds`: one uncompressed all-reduce among the live nodes,
+    /// or nothing if they or a server hold that model.
+    pub collection_seconds: f64,
+    /// What it adds to `bytes_sent`.
+    pub collection_bytes: f64,
+    /// What it adds to `cross_site_bytes`.
+    pub collection_cross_site_bytes: f64,
+    /// The steps of each node, with those that make up for lost work.
+    #[serde(skip)]
+    pub steps: u64,
+    /// The work that reaches the model, in steps of all nodes.
+    #[serde(skip)]
+    pub counted_steps: f64,
+    /// Under a [`Syncer`](crate::Syncer), the steps that pass between two merges of a fragment.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub round_steps: Option<f64>,
+    /// What such a round is meant to be, and whose link decides it.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub pace: Option<Pace>,
+}
+
+impl Estimate {
+    /// The time until the cluster holds the final model.
+    pub fn total_seconds(&self) -> f64 {
+        self.sim_seconds + self.collection_seconds
+    }
+
+    /// The bytes until then.
+    pub fn total_bytes(&self) -> f64 {
+        self.bytes_sent + self.collection_bytes
+    }
 }
 
 impl Plan {
@@ -72,7 +119,7 @@ impl Plan {
         Self {
             layout: Layout::of_shapes(shapes),
             nodes,
-            steps,
+            quota: Quota::of_steps(steps),
             cluster,
             optimizer,
             placement: Placement::Device,
@@ -82,7 +129,14 @@ impl Plan {
             seed: 0,
             shards: None,
             population: None,
+            keeps_ledger: false,
         }
+    }
+
+    /// Sets its length, which may be an amount of work.
+    #[doc(hidden)]
+    pub fn quota(self, quota: Quota) -> Self {
+        Self { quota, ..self }
     }
 
     /// Shapes that stand for a transformer of `params` parameters: square matrices, whose side is the
@@ -141,7 +195,8 @@ impl Plan {
             return plan.estimate(strategy);
         }
         self.check(strategy)?;
-        let Findings { totals, state_values } = self.rehearse(strategy)?;
+        let Findings { steps, totals, collection, state_values, round_steps, .. } =
+            self.rehearse(strategy)?;
         let Totals { bytes, seconds, computing, cross_site_bytes, .. } = totals;
         let width = self.layout.width();
         let footprint = Footprint::of_layout(
@@ -163,7 +218,32 @@ impl Plan {
             sim_seconds: seconds,
             utilisation: (seconds > 0.0).then(|| computing / seconds),
             memory_per_node_bytes: footprint.bytes_per_node().saturating_add(state),
+            collection_seconds: collection.seconds,
+            collection_bytes: collection.bytes as f64,
+            collection_cross_site_bytes: collection.cross_site_bytes as f64,
+            steps,
+            counted_steps: totals.counted_steps,
+            round_steps,
+            pace: strategy.asynchronous().and_then(|it| Some(Pace::of(self, it.syncer()?))),
         })
+    }
+
+    /// The record of collectives that training would leave, if a step takes `step_flops`.
+    #[doc(hidden)]
+    pub fn ledger(&self, strategy: &dyn Strategy, step_flops: Option<f64>) -> Result<Ledger> {
+        let plan = self.for_cohort(strategy)?.unwrap_or_else(|| self.clone());
+        plan.check(strategy)?;
+        let findings = Self { keeps_ledger: true, ..plan }.rehearse(strategy)?;
+        let allowed = "few enough for the bytes to be counted";
+        require(findings.totals.bytes < 1e19, "--params", allowed, self.layout.width())?;
+        let no_ledger = || Error::setting("strategy", "is asynchronous, and leaves no record");
+        let mut ledger = findings.ledger.ok_or_else(no_ledger)?;
+        ledger.step_flops = step_flops;
+        Ok(ledger)
+    }
+
+    fn arrivals(&self, strategy: &dyn Asynchronous) -> Arrivals {
+        Arrivals::new(strategy, &self.cluster, self.nodes, &self.layout)
     }
 
     fn sync_seconds(&self, strategy: &dyn Strategy, mut totals: Totals) -> Result<f64> {
@@ -172,26 +252,18 @@ impl Plan {
             return Ok(costs.map(|cost| cost.seconds).fold(0.0, f64::max));
         }
         // A run that ends before its first exchange is played on to that.
-        let later = self.steps.saturating_add(1)..self.steps.saturating_add(1 << 20);
+        let later = self.quota.steps.saturating_add(1)..self.quota.steps.saturating_add(1 << 20);
         if totals.exchanges == 0.0
             && let Some(steps) = strategy.all_exchanged_by(later)
         {
-            totals = Self { steps, ..self.clone() }.rehearse(strategy)?.totals;
+            totals = self.clone().quota(Quota::of_steps(steps)).rehearse(strategy)?.totals;
         }
         Ok(totals.exchanging / totals.exchanges.max(1.0))
     }
 
     fn rehearse(&self, strategy: &dyn Strategy) -> Result<Findings> {
-        if let Some(asynchronous) = strategy.asynchronous() {
-            let totals = if self.cluster.has_failures() {
-                failures::totals(
-                    self,
-                    &mut asynchronous::Failing::new(self, strategy, asynchronous)?,
-                )?
-            } else {
-                asynchronous::totals(self, asynchronous)?
-            };
-            return Ok(Findings { totals, state_values: 0 });
+        if let Some(server) = strategy.asynchronous() {
+            return asynchronous::rehearse(self, strategy, server);
         }
         match strategy.traffic(self.nodes, &self.layout) {
             Some(traffic) => synchronous::of_traffic(self, traffic),
@@ -200,7 +272,7 @@ impl Plan {
     }
 
     fn check(&self, strategy: &dyn Strategy) -> Result<()> {
-        let Self { nodes, steps, cluster, .. } = self;
+        let Self { nodes, quota: Quota { steps, .. }, cluster, .. } = self;
         require(
             (1..=1 << 50).contains(&self.layout.width()),
             "params",

@@ -3,13 +3,13 @@
 use std::hash::{DefaultHasher, Hasher};
 
 use super::Plan;
-use super::failures::Playable;
 use super::meter::{Meter, Totals};
+use super::stepwise::Playable;
 use crate::cluster::{Event, Nodes};
 use crate::collectives::{Call, Tap};
 use crate::fleet::INNER;
-use crate::run::{Forecast, Membership};
-use crate::{Error, Fleet, Key, Result, Rows, Strategy};
+use crate::run::{Forecast, Membership, counted_steps};
+use crate::{Collection, Error, Fleet, Key, Ledger, Result, Rows, Strategy};
 
 /// Random masks are drawn until the steps times the width reach this, and then count by their mean size.
 const DRAWN_POSITIONS: u64 = 1 << 24;
@@ -101,6 +101,7 @@ impl<'a> Rehearsal<'a> {
         let steps = self.steps_in_round(last)?;
         self.compute(self.step() + 1, steps);
         let outline = self.exchange_after(steps)?;
+        self.membership().settle_work();
         self.meter.count_bytes()?;
         Ok(outline)
     }
@@ -124,6 +125,7 @@ impl<'a> Rehearsal<'a> {
         self.fleet.state = state;
         self.fleet.roster = roster;
         self.meter.network.timing.clock = clock;
+        self.meter.network.timing.left_out.clear();
         is_expected
     }
 
@@ -133,7 +135,19 @@ impl<'a> Rehearsal<'a> {
             let lasting = Nodes::of(&self.fleet.working_nodes());
             self.meter.network.timing.charge(Event::Progress { lasting, returning: 0 })?;
         }
-        Ok(self.meter.totals())
+        self.played()
+    }
+
+    /// What the mean of the nodes costs after step `last`. If that was not played, the last round that was
+    /// stands for it.
+    pub(super) fn collection(&self, last: u64) -> Collection {
+        let mut differences = self.fleet.noted_differences();
+        differences.weights |= !self.strategy.exchanges_after(last);
+        self.meter.network.timing.collection(self.fleet.values_to_collect(differences, false))
+    }
+
+    pub(super) fn into_ledger(self) -> Ledger {
+        self.meter.network.timing.ledger
     }
 
     fn steps_in_round(&self, last: u64) -> Result<u64> {
@@ -155,10 +169,13 @@ impl<'a> Rehearsal<'a> {
     fn compute(&mut self, first: u64, steps: u64) {
         let cluster = &self.plan.cluster;
         // Under a deadline, even the rounding of a sum of steps can decide who is late.
-        let is_long = self.plan.steps.saturating_mul(self.plan.nodes as u64) > EXACT_NODE_STEPS;
+        let is_long =
+            self.plan.quota.steps.saturating_mul(self.plan.nodes as u64) > EXACT_NODE_STEPS;
         let joins_steps = is_long && !cluster.has_random_step_times() && !cluster.closes_rounds();
         let local_steps = self.plan.local_steps(first);
-        for node in self.fleet.working_nodes() {
+        let working = self.fleet.working_nodes();
+        self.fleet.roster.work.add(&working, steps);
+        for node in working {
             let own = local_steps.as_ref().map_or(steps, |local| steps * local[node]);
             let charges = if joins_steps { 1 } else { own };
             (0..charges).for_each(|_| self.meter.network.compute(node, own / charges));
@@ -166,6 +183,20 @@ impl<'a> Rehearsal<'a> {
         }
         // Asking whether a step exchanges is far less work than a node is.
         self.work += steps / 16;
+    }
+
+    /// The same for one step, as the events that training notes.
+    fn compute_step(&mut self, step: u64) -> Result<()> {
+        let mut nodes = self.fleet.working_nodes();
+        self.fleet.roster.work.add(&nodes, 1);
+        let local_steps = self.plan.local_steps(step);
+        let mut taken = 0;
+        while !nodes.is_empty() {
+            self.meter.network.timing.charge(Event::Compute(Nodes::of(&nodes)))?;
+            taken += 1;
+            nodes.retain(|&node| local_steps.as_ref().is_some_and(|local| local[node] > taken));
+        }
+        Ok(())
     }
 
     /// Lets the strategy take the last of `steps` steps. The others exchange nothing, so it is spared them.
@@ -232,15 +263,26 @@ impl Playable for Rehearsal<'_> {
     fn play_step(&mut self, step: u64) -> Result<bool> {
         self.fleet.step = step;
         self.membership().fail_and_rejoin()?;
-        self.compute(step, 1);
+        self.compute_step(step)?;
         self.take_step(&mut DefaultHasher::new())?;
+        self.membership().settle_work();
         self.membership().advance_present()?;
+        self.meter.network.timing.ledger.end_step();
         self.meter.count_bytes()?;
         Ok(self.strategy.exchanges_after(step))
     }
 
+    fn finish(&mut self) -> Result<()> {
+        self.membership().finish_exchanges()?;
+        self.meter.count_bytes()
+    }
+
+    fn counted_steps(&self) -> f64 {
+        counted_steps(&self.fleet, &self.meter.network.timing, self.strategy)
+    }
+
     fn played(&mut self) -> Result<Totals> {
-        Ok(self.meter.totals())
+        Ok(self.meter.totals(self.counted_steps()))
     }
 }
 

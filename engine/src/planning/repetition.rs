@@ -6,6 +6,7 @@
 
 use super::meter::Totals;
 use super::rehearsal::{LONGEST_ROUND, Outline, Rehearsal};
+use super::stepwise::Playable;
 use crate::{Error, Result};
 
 /// The work of a sample. One that leads to no long skip is followed by one of twice the work.
@@ -17,7 +18,7 @@ const LEAST_EXCHANGES: usize = 3;
 
 /// Takes a rehearsal to the end of its plan, and returns what all steps cost.
 pub(super) fn play_to_end(rehearsal: &mut Rehearsal) -> Result<Totals> {
-    let last = rehearsal.plan.steps;
+    let last = rehearsal.plan.quota.steps;
     let mut skipped = Totals::default();
     let mut work = FIRST_SAMPLE;
     for _ in 0..MOST_SAMPLES {
@@ -26,6 +27,7 @@ pub(super) fn play_to_end(rehearsal: &mut Rehearsal) -> Result<Totals> {
         let sample_steps = rehearsal.step() - start;
         if (last - rehearsal.step()) / 2 <= sample_steps {
             rehearsal.play_until(last)?;
+            rehearsal.finish()?;
             return Ok(rehearsal.totals()?.plus(1.0, skipped));
         }
         if let Some(period) = last_period(&sample) {
@@ -49,7 +51,7 @@ pub(super) fn play_to_end(rehearsal: &mut Rehearsal) -> Result<Totals> {
 
 /// Plays whole rounds, for about this much work.
 fn play_sample(rehearsal: &mut Rehearsal, work: u64) -> Result<Vec<Outline>> {
-    let last = rehearsal.plan.steps;
+    let last = rehearsal.plan.quota.steps;
     let mut least_end = rehearsal.step();
     for _ in 0..LEAST_EXCHANGES {
         let horizon = last.min(least_end.saturating_add(LONGEST_ROUND));
@@ -88,7 +90,7 @@ fn shortest_period<T: PartialEq>(items: &[T]) -> usize {
 /// Plays `period` so many more times, skips its further repetitions, and returns what those cost.
 fn skip_repetitions(rehearsal: &mut Rehearsal, period: &[Outline], times: u64) -> Result<Totals> {
     let period_steps: u64 = period.iter().map(|round| round.steps).sum();
-    let last = rehearsal.plan.steps;
+    let last = rehearsal.plan.quota.steps;
     let times = times.min((last - rehearsal.step()) / period_steps);
     let before = rehearsal.totals()?;
     let stretch = rehearsal.play_until(rehearsal.step() + times * period_steps)?;
@@ -97,7 +99,8 @@ fn skip_repetitions(rehearsal: &mut Rehearsal, period: &[Outline], times: u64) -
     }
     let one_period = rehearsal.totals()?.plus(-1.0, before).divided_by(times as f64);
 
-    let most = (last - rehearsal.step()) / period_steps;
+    // The last round is played, since it shows how the run ends.
+    let most = (last - rehearsal.step()).saturating_sub(1) / period_steps;
     let repetitions =
         last_true(most, |count| rehearsal.has_ahead((count - 1) * period_steps, period));
     rehearsal.skip(repetitions * period_steps);

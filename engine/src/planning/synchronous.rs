@@ -2,20 +2,12 @@
 
 use burn::tensor::Device;
 
-use super::meter::Totals;
 use super::rehearsal::{LARGEST_BUFFER, Rehearsal, too_large_for_values};
 use super::repetition::play_to_end;
+use super::stepwise::{self, Course};
 use super::traffic::Described;
-use super::{Plan, failures};
+use super::{Findings, Plan};
 use crate::{DeviceError, Error, Key, Result, Rows, Strategy, Traffic};
-
-/// What a rehearsal has shown.
-#[derive(PartialEq)]
-pub(super) struct Findings {
-    pub(super) totals: Totals,
-    /// The most values of the strategy's state that one node has held.
-    pub(super) state_values: usize,
-}
 
 /// What this traffic costs.
 pub(super) fn of_traffic(plan: &Plan, traffic: Traffic) -> Result<Findings> {
@@ -40,7 +32,7 @@ fn with_values(plan: &Plan, strategy: &dyn Strategy) -> Result<Findings> {
     let noise: Vec<_> = (0..values).map(|at| key.at(at).uniform() as f32 - 0.5).collect();
     let noise = Rows::from_values(plan.nodes, &noise, &Device::flex())?;
     let with_zeros = rehearse(plan, strategy, Some(noise.zeros_like(plan.nodes)?))?;
-    if with_zeros != rehearse(plan, strategy, Some(noise))? {
+    if with_zeros.totals != rehearse(plan, strategy, Some(noise))?.totals {
         let problem = "has exchanges that depend on values, which a plan cannot know; implement `Strategy::traffic`";
         return Err(Error::setting("strategy", problem));
     }
@@ -48,11 +40,26 @@ fn with_values(plan: &Plan, strategy: &dyn Strategy) -> Result<Findings> {
 }
 
 fn rehearse(plan: &Plan, strategy: &dyn Strategy, gradients: Option<Rows>) -> Result<Findings> {
+    if !plan.cluster.has_failures() && !plan.keeps_ledger {
+        let mut rehearsal = Rehearsal::new(plan, strategy, gradients.clone())?;
+        let totals = play_to_end(&mut rehearsal)?;
+        // Skipped rounds are multiplied, so their sum is not exact.
+        if plan.quota.work.is_none_or(|work| totals.counted_steps >= work * (1.0 - 1e-12)) {
+            return Ok(findings(rehearsal, Course { steps: plan.quota.steps, totals }));
+        }
+    }
     let mut rehearsal = Rehearsal::new(plan, strategy, gradients)?;
-    let totals = if plan.cluster.has_failures() {
-        failures::totals(plan, &mut rehearsal)?
-    } else {
-        play_to_end(&mut rehearsal)?
-    };
-    Ok(Findings { totals, state_values: rehearsal.state_values })
+    let course = stepwise::play(plan, &mut rehearsal)?;
+    Ok(findings(rehearsal, course))
+}
+
+fn findings(rehearsal: Rehearsal, Course { steps, totals }: Course) -> Findings {
+    Findings {
+        steps,
+        totals,
+        collection: rehearsal.collection(steps),
+        state_values: rehearsal.state_values,
+        round_steps: None,
+        ledger: Some(rehearsal.into_ledger()),
+    }
 }

@@ -86,6 +86,10 @@ impl Strategy for Described {
         Ok(())
     }
 
+    fn finish(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        self.0.parts.iter().try_for_each(|part| part.strategy.finish(fleet, network))
+    }
+
     fn exchanges_after(&self, step: u64) -> bool {
         self.0
             .parts

@@ -44,6 +44,7 @@ impl<M: Model> Run<M> {
     /// Takes one step on each working node, or under local epochs all the steps of its round.
     pub(super) fn step_working_nodes(&mut self) -> Result<()> {
         let working = self.fleet.roster.working();
+        self.fleet.roster.work.add(&working, 1);
         let has_epochs = self.population().epochs().is_some();
         let Some(seats) = self.workers.sampler.seats.clone().filter(|_| has_epochs) else {
             return self.step_nodes(&working);

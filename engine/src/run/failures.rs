@@ -3,7 +3,7 @@
 use super::present::Forecast;
 use crate::cluster::{Collective, Event, Messages, Nodes};
 use crate::fleet::INNER;
-use crate::roster::NodeStatus;
+use crate::roster::{NodeStatus, Roster};
 use crate::{
     Cohort, Error, Exchange, Fleet, Key, Network, Result, Rows, State, Strategy, arrivals, world,
 };
@@ -57,9 +57,11 @@ impl Membership<'_> {
             .strategy
             .asynchronous()
             .map(|_| arrivals::present(&self.fleet.roster, &self.network.timing));
-        for (node, (status, until)) in self.fleet.roster.nodes.iter_mut().zip(failing).enumerate() {
+        let Roster { nodes, work, .. } = &mut self.fleet.roster;
+        for (node, (status, until)) in nodes.iter_mut().zip(failing).enumerate() {
             if until.is_some() && status.down_until.is_none_or(|current| current <= step) {
                 status.down_until = until;
+                work.lose(node);
                 // What it has computed ahead is lost with it.
                 if let Some(present) = present {
                     self.network.timing.clock.cut_off(node, present);

@@ -35,6 +35,8 @@ impl<M: Model> RunInternals<M> {
             last: outcome.last,
             params: outcome.params,
             cross_site_bytes: outcome.cross_site_bytes,
+            tokens: outcome.tokens,
+            round_steps: outcome.round_steps,
             node_times: outcome.node_times,
             node_steps_per_second: outcome.node_steps_per_second,
             tokens_per_second: outcome.tokens_per_second,

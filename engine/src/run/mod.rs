@@ -4,6 +4,7 @@ mod client_accuracy;
 mod clients;
 mod consensus;
 mod divergence;
+mod ending;
 mod evaluate;
 mod events;
 mod failures;
@@ -12,6 +13,7 @@ mod global_rng;
 mod gradients;
 mod grouping;
 mod internals;
+mod length;
 mod observe;
 mod present;
 mod resume;
@@ -29,6 +31,7 @@ use self::gradients::Workers;
 pub(crate) use self::grouping::CPU_PASSES;
 use self::grouping::Grouping;
 pub use self::internals::{Costs, RunInternals, UNKNOWN_CHECKSUM};
+pub(crate) use self::length::counted_steps;
 pub(crate) use self::present::Forecast;
 use self::stopwatch::Stopwatch;
 use crate::cluster::{Event, Nodes};
@@ -40,15 +43,21 @@ use crate::settings::Description;
 use crate::trainer::{Settings, SharedData};
 use crate::{
     Checkpoints, Fleet, Footprint, History, Key, Measured, Model, Network, NodeTime, Observer,
-    Precision, Record, Result, Strategy, Trainer, device, precision, require, require_bindable,
-    world,
+    Precision, Quota, Record, Result, Snapshot, Strategy, Trainer, device, precision, require,
+    require_bindable, world,
 };
 
 /// A run that has been set up, and can be taken to its end or a step at a time.
 pub struct Run<M: Model> {
     settings: Settings,
     description: Description,
+    quota: Quota,
+    /// The step with which it ends, as far as that is known.
     steps: u64,
+    /// Whether the work that was under way after that step has reached the model.
+    has_ended: bool,
+    /// What the last checkpoint is to hold.
+    before_ending: Option<Snapshot>,
     fleet: Fleet,
     footprint: Footprint,
     network: Network,
@@ -82,6 +91,10 @@ pub struct Outcome<M> {
     pub params: usize,
     /// Those of the last step's `bytes_sent` that left a site, if the cluster has sites.
     pub cross_site_bytes: Option<u64>,
+    /// For a language model, the tokens of all nodes whose work has reached the model.
+    pub tokens: Option<u64>,
+    /// Under a [`Syncer`](crate::Syncer), the steps that passed between two merges of a fragment.
+    pub round_steps: Option<f64>,
     /// What each node spent the simulated time on.
     pub node_times: Vec<NodeTime>,
     /// Steps of single nodes in a second of real time, without warm-up, evaluation and observers.
@@ -114,8 +127,8 @@ impl<M: Model> Run<M> {
         let (data, sampler) = settings.deal(source, &*strategy)?;
         let population = &sampler.population;
         let examples = population.sizes.iter().sum();
-        let steps =
-            settings.steps(population.examples_per_step(), examples, model.tokens_per_example())?;
+        let quota =
+            settings.quota(population.examples_per_step(), examples, model.tokens_per_example())?;
         // From here on, the nodes are those that hold weights.
         let nodes = population.nodes();
         settings.nodes = nodes;
@@ -148,7 +161,10 @@ impl<M: Model> Run<M> {
         let run = Self {
             settings,
             description,
-            steps,
+            quota,
+            steps: quota.steps,
+            has_ended: false,
+            before_ending: None,
             fleet,
             footprint,
             network,
@@ -167,7 +183,8 @@ impl<M: Model> Run<M> {
         Ok(run)
     }
 
-    /// The steps that each node takes in the whole run.
+    /// The steps that each node takes in the whole run. With a length in tokens or epochs, they grow as
+    /// work is lost.
     pub fn steps(&self) -> u64 {
         self.steps
     }
@@ -190,7 +207,7 @@ impl<M: Model> Run<M> {
     /// Takes one step on every working node; under an asynchronous strategy, one for each node on
     /// average, and under local epochs a whole round. As a rule it reads nothing back from the device.
     pub fn step(&mut self) -> Result<()> {
-        self.fleet.lr_factor = self.settings.schedule.factor(self.fleet.step, self.steps);
+        self.fleet.lr_factor = self.next_lr_factor();
         self.fleet.step += 1;
         self.membership().fail_and_rejoin()?;
         self.start_round_if_due()?;
@@ -198,10 +215,12 @@ impl<M: Model> Run<M> {
             Some(strategy) => self.step_asynchronously(strategy)?,
             None => {
                 self.step_working_nodes()?;
+                self.membership().settle_work();
                 self.membership().advance_present()?;
             }
         }
         self.network.timing.ledger.end_step();
+        self.steps = self.last_step()?;
         Ok(())
     }
 
@@ -243,7 +262,8 @@ impl<M: Model> Run<M> {
         Ok(())
     }
 
-    /// Trains to the end, or until an observer asks to stop, and then saves a checkpoint.
+    /// Trains to the end, or until an observer asks to stop, and then saves a checkpoint. At the end, the
+    /// work that is still under way reaches the model first.
     pub fn train(mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<M>> {
         self.train_in_place(observers)
     }
@@ -259,6 +279,10 @@ impl<M: Model> Run<M> {
             stopwatch.start_step()?;
             self.step()?;
             let step = self.fleet.step;
+            if step == self.steps {
+                stopwatch.pause()?;
+                self.end_if_due()?;
+            }
             let is_evaluated = step == self.steps || step.is_multiple_of(eval_every);
             if is_evaluated || step.is_multiple_of(log_every) {
                 let mut record = self.record()?;
@@ -283,6 +307,7 @@ impl<M: Model> Run<M> {
                 self.save(is_last)?;
             }
         }
+        self.end_if_due()?;
         self.outcome(stopwatch.steps_per_second(), peak_device_bytes)
     }
 
@@ -307,6 +332,8 @@ impl<M: Model> Run<M> {
                 .clock
                 .cross_site_bytes()
                 .filter(|_| timing.cluster.has_sites()),
+            tokens: self.counted_tokens()?,
+            round_steps: self.real_round(),
             node_times: self.network.timing.node_times(last.sim_seconds),
             model: self.mean_model()?,
             params: self.fleet.params.width(),

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 
+use super::present::nodes_in_time;
 use super::stopwatch::Stopwatch;
 use super::{Run, consensus};
 use crate::fleet::Differences;
@@ -73,7 +74,7 @@ impl<M: Model> Run<M> {
     /// [`Record`] says what it costs. Within a round, it leaves out a node that has not yet taken this step at the
     /// simulated present, because it will be late or fail.
     pub fn mean_model(&self) -> Result<M> {
-        let live = self.nodes_in_time();
+        let live = nodes_in_time(&self.fleet, &self.network.timing, &*self.strategy);
         let params = match self.strategy.asynchronous() {
             Some(strategy) => strategy.server_params(&self.fleet)?,
             None => self.network.observe(&self.fleet.params, live.clone())?,

@@ -3,9 +3,9 @@
 //! Between two exchanges every node is at the same step, but a slow one is far ahead in time. If it will be
 //! late for the round or fail before it, that work is given up, and so must not move the present.
 
-use super::{Membership, Run};
-use crate::cluster::{Event, Nodes};
-use crate::{Model, Result};
+use super::Membership;
+use crate::cluster::{Event, Nodes, Timing};
+use crate::{Fleet, Result, Strategy};
 
 /// The most steps that are searched for the next exchange.
 const LOOKAHEAD: u64 = 1 << 16;
@@ -78,15 +78,12 @@ impl Membership<'_> {
     }
 }
 
-impl<M: Model> Run<M> {
-    /// The live nodes whose weights hold no work from after the present.
-    pub(super) fn nodes_in_time(&self) -> Vec<usize> {
-        let timing = &self.network.timing;
+/// The live nodes whose weights hold no work from after the present.
+pub(crate) fn nodes_in_time(fleet: &Fleet, timing: &Timing, strategy: &dyn Strategy) -> Vec<usize> {
+    let mut nodes = fleet.live_nodes();
+    if strategy.asynchronous().is_none() {
         let present = timing.present();
-        let mut nodes = self.fleet.live_nodes();
-        if self.strategy.asynchronous().is_none() {
-            nodes.retain(|&node| timing.clock.now(node) <= present);
-        }
-        nodes
+        nodes.retain(|&node| timing.clock.now(node) <= present);
     }
+    nodes
 }

@@ -6,9 +6,10 @@ use super::Run;
 use super::present::Forecast;
 use crate::checkpoint::{Snapshot, Stored};
 use crate::fleet::INNER;
-use crate::{Checkpoints, Error, Model, Record, Result, Resumed, device, require, world};
+use crate::{Checkpoints, Error, History, Model, Record, Result, Resumed, device, require, world};
 
 const STATE_PREFIX: &str = "state.";
+const LR_FACTOR: &str = "lr_factor";
 const DISTANCE: &str = "distance_before_exchange";
 
 impl<M: Model> Run<M> {
@@ -34,26 +35,35 @@ impl<M: Model> Run<M> {
         }
         let (newest, mut resumed) = Stored::newest(&checkpoints)?;
         if let Some(stored) = newest {
-            resumed.warning = self.check_new_length(&stored)?;
             let history = stored.history()?;
             self.restore(&stored)?;
-            self.history =
-                (0..history.len()).map(|row| Record::from_history(&history, row)).collect();
-            self.history_table = history;
+            resumed.warning = self.check_new_length(&stored)?;
+            self.restore_history(history);
         }
         self.checkpoints = Some(checkpoints);
         self.saved_step = self.fleet.step;
         Ok(resumed)
     }
 
+    /// A run that is made longer forgets the record of an ending that it now does not have.
+    fn restore_history(&mut self, mut history: History) {
+        let is_of_ending = history.last("step") == Some(self.fleet.step as f64)
+            && history.last("sim_seconds").is_some_and(|time| time > self.sim_seconds());
+        if is_of_ending && self.fleet.step < self.steps && self.fleet.roster.work.is_counted() {
+            history.rows.pop();
+        }
+        self.history = (0..history.len()).map(|row| Record::from_history(&history, row)).collect();
+        self.history_table = history;
+    }
+
     /// Refuses a length that leaves no step to take, and warns of one that changes the schedule's past.
     fn check_new_length(&self, stored: &Stored) -> Result<Option<String>> {
-        let steps = self.steps;
+        let steps = self.quota.steps;
         let Some(planned) = stored.planned_steps().filter(|&planned| planned != steps) else {
             return Ok(None);
         };
         let taken = stored.step();
-        require(steps > taken, "steps", format!("above the {taken} already taken"), steps)?;
+        require(self.steps > taken, "steps", format!("above the {taken} already taken"), steps)?;
         // No decay has a level stretch, so the last step shows whether any differs.
         let factor = |total| self.settings.schedule.factor(taken.saturating_sub(1), total);
         let was = factor(planned);
@@ -74,7 +84,7 @@ impl<M: Model> Run<M> {
         let shapes = spans.flat_map(|span| span.dims.iter().copied().chain([0]));
         let own = [
             ("nodes", self.population().sizes.len().to_string()),
-            ("steps", self.steps.to_string()),
+            ("steps", self.quota.steps.to_string()),
             ("seed", self.settings.seed.to_string()),
             ("data.batch_size", self.settings.batch_size.to_string()),
             ("checksum of the model's shapes", checksum(shapes.collect())),
@@ -109,7 +119,7 @@ impl<M: Model> Run<M> {
         if let Some(checkpoints) =
             self.checkpoints.as_ref().filter(|_| self.saved_step != self.fleet.step)
         {
-            let mut snapshot = self.snapshot()?;
+            let mut snapshot = self.before_ending.take().map_or_else(|| self.snapshot(), Ok)?;
             snapshot.history(&self.history_table);
             if is_last {
                 snapshot.save(checkpoints, self.fleet.step)?;
@@ -141,6 +151,7 @@ impl<M: Model> Run<M> {
             snapshot.rows_of_nodes(&format!("{STATE_PREFIX}{name}"), &rows, fleet.nodes())?;
         }
         snapshot.value("fleet_step", &fleet.step);
+        snapshot.value(LR_FACTOR, &fleet.lr_factor);
         snapshot.value("roster", &fleet.roster);
         snapshot.value(DISTANCE, &self.distance_before_exchange);
         self.save_cohort(&mut snapshot);
@@ -194,10 +205,13 @@ impl<M: Model> Run<M> {
         }
         fleet.step = step;
         fleet.roster = roster;
-        fleet.lr_factor = self.settings.schedule.factor(step.saturating_sub(1), self.steps);
+        let scheduled = self.settings.schedule.factor(step.saturating_sub(1), self.quota.steps);
+        fleet.lr_factor = stored.value(LR_FACTOR).unwrap_or(scheduled);
         self.network.timing.is_live =
             fleet.roster.nodes.iter().map(|node| node.down_until.is_none()).collect();
         self.seat_clients();
+        self.has_ended = false;
+        self.steps = self.last_step()?;
         Ok(())
     }
 }

@@ -46,13 +46,8 @@ impl Schedule {
 
     /// Handles the ends of steps, until a step that is still to be computed could end first.
     pub(crate) fn advance(&self, roster: &mut Roster, timing: &mut Timing) -> Vec<Action> {
-        let new_state = || SyncerState::new(roster.nodes.len(), self.result_bytes.len());
-        let state = roster.syncer.take().unwrap_or_else(new_state);
         let live = roster.live();
-        let mut pass =
-            Pass { schedule: self, state, roster, timing, live: live.len(), actions: Vec::new() };
-        pass.follow_failures();
-
+        let mut pass = Pass::new(self, roster, timing);
         let (mut ended, free): (Vec<_>, Vec<_>) =
             live.into_iter().partition(|&node| pass.roster.nodes[node].round_steps > 0);
         let mut first_uncertain = pass.first_next_step_end(&free);
@@ -70,9 +65,30 @@ impl Schedule {
         pass.roster.syncer = Some(pass.state);
         pass.actions
     }
+
+    /// After the last step, merges every fragment once more, from all learners that have stepped on it.
+    pub(crate) fn finish(&self, roster: &mut Roster, timing: &mut Timing) -> Vec<Action> {
+        let mut pass = Pass::new(self, roster, timing);
+        (0..self.result_bytes.len()).for_each(|fragment| pass.merge_last(fragment));
+        let downloads = pass.state.learners.iter().flatten().map(|it| it.downlink_free);
+        let clock = &mut pass.timing.clock;
+        clock.last_arrival = downloads.fold(clock.last_arrival, f64::max);
+        pass.roster.work.keep_all();
+        pass.roster.syncer = Some(pass.state);
+        pass.actions
+    }
+
+    /// The steps of the fastest learner between two merges of a fragment, on average.
+    pub(crate) fn real_round(&self, roster: &Roster) -> f64 {
+        let fragments = self.result_bytes.len() as f64;
+        let merges: u64 = roster.syncer.iter().flat_map(|state| &state.versions).sum();
+        let steps = roster.nodes.iter().map(|node| node.steps).max().unwrap_or(0) as f64;
+        let rounds = (merges as f64 / fragments).max(1.0);
+        (steps / rounds).max(self.steps_between_calls as f64 * fragments)
+    }
 }
 
-/// One call of [`Schedule::advance`].
+/// One call of [`Schedule::advance`] or [`Schedule::finish`].
 struct Pass<'a> {
     schedule: &'a Schedule,
     state: SyncerState,
@@ -82,7 +98,17 @@ struct Pass<'a> {
     actions: Vec<Action>,
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
+    fn new(schedule: &'a Schedule, roster: &'a mut Roster, timing: &'a mut Timing) -> Self {
+        let nodes = roster.nodes.len();
+        let new_state = || SyncerState::new(nodes, schedule.result_bytes.len());
+        let state = roster.syncer.take().unwrap_or_else(new_state);
+        let live = roster.live().len();
+        let mut pass = Self { schedule, state, roster, timing, live, actions: Vec::new() };
+        pass.follow_failures();
+        pass
+    }
+
     /// Forgets the learners that are down, with their answers. One that returns has the latest versions.
     fn follow_failures(&mut self) {
         let SyncerState { rounds, versions, learners, .. } = &mut self.state;
@@ -160,6 +186,11 @@ impl Pass<'_> {
         let message = Messages::push(self.schedule.answer_bytes[fragment]);
         let arrival = transmit(self.timing, node, message, *time, &mut learner.uplink_free);
         round.answers.push(Answer { node, steps, arrival });
+        self.upload(node, fragment);
+    }
+
+    fn upload(&mut self, node: usize, fragment: usize) {
+        self.roster.work.keep(node);
         match self.last_action_on(fragment) {
             Some(Action::Upload { learners, .. }) => learners.push(node),
             _ => self.actions.push(Action::Upload { fragment, learners: vec![node] }),
@@ -187,24 +218,51 @@ impl Pass<'_> {
             match times.min_by(|a, b| a.1.total_cmp(&b.1)) {
                 Some((place, time)) if time <= self.state.time => {
                     let round = self.state.rounds.remove(place);
-                    self.merge(round, time);
+                    if self.merge(round.fragment, &round.answers, time) {
+                        let nodes = 0..self.roster.nodes.len();
+                        nodes.for_each(|node| self.send_latest(node, round.fragment, time));
+                    }
                 }
                 _ => return,
             }
         }
     }
 
-    fn merge(&mut self, Round { fragment, answers, .. }: Round, time: f64) {
-        // All who answered have failed since.
+    /// Returns whether there was anything to merge: all who answered may have failed since.
+    fn merge(&mut self, fragment: usize, answers: &[Answer], time: f64) -> bool {
         if answers.is_empty() {
-            return;
+            return false;
         }
         let mut steps = vec![0; self.roster.nodes.len()];
         answers.iter().for_each(|answer| steps[answer.node] = answer.steps);
         self.state.versions[fragment] += 1;
         self.actions.push(Action::Merge { fragment, steps, round: self.state.versions[fragment] });
         self.timing.clock.last_arrival = self.timing.clock.last_arrival.max(time);
-        (0..self.roster.nodes.len()).for_each(|node| self.send_latest(node, fragment, time));
+        true
+    }
+
+    /// An answer that is on its way serves, unless its learner has stepped since. Nobody needs the result.
+    fn merge_last(&mut self, fragment: usize) {
+        let mut under_way = vec![None; self.roster.nodes.len()];
+        for round in self.state.rounds.extract_if(.., |round| round.fragment == fragment) {
+            round.answers.into_iter().for_each(|answer| under_way[answer.node] = Some(answer));
+        }
+        let mut answers = Vec::new();
+        for (node, earlier) in under_way.into_iter().enumerate() {
+            let Some(learner) = &mut self.state.learners[node] else { continue };
+            let steps = self.roster.nodes[node].steps - learner.fragments[fragment].since;
+            if let Some(answer) = earlier.filter(|answer| answer.steps == steps) {
+                answers.push(answer);
+            } else if steps > 0 {
+                let message = Messages::push(self.schedule.answer_bytes[fragment]);
+                let time = self.timing.clock.now(node);
+                let arrival = transmit(self.timing, node, message, time, &mut learner.uplink_free);
+                answers.push(Answer { node, steps, arrival });
+                self.upload(node, fragment);
+            }
+        }
+        let time = answers.iter().map(|answer| answer.arrival).fold(self.state.time, f64::max);
+        self.merge(fragment, &answers, time);
     }
 
     /// Sends a fragment to a live learner, unless an older version is still on its way there.

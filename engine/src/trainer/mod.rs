@@ -123,13 +123,15 @@ impl<M: Model> Trainer<M> {
         self
     }
 
-    /// Trains until the nodes together have drawn this many times the data, rounded up to a step.
+    /// Trains until the nodes together have drawn this many times the data, rounded up to a step. Work
+    /// that a failure or a deadline throws away is made up for.
     pub fn epochs(mut self, epochs: f64) -> Self {
         self.settings.length = Length::Epochs(epochs);
         self
     }
 
-    /// Trains a language model until the nodes together have seen this many tokens, rounded up to a step.
+    /// Trains a language model until the nodes together have seen this many tokens, counted as
+    /// [`epochs`](Self::epochs) are.
     pub fn tokens(mut self, tokens: u64) -> Self {
         self.settings.length = Length::Tokens(tokens);
         self

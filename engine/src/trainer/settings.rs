@@ -6,7 +6,7 @@ use crate::data::{Population, Sampler, Shard, shards_of_clients};
 use crate::memory::Reserve;
 use crate::settings::{Auto, Description, Either, Field, Quantity, Section, Size};
 use crate::{
-    Cluster, Dataset, Error, Key, Partition, Placement, Precision, Result, Rows, Schedule,
+    Cluster, Dataset, Error, Key, Partition, Placement, Precision, Quota, Result, Rows, Schedule,
     Strategy, require,
 };
 
@@ -253,20 +253,20 @@ impl Settings {
         self.population(shard_sizes, strategy).examples_per_step()
     }
 
-    /// The steps of each node, on this many training examples with this many tokens in each.
-    pub fn steps(
+    /// Its length, on this many training examples with this many tokens in each.
+    pub fn quota(
         &self,
         examples_per_step: f64,
         examples: usize,
         tokens_per_example: Option<usize>,
-    ) -> Result<u64> {
+    ) -> Result<Quota> {
         Ok(match self.length {
-            Length::Steps(steps) => steps,
-            Length::Epochs(epochs) => (epochs * examples as f64 / examples_per_step).ceil() as u64,
+            Length::Steps(steps) => Quota::of_steps(steps),
+            Length::Epochs(epochs) => Quota::of_work(epochs * examples as f64 / examples_per_step),
             Length::Tokens(tokens) => {
                 let problem = "is for language models; give `steps` or `epochs`";
                 let length = tokens_per_example.ok_or_else(|| Error::setting("tokens", problem))?;
-                (tokens as f64 / (examples_per_step * length.max(1) as f64)).ceil() as u64
+                Quota::of_work(tokens as f64 / (examples_per_step * length.max(1) as f64))
             }
         })
     }

@@ -1,0 +1,75 @@
+//! Plans a run in which no round can stand for another, because nodes fail or lost work is made up for.
+
+use super::Plan;
+use super::meter::Totals;
+use crate::{Error, Result};
+
+/// The steps of single nodes that are played of a longer run.
+const SAMPLE: u64 = 1 << 19;
+/// The most that are played if no sample will do.
+const MOST_PLAYED: u64 = 1 << 26;
+/// A sample has at least so many rounds.
+const LEAST_ROUNDS: u64 = 8;
+
+/// A strategy and its nodes, which can be taken on by a step.
+pub(super) trait Playable {
+    /// Takes down and brings back nodes, and plays step number `step`. Returns whether it ends a round.
+    fn play_step(&mut self, step: u64) -> Result<bool>;
+    /// Brings the work that is under way to the model.
+    fn finish(&mut self) -> Result<()>;
+    /// The work so far, in steps of the whole fleet.
+    fn counted_steps(&self) -> f64;
+    /// Of the steps that were played.
+    fn played(&mut self) -> Result<Totals>;
+}
+
+/// How long a run is, and what it costs.
+pub(super) struct Course {
+    pub(super) steps: u64,
+    pub(super) totals: Totals,
+}
+
+/// Plays a short run in full. Unless nodes fail by a script or for good, the start of a long run stands for
+/// all of it.
+pub(super) fn play(plan: &Plan, run: &mut impl Playable) -> Result<Course> {
+    let Plan { cluster, quota, .. } = plan;
+    let nodes = plan.nodes as u64;
+    let is_sampled = !plan.keeps_ledger && (cluster.fails_steadily() || !cluster.has_failures());
+    let most = if plan.keeps_ledger { u64::MAX } else { MOST_PLAYED / nodes };
+    let mut rounds = 0;
+    let mut last = quota.steps;
+    let mut step = 0;
+    while step < last {
+        if step > most || (!is_sampled && last > most) {
+            let problem = format!(
+                "must be at most {most} in a plan with these failures, each step of which is played"
+            );
+            return Err(Error::setting("steps", problem));
+        }
+        step += 1;
+        let ends_round = run.play_step(step)?;
+        if quota.work.is_some() {
+            last = quota.last_step(step, run.counted_steps(), plan.nodes)?;
+        }
+        rounds += u64::from(ends_round);
+        if is_sampled
+            && ends_round
+            && rounds >= LEAST_ROUNDS
+            && step * nodes >= SAMPLE
+            && step < last
+        {
+            return scaled_up(plan, run, step);
+        }
+    }
+    run.finish()?;
+    Ok(Course { steps: step, totals: run.played()? })
+}
+
+fn scaled_up(plan: &Plan, run: &mut impl Playable, played_steps: u64) -> Result<Course> {
+    let sample = run.played()?;
+    let needed = |work: f64| (work / sample.counted_steps * played_steps as f64).ceil() as u64;
+    let steps = plan.quota.work.map_or(plan.quota.steps, needed);
+    run.finish()?;
+    let totals = run.played()?.plus(steps as f64 / played_steps as f64 - 1.0, sample);
+    Ok(Course { steps, totals })
+}

@@ -1,0 +1,70 @@
+//! Which work has counted, and so when a run ends.
+
+use super::present::nodes_in_time;
+use super::{Membership, Run};
+use crate::cluster::Timing;
+use crate::{Fleet, Model, Result, Strategy};
+
+/// The work in the model that would be scored now, in steps of the whole fleet.
+pub(crate) fn counted_steps(fleet: &Fleet, timing: &Timing, strategy: &dyn Strategy) -> f64 {
+    fleet.roster.work.steps_with(&nodes_in_time(fleet, timing, strategy))
+}
+
+impl Membership<'_> {
+    /// After a step of nodes that wait for each other, keeps the work that its exchanges have taken in.
+    pub(crate) fn settle_work(&mut self) {
+        let work = &mut self.fleet.roster.work;
+        self.network.timing.left_out.drain(..).for_each(|node| work.lose(node));
+        if self.strategy.exchanges_after(self.fleet.step) {
+            work.keep_all();
+        }
+    }
+}
+
+impl<M: Model> Run<M> {
+    /// Whether its steps are those that its work needs.
+    fn follows_work(&self) -> bool {
+        self.quota.work.is_some() && self.fleet.roster.work.is_counted()
+    }
+
+    /// The factor on the learning rate of the next step.
+    pub(super) fn next_lr_factor(&self) -> f64 {
+        let Fleet { step, roster, .. } = &self.fleet;
+        let counted = if self.follows_work() {
+            roster.work.total() / roster.nodes.len() as u64
+        } else {
+            *step
+        };
+        self.settings.schedule.factor_by_work(*step, counted, self.quota.steps)
+    }
+
+    /// The step with which it ends, unless more work is lost.
+    pub(super) fn last_step(&self) -> Result<u64> {
+        if !self.follows_work() {
+            return Ok(self.quota.steps);
+        }
+        let step = self.fleet.step;
+        let last_step = |counted| self.quota.last_step(step, counted, self.fleet.nodes());
+        match last_step(counted_steps(&self.fleet, &self.network.timing, &*self.strategy))? {
+            // Only now is the device asked for the steps that it has skipped.
+            last if last == step => last_step(self.finite_steps()?),
+            last => Ok(last),
+        }
+    }
+
+    /// The steps that have counted, without the share that was skipped.
+    fn finite_steps(&self) -> Result<f64> {
+        let counted = counted_steps(&self.fleet, &self.network.timing, &*self.strategy);
+        let Fleet { guard, step, .. } = &self.fleet;
+        let skipped = if guard.policy().may_skip() { guard.status()?.skipped } else { 0 };
+        Ok(counted - skipped.min(*step) as f64 * (counted / (*step).max(1) as f64))
+    }
+
+    /// For a language model, the tokens of all nodes that have counted.
+    pub(super) fn counted_tokens(&self) -> Result<Option<u64>> {
+        let per_example = self.workers.blueprint.module().tokens_per_example();
+        let examples = self.finite_steps()? * self.population().examples_per_step();
+        let tokens = per_example.map(|tokens| (tokens as f64 * examples).round() as u64);
+        Ok(tokens.filter(|_| self.fleet.roster.work.is_counted()))
+    }
+}

@@ -1,0 +1,105 @@
+//! The work that counts, and how much of it a run must do. Training and planning share it, and so agree.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// While any one node's work counts, a run needs at most as many times its steps as it has nodes. After so
+/// many times that, it gives up.
+const PATIENCE: u64 = 10;
+
+/// The steps of single nodes that have not been thrown away. A checkpoint from before they were counted
+/// gives one without nodes, which counts nothing.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Work {
+    /// Those that have been through an exchange, or have reached a server.
+    kept: u64,
+    /// Each node's since then, which it loses if it fails or is late.
+    pending: Vec<u64>,
+}
+
+impl Work {
+    pub(crate) fn new(nodes: usize) -> Self {
+        Self { kept: 0, pending: vec![0; nodes] }
+    }
+
+    /// A run that began before work was counted ends as it would have then.
+    pub(crate) fn is_counted(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    pub(crate) fn add(&mut self, nodes: &[usize], steps: u64) {
+        if self.is_counted() {
+            nodes.iter().for_each(|&node| self.pending[node] += steps);
+        }
+    }
+
+    pub(crate) fn lose(&mut self, node: usize) {
+        self.take(node);
+    }
+
+    pub(crate) fn keep(&mut self, node: usize) {
+        self.kept += self.take(node);
+    }
+
+    pub(crate) fn keep_all(&mut self) {
+        (0..self.pending.len()).for_each(|node| self.keep(node));
+    }
+
+    pub(crate) fn lose_all(&mut self) {
+        self.pending.fill(0);
+    }
+
+    fn take(&mut self, node: usize) -> u64 {
+        self.pending.get_mut(node).map_or(0, std::mem::take)
+    }
+
+    pub(crate) fn kept(&self) -> u64 {
+        self.kept
+    }
+
+    /// With all that is pending.
+    pub(crate) fn total(&self) -> u64 {
+        self.kept + self.pending.iter().sum::<u64>()
+    }
+
+    /// With what is pending on these nodes, in steps of the whole fleet.
+    pub(crate) fn steps_with(&self, nodes: &[usize]) -> f64 {
+        let pending: u64 = nodes.iter().filter_map(|&node| self.pending.get(node)).sum();
+        (self.kept + pending) as f64 / self.pending.len().max(1) as f64
+    }
+}
+
+/// How long a run is.
+#[derive(Clone, Copy, Debug)]
+pub struct Quota {
+    /// Its steps, if all nodes take each of them and no work is lost.
+    pub steps: u64,
+    /// For a length in tokens or epochs, the work that must count, in steps of the whole fleet.
+    pub(crate) work: Option<f64>,
+}
+
+impl Quota {
+    /// So many steps, whatever becomes of their work.
+    pub fn of_steps(steps: u64) -> Self {
+        Self { steps, work: None }
+    }
+
+    pub(crate) fn of_work(steps: f64) -> Self {
+        Self { steps: steps.ceil() as u64, work: Some(steps) }
+    }
+
+    /// The earliest step with which a run of `nodes` can end, if after `step` so many steps have `counted`.
+    pub(crate) fn last_step(self, step: u64, counted: f64, nodes: usize) -> Result<u64> {
+        let Some(work) = self.work else { return Ok(self.steps) };
+        let missing = (work - counted).ceil() as u64;
+        if missing > 0 && step > self.steps.saturating_mul(PATIENCE * nodes as u64) {
+            let share = 100.0 * counted / work;
+            let problem = format!(
+                "throws away nearly all work: after {step} steps, only {share:.0} % of the run's length has counted"
+            );
+            return Err(Error::setting("cluster", problem));
+        }
+        Ok(step.saturating_add(missing))
+    }
+}
