@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use manynode_engine::{Checkpoints, Error, Result, world};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 pub use self::inventory::{INVENTORY, Inventory, RUN_FILES, files_of};
 pub use self::trace::Trace;
@@ -66,8 +67,16 @@ impl Folder {
         self.0.join(MODEL)
     }
 
-    /// The model's file, which must be there.
+    /// The model's file, which must be there, and be of a run that has not diverged.
     pub fn existing_model(&self) -> Result<PathBuf> {
+        if let Ok(Some(summary)) = self.read_summary::<Value>()
+            && has_diverged(&summary)
+        {
+            let path = self.0.display();
+            return Err(Error::Contract(format!(
+                "{path}: the run has diverged, and left no model to use"
+            )));
+        }
         let missing = || {
             Error::input(&self.0, format!("has no {MODEL} yet; `manynode resume` finishes the run"))
         };
@@ -104,4 +113,12 @@ impl Folder {
     pub fn read_summary<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         self.read(SUMMARY)
     }
+}
+
+/// Older versions called a run finished if it had skipped its way to the end with no finite loss left.
+pub(crate) fn has_diverged(summary: &Value) -> bool {
+    let is_stuck = summary["skipped_steps"].as_u64().is_some_and(|steps| steps > 0)
+        && ["train_loss", "val_loss"].iter().all(|key| summary[key].is_null())
+        && summary["collection_bytes"].is_null();
+    summary["status"] == "diverged" || is_stuck
 }
