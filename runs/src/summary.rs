@@ -50,6 +50,8 @@ pub struct Summary {
     pub sim_seconds: f64,
     pub collection_seconds: f64,
     pub collection_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub assumed_accelerator: Option<String>,
     pub utilisation: Option<f64>,
     pub live_nodes: usize,
     pub staleness: Option<f64>,

@@ -24,6 +24,7 @@ pub trait AnyRun {
     fn micro_batches(&self) -> usize;
     fn clients_per_round(&self) -> Option<usize>;
     fn shard_sizes(&self) -> Vec<usize>;
+    fn assumed_card(&self) -> Option<&'static str>;
     fn precision(&self) -> Precision;
     fn params(&self) -> usize;
     fn layout(&self) -> Arc<Layout>;
@@ -56,6 +57,10 @@ impl<M: Model> AnyRun for RunInternals<M> {
 
     fn shard_sizes(&self) -> Vec<usize> {
         self.shard_sizes()
+    }
+
+    fn assumed_card(&self) -> Option<&'static str> {
+        self.assumed_card()
     }
 
     fn precision(&self) -> Precision {
@@ -204,6 +209,7 @@ impl Training<'_> {
             clients_per_round: self.run.clients_per_round(),
             seed: identity["seed"].parse().unwrap_or_default(),
             precision: self.run.precision().name().into(),
+            assumed_accelerator: self.run.assumed_card().map(String::from),
             params: self.run.params(),
             micro_batches: self.run.micro_batches(),
             optimizer_bytes_per_node: footprint.optimizer_bytes(),

@@ -34,6 +34,12 @@ const CARDS: [Card; 11] = [
     Card { name: "m1-max", alias: "applem1max", tflops: 10.6, gigabytes: 64.0 },
 ];
 
+/// The card of a node whose step time and accelerator are both not given.
+pub(crate) const USUAL_CARD: &str = CARDS[0].name;
+
+/// The operations that this card does in a second of training.
+pub(crate) const USUAL_SPEED: f64 = CARDS[0].tflops * 1e12 * USUAL_MFU;
+
 fn find(name: &str) -> Option<&'static Card> {
     let plain = |name: &str| name.to_lowercase().replace([' ', '-', '_'], "");
     CARDS.iter().find(|card| [plain(card.name), card.alias.into()].contains(&plain(name)))
@@ -159,7 +165,7 @@ impl Cluster {
         let Accelerators { count, peak, mfu: Some(mfu), .. } = accelerators else {
             return Ok(self.clone());
         };
-        let problem = "gives a step's time only if the model's operations are known, as they are when an `mlp`, a `gpt` or a `llama` trains; set `cluster.step_time`";
+        let problem = "gives a step's time only if the model's operations are known, as they are when a built-in model trains; set `cluster.step_time`";
         let flops = flops.ok_or_else(|| Error::setting("cluster.accelerator", problem))?;
         let nodes = [count, peak, mfu].iter().map(|it| it.0.len()).max().unwrap_or(1);
         accelerators.check(nodes)?;

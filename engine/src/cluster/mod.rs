@@ -17,6 +17,7 @@ mod timeline;
 mod timing;
 
 pub use accelerators::NodeHardware;
+pub(crate) use accelerators::{USUAL_CARD, USUAL_SPEED};
 pub(crate) use clock::Clock;
 pub use clock::NodeTime;
 pub use collection::Collection;

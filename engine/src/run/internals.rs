@@ -96,6 +96,11 @@ impl<M: Model> RunInternals<M> {
         self.0.population().sizes.clone()
     }
 
+    /// The card on which its step is timed, if the settings say nothing of that.
+    pub fn assumed_card(&self) -> Option<&'static str> {
+        self.0.assumed_card
+    }
+
     /// The type that its products are computed in.
     pub fn precision(&self) -> Precision {
         self.0.settings.precision

@@ -51,6 +51,8 @@ use crate::{
 pub struct Run<M: Model> {
     settings: Settings,
     description: Description,
+    /// The card on which its step is timed, if the settings say nothing of that.
+    assumed_card: Option<&'static str>,
     quota: Quota,
     /// The step with which it ends, as far as that is known.
     steps: u64,
@@ -108,7 +110,10 @@ pub struct Outcome<M> {
 }
 
 impl<M: Model> Run<M> {
-    pub(crate) fn new(trainer: Trainer<M>) -> Result<Self> {
+    pub(crate) fn new(mut trainer: Trainer<M>) -> Result<Self> {
+        let step_flops = trainer.settings.step_flops(trainer.model.flops_per_example());
+        let assumed_card = trainer.settings.assumed_card(step_flops);
+        trainer.settings.cluster = trainer.settings.cluster_with_assumed_step(step_flops);
         let description = trainer.describe();
         let Trainer {
             model,
@@ -140,7 +145,7 @@ impl<M: Model> Run<M> {
                 .with_passes(&blueprint, validation.as_ref().map_or(0, |data| data.examples()))
                 .with_settings(&settings, !special_optimizers.is_empty());
         let grouping = Grouping::new(&blueprint, data.len() == 1, &settings, &footprint, &device)?;
-        let mut network = network_for(&settings, &*strategy, blueprint.module())?;
+        let mut network = network_for(&settings, &*strategy, step_flops)?;
         network.timing.ledger.is_of_cohort = population.is_drawn();
         let inner = Inner::new(
             optimizer,
@@ -161,6 +166,7 @@ impl<M: Model> Run<M> {
         let run = Self {
             settings,
             description,
+            assumed_card,
             quota,
             steps: quota.steps,
             has_ended: false,
@@ -365,9 +371,8 @@ fn blueprint_of<M: Model>(model: M, settings: &Settings, device: &Device) -> Res
 fn network_for(
     settings: &Settings,
     strategy: &dyn Strategy,
-    model: &impl Model,
+    step_flops: Option<f64>,
 ) -> Result<Network> {
-    let step_flops = model.flops_per_example().map(|flops| flops * settings.batch_size as f64);
     let cluster = settings.cluster.for_step_of(step_flops)?;
     let mut network = Network::new(&cluster, settings.nodes, settings.seed)?;
     network.timing.ledger.step_flops = step_flops;

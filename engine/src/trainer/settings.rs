@@ -1,7 +1,7 @@
 //! The settings of a training run that belong to none of its parts: their defaults, keys and checks.
 
 use super::{SharedData, Source};
-use crate::cluster::DEFAULT_STEP_TIME;
+use crate::cluster::{DEFAULT_STEP_TIME, USUAL_CARD, USUAL_SPEED};
 use crate::data::{Population, Sampler, Shard, shards_of_clients};
 use crate::memory::Reserve;
 use crate::settings::{Auto, Description, Either, Field, Quantity, Section, Size};
@@ -33,6 +33,8 @@ pub struct Settings {
     pub clip_norm: Option<f64>,
     pub schedule: Schedule,
     pub cluster: Cluster,
+    /// Whether a configuration gives neither the time of a step nor an accelerator.
+    pub(crate) assumes_step_time: bool,
     pub log_every: u64,
     pub eval_every: u64,
 }
@@ -72,6 +74,7 @@ impl Default for Settings {
             clip_norm: None,
             schedule: Schedule::constant(),
             cluster: Cluster::default(),
+            assumes_step_time: false,
             log_every: 10,
             eval_every: 0,
         }
@@ -126,6 +129,8 @@ impl Settings {
 
     /// Reads `[cluster]`, `[log]` and `[eval]`.
     pub fn read_tables(&mut self, top: &mut Section) {
+        self.assumes_step_time =
+            ["cluster.step_time", "cluster.accelerator"].iter().all(|key| top.peek(key).is_none());
         self.cluster =
             top.section("cluster", |it| Cluster::read(it, self.nodes, DEFAULT_STEP_TIME));
         self.log_every = top.section("log", |it| it.get("every", self.log_every));
@@ -138,6 +143,8 @@ impl Settings {
         let Self {
             // The run's identity has the steps that this comes to.
             length: _,
+            // The cluster has the time that this comes to.
+            assumes_step_time: _,
             // These change only the memory that it takes.
             memory: _,
             reserve: _,
@@ -196,6 +203,30 @@ impl Settings {
     /// The nodes that hold weights under this strategy: all, or the clients of one round.
     pub fn held_nodes(&self, strategy: &dyn Strategy) -> usize {
         strategy.cohort().map_or(self.nodes, |cohort| cohort.seats(self.nodes))
+    }
+
+    /// The operations of one node in a step, if those of an example are known.
+    pub fn step_flops(&self, flops_per_example: Option<f64>) -> Option<f64> {
+        flops_per_example.map(|flops| flops * self.batch_size as f64)
+    }
+
+    /// If nothing says how long a step of so many operations takes, the operations in a second that are
+    /// assumed: those of the usual card, or for a small model as many as fill the default step.
+    pub fn assumed_speed(&self, step_flops: f64) -> Option<f64> {
+        self.assumes_step_time.then(|| USUAL_SPEED.min(step_flops / self.cluster.longest_step()))
+    }
+
+    /// The card whose speed is assumed for a step of so many operations, if any is.
+    pub fn assumed_card(&self, step_flops: Option<f64>) -> Option<&'static str> {
+        (self.assumed_speed(step_flops?)? == USUAL_SPEED).then_some(USUAL_CARD)
+    }
+
+    /// Its cluster, with the time of a step on the card that is assumed, if any is.
+    pub fn cluster_with_assumed_step(&self, step_flops: Option<f64>) -> Cluster {
+        match step_flops.filter(|_| self.assumed_card(step_flops).is_some()) {
+            Some(flops) => self.cluster.clone().step_time(flops / USUAL_SPEED),
+            None => self.cluster.clone(),
+        }
     }
 
     /// Refuses settings that cannot work under this strategy.

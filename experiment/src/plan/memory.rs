@@ -1,6 +1,6 @@
 //! Whether a node's accelerators hold the model and its activations.
 
-use manynode_engine::{ModelSize, NodeHardware};
+use manynode_engine::ModelSize;
 use serde::Serialize;
 
 use crate::Config;
@@ -22,6 +22,36 @@ pub struct NodeMemory {
     pub fits: Option<bool>,
 }
 
+/// What one node can hold.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    pub(super) node: usize,
+    pub(super) bytes: f64,
+    accelerators: usize,
+}
+
+impl Room {
+    /// That of the node which has least, if the accelerators or `memory` are given.
+    pub(super) fn tightest(config: &Config) -> Option<Self> {
+        let trainer = &config.trainer;
+        let limit = trainer.memory.map(|bytes| bytes as f64);
+        let of_node = |node| {
+            let hardware = trainer.cluster.hardware(node)?;
+            let bytes = hardware.memory * USABLE_SHARE;
+            Some(Self { node, bytes, accelerators: hardware.accelerators })
+        };
+        match (0..config.held_nodes())
+            .filter_map(of_node)
+            .min_by(|a, b| a.bytes.total_cmp(&b.bytes))
+        {
+            Some(room) => {
+                Some(Self { bytes: room.bytes.min(limit.unwrap_or(f64::INFINITY)), ..room })
+            }
+            None => limit.map(|bytes| Self { node: 0, bytes, accelerators: 1 }),
+        }
+    }
+}
+
 impl NodeMemory {
     /// `None` if the model does not say how many activations it has.
     pub(super) fn new(size: &ModelSize, config: &Config, state_bytes: u64) -> Option<Self> {
@@ -30,11 +60,7 @@ impl NodeMemory {
         let values = recomputed.or(size.activations)? as u64;
         let example_bytes = values.saturating_mul(trainer.precision.dtype().size() as u64);
 
-        let hardware = (0..config.held_nodes()).filter_map(|node| trainer.cluster.hardware(node));
-        let smallest = hardware.min_by(|a, b| a.memory.total_cmp(&b.memory));
-        let limits =
-            [smallest.map(|it| it.memory * USABLE_SHARE), trainer.memory.map(|it| it as f64)];
-        let room = limits.into_iter().flatten().reduce(f64::min);
+        let room = Room::tightest(config);
         let in_parts = |micro_batches: usize| {
             let examples = trainer.batch_size / micro_batches;
             let activation_bytes = example_bytes.saturating_mul(examples as u64);
@@ -43,7 +69,7 @@ impl NodeMemory {
                 micro_batches,
                 activation_bytes,
                 memory_with_activations_bytes: total,
-                fits: room.map(|room| total as f64 <= room),
+                fits: room.map(|room| total as f64 <= room.bytes),
             }
         };
         if let Some(parts) =
@@ -52,7 +78,7 @@ impl NodeMemory {
             return Some(in_parts(parts));
         }
         // Each accelerator needs an example to work on.
-        let accelerators = smallest.map_or(1, |NodeHardware { accelerators, .. }| accelerators);
+        let accelerators = room.map_or(1, |room| room.accelerators);
         let most = (trainer.batch_size / accelerators).max(1);
         let mut choices =
             (1..=most).filter(|&parts| trainer.batch_size.is_multiple_of(parts)).map(in_parts);

@@ -2,15 +2,16 @@
 
 mod memory;
 mod model;
+mod obstacle;
 mod prices;
 mod settings;
 
-use manynode_engine::{Estimate, Plan, Result};
-use manynode_runs::tell;
+use manynode_engine::{Estimate, ModelSize, Result};
 use serde::Serialize;
 
 pub use self::memory::NodeMemory;
-use self::model::{PlannedModel, Workload};
+pub(crate) use self::model::{LazyData, USUAL_CONTEXT, Workload, configured_size, stand_in_size};
+use self::obstacle::Obstacle;
 pub(crate) use self::prices::Prices;
 use crate::{Config, Experiment};
 
@@ -18,8 +19,11 @@ use crate::{Config, Experiment};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Plans {
-    /// One for each strategy, the quickest first. There is at least one.
+    /// One for each strategy that can be planned, the quickest first and those with a `problem` last. There
+    /// is at least one.
     pub rows: Vec<Planned>,
+    /// If no strategies were named, each that refuses these settings, with why.
+    pub refusals: Vec<(&'static str, String)>,
     /// Every setting, under the first strategy that was asked for.
     pub settings: toml::Table,
 }
@@ -32,13 +36,21 @@ pub struct Planned {
     pub strategy: &'static str,
     /// The number of nodes.
     pub nodes: usize,
-    /// The steps of each.
+    /// The steps of each, with those that make up for lost work.
     pub steps: u64,
     /// The model's trainable parameters.
     pub params: usize,
-    /// For a language model, the tokens of all nodes together.
+    /// For a language model, the tokens of all nodes whose work reaches the model.
     pub tokens: Option<f64>,
-    /// The simulated time.
+    /// The tokens in an example, if it is a language model or its step is timed as one.
+    pub context: Option<usize>,
+    /// The card on which a step is timed, if the settings give neither a step time nor an accelerator.
+    pub assumed_accelerator: Option<&'static str>,
+    /// Why it cannot run as planned.
+    pub problem: Option<String>,
+    /// The node that is the cause of that.
+    pub problem_node: Option<usize>,
+    /// The simulated time until the cluster holds the final model.
     pub hours: f64,
     /// The same in days.
     pub days: f64,
@@ -64,13 +76,18 @@ impl Experiment {
         let with_strategy = |name| source.clone().with(&format!("strategy.kind={name}"));
         let sources = names.iter().map(with_strategy).collect::<Result<Vec<_>>>()?;
         let configs = Config::compared(&sources, &self.registry)?;
-        let model = PlannedModel::new(&configs[0], params)?;
+        let size = match params {
+            Some(params) => stand_in_size(params, configs[0].model.context())?,
+            None => configured_size(&configs[0])?,
+        };
+        let context = size.tokens_per_example.or(params.map(|_| USUAL_CONTEXT));
+        let data = LazyData::default();
 
         let mut rows = Vec::new();
         let mut refusals = Vec::new();
         for config in &configs {
-            match cost(&model, config) {
-                Ok(row) => rows.push(row),
+            match cost(&size, &data, config) {
+                Ok(row) => rows.push(Planned { context, ..row }),
                 Err(error) if is_chosen => return Err(error),
                 Err(error) => refusals.push((config.strategy_name, error)),
             }
@@ -79,44 +96,39 @@ impl Experiment {
             let (_, error) = refusals.remove(0);
             return Err(error);
         }
-        for (name, error) in refusals {
-            tell(format!("note: {name} is left out: {error}"));
-        }
-        if rows[0].cost.is_some() && configs[0].trainer.cluster.hardware(0).is_none() {
-            tell(
-                "note: without `cluster.accelerator`, the cost is that of one accelerator in each node, with steps of `cluster.step_time`",
-            );
-        }
-        rows.sort_by(|a, b| a.hours.total_cmp(&b.hours));
-        Ok(Plans { rows, settings: configs[0].resolved.clone() })
+        rows.sort_by(|a, b| {
+            a.problem.is_some().cmp(&b.problem.is_some()).then(a.hours.total_cmp(&b.hours))
+        });
+        let refusals =
+            refusals.into_iter().map(|(name, error)| (name, error.to_string())).collect();
+        Ok(Plans { rows, refusals, settings: configs[0].resolved.clone() })
     }
 }
 
-fn cost(model: &PlannedModel, config: &Config) -> Result<Planned> {
-    let size = &model.size;
-    let Workload { steps, examples_per_step, shard_sizes } = model.workload(config)?;
+fn cost(size: &ModelSize, data: &LazyData, config: &Config) -> Result<Planned> {
+    let Workload { quota, examples_per_step, shard_sizes } =
+        data.workload(config, size.tokens_per_example)?;
     let trainer = &config.trainer;
-    let step_flops = size.flops_per_example.map(|flops| flops * trainer.batch_size as f64);
-    let cluster = trainer.cluster.for_step_of(step_flops)?;
-    let estimate = Plan::new(&[], trainer.nodes, steps, cluster)
-        .model(size)
-        .shards(shard_sizes, trainer.batch_size)
-        .seed(trainer.seed)
-        .clipping(trainer.clip_norm.is_some())
-        .optimizer(config.optimizer.clone(), trainer.optimizer_state)
-        .estimate(&config.strategy)?;
-    let examples = steps as f64 * examples_per_step;
-    let hours = estimate.sim_seconds / 3600.0;
+    let plan = config.plan(size, quota, config.cluster_for(size)?, shard_sizes);
+    let estimate = plan.estimate(&config.strategy)?;
+    let examples = estimate.counted_steps * examples_per_step;
+    let hours = estimate.total_seconds() / 3600.0;
+    let memory = NodeMemory::new(size, config, estimate.memory_per_node_bytes);
+    let obstacle = Obstacle::find(config, memory, &estimate);
     Ok(Planned {
         strategy: config.strategy_name,
         nodes: trainer.nodes,
-        steps,
+        steps: estimate.steps,
         params: size.layout.width(),
-        tokens: size.tokens_per_example.map(|tokens| tokens as f64 * examples),
+        tokens: size.tokens_per_example.map(|tokens| (tokens as f64 * examples).round()),
+        context: size.tokens_per_example,
+        assumed_accelerator: trainer.assumed_card(trainer.step_flops(size.flops_per_example)),
+        problem_node: obstacle.as_ref().map(|it| it.node),
+        problem: obstacle.map(|it| it.reason),
         hours,
         days: hours / 24.0,
         cost: config.prices.of(&trainer.cluster, config.held_nodes(), &estimate),
-        memory: NodeMemory::new(size, config, estimate.memory_per_node_bytes),
+        memory,
         estimate,
     })
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use manynode_engine::settings::Setting;
 use manynode_engine::settings::table::lookup;
-use manynode_engine::{Length, ModelSize, Partition, Result, require};
+use manynode_engine::{Cluster, Length, ModelSize, Partition, Plan, Quota, Result, require};
 use manynode_tasks::hub::{self, Part};
 use manynode_tasks::models::hugging_face::Shape;
 
@@ -13,35 +13,63 @@ use crate::job::Job;
 use crate::training::Data;
 use crate::{Config, Training};
 
-/// A model's size, and its data if that has been needed.
-pub(super) struct PlannedModel {
-    pub(super) size: ModelSize,
-    job: OnceCell<Job>,
-}
+/// Of the transformer that `--params` stands for, unless `model.context` is set.
+pub(crate) const USUAL_CONTEXT: usize = 2048;
+
+/// A run's data, which is loaded only if its length depends on that.
+#[derive(Default)]
+pub(crate) struct LazyData(OnceCell<Job>);
 
 /// How much a run trains, which under federated clients depends on its strategy.
-pub(super) struct Workload {
-    pub(super) steps: u64,
+pub(crate) struct Workload {
+    pub(crate) quota: Quota,
     /// Of all nodes together, on average.
     pub(super) examples_per_step: f64,
     /// Empty unless the rest follows from them.
-    pub(super) shard_sizes: Vec<usize>,
+    pub(crate) shard_sizes: Vec<usize>,
 }
 
-impl PlannedModel {
-    /// With `params`, a transformer of that size takes the place of the configured model.
-    pub(super) fn new(config: &Config, params: Option<usize>) -> Result<Self> {
-        let size = match params {
-            Some(params) => {
-                require((1..=1 << 50).contains(&params), "params", "from 1 to 1e15", params)?;
-                ModelSize::of_transformer(params, config.model.context())
-            }
-            None => configured_size(config)?,
-        };
-        Ok(Self { size, job: OnceCell::new() })
+/// The size of the transformer that `--params` stands for. Its step is that of the usual context, unless it
+/// has one.
+pub(crate) fn stand_in_size(params: usize, context: Option<usize>) -> Result<ModelSize> {
+    require((1..=1 << 50).contains(&params), "params", "from 1 to 1e15", params)?;
+    let with_context = ModelSize::of_transformer(params, context.or(Some(USUAL_CONTEXT)));
+    let flops_per_example = with_context.flops_per_example;
+    Ok(ModelSize { flops_per_example, ..ModelSize::of_transformer(params, context) })
+}
+
+impl Training {
+    /// Its cluster, on which a step of a model of this size has its time.
+    pub(crate) fn cluster_for(&self, size: &ModelSize) -> Result<Cluster> {
+        let step_flops = self.trainer.step_flops(size.flops_per_example);
+        self.trainer.cluster_with_assumed_step(step_flops).for_step_of(step_flops)
     }
 
-    pub(super) fn workload(&self, config: &Config) -> Result<Workload> {
+    /// This run on paper.
+    pub(crate) fn plan(
+        &self,
+        size: &ModelSize,
+        quota: Quota,
+        cluster: Cluster,
+        shard_sizes: Vec<usize>,
+    ) -> Plan {
+        let trainer = &self.trainer;
+        Plan::new(&[], trainer.nodes, quota.steps, cluster)
+            .quota(quota)
+            .model(size)
+            .shards(shard_sizes, trainer.batch_size)
+            .seed(trainer.seed)
+            .clipping(trainer.clip_norm.is_some())
+            .optimizer(self.optimizer.clone(), trainer.optimizer_state)
+    }
+}
+
+impl LazyData {
+    pub(crate) fn workload(
+        &self,
+        config: &Config,
+        tokens_per_example: Option<usize>,
+    ) -> Result<Workload> {
         let trainer = &config.trainer;
         trainer.check_for(&*config.strategy)?;
         let counts_epochs = matches!(trainer.length, Length::Epochs(_));
@@ -54,16 +82,16 @@ impl PlannedModel {
             examples_per_step = trainer.examples_per_step(shard_sizes.clone(), &*config.strategy);
         }
         let examples = if counts_epochs { self.data(config)?.train_examples } else { 0 };
-        let steps = trainer.steps(examples_per_step, examples, self.size.tokens_per_example)?;
-        Ok(Workload { steps, examples_per_step, shard_sizes })
+        let quota = trainer.quota(examples_per_step, examples, tokens_per_example)?;
+        Ok(Workload { quota, examples_per_step, shard_sizes })
     }
 
     fn data(&self, config: &Config) -> Result<&Data> {
-        if let Some(job) = self.job.get() {
+        if let Some(job) = self.0.get() {
             return Ok(&job.data);
         }
         let job = load(config)?;
-        Ok(&self.job.get_or_init(|| job).data)
+        Ok(&self.0.get_or_init(|| job).data)
     }
 }
 
@@ -71,7 +99,8 @@ fn load(config: &Config) -> Result<Job> {
     Job::load(&Training { device: "cpu".into(), ..Training::clone(config) })
 }
 
-fn configured_size(config: &Config) -> Result<ModelSize> {
+/// The size of the model that the settings describe.
+pub(crate) fn configured_size(config: &Config) -> Result<ModelSize> {
     if config.model.context().is_some() {
         let published = config.init.as_deref().map(published_vocab).transpose()?.flatten();
         let vocab = match published.or_else(|| vocab_in(&config.resolved)) {

@@ -27,9 +27,10 @@ impl Prices {
     pub(super) fn of(self, cluster: &Cluster, nodes: usize, estimate: &Estimate) -> Option<f64> {
         let in_node = |node| cluster.hardware(node).map_or(1.0, |it| it.accelerators as f64);
         let accelerators: f64 = (0..nodes).map(in_node).sum();
-        let hours = estimate.sim_seconds / 3600.0;
+        let hours = estimate.total_seconds() / 3600.0;
         let rent = self.accelerator_hour.map(|price| price * accelerators * hours);
-        let traffic = self.gigabyte.map(|price| price * estimate.cross_site_bytes / 1e9);
+        let bytes = estimate.cross_site_bytes + estimate.collection_cross_site_bytes;
+        let traffic = self.gigabyte.map(|price| price * bytes / 1e9);
         rent.into_iter().chain(traffic).reduce(|rent, traffic| rent + traffic)
     }
 }

@@ -8,12 +8,10 @@ use manynode_runs::tell;
 use manynode_tasks::hub::{self, Part};
 use manynode_tasks::models::hugging_face::Shape;
 
-use super::model::vocab_in;
+use super::model::{USUAL_CONTEXT, vocab_in};
 use crate::Source;
 use crate::training::init::is_language_model;
 
-/// Of the transformer that `--params` stands for, unless `model.context` is set.
-const USUAL_CONTEXT: usize = 2048;
 /// They say how to read files, of which a plan without `data.path` has none.
 const READING_KEYS: [&str; 6] = [
     "data.tokenizer",
@@ -53,10 +51,10 @@ fn with_stand_in(mut source: Source) -> Result<Source> {
         return Err(Error::setting("model.lora", problem));
     }
     let needs_tokens = ["tokens", "memory", "model.context", "cluster.accelerator"];
-    if source.has("model.init") || !needs_tokens.iter().any(|key| source.has(key)) {
+    if source.has("model.init") {
         return Ok(source);
     }
-    if !source.has("model.kind") {
+    if !source.has("model.kind") && needs_tokens.iter().any(|key| source.has(key)) {
         source = source.with("model.kind=gpt")?;
     }
     if is_language(&source.merged()) && !source.has("model.context") {

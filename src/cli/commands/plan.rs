@@ -1,6 +1,7 @@
 use manynode_engine::settings::table::{lookup, plain};
 use manynode_engine::{Result, format_bytes};
 use manynode_experiment::{Command, Controls, Experiment, Planned, Plans, Registry};
+use serde_json::json;
 
 use crate::cli::args::PlanArgs;
 use crate::cli::output;
@@ -14,21 +15,22 @@ pub(in crate::cli) fn run(args: &PlanArgs, registry: &Registry, json: bool) -> R
     if json {
         output::note(CAVEAT);
     }
-    output::result(&plans.rows, json, |_| {
-        format!(
-            "{}\n\n{}\n\n{CAVEAT}\n{}",
-            heading(&plans),
-            table(&plans.rows),
-            about_memory(&plans.rows)
-        )
+    let planned = plans.rows.iter().map(|row| json!(row));
+    let refused =
+        plans.refusals.iter().map(|(name, why)| json!({ "strategy": name, "problem": why }));
+    output::result(&Vec::from_iter(planned.chain(refused)), json, |_| {
+        let closing = format!("{CAVEAT}\n{}", about_memory(&plans.rows));
+        let parts = [heading(&plans), table(&plans.rows), problems(&plans), closing];
+        Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("\n\n")
     })
 }
 
 fn heading(Plans { rows, settings, .. }: &Plans) -> String {
-    let Planned { params, nodes, steps, tokens, estimate, .. } = &rows[0];
+    let Planned { params, nodes, steps, tokens, context, assumed_accelerator, estimate, .. } =
+        &rows[0];
     let setting = |key| lookup(settings, key).map(plain);
-    let step =
-        setting("cluster.step_time").unwrap_or_else(|| output::duration(estimate.step_seconds));
+    let given_step = setting("cluster.step_time").filter(|_| assumed_accelerator.is_none());
+    let step = given_step.unwrap_or_else(|| output::duration(estimate.step_seconds));
     let has_matrix = ["cluster.regions", "cluster.bandwidth_matrix", "cluster.latency_matrix"];
     let links = match (setting("cluster.bandwidth"), setting("cluster.latency")) {
         (Some(bandwidth), Some(latency)) if has_matrix.iter().all(|key| setting(key).is_none()) => {
@@ -38,30 +40,43 @@ fn heading(Plans { rows, settings, .. }: &Plans) -> String {
     };
     let mut heading =
         format!("{params} parameters, {steps} steps of {step} on {nodes} nodes, {links}");
-    if let (Some(tokens), Some(context)) = (tokens, setting("model.context")) {
-        let sequences = setting("data.batch_size").unwrap_or_default();
+    let sequences = setting("data.batch_size").unwrap_or_default();
+    let batch = context.map_or(format!("{sequences} examples"), |it| format!("{sequences} x {it}"));
+    if let Some(tokens) = tokens {
+        heading += &format!("\n{tokens:.3e} tokens, of which a node takes {batch} in a step");
+    }
+    if let Some(card) = assumed_accelerator {
         heading += &format!(
-            "\n{tokens:.3e} tokens, of which a node takes {sequences} x {context} in a step"
+            "\nA step of {batch} is timed on one {card} in each node; `cluster.accelerator` or `cluster.step_time` gives yours"
         );
     }
     heading
 }
 
-/// A column is left out unless some strategy has a cell for it.
+/// A column is left out unless some strategy has a cell for it. Bytes and time include the collection.
 fn table(rows: &[Planned]) -> String {
     let is_long = rows.iter().any(|it| it.days >= 1.0);
     let has_sites = rows.iter().any(|it| it.estimate.cross_site_bytes != it.estimate.bytes_sent);
-    let cells = |Planned { strategy, hours, days, cost, memory, estimate, .. }: &Planned| {
+    let has_collection = rows.iter().any(|it| it.estimate.collection_bytes > 0.0);
+    let steps_differ = rows.iter().any(|it| it.steps != rows[0].steps);
+    let rounded_tokens = |row: &Planned| row.tokens.map(|tokens| format!("{tokens:.3e}"));
+    let tokens_differ = rows.iter().any(|it| rounded_tokens(it) != rounded_tokens(&rows[0]));
+    let cells = |row: &Planned| {
+        let Planned { strategy, steps, hours, days, cost, memory, estimate, .. } = row;
         let memory_bytes =
             memory.map_or(estimate.memory_per_node_bytes, |it| it.memory_with_activations_bytes);
         let fits = memory.and_then(|it| it.fits);
+        let across_sites = estimate.cross_site_bytes + estimate.collection_cross_site_bytes;
         [
             ("strategy", Some(strategy.to_string())),
-            ("bytes sent", Some(bytes(estimate.bytes_sent))),
-            ("across sites", has_sites.then(|| bytes(estimate.cross_site_bytes))),
+            ("steps", steps_differ.then(|| steps.to_string())),
+            ("tokens", rounded_tokens(row).filter(|_| tokens_differ)),
+            ("bytes sent", Some(bytes(estimate.total_bytes()))),
+            ("across sites", has_sites.then(|| bytes(across_sites))),
             ("memory per node", Some(format_bytes(memory_bytes))),
             ("fits", fits.map(|fits| if fits { "yes" } else { "no" }.into())),
             ("exchange", Some(output::duration(estimate.sync_seconds))),
+            ("collection", has_collection.then(|| output::duration(estimate.collection_seconds))),
             ("utilisation", Some(output::percent(estimate.utilisation))),
             (
                 "hours",
@@ -80,6 +95,25 @@ fn table(rows: &[Planned]) -> String {
         cells(&rows[0]).into_iter().filter_map(|(title, cell)| cell.map(|_| title.to_owned()));
     let line = |row| cells(row).into_iter().filter_map(|(_, cell)| cell).collect();
     output::table([titles.collect()].into_iter().chain(rows.iter().map(line)), 1)
+}
+
+/// A line for each strategy that would not run as its settings say.
+fn problems(Plans { rows, refusals, settings, .. }: &Plans) -> String {
+    let of_row = |Planned { strategy, problem, estimate, .. }: &Planned| {
+        if let Some(problem) = problem {
+            return Some(format!("{strategy} {problem}."));
+        }
+        let (real, pace) = estimate.round_steps.zip(estimate.pace)?;
+        let wanted = pace.wanted_steps;
+        (real.round() > wanted)
+            .then(|| format!("{strategy} gets rounds of {real:.0} steps, not {wanted}."))
+    };
+    let refused = refusals.iter().map(|(name, why)| format!("{name} cannot run: {why}."));
+    let is_priced_by_node =
+        rows[0].cost.is_some() && lookup(settings, "cluster.accelerator").is_none();
+    let price =
+        is_priced_by_node.then(|| "The cost is that of one accelerator in each node.".into());
+    Vec::from_iter(rows.iter().filter_map(of_row).chain(refused).chain(price)).join("\n")
 }
 
 fn bytes(count: f64) -> String {

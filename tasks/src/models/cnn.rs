@@ -189,6 +189,15 @@ impl Model for Cnn {
         Description::new("cnn").with("image", &self.image.to_vec()).with("dropout", &self.dropout)
     }
 
+    fn flops_per_example(&self) -> Option<f64> {
+        let [_, height, width] = self.image;
+        let stage = |(stage, conv): (usize, &Conv2d)| {
+            conv.num_params() * (height >> stage) * (width >> stage)
+        };
+        let of_convs: usize = self.convs.iter().enumerate().map(stage).sum();
+        Some(6.0 * (of_convs + self.layers.num_params()) as f64)
+    }
+
     fn pass_memory(&self) -> PassMemory {
         let [_, height, width] = self.image;
         let stage = |(stage, conv): (usize, &Conv2d)| {

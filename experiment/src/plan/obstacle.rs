@@ -1,0 +1,46 @@
+//! Why a strategy that can be planned would not work on the cluster.
+
+use manynode_engine::{Estimate, format_bytes};
+
+use super::NodeMemory;
+use super::memory::Room;
+use crate::Config;
+
+/// A learner's steps are overwritten while its fragment travels. In a round that is this many times as
+/// long as it is meant to be, most of them are.
+const LONGEST_ROUND: f64 = 2.0;
+
+pub(super) struct Obstacle {
+    pub(super) node: usize,
+    /// It continues a sentence that starts with the strategy.
+    pub(super) reason: String,
+}
+
+impl Obstacle {
+    pub(super) fn find(
+        config: &Config,
+        memory: Option<NodeMemory>,
+        estimate: &Estimate,
+    ) -> Option<Self> {
+        Self::of_memory(config, memory).or_else(|| Self::of_round(estimate))
+    }
+
+    fn of_memory(config: &Config, memory: Option<NodeMemory>) -> Option<Self> {
+        let needed = memory.filter(|it| it.fits == Some(false))?.memory_with_activations_bytes;
+        let Room { node, bytes, .. } = Room::tightest(config)?;
+        let [needed, room] = [needed, bytes as u64].map(format_bytes);
+        let reason =
+            format!("does not fit: it needs {needed}, and node {node} has room for {room}");
+        Some(Self { node, reason })
+    }
+
+    fn of_round(estimate: &Estimate) -> Option<Self> {
+        let (real, pace) = estimate.round_steps.zip(estimate.pace)?;
+        let wanted = pace.wanted_steps;
+        let node = pace.slowest_node;
+        let reason = format!(
+            "cannot keep its round: the link of node {node} stretches {wanted:.0} steps to {real:.0}, so most steps are overwritten"
+        );
+        (real.min(pace.steps) > LONGEST_ROUND * wanted).then_some(Self { node, reason })
+    }
+}
