@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use manynode_engine::settings::table::lookup;
-use manynode_engine::{Error, Result};
+use manynode_engine::{Error, Result, weights};
 use manynode_runs::tell;
+use manynode_tasks::data::Tokenizer;
 use manynode_tasks::hub::{self, Part};
 use manynode_tasks::models::hugging_face::Shape;
 
@@ -12,19 +13,28 @@ use super::model::{USUAL_CONTEXT, vocab_in};
 use crate::Source;
 use crate::training::init::is_language_model;
 
+/// Models that allow longer contexts are trained on about this many tokens, and stretched afterwards.
+const LONGEST_CONTEXT: usize = 8192;
 /// They say how to read files, of which a plan without `data.path` has none.
-const READING_KEYS: [&str; 6] = [
+const READING_KEYS: [&str; 9] = [
     "data.tokenizer",
     "data.token_type",
     "data.field",
     "data.end_of_text",
     "data.characters",
     "data.validation",
+    "data.start_of_text",
+    "data.edition",
+    "data.exact_names",
 ];
 
 /// The settings with which a language model needs no `data.path`. The model `is_stand_in` under `--params`.
 pub(super) fn for_plan(source: &Source, is_stand_in: bool) -> Result<Source> {
-    let source = if is_stand_in { with_stand_in(source.clone())? } else { source.clone() };
+    let source = if is_stand_in {
+        with_stand_in(source.clone())?
+    } else {
+        with_full_context(source.clone())?
+    };
     let is_published = !is_stand_in && starts_from_published(&source)?;
     let settings = source.with_implied()?.merged();
     let kind = lookup(&settings, "data.kind").and_then(|kind| kind.as_str());
@@ -35,13 +45,52 @@ pub(super) fn for_plan(source: &Source, is_stand_in: bool) -> Result<Source> {
     if settings.contains_key("epochs") {
         return Err(Error::setting("epochs", "needs `data.path`; give `tokens` or `steps`"));
     }
-    let source = source.with("data.kind=synthetic")?.without(&READING_KEYS);
+    let mut source = source.with("data.kind=synthetic")?.without(&READING_KEYS);
+    if vocab_in(&settings).is_none()
+        && let Some(vocab) = vocab_of_tokenizer(&settings)?
+    {
+        source = source.with(&format!("data.vocab={vocab}"))?;
+    }
     if !is_stand_in && vocab_in(&source.with_implied()?.merged()).is_none() {
         tell(
             "note: the model is planned with a vocabulary of 65 tokens; set `data.vocab` for another",
         );
     }
     Ok(source)
+}
+
+/// The number of tokens that `data.tokenizer` has, if that is known without a text.
+fn vocab_of_tokenizer(settings: &toml::Table) -> Result<Option<usize>> {
+    let text = |key| lookup(settings, key).and_then(|value| value.as_str());
+    let name = text("data.tokenizer").unwrap_or("characters");
+    Ok(match name.trim().to_lowercase().as_str() {
+        "characters" => text("data.characters").map(|characters| characters.chars().count()),
+        "bytes" => Some(Tokenizer::bytes().size()),
+        // Which token ends a text does not change their number.
+        _ => Some(Tokenizer::read(Path::new(name), Some(0))?.size()),
+    })
+}
+
+/// A published model that is planned and cannot be trained, for lack of data or of weights, gets the context
+/// that such models are trained on. Any other has the one that `train` would give it.
+fn with_full_context(source: Source) -> Result<Source> {
+    let settings = source.merged();
+    let init = lookup(&settings, "model.init").and_then(|init| init.as_str());
+    let Some(init) = init.filter(|_| !source.has("model.context") && !source.has("model.width"))
+    else {
+        return Ok(source);
+    };
+    let place = hub::locate(Path::new(init), Part::Model)?;
+    let has_weights = init.starts_with(hub::PREFIX) || weights::file_in(&place).is_ok();
+    let has_data = source.has("data.path")
+        || lookup(&settings, "data.kind").is_some_and(|kind| kind.as_str() == Some("synthetic"));
+    match Shape::of(&place) {
+        Ok(Some(shape)) if !(has_weights && has_data) => {
+            source.with(&format!("model.context={}", shape.max_context.min(LONGEST_CONTEXT)))
+        }
+        // What is wrong with its files is said when the settings are read.
+        _ => Ok(source),
+    }
 }
 
 /// The stand-in becomes a language model as soon as its tokens matter.
