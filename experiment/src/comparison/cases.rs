@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use manynode_engine::settings::table::lookup;
-use manynode_engine::{Error, Length, Result, require};
+use manynode_engine::{Error, Result, require};
 use manynode_runs::OutputFolder;
 use toml::Table;
 
-use super::{Comparison, grid};
+use super::{Comparison, defaults, grid};
 use crate::axis::{Axis, require_distinct, short_key};
+use crate::plan::STEP_TIME;
 use crate::{Config, Source};
 
 const FLAG: &str = "--sweep";
@@ -48,24 +49,31 @@ struct Choice {
 pub(super) fn cases(comparison: &Comparison) -> Result<Vec<Case>> {
     let registry = &comparison.experiment.registry;
     let variants = variants(comparison)?;
-    let sources: Vec<_> = variants.iter().map(|variant| variant.source.clone()).collect();
+    let mut sources: Vec<_> = variants.iter().map(|variant| variant.source.clone()).collect();
     let firsts = Config::compared(&sources, registry)?;
     require_grid_keys(&variants, &firsts, comparison)?;
 
+    if let Some(total) = comparison.total_batch {
+        let share =
+            |(source, first): (Source, &Config)| share_batch(source, total, first.held_nodes());
+        sources = sources.into_iter().zip(&firsts).map(share).collect::<Result<_>>()?;
+    }
+    let is_step_given = sources.iter().any(|source| source.has(STEP_TIME));
+    let sources = defaults::complete(sources, registry)?;
+
     let mut cases = Vec::new();
     for offset in 0..comparison.seeds {
-        let mut seeded = Vec::new();
-        for (source, first) in sources.iter().zip(&firsts) {
-            let mut source = with_a_curve(source.clone(), first.trainer.length)?;
-            if let Some(total) = comparison.total_batch {
-                source = share_batch(source, total, first.held_nodes())?;
+        let with_seed = |(source, first): (&Source, &Config)| {
+            source.clone().with(&format!("seed={}", first.trainer.seed + offset))
+        };
+        let seeded = sources.iter().zip(&firsts).map(with_seed).collect::<Result<Vec<_>>>()?;
+        for (mut config, variant) in Config::compared(&seeded, registry)?.into_iter().zip(&variants)
+        {
+            if !is_step_given {
+                config.chosen.remove(STEP_TIME);
             }
-            seeded.push(source.with(&format!("seed={}", first.trainer.seed + offset))?);
+            cases.push(variant.case(config));
         }
-        let configs = Config::compared(&seeded, registry)?;
-        cases.extend(
-            configs.into_iter().zip(&variants).map(|(config, variant)| variant.case(config)),
-        );
     }
     Ok(cases)
 }
@@ -164,16 +172,6 @@ impl Variant {
         let seed = format!("seed-{}", config.trainer.seed);
         let folder = PathBuf::from(OutputFolder::name_for(&label)).join(seed);
         Case { config, swept, label, family, folder }
-    }
-}
-
-/// The usual interval would leave a short run with a point or two.
-fn with_a_curve(source: Source, length: Length) -> Result<Source> {
-    match length {
-        Length::Steps(steps @ 1..600) if !source.has("eval.every") => {
-            source.with(&format!("eval.every={}", steps.div_ceil(6)))
-        }
-        _ => Ok(source),
     }
 }
 

@@ -1,6 +1,7 @@
 //! One experiment under several strategies, settings and seeds.
 
 mod cases;
+mod defaults;
 pub(crate) mod grid;
 mod idle_keys;
 mod trainer;

@@ -5,6 +5,7 @@ mod model;
 mod obstacle;
 mod prices;
 mod settings;
+mod step_time;
 
 use manynode_engine::{Estimate, ModelSize, Result};
 use serde::Serialize;
@@ -13,6 +14,7 @@ pub use self::memory::NodeMemory;
 pub(crate) use self::model::{LazyData, USUAL_CONTEXT, Workload, configured_size, stand_in_size};
 use self::obstacle::Obstacle;
 pub(crate) use self::prices::Prices;
+pub(crate) use self::step_time::{AssumedDevice, STEP_TIME};
 use crate::{Config, Experiment};
 
 /// The costs of an experiment.

@@ -29,6 +29,7 @@ use self::waves::Waves;
 use crate::axis::{Axis, require_distinct};
 use crate::comparison::grid::{self, GRID};
 use crate::job::Job;
+use crate::plan::AssumedDevice;
 use crate::{Compared, Comparison, Config, Experiment, Source, unfinished};
 
 const FLAG: &str = "--range";
@@ -163,7 +164,10 @@ impl Tuning {
                 "is needed, because it ranks the trials",
             ));
         }
-        let steps = job.start_anew(&first)?.steps();
+        let run = job.start_anew(&first)?;
+        let steps = run.steps();
+        let device = AssumedDevice::of(&first, &run.model_size());
+        drop(run);
         if first.trainer.partition == Partition::Clients {
             // Otherwise the data would be read for every trial, to count its clients.
             source = source.with(&format!("nodes={}", first.trainer.nodes))?;
@@ -174,7 +178,7 @@ impl Tuning {
         }
         let sources = under_each(&source)?;
         let job_key = Job::key(&first);
-        Ok((source, Ground { registry, objective, sources, job, job_key, sets_eval_every }))
+        Ok((source, Ground { registry, objective, sources, job, job_key, sets_eval_every, device }))
     }
 
     fn searches<'a>(&self, ground: &'a Ground, ranges: &[Axis]) -> Result<Vec<Search<'a>>> {

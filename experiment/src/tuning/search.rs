@@ -13,6 +13,7 @@ use super::sampler;
 use super::trial::{Outcome, Status, Trial};
 use crate::axis::Axis;
 use crate::job::Job;
+use crate::plan::{AssumedDevice, STEP_TIME};
 use crate::{Config, Registry, Source};
 
 /// A range in which this many proposals in a row are repeats or are refused has nothing more to try.
@@ -28,6 +29,8 @@ pub(super) struct Ground<'a> {
     pub(super) job_key: String,
     /// Whether the user has left the steps between evaluations to the search.
     pub(super) sets_eval_every: bool,
+    /// That of the configured model, on which a trial of another size takes its steps.
+    pub(super) device: Option<AssumedDevice>,
 }
 
 pub(super) struct Search<'a> {
@@ -131,9 +134,15 @@ impl<'a> Search<'a> {
         self.dimensions.iter().map(|it| (it.key.clone(), it.first_value(&self.config))).collect()
     }
 
-    /// Checks the settings, and under a budget adds the steps that fit.
+    /// Checks the settings. It adds the step time of another size, and under a budget the steps that fit.
     fn trial(&self, mut settings: Table) -> Result<Trial> {
-        let (config, run) = self.start(&settings)?;
+        let (mut config, run) = self.start(&settings)?;
+        if let Some(device) = self.ground.device
+            && let Some(time) = device.step_time(&config, &run.model_size())?
+        {
+            settings.insert(STEP_TIME.into(), time.into());
+            config = self.config_with(&settings)?;
+        }
         let objective = self.ground.objective;
         let Objective::LossWithin(budget) = objective else {
             return Ok(Trial { settings, outcome: None });
