@@ -1,27 +1,39 @@
 //! Reports of finished runs, on their own network or on another.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use manynode_engine::settings::table::{flatten, lookup, plain};
 use manynode_engine::{Error, Result, require};
+use manynode_report::format::duration;
 use manynode_report::{Folder, Report, Retiming};
 use manynode_runs::tell;
 
-use crate::resize::{STEP_KEYS, resize};
+use crate::plan::STEP_TIME;
+use crate::resize::{Resized, STEP_KEYS, resize};
 use crate::saved_run::PROGRAM;
+use crate::tuning::judged_as_searched;
 use crate::{Config, Registry, Source};
 
 /// Reads the runs in and below these folders, as `manynode report` does. With `overrides`, each of the
 /// form `cluster.KEY=VALUE`, they are timed again on the cluster that those make of their own.
 pub fn report(folders: &[PathBuf], overrides: &[String], registry: &Registry) -> Result<Report> {
     require_only_timing(overrides, &[])?;
-    let report = Report::of(folders)?;
+    let report = read(folders)?;
     if overrides.is_empty() {
         return Ok(report);
     }
-    report.retime_each(|path, _| {
-        let source = changed_source(&Folder::at(path), overrides)?;
-        Ok(retiming(&Config::new(&source, registry)?))
+    report.retime_each(|path, own| {
+        let mut source = changed_source(&Folder::at(path), overrides)?;
+        let mut config = Config::new(&source, registry)?;
+        // Among runs of several sizes, the report may have given it another step than its folder has.
+        let keeps_step =
+            source.overridden(STEP_TIME).is_none() && !source.has("cluster.accelerator");
+        if keeps_step && config.trainer.cluster.longest_step() != own.longest_step() {
+            source = source.with_step_time(Some(&format!("{} s", own.longest_step())));
+            config = Config::new(&source, registry)?;
+        }
+        Ok(retiming(&config))
     })
 }
 
@@ -36,19 +48,22 @@ pub fn report_for_params(
     require((1..=1 << 50).contains(&params), "--params", "from 1 to 1e15", params)?;
     require_only_timing(overrides, &STEP_KEYS)?;
     let mut caveats = Vec::new();
-    let report = Report::of(folders)?.for_params(params).retime_each(|path, original| {
+    let mut seen = HashSet::new();
+    let report = read(folders)?.for_params(params).retime_each(|path, original| {
         let folder = Folder::at(path);
         let source = changed_source(&folder, overrides)?;
-        let config = Config::new(&source, registry)?;
-        let resized = resize(&folder, original, &source, &config, params)?;
-        for caveat in resized.caveats {
-            if !caveats.contains(&caveat) {
-                caveats.push(caveat);
-            }
-        }
-        Ok(Retiming { resizing: Some(resized.resizing), ..retiming(&config) })
+        let Resized { config, cluster, ledger, caveats: own } =
+            resize(&folder, original, source, params, registry)?;
+        caveats.extend(own.into_iter().filter(|caveat| seen.insert(caveat.clone())));
+        let Retiming { mut settings, .. } = retiming(&config);
+        settings.push((STEP_TIME.into(), duration(cluster.longest_step())));
+        Ok(Retiming { cluster, settings, stand_in: Some(ledger) })
     })?;
     Ok(report.with_caveats(caveats))
+}
+
+fn read(folders: &[PathBuf]) -> Result<Report> {
+    Ok(judged_as_searched(Report::of(folders)?, folders))
 }
 
 /// Refuses a key that is neither one of `[cluster]` nor among `others`.
@@ -80,7 +95,7 @@ fn retiming(config: &Config) -> Retiming {
     Retiming {
         cluster: config.trainer.cluster.clone(),
         settings: settings.map(|(key, value)| (key, plain(value))).collect(),
-        resizing: None,
+        stand_in: None,
     }
 }
 

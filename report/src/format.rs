@@ -4,8 +4,9 @@ use comfy_table::{CellAlignment, Table, presets};
 
 /// Aligned columns, of which the first `text_columns` are set left and the others right.
 pub fn table(rows: impl IntoIterator<Item = Vec<String>>, text_columns: usize) -> String {
+    let printable_cells = |row: Vec<String>| Vec::from_iter(row.iter().map(|cell| printable(cell)));
     let mut table = Table::new();
-    table.load_preset(presets::NOTHING).add_rows(rows);
+    table.load_preset(presets::NOTHING).add_rows(rows.into_iter().map(printable_cells));
     for (index, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, 2));
         column.set_cell_alignment(if index < text_columns {
@@ -76,7 +77,7 @@ pub fn inert(text: &str) -> String {
 }
 
 /// Text without the control characters that a terminal would obey and XML forbids.
-pub(crate) fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.replace(|it: char| it.is_control() || matches!(it, '\u{fffe}' | '\u{ffff}'), "\u{fffd}")
 }
 

@@ -11,4 +11,4 @@ mod report;
 
 pub use added_keys::complete_settings;
 pub use folder::Folder;
-pub use report::{Report, Resizing, Retiming, Standing};
+pub use report::{Report, Retiming, Standing};

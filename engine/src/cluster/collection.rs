@@ -16,8 +16,7 @@ pub struct Collection {
 
 impl Cluster {
     /// The collection of this many values among `nodes`.
-    #[doc(hidden)]
-    pub fn collection(&self, nodes: &[usize], values: usize) -> Collection {
+    pub(crate) fn collection(&self, nodes: &[usize], values: usize) -> Collection {
         if values == 0 || nodes.len() < 2 {
             return Collection::default();
         }

@@ -58,6 +58,10 @@ pub struct Retimed {
 }
 
 impl Ledger {
+    /// The obstacle of a run whose nodes report to a server without waiting for each other.
+    pub(crate) const ASYNCHRONOUS: &str =
+        "it is asynchronous, so the timing decides the order of its updates";
+
     pub(super) fn new(cluster: &Cluster, nodes: usize, seed: u64) -> Self {
         let obstacle = cluster
             .closes_rounds()
@@ -95,6 +99,16 @@ impl Ledger {
     #[must_use]
     pub fn or_model_values(self, values: usize) -> Self {
         Self { model_values: self.model_values.or(Some(values)), ..self }
+    }
+
+    /// What the mean of all its nodes costs, unless a server holds the model or the record is damaged.
+    pub fn collection_among_all(&self) -> Collection {
+        let is_whole =
+            self.nodes <= crate::Rows::MAX_ROWS && self.cluster.check(self.nodes).is_ok();
+        if !is_whole || self.obstacle.as_deref() == Some(Self::ASYNCHRONOUS) {
+            return Collection::default();
+        }
+        self.cluster.collection(&Vec::from_iter(0..self.nodes), self.model_values.unwrap_or(0))
     }
 
     /// Why the run cannot be timed again, if it cannot.

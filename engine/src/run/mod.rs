@@ -42,9 +42,9 @@ use crate::precision::Precisions;
 use crate::settings::Description;
 use crate::trainer::{Settings, SharedData};
 use crate::{
-    Checkpoints, Fleet, Footprint, History, Key, Measured, Model, Network, NodeTime, Observer,
-    Precision, Quota, Record, Result, Snapshot, Strategy, Trainer, device, precision, require,
-    require_bindable, world,
+    Checkpoints, Fleet, Footprint, History, Key, Ledger, Measured, Model, Network, NodeTime,
+    Observer, Precision, Quota, Record, Result, Snapshot, Strategy, Trainer, device, precision,
+    require, require_bindable, world,
 };
 
 /// A run that has been set up, and can be taken to its end or a step at a time.
@@ -377,8 +377,7 @@ fn network_for(
     let mut network = Network::new(&cluster, settings.nodes, settings.seed)?;
     network.timing.ledger.step_flops = step_flops;
     if strategy.asynchronous().is_some() {
-        let why = "it is asynchronous, so the timing decides the order of its updates";
-        network.timing.ledger.give_up(why);
+        network.timing.ledger.give_up(Ledger::ASYNCHRONOUS);
     }
     Ok(network)
 }

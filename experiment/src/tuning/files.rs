@@ -80,16 +80,34 @@ pub(super) fn write_trials(
             keys.push(key.clone());
         }
     }
-    let header =
-        row!["strategy", "trial", "status", "steps_taken", "val_loss", "sim_seconds", "bytes_sent"];
+    let header = row![
+        "strategy",
+        "trial",
+        "status",
+        "steps_taken",
+        "val_loss",
+        "sim_seconds",
+        "bytes_sent",
+        "collection_seconds",
+        "collection_bytes"
+    ];
     let mut rows = vec![[header, keys.clone()].concat()];
     for search in searches {
         for (number, trial) in (1..).zip(trials_of(search)) {
             let Some(status) = trial.status() else { continue };
             let mut cells = row![inert(search.strategy()), number, status.name()];
             cells.extend(trial.last_reading().map_or_else(
-                || vec![String::new(); 4],
-                |last| row![last.step, last.val_loss, last.sim_seconds, last.bytes_sent],
+                || vec![String::new(); 6],
+                |last| {
+                    row![
+                        last.step,
+                        last.val_loss,
+                        last.sim_seconds,
+                        last.bytes_sent,
+                        last.collection_seconds,
+                        last.collection_bytes
+                    ]
+                },
             ));
             cells.extend(
                 keys.iter().map(|key| trial.settings.get(key).map(plain).unwrap_or_default()),

@@ -10,11 +10,15 @@ use manynode_engine::{Error, Result};
 use serde::{Deserialize, Serialize};
 use toml::Table;
 
+use super::objective::Objective;
 use super::trial::Trial;
 
 const FILE: &str = "search.json";
 const LOCK: &str = ".search.lock";
-const FORMAT: u64 = 1;
+/// The first did not count the collection.
+const FORMAT: u64 = 2;
+/// The key of a search's identity.
+pub(super) const OBJECTIVE: &str = "objective";
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Journal {
@@ -35,6 +39,10 @@ pub(super) struct Entry {
 }
 
 impl Journal {
+    pub(super) fn is_in(folder: &Path) -> bool {
+        folder.join(FILE).is_file()
+    }
+
     /// An empty one if the folder has none.
     pub(super) fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE);
@@ -52,7 +60,28 @@ impl Journal {
             return Err(Error::input(path, "was written by a newer version"));
         }
         journal.folder = folder.into();
+        if journal.search_format < FORMAT {
+            journal.forget_free_means();
+        }
         Ok(journal)
+    }
+
+    /// Trials that were ranked by their time or fitted to a budget, without the collection, must be run again.
+    fn forget_free_means(&mut self) {
+        let final_loss = Objective::FinalLoss.to_string();
+        for entry in self.searches.values_mut() {
+            if entry.identity.get(OBJECTIVE) != Some(&final_loss) {
+                entry.trials.clear();
+            }
+        }
+        self.search_format = FORMAT;
+    }
+
+    /// The name of the objective, if all its searches have the same.
+    pub(super) fn objective(&self) -> Option<&str> {
+        let mut names = self.searches.values().map(|entry| entry.identity.get(OBJECTIVE));
+        let first = names.next()??;
+        names.all(|name| name == Some(first)).then_some(first.as_str())
     }
 
     /// Creates the folder if need be. No other search can use it while the result lives.

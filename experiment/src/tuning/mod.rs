@@ -13,10 +13,12 @@ mod trial;
 mod waves;
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use manynode_engine::settings::table::lookup;
 use manynode_engine::{Error, Partition, Result, require, setters, world};
+use manynode_report::Report;
 use manynode_runs::tell;
 use toml::Table;
 
@@ -315,6 +317,24 @@ impl Tuning {
         }
         comparison.shares_budget = self.time_budget.is_some() || self.byte_budget.is_some();
         comparison.run_in(folder)
+    }
+}
+
+/// If all these folders belong to searches with one objective, lets their report rank by that.
+pub(crate) fn judged_as_searched(report: Report, folders: &[PathBuf]) -> Report {
+    // A confirming run lies two levels below its search.
+    let roots: BTreeSet<_> = folders
+        .iter()
+        .map(|folder| {
+            let folder = std::path::absolute(folder).ok()?;
+            folder.ancestors().take(3).find(|root| Journal::is_in(root)).map(Path::to_owned)
+        })
+        .collect();
+    let objective =
+        |root: Option<PathBuf>| Some(Journal::read(&root?).ok()?.objective()?.to_owned());
+    match &Vec::from_iter(BTreeSet::from_iter(roots.into_iter().map(objective)))[..] {
+        [Some(name)] => Objective::rank_by(name, report),
+        _ => report,
     }
 }
 

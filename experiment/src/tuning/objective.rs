@@ -1,6 +1,11 @@
 //! What a search makes as small as it can.
 
 use manynode_engine::{Error, Result, require};
+use manynode_report::Report;
+
+/// How the names of two objectives start.
+const TIME_TO: &str = "the time to a loss of ";
+const LOSS_WITHIN: &str = "the loss within ";
 
 /// What a search makes as small as it can.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +53,15 @@ impl Objective {
         }
     }
 
+    /// Lets a report rank its runs by the objective that a journal has under this `name`.
+    pub(super) fn rank_by(name: &str, report: Report) -> Report {
+        match name.strip_prefix(TIME_TO).and_then(|loss| loss.parse().ok()) {
+            Some(loss) => report.target_loss(loss),
+            None if name.starts_with(LOSS_WITHIN) => report.sharing_a_budget(),
+            None => report,
+        }
+    }
+
     /// Whether more traffic has a price, so that the settings which decide it are worth searching.
     pub(super) fn counts_traffic(self) -> bool {
         !matches!(self, Self::FinalLoss)
@@ -63,13 +77,13 @@ impl std::fmt::Display for Objective {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::FinalLoss => write!(formatter, "the final loss"),
-            Self::TimeTo(loss) => write!(formatter, "the time to a loss of {loss}"),
+            Self::TimeTo(loss) => write!(formatter, "{TIME_TO}{loss}"),
             Self::LossWithin(Budget { seconds, bytes }) => {
                 let bounds =
                     [(seconds, "s"), (bytes, "B")].into_iter().filter(|it| it.0.is_finite());
                 let bounds: Vec<_> =
                     bounds.map(|(bound, unit)| format!("{bound} {unit}")).collect();
-                write!(formatter, "the loss within {}", bounds.join(" and "))
+                write!(formatter, "{LOSS_WITHIN}{}", bounds.join(" and "))
             }
         }
     }

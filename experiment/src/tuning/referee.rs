@@ -35,6 +35,10 @@ pub(super) fn train(
         verdict: None,
     };
     let status = match run.train(&mut [&mut referee]) {
+        // A run that makes up for lost work has more steps than it began with.
+        Ok(outcome) if outcome.last.step == run.steps() => {
+            referee.verdict.filter(|it| *it != Status::StoppedEarly).or(Some(Status::Finished))
+        }
         Ok(_) => referee.verdict,
         Err(Error::Diverged { .. }) => Some(Status::Diverged),
         Err(Error::NoNodeLeft { .. }) => Some(Status::Failed),
@@ -58,7 +62,6 @@ impl Referee<'_> {
     fn judge(&self, reading: &Reading) -> Option<Status> {
         match self.objective {
             Objective::TimeTo(target) if reading.val_loss <= target => Some(Status::ReachedTarget),
-            _ if reading.step == self.steps => Some(Status::Finished),
             _ => self.is_behind(reading).then_some(Status::StoppedEarly),
         }
     }
@@ -68,7 +71,7 @@ impl Referee<'_> {
     fn is_behind(&self, reading: &Reading) -> bool {
         let Some(leader) = self.leader else { return false };
         if leader.status() == Some(Status::ReachedTarget) {
-            return leader.result().is_some_and(|best| reading.sim_seconds > best.sim_seconds);
+            return leader.result().is_some_and(|best| reading.sim_seconds > best.seconds());
         }
         let mut losses: Vec<_> =
             self.earlier.iter().filter_map(|trial| trial.loss_at(reading.progress)).collect();
@@ -82,11 +85,20 @@ impl Referee<'_> {
 
 impl Observer for Referee<'_> {
     fn observe(&mut self, record: &Record) -> Result<ControlFlow<()>> {
-        let Record { step, sim_seconds, bytes_sent, .. } = *record;
+        let Record { step, sim_seconds, bytes_sent, collection_seconds, collection_bytes, .. } =
+            *record;
         match record.evaluation.as_ref().and_then(|evaluation| evaluation.val_loss) {
             Some(val_loss) if val_loss.is_finite() => {
                 let progress = step as f64 / self.steps as f64;
-                let reading = Reading { step, progress, val_loss, sim_seconds, bytes_sent };
+                let reading = Reading {
+                    step,
+                    progress,
+                    val_loss,
+                    sim_seconds,
+                    bytes_sent,
+                    collection_seconds,
+                    collection_bytes,
+                };
                 self.verdict = self.judge(&reading);
                 self.curve.push(reading);
             }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use toml::Table;
 
 use super::files;
-use super::trial::{Status, Trial, winner};
+use super::trial::{Reading, Status, Trial, winner};
 
 /// What a [`Tuning`](crate::Tuning) has come to.
 #[non_exhaustive]
@@ -43,7 +43,11 @@ pub struct TunedStrategy {
     pub sim_seconds: Option<f64>,
     /// By all nodes together.
     pub bytes_sent: Option<f64>,
-    /// Until the report's target loss, if every seed reaches it.
+    /// What forming the final model adds to `sim_seconds`.
+    pub collection_seconds: Option<f64>,
+    /// What it adds to `bytes_sent`.
+    pub collection_bytes: Option<f64>,
+    /// Until the cluster holds a model with the report's target loss, if every seed reaches that.
     pub seconds_to_target: Option<f64>,
     /// The seeds of those runs.
     pub seeds: Vec<u64>,
@@ -57,7 +61,7 @@ pub struct TunedStrategy {
     pub first_trial_val_loss: Option<f64>,
     /// That of the best trial.
     pub best_trial_val_loss: Option<f64>,
-    /// The simulated time at which the first trial ended or reached the target.
+    /// The simulated time at which the first trial ended or reached the target, with the collection.
     pub first_trial_seconds: Option<f64>,
     /// That of the best trial.
     pub best_trial_seconds: Option<f64>,
@@ -85,6 +89,8 @@ impl TunedStrategy {
             val_loss_deviation: standing.and_then(|it| it.loss_deviation),
             sim_seconds: standing.and_then(|it| it.sim_seconds),
             bytes_sent: standing.and_then(|it| it.bytes_sent),
+            collection_seconds: standing.and_then(|it| it.collection_seconds),
+            collection_bytes: standing.and_then(|it| it.collection_bytes),
             seconds_to_target: standing.and_then(|it| it.seconds_to_target),
             seeds: best.map(|_| seeds.to_vec()).unwrap_or_default(),
             trials: trials.len(),
@@ -92,8 +98,8 @@ impl TunedStrategy {
             diverged: count(Status::Diverged),
             first_trial_val_loss: first_result.map(|it| it.val_loss),
             best_trial_val_loss: best_result.map(|it| it.val_loss),
-            first_trial_seconds: first_result.map(|it| it.sim_seconds),
-            best_trial_seconds: best_result.map(|it| it.sim_seconds),
+            first_trial_seconds: first_result.map(Reading::seconds),
+            best_trial_seconds: best_result.map(Reading::seconds),
         }
     }
 

@@ -8,6 +8,7 @@ use manynode_runs::AnyRun;
 use toml::Table;
 
 use super::dimension::{Dimension, sample_value};
+use super::journal::OBJECTIVE;
 use super::objective::Objective;
 use super::sampler;
 use super::trial::{Outcome, Status, Trial};
@@ -100,7 +101,7 @@ impl<'a> Search<'a> {
             "checksum of the data".into(),
             format!("{:08x}", self.ground.job.data.checksum),
         );
-        identity.insert("objective".into(), self.ground.objective.to_string());
+        identity.insert(OBJECTIVE.into(), self.ground.objective.to_string());
         identity.insert("ranges".into(), ranges.join(" "));
         Ok(identity)
     }

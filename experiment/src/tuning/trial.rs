@@ -41,6 +41,18 @@ pub(super) struct Reading {
     pub(super) val_loss: f64,
     pub(super) sim_seconds: f64,
     pub(super) bytes_sent: u64,
+    /// The first format of the journal has neither of these.
+    #[serde(default)]
+    pub(super) collection_seconds: f64,
+    #[serde(default)]
+    pub(super) collection_bytes: u64,
+}
+
+impl Reading {
+    /// The time until the cluster holds the model that was scored.
+    pub(super) fn seconds(&self) -> f64 {
+        self.sim_seconds + self.collection_seconds
+    }
 }
 
 impl Status {
@@ -81,7 +93,7 @@ impl Trial {
     fn score(&self) -> (Option<Status>, f64, f64) {
         let last = self.last_reading();
         let has_reached = self.status() == Some(Status::ReachedTarget);
-        let seconds = last.filter(|_| has_reached).map_or(0.0, |it| it.sim_seconds);
+        let seconds = last.filter(|_| has_reached).map_or(0.0, Reading::seconds);
         (self.status(), seconds, last.map_or(f64::INFINITY, |it| it.val_loss))
     }
 }

@@ -96,7 +96,7 @@ impl<'a> Waves<'a> {
             let result = leader.and_then(Trial::result);
             let figure = match result {
                 Some(result) if leader.and_then(Trial::status) == Some(Status::ReachedTarget) => {
-                    duration(result.sim_seconds)
+                    duration(result.seconds())
                 }
                 _ => loss(result.map(|result| result.val_loss)),
             };

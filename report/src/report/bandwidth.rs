@@ -46,12 +46,11 @@ impl Report {
             .target
             .and_then(|target| self.measure.first_at(target, run))
             .ok_or("it does not reach the target")?;
-        let cluster = run.retimed_on.as_ref().map_or(ledger.cluster(), |it| &it.0);
+        let cluster = run.cluster(&ledger);
         let time = |bandwidth: f64| {
-            Ok(ledger
-                .retime(&cluster.clone().with_uniform_bandwidth(bandwidth), &[point.step as u64])?
-                .totals[0]
-                .0)
+            let cluster = cluster.clone().with_uniform_bandwidth(bandwidth);
+            let retimed = ledger.retime(&cluster, &[point.step as u64])?;
+            Ok(retimed.totals[0].0 + point.mean.cost(retimed.collections[0]).seconds)
         };
         let bandwidths = bandwidths();
         let mut times = vec![0.0; bandwidths.len()];

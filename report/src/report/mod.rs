@@ -2,10 +2,14 @@
 
 mod bandwidth;
 mod files;
+mod grouping;
 mod page;
+mod ranges;
 mod recommendation;
+mod replay;
 mod retiming;
 mod saved;
+mod sizes;
 mod standing;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,7 +18,8 @@ use std::path::Path;
 use manynode_engine::{Error, Result};
 use rayon::prelude::*;
 
-pub use self::retiming::{Resizing, Retiming};
+use self::grouping::{grouped, without_repeats};
+pub use self::retiming::Retiming;
 use self::saved::{Point, Saved};
 pub use self::standing::Standing;
 use crate::Folder;
@@ -28,6 +33,10 @@ pub struct Report {
     groups: Vec<Group>,
     /// The points of a grid that another has beaten.
     beaten: Vec<Group>,
+    /// Those whose times are not comparable with the others'.
+    apart: Vec<Apart>,
+    /// Whether the runs were timed on another cluster than their own.
+    is_retimed: bool,
     measure: Measure,
     target: Option<f64>,
     /// Whether the user gave that target.
@@ -46,6 +55,12 @@ pub struct Report {
 struct Group {
     label: String,
     runs: Vec<Saved>,
+}
+
+/// A group that could not be timed again.
+struct Apart {
+    group: Group,
+    why: String,
 }
 
 /// The column that runs are ranked by.
@@ -116,10 +131,6 @@ impl Group {
         self.runs.iter().filter(is_sound)
     }
 
-    fn is_retimed(&self) -> bool {
-        self.runs.iter().any(|run| run.retimed_on.is_some())
-    }
-
     fn has_failure(&self) -> bool {
         self.runs.iter().any(Saved::has_failed)
     }
@@ -140,7 +151,10 @@ impl Report {
         }
         let mut runs = found.into_iter().map(Saved::open).collect::<Result<Vec<_>>>()?;
         let measure = Measure::of(&runs)?;
-        runs.par_iter_mut().try_for_each(|run| run.read_points(&measure.column))?;
+        runs.par_iter_mut().try_for_each(|run| {
+            run.read_points(&measure.column)?;
+            run.charge_what_was_free()
+        })?;
 
         let mut notes = Vec::new();
         let runs = without_repeats(runs, &mut notes);
@@ -148,6 +162,8 @@ impl Report {
         let mut report = Self {
             groups: grouped(runs),
             beaten: Vec::new(),
+            apart: Vec::new(),
+            is_retimed: false,
             target: None,
             is_target_chosen: false,
             shares_budget: false,
@@ -156,6 +172,7 @@ impl Report {
             measure,
             notes,
         };
+        report.time_sizes_on_one_device()?;
         report.target = report.default_target();
         let rank = |group: &Group| {
             let loss =
@@ -192,7 +209,7 @@ impl Report {
     /// Sets the loss to which time and bytes are counted. By default it is the best that most runs reach.
     #[must_use]
     pub fn target_loss(self, loss: f64) -> Self {
-        Self { target: Some(loss), is_target_chosen: true, ..self }
+        Self { target: Some(loss), is_target_chosen: true, shares_budget: false, ..self }
     }
 
     /// Says that all runs had the same budget, so that the best loss wins.
@@ -246,77 +263,16 @@ impl Report {
         &self.notes
     }
 
-    fn is_retimed(&self) -> bool {
-        self.groups.iter().any(Group::is_retimed)
-    }
-
     /// The keys whose values are not the same in all groups.
     fn differing_keys(&self) -> BTreeSet<&str> {
-        let settings = || self.groups.iter().map(|group| &group.runs[0].settings);
-        let differs = |key: &&str| {
-            settings().any(|it| it.get(*key) != self.groups[0].runs[0].settings.get(*key))
-        };
-        settings().flat_map(BTreeMap::keys).map(String::as_str).filter(differs).collect()
-    }
-}
-
-/// Its label, or else its strategy.
-fn label_of(run: &Saved) -> String {
-    let kind = ["strategy.kind", "optimizer.kind", "command"]
-        .into_iter()
-        .find_map(|key| run.settings.get(key));
-    let label = run.summary["label"].as_str().or(kind.map(String::as_str)).unwrap_or("run");
-    crate::format::printable(label)
-}
-
-/// Of the runs that repeat one seed of one experiment, keeps the one that got furthest.
-fn without_repeats(runs: Vec<Saved>, notes: &mut Vec<String>) -> Vec<Saved> {
-    let mut kept = Vec::<Saved>::new();
-    for mut run in runs {
-        let label = label_of(&run);
-        let is_same = |other: &&mut Saved| {
-            run.shares_seed_with(other)
-                && run.settings == other.settings
-                && label == label_of(other)
-                && run.is_repeat_of(other)
-        };
-        let Some(same) = kept.iter_mut().find(is_same) else {
-            kept.push(run);
-            continue;
-        };
-        if run.progress() > same.progress() {
-            std::mem::swap(&mut run, same);
+        let mut settings = self.groups.iter().map(|group| &group.runs[0].settings);
+        let Some(first) = settings.next() else { return BTreeSet::new() };
+        let mut keys = BTreeSet::new();
+        for other in settings {
+            let differing =
+                first.keys().chain(other.keys()).filter(|&key| first.get(key) != other.get(key));
+            keys.extend(differing.map(String::as_str));
         }
-        notes.push(format!(
-            "{} is left out: it has the settings and seed of {}",
-            run.folder.path().display(),
-            same.folder.path().display()
-        ));
+        keys
     }
-    kept
-}
-
-/// A group has each seed once. It is called by its label or strategy, and if others share that, also by
-/// its first run's folder.
-fn grouped(runs: Vec<Saved>) -> Vec<Group> {
-    let mut groups = Vec::<Group>::new();
-    for run in runs {
-        let label = label_of(&run);
-        let has_room = |group: &&mut Group| {
-            group.label == label
-                && group.runs[0].settings == run.settings
-                && !group.runs.iter().any(|other| run.shares_seed_with(other))
-        };
-        match groups.iter_mut().find(has_room) {
-            Some(group) => group.runs.push(run),
-            None => groups.push(Group { label, runs: vec![run] }),
-        }
-    }
-    let labels: Vec<_> = groups.iter().map(|group| group.label.clone()).collect();
-    for group in
-        groups.iter_mut().filter(|group| labels.iter().filter(|it| **it == group.label).count() > 1)
-    {
-        group.label = format!("{} ({})", group.label, group.runs[0].folder.path().display());
-    }
-    groups
 }

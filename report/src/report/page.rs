@@ -9,7 +9,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::files::{TABLE, TITLE, folder_beside, plots_in};
 use super::{Point, Report};
-use crate::format::loss;
+use crate::format::{loss, printable};
 use crate::plots::{self, Chart, Line, Unit};
 
 /// A plot's file name, caption and SVG.
@@ -73,13 +73,14 @@ impl Report {
                 }
                 body {
                     h1 { (TITLE) }
-                    p.recommendation { (self.recommendation().join(" ")) }
+                    p.recommendation { (self.sentences().join(" ")) }
                     @if !self.caveats.is_empty() { p.note { (self.caveats.join(" ")) } }
                     (table(self.cells(&self.groups), "figures"))
-                    p { "Figures are means over seeds, with ± one standard deviation; bands span the seeds. Time is simulated. Each plot is also a file in " code { (files.file_name().unwrap_or_default().display()) } "." }
-                    @if self.is_retimed() && self.params.is_none() { p { "These runs were timed again on another cluster than they were trained with." } }
-                    @for note in &self.notes { p.note { (note) "." } }
-                    @for (folder, error) in errors { p.note { (folder.display()) ": " (error) "." } }
+                    @for sentence in self.about_runs_apart() { p.note { (sentence) } }
+                    p { "Figures are means over seeds, with ± one standard deviation; bands span the seeds. Time is simulated. Bytes and times include forming the model that was scored. Each plot is also a file in " code { (files.file_name().unwrap_or_default().display()) } "." }
+                    @if self.is_retimed && self.params.is_none() { p { "These runs were timed again on another cluster than they were trained with." } }
+                    @for note in &self.notes { p.note { (printable(note)) "." } }
+                    @for (folder, error) in errors { p.note { (printable(&format!("{}: {error}.", folder.display()))) } }
                     (section("Progress", &curves))
                     (section("What if the network were different?", &bandwidth))
                     @for why in &left_out { p.note { (why) } }
@@ -182,7 +183,7 @@ fn table(rows: Vec<Vec<String>>, class: &str) -> Markup {
     html! {
         div.scrolls { table class=(class) {
             thead { tr { @for cell in &rows[0] { th { (cell) } } } }
-            tbody { @for row in &rows[1..] { tr { @for cell in row { td { (cell) } } } } }
+            tbody { @for row in &rows[1..] { tr { @for cell in row { td { (printable(cell)) } } } } }
         } }
     }
 }

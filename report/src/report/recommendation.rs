@@ -59,7 +59,8 @@ impl Lead {
 
 impl Report {
     /// Two sentences: which runs reach the target loss first and by how much, and at what bandwidth others
-    /// would. If none reaches it, the best loss wins.
+    /// would. If none reaches it, the best loss wins. If the winner ends at a worse loss than others do, the
+    /// first goes on to say so.
     pub fn recommendation(&self) -> [String; 2] {
         let seconds = |run: &Saved| Some(self.measure.first_at(self.target?, run)?.seconds);
         let quickest = self.contenders(seconds);
@@ -73,20 +74,42 @@ impl Report {
             );
             [self.best_loss("Of these runs"), reason]
         } else {
-            [self.quickest(&quickest), self.at_other_bandwidths(&quickest)]
+            [
+                self.quickest(&quickest) + &self.worse_end(&quickest[0]),
+                self.at_other_bandwidths(&quickest),
+            ]
         };
         sentences.map(|sentence| printable(&sentence))
     }
 
-    /// The groups of which no seed has failed and each has the figure, the best first. Once some have
-    /// been timed again, the others are on another network, and cannot compete.
+    /// The recommendation, and who is quickest to other losses than the target.
+    pub(super) fn sentences(&self) -> Vec<String> {
+        self.recommendation().into_iter().chain(self.quickest_by_loss()).collect()
+    }
+
+    /// A sentence on the group that ends at the best loss, or nothing if that is the `winner`.
+    fn worse_end(&self, winner: &Contender) -> String {
+        let by_loss = self.by_final_loss();
+        let own = by_loss.iter().find(|it| it.index == winner.index);
+        let Some((own, best)) = own.zip(by_loss.first()) else { return String::new() };
+        let [ours, theirs] = [own, best].map(|it| loss(Some(self.measure.oriented(it.mean))));
+        if ours == theirs {
+            return String::new();
+        }
+        format!(" But it ends worse: at {ours}, against {theirs} for {}.", best.group.label)
+    }
+
+    fn by_final_loss(&self) -> Vec<Contender<'_>> {
+        self.contenders(|run| Some(self.measure.oriented(self.measure.last(run)?)))
+    }
+
+    /// The groups of which no seed has failed and each has the figure, the best first.
     fn contenders(&self, figure: impl Fn(&Saved) -> Option<f64>) -> Vec<Contender<'_>> {
         let mut contenders = Vec::new();
         for (index, group) in self.groups.iter().enumerate() {
             let figures: Option<Vec<_>> =
                 group.sound().map(|run| figure(run).filter(|it| it.is_finite())).collect();
-            let competes = !group.has_failure() && group.is_retimed() == self.is_retimed();
-            if let Some(figures) = figures.filter(|_| competes) {
+            if let Some(figures) = figures.filter(|_| !group.has_failure()) {
                 let [_, mean, least, greatest] = band(figures.into_iter().map(|it| [0.0, it]));
                 contenders.push(Contender { index, group, mean, least, greatest });
             }
@@ -126,7 +149,7 @@ impl Report {
 
     fn best_loss(&self, setting: &str) -> String {
         let measure = &self.measure;
-        let contenders = self.contenders(|run| Some(measure.oriented(measure.last(run)?)));
+        let contenders = self.by_final_loss();
         let Some(first) = contenders.first() else {
             return "Nothing can be recommended, because no run has a result with every seed."
                 .into();
@@ -148,7 +171,9 @@ impl Report {
 
     fn at_other_bandwidths(&self, contenders: &[Contender]) -> String {
         let (lines, _) = self.against_bandwidth();
-        let line = |contender: &Contender| lines.iter().find(|line| line.style == contender.index);
+        let line = |contender: &Contender| {
+            Some(&lines[lines.binary_search_by_key(&contender.index, |line| line.style).ok()?])
+        };
         let first = &contenders[0];
         let present = first.group.sound().next().and_then(Saved::bandwidth);
         let (Some(leader), Some(present)) = (line(first), present) else {
@@ -188,8 +213,10 @@ impl Report {
 
     /// Where the comparison holds.
     fn setting(&self) -> String {
-        let is_of_network = |key: &&str| key.starts_with("cluster.") || *key == "nodes";
-        let is_shared = self.is_retimed() || !self.differing_keys().iter().any(is_of_network);
+        let is_of_network = |key: &&str| {
+            (key.starts_with("cluster.") && *key != "cluster.step_time") || *key == "nodes"
+        };
+        let is_shared = self.is_retimed || !self.differing_keys().iter().any(is_of_network);
         let network = if is_shared { "On this network" } else { "Each on its own network" };
         match self.params {
             Some(params) => format!("{network} and with {} parameters", count(params)),

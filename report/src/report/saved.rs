@@ -3,37 +3,85 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use manynode_engine::{Cluster, Error, Ledger, NodeTime, Result, Timeline};
+use manynode_engine::settings::table::{flatten, is_incidental, plain};
+use manynode_engine::{Error, Result, Timeline};
 use serde_json::Value;
 
-use super::{Resizing, Retiming};
+use super::replay::Replay;
 use crate::Folder;
-use crate::folder::{LEDGER, METRICS, TIMELINE, Trace};
-use manynode_engine::settings::table::{flatten, is_incidental, plain};
+use crate::folder::{METRICS, TIMELINE, Trace, has_diverged};
 
 pub(super) struct Saved {
     pub(super) folder: Folder,
     /// Without the seed, and what does not affect the result.
     pub(super) settings: BTreeMap<String, String>,
-    seed: Option<toml::Value>,
+    pub(super) seed: Option<String>,
     /// Null while the run is under way.
     pub(super) summary: Value,
     pub(super) points: Vec<Point>,
     pub(super) utilisation: Option<f64>,
-    /// The cluster that it has been timed again on.
-    pub(super) retimed_on: Option<(Cluster, Timeline)>,
-    resizing: Option<Resizing>,
+    /// If its times are not those in its folder.
+    pub(super) replay: Option<Replay>,
 }
 
 /// A logged step. What it did not measure is NaN.
 #[derive(Clone, Copy)]
 pub(super) struct Point {
     pub(super) step: f64,
+    /// With those of the collection.
     pub(super) bytes: f64,
+    /// Likewise.
     pub(super) seconds: f64,
     pub(super) measure: f64,
     /// Between the nodes.
     pub(super) distance: f64,
+    pub(super) mean: Mean,
+}
+
+/// Where the model that was scored is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Mean {
+    /// The nodes or a server hold it.
+    Held,
+    /// It takes a collection, which is counted.
+    Collected,
+    /// It takes one, which the version that logged the step did not count.
+    Uncounted,
+}
+
+/// The figures of a step in a run's files, after its measure.
+const FIGURES: [&str; 7] = [
+    "step",
+    "bytes_sent",
+    "sim_seconds",
+    "consensus_distance",
+    "distance_before_exchange",
+    "collection_bytes",
+    "collection_seconds",
+];
+
+impl Point {
+    /// From [`FIGURES`], of which those that the file has no column for are `None`.
+    fn new(measure: f64, figures: [Option<f64>; 7]) -> Self {
+        let [step, bytes, seconds, distance, distance_before, collection_bytes, collection_seconds] =
+            figures;
+        let known = |figure: Option<f64>| figure.filter(|it| !it.is_nan());
+        let mean = match known(collection_bytes) {
+            Some(0.0) => Mean::Held,
+            Some(_) => Mean::Collected,
+            None if known(distance).is_some_and(|it| it > 0.0) => Mean::Uncounted,
+            None => Mean::Held,
+        };
+        Self {
+            step: step.unwrap_or(f64::NAN),
+            bytes: bytes.unwrap_or(f64::NAN) + known(collection_bytes).unwrap_or(0.0),
+            seconds: seconds.unwrap_or(f64::NAN) + known(collection_seconds).unwrap_or(0.0),
+            measure,
+            // Older runs have the distance only from after an exchange.
+            distance: distance_before.or(distance).unwrap_or(f64::NAN),
+            mean,
+        }
+    }
 }
 
 /// The folders of the runs at or below `path`.
@@ -61,29 +109,19 @@ impl Saved {
             flatten(&table).into_iter().filter(|(key, _)| key != "seed" && !is_incidental(key));
         let settings = settings.map(|(key, value)| (key, plain(value))).collect();
         let utilisation = summary["utilisation"].as_f64();
-        let seed = table.get("seed").cloned();
-        Ok(Self {
-            folder,
-            settings,
-            seed,
-            summary,
-            points: Vec::new(),
-            utilisation,
-            retimed_on: None,
-            resizing: None,
-        })
+        let seed = table.get("seed").map(ToString::to_string);
+        Ok(Self { folder, settings, seed, summary, points: Vec::new(), utilisation, replay: None })
     }
 
     pub(super) fn status(&self) -> &str {
+        if has_diverged(&self.summary) {
+            return "diverged";
+        }
         self.summary["status"].as_str().unwrap_or("unfinished")
     }
 
     pub(super) fn has_failed(&self) -> bool {
-        self.summary["error"].is_string()
-    }
-
-    pub(super) fn shares_seed_with(&self, other: &Self) -> bool {
-        self.seed == other.seed
+        self.summary["error"].is_string() || has_diverged(&self.summary)
     }
 
     /// Whether a run with the same settings and seed is the same experiment.
@@ -115,104 +153,53 @@ impl Saved {
         let mut reader = csv::Reader::from_reader(whole_lines);
         let mut row = csv::StringRecord::new();
         let header = reader.headers().map_err(|error| Error::input(&path, error))?;
-        let names = [measure, "step", "bytes_sent", "sim_seconds", "consensus_distance"];
         let position = |name| header.iter().position(|it| it == name);
-        let mut columns = names.map(position);
-        // Older runs have the distance only from after an exchange.
-        columns[4] = position("distance_before_exchange").or(columns[4]);
+        let measure_column = position(measure);
+        let columns = FIGURES.map(position);
+        // While a finished run is made longer, its summary and model are still those of its old end.
+        let last_step = self.summary["steps"].as_f64().filter(|_| self.status() == "finished");
+        let last_step = last_step.filter(|_| self.summary["train_loss"].is_number());
         while reader.read_record(&mut row).map_err(|error| Error::input(&path, error))? {
-            if columns[0].is_none_or(|at| row[at].is_empty()) {
+            let Some(measure_column) = measure_column.filter(|&at| !row[at].is_empty()) else {
                 continue;
-            }
-            let number = |column: Option<usize>| match column.map_or("", |at| &row[at]) {
+            };
+            let number = |at: usize| match &row[at] {
                 "" => Ok(f64::NAN),
                 cell => cell.parse().map_err(|_| {
-                    Error::input(
-                        &path,
-                        format!(
-                            "has `{cell}` for a number in line {}",
-                            row.position().map_or(0, csv::Position::line)
-                        ),
-                    )
+                    let line = row.position().map_or(0, csv::Position::line);
+                    Error::input(&path, format!("has `{cell}` for a number in line {line}"))
                 }),
             };
-            let [measure, step, bytes, seconds, distance] = columns.map(number);
-            self.points.push(Point {
-                step: step?,
-                bytes: bytes?,
-                seconds: seconds?,
-                measure: measure?,
-                distance: distance?,
-            });
+            let mut figures = [None; FIGURES.len()];
+            for (figure, column) in figures.iter_mut().zip(columns) {
+                *figure = column.map(number).transpose()?;
+            }
+            let point = Point::new(number(measure_column)?, figures);
+            if last_step.is_some_and(|last| point.step > last) {
+                break;
+            }
+            self.points.push(point);
         }
         // A run that stopped before its first evaluation was evaluated then.
-        let [measure, step, bytes, seconds, distance] =
-            names.map(|name| self.summary[if name == "step" { "steps" } else { name }].as_f64());
-        if let (true, Some(measure), Some(step), Some(bytes), Some(seconds)) =
-            (self.points.is_empty(), measure, step, bytes, seconds)
+        if self.points.is_empty()
+            && let Some(measure) = self.summary[measure].as_f64()
         {
-            self.points.push(Point {
-                step,
-                bytes,
-                seconds,
-                measure,
-                distance: distance.unwrap_or(f64::NAN),
-            });
+            let last = Some(self.last_point(measure));
+            self.points.extend(last.filter(|it| (it.step + it.bytes + it.seconds).is_finite()));
         }
         Ok(())
+    }
+
+    /// The step of its summary.
+    pub(super) fn last_point(&self, measure: f64) -> Point {
+        let figure = |name| self.summary[if name == "step" { "steps" } else { name }].as_f64();
+        Point::new(measure, FIGURES.map(figure))
     }
 
     pub(super) fn timeline(&self) -> Result<Option<Timeline>> {
-        match &self.retimed_on {
-            Some((_, timeline)) => Ok(Some(timeline.clone())),
+        match &self.replay {
+            Some(replay) => Ok(Some(replay.timeline.clone())),
             None => Ok(self.folder.read::<Trace>(TIMELINE)?.map(Timeline::from)),
         }
-    }
-
-    /// Its record of collectives, or why it cannot be timed again.
-    pub(super) fn recorded_ledger(&self) -> std::result::Result<Ledger, String> {
-        let ledger: Option<Ledger> = self.folder.read(LEDGER).map_err(|error| error.to_string())?;
-        let ledger = ledger
-            .ok_or("only a training run that has ended or stopped has a record of collectives")?;
-        ledger.obstacle().map(str::to_owned).map_or(Ok(ledger), Err)
-    }
-
-    /// The same for the model that it stands in for.
-    pub(super) fn ledger(&self) -> std::result::Result<Ledger, String> {
-        self.recorded_ledger().map(|ledger| self.resized(ledger))
-    }
-
-    fn resized(&self, ledger: Ledger) -> Ledger {
-        let Some(Resizing { factor, step_flops }) = self.resizing else { return ledger };
-        ledger.resized(factor, step_flops)
-    }
-
-    /// The bytes per second of the slowest link between its nodes, if it can be timed again.
-    pub(super) fn bandwidth(&self) -> Option<f64> {
-        let ledger = self.ledger().ok()?;
-        let cluster = self.retimed_on.as_ref().map_or(ledger.cluster(), |it| &it.0);
-        let [bandwidth, _] = cluster.slowest_link(self.summary["nodes"].as_u64()?.try_into().ok()?);
-        Some(bandwidth)
-    }
-
-    pub(super) fn retime(&mut self, recorded: Ledger, retiming: Retiming) -> Result<()> {
-        let Retiming { cluster, settings, resizing } = retiming;
-        self.settings.extend(settings);
-        self.resizing = resizing.or(self.resizing);
-        let ledger = self.resized(recorded);
-        let last = self.summary["steps"].as_u64();
-        let steps: Vec<_> = self.points.iter().map(|point| point.step as u64).chain(last).collect();
-        let retimed = ledger.retime(&cluster, &steps)?;
-        for (point, &(seconds, bytes)) in self.points.iter_mut().zip(&retimed.totals) {
-            point.seconds = seconds;
-            point.bytes = bytes as f64;
-        }
-        if let Some(&(seconds, bytes)) = retimed.totals.last() {
-            self.summary["sim_seconds"] = seconds.into();
-            self.summary["bytes_sent"] = bytes.into();
-        }
-        self.utilisation = NodeTime::utilisation(&retimed.node_times);
-        self.retimed_on = Some((cluster, retimed.timeline));
-        Ok(())
     }
 }

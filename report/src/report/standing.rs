@@ -30,11 +30,16 @@ pub struct Standing {
     pub bytes_sent: Option<f64>,
     /// The simulated time.
     pub sim_seconds: Option<f64>,
-    /// The share of that time in which nodes compute.
+    /// What forming the final model adds to `sim_seconds`. The table shows the sum.
+    pub collection_seconds: Option<f64>,
+    /// What it adds to `bytes_sent`.
+    pub collection_bytes: Option<f64>,
+    /// The share of the simulated time in which nodes compute.
     pub utilisation: Option<f64>,
     /// The loss that the next two count to.
     pub target_loss: Option<f64>,
-    /// Until the first logged loss that reaches the target, if every seed has one.
+    /// Until the first logged loss that reaches the target, if every seed has one, with the collection of
+    /// that model.
     pub seconds_to_target: Option<f64>,
     /// The same in bytes.
     pub bytes_to_target: Option<f64>,
@@ -80,6 +85,10 @@ impl Standing {
             sim_seconds: mean(&|run| {
                 run.summary["sim_seconds"].as_f64().or(Some(run.points.last()?.seconds))
             }),
+            collection_seconds: mean(&|run| {
+                run.summary["collection_seconds"].as_f64().or(Some(0.0))
+            }),
+            collection_bytes: mean(&|run| run.summary["collection_bytes"].as_f64().or(Some(0.0))),
             utilisation: mean(&|run| run.utilisation),
             target_loss: target,
             seconds_to_target: mean(&|run| Some(measure.first_at(target?, run)?.seconds)),
@@ -108,13 +117,15 @@ impl Report {
             let mark =
                 if it.status == "finished" { String::new() } else { format!(" [{}]", it.status) };
             let spread = it.loss_deviation.map(|it| format!(" ± {it:.4}")).unwrap_or_default();
+            let sum = |own: Option<f64>, of_collection: Option<f64>| Some(own? + of_collection?);
             let [time, time_to_target] =
-                [it.sim_seconds, it.seconds_to_target].map(|it| or_dash(it.map(duration)));
+                [sum(it.sim_seconds, it.collection_seconds), it.seconds_to_target]
+                    .map(|it| or_dash(it.map(duration)));
             row![
-                printable(&it.label) + &mark,
+                printable(&(it.label + &mark)),
                 loss(it.loss) + &spread,
                 percent(it.accuracy),
-                bytes(it.bytes_sent),
+                bytes(sum(it.bytes_sent, it.collection_bytes)),
                 time,
                 percent(it.utilisation),
                 time_to_target,
@@ -130,7 +141,7 @@ impl Report {
     }
 
     pub(super) fn csv(&self) -> Vec<u8> {
-        let header = "label status seeds loss loss_deviation accuracy bytes_sent sim_seconds utilisation target_loss seconds_to_target bytes_to_target";
+        let header = "label status seeds loss loss_deviation accuracy bytes_sent sim_seconds utilisation target_loss seconds_to_target bytes_to_target collection_seconds collection_bytes";
         let line = |it: Standing| {
             let figures = [
                 it.loss,
@@ -142,6 +153,8 @@ impl Report {
                 it.target_loss,
                 it.seconds_to_target,
                 it.bytes_to_target,
+                it.collection_seconds,
+                it.collection_bytes,
             ];
             [
                 row![inert(&it.label), inert(&it.status), it.seeds],
@@ -157,8 +170,11 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let sentences = self.recommendation().join("\n");
+        let sentences = self.sentences().join("\n");
         write!(formatter, "{sentences}\n\n{}", table(self.cells(&self.groups), 1))?;
+        if !self.apart.is_empty() {
+            write!(formatter, "\n\n{}", self.about_runs_apart().join("\n"))?;
+        }
         if !self.caveats.is_empty() {
             write!(formatter, "\n\n{}", self.caveats.join("\n"))?;
         }
