@@ -8,7 +8,9 @@ pub mod folder;
 pub mod format;
 pub mod plots;
 mod report;
+mod written;
 
 pub use added_keys::complete_settings;
 pub use folder::Folder;
 pub use report::{Report, Retiming, Standing};
+pub use written::Written;

@@ -3,11 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use manynode_engine::durable::write_atomically;
 use manynode_engine::settings::table::{merge, nest, plain};
 use manynode_engine::{Error, Result};
-use manynode_report::format::{csv, inert};
-use manynode_report::{Folder, Report, row};
+use manynode_report::format::{csv, inert, printable};
+use manynode_report::{Folder, Report, Written, row};
 use manynode_runs::{OutputFolder, PAGE};
 use toml::{Table, Value};
 
@@ -32,7 +31,22 @@ pub(super) fn confirmations(root: &Path, strategy: &str) -> Vec<OutputFolder> {
     of_seeds.map(|entry| OutputFolder::at(entry.path())).collect()
 }
 
-/// Refuses a folder in which the search would replace something that no search wrote.
+/// The files that a search in `root` may write, besides its journal and its runs.
+fn own_files(root: &Path, searches: &[Search]) -> Vec<PathBuf> {
+    let configs = searches.iter().map(|search| config_path(root, search.strategy()));
+    [root.join(TRIALS), root.join(COMPARISON)].into_iter().chain(configs).collect()
+}
+
+/// Lists the files that are there, so that each later write knows them.
+pub(super) fn list_own_files(root: &Path, searches: &[Search], has_journal: bool) -> Result<()> {
+    Written::in_folder(root, has_journal)?.adopt(&own_files(root, searches))
+}
+
+fn write(root: &Path, path: PathBuf, bytes: impl Into<Vec<u8>>) -> Result<()> {
+    Written::in_folder(root, false)?.replace(&[(path, bytes.into())], &[])
+}
+
+/// Refuses a folder in which the search would replace something that is not as a search wrote it.
 pub(super) fn require_room(
     root: &Path,
     searches: &[Search],
@@ -43,15 +57,10 @@ pub(super) fn require_room(
         return Err(Error::input(root, "holds a single run; choose another --out"));
     }
     Report::require_writable(root.join(PAGE))?;
-    let mut new_files = Vec::new();
-    if journal.is_empty() {
-        new_files.extend([root.join(TRIALS), root.join(COMPARISON)]);
-    }
+    let written = Written::in_folder(root, !journal.is_empty())?;
+    own_files(root, searches).iter().try_for_each(|path| written.require_own(path))?;
     for search in searches {
         let is_new = !journal.has(search.strategy());
-        if is_new {
-            new_files.push(config_path(root, search.strategy()));
-        }
         for folder in confirmations(root, search.strategy()) {
             search.config.spare_inputs(&folder)?;
             folder.require_writable(&search.config.resolved)?;
@@ -60,10 +69,7 @@ pub(super) fn require_room(
             }
         }
     }
-    let problem =
-        "is no search's file, and would be replaced; move it away, or choose another --out";
-    let taken = new_files.into_iter().find(|path| path.symlink_metadata().is_ok());
-    taken.map_or(Ok(()), |path| Err(Error::input(path, problem)))
+    Ok(())
 }
 
 /// A row for each trial that has ended, with a column for each key that any of them sets.
@@ -110,12 +116,17 @@ pub(super) fn write_trials(
                 },
             ));
             cells.extend(
-                keys.iter().map(|key| trial.settings.get(key).map(plain).unwrap_or_default()),
+                keys.iter().map(|key| trial.settings.get(key).map(cell).unwrap_or_default()),
             );
             rows.push(cells);
         }
     }
-    write_atomically(&root.join(TRIALS), &csv(rows))
+    write(root, root.join(TRIALS), csv(rows))
+}
+
+/// A number may start with a minus, but text must stay text.
+fn cell(value: &Value) -> String {
+    value.as_str().map_or_else(|| plain(value), |text| inert(&printable(text)))
 }
 
 /// Every setting of the strategy's best run, on this seed.
@@ -127,7 +138,7 @@ pub(super) fn write_config(
 ) -> Result<()> {
     let mut config = search.config_with(settings)?.resolved;
     config.insert("seed".into(), (seed as i64).into());
-    write_atomically(&config_path(root, search.strategy()), config.to_string().as_bytes())
+    write(root, config_path(root, search.strategy()), config.to_string())
 }
 
 /// The settings of `source`, with each strategy's best as its grid.
@@ -146,5 +157,5 @@ pub(super) fn write_comparison(
     }
     let mut file = source.merged();
     file.insert(GRID.into(), grid.into());
-    write_atomically(&root.join(COMPARISON), file.to_string().as_bytes())
+    write(root, root.join(COMPARISON), file.to_string())
 }

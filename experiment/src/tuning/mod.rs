@@ -121,6 +121,7 @@ impl Tuning {
         let folder = self.choose_folder(out, &searches)?;
         let _lock = Journal::lock(&folder)?;
         let mut journal = self.open_journal(&folder, &searches)?;
+        files::list_own_files(&folder, &searches, Journal::is_in(&folder))?;
         journal.save()?;
         let waves = Waves {
             searches: &searches,

@@ -4,39 +4,32 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use manynode_engine::{Error, Result};
+use manynode_engine::Result;
 
 use super::Report;
+use crate::Written;
 
 pub(super) const TITLE: &str = "manynode report";
 pub(super) const TABLE: &str = "table.csv";
 const TABLE_START: &str = "label,status,seeds,loss,loss_deviation,";
 
 impl Report {
-    /// Refuses to write a report as `page` if that would replace a file which no report wrote.
+    /// Refuses to write a report as `page` if that would replace a file which is not as a report wrote it.
     #[doc(hidden)]
     pub fn require_writable(page: impl AsRef<Path>) -> Result<()> {
         let page = page.as_ref();
         let folder = folder_beside(page);
-        let table = folder.join(TABLE);
-        let mut foreign = Vec::new();
-        if !mentions_early(page, &format!("<title>{TITLE}</title>")) {
-            foreign.push(page.to_owned());
-        }
-        // A report writes its table before its plots, so the table vouches for them.
-        if !mentions_early(&table, TABLE_START) {
-            foreign.push(table);
-            foreign.extend(plots_in(&folder));
-        }
-        // Nothing is lost with an empty file, such as one from `mktemp`.
-        let has_content = |path: &PathBuf| path.symlink_metadata().is_ok_and(|it| it.len() > 0);
-        let problem =
-            "is no report's file, and would be replaced; move it away, or choose another --out";
-        foreign
-            .into_iter()
-            .find(has_content)
-            .map_or(Ok(()), |path| Err(Error::input(path, problem)))
+        let written = written_beside(page)?;
+        let mut files = [page.to_owned(), folder.join(TABLE)].into_iter().chain(plots_in(&folder));
+        files.try_for_each(|path| written.require_own(&path))
     }
+}
+
+/// What reports have written as `page`, and in its folder.
+pub(super) fn written_beside(page: &Path) -> Result<Written> {
+    let folder = folder_beside(page);
+    let is_page = !page.exists() || mentions_early(page, &format!("<title>{TITLE}</title>"));
+    Written::in_folder(&folder, is_page && mentions_early(&folder.join(TABLE), TABLE_START))
 }
 
 /// `report-files` for `report.html`.

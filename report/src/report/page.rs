@@ -1,13 +1,11 @@
 //! The HTML page, with its plots and table also as files.
 
-use std::fs;
 use std::path::Path;
 
-use manynode_engine::durable::{create_folder, write_atomically};
-use manynode_engine::{Error, Result};
+use manynode_engine::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::files::{TABLE, TITLE, folder_beside, plots_in};
+use super::files::{TABLE, TITLE, folder_beside, plots_in, written_beside};
 use super::{Point, Report};
 use crate::format::{loss, printable};
 use crate::plots::{self, Chart, Line, Unit};
@@ -27,16 +25,10 @@ pub(super) fn band(seeds: impl ExactSizeIterator<Item = [f64; 2]>) -> [f64; 4] {
 impl Report {
     /// Writes a page that needs nothing else, such as `report.html`. Beside it, `report-files/` gets the
     /// table as `table.csv`, and each plot as SVG. It replaces an earlier report, and refuses to replace
-    /// anything else.
+    /// a file that has been edited since, or that no report wrote.
     pub fn write(&self, page: impl AsRef<Path>) -> Result<()> {
         let page = page.as_ref();
-        Self::require_writable(page)?;
         let files = &folder_beside(page);
-        create_folder(files).map_err(|error| Error::output(files, error))?;
-        write_atomically(&files.join(TABLE), &self.csv())?;
-        for path in plots_in(files) {
-            fs::remove_file(&path).map_err(|error| Error::output(&path, error))?;
-        }
 
         let (lines, left_out) = self.against_bandwidth();
         let time_to_target = format!("time to {}", loss(self.target));
@@ -51,9 +43,6 @@ impl Report {
         );
         let curves = self.curves();
         let timelines = self.timelines()?;
-        for (name, _, svg) in curves.iter().chain(&bandwidth).chain(&timelines) {
-            write_atomically(&files.join(format!("{name}.svg")), svg.as_bytes())?;
-        }
 
         let errors = self
             .groups
@@ -94,7 +83,12 @@ impl Report {
                 }
             }
         };
-        write_atomically(page, html.into_string().as_bytes())
+        let mut contents =
+            vec![(files.join(TABLE), self.csv()), (page.into(), html.into_string().into())];
+        for (name, _, svg) in curves.into_iter().chain(bandwidth).chain(timelines) {
+            contents.push((files.join(format!("{name}.svg")), svg.into()));
+        }
+        written_beside(page)?.replace(&contents, &plots_in(files))
     }
 
     fn curves(&self) -> Vec<Figure> {
