@@ -277,7 +277,9 @@ impl Tuning {
         let best = winner(journal.trials(strategy, self.trials)).map(|it| it.settings.clone());
         let entry = journal.entry(strategy);
         if entry.confirmed != best || best.is_none() {
-            for run in files::confirmations(folder, strategy).iter().filter(|run| run.holds_run()) {
+            // A run that was half deleted when the search was killed has only its inventory left.
+            let runs = files::confirmations(folder, strategy);
+            for run in runs.iter().filter(|run| run.inventory().is_some()) {
                 run.lock_and_clear()?;
             }
             entry.confirmed = best.clone();
