@@ -1,8 +1,11 @@
 //! `search.json`: the trials so far, from which a search goes on.
+//!
+//! Writing it after each trial would take time quadratic in their number. So while a search runs, each change
+//! is a line in a log beside it.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use manynode_engine::durable::{create_folder, write_atomically};
@@ -14,6 +17,7 @@ use super::objective::Objective;
 use super::trial::Trial;
 
 const FILE: &str = "search.json";
+const LOG: &str = ".search.log";
 const LOCK: &str = ".search.lock";
 /// The first did not count the collection.
 const FORMAT: u64 = 2;
@@ -25,8 +29,20 @@ pub(super) struct Journal {
     search_format: u64,
     /// By strategy.
     searches: BTreeMap<String, Entry>,
+    /// How often it has been written. The log of an earlier writing is in it already.
+    #[serde(default)]
+    writings: u64,
     #[serde(skip)]
     folder: PathBuf,
+}
+
+/// A line of the log: a trial that has been chosen, or has ended.
+#[derive(Serialize, Deserialize)]
+struct Change {
+    writings: u64,
+    strategy: String,
+    number: usize,
+    trial: Trial,
 }
 
 /// The search of one strategy.
@@ -47,9 +63,12 @@ impl Journal {
     pub(super) fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE);
         let mut journal = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                Self { search_format: FORMAT, searches: BTreeMap::new(), folder: PathBuf::new() }
-            }
+            Err(error) if error.kind() == ErrorKind::NotFound => Self {
+                search_format: FORMAT,
+                searches: BTreeMap::new(),
+                writings: 0,
+                folder: PathBuf::new(),
+            },
             Err(error) => return Err(Error::input(path, error)),
             Ok(json) => serde_json::from_slice(&json).map_err(|error| {
                 let advice = "move it away, or choose another --out";
@@ -60,6 +79,11 @@ impl Journal {
             return Err(Error::input(path, "was written by a newer version"));
         }
         journal.folder = folder.into();
+        // A crash may have cut the last line short.
+        let log = fs::read(folder.join(LOG)).unwrap_or_default();
+        let changes =
+            log.split(|&byte| byte == b'\n').map_while(|it| serde_json::from_slice(it).ok());
+        changes.for_each(|change| journal.apply(change));
         if journal.search_format < FORMAT {
             journal.forget_free_means();
         }
@@ -139,9 +163,42 @@ impl Journal {
         &all[..count.min(all.len())]
     }
 
-    pub(super) fn save(&self) -> Result<()> {
+    /// Notes the strategy's next trial, or one of its earlier ones that has ended.
+    pub(super) fn set_trial(&mut self, strategy: &str, number: usize, trial: Trial) -> Result<()> {
+        let change = Change { writings: self.writings, strategy: strategy.into(), number, trial };
+        let path = self.folder.join(LOG);
+        let append = || {
+            let mut line = serde_json::to_vec(&change)?;
+            line.push(b'\n');
+            let mut file = File::options().create(true).append(true).open(&path)?;
+            file.write_all(&line)?;
+            file.sync_data()
+        };
+        append().map_err(|error| Error::output(&path, error))?;
+        self.apply(change);
+        Ok(())
+    }
+
+    fn apply(&mut self, Change { writings, strategy, number, trial }: Change) {
+        let entry = self.searches.get_mut(&strategy).filter(|_| writings == self.writings);
+        let Some(Entry { trials, .. }) = entry else { return };
+        if number == trials.len() {
+            trials.push(trial);
+        } else if let Some(earlier) = trials.get_mut(number) {
+            *earlier = trial;
+        }
+    }
+
+    /// Writes all of it, and deletes the log.
+    pub(super) fn save(&mut self) -> Result<()> {
+        self.writings += 1;
         let path = self.folder.join(FILE);
         let json = serde_json::to_vec(self).map_err(|error| Error::output(&path, error))?;
-        write_atomically(&path, &json)
+        write_atomically(&path, &json)?;
+        let log = self.folder.join(LOG);
+        match fs::remove_file(&log) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(Error::output(log, error)),
+            _ => Ok(()),
+        }
     }
 }

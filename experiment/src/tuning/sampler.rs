@@ -19,16 +19,16 @@ const CANDIDATES: usize = 6;
 /// After this many proposals that were of no use, the next ones are drawn evenly.
 const GUIDED_ATTEMPTS: u64 = 4;
 
-/// The settings to try after the `earlier` trials, and beside those that are `under_way`. There is at
+/// The settings of trial `number`, to try after the `earlier` ones, and beside those that are `under_way`. There is at
 /// least one of those. Each `attempt` gives others.
 pub(super) fn propose(
     dimensions: &[Dimension],
+    number: usize,
     earlier: &[Trial],
     under_way: &[Trial],
     attempt: u64,
     seed: u64,
 ) -> Table {
-    let number = earlier.len() + under_way.len();
     // Trials under way count as the worst, or all of a wave would go to the same place.
     let mut known = ranked(earlier);
     known.extend(under_way);

@@ -106,16 +106,22 @@ impl<'a> Search<'a> {
         Ok(identity)
     }
 
-    /// The trial that follows `trials`, chosen by what the first `known` of them have shown. `None` if
-    /// nothing new is left to try.
-    pub(super) fn next_trial(&self, trials: &[Trial], known: usize) -> Result<Option<Trial>> {
+    /// The trial that follows `trials`, of which the first `known` have ended. It is chosen by the
+    /// `earlier` ones among those. `None` if nothing new is left to try.
+    pub(super) fn next_trial(
+        &self,
+        trials: &[Trial],
+        known: usize,
+        earlier: &[Trial],
+    ) -> Result<Option<Trial>> {
         if trials.is_empty() {
             return self.trial(self.first_settings()).map(Some);
         }
         let seed = self.config.trainer.seed;
-        let (earlier, under_way) = trials.split_at(known);
+        let under_way = &trials[known..];
         for attempt in 0..ATTEMPTS {
-            let settings = sampler::propose(&self.dimensions, earlier, under_way, attempt, seed);
+            let settings =
+                sampler::propose(&self.dimensions, trials.len(), earlier, under_way, attempt, seed);
             let repeats = |trial: &Trial| {
                 settings.iter().all(|(key, it)| trial.settings.get(key) == Some(it))
             };

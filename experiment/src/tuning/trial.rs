@@ -1,5 +1,7 @@
 //! One run of a search, and how runs are ranked.
 
+use std::cmp::Ordering;
+
 use serde::{Deserialize, Serialize};
 use toml::Table;
 
@@ -89,6 +91,10 @@ impl Trial {
         (curve.last()?.progress >= progress).then_some(reading.val_loss)
     }
 
+    fn compare(&self, other: &Self) -> Ordering {
+        self.score().partial_cmp(&other.score()).unwrap_or(Ordering::Equal)
+    }
+
     /// Less is better. Among trials that reached the target, the time decides before the loss.
     fn score(&self) -> (Option<Status>, f64, f64) {
         let last = self.last_reading();
@@ -101,11 +107,29 @@ impl Trial {
 /// Those that have ended, the best first, and of equals the earlier.
 pub(super) fn ranked(trials: &[Trial]) -> Vec<&Trial> {
     let mut ended: Vec<_> = trials.iter().filter(|trial| trial.outcome.is_some()).collect();
-    ended.sort_by(|a, b| a.score().partial_cmp(&b.score()).unwrap_or(std::cmp::Ordering::Equal));
+    ended.sort_by(|a, b| a.compare(b));
     ended
 }
 
-/// The best trial, if any has a [`result`](Trial::result).
+/// The best trial, if any has a [`result`](Trial::result); of equals, the earlier.
 pub(super) fn winner(trials: &[Trial]) -> Option<&Trial> {
-    ranked(trials).into_iter().find(|trial| trial.result().is_some())
+    trials
+        .iter()
+        .filter(|trial| trial.outcome.is_some() && trial.result().is_some())
+        .min_by(|a, b| a.compare(b))
+}
+
+/// The trials that the next ones are chosen and judged by: of a long search, the best and the latest. With
+/// all, its time would grow with the square of its trials.
+pub(super) fn remembered(trials: &[Trial]) -> Vec<Trial> {
+    const BEST: usize = 20;
+    const LATEST: usize = 108;
+    let (older, latest) = trials.split_at(trials.len().saturating_sub(LATEST));
+    let mut best = Vec::from_iter(0..older.len());
+    if best.len() > BEST {
+        best.select_nth_unstable_by(BEST, |&a, &b| older[a].compare(&older[b]).then(a.cmp(&b)));
+        best.truncate(BEST);
+        best.sort_unstable();
+    }
+    best.into_iter().map(|at| &older[at]).chain(latest).cloned().collect()
 }

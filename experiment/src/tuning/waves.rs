@@ -3,7 +3,7 @@
 //! A trial is chosen and judged only by those of earlier waves. So its result does not depend on which
 //! trials train at the same time, nor on where a search was interrupted.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use manynode_engine::Result;
 use manynode_report::format::{duration, loss};
@@ -13,7 +13,7 @@ use super::journal::Journal;
 use super::objective::Objective;
 use super::referee;
 use super::search::Search;
-use super::trial::{Status, Trial, winner};
+use super::trial::{Status, Trial, remembered, winner};
 use crate::Controls;
 use crate::concurrent::map_concurrently;
 
@@ -35,7 +35,7 @@ struct Pending<'a> {
     search: &'a Search<'a>,
     number: usize,
     trial: Trial,
-    earlier: Vec<Trial>,
+    earlier: Arc<[Trial]>,
 }
 
 impl<'a> Waves<'a> {
@@ -48,7 +48,7 @@ impl<'a> Waves<'a> {
                 continue;
             }
             if !self.train(journal, &pending)? {
-                return Ok(false);
+                return journal.save().map(|()| false);
             }
             self.tell_leaders(journal, end);
         }
@@ -58,16 +58,27 @@ impl<'a> Waves<'a> {
     fn choose(&self, journal: &mut Journal, start: usize, end: usize) -> Result<Vec<Pending<'a>>> {
         let mut pending = Vec::new();
         for search in self.searches {
-            let trials = &mut journal.entry(search.strategy()).trials;
-            // A search that has run out of values in an earlier wave stays ended.
-            while (start..end).contains(&trials.len()) {
-                let Some(trial) = search.next_trial(trials, start)? else { break };
-                trials.push(trial);
+            let strategy = search.strategy();
+            let trials = journal.trials(strategy, end);
+            if trials.len() == end && trials[start..].iter().all(|trial| trial.outcome.is_some()) {
+                continue;
             }
-            for (number, trial) in trials.iter().enumerate().take(end).skip(start) {
+            let earlier: Arc<[Trial]> = remembered(journal.trials(strategy, start)).into();
+            // A search that has run out of values in an earlier wave stays ended.
+            while (start..end).contains(&journal.trials(strategy, end).len()) {
+                let trials = journal.trials(strategy, end);
+                let Some(trial) = search.next_trial(trials, start, &earlier)? else { break };
+                let number = trials.len();
+                journal.set_trial(strategy, number, trial)?;
+            }
+            for (number, trial) in journal.trials(strategy, end).iter().enumerate().skip(start) {
                 if trial.outcome.is_none() {
-                    let earlier = trials[..start].to_vec();
-                    pending.push(Pending { search, number, trial: trial.clone(), earlier });
+                    pending.push(Pending {
+                        search,
+                        number,
+                        trial: trial.clone(),
+                        earlier: earlier.clone(),
+                    });
                 }
             }
         }
@@ -83,8 +94,8 @@ impl<'a> Waves<'a> {
                 referee::train(&mut *run, &label, self.objective, earlier, self.controls)?;
             let has_ended = outcome.is_some();
             let mut journal = journal.lock().unwrap_or_else(PoisonError::into_inner);
-            journal.entry(search.strategy()).trials[*number].outcome = outcome;
-            journal.save().map(|()| has_ended)
+            let trial = Trial { settings: trial.settings.clone(), outcome };
+            journal.set_trial(search.strategy(), *number, trial).map(|()| has_ended)
         };
         let ended = map_concurrently(pending, self.most_at_once, train, |has_ended| !has_ended)?;
         Ok(ended.iter().all(|has_ended| *has_ended == Some(true)))
