@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use manynode_engine::settings::Section;
 use manynode_engine::{
-    Cluster, Error, Estimate, ModelSize, Optimizer, OptimizerDefaults, Partition, Placement, Plan,
-    Precision, Result, Sgd, Strategy, TrainerSettings,
+    Cluster, Error, Optimizer, OptimizerDefaults, Partition, Placement, Precision, Result, Sgd,
+    Strategy, TrainerSettings,
 };
 use manynode_runs::{Summary, tell};
 use manynode_strategies::Ddp;
@@ -128,25 +128,6 @@ impl Training {
         if summary.val_loss.is_some_and(|loss| !loss.is_finite()) {
             tell("warning: the validation loss is NaN or infinite");
         }
-    }
-
-    /// What so many steps of this run would cost with a model of this size.
-    pub(crate) fn estimate(
-        &self,
-        size: &ModelSize,
-        steps: u64,
-        cluster: &Cluster,
-        shard_sizes: Vec<usize>,
-    ) -> Result<Estimate> {
-        let trainer = &self.trainer;
-        let step_flops = size.flops_per_example.map(|flops| flops * trainer.batch_size as f64);
-        Plan::new(&[], trainer.nodes, steps, cluster.for_step_of(step_flops)?)
-            .model(size)
-            .shards(shard_sizes, trainer.batch_size)
-            .seed(trainer.seed)
-            .clipping(trainer.clip_norm.is_some())
-            .optimizer(self.optimizer.clone(), trainer.optimizer_state)
-            .estimate(&self.strategy)
     }
 
     /// The settings of the smallest run that holds the model, for looking at it.
