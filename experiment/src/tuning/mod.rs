@@ -255,6 +255,7 @@ impl Tuning {
             TunedStrategy::new(
                 strategy,
                 journal.trials(strategy, self.trials),
+                winners.iter().find(|(name, _)| *name == strategy).map(|(_, it)| it.clone()),
                 standing,
                 &seeds,
                 &folder,
@@ -275,6 +276,9 @@ impl Tuning {
     ) -> Result<Option<Table>> {
         let strategy = search.strategy();
         let best = winner(journal.trials(strategy, self.trials)).map(|it| it.settings.clone());
+        let first_seed = search.config.trainer.seed + 1;
+        let best =
+            best.map(|it| search.for_seeds(it, first_seed..first_seed + self.seeds)).transpose()?;
         let entry = journal.entry(strategy);
         if entry.confirmed != best || best.is_none() {
             // A run that was half deleted when the search was killed has only its inventory left.

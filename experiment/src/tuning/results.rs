@@ -68,10 +68,11 @@ pub struct TunedStrategy {
 }
 
 impl TunedStrategy {
-    /// `standing` is that of the confirming runs.
+    /// `settings` and `standing` are those of the confirming runs.
     pub(super) fn new(
         strategy: &'static str,
         trials: &[Trial],
+        settings: Option<Table>,
         standing: Option<&Standing>,
         seeds: &[u64],
         root: &Path,
@@ -83,7 +84,7 @@ impl TunedStrategy {
         Self {
             strategy,
             status: standing.map_or_else(|| of_trials.name().into(), |it| it.status.clone()),
-            settings: best.map(|trial| trial.settings.clone()).unwrap_or_default(),
+            settings: settings.unwrap_or_default(),
             config: best.map(|_| files::config_path(root, strategy)),
             val_loss: standing.and_then(|it| it.loss),
             val_loss_deviation: standing.and_then(|it| it.loss_deviation),

@@ -1,6 +1,7 @@
 //! The search of one strategy: what it varies, and how its trials are set up.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use manynode_engine::settings::table::lookup;
 use manynode_engine::{Error, Result};
@@ -150,19 +151,41 @@ impl<'a> Search<'a> {
             settings.insert(STEP_TIME.into(), time.into());
             config = self.config_with(&settings)?;
         }
-        let objective = self.ground.objective;
-        let Objective::LossWithin(budget) = objective else {
+        let Objective::LossWithin(budget) = self.ground.objective else {
             return Ok(Trial { settings, outcome: None });
         };
         let Some(steps) = budget.fitting_steps(&config, &*run)? else {
             let outcome = Outcome { status: Status::OverBudget, curve: Vec::new() };
             return Ok(Trial { settings, outcome: Some(outcome) });
         };
+        Ok(Trial { settings: self.with_steps(settings, steps), outcome: None })
+    }
+
+    fn with_steps(&self, mut settings: Table, steps: u64) -> Table {
         settings.insert("steps".into(), (steps as i64).into());
         if self.ground.sets_eval_every {
-            settings.insert("eval.every".into(), (objective.eval_every(steps) as i64).into());
+            let every = self.ground.objective.eval_every(steps);
+            settings.insert("eval.every".into(), (every as i64).into());
         }
-        Ok(Trial { settings, outcome: None })
+        settings
+    }
+
+    /// A trial's settings with as many of its steps as fit the budget on each of `seeds` too, whose jitter
+    /// and failures are others.
+    pub(super) fn for_seeds(&self, mut settings: Table, seeds: Range<u64>) -> Result<Table> {
+        let Objective::LossWithin(budget) = self.ground.objective else { return Ok(settings) };
+        for seed in seeds {
+            let mut seeded = settings.clone();
+            seeded.insert("seed".into(), (seed as i64).into());
+            let (config, run) = self.start(&seeded)?;
+            match budget.fitting_steps(&config, &*run) {
+                Ok(Some(steps)) => settings = self.with_steps(settings, steps),
+                // Its confirming run shows what becomes of it.
+                Ok(None) | Err(Error::NoNodeLeft { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(settings)
     }
 
     /// The run with these settings, which are under dotted keys.
