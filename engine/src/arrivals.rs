@@ -27,7 +27,8 @@ pub(crate) struct Arrivals {
     round_lengths: Vec<u64>,
     push_bytes: u64,
     reply_bytes: u64,
-    queues_at_server: bool,
+    /// If messages queue at the server, the least time that any node's push takes.
+    quickest_push: Option<f64>,
     max_lead: Option<u64>,
     /// A syncer's, which decides on the messages instead.
     schedule: Option<Schedule>,
@@ -51,12 +52,15 @@ impl Arrivals {
         layout: &Layout,
     ) -> Self {
         let width = layout.width();
+        let push_bytes = strategy.upload_bytes(width) as u64;
+        let push_time = |node| cluster.message_cost(node, Messages::push(push_bytes)).seconds;
+        let quickest_push = || (0..nodes).map(push_time).fold(f64::INFINITY, f64::min);
         let round_length = |speed| strategy.round_steps(speed).max(1);
         Self {
             round_lengths: cluster.relative_speeds(nodes).map(round_length).collect(),
-            push_bytes: strategy.upload_bytes(width) as u64,
+            push_bytes,
             reply_bytes: Exchange::everyone().payload(width),
-            queues_at_server: strategy.queues_at_server(),
+            quickest_push: strategy.queues_at_server().then(quickest_push),
             max_lead: strategy.max_lead(),
             schedule: strategy.syncer().map(|it| Schedule::new(it, cluster, nodes, layout)),
             ending: None,
@@ -263,8 +267,14 @@ impl Delivery<'_> {
     }
 
     fn talk_to_server(&mut self, node: usize, messages: Messages) {
-        if self.has_server() {
-            self.timing.message(node, messages, self.rules.queues_at_server);
+        match self.rules.quickest_push {
+            _ if !self.has_server() => {}
+            None => self.timing.message(node, messages),
+            Some(quickest) => {
+                let delay =
+                    if messages.bytes_up > 0 { self.push_time(node) - quickest } else { 0.0 };
+                self.timing.queued_message(node, messages, delay);
+            }
         }
     }
 

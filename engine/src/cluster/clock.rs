@@ -203,11 +203,11 @@ impl Clock {
         self.nodes[node].steps = self.nodes[donor].steps;
     }
 
-    /// Lets a node wait for the server's link, and then takes that for `seconds`.
-    pub(crate) fn queue(&mut self, node: usize, seconds: f64) {
-        let start = self.ready(node).max(self.server_free);
+    /// Lets a node wait for the server's link, which it needs for `seconds` after a `delay` on its own.
+    pub(crate) fn queue(&mut self, node: usize, delay: f64, seconds: f64) {
+        let start = self.ready(node).max(self.server_free - delay);
         self.wait_until(node, start);
-        self.server_free = start + seconds;
+        self.server_free = start + delay + seconds;
     }
 
     /// Runs an exchange from the moment its last member is ready. Members wait for its end,

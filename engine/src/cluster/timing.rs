@@ -253,12 +253,16 @@ impl Timing {
         overlap.min(cost.seconds - last_bucket)
     }
 
-    /// Charges messages between a node and something outside the fleet, such as a server. If they
-    /// `queue`, that server's link carries one node's at a time.
-    pub(crate) fn message(&mut self, node: usize, messages: Messages, queue: bool) {
-        if queue {
-            self.clock.queue(node, messages.bytes() as f64 / self.server_bandwidth);
-        }
+    /// Charges messages between a node and something outside the fleet, such as a server.
+    pub(crate) fn message(&mut self, node: usize, messages: Messages) {
         self.clock.charge(&[node], self.cluster.message_cost(node, messages), None);
+    }
+
+    /// The same for a server whose link carries one node's at a time. They reach that link `delay` later
+    /// than those of the best-placed node would, and do not hold it meanwhile.
+    pub(crate) fn queued_message(&mut self, node: usize, messages: Messages, delay: f64) {
+        let delay = if self.cluster.counts_every_link { delay } else { 0.0 };
+        self.clock.queue(node, delay, messages.bytes() as f64 / self.server_bandwidth);
+        self.message(node, messages);
     }
 }

@@ -92,7 +92,7 @@ impl Network {
 
     /// Charges one message between a node and something outside the fleet.
     pub fn message(&mut self, node: usize, bytes: u64) {
-        self.timing.message(node, Messages::push(bytes), false);
+        self.timing.message(node, Messages::push(bytes));
     }
 
     /// The values of all processes in a row. It is charged as an all-gather of `payload` bytes from

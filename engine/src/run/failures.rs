@@ -130,7 +130,7 @@ impl Membership<'_> {
         let moments = state.buffers.iter().filter(|(name, _)| name.starts_with(INNER));
         let values =
             params.width() + buffers.width() + moments.map(|(_, it)| it.width()).sum::<usize>();
-        timing.message(node, Messages::pull(everyone.payload(values)), false);
+        timing.message(node, Messages::pull(everyone.payload(values)));
         Ok(())
     }
 }
