@@ -39,7 +39,7 @@ impl Obstacle {
         let wanted = pace.wanted_steps;
         let node = pace.slowest_node;
         let reason = format!(
-            "cannot keep its round: the link of node {node} stretches {wanted:.0} steps to {real:.0}, so most steps are overwritten"
+            "cannot keep its round: the link of node {node} is too slow for {wanted:.0} steps, so most steps are overwritten"
         );
         (real.min(pace.steps) > LONGEST_ROUND * wanted).then_some(Self { node, reason })
     }

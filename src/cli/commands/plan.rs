@@ -99,10 +99,8 @@ fn table(rows: &[Planned]) -> String {
 
 /// A line for each strategy that would not run as its settings say.
 fn problems(Plans { rows, refusals, settings, .. }: &Plans) -> String {
-    let of_row = |Planned { strategy, problem, estimate, .. }: &Planned| {
-        if let Some(problem) = problem {
-            return Some(format!("{strategy} {problem}."));
-        }
+    let of_row = |row: &Planned| Some(format!("{} {}.", row.strategy, row.problem.as_ref()?));
+    let round = |Planned { strategy, estimate, .. }: &Planned| {
         let (real, pace) = estimate.round_steps.zip(estimate.pace)?;
         let wanted = pace.wanted_steps;
         (real.round() > wanted)
@@ -113,7 +111,8 @@ fn problems(Plans { rows, refusals, settings, .. }: &Plans) -> String {
         rows[0].cost.is_some() && lookup(settings, "cluster.accelerator").is_none();
     let price =
         is_priced_by_node.then(|| "The cost is that of one accelerator in each node.".into());
-    Vec::from_iter(rows.iter().filter_map(of_row).chain(refused).chain(price)).join("\n")
+    let of_rows = rows.iter().filter_map(round).chain(rows.iter().filter_map(of_row));
+    Vec::from_iter(of_rows.chain(refused).chain(price)).join("\n")
 }
 
 fn bytes(count: f64) -> String {
