@@ -8,6 +8,7 @@ mod collectives;
 mod concurrent_runs;
 mod contract;
 mod decoupled;
+mod dice;
 mod environments;
 mod evolution;
 mod failures;

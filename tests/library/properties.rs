@@ -1,6 +1,5 @@
 //! What must hold for any strategy on any cluster, tried on cases that are drawn from a seed.
 
-use std::cell::Cell;
 use std::sync::Arc;
 
 use manynode::models::Mlp;
@@ -10,11 +9,12 @@ use manynode::strategies::{
     OverlappedDiloco, PowerSgd, ServerSgd, StreamingDiloco, Topology,
 };
 use manynode::{
-    AllGather, AllReduce, Compression, Failure, Key, NodeTime, Outcome, Overheads, Placement, Plan,
+    AllGather, AllReduce, Compression, Failure, NodeTime, Outcome, Overheads, Placement, Plan,
 };
 use manynode_engine::RunInternals;
 use manynode_testkit::{Test, assert_close, tests};
 
+use crate::dice::Dice;
 use crate::fixtures::{INPUTS, OUTPUTS, trainer};
 
 pub(crate) fn tests() -> Vec<Test> {
@@ -22,33 +22,6 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 const CASES: u64 = 100;
-
-/// A stream of random choices.
-struct Dice(Cell<Key>);
-
-impl Dice {
-    fn new(purpose: &str, case: u64) -> Self {
-        Self(Cell::new(Key::new(case).with(purpose)))
-    }
-
-    fn below(&self, bound: u64) -> u64 {
-        self.0.set(self.0.get().at(0));
-        self.0.get().at(1).bits() % bound
-    }
-
-    fn one_in(&self, count: u64) -> bool {
-        self.below(count) == 0
-    }
-
-    fn pick<T: Copy>(&self, options: &[T]) -> T {
-        options[self.below(options.len() as u64) as usize]
-    }
-
-    /// One value for all nodes, or one for each.
-    fn per_node(&self, nodes: usize, options: &[f64]) -> Vec<f64> {
-        (0..self.pick(&[1, nodes])).map(|_| self.pick(options)).collect()
-    }
-}
 
 /// A run, without its cluster.
 struct Case {
