@@ -32,12 +32,11 @@ impl<M: Model> Run<M> {
         let follows_outer_update = self.fleet.outer_updates.last() == Some(&step);
         // A run that skips steps goes on from ruined weights, and no error has ended it.
         let is_stuck = self.settings.skip_non_finite && self.fleet.is_step_skipped()?;
-        let is_hopeless = |loss: f64| !(..HOPELESS_LOSS).contains(&loss.abs());
         // The training data tells ruined weights from a validation set with a bad value.
         let has_diverged = match evaluation.val_loss {
-            Some(loss) if !is_hopeless(loss) || (loss.is_finite() && !is_stuck) => false,
-            Some(_) => is_hopeless(self.training_loss()?),
-            None if is_stuck => is_hopeless(self.training_loss()?),
+            Some(loss) if loss.is_finite() => false,
+            Some(_) => !(..HOPELESS_LOSS).contains(&self.training_loss()?.abs()),
+            None if is_stuck => !self.training_loss()?.is_finite(),
             None => {
                 step == self.steps && follows_outer_update && !self.training_loss()?.is_finite()
             }
