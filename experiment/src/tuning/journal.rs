@@ -172,7 +172,8 @@ impl Journal {
             line.push(b'\n');
             let mut file = File::options().create(true).append(true).open(&path)?;
             file.write_all(&line)?;
-            file.sync_data()
+            // A trial that has only been chosen would be chosen again.
+            if change.trial.outcome.is_some() { file.sync_data() } else { Ok(()) }
         };
         append().map_err(|error| Error::output(&path, error))?;
         self.apply(change);
