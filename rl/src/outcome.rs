@@ -48,6 +48,10 @@ pub struct Learned<N> {
     pub actor_bytes: u64,
     /// The simulated time.
     pub sim_seconds: f64,
+    /// What forming the mean of the learners adds to that, if they differ.
+    pub collection_seconds: f64,
+    /// What it adds to `bytes_sent`.
+    pub collection_bytes: u64,
     /// The optimizer state on one learner's device.
     pub optimizer_bytes_per_node: u64,
     /// What offloading or sharding spares that device.
@@ -59,6 +63,7 @@ impl<N: Networks> Agent<N> {
     pub fn outcome(&self) -> Result<Learned<N>> {
         let progress = &self.progress;
         let footprint = self.run.footprint();
+        let collection = self.run.collection()?;
         Ok(Learned {
             networks: self.networks()?,
             normaliser: progress.observations.clone(),
@@ -73,6 +78,8 @@ impl<N: Networks> Agent<N> {
             bytes_sent: self.run.network().bytes_sent(),
             actor_bytes: progress.actor_bytes,
             sim_seconds: self.history.last("sim_seconds").unwrap_or_default(),
+            collection_seconds: collection.seconds,
+            collection_bytes: collection.bytes,
             optimizer_bytes_per_node: footprint.optimizer_bytes(),
             optimizer_bytes_saved_per_node: footprint.saved_bytes(),
         })

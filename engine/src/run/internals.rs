@@ -7,8 +7,8 @@ use crate::checkpoint::{Snapshot, Stored};
 use crate::settings::Description;
 use crate::weights::Weights;
 use crate::{
-    Binding, Footprint, History, Ledger, Model, ModelSize, Network, Observer, Outcome, Precision,
-    Result, Timeline, device,
+    Binding, Collection, Footprint, History, Ledger, Model, ModelSize, Network, Observer, Outcome,
+    Precision, Result, Timeline, device,
 };
 
 /// Stands for the checksum of a data set that gives none.
@@ -130,6 +130,11 @@ impl<M: Model> RunInternals<M> {
     pub fn costs(&self) -> Costs<'_> {
         let timing = &self.0.network.timing;
         Costs { timeline: timing.timeline(self.0.sim_seconds()), ledger: &timing.ledger }
+    }
+
+    /// What it would cost to form the mean model now.
+    pub fn collection(&self) -> Result<Collection> {
+        self.0.collection_after(&self.0.consensus()?)
     }
 
     /// Its network.

@@ -56,14 +56,19 @@ impl<M: Model> Run<M> {
         self.network.timing.collection(self.fleet.values_to_collect(differences, has_server))
     }
 
-    /// Adds an evaluation to a record. That has compared the nodes, so it knows what their mean costs.
-    pub(super) fn add_evaluation(&self, record: &mut Record, evaluation: Evaluation) -> Result<()> {
+    /// What the mean costs of nodes whose weights an evaluation has compared.
+    pub(super) fn collection_after(&self, evaluation: &Evaluation) -> Result<Collection> {
         let buffers = &self.fleet.buffers;
-        let collection = self.collection(Differences {
+        Ok(self.collection(Differences {
             weights: evaluation.consensus_distance != 0.0,
             statistics: buffers.width() > 0
                 && self.consensus_of(buffers)?.consensus_distance != 0.0,
-        });
+        }))
+    }
+
+    /// Adds an evaluation to a record, with the collection that it has found to be needed.
+    pub(super) fn add_evaluation(&self, record: &mut Record, evaluation: Evaluation) -> Result<()> {
+        let collection = self.collection_after(&evaluation)?;
         record.collection_seconds = collection.seconds;
         record.collection_bytes = collection.bytes;
         record.evaluation = Some(evaluation);
@@ -91,7 +96,7 @@ impl<M: Model> Run<M> {
         self.workers.blueprint.for_inference(&params, &buffers)
     }
 
-    fn consensus(&self) -> Result<Evaluation> {
+    pub(super) fn consensus(&self) -> Result<Evaluation> {
         self.consensus_of(&self.fleet.params)
     }
 
