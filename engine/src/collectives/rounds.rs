@@ -81,7 +81,9 @@ impl Timing {
             self.left_out.extend(&round.others);
         }
         if let Some(half_ready) = round.half_ready {
-            self.note_round(half_ready, self.clock.ready(round.groups[0][0]));
+            let end =
+                round.groups[0].iter().map(|&node| self.clock.ready(node)).fold(0.0, f64::max);
+            self.note_round(half_ready, end);
         }
         Ok(())
     }
