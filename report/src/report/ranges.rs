@@ -5,6 +5,8 @@ use crate::format::loss;
 
 /// With more, the sentence would be a list of chance crossings at losses that nobody wants.
 const MOST_RANGES: usize = 5;
+/// A range that spans less than this share of its loss is such a crossing.
+const NARROWEST: f64 = 0.02;
 
 /// A loss, turned so that less is better, and the mean time in which a group's seeds reach it.
 #[derive(Clone, Copy)]
@@ -35,6 +37,7 @@ impl Report {
                 }
             }
         }
+        let mut leaders = self.without_narrow_ranges(&leaders);
         let level = |reach: &Reach| loss(Some(self.measure.oriented(reach.level)));
         let start = leaders.get(MOST_RANGES).map(|it| format!("from {} ", level(it)));
         leaders.truncate(MOST_RANGES);
@@ -51,6 +54,21 @@ impl Report {
             sentence += &format!("; from there to {}, {}", level(reach), reach.group.label);
         }
         Some(sentence + ".")
+    }
+
+    /// Each of `leaders` leads from its level up to the next one's. The first range and the target's stay.
+    fn without_narrow_ranges<'a>(&self, leaders: &[Reach<'a>]) -> Vec<Reach<'a>> {
+        let target = self.target.map_or(f64::NAN, |target| self.measure.oriented(target));
+        let mut kept = Vec::new();
+        for (place, leader) in leaders.iter().enumerate() {
+            let end = leaders.get(place + 1).map_or(f64::INFINITY, |next| next.level);
+            let is_wide = end - leader.level >= NARROWEST * leader.level.abs();
+            if place == 0 || is_wide || (leader.level..end).contains(&target) {
+                kept.push(*leader);
+            }
+        }
+        kept.dedup_by(|later, earlier| later.group.label == earlier.group.label);
+        kept
     }
 
     /// Each loss that all seeds of a group reach, and at which one of them has just set its record.
