@@ -108,12 +108,13 @@ fn streaming_hides_its_exchange_behind_computing(device: &Device) {
 }
 
 fn eager_updates_hide_an_exchange_behind_a_whole_round(device: &Device) {
-    // The model takes 2.5 s to all-reduce on two nodes. Each round but the first waits for one.
-    assert_cost(&train(OverlappedDiloco::eager(3), slow(), [2, 12], device), 4 * 2, 12.0);
+    // The model takes 2.5 s to all-reduce on two nodes. Each round but the first waits for one, and the run
+    // for the last.
+    assert_cost(&train(OverlappedDiloco::eager(3), slow(), [2, 12], device), 4 * 2, 12.0 + 2.5);
     assert_cost(
         &train(OverlappedDiloco::eager(2), slow(), [2, 12], device),
         6 * 2,
-        12.0 + 5.0 * 0.5,
+        12.0 + 5.0 * 0.5 + 2.5,
     );
 }
 
@@ -238,12 +239,12 @@ fn staleness_follows_from_the_speeds(device: &Device) {
     assert_cost(&even, 12, 2.0 * (2.0 + 0.5 + 4.0));
     assert_eq!(even.last.staleness, Some((0.0 + 1.0 + 2.0 + 3.0 * 2.0) / 6.0));
 
-    // The fast node arrives at 2, 4, 6, 8, 10 and 12 s, and the slow one at 7 s, three arrivals late.
+    // The fast node arrives every 2 s. The slow one arrives at 7 s, three arrivals late, and so again at 14 s.
     let cluster = free().step_time(vec![1.0, 3.5]);
     let uneven = train(AsyncDiloco::new(2), cluster.clone(), [2, 8], device);
-    assert_cost(&uneven, 14, 12.0);
-    assert_eq!(uneven.last.staleness, Some((3.0 + 1.0) / 7.0));
-    assert_eq!(parts(uneven.node_times[1]), [12.0, 0.0, 0.0, 0.0]);
+    assert_cost(&uneven, 16, 14.0);
+    assert_eq!(uneven.last.staleness, Some((3.0 + 1.0 + 3.0) / 8.0));
+    assert_eq!(parts(uneven.node_times[1]), [14.0, 0.0, 0.0, 0.0]);
 
     // With rounds of 7 and 2 steps, both arrive every 7 s.
     assert_cost(&train(AsyncDiloco::new(7).scale_steps(true), cluster, [2, 9], device), 8, 14.0);

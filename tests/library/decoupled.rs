@@ -121,8 +121,9 @@ fn no_learner_waits_and_slow_links_slow_the_calls(device: &Device) {
     let trainer = trainer(DecoupledDiloco::new(2, 2), device).steps(100).cluster(cluster);
     let outcome = trainer.train().unwrap();
     for (time, step_time) in outcome.node_times.iter().zip(step_times) {
-        // Only the step that is under way at the end is not counted.
-        assert!(time.communicating == 0.0 && time.waiting <= step_time, "{time:?}");
+        // They wait only at the end, for the slowest one's last step and its answers.
+        let ending = 4.0 + 2.0 * 0.25 + 2.0;
+        assert!(time.communicating == 0.0 && time.waiting <= step_time + ending, "{time:?}");
     }
     // Each of three links carries a model in 2 s, in each of two directions.
     let capacity = outcome.last.sim_seconds * 3.0 * (4 * PARAMS) as f64;

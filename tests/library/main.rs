@@ -8,7 +8,9 @@ mod collectives;
 mod concurrent_runs;
 mod contract;
 mod decoupled;
+mod deliverable;
 mod dice;
+mod endings;
 mod environments;
 mod evolution;
 mod failures;
@@ -62,6 +64,8 @@ fn main() -> std::process::ExitCode {
         placement::tests(),
         plans::tests(),
         properties::tests(),
+        deliverable::tests(),
+        endings::tests(),
         reports::tests(),
         concurrent_runs::tests(),
         changed_inputs::tests(),

@@ -29,10 +29,11 @@ fn assert_agrees<M>(name: &str, plan: Plan, strategy: &dyn Strategy, trained: &O
     let planned = plan.estimate(strategy).unwrap();
     let ratios = [
         planned.bytes_sent / trained.last.bytes_sent as f64,
+        planned.total_bytes() / (trained.last.bytes_sent + trained.last.collection_bytes) as f64,
         planned.sim_seconds / trained.last.sim_seconds,
         planned.utilisation.unwrap() / NodeTime::utilisation(&trained.node_times).unwrap(),
     ];
-    assert_close(name, &ratios, &[1.0; 3], 1e-9);
+    assert_close(name, &ratios, &[1.0; 4], 1e-9);
 }
 
 fn a_plan_agrees_with_training_under_every_strategy(device: &Device) {

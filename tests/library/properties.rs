@@ -15,7 +15,7 @@ use manynode_engine::RunInternals;
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::dice::Dice;
-use crate::fixtures::{INPUTS, OUTPUTS, trainer};
+use crate::fixtures::{INPUTS, OUTPUTS, step_to_end, trainer};
 
 pub(crate) fn tests() -> Vec<Test> {
     tests![Cpu: time_never_falls, a_plan_equals_training, timing_again_equals_training]
@@ -186,8 +186,13 @@ fn time_never_falls(device: &Device) {
         assert!(whole.is_sorted(), "case {number}: {whole:?}");
 
         case.steps = 1 + dice.below(case.steps);
-        let shorter = case.trainer(&cluster, device).train().unwrap().last.sim_seconds;
-        assert_eq!(shorter, whole[case.steps as usize - 1], "case {number}");
+        let mut shorter = case.trainer(&cluster, device).start().unwrap();
+        step_to_end(&mut shorter).unwrap();
+        let before_ending = shorter.record().unwrap().sim_seconds;
+        if (case.steps as usize) < whole.len() {
+            assert_eq!(before_ending, whole[case.steps as usize - 1], "case {number}");
+        }
+        assert!(shorter.train(&mut []).unwrap().last.sim_seconds >= before_ending, "case {number}");
     }
 }
 
@@ -207,6 +212,8 @@ fn a_plan_equals_training(device: &Device) {
 
         let name = format!("case {number}: {:?}", case.strategy.describe().values());
         assert_eq!(planned.bytes_sent, trained.last.bytes_sent as f64, "{name}");
+        assert_eq!(planned.collection_bytes, trained.last.collection_bytes as f64, "{name}");
+        assert_eq!(planned.collection_seconds, trained.last.collection_seconds, "{name}");
         let cross_site_bytes = trained.cross_site_bytes.unwrap_or(trained.last.bytes_sent);
         assert_eq!(planned.cross_site_bytes, cross_site_bytes as f64, "{name}");
         assert_close(&name, &[planned.sim_seconds], &[trained.last.sim_seconds], 1e-9);

@@ -245,7 +245,8 @@ fn the_present_is_the_latest_arrival(device: &Device) {
         20,
         Cluster::default().bandwidth(vec![f64::INFINITY, f64::INFINITY, 1e-3]).step_time(1.0),
     );
-    assert_close("one slow upload", &[lagging.last.sim_seconds], &[29.5], 0.51);
+    // The other two bring 60 steps by 30 s, and the run's present is that of their arrivals.
+    assert_close("one slow upload", &[lagging.last.sim_seconds], &[30.5], 0.51);
     for outcome in [queued, lagging] {
         let sums: Vec<_> = outcome
             .node_times
