@@ -179,9 +179,8 @@ fn a_diverged_run_fails_and_keeps_its_last_good_checkpoint(_: &Device) {
     let expected = ["node 0", "at step 7", "the last good checkpoint is that of step 6"];
     sandbox.assert_fails(&format!("train --out run {settings}"), 1, &expected);
     assert!(!sandbox.path("run/model.safetensors").exists());
-    let skipping =
-        sandbox.json(&format!("train {settings} on_non_finite=skip strategy.sync_every=99"));
-    assert_eq!(skipping["skipped_steps"], 50 - 6);
+    let skipping = format!("train {settings} on_non_finite=skip strategy.sync_every=99");
+    sandbox.assert_fails(&skipping, 1, &["diverged", "at step 50"]);
 }
 
 fn settings_saved_on_windows_are_read(_: &Device) {

@@ -16,6 +16,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_comparison_keeps_its_labels_and_its_data,
         a_plan_gives_what_training_costs,
         bad_sweeps_reports_and_plans_are_refused,
+        control_characters_reach_no_table,
     ]
 }
 
@@ -214,4 +215,19 @@ fn bad_sweeps_reports_and_plans_are_refused(_: &Device) {
     ];
     cases.into_iter().for_each(|(line, expected)| sandbox.assert_fails(line, 2, &[expected]));
     assert!(!sandbox.path("runs").exists());
+}
+
+fn control_characters_reach_no_table(_: &Device) {
+    let sandbox = Sandbox::new();
+    for (folder, rate) in [("a\u{1b}[2Jb", 0.1), ("c\u{9b}d", 0.2)] {
+        let mut train = sandbox.command(&format!("train --steps 2 optimizer.lr={rate}"));
+        let output = train.arg(format!("--out=all/{folder}")).output().unwrap();
+        assert!(!String::from_utf8(output.stdout).unwrap().contains(['\u{1b}', '\u{9b}']));
+    }
+    let printed = sandbox.output("report all");
+    for text in
+        [printed, sandbox.text("all/report.html"), sandbox.text("all/report-files/table.csv")]
+    {
+        assert!(text.contains("a\u{fffd}[2Jb") && !text.contains(['\u{1b}', '\u{9b}']), "{text}");
+    }
 }

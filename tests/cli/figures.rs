@@ -1,10 +1,12 @@
 //! Figures that would be wrong, and are refused or put right.
 
 use std::fs;
+use std::path::Path;
 
 use burn::tensor::Device;
 use manynode_testkit::{Test, assert_close, tests};
 
+use crate::resuming::copy_folder;
 use crate::sandbox::Sandbox;
 
 pub(crate) fn tests() -> Vec<Test> {
@@ -17,6 +19,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_last_update_that_overflows_the_loss_fails_the_run,
         a_plan_takes_every_setting_that_training_pays_for,
         timing_again_keeps_an_all_reduce_that_was_chosen,
+        a_run_from_before_work_was_counted_ends_as_it_would_have,
     ]
 }
 
@@ -172,5 +175,27 @@ fn a_plan_takes_every_setting_that_training_pays_for(_: &Device) {
             let expected = trained[key].as_f64().unwrap();
             assert_close(settings, &[planned[0][key].as_f64().unwrap()], &[expected], 1e-9);
         }
+    }
+}
+
+/// These runs were stopped by a version that made up for no work, brought none in at the end, and passed over
+/// some links. They must never be made again. The steps and losses are those with which it ended them.
+fn a_run_from_before_work_was_counted_ends_as_it_would_have(_: &Device) {
+    let sandbox = Sandbox::new();
+    copy_folder(
+        &Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/inputs/older-runs"),
+        &sandbox.path("."),
+    );
+    for (run, steps, loss) in [
+        ("epochs", 15, 2.048616409301758),
+        ("decoupled", 14, 2.0621683597564697),
+        ("server", 14, 1.8397347927093506),
+        ("deadline", 14, 2.0812489986419678),
+    ] {
+        // The second time, the rules must come from what the first has written.
+        sandbox.output(&format!("resume {run} --stop-after 8"));
+        let summary = sandbox.json(&format!("resume {run}"));
+        assert_eq!(summary["steps"], steps);
+        assert_close(run, &[summary["val_loss"].as_f64().unwrap()], &[loss], 1e-5);
     }
 }

@@ -1,5 +1,7 @@
 //! `plan` for real models and networks, and `calibrate`.
 
+mod delivered;
+
 use burn::tensor::Device;
 use manynode_testkit::{Test, assert_close, tests};
 use serde_json::Value;
@@ -7,7 +9,7 @@ use serde_json::Value;
 use crate::sandbox::{Sandbox, TINY_GPT, utf16};
 
 pub(crate) fn tests() -> Vec<Test> {
-    tests![
+    let mut tests = tests![
         Cpu: intellect_1_has_its_published_step_time,
         a_config_json_is_enough_for_a_plan,
         each_kind_of_network_follows_its_formula,
@@ -15,7 +17,9 @@ pub(crate) fn tests() -> Vec<Test> {
         bad_clusters_are_refused,
         a_calibrated_clock_predicts_each_row_that_it_has_not_seen,
         measurements_are_read_as_spreadsheets_save_them_or_refused,
-    ]
+    ];
+    tests.extend(delivered::tests());
+    tests
 }
 
 const MEASURED: &str = include_str!("../reference/clusters/diloco-measured.csv");
@@ -41,7 +45,8 @@ fn intellect_1_has_its_published_step_time(_: &Device) {
     let plan = &sandbox.json("plan run.toml --strategy diloco")[0];
     assert_eq!((&plan["params"], &plan["steps"]), (&10_211_381_248u64.into(), &68_120.into()));
     assert_close("step", &[figure(plan, "step_seconds") / 22.8], &[1.0], 0.01);
-    let cost = 2.0 * 112.0 * figure(plan, "hours") + 0.02 * figure(plan, "cross_site_bytes") / 1e9;
+    let bytes = figure(plan, "cross_site_bytes") + figure(plan, "collection_cross_site_bytes");
+    let cost = 2.0 * 112.0 * figure(plan, "hours") + 0.02 * bytes / 1e9;
     assert_close("cost", &[figure(plan, "cost") / cost], &[1.0], 1e-12);
 
     // The activations of one sequence take 49 GB, so eight do not fit beside 245 GB of state.
@@ -121,7 +126,8 @@ fn each_kind_of_network_follows_its_formula(_: &Device) {
     in_sites("all_reduce = 'ring'", [1.5, 2.5, 300.0]);
     in_sites("all_gather = 'ring'", [3.0, 4.0, 600.0]);
     in_sites("all_gather = 'two-level'", [2.0, 3.0, 400.0]);
-    in_sites("bandwidth_matrix = [['-', '25 MB/s'], ['1 GB/s', '-']]", [4.0, 5.0, 200.0]);
+    // Beside a matrix, the 100 MB/s are each node's own link, which its site's ring and broadcast cross.
+    in_sites("bandwidth_matrix = [['-', '25 MB/s'], ['1 GB/s', '-']]", [6.0, 7.0, 200.0]);
 
     // Virginia and Frankfurt are joined by 1020 Mbit/s, with a round trip of 90 ms.
     let seconds = 800.0 / 1020.0 + 2.0 * 0.045;
@@ -161,7 +167,6 @@ fn bad_clusters_are_refused(_: &Device) {
         ("cluster.accelerator=h100 cluster.mfu=40 cluster.step_time=1s", "at most 1"),
         ("cluster.accelerator=[h100,l4]", "one for each of 4 nodes"),
         ("cluster.accelerator=h100 cluster.accelerators_per_node=0", "above 0"),
-        ("cluster.accelerator=h100 model.kind=cnn", "set `cluster.step_time`"),
         ("cluster.regions=[tokyo,mars]", "not `mars`"),
         ("cluster.regions=[tokyo,ohio] nodes=1", "not 2 sites"),
         ("cluster.regions=[tokyo,ohio] cluster.sites=3", "has 2 sites"),

@@ -1,5 +1,7 @@
 //! Grids, the recommendation, and runs that stand in for a larger model.
 
+mod delivered;
+
 use burn::tensor::Device;
 use manynode_testkit::{Test, assert_close, tests};
 use serde_json::{Value, json};
@@ -7,7 +9,7 @@ use serde_json::{Value, json};
 use crate::sandbox::Sandbox;
 
 pub(crate) fn tests() -> Vec<Test> {
-    tests![
+    let mut tests = tests![
         Cpu: a_grid_shows_the_best_of_each_strategy,
         bad_grids_are_refused,
         a_key_that_changes_nothing_gets_a_warning,
@@ -16,7 +18,9 @@ pub(crate) fn tests() -> Vec<Test> {
         a_lead_within_the_spread_of_the_seeds_is_called_so,
         a_report_for_a_larger_model_costs_what_its_plan_does,
         the_distance_between_nodes_is_taken_before_an_exchange,
-    ]
+    ];
+    tests.extend(delivered::tests());
+    tests
 }
 
 fn each(rows: &Value, key: &str) -> Value {
@@ -170,12 +174,16 @@ fn a_report_for_a_larger_model_costs_what_its_plan_does(_: &Device) {
     }
 
     let text = sandbox.output("report all/ddp --params 1e9");
-    for part in
-        ["with 1B parameters", "the small model's", "overstate DiLoCo's", "assumed to take 100 ms"]
-    {
+    for part in [
+        "with 1B parameters",
+        "the small model's",
+        "overstate DiLoCo's",
+        "on one h100 in each node",
+    ] {
         assert!(text.contains(part), "{part}: {text}");
     }
-    sandbox.assert_fails("report all/ddp --params 1e9 data.batch_size=64", 2, &["changes nothing"]);
+    let idle = "report all/ddp --params 1e9 data.batch_size=64 cluster.step_time=1s";
+    sandbox.assert_fails(idle, 2, &["changes nothing"]);
 
     sandbox.output("train --strategy ddp --steps 2 data.kind=synthetic model.kind=gpt model.width=8 model.context=4 --out gpt");
     let real = "--params 1e9 cluster.accelerator=h100 data.batch_size=64 model.context=2048";

@@ -1,7 +1,7 @@
 //! `tune`.
 
 use burn::tensor::Device;
-use manynode_testkit::{Test, tests};
+use manynode_testkit::{Test, assert_close, tests};
 use serde_json::{Value, json};
 
 use crate::sandbox::Sandbox;
@@ -15,6 +15,12 @@ pub(crate) fn tests() -> Vec<Test> {
         a_budget_decides_the_steps,
         bad_searches_are_refused,
         a_search_replaces_only_its_own_files,
+        a_search_pays_for_the_mean_that_it_scores,
+        a_report_on_a_search_has_its_winner,
+        a_trial_of_a_larger_model_takes_longer,
+        a_file_that_was_edited_is_not_replaced,
+        the_files_of_a_version_without_checksums_are_copied_first,
+        a_search_goes_on_from_what_a_kill_leaves,
     ]
 }
 
@@ -191,4 +197,114 @@ fn a_search_replaces_only_its_own_files(_: &Device) {
     let sandbox = Sandbox::new();
     sandbox.output("compare --strategy ddp --steps 2 --out out");
     sandbox.assert_fails("tune --strategy ddp --out out", 2, &["already holds a run"]);
+}
+
+fn a_search_pays_for_the_mean_that_it_scores(_: &Device) {
+    let sandbox = Sandbox::new();
+    let line = format!(
+        "tune --trials 2 --seeds 1 --steps 30 {SMALL} optimizer.lr=0.02 cluster.latency=5s"
+    );
+    // An exchange of 610 parameters between two nodes is 4,880 bytes, and takes 10 s.
+    let never = "--strategy fedavg strategy.sync_every=1000 --target-loss 2";
+    let row = &sandbox.json(&format!("{line} {never}"))[0];
+    assert!(
+        number(&row["best_trial_seconds"]) > 10.0 && number(&row["seconds_to_target"]) > 10.0,
+        "{row}"
+    );
+
+    for budget in ["--byte-budget 6kB", "--time-budget 45s"] {
+        let row =
+            &sandbox.json(&format!("{line} --strategy sparta strategy.fraction=0.05 {budget}"))[0];
+        let total =
+            |own: &str, of_collection: &str| number(&row[own]) + number(&row[of_collection]);
+        assert_eq!(row["collection_bytes"], 4880.0);
+        let is_within = if budget.contains("byte") {
+            total("bytes_sent", "collection_bytes") <= 6e3
+        } else {
+            total("sim_seconds", "collection_seconds") <= 45.0
+        };
+        assert!(is_within, "{row}");
+    }
+}
+
+fn a_report_on_a_search_has_its_winner(_: &Device) {
+    let sandbox = Sandbox::new();
+    for objective in ["--time-budget 3s", "--target-loss 2.1"] {
+        let line = format!(
+            "tune --strategies ddp,diloco --trials 2 --seeds 1 --steps 40 {SMALL} {objective}"
+        );
+        let tuned = sandbox.output(&format!("{line} --out out --overwrite"));
+        let page = sandbox.text("out/report.html");
+        assert!(tuned.starts_with(sandbox.output("report out").trim_end()), "{tuned}");
+        assert_eq!(sandbox.text("out/report.html"), page);
+    }
+}
+
+fn a_trial_of_a_larger_model_takes_longer(_: &Device) {
+    let sandbox = Sandbox::new();
+    let line = "tune --strategy ddp --nodes 1 --trials 2 --seeds 1 --steps 4 optimizer.lr=0.01";
+    sandbox.output(&format!("{line} --range=data.batch_size=32,96 --out out"));
+    let seconds = sandbox.column("out/trials.csv", "sim_seconds");
+    assert_close(
+        "seconds",
+        &Vec::from_iter(seconds.iter().map(|it| it.parse::<f64>().unwrap())),
+        &[0.4, 1.2],
+        1e-9,
+    );
+}
+
+fn a_file_that_was_edited_is_not_replaced(_: &Device) {
+    let sandbox = Sandbox::new();
+    let tune = format!("tune --strategy ddp --trials 2 --seeds 1 --steps 4 {SMALL} --out out");
+    sandbox.output(&tune);
+    let of_report = [
+        "report.html",
+        "report-files/table.csv",
+        "report-files/loss-time.svg",
+        "report-files/timeline-2.svg",
+    ];
+    for name in ["ddp.toml", "compare.toml", "trials.csv"].into_iter().chain(of_report) {
+        let path = format!("out/{name}");
+        let written = std::fs::read_to_string(sandbox.path(&path)).unwrap_or_default();
+        let edited = format!("{written}\n# mine\n");
+        sandbox.write(&path, &edited);
+        sandbox.assert_fails(&tune, 2, &[name, "would be replaced"]);
+        sandbox.assert_fails(&format!("{tune} --overwrite"), 2, &[name]);
+        assert_eq!(sandbox.run("report out").status.success(), !of_report.contains(&name));
+        assert_eq!(sandbox.text(&path), edited);
+        std::fs::remove_file(sandbox.path(&path)).unwrap();
+        sandbox.output(&tune);
+    }
+}
+
+fn the_files_of_a_version_without_checksums_are_copied_first(_: &Device) {
+    let sandbox = Sandbox::new();
+    let tune = format!("tune --strategy ddp --trials 1 --seeds 1 --steps 4 {SMALL} --out out");
+    sandbox.output(&tune);
+    for (folder, name) in [("out", "ddp.toml"), ("out/report-files", "loss-time.svg")] {
+        std::fs::remove_file(sandbox.path(&format!("{folder}/.written.json"))).unwrap();
+        sandbox.write(&format!("{folder}/{name}"), "mine");
+        sandbox.output(&tune);
+        assert_eq!(sandbox.text(&format!("{folder}/earlier/{name}")), "mine");
+    }
+}
+
+fn a_search_goes_on_from_what_a_kill_leaves(_: &Device) {
+    let sandbox = Sandbox::new();
+    let tune = format!("tune --strategy diloco --seeds 1 --steps 24 {SMALL}");
+    let whole = sandbox.output(&format!("{tune} --trials 4 --out whole"));
+    sandbox.output(&format!("{tune} --trials 1 --out parts"));
+    // The confirming run was being deleted, and the last line of the log was being written.
+    std::fs::remove_file(sandbox.path("parts/diloco/seed-1/config.toml")).unwrap();
+    let journal = |folder: &str| -> Value {
+        serde_json::from_slice(&sandbox.read(&format!("{folder}/search.json"))).unwrap()
+    };
+    let mut trial = journal("whole")["searches"]["diloco"]["trials"][1].take();
+    trial["outcome"]["curve"][0]["bytes_sent"] = 7.into();
+    let change = json!({ "writings": journal("parts")["writings"], "strategy": "diloco", "number": 1, "trial": trial });
+    sandbox.write("parts/.search.log", format!("{change}\n{{\"writings\":"));
+
+    assert_eq!(sandbox.output(&format!("{tune} --trials 4 --out parts")), whole);
+    assert_eq!(journal("parts")["searches"]["diloco"]["trials"][1], change["trial"]);
+    sandbox.assert_same_run("parts/diloco/seed-1", "whole/diloco/seed-1");
 }
