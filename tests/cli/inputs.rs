@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::path::Path;
 
 use manynode::Weights;
+use manynode_testkit::assert_close;
 use serde_json::Value;
 
 use crate::resuming::copy_folder;
@@ -38,11 +39,17 @@ impl Deref for Inputs {
 
 impl Inputs {
     pub(crate) fn new(config: &'static str) -> Self {
+        Self::of("tests/inputs", config)
+    }
+
+    /// The same for the files whose right results `transformers`, PEFT and `datasets` have given.
+    pub(crate) fn cases(config: &'static str) -> Self {
+        Self::of("tests/reference/cases", config)
+    }
+
+    fn of(folder: &str, config: &'static str) -> Self {
         let sandbox = Sandbox::new();
-        copy_folder(
-            &Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/inputs"),
-            &sandbox.path("."),
-        );
+        copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join(folder), &sandbox.path("."));
         Self { sandbox, config, runs: Cell::new(0) }
     }
 
@@ -78,11 +85,22 @@ impl Inputs {
     }
 }
 
+/// Checks a validation loss that is known to four decimals.
+#[track_caller]
+pub(crate) fn assert_loss(summary: &Value, expected: f64) {
+    assert_close("loss", &[summary["val_loss"].as_f64().unwrap()], &[expected], 1e-4);
+}
+
 impl Trained {
     #[track_caller]
     pub(crate) fn assert_says(&self, expected: &[&str]) {
         let says_all = expected.iter().all(|part| self.remarks.contains(part));
         assert!(says_all, "{expected:?} are not all in: {}", self.remarks);
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_loss(&self, expected: f64) {
+        assert_loss(&self.summary, expected);
     }
 
     /// What its model records of the data.

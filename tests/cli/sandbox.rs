@@ -31,6 +31,10 @@ impl Sandbox {
         String::from_utf8(self.read(name)).unwrap()
     }
 
+    pub(crate) fn read_json(&self, name: &str) -> Value {
+        serde_json::from_slice(&self.read(name)).unwrap()
+    }
+
     /// The cells under `name` in a CSV file without quotes.
     pub(crate) fn column(&self, file: &str, name: &str) -> Vec<String> {
         let text = self.text(file);
@@ -59,6 +63,17 @@ impl Sandbox {
             command.args(["--device", "cpu"]);
         }
         command.current_dir(self.0.path()).env("MANYNODE_CACHE", self.path("cache"));
+        command.env("HF_HUB_OFFLINE", "1");
+        command
+    }
+
+    /// The same as the last arguments of another program, such as a shell that sets limits.
+    pub(crate) fn under(&self, wrapper: &[&str], line: &str) -> Command {
+        let inner = self.command(line);
+        let mut command = Command::new(wrapper[0]);
+        command.args(&wrapper[1..]).arg(inner.get_program()).args(inner.get_args());
+        command.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        command.current_dir(self.0.path());
         command
     }
 
