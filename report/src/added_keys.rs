@@ -35,6 +35,9 @@ pub fn complete_settings(settings: &mut Table) -> Vec<(&'static str, Value)> {
     if kind("data.kind") == "text" {
         implied.extend([("data.field", "text".into()), ("data.tokenizer", "characters".into())]);
     }
+    if ["csv", "text", "tokens"].contains(&kind("data.kind")) {
+        implied.push(("data.edition", 1.into()));
+    }
     let normalizes = lookup(settings, "data.normalize").and_then(Value::as_bool) == Some(true);
     if kind("data.kind") == "csv" && kind("data.task") == "regression" && normalizes {
         implied.push(("data.normalize_targets", false.into()));

@@ -59,8 +59,9 @@ pub fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
-/// Whether a setting leaves a run's result as it is.
+/// Whether a setting leaves a run's result as it is. Where `data.edition` does not, the checksum of the
+/// data shows that.
 pub fn is_incidental(key: &str) -> bool {
-    ["device", "memory"].contains(&key)
+    ["device", "memory", "data.edition"].contains(&key)
         || ["checkpoint.", "price."].iter().any(|table| key.starts_with(table))
 }
