@@ -8,6 +8,7 @@ pub mod games;
 pub mod hub;
 pub mod models;
 mod normaliser;
+mod progress;
 mod target_scale;
 
 pub use normaliser::Normaliser;

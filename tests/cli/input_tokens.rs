@@ -104,7 +104,7 @@ fn a_folder_leaves_out_hidden_and_validation_files(_: &Device) {
     trained.assert_says(&["README.md", "left out"]);
     assert!(!trained.remarks.contains("warning"), "{}", trained.remarks);
 
-    inputs.train("data.path=tokens/shards").assert_says(&["warning", "fineweb_val_0.bin"]);
+    assert_eq!(inputs.train("data.path=tokens/shards").checksum, clean.checksum);
     let same = inputs.train("data.path=tokens/megatron.idx data.validation=tokens/megatron.bin");
     same.assert_says(&["warning: `data.validation` is `data.path`"]);
 }

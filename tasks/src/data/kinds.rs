@@ -1,6 +1,6 @@
 //! The kinds of data that a configuration can name, each with its keys.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
 use manynode_engine::settings::{Either, Field, Section, Settings};
@@ -8,7 +8,11 @@ use manynode_engine::{Dataset, Error, Result, choices, settings};
 
 pub use super::text::Text;
 use super::text::{CHARACTERS, named_tokenizer, schema_with_vocab};
-use super::{CsvConfig, Decimal, Loaded, Table, Task, TokenType, Validation, Windows};
+use super::tokenizer::Marks;
+use super::{
+    CsvConfig, Decimal, Edition, Loaded, Table, Task, TokenType, Validation, Windows, folder,
+    tokens,
+};
 
 /// The settings of one `data.kind`, from which its data is loaded.
 pub trait DataKind: Settings + Send + Sync + 'static {
@@ -80,6 +84,12 @@ fn required_path(_: PathBuf, section: &mut Section, key: &'static str) -> PathBu
     section.required(key)
 }
 
+/// A folder's default is known only once it has been listed: it may have a validation split.
+pub(super) fn corpus_validation(path: &Path, section: &mut Section) -> Option<Validation> {
+    let default = (!path.is_dir()).then_some(Validation::Fraction(folder::USUAL_FRACTION));
+    section.field("validation", default)
+}
+
 settings! {
     /// `digits`
     pub struct Digits {
@@ -110,6 +120,9 @@ impl Settings for CsvConfig {
             validation: self.validation.read(section, "validation"),
             header: self.header.read(section, "header"),
             categorical: self.categorical.read(section, "categorical"),
+            keep: self.keep.read(section, "keep"),
+            exact_names: self.exact_names.read(section, "exact_names"),
+            edition: self.edition.read(section, "edition"),
             normalize_targets: self.normalize_targets,
         };
         if config.can_normalize_targets() {
@@ -153,21 +166,50 @@ impl DataKind for Text {
     }
 }
 
-settings! {
-    /// `tokens`
-    pub struct Tokens {
-        /// The file or folder.
-        path: PathBuf = PathBuf::new(), read required_path;
-        /// How a file without a header stores a token.
-        token_type: TokenType = TokenType::U16;
-        /// What made the tokens: `bytes`, or where its `tokenizer.json` is.
-        tokenizer: Option<String> = None;
-        /// The token that follows each document.
-        end_of_text: Option<usize> = None;
-        /// The number of different tokens.
-        vocab: Option<usize> = None;
-        /// What is held out.
-        validation: Validation = Validation::Fraction(0.1);
+/// `tokens`
+#[derive(Clone)]
+pub struct Tokens {
+    /// The file or folder.
+    path: PathBuf,
+    /// How a file without a header stores a token.
+    token_type: TokenType,
+    /// What made the tokens: `bytes`, or where its `tokenizer.json` is.
+    tokenizer: Option<String>,
+    /// The tokens around each document.
+    marks: Marks,
+    /// The number of different tokens.
+    vocab: Option<usize>,
+    /// What is held out.
+    validation: Option<Validation>,
+    edition: Edition,
+}
+
+impl Default for Tokens {
+    fn default() -> Self {
+        Self {
+            path: PathBuf::new(),
+            token_type: TokenType::U16,
+            tokenizer: None,
+            marks: Marks::default(),
+            vocab: None,
+            validation: None,
+            edition: Edition::default(),
+        }
+    }
+}
+
+impl Settings for Tokens {
+    fn read_settings(self, section: &mut Section) -> Self {
+        let path: PathBuf = section.required("path");
+        Self {
+            token_type: section.field("token_type", self.token_type),
+            tokenizer: section.field("tokenizer", self.tokenizer),
+            marks: Marks::read(section),
+            vocab: section.field("vocab", self.vocab),
+            validation: corpus_validation(&path, section),
+            edition: section.field("edition", self.edition),
+            path,
+        }
     }
 }
 
@@ -175,16 +217,17 @@ impl DataKind for Tokens {
     type Set = Windows;
 
     fn load_for(&self, run: &DataRequest) -> Result<Loaded<Windows>> {
-        let Self { path, token_type, tokenizer, end_of_text, vocab, validation } = self;
         let context = run.required_context()?;
-        let read =
-            |vocab| super::read_tokens(path, *token_type, vocab, validation, context, &run.device);
-        // A file of tokens does not say which characters they stand for.
-        let Some(name) = tokenizer.as_deref().filter(|&name| name != CHARACTERS) else {
-            return read(*vocab);
+        let read = |vocab| {
+            let reader = tokens::Reader { kind: self.token_type, vocab, edition: self.edition };
+            reader.load(&self.path, self.validation.as_ref(), context, &run.device)
         };
-        let tokenizer = named_tokenizer(name, *end_of_text)?;
-        let schema = schema_with_vocab(&tokenizer, *vocab)?;
+        // A file of tokens does not say which characters they stand for.
+        let Some(name) = self.tokenizer.as_deref().filter(|&name| name != CHARACTERS) else {
+            return read(self.vocab);
+        };
+        let tokenizer = named_tokenizer(name, self.marks, self.edition)?;
+        let schema = schema_with_vocab(&tokenizer, self.vocab)?;
         let loaded = read(Some(schema.outputs))?;
         Ok(Loaded { schema, tokenizer: Some(tokenizer), ..loaded })
     }

@@ -2,6 +2,7 @@
 
 mod clients;
 mod csv;
+mod edition;
 mod file;
 mod folder;
 mod idx;
@@ -11,6 +12,7 @@ mod panics;
 mod remarks;
 mod shard;
 mod signature;
+mod spellings;
 mod store;
 mod stream;
 mod synthetic;
@@ -28,9 +30,12 @@ use serde::{Deserialize, Serialize};
 
 pub use self::csv::{CsvConfig, Decimal, Task, digits};
 #[doc(hidden)]
-pub use self::csv::{Record, read_records};
+pub use self::csv::{KnownColumn, Record, read_records};
+use self::edition::Edition;
 #[doc(hidden)]
 pub use self::file::{read_text, read_text_within};
+#[doc(hidden)]
+pub use self::folder::kind_of_data;
 pub use self::idx::read_idx;
 pub use self::kinds::{DataKind, DataRequest};
 #[doc(hidden)]
@@ -39,6 +44,10 @@ use self::remarks::Remarks;
 pub use self::synthetic::{synthetic_classes, synthetic_tokens};
 pub use self::table::{Examples, Table, Targets};
 pub use self::text::read_characters;
+#[doc(hidden)]
+pub use self::tokenizer::COMPANIONS as TOKENIZER_COMPANIONS;
+#[doc(hidden)]
+pub use self::tokenizer::StartOfText;
 pub use self::tokenizer::Tokenizer;
 pub use self::tokens::{TokenType, read_tokens};
 pub use self::windows::{Sequences, Windows};
@@ -87,6 +96,9 @@ pub struct Loaded<D> {
     pub warnings: Vec<String>,
     /// What turns text into its tokens, if that is known.
     pub tokenizer: Option<Tokenizer>,
+    /// The files of a corpus that the training examples come from.
+    #[doc(hidden)]
+    pub files: Vec<PathBuf>,
 }
 
 impl<D: Dataset> Loaded<D> {
@@ -107,7 +119,8 @@ impl<D: Dataset> Loaded<D> {
     fn with_checksum(train: D, validation: Option<D>, schema: Schema, checksum: u32) -> Self {
         let notes = Vec::new();
         let warnings = Vec::new();
-        Self { train, validation, schema, checksum, notes, warnings, tokenizer: None }
+        let files = Vec::new();
+        Self { train, validation, schema, checksum, notes, warnings, tokenizer: None, files }
     }
 }
 
@@ -141,6 +154,10 @@ pub struct Schema {
     /// The token that follows each document.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub end_of_text: Option<u32>,
+    /// What comes before each document.
+    #[doc(hidden)]
+    #[serde(skip_serializing_if = "StartOfText::is_auto")]
+    pub start_of_text: StartOfText,
     /// The model sees `(value - mean) / deviation`: one for each input, or one for all.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub mean: Vec<f64>,

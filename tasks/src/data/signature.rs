@@ -1,5 +1,7 @@
 //! Names a kind of file by its first bytes.
 
+use super::Problem;
+
 pub(super) const GZIP: &[u8] = b"\x1f\x8b";
 pub(super) const ZIP: &[u8] = b"PK\x03\x04";
 /// With the first byte of a page's header, since a column of a CSV file may be named `PAR1`.
@@ -41,4 +43,15 @@ pub(super) fn describe(head: &[u8]) -> Option<&'static str> {
 /// A frame of data, or one that is to be skipped, as `pzstd` writes first.
 pub(super) fn is_zstd(head: &[u8]) -> bool {
     matches!(head, [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..])
+}
+
+/// Refuses a file that a clone has left in the place of the data.
+pub(super) fn refuse_pointer(head: &[u8]) -> Result<(), Problem> {
+    if head.starts_with(b"version https://git-lfs") {
+        Err("only points to a file in Git LFS; fetch that with `git lfs pull`".into())
+    } else if head.starts_with(b"/annex/objects/") {
+        Err("only points to a file in git-annex; fetch that with `git annex get`".into())
+    } else {
+        Ok(())
+    }
 }

@@ -19,7 +19,7 @@ use crate::data::Remarks;
 use crate::data::shard::{self, Integer, Shard};
 
 /// Raise it whenever the same corpus and tokenizer come to give other tokens.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// A corpus of fewer bytes is tokenized in no time, and is not kept.
 const SMALLEST_CORPUS: u64 = 64 << 10;
 
@@ -35,6 +35,8 @@ pub(super) struct Entry<'a> {
 struct Origin {
     version: u32,
     path: String,
+    /// A folder may hold both sets.
+    is_split: bool,
     field: String,
     recipe: String,
 }
@@ -103,6 +105,7 @@ impl<'a> Entry<'a> {
         let origin = Origin {
             version: VERSION,
             path: path.to_string_lossy().into_owned(),
+            is_split: corpus.is_split(),
             field: corpus.field().into(),
             recipe: recipe.into(),
         };

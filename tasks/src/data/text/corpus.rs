@@ -2,16 +2,18 @@
 
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use manynode_engine::{Error, Result};
+use indicatif::ProgressBar;
+use manynode_engine::{Error, Result, durable};
 use tempfile::NamedTempFile;
 
 use super::reader::TextReader;
 use super::{json_lines, parquet};
-use crate::data::{Remarks, file, folder, signature};
+use crate::data::folder::{self, Kind, Set, extension};
+use crate::data::{Edition, file, signature};
+use crate::progress::progress_bar;
 
 /// The most bytes in a line of plain text. Corpora such as text8 are a single line.
 const LONGEST_LINE: usize = 1 << 30;
@@ -22,6 +24,8 @@ pub(super) struct Corpus {
     files: Vec<TextFile>,
     field: String,
     is_folder: bool,
+    /// Whether it is the validation split of its folder.
+    is_split: bool,
     /// What a pipe gave, since that cannot be read twice.
     copy_of_pipe: Option<NamedTempFile>,
 }
@@ -52,37 +56,25 @@ pub(super) enum Event<'corpus, 'text> {
 type Visitor<'corpus, 'visitor> = dyn FnMut(Event<'corpus, '_>) -> Result<()> + 'visitor;
 
 impl Corpus {
-    /// `other` is the path of the other set, which a folder does not include.
-    pub(super) fn open(
-        path: &Path,
-        other: Option<&Path>,
-        field: &str,
-        remarks: &mut Remarks,
-    ) -> Result<Self> {
-        let failed = |error| Error::input(path, error);
-        let metadata = path.metadata().map_err(failed)?;
+    pub(super) fn open(set: Set, field: &str, edition: Edition) -> Result<Self> {
+        let Set { path, files, is_split } = set;
+        let metadata = path.metadata().map_err(|error| Error::input(&path, error))?;
         let is_folder = metadata.is_dir();
         let is_pipe = !is_folder && !metadata.is_file();
-        let copy_of_pipe = is_pipe.then(|| copy_pipe(path)).transpose()?;
-        let mut corpus = Self {
-            path: path.into(),
-            files: Vec::new(),
-            field: field.into(),
-            is_folder,
-            copy_of_pipe,
-        };
-        let paths = if is_folder {
-            folder::data_files(path, other, |file| corpus.is_data(file), remarks)?
-        } else {
-            vec![path.into()]
-        };
-        for path in paths {
+        let copy_of_pipe = is_pipe.then(|| copy_pipe(&path)).transpose()?;
+        let field = field.into();
+        let mut corpus = Self { path, files: Vec::new(), field, is_folder, is_split, copy_of_pipe };
+        for path in files {
             let metadata = corpus.open_file(&path)?.metadata();
             let bytes = metadata.map_err(|error| Error::input(&path, error))?.len();
-            let format = corpus.format_of(&path)?;
+            let format = corpus.format_of(&path, edition)?;
             corpus.files.push(TextFile { path, format, bytes });
         }
         Ok(corpus)
+    }
+
+    pub(super) fn is_split(&self) -> bool {
+        self.is_split
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -106,20 +98,15 @@ impl Corpus {
         self.is_folder || self.files.iter().any(|file| file.format != Format::Plain)
     }
 
-    pub(super) fn warn_of_held_out(&self, remarks: &mut Remarks) {
-        if self.is_folder {
-            let files = self.files.iter().map(|file| file.path.as_path());
-            folder::warn_of_held_out(&self.path, files, remarks);
-        }
-    }
-
     /// A checksum of the content of its files. Their times and sizes would miss some changes.
     pub(super) fn checksum(&self) -> Result<u64> {
         let mut checksum = DefaultHasher::new();
         self.is_folder.hash(&mut checksum);
         for TextFile { path, format, bytes } in &self.files {
-            let content = crc(self.open_file(path)?).map_err(|error| Error::input(path, error))?;
-            (format, bytes, content).hash(&mut checksum);
+            let content = durable::checksum(&self.open_file(path)?)
+                .map_err(|error| Error::input(path, error))?;
+            // The path within a folder may name the client.
+            (self.relative(path), format, bytes, content).hash(&mut checksum);
         }
         Ok(checksum.finish())
     }
@@ -127,53 +114,64 @@ impl Corpus {
     /// Goes through all documents in order. On a terminal, a bar shows how far this `activity` has come.
     pub(super) fn read<'a>(&'a self, activity: &str, visit: &mut Visitor<'a, '_>) -> Result<()> {
         let progress = progress_bar(activity, self.bytes());
-        for TextFile { path, format, .. } in &self.files {
-            let file = self.open_file(path)?;
-            let text_reader = |file| TextReader::new(progress.wrap_read(file), path);
-            let visit_record = &mut |record: Option<&str>| {
-                let Some(text) = record else { return visit(Event::NullRecord) };
-                visit(Event::Text { text, file: path })?;
-                visit(Event::EndOfRecord { file: path })
-            };
-            match format {
-                Format::Parquet => {
-                    parquet::for_each_record(file, path, &self.field, &progress, visit_record)?;
-                }
-                Format::JsonLines => {
-                    json_lines::for_each_record(
-                        text_reader(file)?,
-                        path,
-                        &self.field,
-                        visit_record,
-                    )?;
-                }
-                Format::Plain => {
-                    read_plain(text_reader(file)?, path, visit)?;
-                    if self.is_folder {
-                        visit(Event::EndOfRecord { file: path })?;
-                    }
-                }
-            }
-        }
-        Ok(())
+        self.files.iter().try_for_each(|file| self.read_file(file, &progress, visit))
     }
 
-    /// Shows `visit` the client that `field` names in each record, whether or not that has text.
+    fn read_file<'a>(
+        &self,
+        TextFile { path, format, .. }: &'a TextFile,
+        progress: &ProgressBar,
+        visit: &mut Visitor<'a, '_>,
+    ) -> Result<()> {
+        let file = self.open_file(path)?;
+        let text_reader = |file| TextReader::new(progress.wrap_read(file), path);
+        let visit_record = &mut |record: Option<&str>| {
+            let Some(text) = record else { return visit(Event::NullRecord) };
+            visit(Event::Text { text, file: path })?;
+            visit(Event::EndOfRecord { file: path })
+        };
+        match format {
+            Format::Parquet => {
+                parquet::for_each_record(file, path, &self.field, progress, visit_record)
+            }
+            Format::JsonLines => {
+                json_lines::for_each_record(text_reader(file)?, path, &self.field, visit_record)
+            }
+            Format::Plain => {
+                read_plain(text_reader(file)?, path, visit)?;
+                if self.is_folder { visit(Event::EndOfRecord { file: path }) } else { Ok(()) }
+            }
+        }
+    }
+
+    /// Shows `visit` the client that `field` names in each record, whether or not that has text, and its file.
     pub(super) fn read_clients(
         &self,
         field: &str,
-        visit: &mut dyn FnMut(&str) -> Result<()>,
+        visit: &mut dyn FnMut(&str, &Path) -> Result<()>,
     ) -> Result<()> {
         let progress = progress_bar("finding clients", self.bytes());
-        for TextFile { path, format, .. } in &self.files {
-            let file = self.open_file(path)?;
-            match format {
-                Format::Parquet => parquet::for_each_client(file, path, field, &progress, visit)?,
-                Format::JsonLines => {
-                    let reader = TextReader::new(progress.wrap_read(file), path)?;
+        for text_file in &self.files {
+            let path = &text_file.path;
+            let visit = &mut |name: &str| visit(name, path);
+            match (folder::partition(self.relative(path), field), text_file.format) {
+                (Some("" | "__HIVE_DEFAULT_PARTITION__"), _) => {
+                    return Err(Error::input(path, format!("has no client in `{field}`")));
+                }
+                (Some(name), _) => {
+                    self.read_file(text_file, &progress, &mut |event| match event {
+                        Event::Text { .. } => Ok(()),
+                        Event::EndOfRecord { .. } | Event::NullRecord => visit(name),
+                    })?
+                }
+                (None, Format::Parquet) => {
+                    parquet::for_each_client(self.open_file(path)?, path, field, &progress, visit)?;
+                }
+                (None, Format::JsonLines) => {
+                    let reader = TextReader::new(progress.wrap_read(self.open_file(path)?), path)?;
                     json_lines::for_each_client(reader, path, field, visit)?;
                 }
-                Format::Plain => {
+                (None, Format::Plain) => {
                     let problem = "is plain text, and `data.client` needs JSON lines or Parquet";
                     return Err(Error::input(path, problem));
                 }
@@ -182,35 +180,33 @@ impl Corpus {
         Ok(())
     }
 
+    fn relative<'a>(&self, file: &'a Path) -> &'a Path {
+        file.strip_prefix(&self.path).unwrap_or(file)
+    }
+
     fn open_file(&self, path: &Path) -> Result<File> {
         let stored = self.copy_of_pipe.as_ref().map_or(path, NamedTempFile::path);
         File::open(stored).map_err(|error| Error::input(path, error))
     }
 
-    /// Whether a file in a folder is a part of the corpus, and not such a thing as its `dataset_info.json`.
-    fn is_data(&self, path: &Path) -> bool {
-        match extension(path).as_str() {
-            "txt" | "jsonl" | "ndjson" | "parquet" => true,
-            // One that cannot be read stays in, so that it is refused.
-            "json" => self
-                .start_of(path)
-                .ok()
-                .is_none_or(|start| json_lines::starts_with_record(&start, Some(&self.field))),
-            _ => false,
-        }
-    }
-
     /// By the name, and for a file that is not named as records, by how it starts.
-    fn format_of(&self, path: &Path) -> Result<Format> {
-        let head = file::read_up_to(&mut self.open_file(path)?, 8, path)?;
+    fn format_of(&self, path: &Path, edition: Edition) -> Result<Format> {
+        let head = file::read_up_to(&mut self.open_file(path)?, 32, path)?;
         let extension = extension(path);
         if head.starts_with(signature::PARQUET)
             || (extension == "parquet" && head.starts_with(b"PAR1"))
         {
             return Ok(Format::Parquet);
         }
+        if edition != Edition::First {
+            signature::refuse_pointer(&head).map_err(|problem| Error::input(path, problem))?;
+            if ["csv", "tsv"].contains(&extension.as_str()) {
+                let problem = "is a table, whose header and other columns are no text to learn; save its column of text as JSON lines or Parquet";
+                return Err(Error::input(path, problem));
+            }
+        }
         // This also refuses any other kind of file before the work starts.
-        let start = self.start_of(path)?;
+        let start = start_of(self.open_file(path)?, path)?;
         match extension.as_str() {
             "parquet" => Err(Error::input(path, "does not start as a Parquet file does")),
             "jsonl" | "ndjson" | "json" => Ok(Format::JsonLines),
@@ -222,17 +218,27 @@ impl Corpus {
             _ => Ok(Format::Plain),
         }
     }
+}
 
-    fn start_of(&self, path: &Path) -> Result<String> {
-        Ok(TextReader::new(self.open_file(path)?, path)?.next_part()?.unwrap_or_default())
+/// What a file in a folder is to a corpus whose records have their text in `field`.
+pub(super) fn kind_of(path: &Path, field: &str) -> Kind {
+    let has_records = || {
+        let start = start_of(File::open(path).ok()?, path).ok()?;
+        // A pointer may stand for records.
+        signature::refuse_pointer(start.as_bytes()).ok()?;
+        Some(json_lines::starts_with_record(&start, Some(field)))
+    };
+    match extension(path).as_str() {
+        "txt" if has_records() != Some(true) => Kind::Data("plain text"),
+        // One that cannot be read stays in, so that it is refused.
+        "json" if has_records() == Some(false) => Kind::Other,
+        "txt" | "json" | "jsonl" | "ndjson" | "parquet" => Kind::Data("records"),
+        _ => Kind::Other,
     }
 }
 
-/// In lower case, and without `.gz` or `.zst`.
-fn extension(path: &Path) -> String {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let unpacked = [".gz", ".zst", ".zstd"].iter().find_map(|packed| name.strip_suffix(packed));
-    unpacked.unwrap_or(&name).rsplit_once('.').map_or("", |(_, extension)| extension).into()
+fn start_of(file: File, path: &Path) -> Result<String> {
+    Ok(TextReader::new(file, path)?.next_part()?.unwrap_or_default())
 }
 
 fn copy_pipe(path: &Path) -> Result<NamedTempFile> {
@@ -241,17 +247,6 @@ fn copy_pipe(path: &Path) -> Result<NamedTempFile> {
     let mut copy = NamedTempFile::new().map_err(failed)?;
     io::Write::write_all(&mut copy, &content).map_err(failed)?;
     Ok(copy)
-}
-
-fn crc(file: File) -> io::Result<u32> {
-    let mut reader = BufReader::with_capacity(256 << 10, file);
-    let mut crc = crc32fast::Hasher::new();
-    while let bytes @ [_, ..] = reader.fill_buf()? {
-        crc.update(bytes);
-        let count = bytes.len();
-        reader.consume(count);
-    }
-    Ok(crc.finalize())
 }
 
 fn read_plain<'a>(
@@ -272,14 +267,4 @@ fn read_plain<'a>(
         visit(Event::Text { text: &text, file })?;
     }
     Ok(())
-}
-
-/// It draws on standard error, and only if that is a terminal.
-fn progress_bar(activity: &str, bytes: u64) -> ProgressBar {
-    let style =
-        ProgressStyle::with_template("{msg} {wide_bar} {bytes} of {total_bytes}, {eta} left");
-    ProgressBar::new(bytes)
-        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
-        .with_message(activity.to_owned())
-        .with_finish(ProgressFinish::AndClear)
 }

@@ -6,16 +6,17 @@ mod npy;
 mod raw;
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
 use manynode_engine::{Error, Result};
 use memmap2::Mmap;
 
+use super::folder::{Finder, HeldOut, Kind};
 use super::shard::{self, Integer, Shard};
 use super::stream::Tokens;
 use super::{
-    LARGEST_VOCAB, Loaded, Problem, Remarks, Schema, Validation, Windows, folder, signature,
+    Edition, LARGEST_VOCAB, Loaded, Problem, Remarks, Schema, Validation, Windows, signature,
 };
 
 /// How a file without a header stores each token, little-endian.
@@ -63,60 +64,52 @@ pub fn read_tokens(
     context: usize,
     device: &Device,
 ) -> Result<Loaded<Windows>> {
-    let path = &megatron::tokens_file(path.as_ref());
-    let other = validation.path().map(megatron::tokens_file);
-    let mut reader = Reader { kind, vocab, largest: 0, remarks: Remarks::default() };
-    let tokens = reader.read(path, other.as_deref(), Role::Training)?;
-    let (train, validation) = match validation {
-        Validation::Fraction(fraction) => tokens.hold_out(*fraction)?,
-        Validation::File(other) => {
-            let held_out =
-                reader.read(&megatron::tokens_file(other), Some(path), Role::Validation)?;
-            (tokens.whole(), Some(held_out.whole()))
-        }
-    };
-    reader.remarks.warn_if_same(path, other.as_deref());
-    let schema = Schema { outputs: vocab.unwrap_or(reader.largest + 1), ..Schema::default() };
-    Ok(Windows::load(train, validation, context, schema, device)?.with_remarks(reader.remarks))
+    let edition = Edition::default();
+    Reader { kind, vocab, edition }.load(path.as_ref(), Some(validation), context, device)
 }
 
-#[derive(PartialEq)]
-enum Role {
-    Training,
-    Validation,
-}
-
-/// Reads the training tokens, and then perhaps those for validation.
-struct Reader {
-    kind: TokenType,
-    vocab: Option<usize>,
-    /// The largest token so far.
-    largest: usize,
-    remarks: Remarks,
+pub(super) struct Reader {
+    pub(super) kind: TokenType,
+    pub(super) vocab: Option<usize>,
+    pub(super) edition: Edition,
 }
 
 impl Reader {
-    /// `other` is the path of the other set, which a folder does not include.
-    fn read(&mut self, path: &Path, other: Option<&Path>, role: Role) -> Result<Tokens> {
-        if !path.is_dir() {
-            return Ok(Tokens::mapped(vec![self.read_shard(path)?]));
-        }
-        let is_shard = |file: &Path| {
-            file.extension().is_some_and(|it| it == "bin" || it == "npy" || it == "idx")
+    pub(super) fn load(
+        &self,
+        path: &Path,
+        validation: Option<&Validation>,
+        context: usize,
+        device: &Device,
+    ) -> Result<Loaded<Windows>> {
+        let validation = validation.map(|validation| match validation {
+            Validation::File(other) => Validation::File(megatron::tokens_file(other)),
+            Validation::Fraction(_) => validation.clone(),
+        });
+        let mut remarks = Remarks::default();
+        let finder = Finder { edition: self.edition, kind_of: &kind_of, remarks: &mut remarks };
+        let (set, held_out) = finder.sets(&megatron::tokens_file(path), validation.as_ref())?;
+
+        let mut largest = 0;
+        let tokens = self.read(&set.files, &mut largest)?;
+        let (train, validation) = match held_out {
+            HeldOut::Fraction(fraction) => tokens.hold_out(fraction)?,
+            HeldOut::Set(other) => {
+                (tokens.whole(), Some(self.read(&other.files, &mut largest)?.whole()))
+            }
         };
-        let mut files = folder::data_files(path, other, is_shard, &mut self.remarks)?;
-        files.retain(|file| megatron::tokens_file(file) == *file);
-        if files.is_empty() {
-            return Err(Error::input(path, "holds no files of data"));
-        }
-        if role == Role::Training {
-            folder::warn_of_held_out(path, files.iter().map(AsRef::as_ref), &mut self.remarks);
-        }
-        let shards = files.iter().map(|file| self.read_shard(file));
+        let schema = Schema { outputs: self.vocab.unwrap_or(largest + 1), ..Schema::default() };
+        let loaded = Windows::load(train, validation, context, schema, device)?;
+        Ok(Loaded { files: set.files, ..loaded }.with_remarks(remarks))
+    }
+
+    /// Raises `largest` to the largest token in `files`.
+    fn read(&self, files: &[PathBuf], largest: &mut usize) -> Result<Tokens> {
+        let shards = files.iter().map(|file| self.read_shard(file, largest));
         Ok(Tokens::mapped(shards.collect::<Result<_>>()?))
     }
 
-    fn read_shard(&mut self, path: &Path) -> Result<Shard> {
+    fn read_shard(&self, path: &Path, largest: &mut usize) -> Result<Shard> {
         let refuse = |problem: Problem| Error::input(path, problem);
         let file = map(path)?;
         let stated = match megatron::index_beside(path)? {
@@ -137,11 +130,11 @@ impl Reader {
             )));
         }
         let shard = Shard::new(file, content, integer);
-        self.check_range(&shard, is_raw).map_err(refuse)?;
+        *largest = self.largest_token(&shard, is_raw).map_err(refuse)?.max(*largest);
         Ok(shard)
     }
 
-    fn check_range(&mut self, shard: &Shard, is_raw: bool) -> std::result::Result<(), Problem> {
+    fn largest_token(&self, shard: &Shard, is_raw: bool) -> std::result::Result<usize, Problem> {
         let largest = shard.largest();
         let advice = if is_raw { raw::narrower_types(shard.integer()) } else { "" };
         if shard.integer().is_negative(largest) {
@@ -150,13 +143,22 @@ impl Reader {
         if largest >= LARGEST_VOCAB as u64 {
             return Err(format!("holds the token {largest}, which no vocabulary has{advice}"));
         }
-        self.largest = self.largest.max(largest as usize);
         match self.vocab {
-            Some(vocab) if self.largest >= vocab => {
+            Some(vocab) if largest as usize >= vocab => {
                 Err(format!("holds the token {largest}, but `data.vocab` is {vocab}"))
             }
-            _ => Ok(()),
+            _ => Ok(largest as usize),
         }
+    }
+}
+
+fn kind_of(file: &Path) -> Kind {
+    match file.extension().and_then(|extension| extension.to_str()) {
+        Some("idx") if megatron::tokens_file(file) != file => Kind::Companion,
+        // An index without its tokens stays in, so that it is refused.
+        Some("bin" | "idx") => Kind::Data(".bin"),
+        Some("npy") => Kind::Data(".npy"),
+        _ => Kind::Other,
     }
 }
 

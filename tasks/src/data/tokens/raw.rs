@@ -18,6 +18,7 @@ pub(super) fn header(file: &[u8], integer: Integer) -> Result<Header, Problem> {
     if file.is_empty() {
         return Err("is empty".into());
     }
+    signature::refuse_pointer(file)?;
     if let [0x1f, 0x8b, 8, ..] = file {
         return Err("is gzipped; unpack it, so that it can be mapped into memory".into());
     }
