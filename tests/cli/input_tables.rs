@@ -32,7 +32,7 @@ fn every_form_of_a_table_gives_the_clean_ones_bits(_: &Device) {
     let inputs = Inputs::new("tables");
     let clean = inputs.train("steps=30");
     assert!(!clean.remarks.contains("warning"), "{}", clean.remarks);
-    for path in ["no-header.csv data.header=false", "spaces.txt", "row-number.csv data.ignore=Id"] {
+    for path in ["no-header.csv data.header=false", "spaces.txt", "row-number.csv"] {
         let trained = inputs.assert_same_bits(&format!("steps=30 data.path=tables/{path}"), &clean);
         assert_eq!(trained.checksum, clean.checksum, "{path}");
     }
@@ -59,7 +59,6 @@ fn what_would_mislead_is_refused_or_warned_of(_: &Device) {
     let says = |settings: &str, expected| {
         inputs.train(&format!("steps=5 {settings}")).assert_says(expected)
     };
-    says("data.path=tables/row-number.csv", &["warning", "`Id`"]);
     says("data.path=tables/missing.csv", &["`width` (6 missing)", "mean of the training rows"]);
     says("data.validation=tables/plain.csv", &["warning: `data.validation` is `data.path`"]);
 }

@@ -1,9 +1,10 @@
 //! Decides which columns are inputs and which are targets.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::sheet::{Sheet, plain};
-use super::{CsvConfig, Problem};
+use super::{CsvConfig, Problem, row_numbers};
+use crate::data::Edition;
 
 pub(super) struct Columns {
     pub(super) inputs: Vec<usize>,
@@ -21,16 +22,21 @@ impl Columns {
         notes: &mut Vec<String>,
     ) -> Result<Self, Problem> {
         let header = &sheet.header;
-        let mut left_out = positions(header, &config.ignore)?;
+        let mut left_out = HashSet::<_>::from_iter(positions(header, &config.ignore)?);
         let client = positions(header, config.client.as_slice())?.pop();
         left_out.extend(client);
         // pandas and R write row numbers under an empty name, and pandas reads that back as this one.
-        for column in
-            (0..header.len()).filter(|&at| matches!(header[at].as_str(), "" | "Unnamed: 0"))
-        {
-            notes.push(format!("column {} has no name, and was left out", column + 1));
-            left_out.push(column);
+        let is_unnamed = |&column: &usize| matches!(header[column].as_str(), "" | "Unnamed: 0");
+        let unnamed = Vec::from_iter((0..header.len()).filter(is_unnamed));
+        if let Some(first) = unnamed.first() {
+            notes.push(match unnamed.len() - 1 {
+                0 => format!("column {} has no name, and was left out", first + 1),
+                more => {
+                    format!("column {} and {more} more have no name, and were left out", first + 1)
+                }
+            });
         }
+        left_out.extend(unnamed);
         let mut inputs: Vec<_> =
             (0..header.len()).filter(|column| !left_out.contains(column)).collect();
         let targets = if config.target.is_empty() {
@@ -43,11 +49,39 @@ impl Columns {
         }
         inputs.retain(|column| !targets.contains(column));
         if inputs.is_empty() {
-            Err("has no columns left to use as inputs".into())
-        } else {
-            let categorical = positions(header, config.categorical.as_deref().unwrap_or_default())?;
-            Ok(Self { inputs, targets, categorical, client })
+            return Err("has no columns left to use as inputs".into());
         }
+        let categorical = positions(header, config.categorical.as_deref().unwrap_or_default())?;
+        let mut columns = Self { inputs, targets, categorical, client };
+        if config.edition != Edition::First {
+            columns.leave_out_row_numbers(sheet, config, notes)?;
+        }
+        Ok(columns)
+    }
+
+    fn leave_out_row_numbers(
+        &mut self,
+        sheet: &Sheet,
+        config: &CsvConfig,
+        notes: &mut Vec<String>,
+    ) -> Result<(), Problem> {
+        let kept = positions(&sheet.header, config.keep.as_deref().unwrap_or_default())?;
+        let is_asked_for =
+            |column: &usize| kept.contains(column) || self.categorical.contains(column);
+        let unasked = Vec::from_iter(self.inputs.iter().copied().filter(|it| !is_asked_for(it)));
+        let numbering = row_numbers::find(sheet, &unasked)?;
+        self.inputs.retain(|column| numbering.binary_search(column).is_err());
+        for column in numbering {
+            let remark = format!(
+                "the column `{}` numbers the rows, and so is no input unless `data.keep` lists it",
+                sheet.header[column]
+            );
+            if self.inputs.is_empty() {
+                return Err(format!("has no columns left to use as inputs: {remark}"));
+            }
+            notes.push(remark);
+        }
+        Ok(())
     }
 
     /// The training file's columns in another file, in whatever order it has them. It may lack the client.

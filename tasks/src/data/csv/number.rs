@@ -63,6 +63,14 @@ impl Decimal {
         Self::Point.parse(cell).or_else(|| Self::Comma.parse(cell)).is_some()
     }
 
+    /// The whole number in a cell, under either mark.
+    pub(super) fn whole_number(cell: &str) -> Option<i64> {
+        cell.parse().ok().or_else(|| {
+            let number = Self::Point.parse(cell).or_else(|| Self::Comma.parse(cell))?;
+            (number.fract() == 0.0).then_some(number as i64)
+        })
+    }
+
     fn parse(self, cell: &str) -> Option<f64> {
         let finite = |text: &str| text.parse().ok().filter(|number: &f64| number.is_finite());
         let (mark, thousands) = if self == Self::Point { ('.', ',') } else { (',', '.') };

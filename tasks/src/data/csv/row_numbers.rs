@@ -1,22 +1,63 @@
-//! Notices a column that only numbers the rows. In a sorted file, it gives the label away.
+//! Finds the columns that only number the rows. In a sorted file, such a column gives the label away.
 
-use super::sheet::plain;
+use std::collections::HashSet;
 
-/// Fewer rows may count up by chance.
+use super::inputs::is_missing;
+use super::sheet::{Sheet, plain};
+use super::{Decimal, Problem};
+
+/// Fewer rows may count up by chance, unless the column's name says that they are numbered.
 const FEWEST_ROWS: usize = 10;
+const FEWEST_NAMED_ROWS: usize = 3;
 
-/// Whether a column holds consecutive whole numbers in any order, or rising ones under a name such as `id`.
-pub(super) fn are_row_numbers(name: &str, values: impl Iterator<Item = f32>) -> bool {
-    let whole = values.map(|value| (value.fract() == 0.0).then_some(value as i64));
-    let Some(mut numbers) = whole.collect::<Option<Vec<_>>>() else { return false };
-    if numbers.len() < FEWEST_ROWS {
-        return false;
+const NAMES: [&str; 12] =
+    ["#", "id", "idx", "index", "no", "no.", "nr", "nr.", "row", "rowid", "rownames", "rownumber"];
+
+/// A column whose cells so far have been whole numbers that all differ.
+struct Candidate {
+    column: usize,
+    numbers: HashSet<i64>,
+    last: i64,
+    is_rising: bool,
+}
+
+/// Those of `columns` that hold consecutive whole numbers in any order, or any different ones under a
+/// name such as `id`.
+pub(super) fn find(sheet: &Sheet, columns: &[usize]) -> Result<Vec<usize>, Problem> {
+    let start =
+        |&column| Candidate { column, numbers: HashSet::new(), last: i64::MIN, is_rising: true };
+    let mut candidates = Vec::from_iter(columns.iter().map(start));
+    let mut rows = 0;
+    sheet.for_each_row(|row| {
+        rows += 1;
+        candidates.retain_mut(|candidate| candidate.add(row.cell(candidate.column)));
+        Ok(!candidates.is_empty())
+    })?;
+    candidates.retain(|candidate| candidate.numbers_rows(&sheet.header[candidate.column], rows));
+    Ok(candidates.into_iter().map(|candidate| candidate.column).collect())
+}
+
+impl Candidate {
+    /// Whether the column may still number the rows.
+    fn add(&mut self, cell: &str) -> bool {
+        let Some(number) = Decimal::whole_number(cell) else { return is_missing(cell) };
+        self.is_rising &= number > self.last;
+        self.last = number;
+        self.numbers.insert(number)
     }
-    let name = plain(name);
-    let is_named_so = name.ends_with("id") || ["index", "row", "no"].contains(&name.as_str());
-    if is_named_so && numbers.is_sorted_by(|first, second| first < second) {
-        return true;
+
+    fn numbers_rows(&self, name: &str, rows: usize) -> bool {
+        let count = self.numbers.len();
+        let least = self.numbers.iter().min().copied().unwrap_or(0);
+        let most = self.numbers.iter().max().copied().unwrap_or(0);
+        let is_consecutive = most.abs_diff(least) < rows as u64;
+        let is_named_so = NAMES.contains(&plain(name).as_str())
+            || ["_id", " id", "-id", "Id", "_ID", " ID"]
+                .iter()
+                .any(|ending| name.ends_with(ending));
+        // `userid` is a number, and `lipid` a measurement.
+        let may_be_named_so = plain(name).ends_with("id") && self.is_rising;
+        let fewest = if is_named_so { FEWEST_NAMED_ROWS } else { FEWEST_ROWS };
+        count >= fewest && 2 * count > rows && (is_named_so || may_be_named_so || is_consecutive)
     }
-    numbers.sort_unstable();
-    numbers.windows(2).all(|pair| pair[0].checked_add(1) == Some(pair[1]))
 }
