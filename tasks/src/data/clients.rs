@@ -4,20 +4,38 @@ use std::collections::HashMap;
 
 use manynode_engine::{Key, Permutation, Result};
 
-use super::{Remarks, held_out};
+use super::spellings::{Naming, Spellings};
+use super::{Problem, Remarks, held_out};
 
 /// Numbers clients from 0, in the order in which their names first come.
-#[derive(Default)]
-pub(super) struct ClientNumbers(HashMap<Box<str>, u32>);
+pub(super) struct ClientNumbers {
+    numbers: HashMap<Box<str>, u32>,
+    /// `None` if names are taken as they are.
+    spellings: Option<Spellings>,
+}
 
 impl ClientNumbers {
-    pub(super) fn of(&mut self, name: &str) -> u32 {
-        if let Some(&number) = self.0.get(name) {
-            return number;
+    pub(super) fn new(naming: Naming) -> Self {
+        Self { numbers: HashMap::new(), spellings: Some(Spellings::new(naming)) }
+    }
+
+    /// For the clients of records, which the first edition took as they are.
+    pub(super) fn of_records(naming: Naming) -> Self {
+        let spellings = (naming != Naming::FirstEdition).then(|| Spellings::new(naming));
+        Self { numbers: HashMap::new(), spellings }
+    }
+
+    pub(super) fn of(&mut self, name: &str) -> std::result::Result<u32, Problem> {
+        let name = match &mut self.spellings {
+            Some(spellings) => spellings.name(name)?,
+            None => name.into(),
+        };
+        if let Some(&number) = self.numbers.get(&*name) {
+            return Ok(number);
         }
-        let number = self.0.len() as u32;
-        self.0.insert(name.into(), number);
-        number
+        let number = self.numbers.len() as u32;
+        self.numbers.insert(name.into(), number);
+        Ok(number)
     }
 }
 

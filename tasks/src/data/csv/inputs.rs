@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::labels::{MISSING, canonical};
+use super::labels::MISSING;
 use super::sheet::Sheet;
 use super::{Decimal, Problem};
+use crate::data::spellings::{Naming, Spellings};
 
 const MOST_CATEGORIES: usize = 1000;
 /// A column with more values than this is not taken for categories if they hardly repeat.
@@ -14,6 +15,8 @@ const FEW_CATEGORIES: usize = 20;
 pub(super) struct Input {
     pub(super) name: String,
     pub(super) kind: Kind,
+    /// Of its categories.
+    spellings: Option<Box<Spellings>>,
     /// The cells so far that held no value.
     pub(super) missing: usize,
     /// The cells so far with a category that the training file does not have.
@@ -34,6 +37,7 @@ impl Input {
         sheet: &Sheet,
         columns: &[usize],
         categorical: &[usize],
+        naming: Naming,
     ) -> Result<Vec<Self>, Problem> {
         let start =
             |column| Survey { is_listed: categorical.contains(column), ..Survey::default() };
@@ -42,14 +46,16 @@ impl Input {
             surveys
                 .iter_mut()
                 .zip(columns)
-                .for_each(|(survey, &column)| survey.add(row.cell(column)));
+                .for_each(|(survey, &column)| survey.add(row.cell(column), naming));
             Ok(!surveys.iter().all(|survey| survey.has_number))
         })?;
         let input = |(survey, &column): (Survey, &usize)| {
             let name = sheet.header[column].clone();
             let kind =
                 survey.kind().map_err(|it| format!("column {} (`{name}`) {it}", column + 1))?;
-            Ok(Self { name, kind, missing: 0, unknown: 0 })
+            let spellings =
+                matches!(kind, Kind::Categories(_)).then(|| Box::new(Spellings::new(naming)));
+            Ok(Self { name, kind, spellings, missing: 0, unknown: 0 })
         };
         surveys.into_iter().zip(columns).map(input).collect()
     }
@@ -75,12 +81,12 @@ impl Input {
             }),
             Kind::Boolean => boolean(cell).map(f64::from).ok_or_else(|| format!("`{cell:.40}` is neither true nor false")),
             Kind::Categories(all) => {
-                let category = canonical(cell);
-                row.extend(all.keys().map(|it| f64::from(*it == category)));
-                if is_missing_category(cell) {
-                    self.missing += 1;
-                } else if !all.contains_key(&*category) {
-                    self.unknown += 1;
+                let spellings = self.spellings.as_mut().filter(|_| !is_missing_category(cell));
+                let category = spellings.map(|spellings| spellings.name(cell)).transpose()?;
+                row.extend(all.keys().map(|it| f64::from(Some(it.as_str()) == category.as_deref())));
+                match category {
+                    None => self.missing += 1,
+                    Some(category) => self.unknown += usize::from(!all.contains_key(&*category)),
                 }
                 return Ok(());
             }
@@ -125,7 +131,7 @@ struct Survey {
 }
 
 impl Survey {
-    fn add(&mut self, cell: &str) {
+    fn add(&mut self, cell: &str, naming: Naming) {
         if self.has_number || is_missing_category(cell) {
             return;
         }
@@ -135,7 +141,7 @@ impl Survey {
         self.has_text |= boolean(cell).is_none() && !is_missing(cell);
         self.cells += 1;
         if self.counts.len() <= MOST_CATEGORIES {
-            *self.counts.entry(canonical(cell).into_owned()).or_default() += 1;
+            *self.counts.entry(naming.name(cell).into_owned()).or_default() += 1;
         }
     }
 

@@ -1,27 +1,29 @@
 //! Turns labels into class numbers.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 
-use unicode_normalization::UnicodeNormalization;
-
 use super::{Problem, header};
+use crate::data::spellings::{Naming, Spellings};
 
 /// What spreadsheets, R and pandas write for a missing value.
 pub(super) const MISSING: [&str; 7] = ["NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null"];
 
 /// The labels seen so far, numbered in the order in which they came.
-#[derive(Default)]
 pub(super) struct Labels {
     classes: HashMap<String, i32>,
+    spellings: Spellings,
     /// Whether the user has said that they are classes, however much they look like measurements.
     pub(super) are_classes: bool,
 }
 
 impl Labels {
+    pub(super) fn new(naming: Naming) -> Self {
+        Self { classes: HashMap::new(), spellings: Spellings::new(naming), are_classes: false }
+    }
+
     /// The provisional class of a cell. A label that is new is added only if `may_add`.
     pub(super) fn class(&mut self, cell: &str, may_add: bool) -> Result<i32, Problem> {
-        let label = &*canonical(cell);
+        let label = &*self.spellings.name(cell)?;
         match self.classes.get(label) {
             Some(&class) => Ok(class),
             None if label.is_empty() => Err("the label is empty".into()),
@@ -42,7 +44,6 @@ impl Labels {
     pub(super) fn finish<'a>(
         self,
         classes: impl Iterator<Item = &'a mut i32>,
-        notes: &mut Vec<String>,
     ) -> Result<Vec<String>, Problem> {
         let mut labels = Vec::from_iter(self.classes);
         labels.sort_unstable();
@@ -70,23 +71,7 @@ impl Labels {
                 counts.iter().sum::<usize>()
             ));
         }
-        check(&labels, &counts, notes).map(|()| labels)
-    }
-}
-
-/// One form for each label: `1.0` and `1,0` are `1`, and accents are composed. Codes such as `01` and
-/// `1.10` stay as they are.
-pub(super) fn canonical(cell: &str) -> Cow<'_, str> {
-    match cell.split_once(['.', ',']) {
-        Some((whole, zeros))
-            if whole.parse::<i64>().is_ok()
-                && !zeros.is_empty()
-                && zeros.bytes().all(|it| it == b'0') =>
-        {
-            whole.into()
-        }
-        _ if cell.is_ascii() => cell.into(),
-        _ => cell.nfc().collect::<String>().into(),
+        check(&labels, &counts).map(|()| labels)
     }
 }
 
@@ -111,24 +96,16 @@ fn look_measured(labels: &[String], counts: &[usize]) -> bool {
     (hardly_repeat && (are_many || has_fractions)) || (are_many && has_fractions) || thin_out
 }
 
-fn check(labels: &[String], counts: &[usize], notes: &mut Vec<String>) -> Result<(), Problem> {
+fn check(labels: &[String], counts: &[usize]) -> Result<(), Problem> {
     if let [only] = labels {
         return Err(format!(
             "every row has the label `{only}`; is `data.target` the right column?"
         ));
     }
-    let mut by_folded_case = HashMap::new();
-    for (label, &count) in labels.iter().zip(counts) {
-        let folded: String =
-            label.trim_end_matches('.').nfkc().flat_map(char::to_lowercase).collect();
-        if count == 1 && is_total(label) {
-            return Err(format!("one row has the label `{label}`; remove the row of totals"));
+    match labels.iter().zip(counts).find(|&(label, &count)| count == 1 && is_total(label)) {
+        Some((label, _)) => {
+            Err(format!("one row has the label `{label}`; remove the row of totals"))
         }
-        if let Some(other) = by_folded_case.insert(folded, label) {
-            notes.push(format!(
-                "the labels `{other}` and `{label}` look alike, and are two classes"
-            ));
-        }
+        None => Ok(()),
     }
-    Ok(())
 }

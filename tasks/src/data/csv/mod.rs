@@ -19,9 +19,10 @@ use manynode_engine::{Error, Result, require};
 
 pub use self::number::Decimal;
 use self::reader::Reader;
-pub use self::records::{Record, read_records};
+pub use self::records::{KnownColumn, Record, read_records};
+use super::spellings::Naming;
 use super::table::{Scaling, moments};
-use super::{Loaded, Problem, Table, Validation, clients, file};
+use super::{Edition, Loaded, Problem, Table, Validation, clients, file};
 use crate::TargetScale;
 
 /// What the target columns hold.
@@ -44,6 +45,8 @@ pub struct CsvConfig {
     pub target: Vec<String>,
     /// Columns to leave out.
     pub ignore: Vec<String>,
+    /// Columns that are inputs although they number the rows.
+    pub keep: Option<Vec<String>>,
     /// The column that says whose each row is. Each of its values is one client.
     pub client: Option<String>,
     /// What the targets hold.
@@ -59,6 +62,10 @@ pub struct CsvConfig {
     pub header: Option<bool>,
     /// Columns that hold categories or classes, though they look like numbers or free text.
     pub categorical: Option<Vec<String>>,
+    /// Whether labels, categories or clients that differ only in letter case, spaces or accents are
+    /// different ones. Unless this is `true`, they are refused.
+    pub exact_names: Option<bool>,
+    pub(super) edition: Edition,
     /// Whether `normalize` covers the values to predict. It counts only in a run from a configuration,
     /// which converts the model as it is saved and loaded.
     pub(super) normalize_targets: bool,
@@ -71,6 +78,7 @@ impl CsvConfig {
             path: path.into(),
             target: Vec::new(),
             ignore: Vec::new(),
+            keep: None,
             client: None,
             task: Task::Classification,
             normalize: true,
@@ -78,6 +86,8 @@ impl CsvConfig {
             decimal: None,
             header: None,
             categorical: None,
+            exact_names: None,
+            edition: Edition::default(),
             normalize_targets: true,
         }
     }
@@ -94,6 +104,10 @@ impl CsvConfig {
 
     pub(super) fn can_normalize_targets(&self) -> bool {
         self.normalize && self.task == Task::Regression
+    }
+
+    fn naming(&self) -> Naming {
+        Naming::new(self.edition, self.exact_names)
     }
 
     fn load_bytes(&self, bytes: &[u8], scaling: Scaling, device: &Device) -> Result<Loaded<Table>> {
@@ -126,7 +140,7 @@ impl CsvConfig {
         if self.task == Task::Classification {
             let classes =
                 [&mut train].into_iter().chain(&mut validation).flat_map(|it| &mut it.classes);
-            schema.labels = labels.finish(classes, &mut remarks.notes).map_err(refuse)?;
+            schema.labels = labels.finish(classes).map_err(refuse)?;
             schema.outputs = schema.labels.len();
         } else if self.can_normalize_targets() && self.normalize_targets {
             let (mean, deviation) = moments(&train.values, schema.outputs);

@@ -7,8 +7,7 @@ use manynode_engine::{Error, Result, host_memory};
 use super::columns::Columns;
 use super::inputs::{Input, Kind, is_missing};
 use super::labels::{self, Labels};
-use super::row_numbers::are_row_numbers;
-use super::sheet::{Row, Sheet};
+use super::sheet::{self, Row, Sheet};
 use super::{CsvConfig, Decimal, Problem, Task};
 use crate::data::clients::ClientNumbers;
 use crate::data::table::RawTable;
@@ -37,7 +36,7 @@ impl<'a> Reader<'a> {
             config,
             schema: Schema::default(),
             inputs: Vec::new(),
-            labels: Labels::default(),
+            labels: Labels::new(config.naming()),
             origin: Vec::new(),
             shifts,
             remarks: Remarks::default(),
@@ -47,6 +46,7 @@ impl<'a> Reader<'a> {
     /// Missing inputs are NaN in the table.
     pub(super) fn read(&mut self, path: &Path, bytes: &[u8]) -> Result<RawTable> {
         let refuse = |problem: Problem| Error::input(path, problem);
+        signature::refuse_pointer(bytes).map_err(refuse)?;
         if let Some(kind) = signature::describe(bytes) {
             return Err(refuse(format!("is {kind}; save the table as CSV")));
         }
@@ -62,6 +62,7 @@ impl<'a> Reader<'a> {
                 index + 1
             )));
         }
+        host_memory::require_for_file(path, sheet::memory_for_columns(&text))?;
         let is_training = self.inputs.is_empty();
         let targets = if is_training { &self.config.target } else { &self.schema.targets };
         let sheet = Sheet::find(&text, targets, self.config.header).map_err(refuse)?;
@@ -84,16 +85,13 @@ impl<'a> Reader<'a> {
             path,
             10 * rows * (self.schema.inputs + columns.targets.len()) as u64,
         )?;
-        let table = self.read_rows(&sheet, &columns, is_training).map_err(refuse)?;
-        if is_training {
-            self.warn_of_row_numbers(&table);
-        }
-        Ok(table)
+        self.read_rows(&sheet, &columns, is_training).map_err(refuse)
     }
 
     fn choose_columns(&mut self, sheet: &Sheet) -> std::result::Result<Columns, Problem> {
         let columns = Columns::choose(sheet, self.config, &mut self.remarks.notes)?;
-        self.inputs = Input::survey(sheet, &columns.inputs, &columns.categorical)?;
+        self.inputs =
+            Input::survey(sheet, &columns.inputs, &columns.categorical, self.config.naming())?;
         self.labels.are_classes = columns.targets.iter().any(|it| columns.categorical.contains(it));
         self.schema.features = self.inputs.iter().flat_map(Input::features).collect();
         self.schema.targets = columns.targets.iter().map(|&at| sheet.header[at].clone()).collect();
@@ -114,7 +112,7 @@ impl<'a> Reader<'a> {
         };
         let titles = self.title_columns(sheet, columns);
         let mut table = RawTable::default();
-        let mut clients = ClientNumbers::default();
+        let mut clients = ClientNumbers::new(self.config.naming());
         let mut features = Vec::new();
         let mut last_row_problem = None;
         sheet.for_each_row(|row| {
@@ -133,11 +131,11 @@ impl<'a> Reader<'a> {
                 read.map_err(|problem| row.problem(column, problem))?;
             }
             if let Some(column) = columns.client {
-                let name = labels::canonical(row.cell(column));
+                let name = row.cell(column);
                 if name.is_empty() {
                     return Err(row.problem(column, "the client is missing".into()));
                 }
-                table.clients.push(clients.of(&name));
+                table.clients.push(clients.of(name).map_err(|it| row.problem(column, it))?);
             }
             let total = titles.iter().find(|&&column| labels::is_total(row.cell(column)));
             last_row_problem =
@@ -191,16 +189,5 @@ impl<'a> Reader<'a> {
                 matches!(&input.kind, Kind::Categories(all) if all.iter().any(is_lone_total));
         }
         (0..is_title.len()).filter(|&column| is_title[column]).collect()
-    }
-
-    fn warn_of_row_numbers(&mut self, table: &RawTable) {
-        for (at, name) in self.schema.features.iter().enumerate() {
-            let values = table.inputs.iter().skip(at).step_by(self.schema.inputs).copied();
-            if are_row_numbers(name, values) {
-                self.remarks.warnings.push(format!(
-                    "the column `{name}` numbers the rows, which gives the answer away in a sorted file; list it in `data.ignore`"
-                ));
-            }
-        }
     }
 }

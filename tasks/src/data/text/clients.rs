@@ -7,12 +7,13 @@ use manynode_engine::{Error, Result};
 
 use super::cache::Entry;
 use super::corpus::Corpus;
-use super::{Kept, tokenize};
+use super::{Kept, Recipe, tokenize};
+use crate::data::Remarks;
 use crate::data::clients::{self, ClientNumbers};
 use crate::data::shard::Integer;
+use crate::data::spellings::Naming;
 use crate::data::stream::Tokens;
 use crate::data::windows::Texts;
-use crate::data::{Remarks, Tokenizer};
 
 /// Some records of a corpus, in its order.
 pub(super) struct Records {
@@ -30,11 +31,12 @@ impl Records {
     pub(super) fn read(
         corpus: &Corpus,
         field: &str,
-        tokenizer: &Tokenizer,
+        naming: Naming,
+        recipe: Recipe,
         remarks: &mut Remarks,
     ) -> Result<Self> {
-        let clients = clients_of(corpus, field, remarks)?;
-        let cached = tokenize(corpus, tokenizer, Kept::TokensAndRecordEnds, remarks)?;
+        let clients = clients_of(corpus, field, naming, remarks)?;
+        let cached = tokenize(corpus, recipe, Kept::TokensAndRecordEnds, remarks)?;
         let ends = cached.record_ends;
         if clients.len() != ends.len()
             || !ends.is_sorted()
@@ -74,11 +76,21 @@ impl Records {
 }
 
 /// The number of each record's client. They are cached as tokens are.
-fn clients_of(corpus: &Corpus, field: &str, remarks: &mut Remarks) -> Result<Vec<u32>> {
-    let entry = Entry::new(corpus, &format!("clients in {field}"), Integer::unsigned(4));
+fn clients_of(
+    corpus: &Corpus,
+    field: &str,
+    naming: Naming,
+    remarks: &mut Remarks,
+) -> Result<Vec<u32>> {
+    let entry =
+        Entry::new(corpus, &format!("clients in {field}, {naming:?}"), Integer::unsigned(4));
     let cached = entry.read_or_write(remarks, |writer| {
-        let mut numbers = ClientNumbers::default();
-        corpus.read_clients(field, &mut |name| writer.write(&[numbers.of(name)]))
+        let mut numbers = ClientNumbers::of_records(naming);
+        corpus.read_clients(field, &mut |name, file| {
+            let in_field =
+                |problem| Error::input(file, format!("among the clients in `{field}`, {problem}"));
+            writer.write(&[numbers.of(name).map_err(in_field)?])
+        })
     })?;
     let mut numbers = Vec::new();
     cached.tokens.copy_to(0..cached.tokens.len(), &mut numbers);
