@@ -6,7 +6,7 @@ use manynode_engine::{Cluster, Error, Ledger, ModelSize, Overheads, Plan, Result
 use manynode_report::Folder;
 use manynode_report::folder::LEDGER;
 use manynode_runs::Summary;
-use manynode_tasks::data::{Record, read_records};
+use manynode_tasks::data::{KnownColumn, Record, read_records};
 
 use super::MBIT;
 use super::fit::Terms;
@@ -14,8 +14,23 @@ use crate::{Config, Registry, Source};
 
 /// Each is predicted from all others, which takes a fit for each.
 const MOST_MEASUREMENTS: usize = 500;
-const NUMBERS: [&str; 6] =
-    ["nodes", "params", "bandwidth_mbit", "latency_ms", "step_seconds", "sync_seconds"];
+const COLUMNS: [KnownColumn; 7] = [
+    numbers("nodes", &[]),
+    numbers("params", &[]),
+    numbers("bandwidth_mbit", &["bandwidth"]),
+    numbers("latency_ms", &["latency", "latencies", "latencyms", "lat", "rtt", "ping"]),
+    numbers("step_seconds", &["step", "steptime", "compute"]),
+    numbers("sync_seconds", &[]),
+    KnownColumn {
+        name: "strategy",
+        has_words: true,
+        hints: &["strategy", "method", "algorithm", "algo"],
+    },
+];
+
+const fn numbers(name: &'static str, hints: &'static [&'static str]) -> KnownColumn {
+    KnownColumn { name, has_words: false, hints }
+}
 
 pub(super) struct Measurement {
     pub(super) source: String,
@@ -45,11 +60,12 @@ pub(super) fn read(sources: &[PathBuf], registry: &Registry) -> Result<Vec<Measu
             measurements.push(of_run(path)?);
             continue;
         }
-        let records = read_records(path, &NUMBERS, &["strategy"])?;
+        let records = read_records(path, &COLUMNS, MOST_MEASUREMENTS)?;
         let count = measurements.len() + records.len();
         if records.is_empty() || count > MOST_MEASUREMENTS {
+            let count = if records.is_empty() { "none" } else { "more" };
             let problem =
-                format!("must bring the measurements to 1 to {MOST_MEASUREMENTS}, not {count}");
+                format!("must bring the measurements to 1 to {MOST_MEASUREMENTS}, and has {count}");
             return Err(Error::input(path, problem));
         }
         for record in records {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use manynode_engine::{Error, Result};
 
-use super::sheet::{Sheet, plain};
+use super::sheet::Sheet;
 use super::{Decimal, Problem, file};
 use crate::data::signature;
 
@@ -23,12 +23,19 @@ pub struct Record {
     pub words: BTreeMap<&'static str, String>,
 }
 
-/// Reads those of these columns that the file has, in any of the forms that a table of data may have.
-pub fn read_records(
-    path: &Path,
-    numbers: &[&'static str],
-    words: &[&'static str],
-) -> Result<Vec<Record>> {
+/// A column that a table may have.
+pub struct KnownColumn {
+    /// What it is called.
+    pub name: &'static str,
+    /// Whether it holds words, and not numbers.
+    pub has_words: bool,
+    /// Words by which another title shows that it means this column, perhaps in other units.
+    pub hints: &'static [&'static str],
+}
+
+/// Reads those of the `known` columns that the file has, in any of the forms that a table of data may
+/// have. It stops after one record more than `most`.
+pub fn read_records(path: &Path, known: &[KnownColumn], most: usize) -> Result<Vec<Record>> {
     let refuse = |problem: Problem| Error::input(path, problem);
     let size = path.metadata().map_err(|error| Error::input(path, error))?.len();
     if size > LARGEST_FILE {
@@ -40,16 +47,20 @@ pub fn read_records(
     }
     let (text, _) = file::decode(&bytes, true).map_err(refuse)?;
     let sheet = Sheet::find(&text, &[], Some(true)).map_err(refuse)?;
-    records(&sheet, numbers, words).map_err(refuse)
+    records(&sheet, known, most).map_err(refuse)
 }
 
 fn records(
     sheet: &Sheet,
-    numbers: &[&'static str],
-    words: &[&'static str],
+    known: &[KnownColumn],
+    most: usize,
 ) -> std::result::Result<Vec<Record>, Problem> {
-    let numbers = columns(sheet, numbers)?;
-    let words = columns(sheet, words)?;
+    let mut numbers = BTreeMap::new();
+    let mut words = BTreeMap::new();
+    for wanted in known {
+        let found = wanted.find(sheet, known)?.map(|column| (wanted.name, column));
+        if wanted.has_words { &mut words } else { &mut numbers }.extend(found);
+    }
     let decimal = Decimal::detect(sheet, &Vec::from_iter(numbers.values().copied()))?;
     let mut records = Vec::new();
     sheet.for_each_row(|row| {
@@ -63,21 +74,46 @@ fn records(
             record.words.insert(name, row.cell(column).into());
         }
         records.push(record);
-        Ok(true)
+        Ok(records.len() <= most)
     })?;
     Ok(records)
 }
 
-fn columns(
-    sheet: &Sheet,
-    names: &[&'static str],
-) -> std::result::Result<BTreeMap<&'static str, usize>, Problem> {
-    let mut columns = BTreeMap::new();
-    for (column, title) in sheet.header.iter().enumerate() {
-        let name = names.iter().find(|name| plain(name) == plain(title));
-        if name.is_some_and(|&name| columns.insert(name, column).is_some()) {
-            return Err(format!("has the column `{title}` twice"));
+impl KnownColumn {
+    /// Refuses a table that lacks it and has a column like it, which would else be passed over.
+    fn find(&self, sheet: &Sheet, known: &[Self]) -> std::result::Result<Option<usize>, Problem> {
+        let titles = &sheet.header;
+        let mut named = (0..titles.len()).filter(|&column| self.is_named(&titles[column]));
+        match (named.next(), named.next()) {
+            (Some(column), None) => return Ok(Some(column)),
+            (Some(column), Some(_)) => {
+                return Err(format!("has the column `{}` twice", titles[column]));
+            }
+            (None, _) => {}
+        }
+        let mut unread = titles.iter().filter(|title| !known.iter().any(|it| it.is_named(title)));
+        match unread.find(|title| self.is_like(title)) {
+            Some(title) => Err(format!(
+                "has a column `{title}` and none named `{}`; give it that name and unit, or remove it",
+                self.name
+            )),
+            None => Ok(None),
         }
     }
-    Ok(columns)
+
+    fn is_named(&self, title: &str) -> bool {
+        letters(title) == letters(self.name)
+    }
+
+    fn is_like(&self, title: &str) -> bool {
+        let lower = title.to_lowercase();
+        let mut words = lower.split(|letter: char| !letter.is_alphabetic());
+        words.any(|word| self.hints.contains(&word))
+            || strsim::damerau_levenshtein(&letters(title), &letters(self.name)) <= 2
+    }
+}
+
+/// `Latency (ms)` has the same as `latency_ms`.
+fn letters(title: &str) -> String {
+    title.to_lowercase().chars().filter(|letter| letter.is_alphanumeric()).collect()
 }
