@@ -13,6 +13,11 @@ const DELIMITERS: [u8; 4] = [b'\t', b';', b'|', b','];
 const SPACE: u8 = b' ';
 /// The rows from which the delimiter and the header are found.
 const SAMPLE: usize = 200;
+/// Of wide rows, fewer are taken: no more are started after this many bytes.
+const SAMPLE_BYTES: u64 = 4 << 20;
+const SMALLEST_SAMPLE: usize = 4;
+/// About the bytes that are kept of each column while a table is read.
+const COLUMN_BYTES: u64 = 500;
 
 pub(super) struct Sheet<'a> {
     text: &'a str,
@@ -30,6 +35,19 @@ pub(super) struct Row<'a> {
 /// The form in which names are compared: letter case, spaces and underscores do not count.
 pub(super) fn plain(name: &str) -> String {
     name.to_lowercase().split([' ', '\u{a0}', '\n', '_', '-']).collect()
+}
+
+/// What the columns of a table may take, before any is looked at.
+pub(super) fn memory_for_columns(text: &str) -> u64 {
+    let count = |line: &str, delimiters: &[u8]| {
+        let unquoted = line.split('"').step_by(2).flat_map(str::bytes);
+        unquoted.filter(|byte| delimiters.contains(byte)).count()
+    };
+    let cells = |line| match count(line, &DELIMITERS) {
+        0 => count(line, &[SPACE]),
+        cells => cells,
+    };
+    COLUMN_BYTES * text.lines().take(SAMPLE).map(cells).max().unwrap_or(0) as u64
 }
 
 fn reader(text: &str, delimiter: u8) -> Reader<&[u8]> {
@@ -80,6 +98,9 @@ fn sample(text: &str, delimiter: u8) -> Vec<(StringRecord, usize)> {
         seen += usize::from(width(&record) > 0);
         if record.iter().filter(|cell| !clean(cell).is_empty()).count() >= 2 {
             rows.push((record.clone(), reader.position().byte() as usize));
+        }
+        if rows.len() >= SMALLEST_SAMPLE && reader.position().byte() > SAMPLE_BYTES {
+            break;
         }
     }
     rows

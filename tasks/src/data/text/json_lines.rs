@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use manynode_engine::{Error, Result};
-use serde_json::Value;
 
 use super::LARGEST_RECORD;
+use super::json_field::{self, Field};
 use super::reader::TextReader;
 use crate::data::Problem;
 
@@ -36,7 +36,7 @@ pub(super) fn for_each_client(
 fn for_each_value<T>(
     mut reader: TextReader,
     path: &Path,
-    take: impl Fn(&Value) -> std::result::Result<T, Problem>,
+    take: impl Fn(&str) -> std::result::Result<T, Problem>,
     mut visit: impl FnMut(T) -> Result<()>,
 ) -> Result<()> {
     let refuse =
@@ -45,8 +45,7 @@ fn for_each_value<T>(
         if content(line).is_empty() {
             return Ok(());
         }
-        let value = parse(line).and_then(|record| take(&record));
-        visit(value.map_err(|problem| refuse(number, problem))?)
+        visit(take(content(line)).map_err(|problem| refuse(number, problem))?)
     };
     let mut line = String::new();
     let mut number = 1;
@@ -73,9 +72,9 @@ fn for_each_value<T>(
 pub(super) fn starts_with_record(start: &str, field: Option<&str>) -> bool {
     let start = content(start);
     let first_line = start.lines().next().unwrap_or_default();
-    match serde_json::from_str::<Value>(first_line) {
-        Ok(record) => {
-            record.is_object() && field.is_none_or(|it| pointed_to(&record, it).is_some())
+    match json_field::find(first_line, field.unwrap_or_default()) {
+        Ok(found) => {
+            first_line.starts_with('{') && (field.is_none() || !matches!(found, Field::Absent(_)))
         }
         // A long record does not end within `start`.
         Err(error) => error.is_eof() && first_line == start && start.starts_with("{\""),
@@ -87,52 +86,39 @@ fn content(line: &str) -> &str {
     line.trim_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}')
 }
 
-fn parse(line: &str) -> std::result::Result<Value, Problem> {
-    let line = content(line);
-    if line.starts_with('[') {
-        return Err(REWRITE_ARRAY.into());
-    }
-    let record: Value = serde_json::from_str(line).map_err(|error| {
-        let cause = error.to_string().replace("at line 1 column", "at column");
-        format!("is not a whole JSON object ({cause}); each record must be on one line")
-    })?;
-    if record.is_object() { Ok(record) } else { Err("is not a JSON object".into()) }
-}
-
-fn text_of(record: &Value, field: &str) -> std::result::Result<Option<String>, Problem> {
+fn text_of(record: &str, field: &str) -> std::result::Result<Option<String>, Problem> {
     match required(record, field, "data.field")? {
-        Value::String(text) => Ok(Some(text.clone())),
-        Value::Null => Ok(None),
+        Field::Text(text) => Ok(Some(text)),
+        Field::Null => Ok(None),
         _ => Err(format!("has no text in `{field}`; `data.field` must name a string")),
     }
 }
 
-fn client_of(record: &Value, field: &str) -> std::result::Result<String, Problem> {
+fn client_of(record: &str, field: &str) -> std::result::Result<String, Problem> {
     match required(record, field, "data.client")? {
-        Value::String(name) if !name.is_empty() => Ok(name.clone()),
-        // pandas writes whole numbers as `7.0` once one of a column is missing.
-        Value::Number(number) => Ok(number.to_string().trim_end_matches(".0").into()),
-        _ => {
-            Err(format!("has no client in `{field}`; `data.client` must name a string or a number"))
-        }
+        Field::Text(name) | Field::Number(name) if !name.is_empty() => Ok(name),
+        _ => Err(format!(
+            "has no client in `{field}`; `data.client` must name a string or a number of 64 bits"
+        )),
     }
 }
 
 /// The value of the `field` that the setting `key` names.
-fn required<'a>(
-    record: &'a Value,
-    field: &str,
-    key: &str,
-) -> std::result::Result<&'a Value, Problem> {
-    pointed_to(record, field).ok_or_else(|| {
-        let fields = record.as_object().into_iter().flat_map(|fields| fields.keys());
-        format!("has no field `{field}`; {}", choose_among(key, fields))
-    })
-}
-
-/// A dotted `field` may name one inside another.
-fn pointed_to<'a>(record: &'a Value, field: &str) -> Option<&'a Value> {
-    record.get(field).or_else(|| field.split('.').try_fold(record, |outer, name| outer.get(name)))
+fn required(record: &str, field: &str, key: &str) -> std::result::Result<Field, Problem> {
+    if record.starts_with('[') {
+        return Err(REWRITE_ARRAY.into());
+    }
+    let found = json_field::find(record, field).map_err(|error| {
+        let cause = error.to_string().replace("at line 1 column", "at column");
+        format!("is not a whole JSON object ({cause}); each record must be on one line")
+    })?;
+    match found {
+        _ if !record.starts_with('{') => Err("is not a JSON object".into()),
+        Field::Absent(names) => {
+            Err(format!("has no field `{field}`; {}", choose_among(key, names.iter())))
+        }
+        found => Ok(found),
+    }
 }
 
 /// The end of a sentence that offers the first of `fields` for the setting `key`.

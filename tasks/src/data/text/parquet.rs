@@ -11,7 +11,7 @@ use parquet::basic::{Compression, Type};
 use parquet::column::page::{Page, PageMetadata, PageReader};
 use parquet::column::reader::ColumnReaderImpl;
 use parquet::data_type::{
-    ByteArray, ByteArrayType, DataType, FixedLenByteArrayType, Int32Type, Int64Type,
+    ByteArray, ByteArrayType, DataType, DoubleType, FixedLenByteArrayType, Int32Type, Int64Type,
 };
 use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader, RowGroupMetaData};
@@ -19,6 +19,7 @@ use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::LARGEST_RECORD;
 use super::json_lines::choose_among;
+use super::parquet_pages::GuardedFile;
 use crate::data::zstd::ZstdDecoder;
 use crate::data::{Problem, panics};
 
@@ -34,15 +35,26 @@ pub(super) fn for_each_record(
     visit: &mut dyn FnMut(Option<&str>) -> Result<()>,
 ) -> Result<()> {
     let column = Column::find(file, path, field, "data.field")?;
-    if column.value_type() != Some(Type::BYTE_ARRAY) {
+    let no_text = || {
         let problem =
             format!("has no text in `{field}`; `data.field` must name a column of strings");
-        return Err(Error::input(path, problem));
+        Error::input(path, problem)
+    };
+    let mut visit_null = |is_null: bool| if is_null { visit(None) } else { Err(no_text()) };
+    match column.value_type() {
+        Some(Type::BYTE_ARRAY) => column.for_each_value::<ByteArrayType>(progress, |row, value| {
+            let text = value.as_ref().map(as_text).transpose();
+            visit(text.map_err(|problem| Error::input(path, format!("row {row} {problem}")))?)
+        }),
+        // pyarrow and pandas give these types to a column that has only nulls.
+        Some(Type::INT32) => {
+            column.for_each_value::<Int32Type>(progress, |_, value| visit_null(value.is_none()))
+        }
+        Some(Type::DOUBLE) => {
+            column.for_each_value::<DoubleType>(progress, |_, value| visit_null(value.is_none()))
+        }
+        _ => Err(no_text()),
     }
-    column.for_each_value::<ByteArrayType>(progress, |row, value| {
-        let text = value.as_ref().map(as_text).transpose();
-        visit(text.map_err(|problem| Error::input(path, format!("row {row} {problem}")))?)
-    })
 }
 
 /// Calls `visit` on the client that `field` names in each row.
@@ -86,7 +98,7 @@ fn as_name(bytes: &[u8]) -> String {
 
 /// One column of an open file.
 struct Column<'a> {
-    file: Arc<File>,
+    file: Arc<GuardedFile>,
     path: &'a Path,
     metadata: ParquetMetaData,
     index: usize,
@@ -103,7 +115,7 @@ impl<'a> Column<'a> {
             let problem = format!("has no column `{field}`; {}", choose_among(key, names.iter()));
             return Err(Error::input(path, problem));
         };
-        Ok(Self { file: Arc::new(file), path, metadata, index })
+        Ok(Self { file: Arc::new(GuardedFile::new(file, path.into())), path, metadata, index })
     }
 
     /// `None` for a column of lists.
@@ -118,7 +130,7 @@ impl<'a> Column<'a> {
         progress: &ProgressBar,
         mut visit: impl FnMut(u64, Option<T::T>) -> Result<()>,
     ) -> Result<()> {
-        let damaged = |cause| damaged(self.path, cause);
+        let damaged = |cause| self.file.take_refusal().unwrap_or_else(|| damaged(self.path, cause));
         let mut row = 0;
         for group in self.metadata.row_groups() {
             let mut reader = panics::catch(|| open_column::<T>(&self.file, group, self.index))
@@ -139,7 +151,7 @@ fn damaged(path: &Path, cause: String) -> Error {
 }
 
 fn open_column<T: DataType>(
-    file: &Arc<File>,
+    file: &Arc<GuardedFile>,
     group: &RowGroupMetaData,
     column: usize,
 ) -> ParquetResult<ColumnReaderImpl<T>> {
@@ -176,7 +188,7 @@ fn as_text(value: &ByteArray) -> std::result::Result<&str, Problem> {
 }
 
 /// Unpacks the pages of a reader that takes them for uncompressed. The codec in `parquet` needs a C compiler.
-struct ZstdPages(SerializedPageReader<File>);
+struct ZstdPages(SerializedPageReader<GuardedFile>);
 
 impl PageReader for ZstdPages {
     fn get_next_page(&mut self) -> ParquetResult<Option<Page>> {
