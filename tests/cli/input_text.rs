@@ -83,7 +83,7 @@ fn a_folder_leaves_out_hidden_validation_and_other_files(_: &Device) {
     assert_eq!(trained.checksum, clean.checksum);
     trained.assert_says(&["README.md and 1 more", "left out"]);
 
-    inputs.train("data.path=text/parts").assert_says(&["warning", "0.parquet is trained on"]);
+    inputs.train("data.path=text/parts").assert_says(&["0.parquet is left out"]);
     let same = inputs.train("data.validation=text/../text/plain.txt");
     same.assert_says(&["warning: `data.validation` is `data.path`"]);
     inputs.write("empty/.hidden", "");
@@ -180,7 +180,8 @@ fn records_get_the_tokens_that_python_gives(_: &Device) {
         "data.path=text/records.jsonl data.tokenizer=tokenizers/gpt2.json",
         "data.path=text/records.parquet data.tokenizer=gpt2",
     ] {
-        assert_eq!(inputs.assert_same_bits(settings, &expected).checksum, expected.checksum);
+        let settings = format!("{settings} data.start_of_text=false");
+        assert_eq!(inputs.assert_same_bits(&settings, &expected).checksum, expected.checksum);
     }
 
     inputs.write("accents.jsonl", "{\"text\": \"\\u00e9\"}\n{\"text\": \"é\"}\n".repeat(30));
@@ -278,6 +279,7 @@ fn a_long_text_gets_the_tokens_of_the_whole(_: &Device) {
             |corpus| inputs.train(&format!("{ONE_STEP} data.path={corpus} data.tokenizer={path}"));
         assert_eq!(train("long.txt").checksum, checksum_of(&inputs, &tokens), "{family}");
         if family == "llama2" {
+            tokens.splice(..0, tokenizer.start_of_text());
             tokens.extend(tokenizer.end_of_text());
             assert_eq!(train("long.jsonl").checksum, checksum_of(&inputs, &tokens));
         }

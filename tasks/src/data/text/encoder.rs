@@ -18,6 +18,10 @@ const BATCH_FACTOR: usize = 12;
 
 pub(super) struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
+    /// The token before each record.
+    start: Option<u32>,
+    /// Whether the next piece is the first of its record.
+    is_at_start: bool,
     writer: &'a mut Writer,
     cutter: Cutter<'a>,
     /// Where the text in the cutter comes from.
@@ -36,6 +40,7 @@ struct Pending<'a> {
 impl<'a> Encoder<'a> {
     pub(super) fn new(
         tokenizer: &'a Tokenizer,
+        start: Option<u32>,
         corpus: &'a Path,
         writer: &'a mut Writer,
     ) -> Result<Self> {
@@ -50,6 +55,8 @@ impl<'a> Encoder<'a> {
         let cutter = Cutter::new(tokenizer);
         Ok(Self {
             tokenizer,
+            start,
+            is_at_start: true,
             writer,
             cutter,
             file: corpus,
@@ -107,6 +114,9 @@ impl<'a> Encoder<'a> {
         // Errors are looked at in order, so that the first one in the text is reported.
         let results: Vec<_> = batch.par_iter().map(|it| it.tokens(tokenizer)).collect();
         for (pending, tokens) in batch.iter().zip(results) {
+            if std::mem::replace(&mut self.is_at_start, pending.ends_record) {
+                self.writer.write(self.start.as_slice())?;
+            }
             self.writer.write(&tokens?)?;
             if pending.ends_record {
                 self.writer.end_record();

@@ -1,7 +1,10 @@
 //! Turns text into token numbers, and back.
 
+mod added_tokens;
 mod end_of_text;
+mod files;
 mod in_model;
+mod marks;
 mod subwords;
 
 use std::fmt;
@@ -10,8 +13,11 @@ use std::sync::Arc;
 
 use manynode_engine::{Error, Result};
 
+pub use self::files::COMPANIONS;
+pub(super) use self::marks::Marks;
+pub use self::marks::StartOfText;
 use self::subwords::Subwords;
-use super::Schema;
+use super::{Edition, Schema};
 
 /// Turns text into token numbers, and back. Clones share their tables.
 #[derive(Clone)]
@@ -47,7 +53,12 @@ impl Tokenizer {
     /// Reads a `tokenizer.json`, given as the file, its folder, `hf:NAME` or a run's model. Without an
     /// `end_of_text`, that token is looked for in the files beside it, and then under its usual names.
     pub fn read(path: &Path, end_of_text: Option<u32>) -> Result<Self> {
-        Ok(Self(Kind::Subwords(Arc::new(Subwords::read(path, end_of_text)?))))
+        let marks = Marks { start: None, end: end_of_text.map(|token| token as usize) };
+        Self::read_with(path, marks, Edition::default())
+    }
+
+    pub(super) fn read_with(path: &Path, marks: Marks, edition: Edition) -> Result<Self> {
+        Ok(Self(Kind::Subwords(Arc::new(Subwords::read(path, marks, edition)?))))
     }
 
     /// The tokens of all of `text`, with no special token added.
@@ -84,7 +95,7 @@ impl Tokenizer {
         self.subwords()?.end_of_text
     }
 
-    /// The token that its models expect before a prompt, if there is one.
+    /// The token that comes before each document and prompt, if there is one.
     pub fn start_of_text(&self) -> Option<u32> {
         self.subwords()?.start_of_text()
     }
@@ -99,8 +110,24 @@ impl Tokenizer {
     }
 
     /// The name and content of each file from which `transformers` loads it. Characters and bytes have none.
-    pub fn files(&self) -> Vec<(&'static str, Vec<u8>)> {
-        self.subwords().map(|subwords| subwords.files.clone()).unwrap_or_default()
+    pub fn files(&self) -> Vec<(String, Vec<u8>)> {
+        let texts = self.subwords().into_iter().flat_map(|subwords| &subwords.files.texts);
+        texts.map(|(name, text)| (name.clone(), text.clone().into_bytes())).collect()
+    }
+
+    /// Whether its `tokenizer.json` starts a text with another token than its documents have.
+    pub(crate) fn has_other_start(&self) -> bool {
+        self.subwords().is_some_and(|it| it.start_of_text() != it.own_start_of_text())
+    }
+
+    /// What its files call a token.
+    pub(crate) fn name_of(&self, token: u32) -> Option<String> {
+        self.subwords()?.name_of(token)
+    }
+
+    /// Differs between any two tokenizers that may give other tokens.
+    pub(super) fn recipe(&self) -> String {
+        serde_json::json!([self.schema(), self.subwords().map(|it| &it.added)]).to_string()
     }
 
     /// Whether a token may span several characters.
@@ -116,6 +143,7 @@ impl Tokenizer {
             Kind::Bytes => schema.tokenizer = Some("bytes".into()),
             Kind::Subwords(subwords) => {
                 schema.tokenizer = Some(format!("{:08x}", subwords.checksum));
+                schema.start_of_text = subwords.start;
                 schema.end_of_text = subwords.end_of_text;
             }
         }

@@ -5,81 +5,89 @@ use std::path::{Path, PathBuf};
 use manynode_engine::{Error, Result, require};
 use tokenizers::ModelWrapper;
 
-use super::end_of_text;
+use super::files::{Files, MAIN, is_tokenizer_file};
 use super::in_model::InModel;
-use crate::data::file::read_text_within;
-use crate::data::{LARGEST_VOCAB, panics};
+use super::{Marks, StartOfText, added_tokens, end_of_text};
+use crate::data::{Edition, LARGEST_VOCAB, panics};
 use crate::hub::{self, Part};
-
-const FILE_NAME: &str = "tokenizer.json";
-/// The other files that `transformers` reads with it.
-pub(super) const COMPANIONS: [&str; 2] = ["tokenizer_config.json", "special_tokens_map.json"];
-/// The most bytes in any of these files.
-pub(super) const LARGEST_FILE: u64 = 256 << 20;
 
 pub(super) struct Subwords {
     tokenizer: tokenizers::Tokenizer,
-    path: PathBuf,
     pub(super) size: usize,
+    pub(super) start: StartOfText,
     pub(super) end_of_text: Option<u32>,
     /// Of the text of `tokenizer.json`.
     pub(super) checksum: u32,
-    pub(super) files: Vec<(&'static str, Vec<u8>)>,
+    /// The tokens that only the files beside that have.
+    pub(super) added: Vec<String>,
+    pub(super) files: Files,
 }
 
 impl Subwords {
-    pub(super) fn read(path: &Path, end_of_text: Option<u32>) -> Result<Self> {
-        if let Some(InModel { mut tokenizer_files, data }) = InModel::read(path)
-            && let Some(json) = tokenizer_files.remove(FILE_NAME)
-        {
-            let mut subwords = Self::of_json(json, path.into(), end_of_text.or(data.end_of_text))?;
-            let companion = |name| Some((name, tokenizer_files.remove(name)?.into_bytes()));
-            subwords.files.extend(COMPANIONS.into_iter().filter_map(companion));
-            return Ok(subwords);
-        }
-        let path = find_file(path)?;
-        let json = read_text_within(&path, LARGEST_FILE)?;
-        let mut subwords = Self::of_json(json, path.clone(), end_of_text)?;
-        for name in COMPANIONS.into_iter().filter(|name| path.with_file_name(name).is_file()) {
-            let text = read_text_within(&path.with_file_name(name), LARGEST_FILE)?;
-            subwords.files.push((name, text.into_bytes()));
-        }
-        Ok(subwords)
-    }
-
-    /// `path` is where the text comes from.
-    fn of_json(json: String, path: PathBuf, end_of_text: Option<u32>) -> Result<Self> {
-        let tokenizer = panics::catch(|| parse(&json)).map_err(|cause| {
-            Error::input(&path, format!("is not a whole {FILE_NAME} ({cause})"))
+    pub(super) fn read(path: &Path, mut marks: Marks, edition: Edition) -> Result<Self> {
+        let files = match InModel::read(path).filter(|it| it.tokenizer_files.contains_key(MAIN)) {
+            Some(InModel { tokenizer_files: mut texts, data }) => {
+                marks.start = marks.start.or(Some(data.start_of_text));
+                marks.end = marks.end.or(data.end_of_text.map(|token| token as usize));
+                // An export writes them under these names.
+                texts.retain(|name, _| is_tokenizer_file(name));
+                Files { path: path.into(), texts }
+            }
+            None => Files::read(find_file(path)?)?,
+        };
+        let json = &files.texts[MAIN];
+        let mut tokenizer = panics::catch(|| parse(json)).map_err(|cause| {
+            Error::input(&files.path, format!("is not a whole {MAIN} ({cause})"))
         })?;
+        let added = match edition {
+            Edition::First => Vec::new(),
+            Edition::Second => added_tokens::add(&mut tokenizer, &files)?,
+        };
         let largest = tokenizer.get_vocab(true).into_values().max();
         let size = largest.map_or(0, |token| token as usize + 1);
         if !(1..=LARGEST_VOCAB).contains(&size) {
             let problem = format!("has {size} tokens; 1 to {LARGEST_VOCAB} can be used");
-            return Err(Error::input(path, problem));
+            return Err(Error::input(&files.path, problem));
         }
-        let end_of_text = match end_of_text {
-            Some(token) => {
-                let allowed = format!("below the tokenizer's {size} tokens");
-                require((token as usize) < size, "data.end_of_text", allowed, token)?;
-                Some(token)
-            }
-            None => end_of_text::find(&tokenizer, &path)?,
+
+        let require_token = |key, token: usize| {
+            require(token < size, key, format!("below the tokenizer's {size} tokens"), token)
+        };
+        let start = marks.start.unwrap_or_default();
+        if let StartOfText::Token(token) = start {
+            require_token("data.start_of_text", token as usize)?;
+        }
+        let end_of_text = match marks.end {
+            Some(token) => require_token("data.end_of_text", token).map(|()| Some(token as u32))?,
+            None => end_of_text::find(&tokenizer, &files)?,
         };
         let checksum = crc32fast::hash(json.as_bytes());
-        let files = vec![(FILE_NAME, json.into_bytes())];
-        Ok(Self { tokenizer, path, size, end_of_text, checksum, files })
+        Ok(Self { tokenizer, size, start, end_of_text, checksum, added, files })
     }
 
     pub(super) fn encode(&self, text: &str) -> std::result::Result<Vec<u32>, String> {
         match panics::catch(|| self.tokenizer.encode_fast(text, false)) {
             Ok(encoding) => Ok(encoding.get_ids().to_vec()),
-            Err(cause) => Err(format!("cannot be tokenized by {} ({cause})", self.path.display())),
+            Err(cause) => {
+                Err(format!("cannot be tokenized by {} ({cause})", self.files.path.display()))
+            }
+        }
+    }
+
+    pub(super) fn name_of(&self, token: u32) -> Option<String> {
+        self.tokenizer.id_to_token(token)
+    }
+
+    pub(super) fn start_of_text(&self) -> Option<u32> {
+        match self.start {
+            StartOfText::Auto => self.own_start_of_text(),
+            StartOfText::Off => None,
+            StartOfText::Token(token) => Some(token),
         }
     }
 
     /// The special token that the tokenizer puts before a text, as Llama's do.
-    pub(super) fn start_of_text(&self) -> Option<u32> {
+    pub(super) fn own_start_of_text(&self) -> Option<u32> {
         let marked = panics::catch(|| self.tokenizer.encode("a", true)).ok()?;
         let is_added = marked.get_special_tokens_mask().first() == Some(&1);
         marked.get_ids().first().copied().filter(|_| is_added)
@@ -87,7 +95,7 @@ impl Subwords {
 
     pub(super) fn decode(&self, tokens: &[u32]) -> Result<String> {
         panics::catch(|| self.tokenizer.decode(tokens, false)).map_err(|cause| {
-            Error::input(&self.path, format!("cannot turn the tokens into text ({cause})"))
+            Error::input(&self.files.path, format!("cannot turn the tokens into text ({cause})"))
         })
     }
 }
@@ -96,15 +104,15 @@ fn find_file(path: &Path) -> Result<PathBuf> {
     const CONVERT: &str =
         "`AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)` writes one";
     let path = hub::locate(path, Part::Tokenizer)?;
-    if path.join(FILE_NAME).is_file() {
-        Ok(path.join(FILE_NAME))
+    if path.join(MAIN).is_file() {
+        Ok(path.join(MAIN))
     } else if path.is_dir() {
-        Err(Error::input(path, format!("holds no {FILE_NAME}; {CONVERT}")))
+        Err(Error::input(path, format!("holds no {MAIN}; {CONVERT}")))
     } else if !path.exists() {
-        let choices = format!("\"characters\", \"bytes\", a {FILE_NAME}, its folder, or hf:NAME");
+        let choices = format!("\"characters\", \"bytes\", a {MAIN}, its folder, or hf:NAME");
         Err(Error::input(path, format!("does not exist; `data.tokenizer` must be {choices}")))
     } else if path.extension().is_some_and(|extension| extension == "model") {
-        Err(Error::input(path, format!("is not a {FILE_NAME}; {CONVERT}")))
+        Err(Error::input(path, format!("is not a {MAIN}; {CONVERT}")))
     } else {
         Ok(path)
     }
