@@ -6,8 +6,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::TensorData;
-use safetensors::tensor::SafeTensors;
+use safetensors::tensor::{Metadata, SafeTensors};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use super::{NOTE, TYPES, pytorch};
 use crate::{Error, Result, host_memory};
@@ -31,13 +32,47 @@ pub fn file_in(path: &Path) -> Result<PathBuf> {
     if !path.is_dir() {
         return Ok(path.into());
     }
-    let file = FILE_NAMES.iter().map(|name| path.join(name)).find(|file| file.exists());
-    let problem = if path.join("adapter_config.json").exists() {
-        "holds a PEFT adapter without its base model; merge the two with PEFT first".to_owned()
-    } else {
-        format!("has no model: none of {}", FILE_NAMES.join(", "))
+    let names = file_names(path)?;
+    let file = names.iter().map(|name| path.join(name)).find(|file| file.exists());
+    let problem = match (file, path.join("adapter_config.json").exists()) {
+        (Some(file), false) => return Ok(file),
+        (Some(file), true) => format!(
+            "holds a PEFT adapter (adapter_config.json) beside its model; merge the two with PEFT first, or name {} to go without the adapter",
+            file.display()
+        ),
+        (None, true) => {
+            "holds a PEFT adapter without its base model; merge the two with PEFT first".into()
+        }
+        (None, false) => format!("has no model: none of {}", names.join(", ")),
     };
-    file.ok_or_else(|| Error::input(path, problem))
+    Err(Error::input(path, problem))
+}
+
+/// The names that the model in a folder may have: the one that its `config.json` gives, or the usual ones.
+pub fn file_names(folder: &Path) -> Result<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Config {
+        transformers_weights: String,
+    }
+
+    let path = folder.join("config.json");
+    let bytes = first_bytes(&path, LARGEST_HEADER).unwrap_or_default();
+    match serde_json::from_slice(without_mark(&bytes)) {
+        Ok(Config { transformers_weights: name }) if is_file_name(&name) => Ok(vec![name]),
+        Ok(Config { transformers_weights: name }) => Err(Error::input(
+            path,
+            format!("has `transformers_weights` = `{name}`, which is not beside it"),
+        )),
+        Err(_) => Ok(FILE_NAMES.map(String::from).into()),
+    }
+}
+
+fn is_file_name(name: &str) -> bool {
+    Path::new(name).file_name() == Some(name.as_ref())
+}
+
+fn without_mark(json: &[u8]) -> &[u8] {
+    json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
 }
 
 /// The files that an index of shards lists. They lie beside it.
@@ -48,11 +83,10 @@ pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     }
 
     let bytes = first_bytes(index, LARGEST_HEADER)?;
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    let Index { weight_map } = serde_json::from_slice(json)
+    let Index { weight_map } = serde_json::from_slice(without_mark(&bytes))
         .map_err(|error| Error::input(index, format!("is no index of shards ({error})")))?;
     let names: BTreeSet<_> = weight_map.into_values().collect();
-    match names.iter().find(|name| Path::new(name).file_name() != Some(name.as_ref())) {
+    match names.iter().find(|name| !is_file_name(name)) {
         Some(name) => Err(Error::input(index, format!("lists `{name}`, which is not beside it"))),
         None => Ok(names),
     }
@@ -66,19 +100,42 @@ pub fn read_note(path: &Path) -> Option<String> {
         metadata: BTreeMap<String, String>,
     }
 
+    read_header::<Header>(path)?.metadata.remove(NOTE)
+}
+
+/// The shape of each tensor in a file or its shards, as far as those can be read. The values are not.
+pub fn read_shapes(path: &Path) -> BTreeMap<String, Vec<usize>> {
+    let mut shapes = BTreeMap::new();
+    for file in parts_of(path).unwrap_or_default() {
+        match read_header::<Metadata>(&file) {
+            Some(header) => {
+                let tensors = header.tensors().into_iter();
+                shapes.extend(tensors.map(|(name, info)| (name, info.shape.clone())));
+            }
+            None => shapes.extend(pytorch::read_shapes(&file)),
+        }
+    }
+    shapes
+}
+
+fn read_header<T: DeserializeOwned>(path: &Path) -> Option<T> {
     let length = u64::from_le_bytes(first_bytes(path, 8).ok()?.try_into().ok()?);
     if length > LARGEST_HEADER {
         return None;
     }
-    let bytes = first_bytes(path, 8 + length).ok()?;
-    serde_json::from_slice::<Header>(bytes.get(8..)?).ok()?.metadata.remove(NOTE)
+    serde_json::from_slice(first_bytes(path, 8 + length).ok()?.get(8..)?).ok()
+}
+
+/// The shards that an index lists. Any other file stands for itself.
+fn parts_of(path: &Path) -> Result<Vec<PathBuf>> {
+    if path.extension().is_none_or(|it| it != "json") {
+        return Ok(vec![path.into()]);
+    }
+    Ok(shard_names(path)?.iter().map(|name| path.with_file_name(name)).collect())
 }
 
 pub(super) fn read_tensors(path: &Path) -> Result<Tensors> {
-    let mut files = vec![path.to_owned()];
-    if path.extension().is_some_and(|it| it == "json") {
-        files = shard_names(path)?.iter().map(|name| path.with_file_name(name)).collect();
-    }
+    let files = parts_of(path)?;
     // The tensors are copied out of the file's bytes, and then meet a model of the same size.
     let size: u64 = files.iter().map(|file| fs::metadata(file).map_or(0, |it| it.len())).sum();
     host_memory::require_for_file(path, size.saturating_mul(3))?;

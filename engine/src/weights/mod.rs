@@ -14,7 +14,7 @@ use burn::tensor::{DType, TensorData};
 use safetensors::tensor::{Dtype, TensorView};
 
 #[doc(hidden)]
-pub use self::formats::{FILE_NAMES, file_in, read_note, shard_names};
+pub use self::formats::{FILE_NAMES, file_in, file_names, read_note, read_shapes, shard_names};
 pub use self::modules::layers_by_type;
 #[doc(hidden)]
 pub use self::pytorch::read_model_args;

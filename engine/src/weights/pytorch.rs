@@ -17,14 +17,25 @@ pub(super) fn is_start_of_file(bytes: &[u8]) -> bool {
     bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\x80\x02\x8a\x0a\x6c\xfc")
 }
 
-pub(super) fn read_tensors(path: &Path) -> Result<Tensors> {
+fn open(path: &Path) -> Result<PytorchReader> {
     let under_key = |key| PytorchReader::with_top_level_key(path, key).ok();
     let nested = MODEL_KEYS.into_iter().filter_map(under_key).find(|reader| !reader.is_empty());
-    let reader = nested.map_or_else(|| PytorchReader::new(path), Ok).map_err(|error| {
-        Error::input(path, format!("cannot be read as a PyTorch file ({error})"))
-    })?;
+    nested
+        .map_or_else(|| PytorchReader::new(path), Ok)
+        .map_err(|error| Error::input(path, format!("cannot be read as a PyTorch file ({error})")))
+}
+
+/// None, if it is no such file.
+pub(super) fn read_shapes(path: &Path) -> Vec<(String, Vec<usize>)> {
+    let is_pytorch = first_bytes(path, 8).is_ok_and(|start| is_start_of_file(&start));
+    let reader = is_pytorch.then(|| open(path).ok()).flatten();
+    let tensors = reader.into_iter().flat_map(PytorchReader::into_tensors);
+    tensors.map(|(name, tensor)| (name, tensor.shape().to_vec())).collect()
+}
+
+pub(super) fn read_tensors(path: &Path) -> Result<Tensors> {
     let mut tensors = Tensors::new();
-    for (name, tensor) in reader.into_tensors() {
+    for (name, tensor) in open(path)?.into_tensors() {
         let bytes = tensor.read().map_err(|error| Error::input(path, error))?;
         let dtype = our_type(tensor.dtype());
         tensors.insert(name, TensorData::from_bytes_vec(bytes, tensor.shape().to_vec(), dtype));

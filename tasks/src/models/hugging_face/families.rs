@@ -43,9 +43,15 @@ pub(super) fn nanogpt(mut args: Reader) -> Result<Shape> {
 
 fn gpt2(mut config: Reader) -> Result<Shape> {
     config.state("model.kind", "gpt", "model_type");
-    config.take("model.layers", "n_layer", Some(12usize))?;
-    config.take("model.heads", "n_head", Some(12usize))?;
-    let width = config.take("model.width", "n_embd", Some(768usize))?;
+    // The names that other families use count too, and before GPT-2's own.
+    let either = |own, common| if config.get(common).is_some() { common } else { own };
+    let layers = either("n_layer", "num_hidden_layers");
+    let heads = either("n_head", "num_attention_heads");
+    let width = either("n_embd", "hidden_size");
+    let positions = either("n_positions", "max_position_embeddings");
+    config.take("model.layers", layers, Some(12usize))?;
+    config.take("model.heads", heads, Some(12usize))?;
+    let width = config.take("model.width", width, Some(768usize))?;
     config.take("data.vocab", "vocab_size", Some(50_257usize))?;
     config.state("model.bias", true, "model_type");
     let activation =
@@ -64,15 +70,15 @@ fn gpt2(mut config: Reader) -> Result<Shape> {
     config.require("scale_attn_weights", true)?;
     config.require("scale_attn_by_inverse_layer_idx", false)?;
     config.require("tie_word_embeddings", true)?;
-    let max_context = config.read("n_positions", Some(1024))?;
+    let max_context = config.read(positions, Some(1024))?;
     Ok(config.finish(max_context))
 }
 
 fn llama(mut config: Reader) -> Result<Shape> {
-    config.require("attention_bias", false)?;
     config.require("mlp_bias", false)?;
     config.require("sliding_window", Json::Null)?;
-    config.state("model.qkv_bias", false, "model_type");
+    // The bias that this also gives `o_proj` is checked with the weights.
+    config.take("model.qkv_bias", "attention_bias", Some(false))?;
     like_llama(config, 2048)
 }
 
@@ -110,8 +116,8 @@ fn like_llama(mut config: Reader, usual_context: usize) -> Result<Shape> {
 /// Version 5 of `transformers` keeps them all in `rope_parameters`. Earlier ones have `rope_scaling`,
 /// with `rope_theta` beside it.
 fn rotary_positions(config: &mut Reader) -> Result<()> {
-    let table =
-        if config.get("rope_scaling").is_some() { "rope_scaling" } else { "rope_parameters" };
+    let has_scaling = config.get("rope_scaling").is_some_and(|scaling| *scaling != json!({}));
+    let table = if has_scaling { "rope_scaling" } else { "rope_parameters" };
     let within = |key: &str| format!("{table}.{key}");
     let or_beside = |config: &Reader, key: &str| match config.get(&within(key)) {
         Some(_) => within(key),
@@ -130,7 +136,9 @@ fn rotary_positions(config: &mut Reader) -> Result<()> {
     config.take::<f64>("model.rope_scaling.factor", &within("factor"), None)?;
     config.take::<f64>("model.rope_scaling.low_freq_factor", &within("low_freq_factor"), None)?;
     config.take::<f64>("model.rope_scaling.high_freq_factor", &within("high_freq_factor"), None)?;
-    let original_context = or_beside(config, "original_max_position_embeddings");
+    // For this key alone, the outer one counts first.
+    let outer = "original_max_position_embeddings";
+    let original_context = if config.get(outer).is_some() { outer.into() } else { within(outer) };
     config.take::<usize>("model.rope_scaling.original_context", &original_context, None)?;
     Ok(())
 }

@@ -85,7 +85,11 @@ impl Shape {
     pub fn require_agreement(&self, settings: &Table) -> Result<()> {
         let file = self.file.display();
         for Stated { key, value, their_key } in &self.stated {
-            if let Some(given) = lookup(settings, key).filter(|given| !is_same(given, value)) {
+            // A model that is said to be tied may have an output layer of its own nonetheless.
+            let unties =
+                |given: &Value| *key == "model.tie_embeddings" && given.as_bool() == Some(false);
+            let given = lookup(settings, key).filter(|given| !unties(given));
+            if let Some(given) = given.filter(|given| !is_same(given, value)) {
                 let problem = format!(
                     "is {given}, but `{their_key}` in {file} makes it {value}; leave it out, and the file decides"
                 );
@@ -100,9 +104,23 @@ impl Shape {
         Ok(())
     }
 
+    /// Its file, if that gives all four projections of a Llama's attention a bias.
+    pub(in crate::models) fn file_with_attention_bias(&self) -> Option<&Path> {
+        let is_on =
+            |it: &Stated| it.their_key == "attention_bias" && it.value.as_bool() == Some(true);
+        self.stated.iter().any(is_on).then_some(&self.file)
+    }
+
     fn has(&self, key: &str) -> bool {
         self.stated.iter().any(|stated| stated.key == key)
     }
+}
+
+/// The rows of the token embedding in a file of weights, if it has one.
+pub fn embedded_tokens(file: &Path) -> Option<usize> {
+    let endings = ["wte.weight", "tokens.weight", "lm_head.weight"];
+    let is_table = |name: &str| endings.iter().any(|ending| name.ends_with(ending));
+    weights::read_shapes(file).into_iter().find(|(name, _)| is_table(name))?.1.first().copied()
 }
 
 fn is_same(given: &Value, stated: &Value) -> bool {

@@ -1,6 +1,7 @@
 //! The Llama, which with biases on its queries, keys and values is also Qwen2.
 
 mod config;
+pub(super) mod layouts;
 mod rope_scaling;
 
 use burn::module::{Initializer, Module, Param};
@@ -159,15 +160,11 @@ impl Llama {
         if weights.tensors.contains_key("embed_tokens.weight") {
             weights.rename(|name| format!("model.{name}"));
         }
-        let tensors = &mut weights.tensors;
         // Older files store these, which follow from the settings.
-        tensors.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
-        let is_tied = |table: &_| tensors.get(HEAD) == Some(table);
-        if self.config.tie_embeddings
-            && tensors.get(TABLE).is_none_or(is_tied)
-            && let Some(head) = tensors.remove(HEAD)
-        {
-            tensors.insert(TABLE.into(), head);
+        weights.tensors.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
+        layouts::remove_output_biases(&mut weights)?;
+        if self.config.tie_embeddings {
+            layouts::tie(&mut weights)?;
         }
         lora::load_base(self, weights)
     }
