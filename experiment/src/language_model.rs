@@ -38,7 +38,7 @@ impl LanguageModel {
         // The data is never read.
         source = source.with_text("data.kind", "tokens").with_text("data.path", ".");
 
-        let place = hub::locate(path, Part::Model)?;
+        let place = hub::locate(path, Part::Config)?;
         let note = weights::file_in(&place).ok().and_then(|it| ModelNote::in_file(&it));
         if note.is_some() {
             return Self::with_note(Config::new(&source, registry)?, read_weights(path)?);

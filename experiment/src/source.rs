@@ -224,6 +224,11 @@ fn read_file(path: &Path) -> Result<Table> {
 
 /// `path` is where the text comes from.
 fn parse(text: &str, path: &Path) -> Result<Table> {
+    if text.trim_start().starts_with('{') {
+        let problem =
+            "is JSON, and settings are TOML; a published model's file must be named config.json";
+        return Err(Error::input(path, problem));
+    }
     let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
         let line = error
             .span()

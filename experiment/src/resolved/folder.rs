@@ -9,7 +9,7 @@ use manynode_runs::{OutputFolder, RunWriter};
 use super::Resolved;
 use crate::Controls;
 use crate::source::PATH_KEYS;
-use crate::training::init::read_weights;
+use crate::training::init::{INIT_CHECKSUM, read_weights};
 
 const NOT_SET: &str = "not set";
 
@@ -77,7 +77,7 @@ impl<T> Resolved<T> {
             Some(path) => read_weights(path.as_ref())?.checksum(),
             None => NOT_SET.into(),
         };
-        Ok([("checksum of model.init".into(), checksum)].into())
+        Ok([(INIT_CHECKSUM.into(), checksum)].into())
     }
 
     /// Refuses to overwrite a run that wrote one of the files that this one reads.

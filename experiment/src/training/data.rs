@@ -1,10 +1,12 @@
 //! Data of any kind, with its type hidden.
 
 use std::any::Any;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use burn::tensor::Device;
-use manynode_engine::{Dataset, Result, TrainerSettings, count_clients};
+use manynode_engine::settings::Section;
+use manynode_engine::{Dataset, Error, Result, TrainerSettings, count_clients};
 use manynode_tasks::data::{DataKind, DataRequest, Examples, Loaded, Schema, Table, Tokenizer};
 use manynode_tasks::models::{CnnConfig, MlpConfig};
 
@@ -22,7 +24,8 @@ pub struct Data {
     sets: Box<dyn Any + Send + Sync>,
     /// The training set again, for asking how it is dealt out.
     pub(crate) train: Arc<dyn Dealt>,
-    /// The validation set again, if it is a table, which can be standardised anew.
+    /// Both sets again, if they are tables, which can be standardised anew.
+    train_table: Option<Arc<Table>>,
     validation_table: Option<Arc<Table>>,
     /// What its inputs and outputs mean.
     pub schema: Schema,
@@ -30,8 +33,33 @@ pub struct Data {
     pub(crate) notes: Vec<String>,
     pub(crate) warnings: Vec<String>,
     pub(crate) tokenizer: Option<Tokenizer>,
+    /// Those of a corpus that are trained on.
+    pub(crate) files: Vec<PathBuf>,
     pub(crate) train_examples: usize,
     pub(crate) validation_examples: usize,
+}
+
+/// `data.mean` and `data.deviation`, which take the place of those of the training rows.
+#[derive(Clone)]
+pub(crate) struct Standardisation {
+    pub(crate) mean: Vec<f64>,
+    pub(crate) deviation: Vec<f64>,
+}
+
+impl Standardisation {
+    pub(super) fn read(section: &mut Section) -> Option<Self> {
+        section.peek("mean").or(section.peek("deviation"))?;
+        let mean: Vec<f64> = section.required("mean");
+        let deviation: Vec<f64> = section.required("deviation");
+        if !mean.iter().all(|it| it.is_finite()) {
+            section.refuse("mean", "must be finite");
+        }
+        if deviation.len() != mean.len() || !deviation.iter().all(|&it| it > 0.0 && it.is_finite())
+        {
+            section.refuse("deviation", "must have a number above 0 for each of `data.mean`");
+        }
+        Some(Self { mean, deviation })
+    }
 }
 
 /// A data set of any type of batch.
@@ -67,13 +95,16 @@ impl DataConfig {
 
 impl Data {
     fn new<D: Dataset + 'static>(loaded: Loaded<D>) -> Self {
-        let Loaded { train, validation, schema, checksum, notes, warnings, tokenizer, .. } = loaded;
+        let Loaded {
+            train, validation, schema, checksum, notes, warnings, tokenizer, files, ..
+        } = loaded;
         let train = Arc::new(train);
         let validation = validation.map(Arc::new);
         let as_table = |set: Arc<D>| (set as Arc<dyn Any + Send + Sync>).downcast().ok();
         Self {
             train_examples: train.examples(),
             validation_examples: validation.as_ref().map_or(0, |set| set.examples()),
+            train_table: as_table(train.clone()),
             validation_table: validation.clone().and_then(as_table),
             sets: Box::new(Sets::<D::Batch> {
                 train: train.clone(),
@@ -85,6 +116,7 @@ impl Data {
             notes,
             warnings,
             tokenizer,
+            files,
         }
     }
 
@@ -101,20 +133,36 @@ impl Data {
         self.sets.downcast_ref().ok_or_else(DataRequest::mismatch)
     }
 
-    /// Gives the validation inputs the form in which a model with this schema was trained.
-    pub(crate) fn standardise_as(
-        &mut self,
-        schema: &Schema,
-        device: &Device,
-    ) -> std::result::Result<(), &'static str> {
-        if schema.features != self.schema.features || schema.mean.len() != self.schema.mean.len() {
-            return Err("was trained on other columns, or with another `data.normalize`");
+    /// Gives the inputs the form in which a model was trained.
+    pub(crate) fn standardise(&mut self, like: &Standardisation, device: &Device) -> Result<()> {
+        let (given, needed) = (like.mean.len(), self.schema.mean.len());
+        if given != needed {
+            let problem = format!(
+                "has {given} values, and the data has {needed} to standardise: the model was trained on other columns, or with another `data.normalize`"
+            );
+            return Err(Error::setting("data.mean", problem));
         }
-        if let Some(table) = &self.validation_table
-            && let Some(sets) = self.sets.downcast_mut::<Sets<Examples>>()
-            && (schema.mean != self.schema.mean || schema.deviation != self.schema.deviation)
-        {
-            sets.validation = Some(Arc::new(table.restandardised(&self.schema, schema, device)));
+        let own = self.schema.clone();
+        self.schema.mean.clone_from(&like.mean);
+        self.schema.deviation.clone_from(&like.deviation);
+        if own == self.schema {
+            return Ok(());
+        }
+        let (Some(train), Some(sets)) =
+            (&mut self.train_table, self.sets.downcast_mut::<Sets<Examples>>())
+        else {
+            return Err(Error::setting(
+                "data.mean",
+                "is not that of the data, and only a `Table` can be standardised anew",
+            ));
+        };
+        let convert = |table: &Table| Arc::new(table.restandardised(&own, &self.schema, device));
+        *train = convert(train);
+        sets.train = train.clone();
+        self.train = train.clone();
+        if let Some(validation) = &mut self.validation_table {
+            *validation = convert(validation);
+            sets.validation = Some(validation.clone());
         }
         Ok(())
     }

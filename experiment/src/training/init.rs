@@ -1,4 +1,4 @@
-//! The settings that follow from `model.init`.
+//! The settings that follow from `data.path` and `model.init`.
 //!
 //! They stand in for those that the user leaves out. So they end up in the run's `config.toml`, from
 //! which it resumes without looking at the model's files again.
@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use manynode_engine::settings::table::{lookup, merge, nest};
 use manynode_engine::weights::{self, Weights};
 use manynode_engine::{Error, Result};
-use manynode_tasks::data::Schema;
+use manynode_tasks::data::{Schema, kind_of_data};
 use manynode_tasks::hub::{self, Part};
 use manynode_tasks::models::GptConfig;
-use manynode_tasks::models::hugging_face::Shape;
+use manynode_tasks::models::hugging_face::{Shape, embedded_tokens};
 use toml::{Table, Value};
 
 use crate::Source;
@@ -21,6 +21,9 @@ use crate::model_note::ModelNote;
 /// with it, and models are made for many thousands.
 const PRETRAINED_CONTEXT: usize = 256;
 
+/// The name under which a run's identity has the checksum of its initial weights.
+pub(crate) const INIT_CHECKSUM: &str = "checksum of model.init";
+
 const LANGUAGE_MODELS: [&str; 2] = ["gpt", "llama"];
 
 /// The keys of a saved model that say how it was trained, and not what it is.
@@ -28,7 +31,15 @@ const OF_TRAINING: [&str; 2] = ["dropout", "lora"];
 
 /// Reads the weights of a file, a folder or `hf:NAME`.
 pub(crate) fn read_weights(init: &Path) -> Result<Weights> {
-    Weights::read(hub::locate(init, Part::Model)?)
+    let place = hub::locate(init, Part::Model)?;
+    require_there(&place)?;
+    Weights::read(place)
+}
+
+fn require_there(place: &Path) -> Result<()> {
+    let absent =
+        |error| Error::setting("model.init", format!("names {}: {error}", place.display()));
+    place.metadata().map(drop).map_err(absent)
 }
 
 /// Refuses to read a text as characters for a published model that has other tokens.
@@ -36,9 +47,8 @@ pub(crate) fn require_tokenizer(weights: &Weights, data: &Schema) -> Result<()> 
     if data.vocabulary.is_empty() || weights.note.is_some() {
         return Ok(());
     }
-    let settings = Shape::of(weights.origin()).ok().flatten().map(|shape| shape.settings());
-    match settings.as_ref().and_then(|it| lookup(it, "data.vocab")?.as_integer()) {
-        Some(vocab) if vocab != data.outputs as i64 => {
+    match embedded_tokens(weights.origin()) {
+        Some(vocab) if vocab != data.outputs => {
             let problem = format!(
                 "is needed: the text has {} characters, and {} has {vocab} tokens and no tokenizer.json beside it",
                 data.outputs,
@@ -51,24 +61,35 @@ pub(crate) fn require_tokenizer(weights: &Weights, data: &Schema) -> Result<()> 
 }
 
 impl Source {
-    /// The same with what `model.init` implies. Refuses settings that contradict a published model.
+    /// The same with what `data.path` and `model.init` imply. Refuses settings that contradict a
+    /// published model.
     pub(crate) fn with_implied(&self) -> Result<Self> {
-        let given = Given(self.merged());
-        let is_own_kind = given.word("model.kind").is_some_and(|kind| !is_language_model(&kind));
-        let init = lookup(&given.0, "model.init").and_then(Value::as_str).map(Path::new);
-        let Some(init) = init.filter(|_| !self.is_of_run && !is_own_kind) else {
-            return Ok(self.clone());
-        };
-        let place = hub::locate(init, Part::Model)?;
-        let file = weights::file_in(&place).unwrap_or_else(|_| place.clone());
-        let implied = match ModelNote::in_file(&file) {
-            Some(note) => given.implied_by_note(note, file),
-            // That it is absent is said when its weights are needed.
-            None if !place.exists() => Table::new(),
-            None => given.implied_by_shape(init, &place)?,
-        };
         let mut source = self.clone();
-        source.implied = implied;
+        if self.is_of_run {
+            return Ok(source);
+        }
+        source.implied = Table::new();
+        let kind = Given(source.merged()).kind_of_path();
+        if let Some(kind) = kind {
+            source.implied = nest("data.kind", kind.into());
+        }
+        let mut implied = Given(source.merged()).implied_by_init()?;
+        // A language model takes a table for text, whose reader says why that will not do.
+        if kind == Some("csv") && lookup(&implied, "model.context").is_some() {
+            source.implied = nest("data.kind", "text".into());
+            implied = Given(source.merged()).implied_by_init()?;
+        }
+        merge(&mut source.implied, implied);
+
+        let given = Given(source.merged());
+        if let Some(path) = given.path("data.path").filter(|_| !given.has("data.kind")) {
+            path.metadata().map_err(|error| Error::input(path, error))?;
+            let problem = format!(
+                "is needed, since {} does not show it: text, tokens, csv or idx",
+                path.display()
+            );
+            return Err(Error::setting("data.kind", problem));
+        }
         Ok(source)
     }
 }
@@ -97,7 +118,57 @@ impl Given {
         lookup(&self.0, key).is_some()
     }
 
-    /// For a model that manynode saved in `file`.
+    fn path(&self, key: &str) -> Option<&Path> {
+        lookup(&self.0, key)?.as_str().map(Path::new)
+    }
+
+    /// The `data.kind` of `data.path`, unless one is given. The model decides where the name leaves doubt.
+    fn kind_of_path(&self) -> Option<&'static str> {
+        let path = self.path("data.path").filter(|_| !self.has("data.kind"))?;
+        match (kind_of_data(path), self.word("model.kind").as_deref()) {
+            (Some("text") | None, Some("mlp" | "cnn")) if path.is_file() => Some("csv"),
+            (Some("csv") | None, Some(kind)) if is_language_model(kind) => Some("text"),
+            (kind, _) => kind,
+        }
+    }
+
+    fn implied_by_init(&self) -> Result<Table> {
+        let Some(init) = self.path("model.init") else { return Ok(Table::new()) };
+        if self.word("model.kind").is_some_and(|kind| !is_language_model(&kind)) {
+            let note = weights::file_in(init).ok().and_then(|file| ModelNote::in_file(&file));
+            return Ok(note.map(|note| self.standardisation(note.data)).unwrap_or_default());
+        }
+        let place = hub::locate(init, Part::Config)?;
+        // A plan for a model whose settings are spelt out needs no weights.
+        if self.has("model.kind") && !place.exists() {
+            return Ok(Table::new());
+        }
+        require_there(&place)?;
+        let file = weights::file_in(&place).unwrap_or_else(|_| place.clone());
+        match ModelNote::in_file(&file) {
+            Some(note) if note.data.inputs > 0 => Ok(self.standardisation(note.data)),
+            Some(note) => Ok(self.implied_by_note(note, file)),
+            None => self.implied_by_shape(init, &place),
+        }
+    }
+
+    /// The keys of `[data]` under which a model sees a table as it did when it was trained.
+    fn standardisation(&self, trained: Schema) -> Table {
+        let mut data = Table::new();
+        let is_normalized =
+            lookup(&self.0, "data.normalize").and_then(Value::as_bool) != Some(false);
+        if trained.mean.is_empty() {
+            if !trained.features.is_empty() && self.word("data.kind").as_deref() == Some("csv") {
+                data.insert("normalize".into(), false.into());
+            }
+        } else if is_normalized && !self.reads_tokens() {
+            data.insert("mean".into(), trained.mean.into());
+            data.insert("deviation".into(), trained.deviation.into());
+        }
+        nest("data", data.into())
+    }
+
+    /// For a language model that manynode saved in `file`.
     fn implied_by_note(&self, note: ModelNote, file: PathBuf) -> Table {
         let ModelNote { mut model, data, .. } = note;
         let kind = model.get("kind").and_then(Value::as_str).unwrap_or_default();
@@ -125,20 +196,20 @@ impl Given {
         // Beside the weights of a classifier, a `config.json` may be anything.
         let is_asked_for = self.has("model.kind") || self.has("data.vocab") || self.reads_tokens();
         let shape = if is_asked_for { Shape::of(place)? } else { Shape::of(place).ok().flatten() };
-        let Some(shape) = shape else { return Ok(Table::new()) };
+        let Some(shape) = shape else {
+            let file = weights::file_in(place)
+                .map_err(|error| Error::setting("model.init", format!("names {error}")))?;
+            let tokens = is_asked_for.then(|| embedded_tokens(&file)).flatten();
+            let data =
+                tokens.map(|tokens| self.data_of_published(init, place, (tokens as i64).into()));
+            return Ok(data.map(|data| nest("data", data.into())).unwrap_or_default());
+        };
         shape.require_agreement(&self.0)?;
 
         let mut implied = shape.settings();
-        let folder = if place.is_dir() { place } else { place.parent().unwrap_or(place) };
-        let beside = folder.join("tokenizer.json");
-        // A name on the hub holds on any machine, which a path into the cache does not.
-        let tokenizer = if init == place { &beside } else { init };
-        let vocabulary = Vocabulary {
-            size: lookup(&implied, "data.vocab").cloned(),
-            tokenizer: beside.is_file().then(|| tokenizer.to_string_lossy().into_owned()),
-            characters: None,
-        };
-        implied.insert("data".into(), self.data(vocabulary).into());
+        if let Some(size) = lookup(&implied, "data.vocab").cloned() {
+            implied.insert("data".into(), self.data_of_published(init, place, size).into());
+        }
 
         // Version 0.1.0 needed GPT-2's shape spelt out, and such settings keep the defaults they had.
         let mut context = GptConfig::new(0).context;
@@ -148,6 +219,20 @@ impl Given {
         }
         merge(&mut implied, nest("model.context", (context.min(shape.max_context) as i64).into()));
         Ok(implied)
+    }
+
+    /// The keys of `[data]` for a published model with `size` tokens.
+    fn data_of_published(&self, init: &Path, place: &Path, size: Value) -> Table {
+        let tokenizer = if init == place {
+            let folder = if place.is_dir() { place } else { place.parent().unwrap_or(place) };
+            Some(folder.join("tokenizer.json")).filter(|file| file.is_file())
+        } else {
+            // A name on the hub holds on any machine, which a path into the cache does not.
+            let is_needed = self.has("data.path") && !self.has("data.tokenizer");
+            (is_needed && hub::locate(init, Part::Tokenizer).is_ok()).then(|| init.into())
+        };
+        let tokenizer = tokenizer.map(|path| path.to_string_lossy().into_owned());
+        self.data(Vocabulary { size: Some(size), tokenizer, characters: None })
     }
 
     fn reads_tokens(&self) -> bool {

@@ -18,7 +18,7 @@ use manynode_strategies::Ddp;
 
 use self::clients::Census;
 pub use self::data::Data;
-pub(crate) use self::data::DataConfig;
+pub(crate) use self::data::{DataConfig, Standardisation};
 pub use self::model::ModelConfig;
 pub(crate) use self::model::Setup;
 use crate::plan::Prices;
@@ -40,6 +40,7 @@ pub struct Training {
     pub model: ModelConfig,
     pub(crate) init: Option<PathBuf>,
     pub(crate) data: DataConfig,
+    pub(crate) standardisation: Option<Standardisation>,
     pub(crate) optimizer: Arc<dyn Optimizer>,
     /// The value of `strategy.kind`.
     pub strategy_name: &'static str,
@@ -84,10 +85,10 @@ impl Training {
             init = section.optional("init");
             model
         });
-        let data = top.section("data", |section| {
+        let (data, standardisation) = top.section("data", |section| {
             let data = registry.read_data(section, &model);
             trainer.read_data(section);
-            data
+            (data, Standardisation::read(section))
         });
         let defaults = OptimizerDefaults::default().needing_muon(Registry::needed_muon(top));
         let mut inner = top.section("optimizer", |section| {
@@ -105,6 +106,7 @@ impl Training {
             model,
             init,
             data,
+            standardisation,
             optimizer: inner.optimizer,
             strategy_name,
             strategy,
