@@ -3,11 +3,13 @@
 use std::path::Path;
 
 use manynode_engine::settings::table::lookup;
-use manynode_engine::{Error, Result, Spread};
+use manynode_engine::{Checkpoints, Error, Result, Spread};
+use manynode_report::folder::CHECKPOINTS;
 use serde::Serialize;
 
-use crate::job::{Job, open_device};
+use crate::job::{DATA_CHECKSUM, Job, open_device};
 use crate::model_note::ModelNote;
+use crate::training::Standardisation;
 use crate::workflows::{Evolve, LeagueConfig, Rl, WorkflowConfig};
 use crate::{Command, Config, Controls, Experiment, SavedRun, Source};
 
@@ -80,9 +82,19 @@ impl SavedRun {
             return Err(Error::setting("data.validation", problem));
         }
         let weights = job.read_weights(model, &config)?;
-        if let Some(note) = ModelNote::of(&weights) {
-            let standardised = job.data.standardise_as(&note.data, &job.device);
-            standardised.map_err(|problem| Error::input(model, problem))?;
+        let note = ModelNote::of(&weights);
+        match source.overridden("data.validation").and_then(|it| it.as_str()) {
+            Some(file) => self.require_untrained(Path::new(file), source)?,
+            None => self.require_same_data(&job, &config, note.as_ref())?,
+        }
+        if let Some(ModelNote { data, .. }) = note {
+            let own = &job.data.schema;
+            if data.features != own.features || data.mean.len() != own.mean.len() {
+                let problem = "was trained on other columns, or with another `data.normalize`";
+                return Err(Error::input(model, problem));
+            }
+            let standardisation = Standardisation { mean: data.mean, deviation: data.deviation };
+            job.data.standardise(&standardisation, &job.device)?;
         }
         let evaluation = job.start(&config.for_one_node(), Some(weights))?.evaluate()?;
         Ok(Scores::Training {
@@ -91,6 +103,55 @@ impl SavedRun {
             val_accuracy: evaluation.val_accuracy,
             client_accuracy: evaluation.client_accuracy,
         })
+    }
+
+    /// What is held out of other data than the run had may have been trained on.
+    fn require_same_data(
+        &self,
+        job: &Job,
+        config: &Config,
+        note: Option<&ModelNote>,
+    ) -> Result<()> {
+        let Some(path) = lookup(&config.resolved, "data.path").and_then(|it| it.as_str()) else {
+            return Ok(());
+        };
+        let checkpoints = self.folder.path().join(CHECKPOINTS);
+        let was = note
+            .and_then(|note| note.data_checksum.clone())
+            .or_else(|| self.folder.identity().remove(DATA_CHECKSUM))
+            .or_else(|| Checkpoints::identity_in(&checkpoints).remove(DATA_CHECKSUM));
+        let now = job.data_checksum();
+        let Some(was) = was.filter(|was| *was != now) else { return Ok(()) };
+        let problem = format!(
+            "is not what the run had: `{DATA_CHECKSUM}` has changed from {was} to {now}, so training rows \
+             could be scored; restore it, or name a file of other rows with --set data.validation=FILE"
+        );
+        Err(Error::input(path, problem))
+    }
+
+    /// Refuses a `validation` file or folder that is a part of the folder which the run was trained on.
+    fn require_untrained(&self, validation: &Path, source: &Source) -> Result<()> {
+        let settings = source.merged();
+        let Some(folder) = lookup(&settings, "data.path").and_then(|it| it.as_str()) else {
+            return Ok(());
+        };
+        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
+        let is_inside = |inner: &Path, outer: &Path| {
+            inner.starts_with(outer) || real(inner).starts_with(real(outer))
+        };
+        if !is_inside(validation, folder.as_ref()) || is_inside(folder.as_ref(), validation) {
+            return Ok(());
+        }
+        let as_trained = Source::of_run(&self.folder, &[])?;
+        let as_trained = as_trained.with_text("device", "cpu").with_text("data.path", folder);
+        let config = Config::new(&as_trained, &self.registry)?;
+        let files = Job::load_quietly(&config)?.data.files;
+        match files.iter().find(|file| is_inside(file, validation)) {
+            Some(file) => {
+                Err(Error::input(file, "was trained on, so it cannot be `data.validation`"))
+            }
+            None => Ok(()),
+        }
     }
 }
 

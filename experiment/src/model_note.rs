@@ -7,6 +7,7 @@ use manynode_engine::settings::{Section, Settings};
 use manynode_engine::weights::{self, Weights};
 use manynode_tasks::data::Schema;
 use manynode_tasks::models::Lora;
+use manynode_tasks::models::hugging_face::Base;
 use serde::{Deserialize, Serialize};
 
 /// What is saved beside a model's tensors, so that it can be used without its run.
@@ -17,6 +18,12 @@ pub(crate) struct ModelNote {
     /// The text of `tokenizer.json` and the files that go with it, by name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) tokenizer_files: BTreeMap<String, String>,
+    /// The published model that it comes from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) base: Option<Base>,
+    /// Of the data that it was trained and validated on. Older models have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) data_checksum: Option<String>,
 }
 
 impl ModelNote {
