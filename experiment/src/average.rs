@@ -6,7 +6,6 @@ use burn::tensor::TensorData;
 use manynode_engine::weights::Weights;
 use manynode_engine::{Error, Result, host_memory, require};
 use manynode_report::Folder;
-use manynode_runs::tell;
 use serde::Serialize;
 
 use crate::model_note::ModelNote;
@@ -33,13 +32,19 @@ pub fn average(models: &[PathBuf], out: &Path, overwrite: bool) -> Result<Averag
         if path.is_dir() { Folder::at(path).existing_model() } else { Ok(path.clone()) }
     };
     let paths: Vec<_> = models.iter().map(model_file).collect::<Result<_>>()?;
-    let mut mean = Weights::read(&paths[0])?;
+    let mut mean = read_merged(&paths[0])?;
+    if let Some(name) = mean.tensors.keys().find(|name| name.contains(".lora_A.")) {
+        let problem = format!(
+            "holds a PEFT adapter (`{name}`), whose two matrices cannot be averaged apart; give the runs, or merged models"
+        );
+        return Err(Error::input(&paths[0], problem));
+    }
     // The sums are `f64`, and the mean is made in that type too.
     let values: usize = mean.tensors.values().map(TensorData::num_elements).sum();
     host_memory::require_for_file(&paths[0], 20 * values as u64)?;
     let mut sums: Vec<_> = mean.tensors.values().map(Sum::new).collect();
     for path in &paths[1..] {
-        let other = Weights::read(path)?;
+        let other = read_merged(path)?;
         require_alike(&mean, &paths[0], &other).map_err(|problem| Error::input(path, problem))?;
         sums.iter_mut().zip(other.tensors.values()).for_each(|(sum, tensor)| sum.add(tensor));
     }
@@ -49,6 +54,19 @@ pub fn average(models: &[PathBuf], out: &Path, overwrite: bool) -> Result<Averag
         .for_each(|(tensor, sum)| *tensor = sum.mean(paths.len(), tensor));
     mean.write(out)?;
     Ok(Averaged { files: paths.len(), out: out.display().to_string(), tensors: mean.tensors.len() })
+}
+
+/// A model with its adapters merged into it: the product of two mean matrices is not the mean product.
+fn read_merged(path: &Path) -> Result<Weights> {
+    let mut weights = Weights::read(path)?;
+    if let Some(mut note) = ModelNote::of(&weights)
+        && let Some(lora) = note.lora()
+    {
+        lora.merge(&mut weights)?;
+        note.model.remove("lora");
+        weights.note = serde_json::to_string(&note).ok();
+    }
+    Ok(weights)
 }
 
 fn require_alike(
@@ -73,12 +91,9 @@ fn require_alike(
     if let (Some(first), Some(other)) = (ModelNote::of(first), ModelNote::of(other)) {
         problems
             .extend(first.clash(&other).map(|what| format!("it was trained with other {what}")));
-        if first.lora() != other.lora() {
-            problems.push("it was trained with another `model.lora`".into());
-        }
         if !first.standardises_like(&other) {
-            tell(
-                "note: the models standardise their inputs differently; the mean keeps the first one's way",
+            problems.push(
+                "it standardises its inputs by other rows; train both from one `model.init`, or with one `data.mean` and `data.deviation`".into(),
             );
         }
     }
