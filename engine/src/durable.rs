@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::path::Path;
 
 use crate::{Error, Result};
@@ -52,6 +52,34 @@ pub fn sync_folder(path: &Path) -> io::Result<()> {
     match File::open(path).and_then(|folder| folder.sync_all()) {
         Err(error) if impossible.contains(&error.kind()) => Ok(()),
         result => result,
+    }
+}
+
+/// The CRC-32 of the rest of a file.
+#[doc(hidden)]
+pub fn checksum(file: &File) -> io::Result<u32> {
+    let mut reader = BufReader::with_capacity(256 << 10, file);
+    let mut checksum = crc32fast::Hasher::new();
+    while let bytes @ [_, ..] = reader.fill_buf()? {
+        checksum.update(bytes);
+        let count = bytes.len();
+        reader.consume(count);
+    }
+    Ok(checksum.finalize())
+}
+
+/// Gives each of two folders the other's name, in one step. Not every system can.
+#[doc(hidden)]
+pub fn exchange(first: &Path, second: &Path) -> io::Result<()> {
+    #[cfg(any(target_os = "linux", target_os = "macos"))]
+    {
+        use rustix::fs::{CWD, RenameFlags, renameat_with};
+        Ok(renameat_with(CWD, first, CWD, second, RenameFlags::EXCHANGE)?)
+    }
+    #[cfg(not(any(target_os = "linux", target_os = "macos")))]
+    {
+        let _ = (first, second);
+        Err(ErrorKind::Unsupported.into())
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use bytemuck::Pod;
@@ -11,7 +11,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::blocks::{Block, blocks};
 use super::{Manifest, STATE, Unreadable};
-use crate::{Error, Result, Rows, world};
+use crate::{Error, Result, Rows, durable, world};
 
 /// A file whose size and checksum are those in its manifest.
 pub(super) struct StateFile {
@@ -33,11 +33,11 @@ impl StateFile {
     pub(super) fn open(path: &Path, manifest: &Manifest) -> std::result::Result<Self, Unreadable> {
         let damaged = |why: &dyn std::fmt::Display| Unreadable::Damaged(format!("{STATE}: {why}"));
         let file = File::open(path).map_err(|error| damaged(&error))?;
-        let (bytes, checksum) = measure(&file).map_err(|error| damaged(&error))?;
+        let bytes = file.metadata().map_err(|error| damaged(&error))?.len();
         if bytes != manifest.state_bytes {
             return Err(damaged(&format!("it has {bytes} bytes, not {}", manifest.state_bytes)));
         }
-        if checksum != manifest.state_crc32 {
+        if durable::checksum(&file).map_err(|error| damaged(&error))? != manifest.state_crc32 {
             return Err(damaged(&"its checksum does not match"));
         }
         let header = read_header(&file).map_err(|error| damaged(&error))?;
@@ -118,20 +118,6 @@ impl StateFile {
             .map_err(|error| Error::input(&self.path, error))?;
         Ok(values)
     }
-}
-
-/// The size and the checksum of a file.
-fn measure(file: &File) -> io::Result<(u64, u32)> {
-    let mut reader = BufReader::with_capacity(1 << 20, file);
-    let mut checksum = crc32fast::Hasher::new();
-    let mut size = 0;
-    while let bytes @ [_, ..] = reader.fill_buf()? {
-        checksum.update(bytes);
-        let count = bytes.len();
-        size += count as u64;
-        reader.consume(count);
-    }
-    Ok((size, checksum.finalize()))
 }
 
 fn read_header(mut file: &File) -> io::Result<Vec<u8>> {
