@@ -1,17 +1,22 @@
 //! Joins a model to its data and device.
 
 use std::path::Path;
+use std::sync::OnceLock;
 
 use burn::tensor::Device;
 use manynode_engine::device::{DeviceInfo, gpu_memory, is_cpu};
 use manynode_engine::settings::table::{merge, nest};
 use manynode_engine::weights::Weights;
 use manynode_engine::{Error, Result, Rows, world};
-use manynode_runs::{AnyRun, RunWriter, tell};
+use manynode_runs::{AnyRun, OutputFolder, RunWriter, tell};
 use manynode_tasks::data::{DataRequest, Tokenizer};
 
+use crate::heritage::Heritage;
 use crate::model_note::ModelNote;
 use crate::training::{Config, Data, Setup, Training, init};
+
+/// The name under which a run's identity has the checksum of its data.
+pub(crate) const DATA_CHECKSUM: &str = "checksum of the data";
 
 /// Data on a device, from which runs can be started.
 pub struct Job {
@@ -19,6 +24,8 @@ pub struct Job {
     pub(crate) device: Device,
     /// The training and validation sets.
     pub data: Data,
+    /// Known once `model.init` has been read, or else recalled from the folder of a run that is resumed.
+    heritage: OnceLock<Option<Heritage>>,
 }
 
 /// Finds and starts a device, and says so if it only imitates a GPU.
@@ -33,7 +40,7 @@ pub fn open_device(name: &str) -> Result<(DeviceInfo, Device)> {
     let device = info.open()?;
     if !is_cpu(&device) && !info.is_software && gpu_memory(&device).is_none() {
         tell(format!(
-            "note: this build cannot ask {} for its memory, or use its tensor cores; build with `--features vulkan` (`metal` on a Mac), or set `memory`",
+            "note: {} does not say how much memory it has, so only the setting `memory` limits the run",
             info.name
         ));
     }
@@ -43,15 +50,24 @@ pub fn open_device(name: &str) -> Result<(DeviceInfo, Device)> {
 impl Job {
     /// Opens the run's device, and loads its data.
     pub fn load(config: &Training) -> Result<Self> {
+        let job = Self::load_quietly(config)?;
+        job.data.notes.iter().for_each(|note| tell(format!("note: {note}")));
+        job.data.warnings.iter().for_each(|warning| tell(format!("warning: {warning}")));
+        Ok(job)
+    }
+
+    /// The same without the reader's remarks.
+    pub(crate) fn load_quietly(config: &Training) -> Result<Self> {
         let (device_info, device) = open_device(&config.device)?;
         let nodes = config.trainer.nodes.min(Rows::MAX_ROWS);
         let examples_per_step = nodes.saturating_mul(config.trainer.batch_size);
         let request = DataRequest::new(&device, config.model.context(), examples_per_step);
         let mut data = config.data.load(&request)?;
         data.fit_to(&config.model);
-        data.notes.iter().for_each(|note| tell(format!("note: {note}")));
-        data.warnings.iter().for_each(|warning| tell(format!("warning: {warning}")));
-        Ok(Self { device_info, device, data })
+        if let Some(standardisation) = &config.standardisation {
+            data.standardise(standardisation, &device)?;
+        }
+        Ok(Self { device_info, device, data, heritage: OnceLock::new() })
     }
 
     /// The settings that a job follows from. Runs with the same key can share one.
@@ -89,9 +105,28 @@ impl Job {
         model.remove("init");
         let files = self.data.tokenizer.iter().flat_map(Tokenizer::files);
         let as_text =
-            |(name, bytes): (&str, Vec<u8>)| Some((name.into(), String::from_utf8(bytes).ok()?));
+            |(name, bytes): (String, Vec<u8>)| Some((name, String::from_utf8(bytes).ok()?));
         let tokenizer_files = files.filter_map(as_text).collect();
-        ModelNote { model, data: self.data.schema.clone(), tokenizer_files }
+        ModelNote {
+            model,
+            data: self.data.schema.clone(),
+            tokenizer_files,
+            base: self.heritage().map(|heritage| heritage.base.clone()),
+            data_checksum: Some(self.data_checksum()),
+        }
+    }
+
+    pub(crate) fn data_checksum(&self) -> String {
+        format!("{:08x}", self.data.checksum)
+    }
+
+    fn heritage(&self) -> Option<&Heritage> {
+        self.heritage.get()?.as_ref()
+    }
+
+    /// For a run that goes on without reading `model.init` again.
+    pub(crate) fn recall_heritage(&self, folder: &OutputFolder) {
+        self.heritage.get_or_init(|| folder.heritage().and_then(Heritage::from_weights));
     }
 
     /// Adds what is known only once the data has been read and the run set up.
@@ -100,11 +135,22 @@ impl Job {
         merge(&mut writer.settings, nest("data.micro_batches", (parts as i64).into()));
         let settings = &mut writer.identity.settings;
         settings.insert("data.micro_batches".into(), parts.to_string());
-        settings.insert("checksum of the data".into(), format!("{:08x}", self.data.checksum));
+        settings.insert(DATA_CHECKSUM.into(), self.data_checksum());
         writer.identity.description = run.describe();
         writer.model_note = serde_json::to_string(&self.note(config)).ok();
         if let Some(scale) = self.data.schema.target_scale.clone() {
             writer.convert_model = Some(Box::new(move |weights| scale.fold_into(weights)));
+        } else if let Some(heritage) = self.heritage().cloned() {
+            writer.heritage = Some(heritage.to_weights());
+            writer.convert_model = Some(Box::new(move |weights| heritage.complete(weights)));
+        }
+        // A large model's step takes longer than the default, and the folder says what was charged.
+        let cluster = &config.trainer.cluster;
+        let seconds = run.costs().ledger.cluster().longest_step();
+        if !cluster.needs_step_flops() && seconds != cluster.longest_step() {
+            let time = toml::Value::from(format!("{seconds} s"));
+            writer.identity.settings.insert("cluster.step_time".into(), time.to_string());
+            merge(&mut writer.settings, nest("cluster.step_time", time));
         }
     }
 
@@ -125,6 +171,10 @@ impl Job {
 
     fn initial_weights(&self, path: &Path, config: &Config) -> Result<Weights> {
         let mut weights = self.read_weights(path, config)?;
+        if self.heritage.get().is_none() {
+            let heritage = Heritage::of(config, &weights, self.data.tokenizer.as_ref())?;
+            self.heritage.get_or_init(|| heritage);
+        }
         let ours = self.note(config);
         let theirs = ModelNote::of(&weights);
         // Adapters are trained on only by a run that has the same ones.
@@ -133,10 +183,10 @@ impl Job {
         {
             lora.merge(&mut weights)?;
         }
-        if theirs.is_some_and(|theirs| !theirs.standardises_like(&ours)) {
-            tell(format!(
-                "note: {} was trained on inputs that were standardised by other rows",
-                path.display()
+        if theirs.is_some_and(|theirs| theirs.data.mean.is_empty() != ours.data.mean.is_empty()) {
+            return Err(Error::input(
+                path,
+                "was trained with another `data.normalize` than this run has",
             ));
         }
         Ok(weights)

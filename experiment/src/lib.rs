@@ -12,6 +12,7 @@ mod concurrent;
 mod evaluate;
 mod experiment;
 mod export;
+mod heritage;
 mod inspect;
 pub mod job;
 mod language_model;

@@ -41,6 +41,8 @@ pub struct RunWriter {
     pub label: Option<String>,
     /// Text to keep with a trained model.
     pub model_note: Option<String>,
+    /// What the saved model takes over from the one that it started from, which a resume may not find again.
+    pub heritage: Option<Weights>,
     /// Turns the weights that were trained into those that are saved.
     pub convert_model: Option<ConvertModel>,
     /// Hears how the run is going.
@@ -69,6 +71,7 @@ impl RunWriter {
             device: String::new(),
             label: None,
             model_note: None,
+            heritage: None,
             convert_model: None,
             listener: Box::new(|_| ()),
             started: Instant::now(),

@@ -48,10 +48,6 @@ fn with_models() -> Sandbox {
     sandbox
 }
 
-fn json_in(sandbox: &Sandbox, file: &str) -> Value {
-    serde_json::from_slice(&sandbox.read(file)).unwrap()
-}
-
 fn greedy(sandbox: &Sandbox, model: &str) -> Value {
     let output = sandbox.command(&format!("sample {model}")).args(GREEDY).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -69,7 +65,7 @@ fn untrained_loss(sandbox: &Sandbox, init: &str) -> f64 {
 
 #[track_caller]
 fn assert_recorded(sandbox: &Sandbox, family: &str, key: &str, actual: f64) {
-    let expected = json_in(sandbox, "run.json")[family][key].as_f64().unwrap();
+    let expected = sandbox.read_json("run.json")[family][key].as_f64().unwrap();
     assert_close(&format!("{family} {key}"), &[actual], &[expected], 1e-5);
 }
 
@@ -86,7 +82,7 @@ fn assert_same_tensors(actual: &Weights, expected: &Weights, tolerance: f64) {
 
 fn each_family_has_the_loss_and_the_words_of_transformers(_: &Device) {
     let sandbox = with_models();
-    let recorded = json_in(&sandbox, "run.json");
+    let recorded = sandbox.read_json("run.json");
     for family in FAMILIES {
         assert_recorded(&sandbox, family, "loss", untrained_loss(&sandbox, family));
         let sample = greedy(&sandbox, family);
@@ -139,7 +135,7 @@ fn lora_trains_and_exports_as_peft_does(_: &Device) {
         // Only the adapters are trained and travel: three all-reduces between two nodes.
         let params = exported["params"].as_u64().unwrap();
         assert_eq!([&summary["params"], &summary["bytes_sent"]], [params, 3 * 2 * 4 * params]);
-        let config = json_in(&sandbox, &format!("{family}-peft/adapter_config.json"));
+        let config = sandbox.read_json(&format!("{family}-peft/adapter_config.json"));
         assert!(config["r"] == 2 && config["lora_alpha"] == 3.0, "{config}");
 
         sandbox.output(&format!("export tuned --out {family}-merged"));
@@ -154,7 +150,7 @@ fn a_llama_3_trains_with_lora_and_writes_as_on_the_cpu(_: &Device) {
     let summary = train_with_lora(&sandbox, "llama3", &device);
     assert_recorded(&sandbox, "llama3", "tuned_loss", summary["val_loss"].as_f64().unwrap());
     let sample = greedy(&sandbox, &format!("llama3 {device}"));
-    assert_eq!(sample["tokens"], json_in(&sandbox, "run.json")["llama3"]["tokens"]);
+    assert_eq!(sample["tokens"], sandbox.read_json("run.json")["llama3"]["tokens"]);
 }
 
 fn an_export_is_the_model_that_was_read(_: &Device) {
@@ -171,7 +167,7 @@ fn an_export_is_the_model_that_was_read(_: &Device) {
         assert_eq!(greedy(&sandbox, &out), greedy(&sandbox, family));
 
         let [exported, original] =
-            [&out, family].map(|it| json_in(&sandbox, &format!("{it}/config.json")));
+            [&out, family].map(|it| sandbox.read_json(&format!("{it}/config.json")));
         for (key, value) in original.as_object().unwrap() {
             let is_ours = ["bos_token_id", "architectures"].contains(&key.as_str());
             let exported = exported.get(key).filter(|_| !is_ours).unwrap_or(value);
@@ -242,7 +238,7 @@ fn options_that_are_not_implemented_are_refused_by_name(_: &Device) {
     for (family, key, value) in cases {
         let file = format!("{family}/config.json");
         let original = sandbox.read(&file);
-        let mut config = json_in(&sandbox, &file);
+        let mut config = sandbox.read_json(&file);
         config[key] = value;
         sandbox.write(&file, config.to_string());
         sandbox.assert_fails(
@@ -304,14 +300,14 @@ fn an_export_replaces_nothing_unasked(_: &Device) {
     sandbox.assert_fails("export run --out adapter --adapter", 2, &["`model.lora`"]);
     sandbox.assert_fails("export run --out run --overwrite", 2, &["holds a run"]);
     let before = sandbox.read("gpt2/model.safetensors");
-    sandbox.assert_fails("export run --out gpt2", 2, &["--overwrite"]);
+    sandbox.assert_fails("export run --out gpt2 --overwrite", 2, &["config.json", "no export"]);
     assert!(before == sandbox.read("gpt2/model.safetensors") && !sandbox.path("adapter").exists());
 
     // It has characters for tokens, no biases and the exact GELU, and none of that is GPT-2's way.
-    sandbox.output("export run --out gpt2 --overwrite");
+    sandbox.output("export run --out own");
     let trained = sandbox.json("eval run")["val_loss"].as_f64().unwrap();
-    assert_close("loss", &[untrained_loss(&sandbox, "gpt2")], &[trained], 1e-6);
-    assert_eq!(greedy(&sandbox, "gpt2"), greedy(&sandbox, "run"));
+    assert_close("loss", &[untrained_loss(&sandbox, "own")], &[trained], 1e-6);
+    assert_eq!(greedy(&sandbox, "own"), greedy(&sandbox, "run"));
 
     sandbox.output("train run.toml model.init=llama3 model.lora={} --out tuned");
     sandbox.assert_fails("export tuned --out llama3 --overwrite", 2, &["the run's `model.init`"]);

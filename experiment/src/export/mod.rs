@@ -1,16 +1,23 @@
 //! Writes a run's language model for Hugging Face's libraries.
 
+mod folder;
+
 use std::path::Path;
 
-use manynode_engine::durable::{create_folder, write_atomically};
-use manynode_engine::weights::FILE_NAMES;
+use manynode_engine::weights::Weights;
 use manynode_engine::{Error, Result, setters};
 use manynode_report::Folder;
-use manynode_tasks::hub;
-use manynode_tasks::models::hugging_face::{Family, Published, tokenizer_files};
+use manynode_tasks::models::hugging_face::{Base, Family, Published, tokenizer_files};
 use serde::Serialize;
 
+use self::folder::{ExportFolder, Files};
+use crate::heritage::Heritage;
+use crate::model_note::ModelNote;
+use crate::training::init::{INIT_CHECKSUM, read_weights};
 use crate::{LanguageModel, SavedRun};
+
+/// The subfolder for an adapter's base, if that has not been published.
+const OWN_BASE: &str = "base";
 
 /// How [`SavedRun::export`] writes a model. The default is the whole model, into new files.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,7 +33,7 @@ pub struct Exported {
     /// The folder.
     pub out: String,
     /// The names of the files in it.
-    pub files: Vec<&'static str>,
+    pub files: Vec<String>,
     /// The values in the tensors.
     pub params: usize,
 }
@@ -40,9 +47,7 @@ struct Form {
 
 const MODEL: Form = Form { config: "config.json", weights: "model.safetensors" };
 const ADAPTER: Form = Form { config: "adapter_config.json", weights: "adapter_model.safetensors" };
-
-/// Those that `transformers` would take for the model's tokenizer.
-const TOKENIZER: [&str; 3] = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"];
+const GENERATION: &str = "generation_config.json";
 
 impl Export {
     setters! {
@@ -51,72 +56,106 @@ impl Export {
         /// Sets whether an earlier export in the folder is replaced.
         overwrite: bool,
     }
-
-    fn form(self) -> Form {
-        if self.adapter { ADAPTER } else { MODEL }
-    }
-
-    /// Refuses a folder in which `files` would replace something, or be loaded together with it.
-    fn require_room(self, out: &Path, files: &[&str]) -> Result<()> {
-        let folder = Folder::at(out);
-        if out.exists() && !out.is_dir() {
-            return Err(Error::input(out, "is a file; choose a folder with --out"));
-        }
-        if folder.holds_run() {
-            return Err(Error::input(out, "holds a run; choose another --out"));
-        }
-        let mut others =
-            [MODEL.config, ADAPTER.config].into_iter().chain(TOKENIZER).chain(FILE_NAMES);
-        if let Some(name) = others.find(|name| folder.has(name) && !files.contains(name)) {
-            let problem =
-                format!("holds {name}, which belongs to another model; choose another --out");
-            return Err(Error::input(out, problem));
-        }
-        match files.iter().find(|name| folder.has(name) && !self.overwrite) {
-            Some(name) => {
-                let problem =
-                    format!("holds {name} already; choose another --out, or pass --overwrite");
-                Err(Error::input(out, problem))
-            }
-            None => Ok(()),
-        }
-    }
 }
 
 impl SavedRun {
     /// Writes its GPT or Llama into a folder that `transformers` or PEFT loads, as `manynode export` does.
     pub fn export(&self, out: impl AsRef<Path>, export: Export) -> Result<Exported> {
         let out = out.as_ref();
-        let LanguageModel { config, weights, schema, tokenizer } = self.language_model()?;
-        if config.init.as_deref().is_some_and(|init| is_in_folder(init, out)) {
+        let mut model = self.language_model()?;
+        let base = model.take_base(&self.folder)?;
+        let init = model.config.init.as_deref();
+        if init
+            .into_iter()
+            .chain(base.name.as_deref().map(Path::new))
+            .any(|it| is_in_folder(it, out))
+        {
             return Err(Error::input(out, "holds the run's `model.init`; choose another --out"));
         }
-        let model = &config.model;
-        let Some(family) = model.as_kind().map(Family::Gpt).or(model.as_kind().map(Family::Llama))
-        else {
-            return Err(Error::setting("model.kind", "must be gpt or llama for an export"));
-        };
-        let Published { config: description, weights } = if export.adapter {
-            let base = config.init.as_deref().map(name_of_base);
-            family.adapter(weights, base.as_deref())?
+        let weights = std::mem::take(&mut model.weights);
+        let writer = Writer { model: &model, base: &base, out };
+        let (form, Contents { files, params }) = if export.adapter {
+            (ADAPTER, writer.adapter(weights)?)
         } else {
-            family.model(weights, &schema)?
+            (MODEL, writer.whole_model(weights)?)
         };
+        ExportFolder::open(out)?.replace(&files, form, export.overwrite)?;
+        Ok(Exported { out: out.display().to_string(), files: files.into_keys().collect(), params })
+    }
+}
 
-        let form = export.form();
-        let mut files = tokenizer.map(|it| tokenizer_files(&it, &schema)).unwrap_or_default();
-        files.push((form.weights, weights.bytes_for_transformers(&out.join(form.weights))?));
-        // It comes last, so that a folder whose export was cut short does not load.
-        files.push((form.config, format!("{description:#}\n").into()));
-        let names: Vec<_> = files.iter().map(|(name, _)| *name).collect();
-        export.require_room(out, &names)?;
+impl LanguageModel {
+    /// What it has from a published model. An older run kept nothing, so its `model.init` is read again.
+    fn take_base(&mut self, run: &Folder) -> Result<Base> {
+        let note = ModelNote::of(&self.weights);
+        if let Some(note) = note.filter(|note| note.base.is_some() || self.config.init.is_none()) {
+            return Ok(note.base.unwrap_or_default());
+        }
+        let checksum = run.identity().remove(INIT_CHECKSUM);
+        let is_unchanged = |it: &Weights| checksum.is_none_or(|was| was == it.checksum());
+        let initial = self.config.init.as_deref().and_then(|init| read_weights(init).ok());
+        let Some(initial) = initial.filter(is_unchanged) else { return Ok(Base::default()) };
+        let heritage = Heritage::of(&self.config, &initial, self.tokenizer.as_ref())?;
+        let heritage = heritage.unwrap_or_default();
+        heritage.complete(&mut self.weights);
+        Ok(heritage.base)
+    }
+}
 
-        create_folder(out).map_err(|error| Error::output(out, error))?;
-        for (name, bytes) in &files {
-            write_atomically(&out.join(name), bytes)?;
+struct Writer<'a> {
+    model: &'a LanguageModel,
+    base: &'a Base,
+    out: &'a Path,
+}
+
+struct Contents {
+    files: Files,
+    params: usize,
+}
+
+impl Writer<'_> {
+    fn family(&self) -> Result<Family<'_>> {
+        let kind = &self.model.config.model;
+        let family = kind.as_kind().map(Family::Gpt).or(kind.as_kind().map(Family::Llama));
+        family.ok_or_else(|| Error::setting("model.kind", "must be gpt or llama for an export"))
+    }
+
+    fn whole_model(&self, weights: Weights) -> Result<Contents> {
+        let LanguageModel { schema, tokenizer, .. } = self.model;
+        let model = self.family()?.model(weights, schema.outputs, tokenizer.as_ref(), self.base)?;
+        self.contents(model, MODEL)
+    }
+
+    /// An adapter is right on one model only. If that is nowhere to be loaded from, it comes along.
+    fn adapter(&self, weights: Weights) -> Result<Contents> {
+        if let Some(name) = &self.base.name {
+            return self.contents(self.family()?.adapter(weights, name)?, ADAPTER);
+        }
+        let out = std::path::absolute(self.out).map_err(|error| Error::input(self.out, error))?;
+        let adapter =
+            self.family()?.adapter(weights.clone(), &out.join(OWN_BASE).to_string_lossy())?;
+        let mut contents = self.contents(adapter, ADAPTER)?;
+        let base = self.whole_model(Family::without_adapters(weights))?.files;
+        contents
+            .files
+            .extend(base.into_iter().map(|(name, file)| (format!("{OWN_BASE}/{name}"), file)));
+        Ok(contents)
+    }
+
+    fn contents(&self, published: Published, form: Form) -> Result<Contents> {
+        let Published { config, generation, weights } = published;
+        let LanguageModel { schema, tokenizer, .. } = self.model;
+        let mut files = tokenizer_files(tokenizer.as_ref(), schema, self.base);
+        files.insert(
+            form.weights.into(),
+            weights.bytes_for_transformers(&self.out.join(form.weights))?,
+        );
+        files.insert(form.config.into(), format!("{config:#}\n").into());
+        if let Some(generation) = generation {
+            files.insert(GENERATION.into(), format!("{generation:#}\n").into());
         }
         let params = weights.tensors.values().map(|tensor| tensor.num_elements()).sum();
-        Ok(Exported { out: out.display().to_string(), files: names, params })
+        Ok(Contents { files, params })
     }
 }
 
@@ -124,10 +163,4 @@ impl SavedRun {
 fn is_in_folder(model: &Path, folder: &Path) -> bool {
     let own = model.parent().filter(|_| model.is_file()).unwrap_or(model);
     folder.exists() && own.canonicalize().ok() == folder.canonicalize().ok()
-}
-
-/// What `from_pretrained` takes for the model of `model.init`: its name on the hub, or its folder.
-fn name_of_base(init: &Path) -> String {
-    let folder = init.parent().filter(|_| init.is_file()).unwrap_or(init).to_string_lossy();
-    folder.strip_prefix(hub::PREFIX).unwrap_or(&folder).into()
 }

@@ -7,6 +7,8 @@ use manynode_engine::{Error, Result};
 use super::GptConfig;
 use crate::models::lora::matrix;
 
+const POSITIONS: &str = "positions.weight";
+
 /// Theirs, and ours.
 const NAMES: [(&str, &str); 9] = [
     ("wte.", "tokens."),
@@ -45,9 +47,18 @@ impl Layout {
 /// Gives `weights` our names and layout, and cuts GPT-2's positions to the context.
 pub(super) fn translate(weights: &mut Weights, config: &GptConfig) -> Result<()> {
     let layout = Layout::of(weights);
-    if layout == Layout::Ours {
-        return Ok(());
+    if layout != Layout::Ours {
+        rename_and_transpose(weights, layout)?;
     }
+    if let Some(positions) = weights.tensors.get_mut(POSITIONS)
+        && positions.shape().first().is_some_and(|&rows| rows > config.context)
+    {
+        change(positions, |positions| positions.narrow(0, 0, config.context));
+    }
+    Ok(())
+}
+
+fn rename_and_transpose(weights: &mut Weights, layout: Layout) -> Result<()> {
     weights.rename(our_name);
     // These two are stored causal masks.
     let is_mask = |name: &str| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
@@ -61,12 +72,27 @@ pub(super) fn translate(weights: &mut Weights, config: &GptConfig) -> Result<()>
     if layout == Layout::HuggingFace {
         transpose_blocks(weights);
     }
-    if let Some(positions) = weights.tensors.get_mut("positions.weight")
-        && positions.shape().first().is_some_and(|&rows| rows > config.context)
-    {
-        change(positions, |positions| positions.narrow(0, 0, config.context));
-    }
     Ok(())
+}
+
+/// A GPT's table of positions, in a file of any layout.
+pub fn positions(weights: &Weights) -> Option<&TensorData> {
+    let is_table = |name: &str| name == POSITIONS || name.ends_with("wpe.weight");
+    weights.tensors.iter().find_map(|(name, table)| is_table(name).then_some(table))
+}
+
+/// Gives a GPT that was trained on a shorter context the later rows of `all` its base's positions back.
+pub fn restore_positions(weights: &mut Weights, all: &TensorData) {
+    let (Some(own), Some(all)) = (weights.tensors.get_mut(POSITIONS), matrix(all.clone())) else {
+        return;
+    };
+    change(own, |own| {
+        let ([trained, width], [rows, base_width]) = (own.dims(), all.dims());
+        if rows <= trained || width != base_width {
+            return own;
+        }
+        Tensor::cat(vec![own, all.narrow(0, trained, rows - trained)], 0)
+    });
 }
 
 /// Gives the weights of a model without adapters Hugging Face's names and layout.

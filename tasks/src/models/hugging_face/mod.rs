@@ -1,10 +1,13 @@
 //! Models as Hugging Face's libraries describe and save them.
 
+mod base;
 mod export;
 mod families;
-mod plain_tokenizer;
 mod shape;
+mod tokenizer_files;
 
+pub use self::base::Base;
 pub use self::export::{Family, Published};
-pub use self::plain_tokenizer::tokenizer_files;
-pub use self::shape::Shape;
+pub use self::shape::{Shape, embedded_tokens};
+pub use self::tokenizer_files::tokenizer_files;
+pub use super::gpt::layouts::{positions, restore_positions};
