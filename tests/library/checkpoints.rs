@@ -204,9 +204,9 @@ fn a_late_checkpoint_writes_no_more_than_an_early_one(device: &Device) {
     };
     let journal = |step| manifest(step)["journal"]["bytes"].as_u64().unwrap();
     let written =
-        |step| manifest(step)["state_bytes"].as_u64().unwrap() + journal(step) - journal(step - 20);
-    assert!(written(380) <= written(40), "{} against {}", written(380), written(40));
-    // The first checkpoint's file has grown with the others, so they all are one.
+        |step| manifest(step)["state_bytes"].as_u64().unwrap() + journal(step) - journal(step - 40);
+    assert!(written(380) <= written(60), "{} against {}", written(380), written(60));
+    // The first checkpoint's file has grown with every second one, so those all are one.
     let shared = folder.path().join("step-00000020/journal").metadata().unwrap();
     assert_eq!(shared.len(), journal(380));
     assert_eq!(manifest(400)["format"], 1);

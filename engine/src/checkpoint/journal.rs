@@ -1,8 +1,9 @@
 //! The parts of a checkpoint that grow with the run, such as its history.
 //!
 //! Writing them whole into every checkpoint would take bytes quadratic in the steps. A journal holds only
-//! what changed from one checkpoint to the next. It is one file that only grows, and every checkpoint has a
-//! hard link to it and reads as much of it as its manifest says.
+//! what changed from one checkpoint to a later one. It is a file that only grows, to which a checkpoint has a
+//! hard link, and of which it reads as much as its manifest says. Checkpoints take turns between two
+//! journals, so that damage to one file never ruins two that follow each other.
 //!
 //! The file is a list of changes. Each is a log's name, its number of pieces, and for each piece how many
 //! of its bytes stay and the bytes that follow those. Numbers are little-endian `u64`, and a run of bytes

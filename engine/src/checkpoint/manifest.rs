@@ -51,6 +51,11 @@ impl Manifest {
         }
     }
 
+    /// Whether a training run had taken all of its steps.
+    pub(super) fn is_final(&self) -> bool {
+        self.identity.get("steps").is_some_and(|steps| steps.parse() == Ok(self.step))
+    }
+
     pub(super) fn set_journal(&mut self, extent: Extent) {
         self.format = FORMAT;
         self.journal = Some(extent);

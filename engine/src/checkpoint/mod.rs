@@ -20,7 +20,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 pub use self::cadence::Cadence;
-use self::cadence::LastSave;
+use self::cadence::{LastSave, Votes};
 use self::journal::{Journal, Logs};
 use self::manifest::Manifest;
 use self::reader::StateFile;
@@ -41,8 +41,9 @@ pub struct Checkpoints {
     folder: PathBuf,
     cadence: Cadence,
     last_save: LastSave,
-    /// That of the last checkpoint, if it has one.
-    journal: Mutex<Option<Journal>>,
+    votes: Votes,
+    /// Those of the last two checkpoints, the older first.
+    journals: Mutex<[Option<Journal>; 2]>,
     keep: usize,
     pub(crate) identity: BTreeMap<String, String>,
     /// The names in that which a resume may change.
@@ -89,15 +90,16 @@ enum Unreadable {
 }
 
 impl Checkpoints {
-    /// Creates the folder if need be, and locks it. By default a run saves every 100 steps on the CPU
-    /// and every minute on a GPU, and when it ends; the last two checkpoints are kept.
+    /// Creates the folder if need be, and locks it. By default a run saves every minute, on the CPU
+    /// every 100 steps too, and when it ends; the last two checkpoints are kept.
     pub fn open(folder: impl Into<PathBuf>) -> Result<Self> {
         let folder = folder.into();
         let with = |folder, lock| Self {
             folder,
             cadence: Cadence::default(),
             last_save: LastSave::now(),
-            journal: Mutex::default(),
+            votes: Votes::default(),
+            journals: Mutex::default(),
             keep: 2,
             identity: BTreeMap::new(),
             unpinned: &[],
@@ -181,6 +183,14 @@ impl Checkpoints {
         steps
     }
 
+    /// What the newest checkpoint in `folder` with a whole manifest has pinned. It takes no lock.
+    #[doc(hidden)]
+    pub fn identity_in(folder: &Path) -> BTreeMap<String, String> {
+        let read = |step| Manifest::read(&Self::path_in(folder, step).join(MANIFEST)).ok();
+        let newest = Self::steps_in(folder).into_iter().rev().find_map(read);
+        newest.map(|manifest| manifest.identity).unwrap_or_default()
+    }
+
     /// Where the checkpoint of `step` is in `folder`.
     #[doc(hidden)]
     pub fn path_in(folder: &Path, step: u64) -> PathBuf {
@@ -201,7 +211,7 @@ impl Checkpoints {
     /// Whether a checkpoint is due after `step` of a run that goes on. All MPI ranks must ask alike.
     #[doc(hidden)]
     pub fn is_due(&self, step: u64) -> bool {
-        self.cadence.is_due(step, self.last_save.elapsed())
+        self.cadence.is_due(step, self.last_save.elapsed(), &self.votes)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -224,7 +234,13 @@ impl Checkpoints {
     fn save(&self, mut manifest: Manifest, entries: &[(String, Entry)], logs: Logs) -> Result<()> {
         let unfinished = self.folder.join(UNFINISHED);
         let step = manifest.step;
-        let mut last_journal = self.journal.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_final = manifest.is_final();
+        let mut journals = self.journals.lock().unwrap_or_else(PoisonError::into_inner);
+        // A checkpoint that is kept alone has no other to share its damage with.
+        if self.keep > 1 {
+            journals.swap(0, 1);
+        }
+        let [_, last_journal] = &mut *journals;
         let earlier_journal = last_journal.take();
         let write = || {
             remove_folder(&unfinished)
@@ -254,7 +270,14 @@ impl Checkpoints {
             journal.checkpoint = self.path(step);
         }
         let older: Vec<_> = self.steps().into_iter().filter(|&other| other <= step).collect();
-        older.into_iter().rev().skip(self.keep).try_for_each(|step| self.remove(step))
+        // While a finished run is being extended, it can still go back to where it had ended.
+        let is_spared = |&step: &u64| !is_final && self.is_final(step);
+        let mut unneeded = older.into_iter().rev().skip(self.keep).filter(|step| !is_spared(step));
+        unneeded.try_for_each(|step| self.remove(step))
+    }
+
+    fn is_final(&self, step: u64) -> bool {
+        Manifest::read(&self.path(step).join(MANIFEST)).is_ok_and(|manifest| manifest.is_final())
     }
 
     /// Takes the name away first, so that a crash cannot leave half a checkpoint under it.
