@@ -38,7 +38,7 @@ impl RunFolder {
     }
 
     /// Saves every `every` steps or rounds (with 0, only at the end), and keeps `keep` (by default 2).
-    /// By default a run saves every 100 on the CPU, and every minute on a GPU.
+    /// By default a run saves every minute, and on the CPU every 100 too.
     pub fn checkpoints(mut self, every: u64, keep: usize) -> Self {
         self.0.cadence.every = Some(every);
         self.0.keep = keep;

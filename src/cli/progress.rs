@@ -8,7 +8,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use manynode::History;
 use manynode_engine::world;
 use manynode_experiment::Controls;
-use manynode_runs::Notice;
+use manynode_runs::{Notice, escape_controls};
 
 use super::output;
 
@@ -36,7 +36,12 @@ fn catch_interrupts() {
             if INTERRUPTED.swap(true, Ordering::Relaxed) {
                 std::process::exit(INTERRUPTED_STATUS.into());
             }
-            output::note("interrupted: saving a checkpoint (interrupt again to quit at once)");
+            // Whether it has saved is said once it has.
+            output::note(if world::count() == 1 {
+                "interrupted: stopping after this step (interrupt again to quit at once)"
+            } else {
+                "interrupted: stopping at the next logged step, unless the launcher ends the ranks first"
+            });
         };
         if let Err(error) = ctrlc::set_handler(handler) {
             output::note(format!("note: an interrupt will not save a checkpoint: {error}"));
@@ -70,7 +75,7 @@ impl Progress {
         let style =
             ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len} {msg} ({eta} left)");
         let bar = ProgressBar::hidden()
-            .with_prefix(label.to_owned())
+            .with_prefix(escape_controls(label))
             .with_finish(ProgressFinish::AndClear);
         bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
         Self { bar, last_line: Instant::now(), figures: Default::default() }
