@@ -125,7 +125,11 @@ impl<'a> Launch<'a> {
         let job = Job::load(&config)?;
         let mut run = self.start(&job, &config)?;
         let mut writer = self.writer(config.strategy_name, &config, &job.device_info.name)?;
-        writer.is_extendable = self.resumed.is_some() && self.experiment.source.overrides_length();
+        // A crash in an extension may leave the folder with two lengths, of which that in its settings counts.
+        writer.is_extendable = self.resumed.is_some();
+        if self.resumed.is_some() {
+            job.recall_heritage(&writer.folder);
+        }
         job.add_identity(&mut writer, &config, &*run);
         let checkpoints = self.take_folder(&writer)?;
         let result = writer.train(&mut *run, checkpoints, &mut []);

@@ -3,6 +3,7 @@
 use manynode_engine::weights::Weights;
 use manynode_engine::{Checkpoints, Error, History, Result, Resumed, Timeline, world};
 use manynode_report::folder::{CONFIG, METRICS, MODEL, SUMMARY, TIMELINE, Trace};
+use serde_json::json;
 
 use crate::logs::Logs;
 use crate::summary::RunSummary;
@@ -71,10 +72,14 @@ impl RunWriter {
         let resumed = run.resume_from(self.configure(checkpoints))?;
         let earlier: Option<R::Summary> = self.folder.read_summary().unwrap_or_default();
         self.label = self.label.take().or_else(|| earlier.as_ref()?.label());
+        let finished = earlier.filter(RunSummary::is_finished);
 
-        let logs = self.begin(run, &resumed)?;
+        let logs = self.begin(run, &resumed, finished.is_some())?;
         let results = run.advance(&mut Recorder { writer: self, logs }).inspect_err(|failure| {
-            if let Some(summary) = run.summary_of_failure(failure, self) {
+            // A failed extension leaves the results of the run that had finished.
+            if let Some(summary) =
+                run.summary_of_failure(failure, self).filter(|_| finished.is_none())
+            {
                 // The failure is the error to report, even if this is one too.
                 let _ = self.folder.write_summary(&summary);
             }
@@ -82,16 +87,20 @@ impl RunWriter {
         self.write_files(results.weights, &results.timeline, &results.files)?;
 
         // A run that had finished before keeps the times that it measured then.
-        let summary = match earlier.filter(|it| it.is_finished() && resumed.step == run.steps()) {
-            Some(earlier) => earlier.kept_by(self),
-            None => results.summary,
-        };
+        let is_of_this_length =
+            |it: &R::Summary| json!(it)["steps"] == json!(results.summary)["steps"];
+        let summary =
+            match finished.filter(|it| resumed.step == run.steps() && is_of_this_length(it)) {
+                Some(earlier) => earlier.kept_by(self),
+                None => results.summary,
+            };
         self.folder.write_summary(&summary)?;
         Ok((results.outcome, summary))
     }
 
-    /// Makes the folder that of a run which has got as far as `resumed`.
-    fn begin(&mut self, run: &impl Driven, resumed: &Resumed) -> Result<Logs> {
+    /// Makes the folder that of a run which has got as far as `resumed`. One that `had_finished` keeps its
+    /// results until it has new ones.
+    fn begin(&mut self, run: &impl Driven, resumed: &Resumed, had_finished: bool) -> Result<Logs> {
         let steps = run.steps();
         let weights = run.weights()?;
         self.check_stop_after(resumed.step, steps)?;
@@ -110,8 +119,11 @@ impl RunWriter {
             identity.description = Default::default();
         }
         self.folder.note_origin(&identity, self.chosen_keys.clone())?;
+        if let Some(heritage) = &self.heritage {
+            self.folder.write_heritage(heritage)?;
+        }
         self.folder.write_config(&self.settings)?;
-        if resumed.step < steps {
+        if resumed.step < steps && !had_finished {
             self.folder.remove_results()?;
         }
         let mut logs = Logs::create(&self.folder, &self.settings, &weights)?;

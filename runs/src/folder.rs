@@ -6,6 +6,7 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
 use manynode_engine::durable::{create_folder, sync_folder, write_atomically};
+use manynode_engine::weights::Weights;
 use manynode_engine::{Checkpoints, Error, Result, world};
 use manynode_report::Folder;
 use manynode_report::folder::{
@@ -14,6 +15,9 @@ use manynode_report::folder::{
 use serde::Serialize;
 
 use crate::Identity;
+
+/// The file of [`RunWriter::heritage`](crate::RunWriter::heritage).
+const HERITAGE: &str = "checkpoints/.heritage.safetensors";
 
 /// A [`Folder`] that can be written to. MPI ranks other than the first never touch it.
 #[derive(Clone, Debug)]
@@ -196,13 +200,17 @@ impl OutputFolder {
         }
         self.remove(&RUN_FILES)?;
         checkpoints.clear()?;
-        let path = self.path().join(INVENTORY);
-        fs::remove_file(&path).map_err(|error| Error::output(&path, error))
+        for name in [HERITAGE, INVENTORY].into_iter().filter(|name| self.has(name)) {
+            let path = self.path().join(name);
+            fs::remove_file(&path).map_err(|error| Error::output(&path, error))?;
+        }
+        Ok(())
     }
 
-    /// Deletes the results of a run that goes on, so that a crash leaves no stale ones.
+    /// Deletes the results of a run that goes on, so that a crash leaves no stale ones. Its model stays
+    /// until there is a newer one.
     pub(crate) fn remove_results(&self) -> Result<()> {
-        let results = RUN_FILES.into_iter().filter(|name| ![CONFIG, METRICS].contains(name));
+        let results = RUN_FILES.into_iter().filter(|name| ![CONFIG, METRICS, MODEL].contains(name));
         if world::is_first() { self.remove(&Vec::from_iter(results)) } else { Ok(()) }
     }
 
@@ -232,8 +240,22 @@ impl OutputFolder {
         if world::is_first() { write_atomically(&self.path().join(name), bytes) } else { Ok(()) }
     }
 
+    /// A file that has these settings stays as it is, with any comments that it has been given.
     pub(crate) fn write_config(&self, settings: &toml::Table) -> Result<()> {
+        let earlier = fs::read_to_string(self.config()).ok().and_then(|text| text.parse().ok());
+        if earlier.as_ref() == Some(settings) {
+            return Ok(());
+        }
         self.write(CONFIG, settings.to_string().as_bytes())
+    }
+
+    pub(crate) fn write_heritage(&self, heritage: &Weights) -> Result<()> {
+        if world::is_first() { heritage.write(self.path().join(HERITAGE)) } else { Ok(()) }
+    }
+
+    /// What its run has kept of the model that it started from, if that is there and whole.
+    pub fn heritage(&self) -> Option<Weights> {
+        Weights::read(self.path().join(HERITAGE)).ok()
     }
 
     pub(crate) fn write_json(&self, name: &str, value: &impl Serialize) -> Result<()> {

@@ -1,16 +1,23 @@
 use std::fs::File;
+use std::io::Write;
 use std::path::PathBuf;
 
+use manynode_engine::durable::write_atomically;
 use manynode_engine::{Error, History, Result};
 use manynode_report::Folder;
 use manynode_report::folder::METRICS;
-use manynode_report::format::inert;
+use manynode_report::format::{csv, inert};
 
 /// `metrics.csv`: a row for each logged step, with empty cells for what it did not measure.
 pub(crate) struct MetricsLog {
     path: PathBuf,
-    /// The file, and the columns and rows that it has.
-    written: Option<(csv::Writer<File>, usize, usize)>,
+    written: Option<Written>,
+}
+
+struct Written {
+    file: File,
+    columns: usize,
+    rows: usize,
 }
 
 impl MetricsLog {
@@ -21,25 +28,23 @@ impl MetricsLog {
     /// Brings the file up to date. It is started anew at first, which drops any rows from after the
     /// last checkpoint, and whenever a column is added.
     pub(crate) fn catch_up(&mut self, history: &History) -> Result<()> {
-        let failed = |error: csv::Error| Error::output(&self.path, error);
+        let failed = |error| Error::output(&self.path, error);
         let columns = history.columns().len();
-        let (mut writer, _, rows) = match self.written.take().filter(|written| written.1 == columns)
-        {
-            Some(written) => written,
+        let cells = |row| history.row(row).map(|(_, cell)| cell.map(as_text).unwrap_or_default());
+        let rows_from = |first| (first..history.len()).map(|row| Vec::from_iter(cells(row)));
+        let file = match self.written.take().filter(|written| written.columns == columns) {
+            Some(Written { mut file, rows, .. }) => {
+                file.write_all(&csv(rows_from(rows))).map_err(failed)?;
+                file
+            }
             None => {
-                let mut writer = csv::Writer::from_path(&self.path).map_err(failed)?;
-                writer
-                    .write_record(history.columns().iter().map(|name| inert(name)))
-                    .map_err(failed)?;
-                (writer, columns, 0)
+                // The rows of an earlier start stay until these are whole.
+                let header = Vec::from_iter(history.columns().iter().map(|name| inert(name)));
+                write_atomically(&self.path, &csv([header].into_iter().chain(rows_from(0))))?;
+                File::options().append(true).open(&self.path).map_err(failed)?
             }
         };
-        for row in rows..history.len() {
-            let cells = history.row(row).map(|(_, cell)| cell.map(as_text).unwrap_or_default());
-            writer.write_record(cells).map_err(failed)?;
-        }
-        writer.flush().map_err(|error| failed(error.into()))?;
-        self.written = Some((writer, columns, history.len()));
+        self.written = Some(Written { file, columns, rows: history.len() });
         Ok(())
     }
 }
