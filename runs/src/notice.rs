@@ -24,6 +24,20 @@ pub enum Notice<'a> {
 pub fn tell(line: impl Display) {
     if world::is_first() {
         // A closed pipe is the reader's choice, not a failure.
-        let _ = writeln!(io::stderr(), "{line}");
+        let _ = writeln!(io::stderr(), "{}", escape_controls(&line.to_string()));
     }
+}
+
+/// Text that a terminal shows and does not obey: control characters other than tabs and the ends of
+/// lines become escapes, as in JSON.
+pub fn escape_controls(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for (at, letter) in text.char_indices() {
+        if !letter.is_control() || matches!(letter, '\n' | '\t') || text[at..].starts_with("\r\n") {
+            escaped.push(letter);
+        } else {
+            escaped += &format!("\\u{:04x}", u32::from(letter));
+        }
+    }
+    escaped
 }

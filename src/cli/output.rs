@@ -7,12 +7,13 @@ use manynode::{Error, Result};
 use manynode_engine::world;
 pub(super) use manynode_report::format::{duration, loss, percent, table};
 pub(super) use manynode_report::row;
+use manynode_runs::escape_controls;
 pub(super) use manynode_runs::tell as note;
 use serde::Serialize;
 
 /// Writes a line to standard error from any MPI rank. A `note` comes from the first alone.
 pub(super) fn alarm(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+    let _ = writeln!(io::stderr(), "{}", escape_controls(&line.to_string()));
 }
 
 /// Writes a command's result to standard output: as JSON, or as the text that `describe` gives.
@@ -30,7 +31,7 @@ pub(super) fn result<T: Serialize>(
     } else {
         describe(value)
     };
-    match writeln!(io::stdout(), "{text}") {
+    match writeln!(io::stdout(), "{}", escape_controls(&text)) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(failed(&error)),
         _ => Ok(()),
     }
