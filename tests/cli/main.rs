@@ -4,15 +4,25 @@ mod as_library;
 mod bad_input;
 mod clients;
 mod comparing;
+mod corpora;
+#[cfg(target_os = "linux")]
+mod crashes;
 mod data_files;
+mod exports;
 mod figures;
+#[cfg(feature = "hub")]
+mod hub;
+mod initial_models;
 mod input_tables;
 mod input_text;
 mod input_tokens;
 mod inputs;
 mod inputs_weights;
 mod language_models;
+mod leaks;
 mod lengths;
+#[cfg(target_os = "linux")]
+mod limits;
 mod main_job;
 mod memory;
 mod model_files;
@@ -42,6 +52,16 @@ fn main() -> std::process::ExitCode {
         input_tables::tests(),
         input_text::tests(),
         input_tokens::tests(),
+        corpora::tests(),
+        leaks::tests(),
+        initial_models::tests(),
+        exports::tests(),
+        #[cfg(feature = "hub")]
+        hub::tests(),
+        #[cfg(target_os = "linux")]
+        crashes::tests(),
+        #[cfg(target_os = "linux")]
+        limits::tests(),
         resuming::tests(),
         lengths::tests(),
         model_files::tests(),

@@ -1,14 +1,16 @@
 //! Finds what `hf:NAME` names in Hugging Face's cache, and with the feature `hub` downloads it.
 
 #[cfg(feature = "hub")]
+mod client;
+#[cfg(feature = "hub")]
 mod download;
+mod environment;
 
-use std::env;
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use manynode_engine::weights::FILE_NAMES;
-use manynode_engine::{Error, Result};
+use manynode_engine::{Error, Result, weights};
 
 /// What a path starts with when it is a name on the hub.
 pub const PREFIX: &str = "hf:";
@@ -16,19 +18,91 @@ pub const PREFIX: &str = "hf:";
 /// The part of a repository that is needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
-    /// `config.json` and the weights.
+    /// `config.json`
+    Config,
+    /// That and the weights.
     Model,
     /// `tokenizer.json`
     Tokenizer,
 }
 
 impl Part {
+    fn first_file(self) -> &'static str {
+        if self == Self::Tokenizer { "tokenizer.json" } else { "config.json" }
+    }
+
     fn is_in(self, folder: &Path) -> bool {
-        let has = |name: &str| folder.join(name).is_file();
-        match self {
-            Self::Model => has("config.json") && FILE_NAMES.into_iter().any(has),
-            Self::Tokenizer => has("tokenizer.json"),
+        let has = |name: &String| folder.join(name).is_file();
+        let has_weights = || {
+            let first = weights::file_names(folder).ok()?.into_iter().find(has)?;
+            Some(shards(&folder.join(first)).ok()?.iter().all(has))
+        };
+        folder.join(self.first_file()).is_file()
+            && (self != Self::Model || has_weights() == Some(true))
+    }
+}
+
+/// The files that a file of weights lists, if it is an index.
+fn shards(file: &Path) -> Result<BTreeSet<String>> {
+    let is_index = file.extension().is_some_and(|extension| extension == "json");
+    if is_index { weights::shard_names(file) } else { Ok(BTreeSet::new()) }
+}
+
+/// A repository's place in the cache.
+struct Repository<'a> {
+    name: &'a str,
+    folder: PathBuf,
+}
+
+impl Repository<'_> {
+    /// The file that names the commit of the main branch, as it was when it was last downloaded.
+    fn reference(&self) -> PathBuf {
+        self.folder.join("refs/main")
+    }
+
+    fn commit(&self) -> Option<String> {
+        Some(fs::read_to_string(self.reference()).ok()?.trim().into())
+    }
+
+    fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    /// The folder that has all of `part`.
+    fn cached(&self, part: Part) -> Option<PathBuf> {
+        Some(self.snapshot(&self.commit()?)).filter(|folder| part.is_in(folder))
+    }
+
+    /// Asks the hub once in a process. If that fails, a part that is in the cache serves as it is.
+    #[cfg(feature = "hub")]
+    fn complete(&self, part: Part) -> Result<()> {
+        use std::sync::{Mutex, PoisonError};
+        static ASKED: Mutex<Vec<(PathBuf, Part)>> = Mutex::new(Vec::new());
+
+        let mut asked = ASKED.lock().unwrap_or_else(PoisonError::into_inner);
+        let request = (self.folder.clone(), part);
+        if asked.contains(&request) && self.cached(part).is_some() {
+            return Ok(());
         }
+        asked.push(request);
+        download::fetch(self, part).or_else(|error| self.cached(part).map(drop).ok_or(error))
+    }
+
+    fn how_to_fetch(&self, part: Part) -> String {
+        let name = self.name;
+        let files = match part {
+            Part::Config | Part::Model => "config.json, tokenizer.json and the weights",
+            Part::Tokenizer => "tokenizer.json",
+        };
+        let reason = match environment::offline_switch() {
+            Some(switch) if cfg!(feature = "hub") => format!("{switch} is set"),
+            None if cfg!(feature = "hub") => "the hub has not completed it".into(),
+            _ => "this build cannot download (that needs `--features hub`)".into(),
+        };
+        format!(
+            "is not in {}, or not all of it, and {reason}. Run `hf download {name}`, or put {files} from https://huggingface.co/{name} into a folder and give that",
+            self.folder.parent().unwrap_or(&self.folder).display()
+        )
     }
 }
 
@@ -40,16 +114,15 @@ pub fn locate(path: &Path, part: Part) -> Result<PathBuf> {
     if !is_name(name) {
         return Err(Error::input(path, "is no name on the hub, such as hf:distilbert/distilgpt2"));
     }
-    let cache = cache().ok_or_else(|| Error::input(path, "has no cache to be in; set HF_HOME"))?;
-    let cached = || snapshot(&cache, name).filter(|folder| part.is_in(folder));
-    if let Some(folder) = cached() {
-        return Ok(folder);
-    }
+    let cache = environment::cache();
+    let cache = cache.ok_or_else(|| Error::input(path, "has no cache to be in; set HF_HOME"))?;
+    let folder = cache.join(format!("models--{}", name.replace('/', "--")));
+    let repository = Repository { name, folder };
     #[cfg(feature = "hub")]
-    if !is_offline() {
-        download::fetch(&cache, name, part).map_err(|problem| Error::input(path, problem))?;
+    if environment::offline_switch().is_none() {
+        repository.complete(part)?;
     }
-    cached().ok_or_else(|| Error::input(path, how_to_fetch(&cache, name, part)))
+    repository.cached(part).ok_or_else(|| Error::input(path, repository.how_to_fetch(part)))
 }
 
 /// One or two words with a slash between them, none of which could leave the cache's folder.
@@ -57,41 +130,4 @@ fn is_name(name: &str) -> bool {
     let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
     let is_word = |word: &str| !word.is_empty() && word.chars().all(is_allowed);
     name.splitn(2, '/').all(is_word) && !name.contains("..")
-}
-
-/// Where Hugging Face's own tools keep what they download.
-fn cache() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let user_cache = || variable("XDG_CACHE_HOME").or(Some(env::home_dir()?.join(".cache")));
-    let home = || variable("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")));
-    variable("HF_HUB_CACHE").or_else(|| Some(home()?.join("hub")))
-}
-
-#[cfg(feature = "hub")]
-fn is_offline() -> bool {
-    let value = env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
-    ["1", "true", "yes", "on"].contains(&value.as_str())
-}
-
-/// The folder of the main branch, as it was when it was last downloaded.
-fn snapshot(cache: &Path, name: &str) -> Option<PathBuf> {
-    let repository = cache.join(format!("models--{}", name.replace('/', "--")));
-    let commit = fs::read_to_string(repository.join("refs/main")).ok()?;
-    Some(repository.join("snapshots").join(commit.trim()))
-}
-
-fn how_to_fetch(cache: &Path, name: &str, part: Part) -> String {
-    let files = match part {
-        Part::Model => "config.json, tokenizer.json and the weights",
-        Part::Tokenizer => "tokenizer.json",
-    };
-    let reason = if cfg!(feature = "hub") {
-        "HF_HUB_OFFLINE is set"
-    } else {
-        "this build cannot download (that needs `--features hub`)"
-    };
-    format!(
-        "is not in {}, and {reason}. Run `hf download {name}`, or put {files} from https://huggingface.co/{name} into a folder and give that",
-        cache.display()
-    )
 }
