@@ -2,7 +2,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, Collective, Event, NodeTime, Timeline, Timing};
+use super::{Cluster, Collection, Event, NodeTime, Timeline, Timing};
 use crate::{Error, Result};
 
 /// About the most numbers that a ledger holds.
@@ -25,6 +25,9 @@ pub struct Ledger {
     patterns: Vec<Vec<Event>>,
     /// Each a pattern, and how many steps in a row have it.
     steps: Vec<(usize, u64)>,
+    /// What happens after the last step of a run that has ended.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    ending: Vec<Event>,
     size: usize,
     /// Whether its events say which exchanges are of gradients, as those of version 0.1.0 do not.
     #[serde(default)]
@@ -32,6 +35,9 @@ pub struct Ledger {
     /// The operations of one node in a step, if they are known.
     #[serde(default)]
     pub(crate) step_flops: Option<f64>,
+    /// The trained values and running statistics of a node. Older records do not say.
+    #[serde(default)]
+    pub(crate) model_values: Option<usize>,
     #[serde(skip)]
     current: Vec<Event>,
     #[serde(skip)]
@@ -43,6 +49,8 @@ pub struct Ledger {
 pub struct Retimed {
     /// The simulated seconds and the bytes after each of the steps that were asked for.
     pub totals: Vec<(f64, u64)>,
+    /// What it would cost to form the mean of the live nodes after each of those steps.
+    pub collections: Vec<Collection>,
     /// Up to the last of those steps.
     pub node_times: Vec<NodeTime>,
     /// Up to the last of those steps.
@@ -50,6 +58,10 @@ pub struct Retimed {
 }
 
 impl Ledger {
+    /// The obstacle of a run whose nodes report to a server without waiting for each other.
+    pub(crate) const ASYNCHRONOUS: &str =
+        "it is asynchronous, so the timing decides the order of its updates";
+
     pub(super) fn new(cluster: &Cluster, nodes: usize, seed: u64) -> Self {
         let obstacle = cluster
             .closes_rounds()
@@ -63,9 +75,11 @@ impl Ledger {
             is_of_cohort: false,
             patterns: Vec::new(),
             steps: Vec::new(),
+            ending: Vec::new(),
             size: 0,
             knows_gradients: true,
             step_flops: None,
+            model_values: None,
             current: Vec::new(),
             index: HashMap::new(),
         }
@@ -76,10 +90,36 @@ impl Ledger {
         &self.cluster
     }
 
+    /// The operations of one node in a step, if they are known.
+    pub fn step_flops(&self) -> Option<f64> {
+        self.step_flops
+    }
+
+    /// Gives a record that does not say how large its model is this many values.
+    #[must_use]
+    pub fn or_model_values(self, values: usize) -> Self {
+        Self { model_values: self.model_values.or(Some(values)), ..self }
+    }
+
+    /// What the mean of all its nodes costs, unless a server holds the model or the record is damaged.
+    pub fn collection_among_all(&self) -> Collection {
+        let is_whole =
+            self.nodes <= crate::Rows::MAX_ROWS && self.cluster.check(self.nodes).is_ok();
+        if !is_whole || self.obstacle.as_deref() == Some(Self::ASYNCHRONOUS) {
+            return Collection::default();
+        }
+        self.cluster.collection(&Vec::from_iter(0..self.nodes), self.model_values.unwrap_or(0))
+    }
+
     /// Why the run cannot be timed again, if it cannot.
     pub fn obstacle(&self) -> Option<&str> {
         let is_whole = (1..=crate::Rows::MAX_ROWS).contains(&self.nodes)
-            && self.patterns.iter().flatten().all(|event| event.fits(self.nodes))
+            && self
+                .patterns
+                .iter()
+                .flatten()
+                .chain(&self.ending)
+                .all(|event| event.fits(self.nodes))
             && self.steps.iter().all(|step| step.0 < self.patterns.len());
         let newer =
             (self.format > FORMAT).then_some("its record of collectives has a newer format");
@@ -106,6 +146,10 @@ impl Ledger {
         }
     }
 
+    pub(crate) fn end_run(&mut self) {
+        self.ending = std::mem::take(&mut self.current);
+    }
+
     pub(crate) fn end_step(&mut self) {
         let events = std::mem::take(&mut self.current);
         if self.obstacle.is_some() {
@@ -128,22 +172,6 @@ impl Ledger {
         }
     }
 
-    /// The record of a model whose payloads are `factor` times as large, and whose step takes `step_flops`.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn resized(mut self, factor: f64, step_flops: Option<f64>) -> Self {
-        let scale = |bytes: &mut u64| *bytes = (*bytes as f64 * factor).round() as u64;
-        for event in self.patterns.iter_mut().flatten() {
-            if let Event::Collective { payload, .. } | Event::Gossip { payload, .. } = event {
-                scale(payload);
-            }
-            if let Event::Collective { kind: Collective::Server { reply }, .. } = event {
-                scale(reply);
-            }
-        }
-        Self { step_flops, ..self }
-    }
-
     /// Times the run on `cluster`, up to the last of `steps`, which are in rising order.
     pub fn retime(&self, cluster: &Cluster, steps: &[u64]) -> Result<Retimed> {
         let refuse = |why| {
@@ -163,20 +191,31 @@ impl Ledger {
         let mut timing = Timing::new(cluster, self.nodes, self.seed);
         timing.ledger.is_of_cohort = self.is_of_cohort;
         let mut totals = Vec::new();
-        let mut patterns =
-            self.steps.iter().flat_map(|&(pattern, repeats)| (0..repeats).map(move |_| pattern));
+        let mut collections = Vec::new();
+        let repeated = |&(pattern, repeats): &(usize, u64)| (0..repeats).map(move |_| pattern);
+        let mut patterns = self.steps.iter().flat_map(repeated).peekable();
         let mut done = 0;
         for &step in steps {
             for _ in done..step {
                 let pattern = patterns
                     .next()
                     .ok_or_else(|| refuse("its record of collectives ends too early"))?;
-                self.patterns[pattern].iter().try_for_each(|event| timing.apply(event))?;
+                let ending = if patterns.peek().is_none() { &self.ending[..] } else { &[] };
+                self.patterns[pattern]
+                    .iter()
+                    .chain(ending)
+                    .try_for_each(|event| timing.apply(event))?;
             }
             done = done.max(step);
             totals.push((timing.present(), timing.clock.bytes_sent()));
+            collections.push(timing.collection(self.model_values.unwrap_or(0)));
         }
         let end = timing.present();
-        Ok(Retimed { totals, node_times: timing.node_times(end), timeline: timing.timeline(end) })
+        Ok(Retimed {
+            totals,
+            collections,
+            node_times: timing.node_times(end),
+            timeline: timing.timeline(end),
+        })
     }
 }

@@ -77,6 +77,9 @@ impl Timing {
         exchange: &Exchange,
     ) -> Result<()> {
         self.charge_exchanges(round, values, exchange)?;
+        if !exchange.is_of_statistics {
+            self.left_out.extend(&round.others);
+        }
         if let Some(half_ready) = round.half_ready {
             self.note_round(half_ready, self.clock.ready(round.groups[0][0]));
         }
@@ -109,7 +112,7 @@ impl Timing {
             }
             _ => self.charge_collective(
                 Collective::Broadcast,
-                &[&groups[0][..1], others].concat(),
+                &[&[self.cluster.best_sender(&groups[0], others)], &others[..]].concat(),
                 values,
                 &Exchange::everyone(),
             ),

@@ -35,6 +35,8 @@ impl<M: Model> RunInternals<M> {
             last: outcome.last,
             params: outcome.params,
             cross_site_bytes: outcome.cross_site_bytes,
+            tokens: outcome.tokens,
+            round_steps: outcome.round_steps,
             node_times: outcome.node_times,
             node_steps_per_second: outcome.node_steps_per_second,
             tokens_per_second: outcome.tokens_per_second,
@@ -92,6 +94,11 @@ impl<M: Model> RunInternals<M> {
     /// The examples of every node, or of every client in the population.
     pub fn shard_sizes(&self) -> Vec<usize> {
         self.0.population().sizes.clone()
+    }
+
+    /// The card on which its step is timed, if the settings say nothing of that.
+    pub fn assumed_card(&self) -> Option<&'static str> {
+        self.0.assumed_card
     }
 
     /// The type that its products are computed in.

@@ -13,10 +13,12 @@ mod trial;
 mod waves;
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use manynode_engine::settings::table::lookup;
 use manynode_engine::{Error, Partition, Result, require, setters, world};
+use manynode_report::Report;
 use manynode_runs::tell;
 use toml::Table;
 
@@ -29,6 +31,7 @@ use self::waves::Waves;
 use crate::axis::{Axis, require_distinct};
 use crate::comparison::grid::{self, GRID};
 use crate::job::Job;
+use crate::plan::AssumedDevice;
 use crate::{Compared, Comparison, Config, Experiment, Source, unfinished};
 
 const FLAG: &str = "--range";
@@ -118,6 +121,7 @@ impl Tuning {
         let folder = self.choose_folder(out, &searches)?;
         let _lock = Journal::lock(&folder)?;
         let mut journal = self.open_journal(&folder, &searches)?;
+        files::list_own_files(&folder, &searches, Journal::is_in(&folder))?;
         journal.save()?;
         let waves = Waves {
             searches: &searches,
@@ -163,7 +167,10 @@ impl Tuning {
                 "is needed, because it ranks the trials",
             ));
         }
-        let steps = job.start_anew(&first)?.steps();
+        let run = job.start_anew(&first)?;
+        let steps = run.steps();
+        let device = AssumedDevice::of(&first, &run.model_size());
+        drop(run);
         if first.trainer.partition == Partition::Clients {
             // Otherwise the data would be read for every trial, to count its clients.
             source = source.with(&format!("nodes={}", first.trainer.nodes))?;
@@ -174,7 +181,7 @@ impl Tuning {
         }
         let sources = under_each(&source)?;
         let job_key = Job::key(&first);
-        Ok((source, Ground { registry, objective, sources, job, job_key, sets_eval_every }))
+        Ok((source, Ground { registry, objective, sources, job, job_key, sets_eval_every, device }))
     }
 
     fn searches<'a>(&self, ground: &'a Ground, ranges: &[Axis]) -> Result<Vec<Search<'a>>> {
@@ -270,7 +277,9 @@ impl Tuning {
         let best = winner(journal.trials(strategy, self.trials)).map(|it| it.settings.clone());
         let entry = journal.entry(strategy);
         if entry.confirmed != best || best.is_none() {
-            for run in files::confirmations(folder, strategy).iter().filter(|run| run.holds_run()) {
+            // A run that was half deleted when the search was killed has only its inventory left.
+            let runs = files::confirmations(folder, strategy);
+            for run in runs.iter().filter(|run| run.inventory().is_some()) {
                 run.lock_and_clear()?;
             }
             entry.confirmed = best.clone();
@@ -311,6 +320,24 @@ impl Tuning {
         }
         comparison.shares_budget = self.time_budget.is_some() || self.byte_budget.is_some();
         comparison.run_in(folder)
+    }
+}
+
+/// If all these folders belong to searches with one objective, lets their report rank by that.
+pub(crate) fn judged_as_searched(report: Report, folders: &[PathBuf]) -> Report {
+    // A confirming run lies two levels below its search.
+    let roots: BTreeSet<_> = folders
+        .iter()
+        .map(|folder| {
+            let folder = std::path::absolute(folder).ok()?;
+            folder.ancestors().take(3).find(|root| Journal::is_in(root)).map(Path::to_owned)
+        })
+        .collect();
+    let objective =
+        |root: Option<PathBuf>| Some(Journal::read(&root?).ok()?.objective()?.to_owned());
+    match &Vec::from_iter(BTreeSet::from_iter(roots.into_iter().map(objective)))[..] {
+        [Some(name)] => Objective::rank_by(name, report),
+        _ => report,
     }
 }
 

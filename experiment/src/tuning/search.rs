@@ -8,11 +8,13 @@ use manynode_runs::AnyRun;
 use toml::Table;
 
 use super::dimension::{Dimension, sample_value};
+use super::journal::OBJECTIVE;
 use super::objective::Objective;
 use super::sampler;
 use super::trial::{Outcome, Status, Trial};
 use crate::axis::Axis;
 use crate::job::Job;
+use crate::plan::{AssumedDevice, STEP_TIME};
 use crate::{Config, Registry, Source};
 
 /// A range in which this many proposals in a row are repeats or are refused has nothing more to try.
@@ -28,6 +30,8 @@ pub(super) struct Ground<'a> {
     pub(super) job_key: String,
     /// Whether the user has left the steps between evaluations to the search.
     pub(super) sets_eval_every: bool,
+    /// That of the configured model, on which a trial of another size takes its steps.
+    pub(super) device: Option<AssumedDevice>,
 }
 
 pub(super) struct Search<'a> {
@@ -97,21 +101,27 @@ impl<'a> Search<'a> {
             "checksum of the data".into(),
             format!("{:08x}", self.ground.job.data.checksum),
         );
-        identity.insert("objective".into(), self.ground.objective.to_string());
+        identity.insert(OBJECTIVE.into(), self.ground.objective.to_string());
         identity.insert("ranges".into(), ranges.join(" "));
         Ok(identity)
     }
 
-    /// The trial that follows `trials`, chosen by what the first `known` of them have shown. `None` if
-    /// nothing new is left to try.
-    pub(super) fn next_trial(&self, trials: &[Trial], known: usize) -> Result<Option<Trial>> {
+    /// The trial that follows `trials`, of which the first `known` have ended. It is chosen by the
+    /// `earlier` ones among those. `None` if nothing new is left to try.
+    pub(super) fn next_trial(
+        &self,
+        trials: &[Trial],
+        known: usize,
+        earlier: &[Trial],
+    ) -> Result<Option<Trial>> {
         if trials.is_empty() {
             return self.trial(self.first_settings()).map(Some);
         }
         let seed = self.config.trainer.seed;
-        let (earlier, under_way) = trials.split_at(known);
+        let under_way = &trials[known..];
         for attempt in 0..ATTEMPTS {
-            let settings = sampler::propose(&self.dimensions, earlier, under_way, attempt, seed);
+            let settings =
+                sampler::propose(&self.dimensions, trials.len(), earlier, under_way, attempt, seed);
             let repeats = |trial: &Trial| {
                 settings.iter().all(|(key, it)| trial.settings.get(key) == Some(it))
             };
@@ -131,9 +141,15 @@ impl<'a> Search<'a> {
         self.dimensions.iter().map(|it| (it.key.clone(), it.first_value(&self.config))).collect()
     }
 
-    /// Checks the settings, and under a budget adds the steps that fit.
+    /// Checks the settings. It adds the step time of another size, and under a budget the steps that fit.
     fn trial(&self, mut settings: Table) -> Result<Trial> {
-        let (config, run) = self.start(&settings)?;
+        let (mut config, run) = self.start(&settings)?;
+        if let Some(device) = self.ground.device
+            && let Some(time) = device.step_time(&config, &run.model_size())?
+        {
+            settings.insert(STEP_TIME.into(), time.into());
+            config = self.config_with(&settings)?;
+        }
         let objective = self.ground.objective;
         let Objective::LossWithin(budget) = objective else {
             return Ok(Trial { settings, outcome: None });
