@@ -117,7 +117,7 @@ pub(crate) fn configured_size(config: &Config) -> Result<ModelSize> {
 
 /// A published model keeps its vocabulary, whatever text is named beside it.
 fn published_vocab(init: &Path) -> Result<Option<usize>> {
-    let shape = Shape::of(&hub::locate(init, Part::Model)?)?;
+    let shape = Shape::of(&hub::locate(init, Part::Config)?)?;
     Ok(shape.and_then(|shape| vocab_in(&shape.settings())))
 }
 

@@ -80,7 +80,7 @@ fn with_full_context(source: Source) -> Result<Source> {
     else {
         return Ok(source);
     };
-    let place = hub::locate(Path::new(init), Part::Model)?;
+    let place = hub::locate(Path::new(init), Part::Config)?;
     let has_weights = init.starts_with(hub::PREFIX) || weights::file_in(&place).is_ok();
     let has_data = source.has("data.path")
         || lookup(&settings, "data.kind").is_some_and(|kind| kind.as_str() == Some("synthetic"));
@@ -120,7 +120,7 @@ fn starts_from_published(source: &Source) -> Result<bool> {
     let Some(init) = init.filter(|_| !source.has("model.kind") && !source.has("data.kind")) else {
         return Ok(false);
     };
-    let place = hub::locate(init, Part::Model)?;
+    let place = hub::locate(init, Part::Config)?;
     place.metadata().map_err(|error| Error::input(&place, error))?;
     Ok(Shape::of(&place)?.is_some())
 }
