@@ -37,6 +37,8 @@ struct Server {
     store: Option<String>,
     /// Whether it ends the connection halfway through [`SHARD`], unless only the rest is asked for.
     breaks_off: bool,
+    /// Whether it names the commit only if it is asked for a head, as some mirrors do.
+    is_mirror: bool,
     requests: Arc<Mutex<Vec<Request>>>,
 }
 
@@ -91,9 +93,11 @@ impl Server {
                 (Some(content), None) => ("200 OK".to_owned(), content),
             };
         let length = body.len();
+        let is_named = !self.is_mirror || lines[0].starts_with("HEAD");
+        let commit = if is_named { format!("X-Repo-Commit: {COMMIT}\r\n") } else { String::new() };
         let is_cut = self.breaks_off && request.file == SHARD && request.start == 0;
         let head = format!(
-            "HTTP/1.1 {status}\r\nX-Repo-Commit: {COMMIT}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n"
+            "HTTP/1.1 {status}\r\n{commit}Content-Length: {length}\r\nConnection: close\r\n\r\n"
         );
         // A client that wants only the head does not wait for the rest.
         let _ = stream.write_all(
@@ -107,7 +111,7 @@ impl Server {
 
     fn take_weights(&self) -> Vec<String> {
         let files = self.take_requests().into_iter().map(|request| request.file);
-        files.filter(|file| file.ends_with(".safetensors")).collect()
+        files.filter(|file| file.starts_with("model-")).collect()
     }
 }
 
@@ -187,7 +191,7 @@ fn whatever_the_cache_lacks_is_fetched(_: &Device) {
 
 fn a_broken_download_goes_on_where_it_ended(_: &Device) {
     let inputs = Inputs::cases("lm");
-    let server = Server { breaks_off: true, ..Server::of(&inputs) };
+    let server = Server { breaks_off: true, is_mirror: true, ..Server::of(&inputs) };
     assert_trains(&mut online(&inputs, &server.start(), TRAIN));
     let requests = server.take_requests().into_iter().filter(|request| request.file == SHARD);
     let half = inputs.read(&format!("models/sharded/{SHARD}")).len() / 2;

@@ -6,7 +6,7 @@
 use std::fs;
 use std::time::Duration;
 
-use ureq::http::{Response, StatusCode, Uri};
+use ureq::http::{Method, Response, StatusCode, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
@@ -25,10 +25,10 @@ pub(super) struct Client {
 }
 
 /// A file as it is being sent.
-pub(super) struct Answer {
+struct Answer {
     /// That of the repository, as the hub has named it.
-    pub(super) commit: Option<String>,
-    pub(super) response: Response<Body>,
+    commit: Option<String>,
+    response: Response<Body>,
 }
 
 pub(super) enum Failure {
@@ -54,20 +54,49 @@ impl Client {
         Self { agent: config.new_agent(), endpoint, token: token() }
     }
 
+    /// The commit of a repository's main branch, or `None` if that lacks this file.
+    pub(super) fn main_commit(
+        &self,
+        repository: &str,
+        file: &str,
+    ) -> Result<Option<String>, Failure> {
+        let address = self.address(repository, "main", file);
+        // Some mirrors name it only in the answer to one of these.
+        for method in [Method::GET, Method::HEAD] {
+            let Some(Answer { commit, .. }) = self.ask(&method, &address, 0)? else {
+                return Ok(None);
+            };
+            let is_hash =
+                |it: &String| !it.is_empty() && it.bytes().all(|it| it.is_ascii_hexdigit());
+            if let Some(commit) = commit.filter(is_hash) {
+                return Ok(Some(commit));
+            }
+        }
+        Err(Failure::Lasting("the hub names no commit".into()))
+    }
+
     /// A file of a repository from the byte `start` on, or `None` if that has no such file.
     pub(super) fn get(
         &self,
         repository: &str,
-        revision: &str,
+        commit: &str,
         file: &str,
         start: u64,
-    ) -> Result<Option<Answer>, Failure> {
-        let mut address =
-            format!("{}/{repository}/resolve/{revision}/{}", self.endpoint, escape(file));
+    ) -> Result<Option<Response<Body>>, Failure> {
+        let answer = self.ask(&Method::GET, &self.address(repository, commit, file), start)?;
+        Ok(answer.map(|answer| answer.response))
+    }
+
+    fn address(&self, repository: &str, revision: &str, file: &str) -> String {
+        format!("{}/{repository}/resolve/{revision}/{}", self.endpoint, escape(file))
+    }
+
+    fn ask(&self, method: &Method, first: &str, start: u64) -> Result<Option<Answer>, Failure> {
+        let mut address = first.to_owned();
         let mut commit = None;
         // Redirects are followed here, since only the hub's own answers name the commit.
         for _ in 0..=MOST_REDIRECTS {
-            let response = self.request(&address, start)?;
+            let response = self.request(method, &address, start)?;
             let header = |name: &str| response.headers().get(name)?.to_str().ok();
             commit = commit.or(header("x-repo-commit").map(String::from));
             match (response.status(), header("location")) {
@@ -78,7 +107,7 @@ impl Client {
                 (StatusCode::NOT_FOUND, _) => return Ok(None),
                 // The part that has been downloaded is the whole.
                 (StatusCode::RANGE_NOT_SATISFIABLE, _) if start > 0 => {
-                    return self.get(repository, revision, file, 0);
+                    return self.ask(method, first, 0);
                 }
                 (status, _) => return Err(self.refusal(status)),
             }
@@ -86,8 +115,14 @@ impl Client {
         Err(Failure::Lasting("the hub redirects in a circle".into()))
     }
 
-    fn request(&self, address: &str, start: u64) -> Result<Response<Body>, Failure> {
-        let mut request = self.agent.get(address);
+    fn request(
+        &self,
+        method: &Method,
+        address: &str,
+        start: u64,
+    ) -> Result<Response<Body>, Failure> {
+        let mut request =
+            if method == Method::HEAD { self.agent.head(address) } else { self.agent.get(address) };
         let is_to_hub = origin(address).is_some() && origin(address) == origin(&self.endpoint);
         if let Some(token) = self.token.as_ref().filter(|_| is_to_hub) {
             request = request.header("Authorization", format!("Bearer {token}"));

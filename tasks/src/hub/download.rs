@@ -11,7 +11,7 @@ use manynode_engine::weights;
 use manynode_engine::{Error, Result};
 use ureq::http::StatusCode;
 
-use super::client::{Answer, Client, Failure};
+use super::client::{Client, Failure};
 use super::{PREFIX, Part, Repository};
 use crate::data::TOKENIZER_COMPANIONS;
 use crate::progress::progress_bar;
@@ -37,7 +37,7 @@ pub(super) fn fetch(repository: &Repository, part: Part) -> Result<()> {
     };
     // These come first, so that a part whose own files are there has been downloaded in full.
     for file in companions(part) {
-        download.file(&commit, file)?;
+        download.companion(&commit, file)?;
     }
     download.required_file(&commit, part.first_file())?;
     if part == Part::Model { download.weights(&commit) } else { Ok(()) }
@@ -87,12 +87,8 @@ impl Download<'_> {
     /// Makes the cache name the newest commit, and returns that.
     fn move_to_main(&self, part: Part) -> Result<String> {
         let file = part.first_file();
-        let answer =
-            self.retried(file, || self.client.get(self.repository.name, "main", file, 0))?;
-        let commit = answer.ok_or_else(|| self.absent(file))?.commit;
-        let is_hash = |it: &String| !it.is_empty() && it.bytes().all(|it| it.is_ascii_hexdigit());
-        let commit =
-            commit.filter(is_hash).ok_or_else(|| self.failed(file, "the hub names no commit"))?;
+        let commit = self.retried(file, || self.client.main_commit(self.repository.name, file))?;
+        let commit = commit.ok_or_else(|| self.absent(file))?;
         if self.repository.commit().as_ref() != Some(&commit) {
             make_room_for(&self.repository.reference())?;
             write_atomically(&self.repository.reference(), commit.as_bytes())?;
@@ -115,6 +111,16 @@ impl Download<'_> {
         Err(self.absent(&names.join(" or ")))
     }
 
+    /// One that the repository lacks is noted, so that it is not asked for again.
+    fn companion(&self, commit: &str, file: &str) -> Result<()> {
+        let mark = absence_mark(self.repository, commit, file);
+        if mark.exists() || self.file(commit, file)? {
+            return Ok(());
+        }
+        make_room_for(&mark)?;
+        fs::write(&mark, "").map_err(|error| Error::output(&mark, error))
+    }
+
     fn required_file(&self, commit: &str, file: &str) -> Result<()> {
         if self.file(commit, file)? { Ok(()) } else { Err(self.absent(file)) }
     }
@@ -122,9 +128,8 @@ impl Download<'_> {
     /// Whether the repository has it. If so, it is in the cache now.
     fn file(&self, commit: &str, file: &str) -> Result<bool> {
         let path = self.repository.snapshot(commit).join(file);
-        let mark = absence_mark(self.repository, commit, file);
-        if path.is_file() || mark.exists() {
-            return Ok(path.is_file());
+        if path.is_file() {
+            return Ok(true);
         }
         // Without a lock, processes must not write to one file.
         let owner = if self.lock.is_some() { 0 } else { std::process::id() };
@@ -132,8 +137,6 @@ impl Download<'_> {
             self.repository.folder.join(format!("blobs/{commit}-{file}-{owner}.incomplete"));
         make_room_for(&partial)?;
         if !self.retried(file, || self.go_on(commit, file, &partial))? {
-            make_room_for(&mark)?;
-            fs::write(&mark, "").map_err(|error| Error::output(&mark, error))?;
             return Ok(false);
         }
         make_room_for(&path)?;
@@ -149,9 +152,7 @@ impl Download<'_> {
         partial: &Path,
     ) -> std::result::Result<bool, Failure> {
         let start = partial.metadata().map_or(0, |it| it.len());
-        let Some(Answer { response, .. }) =
-            self.client.get(self.repository.name, commit, file, start)?
-        else {
+        let Some(response) = self.client.get(self.repository.name, commit, file, start)? else {
             return Ok(false);
         };
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { start } else { 0 };
