@@ -19,6 +19,7 @@ pub(crate) fn tests() -> Vec<Test> {
         two_spellings_of_a_name_are_both_named,
         a_model_keeps_its_standardisation_on_other_rows,
         calibrate_passes_over_no_column_that_it_needs,
+        many_measurements_are_each_predicted_from_all_others,
         control_characters_do_not_reach_the_terminal,
     ]
 }
@@ -174,6 +175,31 @@ fn calibrate_passes_over_no_column_that_it_needs(_: &Device) {
         write(title);
         sandbox.assert_fails("calibrate rig.csv", 2, &[&format!("a column `{title}`")]);
     }
+}
+
+/// With so many, the fits that leave one out take a short cut. Each must still be that of the others.
+fn many_measurements_are_each_predicted_from_all_others(_: &Device) {
+    let sandbox = Sandbox::new();
+    let header = "nodes,params,bandwidth_mbit,sync_seconds";
+    let row = |at| {
+        let mbit = (50.0 + 2000.0 * noise(0, at)).round();
+        format!("4,3e7,{mbit},{:.4}", 0.1 + 1440.0 / mbit * (1.1 + 0.3 * noise(1, at)))
+    };
+    sandbox.write("all.csv", table(header, 41, row));
+    let all = sandbox.json("calibrate all.csv");
+    let error = |left_out: usize| {
+        sandbox.write("others.csv", table(header, 40, |at| row(at + usize::from(at >= left_out))));
+        sandbox.output("calibrate others.csv --out rig.toml --overwrite");
+        let mbit = &all["rows"][left_out]["bandwidth_mbit"];
+        let plan =
+            format!("plan rig.toml --params 3e7 --strategy diloco cluster.bandwidth={mbit}Mbit/s");
+        let predicted = sandbox.json(&plan)[0]["sync_seconds"].as_f64().unwrap();
+        (predicted / all["rows"][left_out]["measured_seconds"].as_f64().unwrap() - 1.0).abs()
+    };
+    let mut errors = Vec::from_iter((0..41).map(error));
+    errors.sort_by(f64::total_cmp);
+    let reported = ["median", "worst"].map(|key| all["each_row_left_out"][key].as_f64().unwrap());
+    assert_close("errors", &reported, &[errors[20], errors[40]], 1e-4);
 }
 
 fn control_characters_do_not_reach_the_terminal(_: &Device) {

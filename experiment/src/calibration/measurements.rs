@@ -63,9 +63,10 @@ pub(super) fn read(sources: &[PathBuf], registry: &Registry) -> Result<Vec<Measu
         let records = read_records(path, &COLUMNS, MOST_MEASUREMENTS)?;
         let count = measurements.len() + records.len();
         if records.is_empty() || count > MOST_MEASUREMENTS {
-            let count = if records.is_empty() { "none" } else { "more" };
+            // The rows past the limit are not counted.
+            let count = if count > MOST_MEASUREMENTS { "more".into() } else { count.to_string() };
             let problem =
-                format!("must bring the measurements to 1 to {MOST_MEASUREMENTS}, and has {count}");
+                format!("must bring the measurements to 1 to {MOST_MEASUREMENTS}, not {count}");
             return Err(Error::input(path, problem));
         }
         for record in records {

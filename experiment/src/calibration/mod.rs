@@ -10,7 +10,7 @@ use manynode_engine::{Error, Overheads, Result};
 use manynode_runs::tell;
 use serde::Serialize;
 
-use self::fit::fit;
+use self::fit::{fit, fit_near};
 use self::measurements::Measurement;
 use crate::Registry;
 
@@ -87,8 +87,10 @@ pub fn calibrate(sources: &[PathBuf], registry: &Registry) -> Result<Calibration
         rows: measurements.iter().map(row).collect(),
         uncalibrated: errors_with(Overheads::default()),
         fitted: errors_with(overheads),
-        each_row_left_out: cross_validate(&measurements, |index, _| index as u64)?,
-        each_bandwidth_left_out: cross_validate(&measurements, |_, it| it.bandwidth.to_bits())?,
+        each_row_left_out: cross_validate(&measurements, overheads, |index, _| index as u64)?,
+        each_bandwidth_left_out: cross_validate(&measurements, overheads, |_, it| {
+            it.bandwidth.to_bits()
+        })?,
         settings: settings(&measurements, overheads),
     })
 }
@@ -127,6 +129,7 @@ fn median(mut values: Vec<f64>) -> f64 {
 /// Predicts each group of measurements from a fit to all other groups. `None` if there is only one.
 fn cross_validate(
     measurements: &[Measurement],
+    of_all: Overheads,
     group_of: impl Fn(usize, &Measurement) -> u64,
 ) -> Result<Option<Errors>> {
     let grouped: Vec<_> =
@@ -139,7 +142,7 @@ fn cross_validate(
     for left_out in groups {
         let (unseen, seen): (Vec<_>, Vec<_>) =
             grouped.iter().partition(|(group, _)| *group == left_out);
-        let overheads = fit(&Vec::from_iter(seen.into_iter().map(|&(_, it)| it)))?;
+        let overheads = fit_near(&Vec::from_iter(seen.into_iter().map(|&(_, it)| it)), of_all)?;
         errors.extend(unseen.into_iter().map(|&(_, it): &(u64, &Measurement)| it.error(overheads)));
     }
     Ok(Some(Errors::of(errors.into_iter())))
