@@ -126,7 +126,8 @@ impl<'a> Launch<'a> {
         let mut run = self.start(&job, &config)?;
         let mut writer = self.writer(config.strategy_name, &config, &job.device_info.name)?;
         // A crash in an extension may leave the folder with two lengths, of which that in its settings counts.
-        writer.is_extendable = self.resumed.is_some();
+        let is_extended = self.has_checkpoint || self.experiment.source.overrides_length();
+        writer.is_extendable = self.resumed.is_some() && is_extended;
         if self.resumed.is_some() {
             job.recall_heritage(&writer.folder);
         }

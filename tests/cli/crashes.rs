@@ -137,7 +137,7 @@ fn a_failed_extension_keeps_the_finished_run(_: &Device) {
     let steps = Checkpoints::steps_in(sandbox.path("run/checkpoints"));
     assert!(steps.len() == 3 && steps[0] == 100, "{steps:?}");
     sandbox.output("eval run");
-    assert_eq!(sandbox.json("report run")[0]["steps"], 100);
+    assert_eq!(sandbox.json("report run")[0]["status"], "finished");
 }
 
 fn one_damaged_file_never_ruins_both_checkpoints(_: &Device) {
@@ -146,12 +146,10 @@ fn one_damaged_file_never_ruins_both_checkpoints(_: &Device) {
     sandbox.output(&format!("{train} --out whole"));
     for number in 0..6 {
         // It is killed as it publishes its seventh checkpoint, and so leaves two that have journals.
-        let unfinished = sandbox.path("run/checkpoints/step-00000140");
-        let only = format!("--trace-path={}", unfinished.display());
-        let kill = ["strace", "--output=/dev/null", &only, "--inject=all:signal=KILL"];
-        let out = sandbox.path("run");
-        let mut killed = sandbox.under(&kill, &format!("{train} --overwrite --out"));
-        assert!(!killed.arg(out).output().unwrap().status.success());
+        let only = "--trace-path=run/checkpoints/step-00000140";
+        let kill = ["strace", "--output=/dev/null", only, "--inject=all:signal=KILL"];
+        let killed = sandbox.under(&kill, &format!("{train} --out run")).output().unwrap();
+        assert!(!killed.status.success());
         let steps = Checkpoints::steps_in(sandbox.path("run/checkpoints"));
         assert_eq!(steps, [100, 120]);
 
