@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use burn::tensor::Device;
 use manynode_engine::device::{DeviceInfo, gpu_memory, is_cpu};
-use manynode_engine::settings::table::{merge, nest};
+use manynode_engine::settings::table::{lookup, merge, nest};
 use manynode_engine::weights::Weights;
 use manynode_engine::{Error, Result, Rows, world};
 use manynode_runs::{AnyRun, OutputFolder, RunWriter, tell};
@@ -106,13 +106,16 @@ impl Job {
         let files = self.data.tokenizer.iter().flat_map(Tokenizer::files);
         let as_text =
             |(name, bytes): (String, Vec<u8>)| Some((name, String::from_utf8(bytes).ok()?));
+        let is_of_tokens =
+            lookup(&config.resolved, "data.kind").and_then(|it| it.as_str()) == Some("tokens");
         let tokenizer_files = files.filter_map(as_text).collect();
         ModelNote {
             model,
             data: self.data.schema.clone(),
             tokenizer_files,
             base: self.heritage().map(|heritage| heritage.base.clone()),
-            data_checksum: Some(self.data_checksum()),
+            // That of token files depends on their width, and the model's file must not.
+            data_checksum: (!is_of_tokens).then(|| self.data_checksum()),
         }
     }
 

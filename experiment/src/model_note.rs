@@ -21,7 +21,7 @@ pub(crate) struct ModelNote {
     /// The published model that it comes from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) base: Option<Base>,
-    /// Of the data that it was trained and validated on. Older models have none.
+    /// Of the data that it was trained and validated on. Older models have none, nor do those of token files.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) data_checksum: Option<String>,
 }
