@@ -17,6 +17,7 @@ mod failures;
 mod fixtures;
 mod identities;
 mod language_models;
+mod large_steps;
 mod launches;
 mod league;
 mod methods;
@@ -66,6 +67,7 @@ fn main() -> std::process::ExitCode {
         properties::tests(),
         deliverable::tests(),
         endings::tests(),
+        large_steps::tests(),
         reports::tests(),
         concurrent_runs::tests(),
         changed_inputs::tests(),
