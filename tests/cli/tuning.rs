@@ -212,6 +212,15 @@ fn a_search_pays_for_the_mean_that_it_scores(_: &Device) {
         "{row}"
     );
 
+    let compressed =
+        "--strategy fedavg strategy.sync_every=4 strategy.compression.kind=int4 eval.every=2";
+    let slow = "cluster.latency=0s cluster.bandwidth=1kB/s --target-loss 9";
+    let row = &sandbox.json(&format!("{line} {compressed} {slow}"))[0];
+    assert!(
+        number(&row["best_trial_seconds"]) < 1.0 && number(&row["seconds_to_target"]) < 1.0,
+        "{row}"
+    );
+
     for budget in ["--byte-budget 6kB", "--time-budget 45s"] {
         let row =
             &sandbox.json(&format!("{line} --strategy sparta strategy.fraction=0.05 {budget}"))[0];

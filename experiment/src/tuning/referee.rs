@@ -32,6 +32,7 @@ pub(super) fn train(
         controls,
         listener,
         curve: Vec::new(),
+        quickest: None,
         verdict: None,
     };
     let status = match run.train(&mut [&mut referee]) {
@@ -44,7 +45,7 @@ pub(super) fn train(
         Err(Error::NoNodeLeft { .. }) => Some(Status::Failed),
         Err(error) => return Err(error),
     };
-    Ok(status.map(|status| Outcome { status, curve: referee.curve }))
+    Ok(status.map(|status| referee.outcome(status)))
 }
 
 struct Referee<'a> {
@@ -55,15 +56,34 @@ struct Referee<'a> {
     controls: Controls,
     listener: Box<dyn FnMut(Notice)>,
     curve: Vec<Reading>,
+    /// The place in the curve of the model that reaches the target and is there soonest.
+    quickest: Option<usize>,
     verdict: Option<Status>,
 }
 
 impl Referee<'_> {
-    fn judge(&self, reading: &Reading) -> Option<Status> {
-        match self.objective {
-            Objective::TimeTo(target) if reading.val_loss <= target => Some(Status::ReachedTarget),
-            _ => self.is_behind(reading).then_some(Status::StoppedEarly),
+    /// While a model that reaches the target would be collected, a later one may need no collection.
+    fn judge(&mut self, reading: Reading) -> Option<Status> {
+        let is_sooner = self.quickest.is_none_or(|at| reading.seconds() < self.curve[at].seconds());
+        if is_sooner
+            && matches!(self.objective, Objective::TimeTo(target) if reading.val_loss <= target)
+        {
+            self.quickest = Some(self.curve.len());
         }
+        self.curve.push(reading);
+        match self.quickest {
+            Some(at) => {
+                (reading.sim_seconds >= self.curve[at].seconds()).then_some(Status::ReachedTarget)
+            }
+            None => self.is_behind(&reading).then_some(Status::StoppedEarly),
+        }
+    }
+
+    /// A trial that has reached the target ends there, whatever became of it afterwards.
+    fn outcome(mut self, status: Status) -> Outcome {
+        let Some(at) = self.quickest else { return Outcome { status, curve: self.curve } };
+        self.curve.truncate(at + 1);
+        Outcome { status: Status::ReachedTarget, curve: self.curve }
     }
 
     /// Whether it can no longer be the quickest, or has a higher loss than both the leader and the
@@ -99,8 +119,7 @@ impl Observer for Referee<'_> {
                     collection_seconds,
                     collection_bytes,
                 };
-                self.verdict = self.judge(&reading);
-                self.curve.push(reading);
+                self.verdict = self.judge(reading);
             }
             Some(_) => self.verdict = Some(Status::Diverged),
             None => {}

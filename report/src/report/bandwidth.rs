@@ -1,8 +1,9 @@
 //! The time to the target loss, had the links been slower or faster.
 
-use manynode_engine::Result;
+use manynode_engine::{Cluster, Ledger, Result};
 use rayon::prelude::*;
 
+use super::saved::{Mean, Point};
 use super::{Report, Saved};
 use crate::plots::Line;
 
@@ -40,27 +41,36 @@ impl Report {
         (lines, reasons)
     }
 
+    /// The first model that reaches the target may need a collection, and so come after one that needs none.
     fn times_to_target(&self, run: &Saved) -> std::result::Result<Vec<f64>, String> {
         let ledger = run.ledger()?;
-        let point = self
-            .target
-            .and_then(|target| self.measure.first_at(target, run))
-            .ok_or("it does not reach the target")?;
-        let cluster = run.cluster(&ledger);
-        let time = |bandwidth: f64| {
-            let cluster = cluster.clone().with_uniform_bandwidth(bandwidth);
-            let retimed = ledger.retime(&cluster, &[point.step as u64])?;
-            Ok(retimed.totals[0].0 + point.mean.cost(retimed.collections[0]).seconds)
-        };
-        let bandwidths = bandwidths();
-        let mut times = vec![0.0; bandwidths.len()];
-        let filled = time(bandwidths[0]).and_then(|first| {
-            times[0] = first;
-            times[bandwidths.len() - 1] = time(bandwidths[bandwidths.len() - 1])?;
-            fill(&bandwidths, &mut times, &time)
-        });
-        filled.map(|()| times).map_err(|error| error.to_string())
+        let reaching = || self.target.into_iter().flat_map(|it| self.measure.reaching(it, run));
+        let first = reaching().next().ok_or("it does not reach the target")?;
+        let times_to =
+            |point| times_to(point, &ledger, run.cluster(&ledger)).map_err(|it| it.to_string());
+        let times = times_to(first)?;
+        match reaching().find(|point| point.mean == Mean::Held).filter(|it| it.step > first.step) {
+            Some(held) => {
+                Ok(times_to(held)?.into_iter().zip(times).map(|(a, b)| a.min(b)).collect())
+            }
+            None => Ok(times),
+        }
     }
+}
+
+/// When the cluster would hold the model of `point`, at each of the [`bandwidths`].
+fn times_to(point: &Point, ledger: &Ledger, cluster: &Cluster) -> Result<Vec<f64>> {
+    let time = |bandwidth: f64| {
+        let cluster = cluster.clone().with_uniform_bandwidth(bandwidth);
+        let retimed = ledger.retime(&cluster, &[point.step as u64])?;
+        Ok(retimed.totals[0].0 + point.mean.cost(retimed.collections[0]).seconds)
+    };
+    let bandwidths = bandwidths();
+    let mut times = vec![0.0; bandwidths.len()];
+    for end in [0, bandwidths.len() - 1] {
+        times[end] = time(bandwidths[end])?;
+    }
+    fill(&bandwidths, &mut times, &time).map(|()| times)
 }
 
 /// Another group that would be quicker beyond some bandwidth.

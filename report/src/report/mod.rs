@@ -116,8 +116,14 @@ impl Measure {
         run.summary[&self.column].as_f64().or_else(|| Some(run.points.last()?.measure))
     }
 
+    fn reaching<'a>(&self, target: f64, run: &'a Saved) -> impl Iterator<Item = &'a Point> {
+        run.points.iter().filter(move |point| self.oriented(point.measure) <= self.oriented(target))
+    }
+
+    /// The model that reaches the target and is there soonest. With its collection, that of an earlier step
+    /// may come later.
     fn first_at<'a>(&self, target: f64, run: &'a Saved) -> Option<&'a Point> {
-        run.points.iter().find(|point| self.oriented(point.measure) <= self.oriented(target))
+        self.reaching(target, run).min_by(|a, b| a.seconds.total_cmp(&b.seconds))
     }
 }
 

@@ -80,7 +80,9 @@ impl Report {
         let mut furthest = f64::NEG_INFINITY;
         for run in &runs {
             let mut best: Option<[f64; 2]> = None;
-            for point in &run.points {
+            let mut points = run.points.clone();
+            points.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+            for point in points {
                 let level = self.measure.oriented(point.measure);
                 if !level.is_finite() || best.is_some_and(|[best, _]| level >= best) {
                     continue;

@@ -38,8 +38,7 @@ pub struct Standing {
     pub utilisation: Option<f64>,
     /// The loss that the next two count to.
     pub target_loss: Option<f64>,
-    /// Until the first logged loss that reaches the target, if every seed has one, with the collection of
-    /// that model.
+    /// Until the cluster holds a model whose logged loss reaches the target, if every seed has one.
     pub seconds_to_target: Option<f64>,
     /// The same in bytes.
     pub bytes_to_target: Option<f64>,

@@ -59,6 +59,13 @@ fn a_mean_that_no_node_holds_is_paid_for(_: &Device) {
             1e-6,
         );
     }
+    // The end of a round comes sooner than the mean of an earlier step could be formed.
+    sandbox.output(&format!("train {settings} strategy.sync_every=8 strategy.compression.kind=int4 eval.every=4 --out rounds"));
+    let row = &sandbox.json("report rounds --target-loss 9")[0];
+    assert_eq!(
+        sandbox.column("rounds/metrics.csv", "sim_seconds")[1].parse(),
+        Ok(number(row, "seconds_to_target"))
+    );
     // The first evaluation is after 4 steps, with or without a validation set.
     sandbox.output(&format!("train {settings} data.validation=0 log.every=4 --out unvalidated"));
     for (folder, change) in
