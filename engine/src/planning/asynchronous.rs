@@ -26,14 +26,21 @@ pub(super) fn rehearse(
 ) -> Result<Findings> {
     let mut steps = plan.quota.steps;
     let mut live = Vec::from_iter(0..plan.nodes);
-    let (totals, round_steps) = if plan.cluster.has_failures() {
-        let mut run = Failing::new(plan, strategy, server)?;
+    let steady =
+        if plan.cluster.has_failures() { None } else { Some(without_failures(plan, server)?) };
+    // A syncer can leave learners behind, whose work the others must then make up for.
+    let does_its_work = |totals: &Totals| {
+        plan.quota.work.is_none_or(|work| totals.counted_steps >= work * (1.0 - 1e-9))
+    };
+    let steady = steady.filter(|(totals, _)| server.syncer().is_none() || does_its_work(totals));
+    let (totals, round_steps) = if let Some(found) = steady {
+        found
+    } else {
+        let mut run = Stepwise::new(plan, strategy, server)?;
         let Course { steps: played, totals } = stepwise::play(plan, &mut run)?;
         steps = played;
         live = run.fleet.live_nodes();
         (totals, run.arrivals.real_round(&run.fleet.roster))
-    } else {
-        without_failures(plan, server)?
     };
     // The server has the weights, but not the nodes' running statistics.
     let collection = plan.cluster.collection(&live, plan.buffer_values);
@@ -151,7 +158,7 @@ impl Player<'_> {
 }
 
 /// Plays the strategy itself, on rows without values, because a node that returns is sent its state.
-struct Failing<'a> {
+struct Stepwise<'a> {
     strategy: &'a dyn Strategy,
     server: &'a dyn Asynchronous,
     arrivals: Arrivals,
@@ -159,7 +166,7 @@ struct Failing<'a> {
     meter: Meter,
 }
 
-impl<'a> Failing<'a> {
+impl<'a> Stepwise<'a> {
     fn new(plan: &Plan, strategy: &'a dyn Strategy, server: &'a dyn Asynchronous) -> Result<Self> {
         let width = plan.layout.width();
         let mut fleet =
@@ -186,7 +193,7 @@ impl<'a> Failing<'a> {
     }
 }
 
-impl Playable for Failing<'_> {
+impl Playable for Stepwise<'_> {
     fn play_step(&mut self, step: u64) -> Result<bool> {
         let Self { strategy, fleet, meter, .. } = self;
         let network = &mut meter.network;

@@ -62,11 +62,12 @@ impl Schedule {
             pass.end_steps(together, time);
             first_uncertain = first_uncertain.min(pass.first_next_step_end(together));
         }
+        pass.lose_work_of_those_left_behind();
         pass.roster.syncer = Some(pass.state);
         pass.actions
     }
 
-    /// After the last step, merges every fragment once more, from all learners that have stepped on it.
+    /// After the last step, merges every fragment once more, from the learners that have stepped on it.
     pub(crate) fn finish(&self, roster: &mut Roster, timing: &mut Timing) -> Vec<Action> {
         let mut pass = Pass::new(self, roster, timing);
         (0..self.result_bytes.len()).for_each(|fragment| pass.merge_last(fragment));
@@ -175,6 +176,21 @@ impl<'a> Pass<'a> {
         latest.map_or(0, |held| self.roster.nodes[node].steps - held.since)
     }
 
+    /// Whether a fragment has been merged twice or more since the version that a learner holds.
+    fn is_left_behind(&self, node: usize, fragment: usize) -> bool {
+        let held = self.state.learners[node].as_ref().map(|learner| learner.fragments[fragment]);
+        held.is_some_and(|held| held.version + 1 < self.state.versions[fragment])
+    }
+
+    /// The steps of a learner that is left behind in every fragment can reach no merge.
+    fn lose_work_of_those_left_behind(&mut self) {
+        for node in 0..self.roster.nodes.len() {
+            if (0..self.state.versions.len()).all(|fragment| self.is_left_behind(node, fragment)) {
+                self.roster.work.lose(node);
+            }
+        }
+    }
+
     fn answer(&mut self, node: usize) {
         let Some(fragment) = self.state.open_round().map(|round| round.fragment) else { return };
         let steps = self.steps_on_latest(node, fragment);
@@ -262,6 +278,9 @@ impl<'a> Pass<'a> {
             }
         }
         let time = answers.iter().map(|answer| answer.arrival).fold(self.state.time, f64::max);
+        self.timing.clock.last_arrival = self.timing.clock.last_arrival.max(time);
+        // Such an answer would undo the merges that it has missed, and its many steps give it most weight.
+        answers.retain(|answer| !self.is_left_behind(answer.node, fragment));
         self.merge(fragment, &answers, time);
     }
 

@@ -9,6 +9,8 @@ use crate::Config;
 /// A learner's steps are overwritten while its fragment travels. In a round that is this many times as
 /// long as it is meant to be, most of them are.
 const LONGEST_ROUND: f64 = 2.0;
+/// A syncer may also keep its round by leaving slow learners behind. It may lose this share of the work.
+const MOST_LOST: f64 = 0.1;
 
 pub(super) struct Obstacle {
     pub(super) node: usize,
@@ -38,9 +40,17 @@ impl Obstacle {
         let (real, pace) = estimate.round_steps.zip(estimate.pace)?;
         let wanted = pace.wanted_steps;
         let node = pace.slowest_node;
+        let lost = 1.0 - estimate.counted_steps / estimate.steps as f64;
+        let result = if real.min(pace.steps) > LONGEST_ROUND * wanted {
+            "most steps are overwritten".into()
+        } else if pace.steps > wanted && lost > MOST_LOST {
+            format!("{:.0} % of the work never reaches the model", 100.0 * lost)
+        } else {
+            return None;
+        };
         let reason = format!(
-            "cannot keep its round: the link of node {node} is too slow for {wanted:.0} steps, so most steps are overwritten"
+            "cannot keep its round: the link of node {node} is too slow for {wanted:.0} steps, so {result}"
         );
-        (real.min(pace.steps) > LONGEST_ROUND * wanted).then_some(Self { node, reason })
+        Some(Self { node, reason })
     }
 }

@@ -13,6 +13,8 @@ pub(super) fn tests() -> Vec<Test> {
         a_cluster_that_loses_nodes_takes_longer_for_its_tokens,
         training_makes_up_for_lost_work_and_resumes_exactly,
         rows_that_cannot_work_come_last_with_the_reason_and_the_node,
+        the_work_of_a_learner_that_is_left_behind_does_not_count,
+        a_learner_that_is_left_behind_does_not_spoil_the_last_merge,
         a_large_model_takes_the_step_of_a_named_card,
         a_config_json_has_the_context_that_its_model_is_trained_on,
         a_plan_without_data_has_the_vocabulary_of_its_tokenizer,
@@ -126,6 +128,40 @@ fn rows_that_cannot_work_come_last_with_the_reason_and_the_node(_: &Device) {
 
     let text = sandbox.output("plan cluster.quorum=2");
     assert!(text.contains("gossip cannot run: `cluster.deadline`"), "{text}");
+}
+
+fn the_work_of_a_learner_that_is_left_behind_does_not_count(_: &Device) {
+    let sandbox = Sandbox::new();
+    sandbox.write("run.toml", LLAMA_1B);
+    // Only the three nodes in the syncer's region ever hold its latest weights.
+    let rows = sandbox.json("plan run.toml --strategies decoupled-diloco,ddp");
+    let last = &rows[1];
+    assert_eq!(last["strategy"], "decoupled-diloco");
+    assert!(last["problem"].as_str().unwrap().contains("of the work never reaches"), "{last}");
+    assert_close("hours", &[figure(last, "hours")], &[9.0 * 8.0 / 3.0], 0.2);
+
+    let run = format!(
+        "{TINY_GPT} data.kind=synthetic --strategy decoupled-diloco nodes=2 tokens=12800 cluster.download_bandwidth=[1Gbit/s,100bit/s]"
+    );
+    let [trained, planned] =
+        [sandbox.json(&format!("train {run}")), sandbox.json(&format!("plan {run}"))[0].take()];
+    // One node does all 400 steps of 32 tokens, but for those that the other's first answers held.
+    assert!(
+        figure(&trained, "steps") > 350.0 && figure(&trained, "tokens") >= 12800.0,
+        "{trained}"
+    );
+    for key in ["steps", "tokens", "bytes_sent"] {
+        assert_eq!(figure(&trained, key), figure(&planned, key), "{key}");
+    }
+}
+
+fn a_learner_that_is_left_behind_does_not_spoil_the_last_merge(_: &Device) {
+    let sandbox = Sandbox::new();
+    let rates = "cluster.bandwidth=[100Mbit/s,100Mbit/s,10kbit/s,10kbit/s]";
+    let line = format!("train --strategy decoupled-diloco --steps 600 {rates}");
+    // With the answers of the two slow nodes, it ends at 1.24.
+    let loss = figure(&sandbox.json(&line), "val_loss");
+    assert!(loss < 0.5, "{loss}");
 }
 
 fn a_large_model_takes_the_step_of_a_named_card(_: &Device) {
