@@ -19,7 +19,8 @@ pub(in crate::cli) fn run(args: &PlanArgs, registry: &Registry, json: bool) -> R
     let refused =
         plans.refusals.iter().map(|(name, why)| json!({ "strategy": name, "problem": why }));
     output::result(&Vec::from_iter(planned.chain(refused)), json, |_| {
-        let closing = format!("{CAVEAT}\n{}", about_memory(&plans.rows));
+        let closing =
+            format!("{CAVEAT}\n{}{}", about_memory(&plans.rows), about_fit(&plans.rows[0]));
         let parts = [heading(&plans), table(&plans.rows), problems(&plans), closing];
         Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("\n\n")
     })
@@ -131,4 +132,12 @@ fn about_memory(rows: &[Planned]) -> String {
         ),
         _ => "Memory leaves out activations.".into(),
     }
+}
+
+/// The card that is assumed only times the step, so its user must not take it to hold the model.
+fn about_fit(row: &Planned) -> String {
+    let is_checked = row.memory.is_some_and(|it| it.fits.is_some());
+    row.assumed_accelerator.filter(|_| !is_checked).map_or_else(String::new, |card| {
+        format!(" It may not fit one {card}: set `cluster.accelerator` or `memory` to check.")
+    })
 }

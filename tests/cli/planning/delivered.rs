@@ -16,6 +16,7 @@ pub(super) fn tests() -> Vec<Test> {
         the_work_of_a_learner_that_is_left_behind_does_not_count,
         a_learner_that_is_left_behind_does_not_spoil_the_last_merge,
         a_large_model_takes_the_step_of_a_named_card,
+        a_plan_says_that_its_assumed_card_may_be_too_small,
         a_config_json_has_the_context_that_its_model_is_trained_on,
         a_plan_without_data_has_the_vocabulary_of_its_tokenizer,
     ]
@@ -162,6 +163,15 @@ fn a_learner_that_is_left_behind_does_not_spoil_the_last_merge(_: &Device) {
     // With the answers of the two slow nodes, it ends at 1.24.
     let loss = figure(&sandbox.json(&line), "val_loss");
     assert!(loss < 0.5, "{loss}");
+}
+
+fn a_plan_says_that_its_assumed_card_may_be_too_small(_: &Device) {
+    let sandbox = Sandbox::new();
+    let warns = |settings: &str| {
+        sandbox.output(&format!("plan --strategy ddp {settings}")).contains("may not fit one h100")
+    };
+    assert!(warns("--params 10e9"));
+    assert!(!warns("--params 10e9 memory=80GB") && !warns(""));
 }
 
 fn a_large_model_takes_the_step_of_a_named_card(_: &Device) {
