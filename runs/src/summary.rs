@@ -26,6 +26,10 @@ pub struct Summary {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub clients_per_round: Option<usize>,
     pub steps: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub round_steps: Option<f64>,
     pub seed: u64,
     pub params: usize,
     pub micro_batches: usize,
@@ -44,6 +48,10 @@ pub struct Summary {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cross_site_bytes: Option<u64>,
     pub sim_seconds: f64,
+    pub collection_seconds: f64,
+    pub collection_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub assumed_accelerator: Option<String>,
     pub utilisation: Option<f64>,
     pub live_nodes: usize,
     pub staleness: Option<f64>,

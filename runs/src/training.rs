@@ -24,6 +24,7 @@ pub trait AnyRun {
     fn micro_batches(&self) -> usize;
     fn clients_per_round(&self) -> Option<usize>;
     fn shard_sizes(&self) -> Vec<usize>;
+    fn assumed_card(&self) -> Option<&'static str>;
     fn precision(&self) -> Precision;
     fn params(&self) -> usize;
     fn layout(&self) -> Arc<Layout>;
@@ -56,6 +57,10 @@ impl<M: Model> AnyRun for RunInternals<M> {
 
     fn shard_sizes(&self) -> Vec<usize> {
         self.shard_sizes()
+    }
+
+    fn assumed_card(&self) -> Option<&'static str> {
+        self.assumed_card()
     }
 
     fn precision(&self) -> Precision {
@@ -204,6 +209,7 @@ impl Training<'_> {
             clients_per_round: self.run.clients_per_round(),
             seed: identity["seed"].parse().unwrap_or_default(),
             precision: self.run.precision().name().into(),
+            assumed_accelerator: self.run.assumed_card().map(String::from),
             params: self.run.params(),
             micro_batches: self.run.micro_batches(),
             optimizer_bytes_per_node: footprint.optimizer_bytes(),
@@ -219,6 +225,8 @@ impl Training<'_> {
         Summary {
             status: writer.status(last.step, self.run.steps()).into(),
             steps: last.step,
+            tokens: outcome.tokens,
+            round_steps: outcome.round_steps,
             train_loss: Some(last.train_loss),
             val_loss: evaluation.val_loss,
             val_accuracy: evaluation.val_accuracy,
@@ -236,6 +244,8 @@ impl Training<'_> {
             bytes_sent: last.bytes_sent,
             cross_site_bytes: outcome.cross_site_bytes,
             sim_seconds: last.sim_seconds,
+            collection_seconds: last.collection_seconds,
+            collection_bytes: last.collection_bytes,
             utilisation: NodeTime::utilisation(node_times),
             live_nodes: last.live_nodes,
             staleness: last.staleness,

@@ -40,6 +40,10 @@ fn training_rows(summary: &Summary) -> Vec<Vec<String>> {
         row!["validation loss", output::loss(summary.val_loss)],
         row!["accuracy", output::percent(summary.val_accuracy)],
     ];
+    rows.splice(2..2, summary.tokens.map(|tokens| row!["tokens", tokens]));
+    rows.extend(summary.round_steps.map(|steps| row!["round", format!("{steps:.0} steps")]));
+    let assumed = summary.assumed_accelerator.as_ref();
+    rows.extend(assumed.map(|card| row!["step time", format!("that of one {card} in each node")]));
     rows.extend(summary.client_accuracy.map(output::client_accuracy));
     rows.extend((*skipped_steps > 0).then(|| row!["skipped steps", skipped_steps]));
     rows.extend(summary.staleness.map(|staleness| row!["staleness", format!("{staleness:.2}")]));
@@ -114,11 +118,24 @@ fn closing_rows(summary: &Value) -> Vec<Vec<String>> {
     let text = |key: &str| summary[key].as_str().unwrap_or_default();
     let node_times: Vec<NodeTime> =
         serde_json::from_value(summary["node_times"].clone()).unwrap_or_default();
+    let [collection_bytes, collection_seconds] =
+        ["collection_bytes", "collection_seconds"].map(number);
     let mut rows = vec![
-        row!["bytes sent", format_bytes(number("bytes_sent") as u64)],
-        row!["simulated time", output::duration(number("sim_seconds"))],
+        row!["bytes sent", format_bytes((number("bytes_sent") + collection_bytes) as u64)],
+        row!["simulated time", output::duration(number("sim_seconds") + collection_seconds)],
     ];
-    rows.extend((!node_times.is_empty()).then(|| row!["of which", time_shares(&node_times)]));
+    rows.extend(
+        (!node_times.is_empty())
+            .then(|| row!["of which", time_shares(&node_times, collection_seconds)]),
+    );
+    if collection_bytes > 0.0 {
+        let [bytes, time] =
+            [format_bytes(collection_bytes as u64), output::duration(collection_seconds)];
+        rows.push(row![
+            "collection",
+            format!("{bytes} and {time} of those form the mean of the nodes")
+        ]);
+    }
     if let Some(measured) = summary["measured_communication_seconds"].as_f64() {
         let [measured, simulated] =
             [measured, number("sim_communication_seconds")].map(output::duration);
@@ -161,11 +178,14 @@ fn closing_rows(summary: &Value) -> Vec<Vec<String>> {
     rows
 }
 
-fn time_shares(nodes: &[NodeTime]) -> String {
+fn time_shares(nodes: &[NodeTime], collection_seconds: f64) -> String {
     let total = |seconds: fn(&NodeTime) -> f64| nodes.iter().map(seconds).sum::<f64>();
     let activities = [
         ("computing", total(|node| node.computing)),
-        ("communicating", total(|node| node.communicating)),
+        (
+            "communicating",
+            total(|node| node.communicating) + nodes.len() as f64 * collection_seconds,
+        ),
         ("waiting", total(|node| node.waiting)),
         ("down", total(|node| node.down)),
     ];

@@ -8,12 +8,16 @@ mod collectives;
 mod concurrent_runs;
 mod contract;
 mod decoupled;
+mod deliverable;
+mod dice;
+mod endings;
 mod environments;
 mod evolution;
 mod failures;
 mod fixtures;
 mod identities;
 mod language_models;
+mod large_steps;
 mod launches;
 mod league;
 mod methods;
@@ -61,6 +65,9 @@ fn main() -> std::process::ExitCode {
         placement::tests(),
         plans::tests(),
         properties::tests(),
+        deliverable::tests(),
+        endings::tests(),
+        large_steps::tests(),
         reports::tests(),
         concurrent_runs::tests(),
         changed_inputs::tests(),

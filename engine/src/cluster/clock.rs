@@ -203,11 +203,11 @@ impl Clock {
         self.nodes[node].steps = self.nodes[donor].steps;
     }
 
-    /// Lets a node wait for the server's link, and then takes that for `seconds`.
-    pub(crate) fn queue(&mut self, node: usize, seconds: f64) {
-        let start = self.ready(node).max(self.server_free);
+    /// Lets a node wait for the server's link, which it needs for `seconds` after a `delay` on its own.
+    pub(crate) fn queue(&mut self, node: usize, delay: f64, seconds: f64) {
+        let start = self.ready(node).max(self.server_free - delay);
         self.wait_until(node, start);
-        self.server_free = start + seconds;
+        self.server_free = start + delay + seconds;
     }
 
     /// Runs an exchange from the moment its last member is ready. Members wait for its end,
@@ -234,9 +234,12 @@ impl Clock {
         background: Option<&str>,
     ) {
         let ready: Vec<_> = (0..self.nodes.len()).map(|node| self.ready(node)).collect();
+        let mut sent = vec![0; self.nodes.len()];
+        hears.iter().flatten().for_each(|&sender| sent[sender] += 1);
         for (node, senders) in hears.iter().enumerate().filter(|(_, senders)| !senders.is_empty()) {
             let start = senders.iter().map(|&sender| ready[sender]).fold(ready[node], f64::max);
-            let cost = cluster.gossip_cost(node, senders, payload);
+            let most_sent = senders.iter().map(|&sender| sent[sender]).fold(0, u64::max);
+            let cost = cluster.gossip_cost(node, senders, most_sent, payload);
             self.count(cost);
             self.occupy(node, start, cost, background);
         }
@@ -252,6 +255,10 @@ impl Clock {
             }
             None => self.block(node, start, end),
         }
+    }
+
+    pub(crate) fn names_in_flight(&self) -> Vec<String> {
+        self.in_flight.keys().cloned().collect()
     }
 
     pub(crate) fn wait(&mut self, name: &str, is_live: impl Fn(usize) -> bool) -> Result<()> {

@@ -92,7 +92,7 @@ impl Network {
 
     /// Charges one message between a node and something outside the fleet.
     pub fn message(&mut self, node: usize, bytes: u64) {
-        self.timing.message(node, Messages::push(bytes), false);
+        self.timing.message(node, Messages::push(bytes));
     }
 
     /// The values of all processes in a row. It is charged as an all-gather of `payload` bytes from
@@ -143,12 +143,16 @@ impl Network {
         let clock = stored.value("clock")?;
         let timeline = stored.value("timeline")?;
         let ledger: crate::Ledger = stored.value("ledger")?;
-        if *ledger.cluster() != self.timing.cluster {
+        if !ledger.cluster().has_machines_of(&self.timing.cluster) {
             return Err(stored.misfit("belongs to another run: the cluster has changed"));
         }
+        // Where the timing decides who takes part, the losses depend on the rules that the run began with.
+        self.timing.set_cluster(ledger.cluster().clone());
         self.under_way.clear();
         self.timing.clock = clock;
+        let model_values = self.timing.ledger.model_values;
         self.timing.ledger = ledger;
+        self.timing.ledger.model_values = model_values;
         self.timing.clock.timeline = timeline;
         Ok(())
     }

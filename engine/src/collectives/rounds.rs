@@ -77,8 +77,13 @@ impl Timing {
         exchange: &Exchange,
     ) -> Result<()> {
         self.charge_exchanges(round, values, exchange)?;
+        if !exchange.is_of_statistics {
+            self.left_out.extend(&round.others);
+        }
         if let Some(half_ready) = round.half_ready {
-            self.note_round(half_ready, self.clock.ready(round.groups[0][0]));
+            let end =
+                round.groups[0].iter().map(|&node| self.clock.ready(node)).fold(0.0, f64::max);
+            self.note_round(half_ready, end);
         }
         Ok(())
     }
@@ -109,7 +114,7 @@ impl Timing {
             }
             _ => self.charge_collective(
                 Collective::Broadcast,
-                &[&groups[0][..1], others].concat(),
+                &[&[self.cluster.best_sender(&groups[0], others)], &others[..]].concat(),
                 values,
                 &Exchange::everyone(),
             ),

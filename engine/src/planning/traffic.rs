@@ -86,6 +86,10 @@ impl Strategy for Described {
         Ok(())
     }
 
+    fn finish(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        self.0.parts.iter().try_for_each(|part| part.strategy.finish(fleet, network))
+    }
+
     fn exchanges_after(&self, step: u64) -> bool {
         self.0
             .parts
@@ -162,6 +166,9 @@ impl Strategy for Repeated {
         }
         if fleet.inner.placement == Placement::Sharded {
             return fleet.step_with_mean(network, &self.exchange);
+        }
+        if self.exchange.reaches_all() && self.values >= fleet.params.width() {
+            fleet.note_equal_weights();
         }
         network.all_reduce(&mut rows, &self.exchange)
     }

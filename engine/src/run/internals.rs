@@ -7,8 +7,8 @@ use crate::checkpoint::{Snapshot, Stored};
 use crate::settings::Description;
 use crate::weights::Weights;
 use crate::{
-    Binding, Footprint, History, Ledger, Model, ModelSize, Network, Observer, Outcome, Precision,
-    Result, Timeline, device,
+    Binding, Collection, Footprint, History, Ledger, Model, ModelSize, Network, Observer, Outcome,
+    Precision, Result, Timeline, device,
 };
 
 /// Stands for the checksum of a data set that gives none.
@@ -35,6 +35,8 @@ impl<M: Model> RunInternals<M> {
             last: outcome.last,
             params: outcome.params,
             cross_site_bytes: outcome.cross_site_bytes,
+            tokens: outcome.tokens,
+            round_steps: outcome.round_steps,
             node_times: outcome.node_times,
             node_steps_per_second: outcome.node_steps_per_second,
             tokens_per_second: outcome.tokens_per_second,
@@ -94,6 +96,11 @@ impl<M: Model> RunInternals<M> {
         self.0.population().sizes.clone()
     }
 
+    /// The card on which its step is timed, if the settings say nothing of that.
+    pub fn assumed_card(&self) -> Option<&'static str> {
+        self.0.assumed_card
+    }
+
     /// The type that its products are computed in.
     pub fn precision(&self) -> Precision {
         self.0.settings.precision
@@ -123,6 +130,11 @@ impl<M: Model> RunInternals<M> {
     pub fn costs(&self) -> Costs<'_> {
         let timing = &self.0.network.timing;
         Costs { timeline: timing.timeline(self.0.sim_seconds()), ledger: &timing.ledger }
+    }
+
+    /// What it would cost to form the mean model now.
+    pub fn collection(&self) -> Result<Collection> {
+        self.0.collection_after(&self.0.consensus()?)
     }
 
     /// Its network.

@@ -4,6 +4,7 @@ mod client_accuracy;
 mod clients;
 mod consensus;
 mod divergence;
+mod ending;
 mod evaluate;
 mod events;
 mod failures;
@@ -12,6 +13,7 @@ mod global_rng;
 mod gradients;
 mod grouping;
 mod internals;
+mod length;
 mod observe;
 mod present;
 mod resume;
@@ -29,6 +31,7 @@ use self::gradients::Workers;
 pub(crate) use self::grouping::CPU_PASSES;
 use self::grouping::Grouping;
 pub use self::internals::{Costs, RunInternals, UNKNOWN_CHECKSUM};
+pub(crate) use self::length::counted_steps;
 pub(crate) use self::present::Forecast;
 use self::stopwatch::Stopwatch;
 use crate::cluster::{Event, Nodes};
@@ -39,16 +42,24 @@ use crate::precision::Precisions;
 use crate::settings::Description;
 use crate::trainer::{Settings, SharedData};
 use crate::{
-    Checkpoints, Fleet, Footprint, History, Key, Measured, Model, Network, NodeTime, Observer,
-    Precision, Record, Result, Strategy, Trainer, device, precision, require, require_bindable,
-    world,
+    Checkpoints, Fleet, Footprint, History, Key, Ledger, Measured, Model, Network, NodeTime,
+    Observer, Precision, Quota, Record, Result, Snapshot, Strategy, Trainer, device, precision,
+    require, require_bindable, world,
 };
 
 /// A run that has been set up, and can be taken to its end or a step at a time.
 pub struct Run<M: Model> {
     settings: Settings,
     description: Description,
+    /// The card on which its step is timed, if the settings say nothing of that.
+    assumed_card: Option<&'static str>,
+    quota: Quota,
+    /// The step with which it ends, as far as that is known.
     steps: u64,
+    /// Whether the work that was under way after that step has reached the model.
+    has_ended: bool,
+    /// What the last checkpoint is to hold.
+    before_ending: Option<Snapshot>,
     fleet: Fleet,
     footprint: Footprint,
     network: Network,
@@ -82,6 +93,10 @@ pub struct Outcome<M> {
     pub params: usize,
     /// Those of the last step's `bytes_sent` that left a site, if the cluster has sites.
     pub cross_site_bytes: Option<u64>,
+    /// For a language model, the tokens of all nodes whose work has reached the model.
+    pub tokens: Option<u64>,
+    /// Under a [`Syncer`](crate::Syncer), the steps that passed between two merges of a fragment.
+    pub round_steps: Option<f64>,
     /// What each node spent the simulated time on.
     pub node_times: Vec<NodeTime>,
     /// Steps of single nodes in a second of real time, without warm-up, evaluation and observers.
@@ -95,7 +110,10 @@ pub struct Outcome<M> {
 }
 
 impl<M: Model> Run<M> {
-    pub(crate) fn new(trainer: Trainer<M>) -> Result<Self> {
+    pub(crate) fn new(mut trainer: Trainer<M>) -> Result<Self> {
+        let step_flops = trainer.settings.step_flops(trainer.model.flops_per_example());
+        let assumed_card = trainer.settings.assumed_card(step_flops);
+        trainer.settings.cluster = trainer.settings.cluster_with_assumed_step(step_flops);
         let description = trainer.describe();
         let Trainer {
             model,
@@ -114,8 +132,8 @@ impl<M: Model> Run<M> {
         let (data, sampler) = settings.deal(source, &*strategy)?;
         let population = &sampler.population;
         let examples = population.sizes.iter().sum();
-        let steps =
-            settings.steps(population.examples_per_step(), examples, model.tokens_per_example())?;
+        let quota =
+            settings.quota(population.examples_per_step(), examples, model.tokens_per_example())?;
         // From here on, the nodes are those that hold weights.
         let nodes = population.nodes();
         settings.nodes = nodes;
@@ -127,7 +145,7 @@ impl<M: Model> Run<M> {
                 .with_passes(&blueprint, validation.as_ref().map_or(0, |data| data.examples()))
                 .with_settings(&settings, !special_optimizers.is_empty());
         let grouping = Grouping::new(&blueprint, data.len() == 1, &settings, &footprint, &device)?;
-        let mut network = network_for(&settings, &*strategy, blueprint.module())?;
+        let mut network = network_for(&settings, &*strategy, step_flops)?;
         network.timing.ledger.is_of_cohort = population.is_drawn();
         let inner = Inner::new(
             optimizer,
@@ -139,6 +157,7 @@ impl<M: Model> Run<M> {
         let mut fleet = fleet_of(&blueprint, inner, sampler.shard_sizes(), &settings, &device)?;
         fleet.has_clients = population.are_clients;
         fleet.cohort = population.cohort;
+        network.timing.ledger.model_values = Some(fleet.model_values());
         strategy.start(&mut fleet)?;
 
         let data_sets = data.iter().chain(&validation).cloned().collect();
@@ -147,7 +166,11 @@ impl<M: Model> Run<M> {
         let run = Self {
             settings,
             description,
-            steps,
+            assumed_card,
+            quota,
+            steps: quota.steps,
+            has_ended: false,
+            before_ending: None,
             fleet,
             footprint,
             network,
@@ -166,7 +189,8 @@ impl<M: Model> Run<M> {
         Ok(run)
     }
 
-    /// The steps that each node takes in the whole run.
+    /// The steps that each node takes in the whole run. With a length in tokens or epochs, they grow as
+    /// work is lost.
     pub fn steps(&self) -> u64 {
         self.steps
     }
@@ -189,7 +213,7 @@ impl<M: Model> Run<M> {
     /// Takes one step on every working node; under an asynchronous strategy, one for each node on
     /// average, and under local epochs a whole round. As a rule it reads nothing back from the device.
     pub fn step(&mut self) -> Result<()> {
-        self.fleet.lr_factor = self.settings.schedule.factor(self.fleet.step, self.steps);
+        self.fleet.lr_factor = self.next_lr_factor();
         self.fleet.step += 1;
         self.membership().fail_and_rejoin()?;
         self.start_round_if_due()?;
@@ -197,10 +221,12 @@ impl<M: Model> Run<M> {
             Some(strategy) => self.step_asynchronously(strategy)?,
             None => {
                 self.step_working_nodes()?;
+                self.membership().settle_work();
                 self.membership().advance_present()?;
             }
         }
         self.network.timing.ledger.end_step();
+        self.steps = self.last_step()?;
         Ok(())
     }
 
@@ -242,7 +268,8 @@ impl<M: Model> Run<M> {
         Ok(())
     }
 
-    /// Trains to the end, or until an observer asks to stop, and then saves a checkpoint.
+    /// Trains to the end, or until an observer asks to stop, and then saves a checkpoint. At the end, the
+    /// work that is still under way reaches the model first.
     pub fn train(mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<M>> {
         self.train_in_place(observers)
     }
@@ -258,6 +285,10 @@ impl<M: Model> Run<M> {
             stopwatch.start_step()?;
             self.step()?;
             let step = self.fleet.step;
+            if step == self.steps {
+                stopwatch.pause()?;
+                self.end_if_due()?;
+            }
             let is_evaluated = step == self.steps || step.is_multiple_of(eval_every);
             if is_evaluated || step.is_multiple_of(log_every) {
                 let mut record = self.record()?;
@@ -265,7 +296,9 @@ impl<M: Model> Run<M> {
                 // CubeCL keeps what a step has freed for the next, so this is that step's peak.
                 peak_device_bytes =
                     peak_device_bytes.max(device::reserved_memory(&self.workers.device));
-                record.evaluation = is_evaluated.then(|| self.evaluate_or_fail()).transpose()?;
+                if is_evaluated {
+                    self.add_evaluation(&mut record, self.evaluate_or_fail()?)?;
+                }
                 let is_asked_to_stop = self.run_observers(&mut record, observers)?;
                 is_stopping = world::any(is_asked_to_stop);
                 self.history_table.push(record.figures());
@@ -280,6 +313,7 @@ impl<M: Model> Run<M> {
                 self.save(is_last)?;
             }
         }
+        self.end_if_due()?;
         self.outcome(stopwatch.steps_per_second(), peak_device_bytes)
     }
 
@@ -289,13 +323,10 @@ impl<M: Model> Run<M> {
         peak_device_bytes: Option<u64>,
     ) -> Result<Outcome<M>> {
         let mut last = self.record()?;
-        if let Some(logged) = self.history.last().filter(|record| record.step == last.step) {
-            last.evaluation = logged.evaluation.clone();
-            last.metrics = logged.metrics.clone();
-        }
-        if last.evaluation.is_none() {
-            last.evaluation = Some(self.evaluate_or_fail()?);
-        }
+        let logged = self.history.last().filter(|record| record.step == last.step);
+        last.metrics = logged.map(|it| it.metrics.clone()).unwrap_or_default();
+        let evaluation = logged.and_then(|it| it.evaluation.clone());
+        self.add_evaluation(&mut last, evaluation.map_or_else(|| self.evaluate_or_fail(), Ok)?)?;
         let population = self.population();
         let node_steps_per_second = steps_per_second * population.node_steps_per_step();
         let tokens_per_example = self.workers.blueprint.module().tokens_per_example();
@@ -307,6 +338,8 @@ impl<M: Model> Run<M> {
                 .clock
                 .cross_site_bytes()
                 .filter(|_| timing.cluster.has_sites()),
+            tokens: self.counted_tokens()?,
+            round_steps: self.real_round(),
             node_times: self.network.timing.node_times(last.sim_seconds),
             model: self.mean_model()?,
             params: self.fleet.params.width(),
@@ -338,15 +371,13 @@ fn blueprint_of<M: Model>(model: M, settings: &Settings, device: &Device) -> Res
 fn network_for(
     settings: &Settings,
     strategy: &dyn Strategy,
-    model: &impl Model,
+    step_flops: Option<f64>,
 ) -> Result<Network> {
-    let step_flops = model.flops_per_example().map(|flops| flops * settings.batch_size as f64);
     let cluster = settings.cluster.for_step_of(step_flops)?;
     let mut network = Network::new(&cluster, settings.nodes, settings.seed)?;
     network.timing.ledger.step_flops = step_flops;
     if strategy.asynchronous().is_some() {
-        let why = "it is asynchronous, so the timing decides the order of its updates";
-        network.timing.ledger.give_up(why);
+        network.timing.ledger.give_up(Ledger::ASYNCHRONOUS);
     }
     Ok(network)
 }

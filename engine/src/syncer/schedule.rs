@@ -46,13 +46,8 @@ impl Schedule {
 
     /// Handles the ends of steps, until a step that is still to be computed could end first.
     pub(crate) fn advance(&self, roster: &mut Roster, timing: &mut Timing) -> Vec<Action> {
-        let new_state = || SyncerState::new(roster.nodes.len(), self.result_bytes.len());
-        let state = roster.syncer.take().unwrap_or_else(new_state);
         let live = roster.live();
-        let mut pass =
-            Pass { schedule: self, state, roster, timing, live: live.len(), actions: Vec::new() };
-        pass.follow_failures();
-
+        let mut pass = Pass::new(self, roster, timing);
         let (mut ended, free): (Vec<_>, Vec<_>) =
             live.into_iter().partition(|&node| pass.roster.nodes[node].round_steps > 0);
         let mut first_uncertain = pass.first_next_step_end(&free);
@@ -67,12 +62,34 @@ impl Schedule {
             pass.end_steps(together, time);
             first_uncertain = first_uncertain.min(pass.first_next_step_end(together));
         }
+        pass.lose_work_of_those_left_behind();
         pass.roster.syncer = Some(pass.state);
         pass.actions
     }
+
+    /// After the last step, merges every fragment once more, from the learners that have stepped on it.
+    pub(crate) fn finish(&self, roster: &mut Roster, timing: &mut Timing) -> Vec<Action> {
+        let mut pass = Pass::new(self, roster, timing);
+        (0..self.result_bytes.len()).for_each(|fragment| pass.merge_last(fragment));
+        let downloads = pass.state.learners.iter().flatten().map(|it| it.downlink_free);
+        let clock = &mut pass.timing.clock;
+        clock.last_arrival = downloads.fold(clock.last_arrival, f64::max);
+        pass.roster.work.keep_all();
+        pass.roster.syncer = Some(pass.state);
+        pass.actions
+    }
+
+    /// The steps of the fastest learner between two merges of a fragment, on average.
+    pub(crate) fn real_round(&self, roster: &Roster) -> f64 {
+        let fragments = self.result_bytes.len() as f64;
+        let merges: u64 = roster.syncer.iter().flat_map(|state| &state.versions).sum();
+        let steps = roster.nodes.iter().map(|node| node.steps).max().unwrap_or(0) as f64;
+        let rounds = (merges as f64 / fragments).max(1.0);
+        (steps / rounds).max(self.steps_between_calls as f64 * fragments)
+    }
 }
 
-/// One call of [`Schedule::advance`].
+/// One call of [`Schedule::advance`] or [`Schedule::finish`].
 struct Pass<'a> {
     schedule: &'a Schedule,
     state: SyncerState,
@@ -82,7 +99,17 @@ struct Pass<'a> {
     actions: Vec<Action>,
 }
 
-impl Pass<'_> {
+impl<'a> Pass<'a> {
+    fn new(schedule: &'a Schedule, roster: &'a mut Roster, timing: &'a mut Timing) -> Self {
+        let nodes = roster.nodes.len();
+        let new_state = || SyncerState::new(nodes, schedule.result_bytes.len());
+        let state = roster.syncer.take().unwrap_or_else(new_state);
+        let live = roster.live().len();
+        let mut pass = Self { schedule, state, roster, timing, live, actions: Vec::new() };
+        pass.follow_failures();
+        pass
+    }
+
     /// Forgets the learners that are down, with their answers. One that returns has the latest versions.
     fn follow_failures(&mut self) {
         let SyncerState { rounds, versions, learners, .. } = &mut self.state;
@@ -149,6 +176,21 @@ impl Pass<'_> {
         latest.map_or(0, |held| self.roster.nodes[node].steps - held.since)
     }
 
+    /// Whether a fragment has been merged twice or more since the version that a learner holds.
+    fn is_left_behind(&self, node: usize, fragment: usize) -> bool {
+        let held = self.state.learners[node].as_ref().map(|learner| learner.fragments[fragment]);
+        held.is_some_and(|held| held.version + 1 < self.state.versions[fragment])
+    }
+
+    /// The steps of a learner that is left behind in every fragment can reach no merge.
+    fn lose_work_of_those_left_behind(&mut self) {
+        for node in 0..self.roster.nodes.len() {
+            if (0..self.state.versions.len()).all(|fragment| self.is_left_behind(node, fragment)) {
+                self.roster.work.lose(node);
+            }
+        }
+    }
+
     fn answer(&mut self, node: usize) {
         let Some(fragment) = self.state.open_round().map(|round| round.fragment) else { return };
         let steps = self.steps_on_latest(node, fragment);
@@ -160,6 +202,11 @@ impl Pass<'_> {
         let message = Messages::push(self.schedule.answer_bytes[fragment]);
         let arrival = transmit(self.timing, node, message, *time, &mut learner.uplink_free);
         round.answers.push(Answer { node, steps, arrival });
+        self.upload(node, fragment);
+    }
+
+    fn upload(&mut self, node: usize, fragment: usize) {
+        self.roster.work.keep(node);
         match self.last_action_on(fragment) {
             Some(Action::Upload { learners, .. }) => learners.push(node),
             _ => self.actions.push(Action::Upload { fragment, learners: vec![node] }),
@@ -187,24 +234,54 @@ impl Pass<'_> {
             match times.min_by(|a, b| a.1.total_cmp(&b.1)) {
                 Some((place, time)) if time <= self.state.time => {
                     let round = self.state.rounds.remove(place);
-                    self.merge(round, time);
+                    if self.merge(round.fragment, &round.answers, time) {
+                        let nodes = 0..self.roster.nodes.len();
+                        nodes.for_each(|node| self.send_latest(node, round.fragment, time));
+                    }
                 }
                 _ => return,
             }
         }
     }
 
-    fn merge(&mut self, Round { fragment, answers, .. }: Round, time: f64) {
-        // All who answered have failed since.
+    /// Returns whether there was anything to merge: all who answered may have failed since.
+    fn merge(&mut self, fragment: usize, answers: &[Answer], time: f64) -> bool {
         if answers.is_empty() {
-            return;
+            return false;
         }
         let mut steps = vec![0; self.roster.nodes.len()];
         answers.iter().for_each(|answer| steps[answer.node] = answer.steps);
         self.state.versions[fragment] += 1;
         self.actions.push(Action::Merge { fragment, steps, round: self.state.versions[fragment] });
         self.timing.clock.last_arrival = self.timing.clock.last_arrival.max(time);
-        (0..self.roster.nodes.len()).for_each(|node| self.send_latest(node, fragment, time));
+        true
+    }
+
+    /// An answer that is on its way serves, unless its learner has stepped since. Nobody needs the result.
+    fn merge_last(&mut self, fragment: usize) {
+        let mut under_way = vec![None; self.roster.nodes.len()];
+        for round in self.state.rounds.extract_if(.., |round| round.fragment == fragment) {
+            round.answers.into_iter().for_each(|answer| under_way[answer.node] = Some(answer));
+        }
+        let mut answers = Vec::new();
+        for (node, earlier) in under_way.into_iter().enumerate() {
+            let Some(learner) = &mut self.state.learners[node] else { continue };
+            let steps = self.roster.nodes[node].steps - learner.fragments[fragment].since;
+            if let Some(answer) = earlier.filter(|answer| answer.steps == steps) {
+                answers.push(answer);
+            } else if steps > 0 {
+                let message = Messages::push(self.schedule.answer_bytes[fragment]);
+                let time = self.timing.clock.now(node);
+                let arrival = transmit(self.timing, node, message, time, &mut learner.uplink_free);
+                answers.push(Answer { node, steps, arrival });
+                self.upload(node, fragment);
+            }
+        }
+        let time = answers.iter().map(|answer| answer.arrival).fold(self.state.time, f64::max);
+        self.timing.clock.last_arrival = self.timing.clock.last_arrival.max(time);
+        // Such an answer would undo the merges that it has missed, and its many steps give it most weight.
+        answers.retain(|answer| !self.is_left_behind(answer.node, fragment));
+        self.merge(fragment, &answers, time);
     }
 
     /// Sends a fragment to a live learner, unless an older version is still on its way there.

@@ -10,15 +10,15 @@ use std::sync::Arc;
 
 use manynode_engine::settings::Section;
 use manynode_engine::{
-    Cluster, Error, Estimate, ModelSize, Optimizer, OptimizerDefaults, Partition, Placement, Plan,
-    Precision, Result, Sgd, Strategy, TrainerSettings,
+    Cluster, Error, Optimizer, OptimizerDefaults, Partition, Placement, Precision, Result, Sgd,
+    Strategy, TrainerSettings,
 };
 use manynode_runs::{Summary, tell};
 use manynode_strategies::Ddp;
 
 use self::clients::Census;
 pub use self::data::Data;
-pub(crate) use self::data::DataConfig;
+pub(crate) use self::data::{DataConfig, Standardisation};
 pub use self::model::ModelConfig;
 pub(crate) use self::model::Setup;
 use crate::plan::Prices;
@@ -40,6 +40,7 @@ pub struct Training {
     pub model: ModelConfig,
     pub(crate) init: Option<PathBuf>,
     pub(crate) data: DataConfig,
+    pub(crate) standardisation: Option<Standardisation>,
     pub(crate) optimizer: Arc<dyn Optimizer>,
     /// The value of `strategy.kind`.
     pub strategy_name: &'static str,
@@ -84,10 +85,10 @@ impl Training {
             init = section.optional("init");
             model
         });
-        let data = top.section("data", |section| {
+        let (data, standardisation) = top.section("data", |section| {
             let data = registry.read_data(section, &model);
             trainer.read_data(section);
-            data
+            (data, Standardisation::read(section))
         });
         let defaults = OptimizerDefaults::default().needing_muon(Registry::needed_muon(top));
         let mut inner = top.section("optimizer", |section| {
@@ -105,6 +106,7 @@ impl Training {
             model,
             init,
             data,
+            standardisation,
             optimizer: inner.optimizer,
             strategy_name,
             strategy,
@@ -128,25 +130,6 @@ impl Training {
         if summary.val_loss.is_some_and(|loss| !loss.is_finite()) {
             tell("warning: the validation loss is NaN or infinite");
         }
-    }
-
-    /// What so many steps of this run would cost with a model of this size.
-    pub(crate) fn estimate(
-        &self,
-        size: &ModelSize,
-        steps: u64,
-        cluster: &Cluster,
-        shard_sizes: Vec<usize>,
-    ) -> Result<Estimate> {
-        let trainer = &self.trainer;
-        let step_flops = size.flops_per_example.map(|flops| flops * trainer.batch_size as f64);
-        Plan::new(&[], trainer.nodes, steps, cluster.for_step_of(step_flops)?)
-            .model(size)
-            .shards(shard_sizes, trainer.batch_size)
-            .seed(trainer.seed)
-            .clipping(trainer.clip_norm.is_some())
-            .optimizer(self.optimizer.clone(), trainer.optimizer_state)
-            .estimate(&self.strategy)
     }
 
     /// The settings of the smallest run that holds the model, for looking at it.

@@ -32,15 +32,20 @@ pub(super) fn train(
         controls,
         listener,
         curve: Vec::new(),
+        quickest: None,
         verdict: None,
     };
     let status = match run.train(&mut [&mut referee]) {
+        // A run that makes up for lost work has more steps than it began with.
+        Ok(outcome) if outcome.last.step == run.steps() => {
+            referee.verdict.filter(|it| *it != Status::StoppedEarly).or(Some(Status::Finished))
+        }
         Ok(_) => referee.verdict,
         Err(Error::Diverged { .. }) => Some(Status::Diverged),
         Err(Error::NoNodeLeft { .. }) => Some(Status::Failed),
         Err(error) => return Err(error),
     };
-    Ok(status.map(|status| Outcome { status, curve: referee.curve }))
+    Ok(status.map(|status| referee.outcome(status)))
 }
 
 struct Referee<'a> {
@@ -51,16 +56,34 @@ struct Referee<'a> {
     controls: Controls,
     listener: Box<dyn FnMut(Notice)>,
     curve: Vec<Reading>,
+    /// The place in the curve of the model that reaches the target and is there soonest.
+    quickest: Option<usize>,
     verdict: Option<Status>,
 }
 
 impl Referee<'_> {
-    fn judge(&self, reading: &Reading) -> Option<Status> {
-        match self.objective {
-            Objective::TimeTo(target) if reading.val_loss <= target => Some(Status::ReachedTarget),
-            _ if reading.step == self.steps => Some(Status::Finished),
-            _ => self.is_behind(reading).then_some(Status::StoppedEarly),
+    /// While a model that reaches the target would be collected, a later one may need no collection.
+    fn judge(&mut self, reading: Reading) -> Option<Status> {
+        let is_sooner = self.quickest.is_none_or(|at| reading.seconds() < self.curve[at].seconds());
+        if is_sooner
+            && matches!(self.objective, Objective::TimeTo(target) if reading.val_loss <= target)
+        {
+            self.quickest = Some(self.curve.len());
         }
+        self.curve.push(reading);
+        match self.quickest {
+            Some(at) => {
+                (reading.sim_seconds >= self.curve[at].seconds()).then_some(Status::ReachedTarget)
+            }
+            None => self.is_behind(&reading).then_some(Status::StoppedEarly),
+        }
+    }
+
+    /// A trial that has reached the target ends there, whatever became of it afterwards.
+    fn outcome(mut self, status: Status) -> Outcome {
+        let Some(at) = self.quickest else { return Outcome { status, curve: self.curve } };
+        self.curve.truncate(at + 1);
+        Outcome { status: Status::ReachedTarget, curve: self.curve }
     }
 
     /// Whether it can no longer be the quickest, or has a higher loss than both the leader and the
@@ -68,7 +91,7 @@ impl Referee<'_> {
     fn is_behind(&self, reading: &Reading) -> bool {
         let Some(leader) = self.leader else { return false };
         if leader.status() == Some(Status::ReachedTarget) {
-            return leader.result().is_some_and(|best| reading.sim_seconds > best.sim_seconds);
+            return leader.result().is_some_and(|best| reading.sim_seconds > best.seconds());
         }
         let mut losses: Vec<_> =
             self.earlier.iter().filter_map(|trial| trial.loss_at(reading.progress)).collect();
@@ -82,13 +105,21 @@ impl Referee<'_> {
 
 impl Observer for Referee<'_> {
     fn observe(&mut self, record: &Record) -> Result<ControlFlow<()>> {
-        let Record { step, sim_seconds, bytes_sent, .. } = *record;
+        let Record { step, sim_seconds, bytes_sent, collection_seconds, collection_bytes, .. } =
+            *record;
         match record.evaluation.as_ref().and_then(|evaluation| evaluation.val_loss) {
             Some(val_loss) if val_loss.is_finite() => {
                 let progress = step as f64 / self.steps as f64;
-                let reading = Reading { step, progress, val_loss, sim_seconds, bytes_sent };
-                self.verdict = self.judge(&reading);
-                self.curve.push(reading);
+                let reading = Reading {
+                    step,
+                    progress,
+                    val_loss,
+                    sim_seconds,
+                    bytes_sent,
+                    collection_seconds,
+                    collection_bytes,
+                };
+                self.verdict = self.judge(reading);
             }
             Some(_) => self.verdict = Some(Status::Diverged),
             None => {}

@@ -1,6 +1,7 @@
 //! The search of one strategy: what it varies, and how its trials are set up.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use manynode_engine::settings::table::lookup;
 use manynode_engine::{Error, Result};
@@ -8,11 +9,13 @@ use manynode_runs::AnyRun;
 use toml::Table;
 
 use super::dimension::{Dimension, sample_value};
+use super::journal::OBJECTIVE;
 use super::objective::Objective;
 use super::sampler;
 use super::trial::{Outcome, Status, Trial};
 use crate::axis::Axis;
 use crate::job::Job;
+use crate::plan::{AssumedDevice, STEP_TIME};
 use crate::{Config, Registry, Source};
 
 /// A range in which this many proposals in a row are repeats or are refused has nothing more to try.
@@ -28,6 +31,8 @@ pub(super) struct Ground<'a> {
     pub(super) job_key: String,
     /// Whether the user has left the steps between evaluations to the search.
     pub(super) sets_eval_every: bool,
+    /// That of the configured model, on which a trial of another size takes its steps.
+    pub(super) device: Option<AssumedDevice>,
 }
 
 pub(super) struct Search<'a> {
@@ -97,21 +102,27 @@ impl<'a> Search<'a> {
             "checksum of the data".into(),
             format!("{:08x}", self.ground.job.data.checksum),
         );
-        identity.insert("objective".into(), self.ground.objective.to_string());
+        identity.insert(OBJECTIVE.into(), self.ground.objective.to_string());
         identity.insert("ranges".into(), ranges.join(" "));
         Ok(identity)
     }
 
-    /// The trial that follows `trials`, chosen by what the first `known` of them have shown. `None` if
-    /// nothing new is left to try.
-    pub(super) fn next_trial(&self, trials: &[Trial], known: usize) -> Result<Option<Trial>> {
+    /// The trial that follows `trials`, of which the first `known` have ended. It is chosen by the
+    /// `earlier` ones among those. `None` if nothing new is left to try.
+    pub(super) fn next_trial(
+        &self,
+        trials: &[Trial],
+        known: usize,
+        earlier: &[Trial],
+    ) -> Result<Option<Trial>> {
         if trials.is_empty() {
             return self.trial(self.first_settings()).map(Some);
         }
         let seed = self.config.trainer.seed;
-        let (earlier, under_way) = trials.split_at(known);
+        let under_way = &trials[known..];
         for attempt in 0..ATTEMPTS {
-            let settings = sampler::propose(&self.dimensions, earlier, under_way, attempt, seed);
+            let settings =
+                sampler::propose(&self.dimensions, trials.len(), earlier, under_way, attempt, seed);
             let repeats = |trial: &Trial| {
                 settings.iter().all(|(key, it)| trial.settings.get(key) == Some(it))
             };
@@ -131,22 +142,50 @@ impl<'a> Search<'a> {
         self.dimensions.iter().map(|it| (it.key.clone(), it.first_value(&self.config))).collect()
     }
 
-    /// Checks the settings, and under a budget adds the steps that fit.
+    /// Checks the settings. It adds the step time of another size, and under a budget the steps that fit.
     fn trial(&self, mut settings: Table) -> Result<Trial> {
-        let (config, run) = self.start(&settings)?;
-        let objective = self.ground.objective;
-        let Objective::LossWithin(budget) = objective else {
+        let (mut config, run) = self.start(&settings)?;
+        if let Some(device) = self.ground.device
+            && let Some(time) = device.step_time(&config, &run.model_size())?
+        {
+            settings.insert(STEP_TIME.into(), time.into());
+            config = self.config_with(&settings)?;
+        }
+        let Objective::LossWithin(budget) = self.ground.objective else {
             return Ok(Trial { settings, outcome: None });
         };
         let Some(steps) = budget.fitting_steps(&config, &*run)? else {
             let outcome = Outcome { status: Status::OverBudget, curve: Vec::new() };
             return Ok(Trial { settings, outcome: Some(outcome) });
         };
+        Ok(Trial { settings: self.with_steps(settings, steps), outcome: None })
+    }
+
+    fn with_steps(&self, mut settings: Table, steps: u64) -> Table {
         settings.insert("steps".into(), (steps as i64).into());
         if self.ground.sets_eval_every {
-            settings.insert("eval.every".into(), (objective.eval_every(steps) as i64).into());
+            let every = self.ground.objective.eval_every(steps);
+            settings.insert("eval.every".into(), (every as i64).into());
         }
-        Ok(Trial { settings, outcome: None })
+        settings
+    }
+
+    /// A trial's settings with as many of its steps as fit the budget on each of `seeds` too, whose jitter
+    /// and failures are others.
+    pub(super) fn for_seeds(&self, mut settings: Table, seeds: Range<u64>) -> Result<Table> {
+        let Objective::LossWithin(budget) = self.ground.objective else { return Ok(settings) };
+        for seed in seeds {
+            let mut seeded = settings.clone();
+            seeded.insert("seed".into(), (seed as i64).into());
+            let (config, run) = self.start(&seeded)?;
+            match budget.fitting_steps(&config, &*run) {
+                Ok(Some(steps)) => settings = self.with_steps(settings, steps),
+                // Its confirming run shows what becomes of it.
+                Ok(None) | Err(Error::NoNodeLeft { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(settings)
     }
 
     /// The run with these settings, which are under dotted keys.

@@ -1,15 +1,13 @@
 //! The HTML page, with its plots and table also as files.
 
-use std::fs;
 use std::path::Path;
 
-use manynode_engine::durable::{create_folder, write_atomically};
-use manynode_engine::{Error, Result};
+use manynode_engine::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::files::{TABLE, TITLE, folder_beside, plots_in};
+use super::files::{TABLE, TITLE, folder_beside, plots_in, written_beside};
 use super::{Point, Report};
-use crate::format::loss;
+use crate::format::{loss, printable};
 use crate::plots::{self, Chart, Line, Unit};
 
 /// A plot's file name, caption and SVG.
@@ -27,16 +25,10 @@ pub(super) fn band(seeds: impl ExactSizeIterator<Item = [f64; 2]>) -> [f64; 4] {
 impl Report {
     /// Writes a page that needs nothing else, such as `report.html`. Beside it, `report-files/` gets the
     /// table as `table.csv`, and each plot as SVG. It replaces an earlier report, and refuses to replace
-    /// anything else.
+    /// a file that has been edited since, or that no report wrote.
     pub fn write(&self, page: impl AsRef<Path>) -> Result<()> {
         let page = page.as_ref();
-        Self::require_writable(page)?;
         let files = &folder_beside(page);
-        create_folder(files).map_err(|error| Error::output(files, error))?;
-        write_atomically(&files.join(TABLE), &self.csv())?;
-        for path in plots_in(files) {
-            fs::remove_file(&path).map_err(|error| Error::output(&path, error))?;
-        }
 
         let (lines, left_out) = self.against_bandwidth();
         let time_to_target = format!("time to {}", loss(self.target));
@@ -51,9 +43,6 @@ impl Report {
         );
         let curves = self.curves();
         let timelines = self.timelines()?;
-        for (name, _, svg) in curves.iter().chain(&bandwidth).chain(&timelines) {
-            write_atomically(&files.join(format!("{name}.svg")), svg.as_bytes())?;
-        }
 
         let errors = self
             .groups
@@ -73,13 +62,14 @@ impl Report {
                 }
                 body {
                     h1 { (TITLE) }
-                    p.recommendation { (self.recommendation().join(" ")) }
+                    p.recommendation { (self.sentences().join(" ")) }
                     @if !self.caveats.is_empty() { p.note { (self.caveats.join(" ")) } }
                     (table(self.cells(&self.groups), "figures"))
-                    p { "Figures are means over seeds, with ± one standard deviation; bands span the seeds. Time is simulated. Each plot is also a file in " code { (files.file_name().unwrap_or_default().display()) } "." }
-                    @if self.is_retimed() && self.params.is_none() { p { "These runs were timed again on another cluster than they were trained with." } }
-                    @for note in &self.notes { p.note { (note) "." } }
-                    @for (folder, error) in errors { p.note { (folder.display()) ": " (error) "." } }
+                    @for sentence in self.about_runs_apart() { p.note { (sentence) } }
+                    p { "Figures are means over seeds, with ± one standard deviation; bands span the seeds. Time is simulated. Bytes and times include forming the model that was scored. Each plot is also a file in " code { (files.file_name().unwrap_or_default().display()) } "." }
+                    @if self.is_retimed && self.params.is_none() { p { "These runs were timed again on another cluster than they were trained with." } }
+                    @for note in &self.notes { p.note { (printable(note)) "." } }
+                    @for (folder, error) in errors { p.note { (printable(&format!("{}: {error}.", folder.display()))) } }
                     (section("Progress", &curves))
                     (section("What if the network were different?", &bandwidth))
                     @for why in &left_out { p.note { (why) } }
@@ -93,7 +83,12 @@ impl Report {
                 }
             }
         };
-        write_atomically(page, html.into_string().as_bytes())
+        let mut contents =
+            vec![(files.join(TABLE), self.csv()), (page.into(), html.into_string().into())];
+        for (name, _, svg) in curves.into_iter().chain(bandwidth).chain(timelines) {
+            contents.push((files.join(format!("{name}.svg")), svg.into()));
+        }
+        written_beside(page)?.replace(&contents, &plots_in(files))
     }
 
     fn curves(&self) -> Vec<Figure> {
@@ -182,7 +177,7 @@ fn table(rows: Vec<Vec<String>>, class: &str) -> Markup {
     html! {
         div.scrolls { table class=(class) {
             thead { tr { @for cell in &rows[0] { th { (cell) } } } }
-            tbody { @for row in &rows[1..] { tr { @for cell in row { td { (cell) } } } } }
+            tbody { @for row in &rows[1..] { tr { @for cell in row { td { (printable(cell)) } } } } }
         } }
     }
 }
