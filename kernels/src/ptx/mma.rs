@@ -27,12 +27,13 @@ pub(crate) fn square(
     let second = lane() / 16;
     let row = lane() % 8 + 8 * if rows_change_first { first } else { second };
     let piece = comptime!(column % PANEL / 8) + if rows_change_first { second } else { first };
-    let start = factor.address + comptime!(column / PANEL * PANEL_BYTES + top * factor.row_bytes);
+    // As a part of the instruction, this takes no register for each square.
+    let offset = comptime!(column / PANEL * PANEL_BYTES + top * factor.row_bytes);
     let turn = comptime!(if factor.rows_are_outer { "" } else { ".trans" });
     let values: Halves;
     gpu_asm!(
-        "ldmatrix.sync.aligned.m8n8.x4{turn}.shared.b16 {values}, [{address}];",
-        values = out(_) values, address = in(_) piece_address(start, row, piece, factor.row_bytes),
+        "ldmatrix.sync.aligned.m8n8.x4{turn}.shared.b16 {values}, [{address}+{offset}];",
+        values = out(_) values, address = in(_) piece_address(factor.address, row, piece, factor.row_bytes),
         options(readonly),
     );
     values

@@ -166,13 +166,20 @@ fn key_gradient_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
 
     let mut key_sums = T::zeros(tiles);
     let mut value_sums = T::zeros(tiles);
-    met.fetch_queries::<N>(qkv, upstream, &tile.queries(0usize, sizes, tiles.met), sizes);
+    // Beside two heads of sums, wide tiles leave no room to load a turn ahead.
+    let is_ahead = comptime!(tiles.can_hold_next(tiles.factors.size()));
+    if is_ahead {
+        met.fetch_queries::<N>(qkv, upstream, &tile.queries(0usize, sizes, tiles.met), sizes);
+    }
     for turn in 0..tile.turns {
+        let queries = tile.queries(turn, sizes, tiles.met);
+        if !is_ahead {
+            met.fetch_queries::<N>(qkv, upstream, &queries, sizes);
+        }
         met.advance();
-        if turn + 1 < tile.turns {
+        if is_ahead && turn + 1 < tile.turns {
             met.fetch_queries::<N>(qkv, upstream, &tile.queries(turn + 1, sizes, tiles.met), sizes);
         }
-        let queries = tile.queries(turn, sizes, tiles.met);
         let statistics = sizes.statistics_start(queries.sequence, queries.head);
 
         T::score::<S>(&mut work, &keys, &met.first, tiles);

@@ -14,8 +14,8 @@ const WIDEST_HEAD: usize = 256;
 const MOST_OWN_BYTES_OF_THREAD: usize = 128;
 /// Of a tile that a thread holds on its way to shared memory.
 const MOST_HELD_BYTES: usize = 64;
-/// Of a tile that is met. More do not fit in the registers beside the fragments.
-const MOST_MET_ON_CORES: usize = 32;
+/// Of a row of weights. More do not fit in the registers beside the fragments.
+const MOST_WEIGHT_BYTES_ON_CORES: usize = 64;
 const MOST_CREWS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,7 +69,7 @@ impl Tiles {
         let sides = |longest| {
             [longest, longest / 2, longest / 4].into_iter().filter(move |&it| it >= shortest)
         };
-        let most_met = if cores.is_some() { MOST_MET_ON_CORES } else { LARGEST_SIDE };
+        let most_met = cores.map_or(LARGEST_SIDE, |_| MOST_WEIGHT_BYTES_ON_CORES / factors.size());
         let mut all = sides(tallest).flat_map(|own| {
             sides(own.min(most_met)).map(move |met| Self {
                 own,
@@ -81,9 +81,8 @@ impl Tiles {
             })
         });
         all.find(|tiles| {
-            let held_bytes = tiles.met * width * dtype.size() / tiles.threads();
             width <= WIDEST_HEAD
-                && (held_bytes <= MOST_HELD_BYTES || tiles.met == shortest)
+                && (tiles.can_hold_next(dtype.size()) || tiles.met == shortest)
                 && tiles.shared_bytes(own_tiles) <= hardware.max_shared_memory_size
                 && tiles.threads() <= hardware.max_units_per_cube as usize
         })
@@ -91,6 +90,11 @@ impl Tiles {
 
     pub(super) fn threads(self) -> usize {
         self.own * self.sharers
+    }
+
+    /// Whether threads have the registers for the next tiles, whose values have this many bytes.
+    pub(super) fn can_hold_next(self, bytes: usize) -> bool {
+        self.met * self.width * bytes / self.threads() <= MOST_HELD_BYTES
     }
 
     /// The vectors of a head's row that each thread has.
