@@ -42,7 +42,9 @@ def loss_at(folder: Path, seconds: float) -> float:
     """The validation loss at a simulated time, on the line between the evaluations around it."""
     with (folder / "metrics.csv").open() as file:
         points = [
-            (float(row["sim_seconds"]), float(row["val_loss"])) for row in csv.DictReader(file) if row["val_loss"]
+            (float(row["sim_seconds"]) + float(row["collection_seconds"]), float(row["val_loss"]))
+            for row in csv.DictReader(file)
+            if row["val_loss"]
         ]
     start, before = max(point for point in points if point[0] <= seconds)
     end, after = min(point for point in points if point[0] > seconds)
@@ -64,9 +66,9 @@ def compare_methods(manynode: str, out: Path) -> None:
             f"`{row['strategy']}`",
             *(spread([loss_at(folder, seconds) for folder in folders]) for seconds in SECONDS),
             spread([summary["val_loss"] for summary in summaries]),
-            f"{row['sim_seconds']:.0f} s",
+            f"{row['sim_seconds'] + row['collection_seconds']:.0f} s",
             f"{100 * statistics.mean(summary['utilisation'] for summary in summaries):.0f} %",
-            f"{row['bytes_sent'] / 1e6:.0f} MB",
+            f"{(row['bytes_sent'] + row['collection_bytes']) / 1e6:.0f} MB",
             ", ".join(f"{key} = {value}" for key, value in row["settings"].items()),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
