@@ -95,7 +95,9 @@ def main() -> None:
             kernels = [assemble(ptx, args.packages / "nvidia/cu13/bin") for ptx in sorted(Path(folder).glob("*.ptx"))]
         on_cores = [kernel.name for kernel in kernels if kernel.has_tensor_cores]
         registers = max(kernel.registers for kernel in kernels)
-        print(f"sm_{capability}: {len(kernels)} kernels, {len(on_cores)} on tensor cores, {registers} registers at most")
+        print(
+            f"sm_{capability}: {len(kernels)} kernels, {len(on_cores)} on tensor cores, {registers} registers at most"
+        )
         faults = [f"{kernel.name} {fault}" for kernel in kernels for fault in kernel.faults]
         for name in PORTABLE_ATTENTION:
             if not any(it.startswith(name) for it in on_cores):
