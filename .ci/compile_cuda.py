@@ -61,9 +61,11 @@ def assemble(ptx: Path, tools: Path) -> Kernel:
         faults.append("has no tensor-core instruction")
     if name.startswith("mma_product"):
         loop = inner_loop(subprocess.check_output([tools / "nvdisasm", "--print-code", cubin], text=True))
-        # 64 products on 16 `ldmatrix`, 8 asynchronous copies, and no generic, local or global load.
+        # For each step, of which ptxas may put several into the loop: 64 products on 16 `ldmatrix`,
+        # 8 asynchronous copies, and no generic, local or global load.
         counts = {it: loop.count(it) for it in ["HMMA", "LDSM", "LDGSTS", "LD", "LDL", "LDG"]}
-        if list(counts.values()) != [64, 16, 8, 0, 0, 0]:
+        steps = max(counts["HMMA"] // 64, 1)
+        if list(counts.values()) != [64 * steps, 16 * steps, 8 * steps, 0, 0, 0]:
             faults.append(f"has {counts} in its inner loop")
     return Kernel(name, max(map(int, re.findall(r"Used (\d+) registers", report))), has_tensor_cores, faults)
 
