@@ -64,6 +64,10 @@ fn a_shard_beside_its_copy_counts_once(_: &Device) {
     inputs.write("corpora/twice/docs.jsonl.gz", gzip(OTHER_RECORDS.as_bytes()));
     inputs.assert_refused("data.path=corpora/twice", &["docs.jsonl.gz", "holds something else"]);
 
+    inputs.write("apart/raw/docs.jsonl", inputs.read("docs.jsonl"));
+    inputs.write("apart/packed/Docs.jsonl.gz", gzip(&inputs.read("docs.jsonl")));
+    inputs.assert_same_bits("data.path=apart", &clean).assert_says(&["Docs.jsonl.gz"]);
+
     // Nor is a copy of the validation set trained on.
     inputs.write("named/docs.jsonl", inputs.read("docs.jsonl"));
     inputs.write("named/kept.jsonl", OTHER_RECORDS);
@@ -112,6 +116,10 @@ fn a_validation_split_is_the_validation_set(_: &Device) {
 
 fn an_unclear_corpus_is_refused_with_what_was_found(_: &Device) {
     let inputs = Inputs::cases("text");
+    inputs.write("cut/all.jsonl", inputs.read("docs.jsonl"));
+    inputs.write("cut/val.jsonl", OTHER_RECORDS);
+    inputs.assert_refused("data.path=cut", &["all.jsonl", "the whole corpus"]);
+
     let cases: [&[&str]; 5] = [
         &["test.txt", "dev.txt"],
         &["train.txt", "test.txt", "all.txt"],

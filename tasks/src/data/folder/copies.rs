@@ -8,6 +8,10 @@ use manynode_engine::{Error, Result};
 use super::names;
 use crate::data::file;
 
+/// The bytes that are compared at a time, and those that nearly always tell two files apart.
+const BLOCK: u64 = 64 << 10;
+const START: u64 = 1 << 10;
+
 /// Takes the files that repeat another out of `files`, and returns them.
 pub(super) fn remove(files: &mut Vec<PathBuf>) -> Result<Vec<PathBuf>> {
     // Of two names for one content, the shorter is the original's.
@@ -33,11 +37,38 @@ pub(super) fn remove(files: &mut Vec<PathBuf>) -> Result<Vec<PathBuf>> {
             copies.insert(path.clone());
         }
     }
+    copies.extend(packed_elsewhere(files)?);
     Ok(files.extract_if(.., |path| copies.contains(path)).collect())
 }
 
+/// The packed files that lie unpacked in any folder, under the same name.
+fn packed_elsewhere(files: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let name_of = |path: &Path| {
+        names::unpacked(path).file_name().unwrap_or_default().to_string_lossy().to_lowercase()
+    };
+    let (packed, plain): (Vec<_>, Vec<_>) =
+        files.iter().partition(|it| names::unpacked(it) != **it);
+    let packed_names = HashSet::<_>::from_iter(packed.iter().map(|path| name_of(path)));
+    // With the start of its content, a name that many folders have still finds one file.
+    let key_of = |path: &Path| -> Result<_> {
+        Ok((name_of(path), file::read_up_to(&mut file::open(path)?, START, path)?))
+    };
+    let mut by_key = HashMap::new();
+    for path in plain.into_iter().filter(|path| packed_names.contains(&name_of(path))) {
+        by_key.insert(key_of(path)?, path);
+    }
+    let mut copies = Vec::new();
+    for path in packed.into_iter().filter(|_| !by_key.is_empty()) {
+        if let Some(plain) = by_key.get(&key_of(path)?)
+            && have_same_content(plain, path)?
+        {
+            copies.push(path.clone());
+        }
+    }
+    Ok(copies)
+}
+
 fn have_same_content(first: &Path, second: &Path) -> Result<bool> {
-    const BLOCK: u64 = 64 << 10;
     let mut first_reader = file::open(first)?;
     let mut second_reader = file::open(second)?;
     loop {

@@ -109,6 +109,13 @@ impl Finder<'_> {
             let problem = "holds files of no split beside its training split";
             return Err(unclear(folder, problem, found.iter().map(|file| &file.path)));
         }
+        let wholes =
+            found.iter().filter(|it| it.split == Split::Unnamed && names::is_whole(&it.path));
+        let wholes = Vec::from_iter(wholes.map(|file| &file.path));
+        if has_held_out && !wholes.is_empty() {
+            let problem = "holds a held-out split beside what seems to be the whole corpus";
+            return Err(unclear(folder, problem, wholes));
+        }
         self.note("left out, as held-out data", &held_out);
         self.one_corpus(folder, found)
     }

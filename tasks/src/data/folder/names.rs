@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 const PACKED: [&str; 3] = [".gz", ".zst", ".zstd"];
 
 /// Files about the data, by their name up to the first dot.
-const PAPERS: [&str; 19] = [
+const PAPERS: [&str; 20] = [
     "authors",
     "changelog",
     "checksums",
@@ -21,6 +21,7 @@ const PAPERS: [&str; 19] = [
     "licenses",
     "manifest",
     "md5sums",
+    "metadata",
     "notice",
     "readme",
     "requirements",
@@ -44,30 +45,24 @@ pub(super) enum Split {
 }
 
 impl Split {
-    /// By the words of a path within the corpus, which are those that `datasets` knows.
+    /// By the words of a path within the corpus: those that `datasets` knows, and a few more.
     pub(super) fn of(relative: &Path) -> Self {
-        relative
-            .iter()
-            .map(|part| Self::of_part(&part.to_string_lossy()))
-            .fold(Self::Unnamed, Self::max)
-    }
-
-    fn of_part(name: &str) -> Self {
-        let name = name.to_lowercase();
-        // A partition such as `user=dev` names a client.
-        let is_of_other_column = name.split_once('=').is_some_and(|(column, _)| {
-            !["split", "set", "subset", "partition", "fold"].iter().any(|it| column.ends_with(it))
-        });
-        if is_of_other_column {
-            return Self::Unnamed;
+        let mut split = Self::Unnamed;
+        for (depth, part) in relative.iter().rev().enumerate() {
+            let name = part.to_string_lossy();
+            if depth > 0 && is_partition_by_other_column(&name) {
+                continue;
+            }
+            let named = Vec::from_iter(words(&name).iter().map(|word| Self::of_word(word)));
+            let furthest = named.iter().copied().fold(Self::Unnamed, Self::max);
+            if !named.contains(&Self::Train) || furthest == Self::Train {
+                split = split.max(furthest);
+            } else if split == Self::Unnamed {
+                // It may hold either, and nothing inside says which, so it serves as neither.
+                split = Self::Test;
+            }
         }
-        let words = name.split(|letter: char| !letter.is_alphabetic());
-        let splits = Vec::from_iter(words.map(Self::of_word));
-        if splits.contains(&Self::Train) && splits.contains(&Self::Validation) {
-            // It may hold either, so it serves as neither.
-            return Self::Test;
-        }
-        splits.into_iter().fold(Self::Unnamed, Self::max)
+        split
     }
 
     fn of_word(word: &str) -> Self {
@@ -75,9 +70,35 @@ impl Split {
             "train" | "training" => Self::Train,
             "validation" | "valid" | "val" | "dev" => Self::Validation,
             "test" | "testing" | "eval" | "evaluation" | "heldout" | "holdout" => Self::Test,
+            "evals" | "devtest" | "testa" | "testb" => Self::Test,
             _ => Self::Unnamed,
         }
     }
+}
+
+/// A folder such as `user=dev` names a client.
+fn is_partition_by_other_column(folder: &str) -> bool {
+    folder.to_lowercase().split_once('=').is_some_and(|(column, _)| {
+        !["split", "set", "subset", "partition", "fold"].iter().any(|it| column.ends_with(it))
+    })
+}
+
+/// In lower case. A capital after a small letter starts one too, as in `wikiTest`.
+fn words(name: &str) -> Vec<String> {
+    let letters = Vec::from_iter(name.chars());
+    let words = letters.chunk_by(|before, letter| {
+        let is_hump = before.is_lowercase() && letter.is_uppercase();
+        before.is_alphabetic() && letter.is_alphabetic() && !is_hump
+    });
+    words.map(|word| String::from_iter(word).to_lowercase()).collect()
+}
+
+/// Whether a file is named as the whole from which splits are cut.
+pub(super) fn is_whole(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let stem = name.split('.').next().unwrap_or_default();
+    let last_word = stem.rsplit(['-', '_', ' ']).next().unwrap_or_default();
+    ["all", "full", "whole", "combined", "merged"].contains(&last_word)
 }
 
 /// Whether a path within a corpus is that of a licence, an index or an unfinished part.
@@ -147,6 +168,12 @@ mod tests {
             ("evaluation/0.txt", Split::Test),
             ("split=test/part-0.parquet", Split::Test),
             ("train_val.bin", Split::Test),
+            ("test_seed=1.jsonl", Split::Test),
+            ("wikiValid.txt", Split::Validation),
+            ("flores/eng.devtest", Split::Test),
+            ("train_test_split/train.txt", Split::Train),
+            ("train_test_split/test.txt", Split::Test),
+            ("train_test_split/a.txt", Split::Test),
             ("user=dev/part-0.parquet", Split::Unnamed),
             ("latest-contest-devices.txt", Split::Unnamed),
         ];
