@@ -94,9 +94,11 @@ impl Model {
             let compiled = MslCompiler::default().compile(kernel, &Default::default())?;
             return Ok((compiled.to_string().into(), compiled.shared_memory_size));
         }
-        let mut options = WgpuCompilationOptions::default();
-        options.supports_vulkan_compiler = true;
-        options.supports_u64 = true;
+        let mut options = WgpuCompilationOptions {
+            supports_vulkan_compiler: true,
+            supports_u64: true,
+            ..Default::default()
+        };
         options.vulkan.max_spirv_version = (1, 6);
         options.vulkan.max_vector_size = 4;
         options.vulkan.push_constant_size = 256;
