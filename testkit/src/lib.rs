@@ -15,6 +15,8 @@ use manynode_kernels::device::DeviceInfo;
 pub enum On {
     /// Only on the CPU.
     Cpu,
+    /// Only on the CPU, and reported as ignored if `strace` is not installed.
+    Strace,
     /// Only on the GPU adapter.
     Gpu,
     /// Only on the GPU adapter, and reported as ignored if that is not one of wgpu's.
@@ -55,11 +57,16 @@ pub fn run(tests: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
     let gpu = gpu_name();
     let has_gpu = DeviceInfo::find(&gpu).is_ok_and(|info| info.problem.is_none());
     let skip_gpu = std::env::var_os("MANYNODE_REQUIRE_GPU").is_none() && !has_gpu;
+    let has_strace = std::process::Command::new("strace").arg("-V").output().is_ok();
     let mut trials = Vec::new();
     for test in tests.into_iter().flatten() {
         for (on, device) in [(On::Cpu, "cpu".to_owned()), (On::Gpu, gpu.clone())] {
-            let is_for_wgpu = test.on == On::Wgpu && on == On::Gpu;
-            if test.on != on && test.on != On::Both && !is_for_wgpu {
+            let runs_there = match test.on {
+                On::Cpu | On::Strace => on == On::Cpu,
+                On::Gpu | On::Wgpu => on == On::Gpu,
+                On::Both => true,
+            };
+            if !runs_there {
                 continue;
             }
             let name = test.name.split_once("::").map_or(&*test.name, |(_crate, rest)| rest);
@@ -68,8 +75,10 @@ pub fn run(tests: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
                 body(&DeviceInfo::find(&device)?.open()?);
                 Ok(())
             });
-            let lacks_wgpu = is_for_wgpu && gpu.starts_with("cuda");
-            trials.push(trial.with_ignored_flag((on == On::Gpu && skip_gpu) || lacks_wgpu));
+            let lacks_something = (on == On::Gpu && skip_gpu)
+                || (test.on == On::Wgpu && gpu.starts_with("cuda"))
+                || (test.on == On::Strace && !has_strace);
+            trials.push(trial.with_ignored_flag(lacks_something));
         }
     }
     let mut arguments = Arguments::from_args();

@@ -12,10 +12,10 @@ use crate::sandbox::{Sandbox, TINY_GPT};
 
 pub(crate) fn tests() -> Vec<Test> {
     tests![
-        Cpu: an_export_is_the_old_one_or_the_new,
+        Cpu: a_failed_extension_keeps_the_finished_run;
+        Strace: an_export_is_the_old_one_or_the_new,
         an_export_beside_other_files_never_mixes_two_models,
         an_extension_always_has_a_finished_model,
-        a_failed_extension_keeps_the_finished_run,
         one_damaged_file_never_ruins_both_checkpoints,
     ]
 }
