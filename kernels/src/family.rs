@@ -88,13 +88,14 @@ impl KernelFamily {
 
     /// Why a GPU cannot do as `MANYNODE_KERNELS` says, if it cannot.
     pub(crate) fn refusal(device: &Device) -> Option<String> {
+        let named = Self::named_by_variable().transpose()?;
         let mut present: Vec<_> =
             Precision::ALL.iter().flat_map(|&precision| Self::on(device, precision)).collect();
         present.sort();
         present.dedup();
-        let asked = match Self::named_by_variable() {
-            Ok(Some(family)) if !present.contains(&family) => family.name().into(),
-            Ok(_) => return None,
+        let asked = match named {
+            Ok(family) if present.contains(&family) => return None,
+            Ok(family) => family.name().into(),
             Err(unknown) => unknown,
         };
         let names = present.iter().map(|family| family.name()).collect::<Vec<_>>().join(", ");
