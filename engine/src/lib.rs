@@ -53,8 +53,8 @@ pub use error::{Error, Result, require};
 pub use fleet::{Fleet, Placement};
 pub use history::History;
 pub use manynode_kernels::{
-    Error as DeviceError, Key, Mask, Permutation, Precision, Rows, Tiling, control, device, layers,
-    perturb, recombine,
+    Error as DeviceError, Key, Mask, Permutation, Precision, Rows, Tiling, cache_folder, control,
+    device, layers, perturb, recombine,
 };
 pub use memory::{Footprint, format_bytes};
 pub use metrics::{Evaluation, Record};

@@ -7,6 +7,7 @@
 #![expect(unsafe_code, reason = "kernels launch unchecked and use raw pointers")]
 
 mod block;
+mod cache;
 pub mod control;
 mod cpu;
 pub mod device;
@@ -28,6 +29,7 @@ pub mod stand_in;
 mod team;
 
 pub use block::Block;
+pub use cache::cache_folder;
 pub use error::{Error, Result};
 pub use family::KernelFamily;
 pub use ops::{

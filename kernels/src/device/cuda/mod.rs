@@ -4,8 +4,7 @@ mod compiler;
 mod nvrtc;
 mod toolkit;
 
-use std::path::PathBuf;
-use std::{env, fmt};
+use std::fmt;
 
 use cudarc::driver::result::{self, device};
 use cudarc::driver::sys::{self, CUdevice_attribute};
@@ -73,10 +72,4 @@ pub(super) fn driver_version() -> Result<Version, String> {
     // SAFETY: the library is there, and the call writes one integer.
     unsafe { sys::cuDriverGetVersion(&mut version) };
     Ok(Version::numbered(version))
-}
-
-fn cache_folder() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let of_user = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    variable("MANYNODE_CACHE").or_else(|| Some(of_user()?.join("manynode")))
 }

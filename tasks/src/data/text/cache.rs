@@ -218,11 +218,7 @@ impl<'a> Entry<'a> {
 }
 
 fn folder() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let user_cache =
-        || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    let own_cache = variable("MANYNODE_CACHE").or_else(|| Some(user_cache()?.join("manynode")))?;
-    Some(own_cache.join("tokens"))
+    Some(manynode_engine::cache_folder()?.join("tokens"))
 }
 
 /// Waits for the entry's lock. Where a file system has no locks, each process writes a file of its own.
