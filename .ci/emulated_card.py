@@ -1,4 +1,4 @@
-"""Runs the binary with the driver of `proofs/emulator` in place of NVIDIA's."""
+"""Runs the binary with the driver of `tests/proofs/emulator` in place of NVIDIA's."""
 
 import json
 import os

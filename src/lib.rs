@@ -37,9 +37,19 @@ extern crate self as manynode;
 pub mod cli;
 
 pub use burn;
-pub use manynode_engine::weights::Weights;
-pub use manynode_engine::world::Ranks;
-pub use manynode_engine::{
+pub use manynode_control::{Normaliser, environments, games};
+pub use manynode_data as data;
+pub use manynode_evolution as evolution;
+pub use manynode_experiment::{Comparison, Experiment, Registry, SavedRun, Tuning};
+pub use manynode_models as models;
+pub use manynode_report::{Report, Standing};
+pub use manynode_rl as rl;
+pub use manynode_runs::workflow::Workflow;
+pub use manynode_runs::{RunFolder, Summary, Sweep};
+pub use manynode_strategies as strategies;
+pub use manynode_train::weights::Weights;
+pub use manynode_train::world::Ranks;
+pub use manynode_train::{
     Adagrad, Adam, Aggregation, AllGather, AllReduce, Asynchronous, Chain, Checkpoints, Cluster,
     Cohort, Collectives, Columns, Communication, Compression, Corruption, Dataset, Decay,
     DeviceError, Error, Estimate, Evaluation, Exchange, Failure, Fleet, History, Key, Layout, Mask,
@@ -50,14 +60,6 @@ pub use manynode_engine::{
     Traffic, Trainer, Update, choices, device::DeviceInfo, layers, require, row_blocks, server,
     setters, settings,
 };
-pub use manynode_evolution as evolution;
-pub use manynode_experiment::{Comparison, Experiment, Registry, SavedRun, Tuning};
-pub use manynode_report::{Report, Standing};
-pub use manynode_rl as rl;
-pub use manynode_runs::workflow::Workflow;
-pub use manynode_runs::{RunFolder, Summary, Sweep};
-pub use manynode_strategies as strategies;
-pub use manynode_tasks::{Normaliser, data, environments, games, models};
 
 /// The rest of what the command line does, and the results of [`Experiment`] and its kin.
 pub mod experiment {

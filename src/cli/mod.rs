@@ -9,9 +9,9 @@ mod summary;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
-use manynode_engine::Result;
-use manynode_engine::world::{self, Ranks};
 use manynode_experiment::{Command as Kind, Registry, job};
+use manynode_train::Result;
+use manynode_train::world::{self, Ranks};
 
 use self::args::{Args, Command};
 use self::commands::{
@@ -29,7 +29,7 @@ const BAD_INPUT: u8 = 2;
 /// turns interrupts and panics into exit statuses.
 pub fn main_with(registry: Registry) -> ExitCode {
     let Args { command, json } = Args::parse();
-    manynode_engine::device::silence_display_probe();
+    manynode_train::device::silence_display_probe();
     std::panic::set_hook(Box::new(|panic| {
         if manynode::data::is_catching_panics() {
             return;

@@ -4,11 +4,11 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use manynode::{Error, Result};
-use manynode_engine::world;
 pub(super) use manynode_report::format::{duration, loss, percent, table};
 pub(super) use manynode_report::row;
 use manynode_runs::escape_controls;
 pub(super) use manynode_runs::tell as note;
+use manynode_train::world;
 use serde::Serialize;
 
 /// Writes a line to standard error from any MPI rank. A `note` comes from the first alone.
@@ -59,7 +59,7 @@ pub(super) fn argument(path: &str) -> String {
 }
 
 /// The row of a table that says how accuracy is spread over clients.
-pub(super) fn client_accuracy(spread: manynode_engine::Spread) -> Vec<String> {
+pub(super) fn client_accuracy(spread: manynode_train::Spread) -> Vec<String> {
     let [mean, std, p10, p90] =
         [spread.mean, spread.std, spread.p10, spread.p90].map(|share| percent(Some(share)));
     let text = format!("mean {mean}, deviation {std}, 10th percentile {p10}, 90th {p90}");

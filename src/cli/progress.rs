@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use manynode::History;
-use manynode_engine::world;
 use manynode_experiment::Controls;
 use manynode_runs::{Notice, escape_controls};
+use manynode_train::world;
 
 use super::output;
 

@@ -1,7 +1,7 @@
-use manynode_engine::settings::{Description, SearchRange, Settings, check};
-use manynode_engine::{
+use manynode_train::settings;
+use manynode_train::settings::{Description, SearchRange, Settings, check};
+use manynode_train::{
     Asynchronous, Collectives, Compression, Exchange, Fleet, Result, Route, Rows, Strategy,
-    settings,
 };
 
 use crate::parts::{refuse_deadline, round_lengths};

@@ -1,7 +1,6 @@
-use manynode_engine::settings::Settings;
-use manynode_engine::{
-    Aggregation, Collectives, Compression, Exchange, Fleet, Result, Strategy, settings,
-};
+use manynode_train::settings;
+use manynode_train::settings::Settings;
+use manynode_train::{Aggregation, Collectives, Compression, Exchange, Fleet, Result, Strategy};
 
 use crate::parts::compress_gradients;
 

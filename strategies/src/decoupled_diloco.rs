@@ -1,7 +1,8 @@
-use manynode_engine::settings::{Description, SearchRange, Settings, check};
-use manynode_engine::{
+use manynode_train::settings;
+use manynode_train::settings::{Description, SearchRange, Settings, check};
+use manynode_train::{
     Asynchronous, Collectives, Compression, Exchange, Fleet, Layout, Optimizer, OuterOptimizer,
-    Result, Route, Rows, Strategy, Syncer, require, settings,
+    Result, Route, Rows, Strategy, Syncer, require,
 };
 
 use crate::Split;

@@ -1,7 +1,8 @@
-use manynode_engine::settings::{SearchRange, Settings, check, no_key};
-use manynode_engine::{
+use manynode_train::settings;
+use manynode_train::settings::{SearchRange, Settings, check, no_key};
+use manynode_train::{
     Collectives, Compression, Exchange, Fleet, Layout, Result, Rows, Span, Strategy, Tiling,
-    require, row_blocks, settings,
+    require, row_blocks,
 };
 
 const RESIDUAL: &str = "demo.residual";

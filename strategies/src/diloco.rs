@@ -1,7 +1,8 @@
-use manynode_engine::settings::{Description, Settings, check};
-use manynode_engine::{
+use manynode_train::settings;
+use manynode_train::settings::{Description, Settings, check};
+use manynode_train::{
     Aggregation, Collectives, Communication, Compression, Fleet, Layout, Optimizer, OuterOptimizer,
-    Result, Traffic, settings,
+    Result, Traffic,
 };
 
 use crate::parts::{DeltaCompression, SharedWeights, nesterov, round_lengths};

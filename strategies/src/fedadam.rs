@@ -1,7 +1,8 @@
-use manynode_engine::settings::{Description, Field, SearchRange, Section, Settings, check};
-use manynode_engine::{
+use manynode_train::settings;
+use manynode_train::settings::{Description, Field, SearchRange, Section, Settings, check};
+use manynode_train::{
     Adam, Aggregation, Cohort, Collectives, Communication, Compression, Fleet, Optimizer, Result,
-    Update, settings,
+    Update,
 };
 
 use crate::parts::{Clients, Compressor, Participation, read_sync_every, weighted_by_shard};

@@ -1,9 +1,10 @@
 use std::sync::Arc;
 
-use manynode_engine::settings::{Description, Field, Section, Settings, check};
-use manynode_engine::{
+use manynode_train::settings;
+use manynode_train::settings::{Description, Field, Section, Settings, check};
+use manynode_train::{
     Aggregation, Cohort, Collectives, Communication, Compression, Error, Exchange, Fleet, Key,
-    Result, require, settings,
+    Result, require,
 };
 
 use crate::parts::{

@@ -1,6 +1,7 @@
-use manynode_engine::settings::{SearchRange, Settings, check};
-use manynode_engine::{
-    Collectives, Communication, Compression, Exchange, Fleet, Key, Result, Route, choices, settings,
+use manynode_train::settings;
+use manynode_train::settings::{SearchRange, Settings, check};
+use manynode_train::{
+    Collectives, Communication, Compression, Exchange, Fleet, Key, Result, Route, choices,
 };
 
 use crate::parts::{Compressor, random_pairs, refuse_deadline};

@@ -14,16 +14,16 @@ macro_rules! built_in {
         built_in!(description, exchanges, $kind);
     };
     ($describe:ident, $traffic:ident, $kind:expr) => {
-        fn $describe(&self) -> manynode_engine::settings::Description {
-            manynode_engine::settings::Settings::describe_settings(self, $kind)
+        fn $describe(&self) -> manynode_train::settings::Description {
+            manynode_train::settings::Settings::describe_settings(self, $kind)
         }
 
         fn $traffic(
             &self,
             _: usize,
-            _: &manynode_engine::Layout,
-        ) -> Option<manynode_engine::Traffic> {
-            Some(manynode_engine::Traffic::of(Clone::clone(self)))
+            _: &manynode_train::Layout,
+        ) -> Option<manynode_train::Traffic> {
+            Some(manynode_train::Traffic::of(Clone::clone(self)))
         }
     };
 }
@@ -50,8 +50,8 @@ mod streaming_diloco;
 
 use std::sync::Arc;
 
-use manynode_engine::settings::{Section, Settings};
-use manynode_engine::{Communication, InnerOptimizer, Muon, Strategy};
+use manynode_train::settings::{Section, Settings};
+use manynode_train::{Communication, InnerOptimizer, Muon, Strategy};
 
 pub use async_diloco::AsyncDiloco;
 pub use ddp::Ddp;

@@ -1,8 +1,9 @@
 use std::ops::Range;
 
-use manynode_engine::settings::{Description, SearchRange, Section, Settings, check};
-use manynode_engine::{
-    Collectives, Communication, Exchange, Fleet, Moment, Result, Timescale, require, settings,
+use manynode_train::settings;
+use manynode_train::settings::{Description, SearchRange, Section, Settings, check};
+use manynode_train::{
+    Collectives, Communication, Exchange, Fleet, Moment, Result, Timescale, require,
 };
 
 use crate::parts::periods::{MOMENT_ROUNDS, all_ended_by, check_period, moment_periods};

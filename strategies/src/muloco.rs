@@ -1,5 +1,5 @@
-use manynode_engine::settings::{Section, Settings};
-use manynode_engine::{InnerOptimizer, Muon, MuonMatrices, MuonPolynomial, MuonScale};
+use manynode_train::settings::{Section, Settings};
+use manynode_train::{InnerOptimizer, Muon, MuonMatrices, MuonPolynomial, MuonScale};
 
 use crate::Diloco;
 use crate::parts::nesterov;

@@ -1,7 +1,6 @@
-use manynode_engine::settings::{SearchRange, Settings, check};
-use manynode_engine::{
-    Collectives, Communication, Compression, Exchange, Fleet, Result, Route, settings,
-};
+use manynode_train::settings;
+use manynode_train::settings::{SearchRange, Settings, check};
+use manynode_train::{Collectives, Communication, Compression, Exchange, Fleet, Result, Route};
 
 use crate::parts::{Compressor, random_pairs, refuse_deadline, round_lengths};
 

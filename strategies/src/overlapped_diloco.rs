@@ -1,7 +1,8 @@
-use manynode_engine::settings::{Description, Settings, check, no_key};
-use manynode_engine::{
+use manynode_train::settings;
+use manynode_train::settings::{Description, Settings, check, no_key};
+use manynode_train::{
     Collectives, Communication, Compression, Exchange, Fleet, Optimizer, OuterOptimizer, Result,
-    Rows, Update, settings,
+    Rows, Update,
 };
 
 use crate::parts::{nesterov, refuse_deadline, round_lengths};

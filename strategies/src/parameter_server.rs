@@ -1,7 +1,7 @@
-use manynode_engine::settings::{Description, Field, Section, Settings};
-use manynode_engine::{
+use manynode_train::settings;
+use manynode_train::settings::{Description, Field, Section, Settings};
+use manynode_train::{
     Asynchronous, Collectives, Compression, Exchange, Fleet, Result, Route, Rows, Strategy,
-    settings,
 };
 
 use crate::parts::{Compressor, compress_gradients, refuse_deadline};

@@ -1,5 +1,5 @@
-use manynode_engine::settings::{SearchRange, Section};
-use manynode_engine::{Compression, Optimizer, Sgd};
+use manynode_train::settings::{SearchRange, Section};
+use manynode_train::{Compression, Optimizer, Sgd};
 
 use crate::Diloco;
 use crate::parts::{DeltaCompression, round_lengths};

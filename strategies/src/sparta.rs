@@ -1,8 +1,8 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use manynode_engine::settings::{Description, SearchRange, Section, check};
-use manynode_engine::{
+use manynode_train::settings::{Description, SearchRange, Section, check};
+use manynode_train::{
     Collectives, Communication, Error, Exchange, Fleet, Key, Layout, Mask, Result, Traffic,
 };
 

@@ -1,7 +1,8 @@
-use manynode_engine::settings::{Settings, check};
-use manynode_engine::{
+use manynode_train::settings;
+use manynode_train::settings::{Settings, check};
+use manynode_train::{
     Aggregation, Collectives, Communication, Compression, Exchange, Fleet, Optimizer,
-    OuterOptimizer, Result, require, settings,
+    OuterOptimizer, Result, require,
 };
 
 use crate::Split;

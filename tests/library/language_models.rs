@@ -286,7 +286,7 @@ fn recomputing_lets_a_run_fit_and_is_suggested(device: &Device) {
 }
 
 fn what_no_buffer_can_hold_is_refused_by_name(device: &Device) {
-    let floats = manynode_engine::device::binding_limit(device) / 4;
+    let floats = manynode_train::device::binding_limit(device) / 4;
     let start = |config: &GptConfig, batch_size| {
         let data = data::synthetic_tokens(2, 11, config.context, 0.0, device).unwrap().train;
         let trainer = Trainer::new(config.init(0, &Device::flex()).unwrap(), data, Ddp::new());

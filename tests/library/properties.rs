@@ -11,8 +11,8 @@ use manynode::strategies::{
 use manynode::{
     AllGather, AllReduce, Compression, Failure, NodeTime, Outcome, Overheads, Placement, Plan,
 };
-use manynode_engine::RunInternals;
 use manynode_testkit::{Test, assert_close, tests};
+use manynode_train::RunInternals;
 
 use crate::dice::Dice;
 use crate::fixtures::{INPUTS, OUTPUTS, step_to_end, trainer};

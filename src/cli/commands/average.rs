@@ -1,5 +1,5 @@
-use manynode_engine::Result;
 use manynode_experiment::{Averaged, average};
+use manynode_train::Result;
 
 use crate::cli::args::AverageArgs;
 use crate::cli::output;

@@ -1,7 +1,7 @@
 //! The rounds of a federated strategy: who works in them, and for how long.
 
-use manynode_engine::settings::Section;
-use manynode_engine::{Cohort, Compression, Error, Exchange, Fleet, Result, Route};
+use manynode_train::settings::Section;
+use manynode_train::{Cohort, Compression, Error, Exchange, Fleet, Result, Route};
 
 use super::{Participation, round_lengths};
 

@@ -1,6 +1,6 @@
 //! Exchanges of compressed values.
 
-use manynode_engine::{Collectives, Compression, Exchange, Fleet, Result, Rows, Scope};
+use manynode_train::{Collectives, Compression, Exchange, Fleet, Result, Rows, Scope};
 
 /// A compression in use in one exchange.
 pub struct Compressor<'a> {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use manynode_engine::settings::SearchRange;
-use manynode_engine::{
+use manynode_train::settings::SearchRange;
+use manynode_train::{
     Columns, Fleet, Layout, OuterOptimizer, Result, Rows, Span, Update, choices, require,
 };
 

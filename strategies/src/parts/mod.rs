@@ -7,8 +7,8 @@ mod participation;
 pub(crate) mod periods;
 mod shared_weights;
 
-use manynode_engine::settings::SearchRange;
-use manynode_engine::{Error, Exchange, Fleet, Key, Permutation, Result, Sgd};
+use manynode_train::settings::SearchRange;
+use manynode_train::{Error, Exchange, Fleet, Key, Permutation, Result, Sgd};
 
 pub(crate) use self::clients::{Clients, read_sync_every};
 pub use self::compressor::{Compressor, compress_gradients};

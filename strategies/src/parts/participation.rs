@@ -1,7 +1,7 @@
 //! Client sampling.
 
-use manynode_engine::settings::{Description, Field, Section, check};
-use manynode_engine::{Exchange, Fleet, Result, Route};
+use manynode_train::settings::{Description, Field, Section, check};
+use manynode_train::{Exchange, Fleet, Result, Route};
 
 use super::shuffled;
 

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use manynode_engine::Result;
-use manynode_engine::settings::{SearchRange, check};
+use manynode_train::Result;
+use manynode_train::settings::{SearchRange, check};
 
 /// By default, the moments are averaged once in so many rounds of the weights.
 pub(crate) const MOMENT_ROUNDS: u64 = 3;

@@ -1,7 +1,7 @@
 //! The weights θ that all nodes start a round from, and the outer step that changes them.
 
-use manynode_engine::settings::{Description, Field, Section};
-use manynode_engine::{
+use manynode_train::settings::{Description, Field, Section};
+use manynode_train::{
     Aggregation, Collectives, Compression, Exchange, Fleet, Optimizer, OuterOptimizer, Result,
     Rows, TileCompression, Update,
 };

@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use burn::tensor::Device;
-use manynode_engine::device::{is_cpu, reserved_memory};
+use manynode_train::device::{is_cpu, reserved_memory};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 /// Short beside a step that needs much memory, and long beside the cost of asking.

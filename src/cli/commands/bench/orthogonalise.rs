@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use burn::tensor::{Device, Distribution, Tensor};
 use manynode::{Precision, Result};
-use manynode_engine::device::peak_operations;
 use manynode_kernels::newton_schulz;
+use manynode_train::device::peak_operations;
 use serde::Serialize;
 
 use super::timing::{Spread, Timer};

@@ -2,7 +2,7 @@ use std::time::{Duration, Instant};
 
 use burn::tensor::Device;
 use manynode::Result;
-use manynode_engine::device::synchronise;
+use manynode_train::device::synchronise;
 use serde::Serialize;
 
 /// The median of some samples, and their quartiles.

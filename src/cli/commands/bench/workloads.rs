@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use burn::tensor::Device;
 use manynode::models::{GptConfig, LlamaConfig};
 use manynode::{DeviceInfo, Record, Result};
-use manynode_engine::device::{is_cpu, peak_operations};
 use manynode_experiment::{Config, ModelConfig, Registry, Source};
+use manynode_train::device::{is_cpu, peak_operations};
 use serde::Serialize;
 
 use super::memory;

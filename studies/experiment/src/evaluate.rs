@@ -1,0 +1,166 @@
+//! Scores the model that a run has saved.
+
+use std::path::Path;
+
+use manynode_report::folder::CHECKPOINTS;
+use manynode_train::settings::table::lookup;
+use manynode_train::{Checkpoints, Error, Result, Spread};
+use serde::Serialize;
+
+use crate::job::{DATA_CHECKSUM, Job, open_device};
+use crate::model_note::ModelNote;
+use crate::training::Standardisation;
+use crate::workflows::{Evolve, LeagueConfig, Rl, WorkflowConfig};
+use crate::{Command, Config, Controls, Experiment, SavedRun, Source};
+
+/// How good a saved model is.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
+#[non_exhaustive]
+pub enum Scores {
+    /// Of a run of `train`, on its validation set.
+    #[non_exhaustive]
+    Training {
+        /// The size of that set.
+        examples: usize,
+        /// The mean loss.
+        val_loss: Option<f64>,
+        /// For a classifier or a language model, the share of right answers.
+        val_accuracy: Option<f64>,
+        /// That share on each client's examples, if the set has clients.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        client_accuracy: Option<Spread>,
+    },
+    /// Of a run of `evolve` or `rl`, in fresh episodes that follow from `seed`.
+    #[non_exhaustive]
+    Policy {
+        /// The number of those.
+        episodes: usize,
+        /// A player's mean return.
+        eval_return: f64,
+    },
+    /// Of a run of `league`.
+    #[non_exhaustive]
+    League {
+        /// What both seats together would gain by best responses.
+        nash_conv: f64,
+        /// What seat 0 wins.
+        value: f64,
+    },
+}
+
+impl SavedRun {
+    /// Scores its saved model, as `manynode eval` does.
+    pub fn evaluate(&self) -> Result<Scores> {
+        let model = self.folder.existing_model()?;
+        let experiment =
+            self.experiment(Controls::default(), "only that program can evaluate it")?;
+        match experiment.command {
+            Command::Train => self.score_training(&experiment.source, &model),
+            Command::Evolve => score_workflow::<Evolve>(&experiment, &model),
+            Command::Rl => score_workflow::<Rl>(&experiment, &model),
+            Command::League => score_workflow::<LeagueConfig>(&experiment, &model),
+        }
+    }
+
+    fn score_training(&self, source: &Source, model: &Path) -> Result<Scores> {
+        let config = Config::new(source, &self.registry)?;
+        let trained = Config::new(&Source::of_run(&self.folder, &[])?, &self.registry)?;
+        let held_out = |config: &Config| lookup(&config.resolved, "data.validation")?.as_float();
+        if held_out(&config).is_some() && held_out(&config) != held_out(&trained) {
+            let problem =
+                "can be changed only to a file: another fraction would score training rows";
+            return Err(Error::setting("data.validation", problem));
+        }
+        if config.resolved["model"].get("lora") != trained.resolved["model"].get("lora") {
+            return Err(Error::setting("model.lora", "cannot be changed for a saved model"));
+        }
+        let mut job = Job::load(&config)?;
+        let examples = job.data.validation_examples;
+        if examples == 0 {
+            let problem = "is 0, so there is nothing to evaluate on; give a file with --set";
+            return Err(Error::setting("data.validation", problem));
+        }
+        let weights = job.read_weights(model, &config)?;
+        let note = ModelNote::of(&weights);
+        match source.overridden("data.validation").and_then(|it| it.as_str()) {
+            Some(file) => self.require_untrained(Path::new(file), source)?,
+            None => self.require_same_data(&job, &config, note.as_ref())?,
+        }
+        if let Some(ModelNote { data, .. }) = note {
+            let own = &job.data.schema;
+            if data.features != own.features || data.mean.len() != own.mean.len() {
+                let problem = "was trained on other columns, or with another `data.normalize`";
+                return Err(Error::input(model, problem));
+            }
+            let standardisation = Standardisation { mean: data.mean, deviation: data.deviation };
+            job.data.standardise(&standardisation, &job.device)?;
+        }
+        let evaluation = job.start(&config.for_one_node(), Some(weights))?.evaluate()?;
+        Ok(Scores::Training {
+            examples,
+            val_loss: evaluation.val_loss,
+            val_accuracy: evaluation.val_accuracy,
+            client_accuracy: evaluation.client_accuracy,
+        })
+    }
+
+    /// What is held out of other data than the run had may have been trained on.
+    fn require_same_data(
+        &self,
+        job: &Job,
+        config: &Config,
+        note: Option<&ModelNote>,
+    ) -> Result<()> {
+        let Some(path) = lookup(&config.resolved, "data.path").and_then(|it| it.as_str()) else {
+            return Ok(());
+        };
+        let checkpoints = self.folder.path().join(CHECKPOINTS);
+        let was = note
+            .and_then(|note| note.data_checksum.clone())
+            .or_else(|| self.folder.identity().remove(DATA_CHECKSUM))
+            .or_else(|| Checkpoints::identity_in(&checkpoints).remove(DATA_CHECKSUM));
+        let now = job.data_checksum();
+        let Some(was) = was.filter(|was| *was != now) else { return Ok(()) };
+        let problem = format!(
+            "is not what the run had: `{DATA_CHECKSUM}` has changed from {was} to {now}, so training rows \
+             could be scored; restore it, or name a file of other rows with --set data.validation=FILE"
+        );
+        Err(Error::input(path, problem))
+    }
+
+    /// Refuses a `validation` file or folder that is a part of the folder which the run was trained on.
+    fn require_untrained(&self, validation: &Path, source: &Source) -> Result<()> {
+        let settings = source.merged();
+        let Some(folder) = lookup(&settings, "data.path").and_then(|it| it.as_str()) else {
+            return Ok(());
+        };
+        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
+        let is_inside = |inner: &Path, outer: &Path| {
+            inner.starts_with(outer) || real(inner).starts_with(real(outer))
+        };
+        if !is_inside(validation, folder.as_ref()) || is_inside(folder.as_ref(), validation) {
+            return Ok(());
+        }
+        let as_trained = Source::of_run(&self.folder, &[])?;
+        let as_trained = as_trained.with_text("device", "cpu").with_text("data.path", folder);
+        let config = Config::new(&as_trained, &self.registry)?;
+        let files = Job::load_quietly(&config)?.data.files;
+        match files.iter().find(|file| is_inside(file, validation)) {
+            Some(file) => {
+                Err(Error::input(file, "was trained on, so it cannot be `data.validation`"))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+fn score_workflow<Kind: WorkflowConfig>(experiment: &Experiment, model: &Path) -> Result<Scores> {
+    let changed = experiment.source.overridden_keys();
+    if let Some(key) = changed.iter().find(|key| key.starts_with("model.")) {
+        return Err(Error::setting(key.as_str(), "cannot be changed for a saved model"));
+    }
+    let config = Kind::resolve(&experiment.source, &experiment.registry)?;
+    let (_, device) = open_device(config.device())?;
+    config.score(device, model)
+}

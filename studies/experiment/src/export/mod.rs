@@ -1,0 +1,166 @@
+//! Writes a run's language model for Hugging Face's libraries.
+
+mod folder;
+
+use std::path::Path;
+
+use manynode_models::hugging_face::{Base, Family, Published, tokenizer_files};
+use manynode_report::Folder;
+use manynode_train::weights::Weights;
+use manynode_train::{Error, Result, setters};
+use serde::Serialize;
+
+use self::folder::{ExportFolder, Files};
+use crate::heritage::Heritage;
+use crate::model_note::ModelNote;
+use crate::training::init::{INIT_CHECKSUM, read_weights};
+use crate::{LanguageModel, SavedRun};
+
+/// The subfolder for an adapter's base, if that has not been published.
+const OWN_BASE: &str = "base";
+
+/// How [`SavedRun::export`] writes a model. The default is the whole model, into new files.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Export {
+    adapter: bool,
+    overwrite: bool,
+}
+
+/// What [`SavedRun::export`] has written.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Exported {
+    /// The folder.
+    pub out: String,
+    /// The names of the files in it.
+    pub files: Vec<String>,
+    /// The values in the tensors.
+    pub params: usize,
+}
+
+/// The names of the two files of a model, or of an adapter.
+#[derive(Clone, Copy)]
+struct Form {
+    config: &'static str,
+    weights: &'static str,
+}
+
+const MODEL: Form = Form { config: "config.json", weights: "model.safetensors" };
+const ADAPTER: Form = Form { config: "adapter_config.json", weights: "adapter_model.safetensors" };
+const GENERATION: &str = "generation_config.json";
+
+impl Export {
+    setters! {
+        /// Sets whether only the adapters of LoRA are written, for PEFT.
+        adapter: bool,
+        /// Sets whether an earlier export in the folder is replaced.
+        overwrite: bool,
+    }
+}
+
+impl SavedRun {
+    /// Writes its GPT or Llama into a folder that `transformers` or PEFT loads, as `manynode export` does.
+    pub fn export(&self, out: impl AsRef<Path>, export: Export) -> Result<Exported> {
+        let out = out.as_ref();
+        let mut model = self.language_model()?;
+        let base = model.take_base(&self.folder)?;
+        let init = model.config.init.as_deref();
+        if init
+            .into_iter()
+            .chain(base.name.as_deref().map(Path::new))
+            .any(|it| is_in_folder(it, out))
+        {
+            return Err(Error::input(out, "holds the run's `model.init`; choose another --out"));
+        }
+        let weights = std::mem::take(&mut model.weights);
+        let writer = Writer { model: &model, base: &base, out };
+        let (form, Contents { files, params }) = if export.adapter {
+            (ADAPTER, writer.adapter(weights)?)
+        } else {
+            (MODEL, writer.whole_model(weights)?)
+        };
+        ExportFolder::open(out)?.replace(&files, form, export.overwrite)?;
+        Ok(Exported { out: out.display().to_string(), files: files.into_keys().collect(), params })
+    }
+}
+
+impl LanguageModel {
+    /// What it has from a published model. An older run kept nothing, so its `model.init` is read again.
+    fn take_base(&mut self, run: &Folder) -> Result<Base> {
+        let note = ModelNote::of(&self.weights);
+        if let Some(note) = note.filter(|note| note.base.is_some() || self.config.init.is_none()) {
+            return Ok(note.base.unwrap_or_default());
+        }
+        let checksum = run.identity().remove(INIT_CHECKSUM);
+        let is_unchanged = |it: &Weights| checksum.is_none_or(|was| was == it.checksum());
+        let initial = self.config.init.as_deref().and_then(|init| read_weights(init).ok());
+        let Some(initial) = initial.filter(is_unchanged) else { return Ok(Base::default()) };
+        let heritage = Heritage::of(&self.config, &initial, self.tokenizer.as_ref())?;
+        let heritage = heritage.unwrap_or_default();
+        heritage.complete(&mut self.weights);
+        Ok(heritage.base)
+    }
+}
+
+struct Writer<'a> {
+    model: &'a LanguageModel,
+    base: &'a Base,
+    out: &'a Path,
+}
+
+struct Contents {
+    files: Files,
+    params: usize,
+}
+
+impl Writer<'_> {
+    fn family(&self) -> Result<Family<'_>> {
+        let kind = &self.model.config.model;
+        let family = kind.as_kind().map(Family::Gpt).or(kind.as_kind().map(Family::Llama));
+        family.ok_or_else(|| Error::setting("model.kind", "must be gpt or llama for an export"))
+    }
+
+    fn whole_model(&self, weights: Weights) -> Result<Contents> {
+        let LanguageModel { schema, tokenizer, .. } = self.model;
+        let model = self.family()?.model(weights, schema.outputs, tokenizer.as_ref(), self.base)?;
+        self.contents(model, MODEL)
+    }
+
+    /// An adapter is right on one model only. If that is nowhere to be loaded from, it comes along.
+    fn adapter(&self, weights: Weights) -> Result<Contents> {
+        if let Some(name) = &self.base.name {
+            return self.contents(self.family()?.adapter(weights, name)?, ADAPTER);
+        }
+        let out = std::path::absolute(self.out).map_err(|error| Error::input(self.out, error))?;
+        let adapter =
+            self.family()?.adapter(weights.clone(), &out.join(OWN_BASE).to_string_lossy())?;
+        let mut contents = self.contents(adapter, ADAPTER)?;
+        let base = self.whole_model(Family::without_adapters(weights))?.files;
+        contents
+            .files
+            .extend(base.into_iter().map(|(name, file)| (format!("{OWN_BASE}/{name}"), file)));
+        Ok(contents)
+    }
+
+    fn contents(&self, published: Published, form: Form) -> Result<Contents> {
+        let Published { config, generation, weights } = published;
+        let LanguageModel { schema, tokenizer, .. } = self.model;
+        let mut files = tokenizer_files(tokenizer.as_ref(), schema, self.base);
+        files.insert(
+            form.weights.into(),
+            weights.bytes_for_transformers(&self.out.join(form.weights))?,
+        );
+        files.insert(form.config.into(), format!("{config:#}\n").into());
+        if let Some(generation) = generation {
+            files.insert(GENERATION.into(), format!("{generation:#}\n").into());
+        }
+        let params = weights.tensors.values().map(|tensor| tensor.num_elements()).sum();
+        Ok(Contents { files, params })
+    }
+}
+
+/// Whether `model` is this folder, or a file in it.
+fn is_in_folder(model: &Path, folder: &Path) -> bool {
+    let own = model.parent().filter(|_| model.is_file()).unwrap_or(model);
+    folder.exists() && own.canonicalize().ok() == folder.canonicalize().ok()
+}

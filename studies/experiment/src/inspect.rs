@@ -1,0 +1,121 @@
+//! Describes a run without training it.
+
+use std::collections::BTreeMap;
+
+use burn::tensor::Device;
+use manynode_runs::workflow::Workflow;
+use manynode_train::weights::Weights;
+use manynode_train::{Footprint, Result};
+use serde::Serialize;
+
+use crate::job::Job;
+use crate::saved_run::PROGRAM;
+use crate::workflows::{Evolve, LeagueConfig, Rl, WorkflowConfig};
+use crate::{Command, Config, Controls, Experiment, SavedRun, Source};
+
+/// What `manynode inspect` prints.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// Every setting. Of a run that a program has made, those that it has recorded.
+    pub settings: toml::Table,
+    /// The values in the model's tensors, with running statistics. It is `None` for a program's run that
+    /// has not saved its model yet.
+    pub total_params: Option<usize>,
+    /// What only a run of `train` has.
+    #[serde(flatten)]
+    pub training: Option<TrainingFacts>,
+    /// The steps of its checkpoints.
+    pub checkpoints: Vec<u64>,
+}
+
+/// The model, data and memory of a run of `train`.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TrainingFacts {
+    /// The parameters that are stepped and sent.
+    pub trainable_params: usize,
+    /// How many layers of each type have parameters.
+    pub layers: BTreeMap<String, usize>,
+    /// The size of the training set.
+    pub train_examples: usize,
+    /// The size of the validation set.
+    pub validation_examples: usize,
+    /// Weights, gradients and optimizer state.
+    pub memory_per_node_bytes: u64,
+    /// The same for all nodes, with the strategy's state.
+    pub memory_bytes: u64,
+}
+
+impl Experiment {
+    /// Describes the run, as `manynode inspect CONFIG` does. It reads the data, and trains nothing.
+    pub fn inspect(&self) -> Result<Inspection> {
+        match self.command {
+            Command::Train => self.inspect_training(),
+            Command::Evolve => self.inspect_workflow::<Evolve>(),
+            Command::Rl => self.inspect_workflow::<Rl>(),
+            Command::League => self.inspect_workflow::<LeagueConfig>(),
+        }
+    }
+
+    fn inspect_training(&self) -> Result<Inspection> {
+        let config = Config::new(&self.source, &self.registry)?;
+        let (job, run) = Job::miniature(&config)?;
+        let footprint = Footprint::of_layout(
+            config.held_nodes(),
+            &run.layout(),
+            &config.optimizer,
+            config.trainer.optimizer_state,
+            &config.strategy,
+        )
+        .with_frozen_values(run.footprint().frozen_values());
+        let training = TrainingFacts {
+            trainable_params: run.params(),
+            layers: run.layers()?,
+            train_examples: job.data.train_examples,
+            validation_examples: job.data.validation_examples,
+            memory_per_node_bytes: footprint.bytes_per_node(),
+            memory_bytes: footprint.bytes(),
+        };
+        Ok(Inspection {
+            training: Some(training),
+            ..Inspection::new(config.resolved, Some(&run.weights()?))
+        })
+    }
+
+    fn inspect_workflow<Kind: WorkflowConfig>(&self) -> Result<Inspection> {
+        let config = Kind::resolve(&self.source, &self.registry)?;
+        let weights = config.start(Device::flex(), None)?.weights()?;
+        Ok(Inspection::new(config.resolved, Some(&weights)))
+    }
+}
+
+impl SavedRun {
+    /// Describes it, as `manynode inspect DIR` does.
+    pub fn inspect(&self) -> Result<Inspection> {
+        let source = Source::of_run(&self.folder, &self.overrides)?;
+        let command = Command::of(&source);
+        let is_from_program = source.command() == Some(PROGRAM);
+        let experiment = Experiment::new(command, source, &self.registry, Controls::default());
+        let saved_model = || self.folder.existing_model().ok().map(Weights::read).transpose();
+        let mut inspection = if is_from_program {
+            Inspection::new(self.folder.settings()?, saved_model()?.as_ref())
+        } else if command != Command::Train
+            && let Some(weights) = saved_model()?
+        {
+            // A league's model grows as it goes.
+            Inspection::new(experiment.settings()?, Some(&weights))
+        } else {
+            experiment.inspect()?
+        };
+        inspection.checkpoints = self.folder.checkpoint_steps();
+        Ok(inspection)
+    }
+}
+
+impl Inspection {
+    fn new(settings: toml::Table, model: Option<&Weights>) -> Self {
+        let count = |model: &Weights| model.tensors.values().map(|it| it.num_elements()).sum();
+        Self { settings, total_params: model.map(count), training: None, checkpoints: Vec::new() }
+    }
+}

@@ -1,0 +1,208 @@
+//! Joins a model to its data and device.
+
+use std::path::Path;
+use std::sync::OnceLock;
+
+use burn::tensor::Device;
+use manynode_data::{DataRequest, Tokenizer};
+use manynode_runs::{AnyRun, OutputFolder, RunWriter, tell};
+use manynode_train::device::{DeviceInfo, gpu_memory, is_cpu};
+use manynode_train::settings::table::{lookup, merge, nest};
+use manynode_train::weights::Weights;
+use manynode_train::{Error, Result, Rows, world};
+
+use crate::heritage::Heritage;
+use crate::model_note::ModelNote;
+use crate::training::{Config, Data, Setup, Training, init};
+
+/// The name under which a run's identity has the checksum of its data.
+pub(crate) const DATA_CHECKSUM: &str = "checksum of the data";
+
+/// Data on a device, from which runs can be started.
+pub struct Job {
+    pub(crate) device_info: DeviceInfo,
+    pub(crate) device: Device,
+    /// The training and validation sets.
+    pub data: Data,
+    /// Known once `model.init` has been read, or else recalled from the folder of a run that is resumed.
+    heritage: OnceLock<Option<Heritage>>,
+}
+
+/// Finds and starts a device, and says so if it only imitates a GPU.
+pub fn open_device(name: &str) -> Result<(DeviceInfo, Device)> {
+    let info = DeviceInfo::find_in_turn(name, world::rank_on_machine())?;
+    if info.is_software {
+        tell(format!(
+            "note: {} is a software adapter ({}), far slower than `cpu`",
+            info.name, info.model
+        ));
+    }
+    let device = info.open()?;
+    if !is_cpu(&device) && !info.is_software && gpu_memory(&device).is_none() {
+        tell(format!(
+            "note: {} does not say how much memory it has, so only the setting `memory` limits the run",
+            info.name
+        ));
+    }
+    Ok((info, device))
+}
+
+impl Job {
+    /// Opens the run's device, and loads its data.
+    pub fn load(config: &Training) -> Result<Self> {
+        let job = Self::load_quietly(config)?;
+        job.data.notes.iter().for_each(|note| tell(format!("note: {note}")));
+        job.data.warnings.iter().for_each(|warning| tell(format!("warning: {warning}")));
+        Ok(job)
+    }
+
+    /// The same without the reader's remarks.
+    pub(crate) fn load_quietly(config: &Training) -> Result<Self> {
+        let (device_info, device) = open_device(&config.device)?;
+        let nodes = config.trainer.nodes.min(Rows::MAX_ROWS);
+        let examples_per_step = nodes.saturating_mul(config.trainer.batch_size);
+        let request = DataRequest::new(&device, config.model.context(), examples_per_step);
+        let mut data = config.data.load(&request)?;
+        data.fit_to(&config.model);
+        if let Some(standardisation) = &config.standardisation {
+            data.standardise(standardisation, &device)?;
+        }
+        Ok(Self { device_info, device, data, heritage: OnceLock::new() })
+    }
+
+    /// The settings that a job follows from. Runs with the same key can share one.
+    pub(crate) fn key(config: &Config) -> String {
+        let mut deciding = config.resolved.clone();
+        // Data that is made, not read, may follow from the number of nodes.
+        let is_read = deciding["data"].get("path").is_some();
+        deciding.retain(|key, _| {
+            ["device", "data", "model"].contains(&key) || (key == "nodes" && !is_read)
+        });
+        deciding.to_string()
+    }
+
+    /// Loads the data on the CPU, and sets up one node with the model, for looking at them.
+    pub(crate) fn miniature(config: &Training) -> Result<(Self, Box<dyn AnyRun>)> {
+        let job = Self::load(&Training { device: "cpu".into(), ..config.clone() })?;
+        let run = job.start(&config.for_one_node(), None)?;
+        Ok((job, run))
+    }
+
+    /// Reads a model's file, and refuses one that means something else than this run's model.
+    pub(crate) fn read_weights(&self, path: &Path, config: &Config) -> Result<Weights> {
+        let weights = init::read_weights(path)?;
+        init::require_tokenizer(&weights, &self.data.schema)?;
+        match ModelNote::of(&weights).and_then(|theirs| theirs.clash(&self.note(config))) {
+            Some(what) => {
+                Err(Error::input(path, format!("was trained with other {what} than this run has")))
+            }
+            None => Ok(weights),
+        }
+    }
+
+    pub(crate) fn note(&self, config: &Config) -> ModelNote {
+        let mut model = config.resolved["model"].as_table().cloned().unwrap_or_default();
+        model.remove("init");
+        let files = self.data.tokenizer.iter().flat_map(Tokenizer::files);
+        let as_text =
+            |(name, bytes): (String, Vec<u8>)| Some((name, String::from_utf8(bytes).ok()?));
+        let is_of_tokens =
+            lookup(&config.resolved, "data.kind").and_then(|it| it.as_str()) == Some("tokens");
+        let tokenizer_files = files.filter_map(as_text).collect();
+        ModelNote {
+            model,
+            data: self.data.schema.clone(),
+            tokenizer_files,
+            base: self.heritage().map(|heritage| heritage.base.clone()),
+            // That of token files depends on their width, and the model's file must not.
+            data_checksum: (!is_of_tokens).then(|| self.data_checksum()),
+        }
+    }
+
+    pub(crate) fn data_checksum(&self) -> String {
+        format!("{:08x}", self.data.checksum)
+    }
+
+    fn heritage(&self) -> Option<&Heritage> {
+        self.heritage.get()?.as_ref()
+    }
+
+    /// For a run that goes on without reading `model.init` again.
+    pub(crate) fn recall_heritage(&self, folder: &OutputFolder) {
+        self.heritage.get_or_init(|| folder.heritage().and_then(Heritage::from_weights));
+    }
+
+    /// Adds what is known only once the data has been read and the run set up.
+    pub(crate) fn add_identity(&self, writer: &mut RunWriter, config: &Config, run: &dyn AnyRun) {
+        let parts = run.micro_batches();
+        merge(&mut writer.settings, nest("data.micro_batches", (parts as i64).into()));
+        let settings = &mut writer.identity.settings;
+        settings.insert("data.micro_batches".into(), parts.to_string());
+        settings.insert(DATA_CHECKSUM.into(), self.data_checksum());
+        writer.identity.description = run.describe();
+        writer.model_note = serde_json::to_string(&self.note(config)).ok();
+        if let Some(scale) = self.data.schema.target_scale.clone() {
+            writer.convert_model = Some(Box::new(move |weights| scale.fold_into(weights)));
+        } else if let Some(heritage) = self.heritage().cloned() {
+            writer.heritage = Some(heritage.to_weights());
+            writer.convert_model = Some(Box::new(move |weights| heritage.complete(weights)));
+        }
+        // A large model's step takes longer than the default, and the folder says what was charged.
+        let cluster = &config.trainer.cluster;
+        let seconds = run.costs().ledger.cluster().longest_step();
+        if !cluster.needs_step_flops() && seconds != cluster.longest_step() {
+            let time = toml::Value::from(format!("{seconds} s"));
+            writer.identity.settings.insert("cluster.step_time".into(), time.to_string());
+            merge(&mut writer.settings, nest("cluster.step_time", time));
+        }
+    }
+
+    /// Sets up a run from its first step, which checks every setting.
+    pub(crate) fn start_anew(&self, config: &Config) -> Result<Box<dyn AnyRun>> {
+        let run = self.start_from_init(config)?;
+        if let Some(warning) = config.trainer.schedule.warning(run.steps()) {
+            tell(format!("warning: {warning}"));
+        }
+        Ok(run)
+    }
+
+    /// The same without a warning about the schedule, which many trials would repeat.
+    pub(crate) fn start_from_init(&self, config: &Config) -> Result<Box<dyn AnyRun>> {
+        let weights = config.init.as_ref().map(|path| self.initial_weights(path, config));
+        self.start(config, weights.transpose()?)
+    }
+
+    fn initial_weights(&self, path: &Path, config: &Config) -> Result<Weights> {
+        let mut weights = self.read_weights(path, config)?;
+        if self.heritage.get().is_none() {
+            let heritage = Heritage::of(config, &weights, self.data.tokenizer.as_ref())?;
+            self.heritage.get_or_init(|| heritage);
+        }
+        let ours = self.note(config);
+        let theirs = ModelNote::of(&weights);
+        // Adapters are trained on only by a run that has the same ones.
+        if let Some(lora) = theirs.as_ref().and_then(ModelNote::lora)
+            && ours.lora().as_ref() != Some(&lora)
+        {
+            lora.merge(&mut weights)?;
+        }
+        if theirs.is_some_and(|theirs| theirs.data.mean.is_empty() != ours.data.mean.is_empty()) {
+            return Err(Error::input(
+                path,
+                "was trained with another `data.normalize` than this run has",
+            ));
+        }
+        Ok(weights)
+    }
+
+    /// Sets up a run, whose model starts from `weights` or else from the seed.
+    pub fn start(&self, config: &Training, weights: Option<Weights>) -> Result<Box<dyn AnyRun>> {
+        let setup = Setup {
+            settings: &config.trainer,
+            strategy: &config.strategy,
+            optimizer: &config.optimizer,
+            device: &self.device,
+        };
+        config.model.start(&self.data, weights, setup)
+    }
+}

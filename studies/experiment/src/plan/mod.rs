@@ -1,0 +1,136 @@
+//! What an experiment would cost under several strategies.
+
+mod memory;
+mod model;
+mod obstacle;
+mod prices;
+mod settings;
+mod step_time;
+
+use manynode_train::{Estimate, ModelSize, Result};
+use serde::Serialize;
+
+pub use self::memory::NodeMemory;
+pub(crate) use self::model::{LazyData, USUAL_CONTEXT, Workload, configured_size, stand_in_size};
+use self::obstacle::Obstacle;
+pub(crate) use self::prices::Prices;
+pub(crate) use self::step_time::{AssumedDevice, STEP_TIME};
+use crate::{Config, Experiment};
+
+/// The costs of an experiment.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Plans {
+    /// One for each strategy that can be planned, the quickest first and those with a `problem` last. There
+    /// is at least one.
+    pub rows: Vec<Planned>,
+    /// If no strategies were named, each that refuses these settings, with why.
+    pub refusals: Vec<(&'static str, String)>,
+    /// Every setting, under the first strategy that was asked for.
+    pub settings: toml::Table,
+}
+
+/// What one strategy would cost.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Planned {
+    /// Its `strategy.kind`.
+    pub strategy: &'static str,
+    /// The number of nodes.
+    pub nodes: usize,
+    /// The steps of each, with those that make up for lost work.
+    pub steps: u64,
+    /// The model's trainable parameters.
+    pub params: usize,
+    /// For a language model, the tokens of all nodes whose work reaches the model.
+    pub tokens: Option<f64>,
+    /// The tokens in an example, if it is a language model or its step is timed as one.
+    pub context: Option<usize>,
+    /// The card on which a step is timed, if the settings give neither a step time nor an accelerator.
+    pub assumed_accelerator: Option<&'static str>,
+    /// Why it cannot run as planned.
+    pub problem: Option<String>,
+    /// The node that is the cause of that.
+    pub problem_node: Option<usize>,
+    /// The simulated time until the cluster holds the final model.
+    pub hours: f64,
+    /// The same in days.
+    pub days: f64,
+    /// That of the accelerators and of the traffic between sites, if `[price]` has a price for either.
+    pub cost: Option<f64>,
+    /// What a node needs with activations, if the model says how many it has.
+    #[serde(flatten)]
+    pub memory: Option<NodeMemory>,
+    /// The bytes, time and memory.
+    #[serde(flatten)]
+    pub estimate: Estimate,
+}
+
+impl Experiment {
+    /// Predicts bytes, memory, time and cost without training, as `manynode plan` does.
+    ///
+    /// With no `strategies`, it costs the one that was [`set`](Self::set), or else all that can run on
+    /// the cluster. With `params`, the model is a transformer of that size in place of the configured one.
+    pub fn plan(&self, strategies: &[String], params: Option<usize>) -> Result<Plans> {
+        let is_chosen = !strategies.is_empty() || self.source.overridden_strategy().is_some();
+        let names = self.source.strategies(strategies, &self.registry.strategy_names());
+        let source = settings::for_plan(&self.source, params.is_some())?;
+        let with_strategy = |name| source.clone().with(&format!("strategy.kind={name}"));
+        let sources = names.iter().map(with_strategy).collect::<Result<Vec<_>>>()?;
+        let configs = Config::compared(&sources, &self.registry)?;
+        let size = match params {
+            Some(params) => stand_in_size(params, configs[0].model.context())?,
+            None => configured_size(&configs[0])?,
+        };
+        let context = size.tokens_per_example.or(params.map(|_| USUAL_CONTEXT));
+        let data = LazyData::default();
+
+        let mut rows = Vec::new();
+        let mut refusals = Vec::new();
+        for config in &configs {
+            match cost(&size, &data, config) {
+                Ok(row) => rows.push(Planned { context, ..row }),
+                Err(error) if is_chosen => return Err(error),
+                Err(error) => refusals.push((config.strategy_name, error)),
+            }
+        }
+        if rows.is_empty() {
+            let (_, error) = refusals.remove(0);
+            return Err(error);
+        }
+        rows.sort_by(|a, b| {
+            a.problem.is_some().cmp(&b.problem.is_some()).then(a.hours.total_cmp(&b.hours))
+        });
+        let refusals =
+            refusals.into_iter().map(|(name, error)| (name, error.to_string())).collect();
+        Ok(Plans { rows, refusals, settings: configs[0].resolved.clone() })
+    }
+}
+
+fn cost(size: &ModelSize, data: &LazyData, config: &Config) -> Result<Planned> {
+    let Workload { quota, examples_per_step, shard_sizes } =
+        data.workload(config, size.tokens_per_example)?;
+    let trainer = &config.trainer;
+    let plan = config.plan(size, quota, config.cluster_for(size)?, shard_sizes);
+    let estimate = plan.estimate(&config.strategy)?;
+    let examples = estimate.counted_steps * examples_per_step;
+    let hours = estimate.total_seconds() / 3600.0;
+    let memory = NodeMemory::new(size, config, estimate.memory_per_node_bytes);
+    let obstacle = Obstacle::find(config, memory, &estimate);
+    Ok(Planned {
+        strategy: config.strategy_name,
+        nodes: trainer.nodes,
+        steps: estimate.steps,
+        params: size.layout.width(),
+        tokens: size.tokens_per_example.map(|tokens| (tokens as f64 * examples).round()),
+        context: size.tokens_per_example,
+        assumed_accelerator: trainer.assumed_card(trainer.step_flops(size.flops_per_example)),
+        problem_node: obstacle.as_ref().map(|it| it.node),
+        problem: obstacle.map(|it| it.reason),
+        hours,
+        days: hours / 24.0,
+        cost: config.prices.of(&trainer.cluster, config.held_nodes(), &estimate),
+        memory,
+        estimate,
+    })
+}

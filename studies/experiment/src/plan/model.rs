@@ -1,0 +1,126 @@
+//! The model of a plan. A GPT or a Llama is never built, and needs no data.
+
+use std::cell::OnceCell;
+use std::path::Path;
+
+use manynode_data::hub::{self, Part};
+use manynode_models::hugging_face::Shape;
+use manynode_train::settings::Setting;
+use manynode_train::settings::table::lookup;
+use manynode_train::{Cluster, Length, ModelSize, Partition, Plan, Quota, Result, require};
+
+use crate::job::Job;
+use crate::training::Data;
+use crate::{Config, Training};
+
+/// Of the transformer that `--params` stands for, unless `model.context` is set.
+pub(crate) const USUAL_CONTEXT: usize = 2048;
+
+/// A run's data, which is loaded only if its length depends on that.
+#[derive(Default)]
+pub(crate) struct LazyData(OnceCell<Job>);
+
+/// How much a run trains, which under federated clients depends on its strategy.
+pub(crate) struct Workload {
+    pub(crate) quota: Quota,
+    /// Of all nodes together, on average.
+    pub(super) examples_per_step: f64,
+    /// Empty unless the rest follows from them.
+    pub(crate) shard_sizes: Vec<usize>,
+}
+
+/// The size of the transformer that `--params` stands for. Its step is that of the usual context, unless it
+/// has one.
+pub(crate) fn stand_in_size(params: usize, context: Option<usize>) -> Result<ModelSize> {
+    require((1..=1 << 50).contains(&params), "params", "from 1 to 1e15", params)?;
+    let with_context = ModelSize::of_transformer(params, context.or(Some(USUAL_CONTEXT)));
+    let flops_per_example = with_context.flops_per_example;
+    Ok(ModelSize { flops_per_example, ..ModelSize::of_transformer(params, context) })
+}
+
+impl Training {
+    /// Its cluster, on which a step of a model of this size has its time.
+    pub(crate) fn cluster_for(&self, size: &ModelSize) -> Result<Cluster> {
+        let step_flops = self.trainer.step_flops(size.flops_per_example);
+        self.trainer.cluster_with_assumed_step(step_flops).for_step_of(step_flops)
+    }
+
+    /// This run on paper.
+    pub(crate) fn plan(
+        &self,
+        size: &ModelSize,
+        quota: Quota,
+        cluster: Cluster,
+        shard_sizes: Vec<usize>,
+    ) -> Plan {
+        let trainer = &self.trainer;
+        Plan::new(&[], trainer.nodes, quota.steps, cluster)
+            .quota(quota)
+            .model(size)
+            .shards(shard_sizes, trainer.batch_size)
+            .seed(trainer.seed)
+            .clipping(trainer.clip_norm.is_some())
+            .optimizer(self.optimizer.clone(), trainer.optimizer_state)
+    }
+}
+
+impl LazyData {
+    pub(crate) fn workload(
+        &self,
+        config: &Config,
+        tokens_per_example: Option<usize>,
+    ) -> Result<Workload> {
+        let trainer = &config.trainer;
+        trainer.check_for(&*config.strategy)?;
+        let counts_epochs = matches!(trainer.length, Length::Epochs(_));
+        let has_own_batches = trainer.partition == Partition::Clients
+            || config.strategy.cohort().is_some_and(|it| it.has_epochs() || counts_epochs);
+        let mut shard_sizes = Vec::new();
+        let mut examples_per_step = config.held_nodes() as f64 * trainer.batch_size as f64;
+        if has_own_batches {
+            shard_sizes = self.data(config)?.train.shard_sizes(trainer)?;
+            examples_per_step = trainer.examples_per_step(shard_sizes.clone(), &*config.strategy);
+        }
+        let examples = if counts_epochs { self.data(config)?.train_examples } else { 0 };
+        let quota = trainer.quota(examples_per_step, examples, tokens_per_example)?;
+        Ok(Workload { quota, examples_per_step, shard_sizes })
+    }
+
+    fn data(&self, config: &Config) -> Result<&Data> {
+        if let Some(job) = self.0.get() {
+            return Ok(&job.data);
+        }
+        let job = load(config)?;
+        Ok(&self.0.get_or_init(|| job).data)
+    }
+}
+
+fn load(config: &Config) -> Result<Job> {
+    Job::load(&Training { device: "cpu".into(), ..Training::clone(config) })
+}
+
+/// The size of the model that the settings describe.
+pub(crate) fn configured_size(config: &Config) -> Result<ModelSize> {
+    if config.model.context().is_some() {
+        let published = config.init.as_deref().map(published_vocab).transpose()?.flatten();
+        let vocab = match published.or_else(|| vocab_in(&config.resolved)) {
+            Some(vocab) => vocab,
+            None => load(config)?.data.schema.outputs,
+        };
+        if let Some(size) = config.model.size(vocab) {
+            return size;
+        }
+    }
+    let (_, run) = Job::miniature(config)?;
+    Ok(run.model_size())
+}
+
+/// A published model keeps its vocabulary, whatever text is named beside it.
+fn published_vocab(init: &Path) -> Result<Option<usize>> {
+    let shape = Shape::of(&hub::locate(init, Part::Config)?)?;
+    Ok(shape.and_then(|shape| vocab_in(&shape.settings())))
+}
+
+pub(super) fn vocab_in(settings: &toml::Table) -> Option<usize> {
+    lookup(settings, "data.vocab").and_then(usize::from_toml)
+}

@@ -1,0 +1,36 @@
+//! The table `[price]`.
+
+use manynode_train::settings::Section;
+use manynode_train::{Cluster, Estimate};
+
+/// In any one currency.
+#[derive(Clone, Copy)]
+pub(crate) struct Prices {
+    accelerator_hour: Option<f64>,
+    /// Of traffic between sites.
+    gigabyte: Option<f64>,
+}
+
+impl Prices {
+    pub(crate) fn read(section: &mut Section) -> Self {
+        let mut price = |key| {
+            let price = section.optional::<f64>(key)?;
+            if !(price.is_finite() && price >= 0.0) {
+                section.refuse(key, format!("must be finite and 0 or more, not {price}"));
+            }
+            Some(price)
+        };
+        Self { accelerator_hour: price("accelerator_hour"), gigabyte: price("gigabyte") }
+    }
+
+    /// What a run costs, if any price is known. Accelerators are paid for while they wait or are down.
+    pub(super) fn of(self, cluster: &Cluster, nodes: usize, estimate: &Estimate) -> Option<f64> {
+        let in_node = |node| cluster.hardware(node).map_or(1.0, |it| it.accelerators as f64);
+        let accelerators: f64 = (0..nodes).map(in_node).sum();
+        let hours = estimate.total_seconds() / 3600.0;
+        let rent = self.accelerator_hour.map(|price| price * accelerators * hours);
+        let bytes = estimate.cross_site_bytes + estimate.collection_cross_site_bytes;
+        let traffic = self.gigabyte.map(|price| price * bytes / 1e9);
+        rent.into_iter().chain(traffic).reduce(|rent, traffic| rent + traffic)
+    }
+}

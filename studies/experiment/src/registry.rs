@@ -1,0 +1,151 @@
+//! The strategies, models and data that a configuration can name.
+
+use std::sync::Arc;
+
+use manynode_data::{CsvConfig, DataKind, kinds};
+use manynode_models::{CnnConfig, GptConfig, LlamaConfig, MlpConfig, ModelKind};
+use manynode_train::settings::{Section, Settings};
+use manynode_train::{InnerOptimizer, Muon, Strategy};
+
+use crate::training::{DataConfig, ModelConfig};
+
+type ReadStrategy = dyn Fn(&mut Section, &mut InnerOptimizer) -> Arc<dyn Strategy> + Send + Sync;
+type ReadModel = dyn Fn(&mut Section) -> ModelConfig + Send + Sync;
+type ReadData = dyn Fn(&mut Section, &ModelConfig) -> DataConfig + Send + Sync;
+
+/// The strategies, models and data that a configuration can name by their `kind`.
+///
+/// The default has the built-in ones. Each of your own is added with a value that holds its defaults,
+/// and takes the place of any that has its name.
+#[derive(Clone)]
+#[must_use]
+pub struct Registry {
+    strategies: Kinds<ReadStrategy>,
+    models: Kinds<ReadModel>,
+    data: Kinds<ReadData>,
+}
+
+/// Each kind's name, with the function that reads its keys.
+struct Kinds<Read: ?Sized>(Vec<(&'static str, Arc<Read>)>);
+
+impl Default for Registry {
+    fn default() -> Self {
+        let mut registry = Self {
+            strategies: Kinds(Vec::new()),
+            models: Kinds(Vec::new()),
+            data: Kinds(Vec::new()),
+        };
+        for &(kind, read) in manynode_strategies::KINDS {
+            registry.strategies.insert(kind, Arc::new(read));
+        }
+        // The sizes that are 0 here are taken from the data.
+        let mut registry = registry
+            .model("mlp", MlpConfig::new(0, &[64], 0))
+            .model("cnn", CnnConfig::new([0; 3], 0))
+            .model("gpt", GptConfig::new(0))
+            .model("llama", LlamaConfig::new(0))
+            .data("digits", kinds::Digits::default())
+            .data("csv", CsvConfig::new(""))
+            .data("idx", kinds::Idx::default())
+            .data("text", kinds::Text::default())
+            .data("tokens", kinds::Tokens::default());
+        registry.data.insert("synthetic", Arc::new(read_synthetic));
+        registry
+    }
+}
+
+impl Registry {
+    /// Adds a `strategy.kind`, whose settings are the other keys of `[strategy]`.
+    pub fn strategy(
+        mut self,
+        kind: &'static str,
+        defaults: impl Strategy + Settings + 'static,
+    ) -> Self {
+        let read = move |section: &mut Section, _: &mut InnerOptimizer| -> Arc<dyn Strategy> {
+            Arc::new(read_checked(&defaults, section, "strategy"))
+        };
+        self.strategies.insert(kind, Arc::new(read));
+        self
+    }
+
+    /// Adds a `model.kind`, whose settings are the other keys of `[model]`.
+    pub fn model(mut self, kind: &'static str, defaults: impl ModelKind) -> Self {
+        let read = move |section: &mut Section| {
+            ModelConfig::new(read_checked(&defaults, section, "model"))
+        };
+        self.models.insert(kind, Arc::new(read));
+        self
+    }
+
+    /// Adds a `data.kind`, whose settings are keys of `[data]`.
+    pub fn data(mut self, kind: &'static str, defaults: impl DataKind) -> Self {
+        let read = move |section: &mut Section, _: &ModelConfig| {
+            DataConfig::new(read_checked(&defaults, section, "data"))
+        };
+        self.data.insert(kind, Arc::new(read));
+        self
+    }
+
+    pub(crate) fn strategy_names(&self) -> Vec<&'static str> {
+        self.strategies.0.iter().map(|&(name, _)| name).collect()
+    }
+
+    /// The Muon that the configured strategy needs. `[optimizer]` depends on it, and is read first.
+    pub(crate) fn needed_muon(top: &Section) -> Option<Muon> {
+        manynode_strategies::needed_muon(top.peek("strategy.kind")?.as_str()?)
+    }
+
+    /// Reads `[strategy]`, and also gives the name of its kind.
+    pub(crate) fn read_strategy(
+        &self,
+        section: &mut Section,
+        default: &str,
+        inner: &mut InnerOptimizer,
+    ) -> (&'static str, Arc<dyn Strategy>) {
+        let (name, read) = self.strategies.choose(section, default);
+        (name, read(section, inner))
+    }
+
+    pub(crate) fn read_model(&self, section: &mut Section, default: &str) -> ModelConfig {
+        let (_, read) = self.models.choose(section, default);
+        read(section)
+    }
+
+    pub(crate) fn read_data(&self, section: &mut Section, model: &ModelConfig) -> DataConfig {
+        let (_, read) = self.data.choose(section, "digits");
+        read(section, model)
+    }
+}
+
+fn read_checked<S: Settings>(defaults: &S, section: &mut Section, table: &str) -> S {
+    let settings = defaults.clone().read_settings(section);
+    section.keep_error(settings.check_settings(table));
+    settings
+}
+
+/// Synthetic data takes the form that the model needs.
+fn read_synthetic(section: &mut Section, model: &ModelConfig) -> DataConfig {
+    if model.context().is_some() {
+        DataConfig::new(kinds::SyntheticTokens::default().read_settings(section))
+    } else {
+        DataConfig::new(kinds::SyntheticClasses::default().read_settings(section))
+    }
+}
+
+impl<Read: ?Sized> Clone for Kinds<Read> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<Read: ?Sized> Kinds<Read> {
+    fn insert(&mut self, kind: &'static str, read: Arc<Read>) {
+        self.0.retain(|(name, _)| !name.eq_ignore_ascii_case(kind));
+        self.0.push((kind, read));
+    }
+
+    fn choose(&self, section: &mut Section, default: &str) -> (&'static str, &Read) {
+        let options: Vec<_> = self.0.iter().map(|(name, read)| (*name, &**read)).collect();
+        section.named_choice("kind", default, &options)
+    }
+}

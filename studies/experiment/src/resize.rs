@@ -1,0 +1,94 @@
+//! Lets a small run stand in for the same run with a larger model.
+
+use manynode_report::Folder;
+use manynode_report::format::{count, duration};
+use manynode_runs::Summary;
+use manynode_train::{Cluster, Error, Ledger, Quota, Result};
+
+use crate::plan::{LazyData, STEP_TIME, USUAL_CONTEXT, stand_in_size};
+use crate::{Config, Registry, Source};
+
+/// Besides those of `[cluster]`, the keys that may be set for the larger model. They decide its step's time.
+pub(crate) const STEP_KEYS: [&str; 2] = ["data.batch_size", "model.context"];
+
+/// A run with the larger model.
+pub(crate) struct Resized {
+    pub(crate) config: Config,
+    /// On which a step of that model has its time.
+    pub(crate) cluster: Cluster,
+    /// What training that model would record.
+    pub(crate) ledger: Ledger,
+    /// What does not carry over, and what was assumed.
+    pub(crate) caveats: [String; 3],
+}
+
+/// The run in `folder`, which was trained on `original` and now has `source`, with `params` parameters. Its
+/// strategy is played for that size, as a plan does.
+pub(crate) fn resize(
+    folder: &Folder,
+    original: Cluster,
+    mut source: Source,
+    params: usize,
+    registry: &Registry,
+) -> Result<Resized> {
+    let Some(Summary { steps, params: own_params, .. }) = folder.read_summary()? else {
+        return Err(Error::input(folder.path(), "is still training"));
+    };
+    // A default that suits the small model is none for the large one. Older runs do not say what was chosen.
+    let is_chosen = |source: &Source, key| {
+        source.overridden(key).is_some() || folder.was_chosen(key) == Some(true)
+    };
+    let has_default_step = folder.was_chosen(STEP_TIME).is_some()
+        || original.longest_step() == Cluster::default().longest_step();
+    if !is_chosen(&source, STEP_TIME) && has_default_step {
+        source.remove(STEP_TIME);
+    }
+    let config = Config::new(&source, registry)?;
+    let has_own_context = is_chosen(&source, "model.context") || source.has("model.init");
+    let context =
+        config.model.context().map(|own| if has_own_context { own } else { USUAL_CONTEXT });
+    let size = stand_in_size(params, context)?;
+    let cluster = config.cluster_for(&size)?;
+
+    // Only under local epochs do the steps follow from the data, and then from the run's own batches.
+    let has_epochs = config.strategy.cohort().is_some_and(|cohort| cohort.has_epochs());
+    let trained = Config::new(&Source::of_run(folder, &[])?, registry)?;
+    let workload =
+        has_epochs.then(|| LazyData::default().workload(&trained, trained.model.context()));
+    let shard_sizes = workload.transpose()?.map(|it| it.shard_sizes).unwrap_or_default();
+    let plan = trained.plan(&size, Quota::of_steps(steps), original, shard_sizes);
+    let step_flops = config.trainer.step_flops(size.flops_per_example);
+    let ledger = plan.ledger(&trained.strategy, step_flops)?;
+
+    let time = duration(cluster.longest_step());
+    let sequences = format!(
+        "{} sequences of {} tokens",
+        config.trainer.batch_size,
+        context.unwrap_or(USUAL_CONTEXT)
+    );
+    let about_step = if config.trainer.cluster.needs_step_flops() {
+        format!(
+            "A step of {sequences} takes a node's accelerators {time}; `data.batch_size` and `model.context` set those."
+        )
+    } else if let Some(card) = config.trainer.assumed_card(step_flops) {
+        format!(
+            "A step of {sequences} takes {time} on one {card} in each node; `cluster.accelerator` or `cluster.step_time` gives yours."
+        )
+    } else {
+        refuse_idle_keys(&source)?;
+        format!("A step takes {time}, as `cluster.step_time` says.")
+    };
+    let [own_params, params] = [own_params, params].map(count);
+    let caveats = [
+        format!("Only the bytes and the times are those of {params} parameters. The loss is the small model's, at {own_params} parameters, and so is the number of steps that reach it."),
+        "Small models overstate DiLoCo's penalty in loss, so at full size it may do better against DDP than it does here.".into(),
+        about_step,
+    ];
+    Ok(Resized { config, cluster, ledger, caveats })
+}
+
+fn refuse_idle_keys(source: &Source) -> Result<()> {
+    let key = STEP_KEYS.into_iter().find(|key| source.overridden(key).is_some());
+    let problem = "changes nothing here, since `cluster.step_time` gives the time of a step";
+    key.filter(|_| source.has(STEP_TIME)).map_or(Ok(()), |key| Err(Error::setting(key, problem)))
+}

@@ -1,0 +1,103 @@
+//! What a run's settings mean for its folder.
+
+use std::collections::BTreeMap;
+
+use manynode_runs::{OutputFolder, RunWriter};
+use manynode_train::settings::table::{flatten, is_incidental, lookup, merge, nest};
+use manynode_train::{Cadence, Error, Result};
+
+use super::Resolved;
+use crate::Controls;
+use crate::source::PATH_KEYS;
+use crate::training::init::{INIT_CHECKSUM, read_weights};
+
+const NOT_SET: &str = "not set";
+
+impl<T> Resolved<T> {
+    /// Ties the folder to every setting that affects the result. Progress is shown under `label`.
+    pub(crate) fn writer(
+        &self,
+        folder: OutputFolder,
+        label: &str,
+        device: &str,
+        controls: Controls,
+    ) -> RunWriter {
+        let cadence = self.checkpoints.cadence.or_default(device != "cpu");
+        let mut writer = RunWriter {
+            settings: self.with_cadence(cadence),
+            has_every_setting: true,
+            chosen_keys: Some(self.chosen.clone()),
+            cadence,
+            keep: self.checkpoints.keep,
+            stop_after: controls.stop_after,
+            interrupt: controls.interrupt,
+            device: device.into(),
+            ..RunWriter::new(folder)
+        };
+        writer.identity.settings = self.deciding_settings();
+        if let Some(watch) = controls.watch {
+            writer.listener = watch(label);
+        }
+        writer
+    }
+
+    /// Those that the result depends on. A file may move, so its content counts and its path does not.
+    pub(crate) fn deciding_settings(&self) -> BTreeMap<String, String> {
+        // A key without a value is noted as such, so that setting it later is a change too.
+        let mut settings: BTreeMap<_, _> =
+            self.absent.iter().map(|key| (key.clone(), NOT_SET.to_owned())).collect();
+        for (key, value) in flatten(&self.resolved) {
+            if !(PATH_KEYS.contains(&key.as_str()) && value.is_str()) {
+                settings.insert(key, value.to_string());
+            }
+        }
+        settings.retain(|key, _| !is_incidental(key));
+        settings
+    }
+
+    /// The resolved settings with the default of `[checkpoint]`, which is known only with the device.
+    fn with_cadence(&self, cadence: Cadence) -> toml::Table {
+        let mut resolved = self.resolved.clone();
+        if cadence == self.checkpoints.cadence {
+            return resolved;
+        }
+        if let Some(steps) = cadence.every {
+            merge(&mut resolved, nest("checkpoint.every", (steps as i64).into()));
+        }
+        if let Some(time) = cadence.interval {
+            let seconds = format!("{} s", time.as_secs());
+            merge(&mut resolved, nest("checkpoint.interval", seconds.into()));
+        }
+        resolved
+    }
+
+    /// The checksum of the weights in `model.init`, if that is set.
+    pub(crate) fn init_checksum(&self) -> Result<BTreeMap<String, String>> {
+        let checksum = match self.path("model.init") {
+            Some(path) => read_weights(path.as_ref())?.checksum(),
+            None => NOT_SET.into(),
+        };
+        Ok([(INIT_CHECKSUM.into(), checksum)].into())
+    }
+
+    /// Refuses to overwrite a run that wrote one of the files that this one reads.
+    pub(crate) fn spare_inputs(&self, folder: &OutputFolder) -> Result<()> {
+        for key in PATH_KEYS {
+            if let Some(path) = self.path(key).filter(|path| folder.would_delete(path.as_ref())) {
+                let problem =
+                    format!("is `{key}`, and --overwrite would delete it; choose another --out");
+                return Err(Error::input(path, problem));
+            }
+        }
+        Ok(())
+    }
+
+    fn path(&self, key: &str) -> Option<&str> {
+        lookup(&self.resolved, key)?.as_str()
+    }
+
+    /// The files that it reads, by which runs with the same inputs are known.
+    pub(crate) fn inputs(&self) -> [Option<&str>; PATH_KEYS.len()] {
+        PATH_KEYS.map(|key| self.path(key))
+    }
+}

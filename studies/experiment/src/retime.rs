@@ -1,0 +1,123 @@
+//! Reports of finished runs, on their own network or on another.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use manynode_report::format::duration;
+use manynode_report::{Folder, Report, Retiming};
+use manynode_runs::tell;
+use manynode_train::settings::table::{flatten, lookup, plain};
+use manynode_train::{Error, Result, require};
+
+use crate::plan::STEP_TIME;
+use crate::resize::{Resized, STEP_KEYS, resize};
+use crate::saved_run::PROGRAM;
+use crate::tuning::judged_as_searched;
+use crate::{Config, Registry, Source};
+
+/// Reads the runs in and below these folders, as `manynode report` does. With `overrides`, each of the
+/// form `cluster.KEY=VALUE`, they are timed again on the cluster that those make of their own.
+pub fn report(folders: &[PathBuf], overrides: &[String], registry: &Registry) -> Result<Report> {
+    require_only_timing(overrides, &[])?;
+    let report = read(folders)?;
+    if overrides.is_empty() {
+        return Ok(report);
+    }
+    report.retime_each(|path, own| {
+        let mut source = changed_source(&Folder::at(path), overrides)?;
+        let mut config = Config::new(&source, registry)?;
+        // Among runs of several sizes, the report may have given it another step than its folder has.
+        let keeps_step =
+            source.overridden(STEP_TIME).is_none() && !source.has("cluster.accelerator");
+        if keeps_step && config.trainer.cluster.longest_step() != own.longest_step() {
+            source = source.with_step_time(Some(&format!("{} s", own.longest_step())));
+            config = Config::new(&source, registry)?;
+        }
+        Ok(retiming(&config))
+    })
+}
+
+/// As [`report`], with the bytes and times that a transformer of `params` parameters would have in the
+/// same runs. Its [`caveats`](Report::caveats) say what does not carry over.
+pub fn report_for_params(
+    folders: &[PathBuf],
+    params: usize,
+    overrides: &[String],
+    registry: &Registry,
+) -> Result<Report> {
+    require((1..=1 << 50).contains(&params), "--params", "from 1 to 1e15", params)?;
+    require_only_timing(overrides, &STEP_KEYS)?;
+    let mut caveats = Vec::new();
+    let mut seen = HashSet::new();
+    let report = read(folders)?.for_params(params).retime_each(|path, original| {
+        let folder = Folder::at(path);
+        let source = changed_source(&folder, overrides)?;
+        let Resized { config, cluster, ledger, caveats: own } =
+            resize(&folder, original, source, params, registry)?;
+        caveats.extend(own.into_iter().filter(|caveat| seen.insert(caveat.clone())));
+        let Retiming { mut settings, .. } = retiming(&config);
+        settings.push((STEP_TIME.into(), duration(cluster.longest_step())));
+        Ok(Retiming { cluster, settings, stand_in: Some(ledger) })
+    })?;
+    Ok(report.with_caveats(caveats))
+}
+
+fn read(folders: &[PathBuf]) -> Result<Report> {
+    Ok(judged_as_searched(Report::of(folders)?, folders))
+}
+
+/// Refuses a key that is neither one of `[cluster]` nor among `others`.
+fn require_only_timing(overrides: &[String], others: &[&str]) -> Result<()> {
+    let keys = Source::new(None, overrides)?.overridden_keys();
+    let is_allowed = |key: &str| key.starts_with("cluster.") || others.contains(&key);
+    let problem = "cannot be changed without training again; only the keys of `cluster` can";
+    let refused = keys.into_iter().find(|key| !is_allowed(key));
+    refused.map_or(Ok(()), |key| Err(Error::setting(key, problem)))
+}
+
+/// A run's settings with the overrides.
+fn changed_source(folder: &Folder, overrides: &[String]) -> Result<Source> {
+    let source = Source::of_run(folder, overrides)?;
+    if source.command() == Some(PROGRAM) {
+        let problem = "was made by a program, which can time it again with `Report::retime`";
+        return Err(Error::input(folder.path(), problem));
+    }
+    if gains_levels(folder, &source)? {
+        source.with("cluster.all_reduce=two-level")
+    } else {
+        Ok(source)
+    }
+}
+
+fn retiming(config: &Config) -> Retiming {
+    let settings =
+        flatten(&config.resolved).into_iter().filter(|(key, _)| key.starts_with("cluster."));
+    Retiming {
+        cluster: config.trainer.cluster.clone(),
+        settings: settings.map(|(key, value)| (key, plain(value))).collect(),
+        stand_in: None,
+    }
+}
+
+/// Whether a run whose ring was only the default gains sites, under which the default is two levels.
+fn gains_levels(folder: &Folder, changed: &Source) -> Result<bool> {
+    const KEY: &str = "cluster.all_reduce";
+    const SITE_KEYS: [&str; 4] =
+        ["cluster.sites", "cluster.regions", "cluster.bandwidth_matrix", "cluster.latency_matrix"];
+    let before = folder.settings()?;
+    let had_sites = SITE_KEYS.iter().any(|key| lookup(&before, key).is_some());
+    let gains_sites = !had_sites && SITE_KEYS.iter().any(|key| changed.has(key));
+    let keeps_ring = lookup(&before, KEY).is_some_and(|it| plain(it) == "ring")
+        && changed.overridden(KEY).is_none();
+    if !(gains_sites && keeps_ring) {
+        return Ok(false);
+    }
+    let was_chosen = folder.was_chosen(KEY);
+    if was_chosen.is_none() {
+        tell(format!(
+            "note: {} does not say whether its ring was chosen, so two levels are assumed; set `{KEY}` to decide",
+            folder.path().display()
+        ));
+    }
+    Ok(was_chosen != Some(true))
+}

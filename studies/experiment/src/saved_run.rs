@@ -1,0 +1,80 @@
+//! The folder of a run that a configuration has started.
+
+use std::path::Path;
+
+use manynode_report::Folder;
+use manynode_runs::{OutputFolder, Summary};
+use manynode_train::weights::Weights;
+use manynode_train::{Error, Result};
+
+use crate::launch::Launch;
+use crate::{Command, Controls, Ended, Experiment, Registry, Source};
+
+/// The `command` in the settings of a run that a `RunFolder` has kept.
+pub(crate) const PROGRAM: &str = "library";
+
+/// A run in its folder, to be resumed, evaluated, inspected or sampled from.
+#[derive(Clone)]
+#[must_use]
+pub struct SavedRun {
+    pub(crate) folder: Folder,
+    pub(crate) registry: Registry,
+    pub(crate) overrides: Vec<String>,
+}
+
+impl SavedRun {
+    /// The run in `folder`. `registry` must have the kinds that it was started with.
+    pub fn open(folder: impl AsRef<Path>, registry: &Registry) -> Result<Self> {
+        let folder = Folder::of_run(folder.as_ref())?;
+        Ok(Self { folder, registry: registry.clone(), overrides: Vec::new() })
+    }
+
+    /// Changes a setting, as `--set KEY=VALUE` does: a `device`, a `data.path` that has moved, or more
+    /// `steps` for a training run.
+    pub fn set(mut self, assignment: &str) -> Self {
+        self.overrides.push(assignment.into());
+        self
+    }
+
+    /// Takes it from its newest checkpoint to its end, as `manynode resume` does.
+    pub fn resume(&self) -> Result<Summary> {
+        self.resume_with(Controls::default())?.into_summary()
+    }
+
+    /// The same, giving all that the command line prints.
+    #[doc(hidden)]
+    pub fn resume_with(&self, controls: Controls) -> Result<Ended> {
+        let folder = OutputFolder::at(self.folder.path());
+        folder.require_resumable()?;
+        let checkpoints = folder.lock()?;
+        let experiment = self.experiment(controls, "run that again to continue it")?;
+        if experiment.source.overrides_length() && experiment.command != Command::Train {
+            let problem = "is no run of `train`, and only those can be extended";
+            return Err(Error::input(self.folder.path(), problem));
+        }
+        Launch::resumed(&experiment, folder, checkpoints).run()
+    }
+
+    /// Writes the policy of a run of `rl` without its critic, to a file that must not exist yet.
+    pub fn save_policy(&self, file: impl AsRef<Path>) -> Result<()> {
+        let file = file.as_ref();
+        if Command::of(&Source::of_run(&self.folder, &[])?) != Command::Rl {
+            let problem = "is no run of `rl`, and only those have a critic to leave out";
+            return Err(Error::input(self.folder.path(), problem));
+        }
+        if file.symlink_metadata().is_ok() {
+            return Err(Error::input(file, "exists already; choose another file"));
+        }
+        manynode_rl::without_critic(Weights::read(self.folder.existing_model()?)?).write(file)
+    }
+
+    /// `advice` says what to do instead, if a program has made the run.
+    pub(crate) fn experiment(&self, controls: Controls, advice: &str) -> Result<Experiment> {
+        let source = Source::of_run(&self.folder, &self.overrides)?;
+        if source.command() == Some(PROGRAM) {
+            let problem = format!("was made by a program with a model of its own; {advice}");
+            return Err(Error::input(self.folder.path(), problem));
+        }
+        Ok(Experiment::new(Command::of(&source), source, &self.registry, controls))
+    }
+}

@@ -1,0 +1,283 @@
+//! The settings as the user gave them: a file, and overrides on top.
+
+use std::path::Path;
+
+use manynode_data::{hub, read_text_within};
+use manynode_report::{Folder, complete_settings};
+use manynode_train::settings::table::{DEEPEST, is_deeper_than, lookup, merge, nest};
+use manynode_train::{Error, Length, Result, world};
+use toml::{Table, Value};
+
+/// The keys whose text is a path, which is made absolute from where it was written.
+pub(crate) const PATH_KEYS: [&str; 4] =
+    ["data.path", "data.validation", "data.tokenizer", "model.init"];
+
+/// The most bytes in a file of settings.
+const LARGEST_FILE: u64 = 16 << 20;
+
+const WINDOWS_PATHS: &str = "\nWrite a Windows path in single quotes, or with forward slashes.";
+
+/// The settings as the user gave them.
+#[derive(Clone, Debug, Default)]
+pub struct Source {
+    pub(crate) file: Table,
+    overrides: Table,
+    /// What `model.init` says of its model, which counts where neither of those says anything.
+    pub(crate) implied: Table,
+    /// Whether the file is a run's `config.toml`, which says all that there is to say.
+    pub(crate) is_of_run: bool,
+}
+
+impl Source {
+    /// Paths in the text are relative to the current folder.
+    pub(crate) fn of_text(text: &str) -> Result<Self> {
+        let file = parse(text.trim_start_matches('\u{feff}'), Path::new("the settings"))?;
+        Ok(Self { file, ..Self::default() })
+    }
+
+    /// Settings that have been resolved before.
+    pub(crate) fn of_settings(file: Table) -> Self {
+        Self { file, is_of_run: true, ..Self::default() }
+    }
+
+    /// A file, or else the defaults, with each `KEY=VALUE` of `overrides` on top.
+    pub fn new(file: Option<&Path>, overrides: &[String]) -> Result<Self> {
+        let file = file.map(read_file).transpose()?.unwrap_or_default();
+        overrides.iter().try_fold(Self { file, ..Self::default() }, |source, it| source.with(it))
+    }
+
+    /// The defaults for the published model that a `config.json` describes, with `overrides` on top.
+    pub fn of_model(config: &Path, overrides: &[String]) -> Result<Self> {
+        config.metadata().map_err(|error| Error::input(config, error))?;
+        let config = std::path::absolute(config).map_err(|error| Error::input(config, error))?;
+        let folder = config.parent().unwrap_or(&config).to_string_lossy().into_owned();
+        let mut file = nest("model.init", folder.into());
+        merge(&mut file, nest("data.kind", "text".into()));
+        Ok(Self { file, ..Self::new(None, overrides)? })
+    }
+
+    /// The settings of a run, which only MPI rank 0 needs to be able to read.
+    pub(crate) fn of_run(folder: &Folder, overrides: &[String]) -> Result<Self> {
+        let own =
+            world::is_first().then(|| read_file(&folder.config())).transpose()?.unwrap_or_default();
+        let text =
+            String::from_utf8_lossy(&world::from_first(own.to_string().as_bytes())).into_owned();
+        let mut file = text.parse().map_err(|error| Error::input(folder.config(), error))?;
+        let source = Self::new(None, overrides)?;
+        // The run's checkpoints do not know these keys, so they cannot notice a change.
+        for (key, was) in complete_settings(&mut file) {
+            if let Some(now) = source.overridden(key).filter(|now| **now != was) {
+                let problem = format!("holds another run: `{key}` has changed from {was} to {now}");
+                return Err(Error::input(folder.path(), problem));
+            }
+        }
+        Ok(Self { file, is_of_run: true, ..source })
+    }
+
+    /// The command that the file says it is for.
+    pub(crate) fn command(&self) -> Option<&str> {
+        self.file.get("command").and_then(Value::as_str)
+    }
+
+    pub(crate) fn has(&self, key: &str) -> bool {
+        lookup(&self.file, key).or(self.overridden(key)).is_some()
+    }
+
+    /// What the command line sets this key to.
+    pub(crate) fn overridden(&self, key: &str) -> Option<&Value> {
+        lookup(&self.overrides, key)
+    }
+
+    /// Whether the command line says how long a training run is.
+    pub(crate) fn overrides_length(&self) -> bool {
+        Length::KEYS.iter().any(|key| self.overridden(key).is_some())
+    }
+
+    /// The keys that the command line sets.
+    pub(crate) fn overridden_keys(&self) -> Vec<String> {
+        manynode_train::settings::table::flatten(&self.overrides)
+            .into_iter()
+            .map(|(key, _)| key)
+            .collect()
+    }
+
+    /// Adds an override, `KEY=VALUE`. A value that is not TOML is text.
+    pub(crate) fn with(mut self, assignment: &str) -> Result<Self> {
+        let malformed =
+            || Error::setting("--set", format!("must be KEY=VALUE, not `{assignment}`"));
+        let (key, text) = assignment
+            .split_once('=')
+            .filter(|(key, _)| !key.trim().is_empty())
+            .ok_or_else(malformed)?;
+        let mut table = nest(key, read_value(text.trim()));
+        if let Some(problem) = excess_nesting(&table) {
+            return Err(Error::setting("--set", problem));
+        }
+        anchor_paths(&mut table, Path::new("."));
+        merge(&mut self.overrides, table);
+        Ok(self)
+    }
+
+    /// Forgets what the file and the command line say of this key.
+    pub(crate) fn remove(&mut self, key: &str) {
+        fn remove_from(table: &mut Table, key: &str) {
+            let Some((outer, rest)) = key.split_once('.') else { return drop(table.remove(key)) };
+            if let Some(Value::Table(inner)) = table.get_mut(outer) {
+                remove_from(inner, rest);
+                if inner.is_empty() {
+                    table.remove(outer);
+                }
+            }
+        }
+        remove_from(&mut self.file, key);
+        remove_from(&mut self.overrides, key);
+    }
+
+    /// Removes these keys, each of which lies in a table.
+    pub(crate) fn without(mut self, keys: &[&str]) -> Self {
+        for (section, key) in keys.iter().filter_map(|key| key.split_once('.')) {
+            for table in [&mut self.file, &mut self.overrides] {
+                table.get_mut(section).and_then(Value::as_table_mut).map(|it| it.remove(key));
+            }
+        }
+        self
+    }
+
+    /// Adds an override whose value is this text, whatever it looks like.
+    pub(crate) fn with_text(mut self, key: &str, text: &str) -> Self {
+        merge(&mut self.overrides, nest(key, text.into()));
+        self
+    }
+
+    /// The strategy that the command line asks for.
+    pub(crate) fn overridden_strategy(&self) -> Option<&str> {
+        self.overridden("strategy.kind")?.as_str()
+    }
+
+    /// The strategies that are `listed`, or else the one that the command line asks for, or else `defaults`.
+    pub(crate) fn strategies(&self, listed: &[String], defaults: &[&str]) -> Vec<String> {
+        match (listed, self.overridden_strategy()) {
+            ([], Some(only)) => vec![only.into()],
+            ([], None) => defaults.iter().map(|&name| name.into()).collect(),
+            (names, _) => names.iter().map(|name| name.trim().into()).collect(),
+        }
+    }
+
+    pub(crate) fn merged(&self) -> Table {
+        let mut table = self.file.clone();
+        let displacing = [
+            ("steps", "epochs"),
+            ("steps", "tokens"),
+            ("epochs", "steps"),
+            ("epochs", "tokens"),
+            ("tokens", "steps"),
+            ("tokens", "epochs"),
+            ("data.client", "nodes"),
+            ("data.client", "data.partition"),
+            ("strategy.local_epochs", "strategy.sync_every"),
+            ("strategy.sync_every", "strategy.local_epochs"),
+            ("checkpoint.every", "checkpoint.interval"),
+            ("checkpoint.interval", "checkpoint.every"),
+            ("cluster.preset", "cluster.bandwidth"),
+            ("cluster.preset", "cluster.latency"),
+            ("cluster.accelerator", "cluster.step_time"),
+            ("cluster.regions", "cluster.bandwidth"),
+            ("cluster.regions", "cluster.latency"),
+            ("cluster.bandwidth_matrix", "cluster.bandwidth"),
+            ("cluster.latency_matrix", "cluster.latency"),
+        ];
+        for (_, displaced) in
+            displacing.into_iter().filter(|(given, _)| self.overridden(given).is_some())
+        {
+            match displaced.split_once('.') {
+                Some((section, key)) => table
+                    .get_mut(section)
+                    .and_then(Value::as_table_mut)
+                    .and_then(|it| it.remove(key)),
+                None => table.remove(displaced),
+            };
+        }
+        let mut merged = self.implied.clone();
+        merge(&mut merged, table);
+        merge(&mut merged, self.overrides.clone());
+        merged
+    }
+}
+
+/// A value as it is typed on the command line.
+pub(crate) fn read_value(text: &str) -> Value {
+    text.parse().unwrap_or_else(|_| bare(text))
+}
+
+/// Text, or a list of words whose quotes a shell has taken away.
+fn bare(text: &str) -> Value {
+    match text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+        Some(words) => Value::Array(words.split(',').map(|word| word.trim().into()).collect()),
+        None => text.into(),
+    }
+}
+
+fn read_file(path: &Path) -> Result<Table> {
+    parse(&read_text_within(path, LARGEST_FILE)?, path)
+}
+
+/// `path` is where the text comes from.
+fn parse(text: &str, path: &Path) -> Result<Table> {
+    if text.trim_start().starts_with('{') {
+        let problem =
+            "is JSON, and settings are TOML; a published model's file must be named config.json";
+        return Err(Error::input(path, problem));
+    }
+    let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
+        let line = error
+            .span()
+            .and_then(|span| text.lines().nth(text.get(..span.start)?.matches('\n').count()));
+        let hint = match line.unwrap_or_default() {
+            line if line.contains('\\') => WINDOWS_PATHS,
+            line if line.contains(['“', '”', '„', '‘', '’']) => "\nUse straight quotes.",
+            _ => "",
+        };
+        Error::input(path, format!("{}{hint}", error.to_string().trim_end()))
+    })?;
+    if let Some(problem) = excess_nesting(&table) {
+        return Err(Error::input(path, problem));
+    }
+    // In double quotes, the `\t` of `C:\temp` is a valid escape.
+    let is_mangled = |key: &&&str| {
+        lookup(&table, key).and_then(Value::as_str).is_some_and(|it| it.contains(char::is_control))
+    };
+    if let Some(key) = PATH_KEYS.iter().find(is_mangled) {
+        return Err(Error::input(path, format!("`{key}` has a control character.{WINDOWS_PATHS}")));
+    }
+    anchor_paths(&mut table, path.parent().unwrap_or(Path::new(".")));
+    Ok(table)
+}
+
+fn excess_nesting(table: &Table) -> Option<String> {
+    let (key, _) = table.iter().find(|(_, value)| is_deeper_than(value, DEEPEST - 1))?;
+    Some(format!("nests `{key}` more than {DEEPEST} levels deep, which no setting is"))
+}
+
+fn is_built_in_tokenizer(name: &str) -> bool {
+    ["characters", "bytes"].iter().any(|built_in| name.trim().eq_ignore_ascii_case(built_in))
+}
+
+fn anchor_paths(table: &mut Table, base: &Path) {
+    for (section, key) in PATH_KEYS.iter().filter_map(|key| key.split_once('.')) {
+        let Some(Value::String(text)) = table.get_mut(section).and_then(|it| it.get_mut(key))
+        else {
+            continue;
+        };
+        let is_built_in = key == "tokenizer" && is_built_in_tokenizer(text);
+        if is_built_in || (["init", "tokenizer"].contains(&key) && text.starts_with(hub::PREFIX)) {
+            continue;
+        }
+        let home = text.strip_prefix("~/").zip(std::env::home_dir());
+        let mut path = home.map_or_else(|| base.join(&text), |(rest, home)| home.join(rest));
+        // A file written on Windows may have come along with its data.
+        if !path.exists() && base.join(text.replace('\\', "/")).exists() {
+            path = base.join(text.replace('\\', "/"));
+        }
+        *text = std::path::absolute(&path).unwrap_or(path).to_string_lossy().into_owned();
+    }
+}

@@ -1,0 +1,157 @@
+//! The settings of a training run.
+
+mod clients;
+mod data;
+pub(crate) mod init;
+mod model;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use manynode_runs::{Summary, tell};
+use manynode_strategies::Ddp;
+use manynode_train::settings::Section;
+use manynode_train::{
+    Cluster, Error, Optimizer, OptimizerDefaults, Partition, Placement, Precision, Result, Sgd,
+    Strategy, TrainerSettings,
+};
+
+use self::clients::Census;
+pub use self::data::Data;
+pub(crate) use self::data::{DataConfig, Standardisation};
+pub use self::model::ModelConfig;
+pub(crate) use self::model::Setup;
+use crate::plan::Prices;
+use crate::{Command, Registry, Resolved, Source};
+
+/// A file's run is evaluated along the way, which a program's is not unless it asks.
+const EVAL_EVERY: u64 = 100;
+
+/// A training run's settings, with what is kept of them in its folder.
+pub type Config = Resolved<Training>;
+
+/// A training run's settings. Their types are checked here, and their ranges by what they configure.
+#[derive(Clone)]
+pub struct Training {
+    pub(crate) device: String,
+    /// Those that belong to none of its parts.
+    pub trainer: TrainerSettings,
+    /// The keys of `[model]`.
+    pub model: ModelConfig,
+    pub(crate) init: Option<PathBuf>,
+    pub(crate) data: DataConfig,
+    pub(crate) standardisation: Option<Standardisation>,
+    pub(crate) optimizer: Arc<dyn Optimizer>,
+    /// The value of `strategy.kind`.
+    pub strategy_name: &'static str,
+    pub(crate) strategy: Arc<dyn Strategy>,
+    pub(crate) prices: Prices,
+}
+
+impl Config {
+    /// Reads the settings of one run.
+    pub fn new(source: &Source, registry: &Registry) -> Result<Self> {
+        let source = Census::new(registry).complete(source.with_implied()?)?;
+        Self::one(&source, Command::Train, |top| Training::read(top, registry))
+    }
+
+    /// The settings of runs that are compared. A key is unknown only if none of them has it.
+    pub(crate) fn compared(sources: &[Source], registry: &Registry) -> Result<Vec<Self>> {
+        let mut census = Census::new(registry);
+        let complete = |source: &Source| census.complete(source.with_implied()?);
+        let sources: Vec<_> = sources.iter().map(complete).collect::<Result<_>>()?;
+        Self::several(&sources, Command::Train, |top| Training::read(top, registry))
+    }
+
+    /// The error for a key that this run does not have, which lists those that it has.
+    pub(crate) fn unknown_key(&self, key: &str, value: &str, registry: &Registry) -> Error {
+        let source = Source::of_settings(self.resolved.clone()).with(&format!("{key}={value}"));
+        let error = source.and_then(|source| Self::new(&source, registry)).err();
+        error.unwrap_or_else(|| Error::setting(key, "is not a setting"))
+    }
+}
+
+impl Training {
+    fn read(top: &mut Section, registry: &Registry) -> Self {
+        let device = top.get("device", "auto".to_owned());
+        let mut trainer = TrainerSettings::default();
+        trainer.eval_every = EVAL_EVERY;
+        trainer.read_top(top);
+
+        let default_model = if has_tokens(top) { "gpt" } else { "mlp" };
+        let mut init = None;
+        let model = top.section("model", |section| {
+            let model = registry.read_model(section, default_model);
+            init = section.optional("init");
+            model
+        });
+        let (data, standardisation) = top.section("data", |section| {
+            let data = registry.read_data(section, &model);
+            trainer.read_data(section);
+            (data, Standardisation::read(section))
+        });
+        let defaults = OptimizerDefaults::default().needing_muon(Registry::needed_muon(top));
+        let mut inner = top.section("optimizer", |section| {
+            let inner = defaults.read(section);
+            trainer.read_optimizer(section);
+            inner
+        });
+        trainer.schedule = top.field("schedule", trainer.schedule);
+        let (strategy_name, strategy) = top
+            .section("strategy", |section| registry.read_strategy(section, "diloco", &mut inner));
+        trainer.read_tables(top);
+        Self {
+            device,
+            trainer,
+            model,
+            init,
+            data,
+            standardisation,
+            optimizer: inner.optimizer,
+            strategy_name,
+            strategy,
+            prices: top.section("price", Prices::read),
+        }
+    }
+
+    /// The nodes that hold weights: all, or the clients of one round.
+    pub(crate) fn held_nodes(&self) -> usize {
+        self.trainer.held_nodes(&*self.strategy)
+    }
+
+    /// Says what is wrong with a run that has ended nonetheless.
+    pub(crate) fn warn_about(&self, summary: &Summary) {
+        let Summary { skipped_steps, steps, .. } = summary;
+        if *skipped_steps > 0 && self.trainer.skip_non_finite {
+            tell(format!(
+                "warning: {skipped_steps} of {steps} steps were not finite, and were skipped"
+            ));
+        }
+        if summary.val_loss.is_some_and(|loss| !loss.is_finite()) {
+            tell("warning: the validation loss is NaN or infinite");
+        }
+    }
+
+    /// The settings of the smallest run that holds the model, for looking at it.
+    pub(crate) fn for_one_node(&self) -> Self {
+        let mut trainer = self.trainer.clone();
+        trainer.nodes = 1;
+        if trainer.partition == Partition::Clients {
+            trainer.partition = Partition::Iid;
+        }
+        trainer.precision = Precision::F32;
+        trainer.memory = None;
+        trainer.cluster = Cluster::default();
+        trainer.micro_batches = None;
+        trainer.optimizer_state = Placement::Device;
+        // It takes no step, so no optimizer state should count against memory.
+        let optimizer = Arc::new(Sgd::new(0.0));
+        Self { trainer, optimizer, strategy: Arc::new(Ddp::new()), ..self.clone() }
+    }
+}
+
+/// Whether the data that was asked for is tokens, which decides the default model.
+fn has_tokens(top: &Section) -> bool {
+    let kind = top.peek("data.kind").and_then(|kind| kind.as_str()).unwrap_or_default();
+    ["text", "tokens"].contains(&kind.to_lowercase().as_str()) || top.peek("data.vocab").is_some()
+}

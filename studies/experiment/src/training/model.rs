@@ -1,0 +1,126 @@
+//! A model of any kind, with its type hidden.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use burn::module::Module;
+use burn::tensor::Device;
+use manynode_data::Schema;
+use manynode_models::{ModelKind, Sampling};
+use manynode_runs::AnyRun;
+use manynode_train::weights::Weights;
+use manynode_train::{
+    Footprint, Model, ModelSize, Optimizer, Result, RunInternals, Strategy, Trainer,
+    TrainerSettings, require_bindable,
+};
+
+use super::data::Data;
+
+/// The settings of `[model]` that belong to its kind. Its sizes at both ends come from the data.
+#[derive(Clone)]
+pub struct ModelConfig(Arc<dyn AnyKind>);
+
+/// What a run needs besides its model and data.
+pub(crate) struct Setup<'a> {
+    pub(crate) settings: &'a TrainerSettings,
+    pub(crate) strategy: &'a Arc<dyn Strategy>,
+    pub(crate) optimizer: &'a Arc<dyn Optimizer>,
+    pub(crate) device: &'a Device,
+}
+
+/// Continues a prompt by this many tokens.
+pub(crate) type Generator = Box<dyn Fn(&[u32], usize, &Sampling) -> Result<Vec<u32>>>;
+
+trait AnyKind: Any + Send + Sync {
+    fn tokens_in_example(&self) -> Option<usize>;
+    fn size_for(&self, vocab: usize) -> Option<Result<ModelSize>>;
+    fn start(&self, data: &Data, weights: Option<Weights>, setup: Setup)
+    -> Result<Box<dyn AnyRun>>;
+    fn generator(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Generator>;
+}
+
+impl ModelConfig {
+    pub(crate) fn new(kind: impl ModelKind) -> Self {
+        Self(Arc::new(kind))
+    }
+
+    /// The tokens in an example, if it is a language model.
+    pub fn context(&self) -> Option<usize> {
+        self.0.tokens_in_example()
+    }
+
+    /// Its size with this vocabulary, if that is known without building it.
+    pub(crate) fn size(&self, vocab: usize) -> Option<Result<ModelSize>> {
+        self.0.size_for(vocab)
+    }
+
+    /// Its settings, if they are of this type.
+    pub fn as_kind<Kind: ModelKind>(&self) -> Option<&Kind> {
+        (&*self.0 as &dyn Any).downcast_ref()
+    }
+
+    /// Sets up a run, whose model starts from `weights` or else from the seed.
+    pub(crate) fn start(
+        &self,
+        data: &Data,
+        weights: Option<Weights>,
+        setup: Setup,
+    ) -> Result<Box<dyn AnyRun>> {
+        self.0.start(data, weights, setup)
+    }
+
+    pub(crate) fn generator(
+        &self,
+        schema: &Schema,
+        weights: Weights,
+        device: &Device,
+    ) -> Result<Generator> {
+        self.0.generator(schema, weights, device)
+    }
+}
+
+impl<Kind: ModelKind> AnyKind for Kind {
+    fn tokens_in_example(&self) -> Option<usize> {
+        self.context()
+    }
+
+    fn size_for(&self, vocab: usize) -> Option<Result<ModelSize>> {
+        self.size(vocab)
+    }
+
+    fn start(
+        &self,
+        data: &Data,
+        weights: Option<Weights>,
+        setup: Setup,
+    ) -> Result<Box<dyn AnyRun>> {
+        let sets = data.sets::<<Kind::Model as Model>::Batch>()?;
+        let Setup { settings, strategy, optimizer, device } = setup;
+        settings.check_for(&**strategy)?;
+        if let Some(params) = self.count_params(&data.schema)? {
+            let nodes = settings.held_nodes(&**strategy);
+            Footprint::new(nodes, params, optimizer, settings.optimizer_state, strategy)
+                .require_room(0, settings.memory, device)?;
+        }
+        // The trainer moves the model to the device, once it has seen that each tensor fits there.
+        let mut model = self.build(&data.schema, settings.seed, &Device::flex())?;
+        if let Some(weights) = weights {
+            model = Kind::load(model, weights)?;
+        }
+        let mut trainer = Trainer::new(model, sets.train.clone(), strategy.clone())
+            .with_settings(settings.clone())
+            .optimizer(optimizer.clone())
+            .device(device);
+        if let Some(validation) = &sets.validation {
+            trainer = trainer.validation(validation.clone());
+        }
+        Ok(Box::new(RunInternals(trainer.start()?)))
+    }
+
+    fn generator(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Generator> {
+        let model = Kind::load(self.build(schema, 0, &Device::flex())?, weights)?;
+        require_bindable(&model, device)?;
+        let model = model.valid().to_device(device);
+        Ok(Box::new(move |prompt, count, sampling| Kind::generate(&model, prompt, count, sampling)))
+    }
+}

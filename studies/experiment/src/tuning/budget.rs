@@ -1,0 +1,37 @@
+//! How many steps fit in a budget of time or bytes.
+
+use manynode_runs::AnyRun;
+use manynode_train::{Quota, Result};
+
+use super::objective::Budget;
+use crate::Config;
+
+impl Budget {
+    /// The most steps of `run` that fit together with the collection, if any do. They end with an exchange.
+    pub(super) fn fitting_steps(self, config: &Config, run: &dyn AnyRun) -> Result<Option<u64>> {
+        let size = run.model_size();
+        let cluster = config.cluster_for(&size)?;
+        let fits = |steps: u64| -> Result<bool> {
+            let plan =
+                config.plan(&size, Quota::of_steps(steps), cluster.clone(), run.shard_sizes());
+            let cost = plan.estimate(&config.strategy)?;
+            // A sum of step times is not exact.
+            Ok(cost.total_seconds() <= self.seconds * (1.0 + 1e-9)
+                && cost.total_bytes() <= self.bytes)
+        };
+        let mut best = None;
+        let mut tried = 0;
+        let mut too_many = run.steps().saturating_add(1);
+        while too_many - tried > 1 {
+            let middle = tried.midpoint(too_many);
+            match (tried + 1..=middle).rev().find(|&step| config.strategy.exchanges_after(step)) {
+                Some(steps) if !fits(steps)? => too_many = steps,
+                steps => {
+                    best = steps.or(best);
+                    tried = middle;
+                }
+            }
+        }
+        Ok(best)
+    }
+}

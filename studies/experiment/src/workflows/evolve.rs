@@ -1,0 +1,233 @@
+//! An evolution.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use burn::tensor::Device;
+use manynode_control::Normaliser;
+use manynode_control::environments::{Classic, Environment};
+use manynode_evolution::{
+    Ars, CmaEs, Episodes, Evolution, Evolved, Evolving, Nsga2, Objective, OpenEs, Rollout, Search,
+};
+use manynode_models::{Activation, Mlp, MlpConfig};
+use manynode_train::settings::Section;
+use manynode_train::weights::Weights;
+use manynode_train::{Cluster, Error, Result, TrainerSettings, host_memory, require};
+use serde_json::Value;
+
+use super::{EVALUATED_EPISODES, WorkflowConfig};
+use crate::{Command, Ended, Registry, Scores};
+
+pub(crate) struct Evolve {
+    device: String,
+    env: Classic,
+    nodes: usize,
+    generations: u64,
+    population: usize,
+    episodes: usize,
+    normalise: bool,
+    seed: u64,
+    aims: Vec<(&'static str, Aim)>,
+    reference: Option<Vec<f64>>,
+    model: MlpConfig,
+    init: Option<PathBuf>,
+    search: Arc<dyn Search>,
+    cluster: Cluster,
+    eval_every: u64,
+    memory: Option<u64>,
+}
+
+/// What a policy can be scored on.
+#[derive(Clone, Copy)]
+enum Aim {
+    Return,
+    Effort,
+    WeightNorm,
+}
+
+/// What solves one task.
+#[derive(Clone, Copy)]
+struct Defaults {
+    env: Classic,
+    generations: u64,
+    episodes: usize,
+    normalise: bool,
+    sigma: f64,
+    lr: f64,
+}
+
+#[rustfmt::skip]
+const ENVS: [(&str, Defaults); 4] = [
+    ("cartpole", Defaults { env: Classic::CartPole, generations: 50, episodes: 1, normalise: false, sigma: 0.1, lr: 0.03 }),
+    ("pendulum", Defaults { env: Classic::Pendulum, generations: 300, episodes: 8, normalise: true, sigma: 0.1, lr: 0.03 }),
+    ("acrobot", Defaults { env: Classic::Acrobot, generations: 100, episodes: 4, normalise: false, sigma: 0.1, lr: 0.03 }),
+    ("mountain-car", Defaults { env: Classic::MountainCar, generations: 100, episodes: 2, normalise: true, sigma: 0.3, lr: 0.03 }),
+];
+const AIMS: [(&str, Aim); 3] =
+    [("return", Aim::Return), ("effort", Aim::Effort), ("weight-norm", Aim::WeightNorm)];
+
+impl WorkflowConfig for Evolve {
+    const COMMAND: Command = Command::Evolve;
+    type Run = Evolving;
+
+    fn read(top: &mut Section, _: &Registry) -> Self {
+        let device = top.get("device", "auto".to_owned());
+        let defaults = top.choice("env", "cartpole", &ENVS);
+        let nodes = top.get("nodes", 4);
+        let (kind, search) = top.section("optimizer", |section| read_search(section, defaults));
+        let spec = defaults.env.spec();
+        let mut model = MlpConfig::new(spec.observations, &[16, 16], spec.actions.outputs());
+        let init = top.section("model", |section| {
+            model.hidden = section.get("hidden", model.hidden.clone());
+            model.activation = section.field("activation", Activation::Tanh);
+            section.optional("init")
+        });
+        let aims =
+            read_aims(top, if kind == "nsga2" { &["return", "weight-norm"] } else { &["return"] });
+        Self {
+            device,
+            env: defaults.env,
+            nodes,
+            generations: top.get("generations", defaults.generations),
+            population: top.get("population", if kind.ends_with("cma-es") { 64 } else { 256 }),
+            episodes: top.get("episodes", if kind == "nsga2" { 16 } else { defaults.episodes }),
+            normalise: top.get("normalize", defaults.normalise && kind != "nsga2"),
+            seed: top.get("seed", 0),
+            aims,
+            reference: top.optional("reference"),
+            model,
+            init,
+            search,
+            cluster: top.section("cluster", |section| Cluster::read(section, nodes, "100 us")),
+            eval_every: top.section("eval", |section| section.get("every", 10)),
+            memory: TrainerSettings::read_memory(top),
+        }
+    }
+
+    fn device(&self) -> &str {
+        &self.device
+    }
+
+    fn init(&self) -> Option<&Path> {
+        self.init.as_deref()
+    }
+
+    fn start(&self, device: Device, init: Option<&Path>) -> Result<Evolving> {
+        let objectives: Vec<_> = self.aims.iter().map(|&(name, aim)| aim.objective(name)).collect();
+        let aims: Vec<_> = self.aims.iter().map(|&(_, aim)| aim).collect();
+        let problem = self.episodes(init)?.fitness(objectives, move |params, rollouts| {
+            aims.iter().map(|aim| aim.score(params, rollouts)).collect()
+        });
+        let mut evolution = Evolution::new(problem, self.search.clone())
+            .nodes(self.nodes)
+            .population(self.population)
+            .generations(self.generations)
+            .seed(self.seed)
+            .cluster(self.cluster.clone())
+            .device(device)
+            .eval_every(self.eval_every);
+        if let Some(limit) = self.memory {
+            evolution = evolution.memory(limit);
+        }
+        if let Some(reference) = &self.reference {
+            evolution = evolution.reference(reference.clone());
+        }
+        evolution.start()
+    }
+
+    fn ended(outcome: Evolved, summary: Value) -> Ended {
+        Ended::Evolution { outcome: Box::new(outcome), summary }
+    }
+
+    fn score(&self, device: Device, model: &Path) -> Result<Scores> {
+        // Before its first generation, the centre of this search is the saved policy.
+        let evolution = Evolution::new(self.episodes(Some(model))?, OpenEs::new(0.1, 0.1));
+        let unchanged = evolution.nodes(1).population(2).seed(self.seed).device(device).start()?;
+        let eval_return = unchanged.outcome()?.eval_return.unwrap_or(f64::NAN);
+        Ok(Scores::Policy { episodes: EVALUATED_EPISODES, eval_return })
+    }
+}
+
+impl Evolve {
+    /// The problem, with a policy that starts from the weights in `init` or else from the seed.
+    fn episodes(&self, init: Option<&Path>) -> Result<Episodes<Mlp>> {
+        let params = self.model.params()?;
+        let hidden = format!("{:?}", self.model.hidden);
+        require(params <= 1 << 26, "model.hidden", "small enough for 2^26 parameters", hidden)?;
+        // The policy, its row, and the same read back in `f64`, all exist before the evolution can check.
+        host_memory::require_for_run(
+            24 * params as u64,
+            self.memory,
+            "use a smaller `model.hidden`",
+        )?;
+
+        let mut policy = self.model.init(self.seed, &Device::flex())?;
+        let mut normaliser = None;
+        if let Some(path) = init {
+            let weights = Weights::read(path)?;
+            normaliser = Normaliser::saved_with(&weights, "observations");
+            let has_normaliser = normaliser.is_some();
+            if has_normaliser != self.normalise {
+                let problem =
+                    format!("needs `normalize` to be {has_normaliser}, as it was for this policy");
+                return Err(Error::input(path, problem));
+            }
+            policy = weights.load_into(policy)?;
+        }
+        let episodes = Episodes::new(self.env, policy)?.episodes(self.episodes);
+        Ok(match normaliser {
+            Some(normaliser) => episodes.normaliser(normaliser),
+            None => episodes.normalise(self.normalise),
+        })
+    }
+}
+
+impl Aim {
+    fn objective(self, name: &str) -> Objective {
+        match self {
+            Self::Return => Objective::maximise(name),
+            Self::Effort | Self::WeightNorm => Objective::minimise(name),
+        }
+    }
+
+    fn score(self, params: &[f32], rollouts: &[Rollout]) -> f64 {
+        let mean = |figure: fn(&Rollout) -> f64| {
+            rollouts.iter().map(figure).sum::<f64>() / rollouts.len() as f64
+        };
+        match self {
+            Self::Return => mean(|rollout| rollout.reward),
+            Self::Effort => mean(|rollout| rollout.effort),
+            Self::WeightNorm => {
+                params.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
+            }
+        }
+    }
+}
+
+fn read_aims(top: &mut Section, defaults: &[&str]) -> Vec<(&'static str, Aim)> {
+    let mut aims = Vec::new();
+    for name in top.get("objectives", Vec::from_iter(defaults.iter().map(|&name| name.to_owned())))
+    {
+        match AIMS.into_iter().find(|(known, _)| *known == name) {
+            Some(aim) => aims.push(aim),
+            None => top.refuse(
+                "objectives",
+                format!("must be some of return, effort and weight-norm, not `{name}`"),
+            ),
+        }
+    }
+    aims
+}
+
+fn read_search(section: &mut Section, defaults: Defaults) -> (&'static str, Arc<dyn Search>) {
+    type Read = fn(&mut Section, Defaults) -> Arc<dyn Search>;
+    let kinds: [(_, Read); 5] = [
+        ("open-es", |it, task| Arc::new(OpenEs::new(task.sigma, task.lr).read(it))),
+        ("ars", |it, task| Arc::new(Ars::new(task.sigma, 0.1).read(it))),
+        ("cma-es", |it, task| Arc::new(CmaEs::new(2.0 * task.sigma).read(it))),
+        ("sep-cma-es", |it, task| Arc::new(CmaEs::diagonal(2.0 * task.sigma).read(it))),
+        ("nsga2", |it, _| Arc::new(Nsga2::new(-1.0, 1.0).read(it))),
+    ];
+    let (kind, read) = section.named_choice("kind", "open-es", &kinds);
+    (kind, read(section, defaults))
+}

@@ -1,0 +1,41 @@
+//! The kinds of run that advance a round at a time.
+
+mod evolve;
+mod league;
+mod rl;
+
+use std::path::Path;
+
+use burn::tensor::Device;
+use manynode_runs::workflow::Workflow;
+use manynode_train::Result;
+use manynode_train::settings::Section;
+use serde_json::Value;
+
+pub(crate) use self::evolve::Evolve;
+pub(crate) use self::league::LeagueConfig;
+pub(crate) use self::rl::Rl;
+use crate::{Command, Ended, Registry, Resolved, Scores, Source};
+
+/// The episodes in which a saved policy is scored, as it was at the end of its run.
+const EVALUATED_EPISODES: usize = 100;
+
+/// The settings of one such kind.
+pub(crate) trait WorkflowConfig: Sized {
+    const COMMAND: Command;
+    type Run: Workflow;
+
+    fn read(top: &mut Section, registry: &Registry) -> Self;
+    fn device(&self) -> &str;
+    /// The value of `model.init`.
+    fn init(&self) -> Option<&Path>;
+    /// Sets up the run, from the weights in `init` if there are any.
+    fn start(&self, device: Device, init: Option<&Path>) -> Result<Self::Run>;
+    fn ended(outcome: <Self::Run as Workflow>::Outcome, summary: Value) -> Ended;
+    /// Scores the model that such a run has saved.
+    fn score(&self, device: Device, model: &Path) -> Result<Scores>;
+
+    fn resolve(source: &Source, registry: &Registry) -> Result<Resolved<Self>> {
+        Resolved::one(source, Self::COMMAND, |top| Self::read(top, registry))
+    }
+}

@@ -1,0 +1,62 @@
+//! The files of a report, and how they are told from a user's own.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use manynode_train::Result;
+
+use super::Report;
+use crate::Written;
+
+pub(super) const TITLE: &str = "manynode report";
+pub(super) const TABLE: &str = "table.csv";
+const TABLE_START: &str = "label,status,seeds,loss,loss_deviation,";
+
+impl Report {
+    /// Refuses to write a report as `page` if that would replace a file which is not as a report wrote it.
+    #[doc(hidden)]
+    pub fn require_writable(page: impl AsRef<Path>) -> Result<()> {
+        let page = page.as_ref();
+        let folder = folder_beside(page);
+        let written = written_beside(page)?;
+        let mut files = [page.to_owned(), folder.join(TABLE)].into_iter().chain(plots_in(&folder));
+        files.try_for_each(|path| written.require_own(&path))
+    }
+}
+
+/// What reports have written as `page`, and in its folder.
+pub(super) fn written_beside(page: &Path) -> Result<Written> {
+    let folder = folder_beside(page);
+    let is_page = !page.exists() || mentions_early(page, &format!("<title>{TITLE}</title>"));
+    Written::in_folder(&folder, is_page && mentions_early(&folder.join(TABLE), TABLE_START))
+}
+
+/// `report-files` for `report.html`.
+pub(super) fn folder_beside(page: &Path) -> PathBuf {
+    let mut folder = page.with_extension("").into_os_string();
+    folder.push("-files");
+    folder.into()
+}
+
+/// The files in `folder` that have the name of a report's plot.
+pub(super) fn plots_in(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.map(|entry| entry.path()).filter(|path| is_plot(path)).collect()
+}
+
+fn is_plot(path: &Path) -> bool {
+    let name =
+        path.file_name().and_then(|name| name.to_str()?.strip_suffix(".svg")).unwrap_or_default();
+    let is_timeline =
+        name.strip_prefix("timeline-").is_some_and(|rank| rank.parse::<usize>().is_ok());
+    is_timeline
+        || ["loss-steps", "loss-bytes", "loss-time", "consensus", "time-bandwidth"].contains(&name)
+}
+
+/// Whether the first kilobyte of a file holds `text`.
+fn mentions_early(path: &Path, text: &str) -> bool {
+    let mut start = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(1024).read_to_end(&mut start));
+    read.is_ok() && String::from_utf8_lossy(&start).contains(text)
+}

@@ -1,0 +1,45 @@
+//! Runs that were trained apart, differ in size, and all took the default time for a step.
+
+use manynode_train::Result;
+
+use super::{Report, Saved};
+
+impl Report {
+    /// Times those runs on one device: the slowest that any of them has assumed.
+    pub(super) fn time_sizes_on_one_device(&mut self) -> Result<()> {
+        let runs =
+            || self.groups.iter().flat_map(|group| &group.runs).filter(|run| !run.has_failed());
+        let size = |run: &Saved| {
+            (run.summary["params"].as_u64(), run.settings.get("data.batch_size").cloned())
+        };
+        let first = runs().next().map(size);
+        if runs().all(|run| Some(size(run)) == first) {
+            return Ok(());
+        }
+        let slowest = runs().filter_map(assumed_speed).fold(f64::INFINITY, f64::min);
+        self.retime_groups(|run| {
+            let Some(speed) = assumed_speed(run).filter(|speed| *speed > slowest * (1.0 + 1e-6))
+            else {
+                return Ok(None);
+            };
+            let ledger = match run.ledger() {
+                Ok(ledger) => ledger,
+                Err(why) => return Ok(Some(format!("its step must follow its size, and {why}"))),
+            };
+            let seconds = ledger.cluster().longest_step() * speed / slowest;
+            run.settings.insert(STEP_TIME.into(), format!("{seconds} s"));
+            let cluster = run.cluster(&ledger).clone().step_time(seconds);
+            run.replay(&ledger, None, cluster).map(|()| None)
+        })
+    }
+}
+
+const STEP_TIME: &str = "cluster.step_time";
+
+/// The operations in a second of a run whose user said nothing of them.
+fn assumed_speed(run: &Saved) -> Option<f64> {
+    let is_assumed = run.folder.was_chosen(STEP_TIME) == Some(false)
+        && !run.settings.contains_key("cluster.accelerator");
+    let ledger = is_assumed.then(|| run.stored_ledger().ok()).flatten()?;
+    Some(ledger.step_flops()? / ledger.cluster().longest_step())
+}

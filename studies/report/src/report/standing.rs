@@ -1,0 +1,182 @@
+//! The table.
+
+use std::fmt;
+
+use manynode_train::format_bytes;
+use serde::Serialize;
+
+use super::{Group, Measure, Report, Saved};
+use crate::format::{csv, duration, inert, loss, percent, printable, table};
+use crate::row;
+
+/// One row of a report: the mean over seeds of runs that are otherwise the same, without those that failed.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Standing {
+    /// What the runs are called.
+    pub label: String,
+    /// `finished`, or else what became of some and of how many.
+    pub status: String,
+    /// The number of runs.
+    pub seeds: usize,
+    /// The last validation loss, or without a validation set the training loss. Evolution, RL and leagues
+    /// give their own measure.
+    pub loss: Option<f64>,
+    /// Its sample standard deviation over the seeds.
+    pub loss_deviation: Option<f64>,
+    /// The last validation accuracy.
+    pub accuracy: Option<f64>,
+    /// By all nodes together.
+    pub bytes_sent: Option<f64>,
+    /// The simulated time.
+    pub sim_seconds: Option<f64>,
+    /// What forming the final model adds to `sim_seconds`. The table shows the sum.
+    pub collection_seconds: Option<f64>,
+    /// What it adds to `bytes_sent`.
+    pub collection_bytes: Option<f64>,
+    /// The share of the simulated time in which nodes compute.
+    pub utilisation: Option<f64>,
+    /// The loss that the next two count to.
+    pub target_loss: Option<f64>,
+    /// Until the cluster holds a model whose logged loss reaches the target, if every seed has one.
+    pub seconds_to_target: Option<f64>,
+    /// The same in bytes.
+    pub bytes_to_target: Option<f64>,
+}
+
+impl Standing {
+    pub(super) fn of(group: &Group, measure: &Measure, target: Option<f64>) -> Self {
+        let count = group.sound().count() as f64;
+        let mean = |figure: &dyn Fn(&Saved) -> Option<f64>| {
+            group
+                .sound()
+                .map(figure)
+                .sum::<Option<f64>>()
+                .filter(|_| count > 0.0)
+                .map(|sum| sum / count)
+        };
+        let last_loss = |run: &Saved| measure.last(run);
+        let loss = mean(&last_loss);
+        let variance = mean(&|run| Some((last_loss(run)? - loss?).powi(2))).filter(|_| count > 1.0);
+        let unusual = group
+            .runs
+            .iter()
+            .filter(|run| run.status() != "finished")
+            .max_by_key(|run| run.has_failed());
+        let status = match (unusual.map(Saved::status), group.runs.len()) {
+            (None, _) => "finished".into(),
+            (Some(status), 1) => status.into(),
+            (Some(status), all) => format!(
+                "{status} {}/{all}",
+                group.runs.iter().filter(|run| run.status() == status).count()
+            ),
+        };
+        Self {
+            label: group.label.clone(),
+            status,
+            seeds: group.runs.len(),
+            loss,
+            loss_deviation: variance.map(|it| (it * count / (count - 1.0)).sqrt()),
+            accuracy: mean(&|run| run.summary["val_accuracy"].as_f64()),
+            bytes_sent: mean(&|run| {
+                run.summary["bytes_sent"].as_f64().or(Some(run.points.last()?.bytes))
+            }),
+            sim_seconds: mean(&|run| {
+                run.summary["sim_seconds"].as_f64().or(Some(run.points.last()?.seconds))
+            }),
+            collection_seconds: mean(&|run| {
+                run.summary["collection_seconds"].as_f64().or(Some(0.0))
+            }),
+            collection_bytes: mean(&|run| run.summary["collection_bytes"].as_f64().or(Some(0.0))),
+            utilisation: mean(&|run| run.utilisation),
+            target_loss: target,
+            seconds_to_target: mean(&|run| Some(measure.first_at(target?, run)?.seconds)),
+            bytes_to_target: mean(&|run| Some(measure.first_at(target?, run)?.bytes)),
+        }
+    }
+}
+
+impl Report {
+    /// A header and a row for each group, without the columns that nothing has a figure for.
+    pub(super) fn cells(&self, groups: &[Group]) -> Vec<Vec<String>> {
+        let target = loss(self.target);
+        let header = row![
+            "run",
+            self.measure.name(),
+            "accuracy",
+            "bytes sent",
+            "simulated time",
+            "utilisation",
+            format!("time to {target}"),
+            format!("bytes to {target}")
+        ];
+        let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+        let bytes = |count: Option<f64>| or_dash(count.map(|it| format_bytes(it.round() as u64)));
+        let line = |it: Standing| {
+            let mark =
+                if it.status == "finished" { String::new() } else { format!(" [{}]", it.status) };
+            let spread = it.loss_deviation.map(|it| format!(" ± {it:.4}")).unwrap_or_default();
+            let sum = |own: Option<f64>, of_collection: Option<f64>| Some(own? + of_collection?);
+            let [time, time_to_target] =
+                [sum(it.sim_seconds, it.collection_seconds), it.seconds_to_target]
+                    .map(|it| or_dash(it.map(duration)));
+            row![
+                printable(&(it.label + &mark)),
+                loss(it.loss) + &spread,
+                percent(it.accuracy),
+                bytes(sum(it.bytes_sent, it.collection_bytes)),
+                time,
+                percent(it.utilisation),
+                time_to_target,
+                bytes(it.bytes_to_target)
+            ]
+        };
+        let standings = groups.iter().map(|group| Standing::of(group, &self.measure, self.target));
+        let mut rows: Vec<_> = [header].into_iter().chain(standings.map(line)).collect();
+        if rows[1..].iter().all(|row| row[2] == "-") {
+            rows.iter_mut().for_each(|row| drop(row.remove(2)));
+        }
+        rows
+    }
+
+    pub(super) fn csv(&self) -> Vec<u8> {
+        let header = "label status seeds loss loss_deviation accuracy bytes_sent sim_seconds utilisation target_loss seconds_to_target bytes_to_target collection_seconds collection_bytes";
+        let line = |it: Standing| {
+            let figures = [
+                it.loss,
+                it.loss_deviation,
+                it.accuracy,
+                it.bytes_sent,
+                it.sim_seconds,
+                it.utilisation,
+                it.target_loss,
+                it.seconds_to_target,
+                it.bytes_to_target,
+                it.collection_seconds,
+                it.collection_bytes,
+            ];
+            [
+                row![inert(&it.label), inert(&it.status), it.seeds],
+                figures.map(|it| it.map(|it| it.to_string()).unwrap_or_default()).into(),
+            ]
+            .concat()
+        };
+        csv([header.split(' ').map(String::from).collect()]
+            .into_iter()
+            .chain(self.standings().into_iter().map(line)))
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let sentences = self.sentences().join("\n");
+        write!(formatter, "{sentences}\n\n{}", table(self.cells(&self.groups), 1))?;
+        if !self.apart.is_empty() {
+            write!(formatter, "\n\n{}", self.about_runs_apart().join("\n"))?;
+        }
+        if !self.caveats.is_empty() {
+            write!(formatter, "\n\n{}", self.caveats.join("\n"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,41 @@
+//! The files that grow as a run goes.
+
+mod events;
+mod metrics;
+
+use manynode_report::format::table;
+use manynode_report::{Folder, row};
+use manynode_train::weights::Weights;
+use manynode_train::{History, Result, world};
+
+use self::events::EventLog;
+use self::metrics::MetricsLog;
+
+/// `metrics.csv` and TensorBoard's events; nothing on MPI ranks other than the first.
+pub(crate) struct Logs(Option<(MetricsLog, EventLog)>);
+
+impl Logs {
+    pub(crate) fn create(folder: &Folder, settings: &toml::Table, model: &Weights) -> Result<Self> {
+        if !world::is_first() {
+            return Ok(Self(None));
+        }
+        let events = EventLog::create(folder, settings, &tensor_table(model))?;
+        Ok(Self(Some((MetricsLog::new(folder), events))))
+    }
+
+    /// Writes the rows that are new.
+    pub(crate) fn catch_up(&mut self, history: &History) -> Result<()> {
+        let Some((metrics, events)) = &mut self.0 else { return Ok(()) };
+        metrics.catch_up(history)?;
+        events.catch_up(history)
+    }
+}
+
+/// A model's tensors with their shapes and sizes.
+fn tensor_table(weights: &Weights) -> String {
+    let tensors = weights.tensors.iter().map(|(name, data)| {
+        row![name, format!("{:?}", data.shape().as_slice()), data.num_elements()]
+    });
+    let total: usize = weights.tensors.values().map(|data| data.num_elements()).sum();
+    table(tensors.chain([row!["all", "", total]]), 2)
+}

@@ -1,0 +1,114 @@
+//! `summary.json`.
+
+use std::collections::BTreeMap;
+
+use manynode_train::{NodeTime, Spread};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::RunWriter;
+
+/// `summary.json` of a training run; `docs/files.md` explains the fields.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields are those of the file")]
+pub struct Summary {
+    pub status: String,
+    pub error: Option<String>,
+    pub folder: String,
+    pub label: Option<String>,
+    pub device: String,
+    pub precision: String,
+    pub strategy: String,
+    pub nodes: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clients_per_round: Option<usize>,
+    pub steps: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub round_steps: Option<f64>,
+    pub seed: u64,
+    pub params: usize,
+    pub micro_batches: usize,
+    pub train_loss: Option<f64>,
+    pub val_loss: Option<f64>,
+    pub val_accuracy: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client_accuracy: Option<Spread>,
+    pub local_val_loss: Option<f64>,
+    pub local_val_accuracy: Option<f64>,
+    pub consensus_distance: Option<f64>,
+    pub correlation: Option<f64>,
+    pub metrics: BTreeMap<String, Option<f64>>,
+    pub skipped_steps: u64,
+    pub bytes_sent: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cross_site_bytes: Option<u64>,
+    pub sim_seconds: f64,
+    pub collection_seconds: f64,
+    pub collection_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub assumed_accelerator: Option<String>,
+    pub utilisation: Option<f64>,
+    pub live_nodes: usize,
+    pub staleness: Option<f64>,
+    pub optimizer_bytes_per_node: u64,
+    pub optimizer_bytes_saved_per_node: u64,
+    pub ranks: usize,
+    pub sim_communication_seconds: f64,
+    pub measured_communication_seconds: Option<f64>,
+    pub measured_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub measured_steps: Option<u64>,
+    pub node_times: Vec<NodeTime>,
+    pub wall_seconds: f64,
+    pub node_steps_per_second: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens_per_second: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peak_device_bytes: Option<u64>,
+}
+
+/// What the driver needs of a summary: a [`Summary`] for training, and plain JSON for other runs.
+pub(crate) trait RunSummary: Serialize + DeserializeOwned {
+    fn is_finished(&self) -> bool;
+    fn label(&self) -> Option<String>;
+    /// The same figures, for a run that may have moved or got another label.
+    fn kept_by(self, writer: &RunWriter) -> Self;
+}
+
+impl RunSummary for Summary {
+    fn is_finished(&self) -> bool {
+        self.status == "finished"
+    }
+
+    fn label(&self) -> Option<String> {
+        self.label.clone()
+    }
+
+    fn kept_by(self, writer: &RunWriter) -> Self {
+        Self {
+            folder: writer.folder.path().display().to_string(),
+            label: writer.label.clone(),
+            ..self
+        }
+    }
+}
+
+impl RunSummary for Value {
+    fn is_finished(&self) -> bool {
+        self["status"] == "finished"
+    }
+
+    fn label(&self) -> Option<String> {
+        None
+    }
+
+    fn kept_by(mut self, writer: &RunWriter) -> Self {
+        self["folder"] = writer.folder.path().display().to_string().into();
+        self
+    }
+}

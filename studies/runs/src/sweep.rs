@@ -1,0 +1,182 @@
+//! Several runs, side by side.
+
+use std::path::PathBuf;
+
+use manynode_report::Report;
+use manynode_train::{Error, Model, Result, Trainer, require, world};
+
+use crate::{AnyRun, OutputFolder, RunFolder, RunWriter, Summary, tell};
+
+/// The name of a sweep's page.
+pub const PAGE: &str = "report.html";
+
+type Start<'a> = Box<dyn Fn(RunFolder, u64) -> Result<Case> + 'a>;
+
+/// Trains several cases for several seeds, each in a folder of its own. Run again, it goes on where it
+/// stopped, and refuses a case that has changed, as a [`RunFolder`] does. A run that diverges is marked,
+/// and the rest go on.
+#[must_use]
+pub struct Sweep<'a> {
+    folder: PathBuf,
+    seeds: u64,
+    cases: Vec<(String, Start<'a>)>,
+    prepare: Box<dyn Fn(RunFolder) -> RunFolder + 'a>,
+}
+
+impl<'a> Sweep<'a> {
+    /// A sweep with one seed, 0, whose runs go into `folder`.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self {
+            folder: folder.into(),
+            seeds: 1,
+            cases: Vec::new(),
+            prepare: Box::new(|folder| folder),
+        }
+    }
+
+    /// Repeats each case for the seeds from 0 to `count - 1`.
+    pub fn seeds(self, count: u64) -> Self {
+        Self { seeds: count, ..self }
+    }
+
+    /// Adds a case. `trainer` is given the seed, from which to make the model; the sweep sets it on the
+    /// trainer, so that all cases see the same data.
+    pub fn case<M: Model>(
+        mut self,
+        label: impl Into<String>,
+        trainer: impl Fn(u64) -> Result<Trainer<M>> + 'a,
+    ) -> Self {
+        let label = label.into();
+        self.cases.push((
+            label.clone(),
+            Box::new(move |folder, seed| folder.start(&label, trainer(seed)?.seed(seed))),
+        ));
+        self
+    }
+
+    /// Changes each run's folder, to add settings or choose how often it saves.
+    pub fn folders(self, prepare: impl Fn(RunFolder) -> RunFolder + 'a) -> Self {
+        Self { prepare: Box::new(prepare), ..self }
+    }
+
+    /// Trains what is left, and writes `report.html` into the sweep's folder.
+    pub fn run(self) -> Result<Report> {
+        world::require_alone("a sweep", "it is for choosing a strategy; run the chosen one alone")?;
+        require(
+            self.seeds > 0 && !self.cases.is_empty(),
+            "sweep",
+            "one with a case and a seed",
+            "empty",
+        )?;
+        let names: Vec<_> =
+            self.cases.iter().map(|(label, _)| OutputFolder::name_for(label)).collect();
+        if let Some(at) = (0..names.len()).find(|&at| names[..at].contains(&names[at])) {
+            return Err(Error::setting(
+                "sweep",
+                format!("has two cases labelled `{}`", self.cases[at].0),
+            ));
+        }
+        let page = self.folder.join(PAGE);
+        Report::require_writable(&page)?;
+        let start = |seed: u64, index: usize| -> Result<Case> {
+            let (label, start) = &self.cases[index];
+            let path = self.folder.join(&names[index]).join(format!("seed-{seed}"));
+            let mut case = start((self.prepare)(RunFolder::new(path)), seed)?;
+            case.writer.label = Some(label.clone());
+            Ok(case)
+        };
+        let count = self.cases.len();
+        let mut runs = Vec::new();
+        for case in (0..self.seeds).flat_map(|seed| (0..count).map(move |index| start(seed, index)))
+        {
+            let trained = case?.train()?;
+            let is_interrupted = trained.is_interrupted;
+            runs.push(trained);
+            if is_interrupted {
+                break;
+            }
+        }
+        let report = Trained::report(&runs)?;
+        report.write(page)?;
+        Ok(report)
+    }
+}
+
+/// One run of a sweep, set up and with its folder.
+pub struct Case {
+    /// Its folder and identity.
+    pub writer: RunWriter,
+    /// At its first step.
+    pub run: Box<dyn AnyRun>,
+}
+
+/// What one run of a sweep has come to.
+pub struct Trained {
+    /// Its result.
+    pub summary: Summary,
+    /// Whether it was told to stop, so that no further run should start.
+    pub is_interrupted: bool,
+    folder: PathBuf,
+    /// What could not be compared with the run that its folder held.
+    notes: Vec<String>,
+}
+
+impl Trained {
+    /// These runs side by side. Their notes are also told.
+    pub fn report<'a>(runs: impl IntoIterator<Item = &'a Self>) -> Result<Report> {
+        let mut folders = Vec::new();
+        let mut notes = Vec::new();
+        for run in runs {
+            folders.push(&run.folder);
+            for note in &run.notes {
+                if !notes.contains(note) {
+                    tell(format_args!("note: {note}"));
+                    notes.push(note.clone());
+                }
+            }
+        }
+        Ok(Report::of(&folders)?.with_notes(notes))
+    }
+}
+
+impl Case {
+    /// Refuses a folder that holds another run, whether that shows in its settings or its checkpoints.
+    pub fn check(&mut self) -> Result<()> {
+        let checkpoints = self.writer.configure(self.writer.reopen()?);
+        self.run.resume_from(checkpoints).map(drop)
+    }
+
+    /// Trains what is left of it.
+    pub fn train(mut self) -> Result<Trained> {
+        let label = self.writer.label.clone().unwrap_or_default();
+        let notes =
+            self.writer.blind_spots().into_iter().map(|it| format!("{label}: {it}")).collect();
+        Ok(Trained {
+            summary: self.summary_at_end()?,
+            is_interrupted: self.writer.is_interrupted(),
+            folder: self.writer.folder.path().to_owned(),
+            notes,
+        })
+    }
+
+    /// A run that fails by its own settings is marked, and not tried again.
+    fn summary_at_end(&mut self) -> Result<Summary> {
+        let Self { writer, run } = self;
+        let checkpoints = writer.reopen()?;
+        if let Some(earlier) = writer.folder.read_summary::<Summary>().unwrap_or_default() {
+            // A folder that does not say what its run started from cannot vouch for a failure.
+            let has_failed = earlier.error.is_some() && !writer.folder.identity().is_empty();
+            let has_stopped =
+                earlier.status == "stopped" && Some(earlier.steps) == writer.stop_after;
+            if has_failed || has_stopped {
+                return Ok(earlier);
+            }
+        }
+        match writer.train(&mut **run, checkpoints, &mut []) {
+            Err(failure @ (Error::Diverged { .. } | Error::NoNodeLeft { .. })) => {
+                writer.folder.read_summary()?.ok_or(failure)
+            }
+            other => other,
+        }
+    }
+}

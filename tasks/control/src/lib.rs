@@ -1,0 +1,9 @@
+//! Built-in environments and games.
+//!
+//! This crate is a part of `manynode`; only what that crate re-exports is stable.
+
+pub mod environments;
+pub mod games;
+mod normaliser;
+
+pub use normaliser::Normaliser;

@@ -1,0 +1,131 @@
+//! Files with one JSON object on each line.
+
+use std::path::Path;
+
+use manynode_train::{Error, Result};
+
+use super::LARGEST_RECORD;
+use super::json_field::{self, Field};
+use super::reader::TextReader;
+use crate::Problem;
+
+const REWRITE_ARRAY: &str =
+    "holds a JSON array, not one object; `jq -c '.[]'` puts each of its objects on a line";
+
+/// Calls `visit` on the `field` of each record, which is `None` where that is null.
+pub(super) fn for_each_record(
+    reader: TextReader,
+    path: &Path,
+    field: &str,
+    visit: &mut dyn FnMut(Option<&str>) -> Result<()>,
+) -> Result<()> {
+    for_each_value(reader, path, |record| text_of(record, field), |text| visit(text.as_deref()))
+}
+
+/// Calls `visit` on the client that `field` names in each record.
+pub(super) fn for_each_client(
+    reader: TextReader,
+    path: &Path,
+    field: &str,
+    visit: &mut dyn FnMut(&str) -> Result<()>,
+) -> Result<()> {
+    for_each_value(reader, path, |record| client_of(record, field), |client| visit(&client))
+}
+
+/// Calls `visit` on what `take` makes of each record.
+fn for_each_value<T>(
+    mut reader: TextReader,
+    path: &Path,
+    take: impl Fn(&str) -> std::result::Result<T, Problem>,
+    mut visit: impl FnMut(T) -> Result<()>,
+) -> Result<()> {
+    let refuse =
+        |number: usize, problem: Problem| Error::input(path, format!("line {number} {problem}"));
+    let mut read_line = |line: &str, number: usize| {
+        if content(line).is_empty() {
+            return Ok(());
+        }
+        visit(take(content(line)).map_err(|problem| refuse(number, problem))?)
+    };
+    let mut line = String::new();
+    let mut number = 1;
+    while let Some(part) = reader.next_part()? {
+        for piece in part.split_inclusive('\n') {
+            line.push_str(piece.trim_end_matches('\n'));
+            if line.len() > LARGEST_RECORD {
+                let limit =
+                    format!("is longer than {} MiB, the most for a record", LARGEST_RECORD >> 20);
+                let is_array = content(&line).starts_with('[');
+                return Err(refuse(number, if is_array { REWRITE_ARRAY.into() } else { limit }));
+            }
+            if piece.ends_with('\n') {
+                read_line(&line, number)?;
+                line.clear();
+                number += 1;
+            }
+        }
+    }
+    read_line(&line, number)
+}
+
+/// Whether a file that starts with `start` seems to be JSON lines, and if `field` is given, to have that.
+pub(super) fn starts_with_record(start: &str, field: Option<&str>) -> bool {
+    let start = content(start);
+    let first_line = start.lines().next().unwrap_or_default();
+    match json_field::find(first_line, field.unwrap_or_default()) {
+        Ok(found) => {
+            first_line.starts_with('{') && (field.is_none() || !matches!(found, Field::Absent(_)))
+        }
+        // A long record does not end within `start`.
+        Err(error) => error.is_eof() && first_line == start && start.starts_with("{\""),
+    }
+}
+
+/// Files that were joined with `cat` keep their byte order marks.
+fn content(line: &str) -> &str {
+    line.trim_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}')
+}
+
+fn text_of(record: &str, field: &str) -> std::result::Result<Option<String>, Problem> {
+    match required(record, field, "data.field")? {
+        Field::Text(text) => Ok(Some(text)),
+        Field::Null => Ok(None),
+        _ => Err(format!("has no text in `{field}`; `data.field` must name a string")),
+    }
+}
+
+fn client_of(record: &str, field: &str) -> std::result::Result<String, Problem> {
+    match required(record, field, "data.client")? {
+        Field::Text(name) | Field::Number(name) if !name.is_empty() => Ok(name),
+        _ => Err(format!(
+            "has no client in `{field}`; `data.client` must name a string or a number of 64 bits"
+        )),
+    }
+}
+
+/// The value of the `field` that the setting `key` names.
+fn required(record: &str, field: &str, key: &str) -> std::result::Result<Field, Problem> {
+    if record.starts_with('[') {
+        return Err(REWRITE_ARRAY.into());
+    }
+    let found = json_field::find(record, field).map_err(|error| {
+        let cause = error.to_string().replace("at line 1 column", "at column");
+        format!("is not a whole JSON object ({cause}); each record must be on one line")
+    })?;
+    match found {
+        _ if !record.starts_with('{') => Err("is not a JSON object".into()),
+        Field::Absent(names) => {
+            Err(format!("has no field `{field}`; {}", choose_among(key, names.iter())))
+        }
+        found => Ok(found),
+    }
+}
+
+/// The end of a sentence that offers the first of `fields` for the setting `key`.
+pub(super) fn choose_among(
+    key: &str,
+    fields: impl Iterator<Item = impl std::fmt::Display>,
+) -> String {
+    let fields = Vec::from_iter(fields.take(20).map(|field| format!("`{field:.40}`")));
+    format!("set `{key}` to one that it has: {}", fields.join(", "))
+}

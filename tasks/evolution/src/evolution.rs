@@ -1,0 +1,76 @@
+use burn::tensor::Device;
+use manynode_train::{Cluster, Result, setters};
+
+use crate::problem::Problem;
+use crate::{Evolved, Evolving, Search};
+
+/// Describes an evolution: a problem, a search, and the nodes that share the scoring.
+///
+/// Unless told otherwise it takes 100 generations of 64 members on 4 nodes, on the CPU.
+pub struct Evolution {
+    pub(crate) problem: Box<dyn Problem>,
+    pub(crate) search: Box<dyn Search>,
+    pub(crate) nodes: usize,
+    pub(crate) population: usize,
+    pub(crate) generations: u64,
+    pub(crate) seed: u64,
+    pub(crate) cluster: Cluster,
+    pub(crate) device: Device,
+    pub(crate) memory: Option<u64>,
+    pub(crate) eval_every: u64,
+    pub(crate) reference: Option<Vec<f64>>,
+}
+
+impl Evolution {
+    /// `problem` is a [`Function`](crate::Function) or [`Episodes`](crate::Episodes).
+    pub fn new(problem: impl Problem + 'static, search: impl Search + 'static) -> Self {
+        Self {
+            problem: Box::new(problem),
+            search: Box::new(search),
+            nodes: 4,
+            population: 64,
+            generations: 100,
+            seed: 0,
+            cluster: Cluster::default(),
+            device: Device::flex(),
+            memory: None,
+            eval_every: 10,
+            reference: None,
+        }
+    }
+
+    setters! {
+        /// Sets the number of nodes, which changes the bytes and the time but no result.
+        nodes: usize,
+        /// Sets the members in a generation.
+        population: usize,
+        /// Sets the number of generations.
+        generations: u64,
+        /// Sets the seed of the noise and of the episodes.
+        seed: u64,
+        /// Sets the machines and network. A step is one of an environment, or one call of a function.
+        cluster: Cluster,
+        /// Sets the device that holds the population.
+        device: Device,
+        /// Sets the bytes that the run may use; by default, what the machine has free.
+        memory: u64,
+        /// Scores the centre every this many generations (by default 10); with 0, only at the end.
+        eval_every: u64,
+        /// Sets the objectives' values up to which hypervolume counts. By default they lie a tenth of the
+        /// first generation's range beyond its worst.
+        reference: Vec<f64>,
+    }
+
+    /// Checks the settings and sets up the search, without scoring anything.
+    pub fn start(self) -> Result<Evolving> {
+        Evolving::new(self)
+    }
+
+    /// Evolves to the end.
+    pub fn run(self) -> Result<Evolved> {
+        let generations = self.generations;
+        let mut evolving = self.start()?;
+        (0..generations).try_for_each(|_| evolving.step())?;
+        evolving.outcome()
+    }
+}

@@ -1,0 +1,54 @@
+use manynode_control::Normaliser;
+use manynode_train::settings::Description;
+use manynode_train::weights::Weights;
+use manynode_train::{Key, Result, Rows};
+
+use crate::{Members, Objective};
+
+/// What members are scored by: a [`Function`](crate::Function) or [`Episodes`](crate::Episodes). It is
+/// not for implementing.
+pub trait Problem: Send + Sync {
+    #[doc(hidden)]
+    fn objectives(&self) -> Vec<Objective>;
+    /// Its settings, under the keys that they have at the top of a configuration.
+    #[doc(hidden)]
+    fn describe(&self) -> Description;
+    #[doc(hidden)]
+    fn initial(&self) -> Result<Vec<f64>>;
+    /// The normaliser to start from, if it has one.
+    #[doc(hidden)]
+    fn normaliser(&self) -> Option<Normaliser>;
+    /// The episodes that a member plays.
+    #[doc(hidden)]
+    fn episodes(&self) -> usize {
+        0
+    }
+    /// A member's score must not depend on which others are scored with it.
+    #[doc(hidden)]
+    fn score(&self, members: Members, trial: &Trial) -> Result<Vec<Scored>>;
+    /// The parameters as a file holds them.
+    #[doc(hidden)]
+    fn weights(&self, params: &[f64]) -> Result<Weights>;
+}
+
+/// What all members of a generation are scored under.
+pub struct Trial<'a> {
+    pub(crate) key: Key,
+    /// A row with the width and device of the members.
+    pub(crate) like: &'a Rows,
+    pub(crate) normaliser: Option<&'a Normaliser>,
+    /// In place of the problem's own number.
+    pub(crate) episodes: Option<usize>,
+}
+
+/// One member's score.
+#[derive(Default)]
+pub struct Scored {
+    pub(crate) fitness: Vec<f64>,
+    /// Of its observations, if there is a normaliser.
+    pub(crate) tally: Vec<f64>,
+    pub(crate) episodes: u64,
+    /// A call of a plain function counts as one.
+    pub(crate) steps: u64,
+    pub(crate) mean_return: Option<f64>,
+}

@@ -1,0 +1,218 @@
+use burn::module::Module;
+use burn::nn::conv::{Conv2d, Conv2dConfig};
+use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
+use burn::nn::{BatchNorm, BatchNormConfig, Linear, PaddingConfig2d};
+use burn::tensor::{Device, Tensor, activation};
+use manynode_data::{Examples, Schema, TargetScale};
+use manynode_train::settings::{Description, Section, Settings};
+use manynode_train::weights::Weights;
+use manynode_train::{Error, Key, Model, Pass, PassMemory, Result, Score, require};
+
+use super::{Activation, ModelKind, check_dropout, check_sizes, init, mlp};
+
+/// Describes a [`Cnn`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CnnConfig {
+    /// The channels, height and width of an image.
+    pub image: [usize; 3],
+    /// The channels after each convolution.
+    pub channels: Vec<usize>,
+    /// The widths of the hidden layers that follow.
+    pub hidden: Vec<usize>,
+    /// The number of classes.
+    pub outputs: usize,
+    /// The probability of dropout before each linear layer.
+    pub dropout: f64,
+}
+
+/// Stages of 3x3 convolution, BatchNorm, ReLU and 2x2 max-pooling, followed by an MLP.
+#[derive(Module, Debug)]
+pub struct Cnn {
+    convs: Vec<Conv2d>,
+    norms: Vec<BatchNorm>,
+    pool: MaxPool2d,
+    layers: Vec<Linear>,
+    #[module(skip)]
+    image: [usize; 3],
+    dropout: f64,
+    #[module(skip)]
+    target_scale: Option<TargetScale>,
+}
+
+impl CnnConfig {
+    /// Two stages of 16 and 32 channels, a hidden layer of 64, and no dropout.
+    pub fn new(image: [usize; 3], outputs: usize) -> Self {
+        Self { image, channels: vec![16, 32], hidden: vec![64], outputs, dropout: 0.0 }
+    }
+
+    /// The number of parameters that it will have, if the sizes can work.
+    pub fn params(&self) -> Result<usize> {
+        check_sizes("model.channels", &self.channels)?;
+        check_sizes("model.hidden", &self.hidden)?;
+        check_sizes("data", &[&self.image[..], &[self.outputs]].concat())?;
+        check_dropout(self.dropout)?;
+        let [_, height, width] = self.image;
+        let stages = self.channels.len();
+        let most = height.min(width).ilog2() as usize;
+        let allowed = format!("1 to {most} stages for images of {height}x{width}");
+        require((1..=most).contains(&stages), "model.channels", allowed, stages)?;
+        let stages = self.stages().map(|[inputs, outputs]| (9 * inputs + 2) * outputs);
+        Ok(stages.fold(init::linear_params(&self.sizes()), usize::saturating_add))
+    }
+
+    /// Makes the model, initialised as PyTorch would.
+    pub fn init(&self, seed: u64, device: &Device) -> Result<Cnn> {
+        self.params()?;
+        let key = Key::new(seed).with("cnn");
+        let conv = |(stage, [inputs, outputs]): (usize, [usize; 2])| {
+            // BatchNorm would cancel a bias.
+            let config = Conv2dConfig::new([inputs, outputs], [3, 3]).with_bias(false);
+            let mut conv = config.with_padding(PaddingConfig2d::Same).init(device);
+            conv.weight =
+                init::uniform([outputs, inputs, 3, 3], 9 * inputs, key.at(stage as u64), device);
+            conv
+        };
+        Ok(Cnn {
+            convs: self.stages().enumerate().map(conv).collect(),
+            norms: self.channels.iter().map(|&it| BatchNormConfig::new(it).init(device)).collect(),
+            pool: MaxPool2dConfig::new([2, 2]).with_strides([2, 2]).init(),
+            layers: init::linear_layers(&self.sizes(), key.with("layers"), device),
+            image: self.image,
+            dropout: self.dropout,
+            target_scale: None,
+        })
+    }
+
+    /// The channels into and out of each convolution.
+    /// Rows that are not known to be images are taken for square ones.
+    fn sized_for(&self, data: &Schema) -> Result<Self> {
+        let Schema { inputs, outputs, image, .. } = *data;
+        let side = inputs.isqrt();
+        let square = (side * side == inputs).then_some([1, side, side]);
+        let Some(image) = image.or(square) else {
+            let problem =
+                format!("can be \"cnn\" only for images, and {inputs} features are no square");
+            return Err(Error::setting("model.kind", problem));
+        };
+        Ok(Self { image, outputs, ..self.clone() })
+    }
+
+    fn stages(&self) -> impl Iterator<Item = [usize; 2]> {
+        let inputs = [&self.image[0]].into_iter().chain(&self.channels);
+        inputs.zip(&self.channels).map(|(&inputs, &outputs)| [inputs, outputs])
+    }
+
+    fn sizes(&self) -> Vec<usize> {
+        let [_, height, width] = self.image;
+        let stages = self.channels.len();
+        let features =
+            self.channels[stages - 1].saturating_mul((height >> stages) * (width >> stages));
+        [&[features], self.hidden.as_slice(), &[self.outputs]].concat()
+    }
+}
+
+impl Settings for CnnConfig {
+    fn read_settings(mut self, section: &mut Section) -> Self {
+        self.channels = section.field("channels", self.channels);
+        self.hidden = section.field("hidden", self.hidden);
+        self.dropout = section.field("dropout", self.dropout);
+        self
+    }
+}
+
+impl ModelKind for CnnConfig {
+    type Model = Cnn;
+
+    fn build(&self, data: &Schema, seed: u64, device: &Device) -> Result<Cnn> {
+        let model = self.sized_for(data)?.init(seed, device)?;
+        Ok(Cnn { target_scale: data.target_scale.clone(), ..model })
+    }
+
+    fn count_params(&self, data: &Schema) -> Result<Option<usize>> {
+        self.sized_for(data)?.params().map(Some)
+    }
+
+    fn load(model: Cnn, mut weights: Weights) -> Result<Cnn> {
+        if let Some(scale) = &model.target_scale {
+            scale.unfold(&mut weights);
+        }
+        model.load(weights)
+    }
+}
+
+impl Cnn {
+    /// The logits.
+    ///
+    /// # Shapes
+    /// - `inputs`: `[rows, channels * height * width]`
+    /// - result: `[rows, outputs]`
+    pub fn forward(&self, inputs: Tensor<2>, pass: &Pass) -> Tensor<2> {
+        let [rows, _] = inputs.dims();
+        let [channels, height, width] = self.image;
+        let mut images = pass.cast(inputs).reshape([rows, channels, height, width]);
+        for (conv, norm) in self.convs.iter().zip(&self.norms) {
+            images = activation::relu(self.pool.forward(norm.forward(conv.forward(images))));
+        }
+        let features = pass.dropout(images.flatten(1, 3), self.dropout);
+        mlp::perceptron(&self.layers, Activation::Relu, self.dropout, features, pass)
+    }
+
+    /// Takes its tensors from a file. PyTorch's count of batches, which it does not use, may be there.
+    pub fn load(self, mut weights: Weights) -> Result<Self> {
+        weights.tensors.retain(|name, _| !name.ends_with(".num_batches_tracked"));
+        weights.load_into(self)
+    }
+}
+
+impl Model for Cnn {
+    type Batch = Examples;
+
+    fn loss(&self, batch: Examples, pass: &Pass) -> Tensor<1> {
+        let outputs = self.forward(batch.inputs, pass);
+        match &self.target_scale {
+            Some(scale) => scale.loss(batch.targets, outputs, 1),
+            None => batch.targets.loss(outputs, 1),
+        }
+    }
+
+    fn score(&self, batch: Examples, pass: &Pass) -> Score {
+        let outputs = self.forward(batch.inputs, pass);
+        match &self.target_scale {
+            Some(scale) => scale.score(batch.targets, outputs),
+            None => batch.targets.score(outputs),
+        }
+    }
+
+    fn describe(&self) -> Description {
+        Description::new("cnn").with("image", &self.image.to_vec()).with("dropout", &self.dropout)
+    }
+
+    fn flops_per_example(&self) -> Option<f64> {
+        let [_, height, width] = self.image;
+        let stage = |(stage, conv): (usize, &Conv2d)| {
+            conv.num_params() * (height >> stage) * (width >> stage)
+        };
+        let of_convs: usize = self.convs.iter().enumerate().map(stage).sum();
+        Some(6.0 * (of_convs + self.layers.num_params()) as f64)
+    }
+
+    fn pass_memory(&self) -> PassMemory {
+        let [_, height, width] = self.image;
+        let stage = |(stage, conv): (usize, &Conv2d)| {
+            let [outputs, inputs, ..] = conv.weight.dims();
+            outputs.max(inputs) * (height >> stage) * (width >> stage)
+        };
+        let largest = self.convs.iter().enumerate().map(stage).max();
+        PassMemory::new("the largest feature map", largest.unwrap_or(0))
+    }
+
+    fn activations(&self) -> Option<usize> {
+        let [_, height, width] = self.image;
+        let stage = |(stage, conv): (usize, &Conv2d)| {
+            let [outputs, inputs, ..] = conv.weight.dims();
+            (9 * inputs + 6 * outputs) * (height >> stage) * (width >> stage)
+        };
+        Some(self.convs.iter().enumerate().map(stage).sum())
+    }
+}

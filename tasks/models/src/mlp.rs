@@ -1,0 +1,194 @@
+use burn::module::{Module, Param};
+use burn::nn::Linear;
+use burn::tensor::{Device, Tensor};
+use manynode_data::{Examples, Schema, TargetScale};
+use manynode_train::settings::{Description, Section, Settings};
+use manynode_train::weights::Weights;
+use manynode_train::{Key, Model, Pass, PassMemory, Result, Score};
+
+use super::{Activation, ModelKind, check_dropout, check_sizes, init};
+
+/// Describes an [`Mlp`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MlpConfig {
+    /// The number of features.
+    pub inputs: usize,
+    /// The widths of the hidden layers.
+    pub hidden: Vec<usize>,
+    /// The number of classes, or of values to predict.
+    pub outputs: usize,
+    /// The function after each hidden layer.
+    pub activation: Activation,
+    /// The probability of dropout after each hidden layer.
+    pub dropout: f64,
+}
+
+/// A multilayer perceptron, for classification or regression.
+#[derive(Module, Debug)]
+pub struct Mlp {
+    layers: Vec<Linear>,
+    #[module(skip)]
+    activation: Activation,
+    dropout: f64,
+    #[module(skip)]
+    target_scale: Option<TargetScale>,
+}
+
+impl MlpConfig {
+    /// An MLP with ReLU and no dropout.
+    pub fn new(inputs: usize, hidden: &[usize], outputs: usize) -> Self {
+        Self {
+            inputs,
+            hidden: hidden.to_vec(),
+            outputs,
+            activation: Activation::Relu,
+            dropout: 0.0,
+        }
+    }
+
+    /// The number of parameters that it will have, if the sizes can work.
+    pub fn params(&self) -> Result<usize> {
+        check_sizes("model.hidden", &self.hidden)?;
+        check_sizes("data", &[self.inputs, self.outputs])?;
+        check_dropout(self.dropout)?;
+        Ok(init::linear_params(&self.sizes()))
+    }
+
+    /// Makes the model, initialised as PyTorch would.
+    pub fn init(&self, seed: u64, device: &Device) -> Result<Mlp> {
+        self.params()?;
+        let layers = init::linear_layers(&self.sizes(), Key::new(seed).with("mlp"), device);
+        Ok(Mlp { layers, activation: self.activation, dropout: self.dropout, target_scale: None })
+    }
+
+    fn sized_for(&self, data: &Schema) -> Self {
+        Self { inputs: data.inputs, outputs: data.outputs, ..self.clone() }
+    }
+
+    fn sizes(&self) -> Vec<usize> {
+        [&[self.inputs], self.hidden.as_slice(), &[self.outputs]].concat()
+    }
+}
+
+impl Settings for MlpConfig {
+    fn read_settings(mut self, section: &mut Section) -> Self {
+        self.hidden = section.field("hidden", self.hidden);
+        self.activation = section.field("activation", self.activation);
+        self.dropout = section.field("dropout", self.dropout);
+        self
+    }
+}
+
+impl ModelKind for MlpConfig {
+    type Model = Mlp;
+
+    fn build(&self, data: &Schema, seed: u64, device: &Device) -> Result<Mlp> {
+        let model = self.sized_for(data).init(seed, device)?;
+        Ok(Mlp { target_scale: data.target_scale.clone(), ..model })
+    }
+
+    fn count_params(&self, data: &Schema) -> Result<Option<usize>> {
+        self.sized_for(data).params().map(Some)
+    }
+
+    fn load(model: Mlp, mut weights: Weights) -> Result<Mlp> {
+        if let Some(scale) = &model.target_scale {
+            scale.unfold(&mut weights);
+        }
+        weights.load_into(model)
+    }
+}
+
+impl Mlp {
+    /// The settings that make a model of its form.
+    pub fn config(&self) -> MlpConfig {
+        let sizes: Vec<_> = self.layers.iter().map(|layer| layer.weight.dims()).collect();
+        let hidden = sizes[1..].iter().map(|[inputs, _]| *inputs).collect();
+        MlpConfig {
+            inputs: sizes[0][0],
+            hidden,
+            outputs: sizes[sizes.len() - 1][1],
+            activation: self.activation,
+            dropout: self.dropout,
+        }
+    }
+
+    /// Multiplies the last layer by `factor`. A policy that starts with small outputs explores evenly.
+    #[must_use]
+    pub fn scale_output(mut self, factor: f64) -> Self {
+        fn scaled<const D: usize>(param: Param<Tensor<D>>, factor: f64) -> Param<Tensor<D>> {
+            Param::from_tensor(param.val().without_autodiff() * factor)
+        }
+        let last = self.layers.pop().map(|Linear { weight, bias }| Linear {
+            weight: scaled(weight, factor),
+            bias: bias.map(|it| scaled(it, factor)),
+        });
+        self.layers.extend(last);
+        self
+    }
+
+    /// The logits or predictions.
+    ///
+    /// # Shapes
+    /// - `inputs`: `[rows, inputs]`
+    /// - result: `[rows, outputs]`
+    pub fn forward(&self, inputs: Tensor<2>, pass: &Pass) -> Tensor<2> {
+        perceptron(&self.layers, self.activation, self.dropout, pass.cast(inputs), pass)
+    }
+}
+
+pub(super) fn perceptron(
+    layers: &[Linear],
+    activation: Activation,
+    dropout: f64,
+    mut values: Tensor<2>,
+    pass: &Pass,
+) -> Tensor<2> {
+    for (index, layer) in layers.iter().enumerate() {
+        if index > 0 {
+            values = pass.dropout(activation.apply(values), dropout);
+        }
+        values = pass.linear(layer, values);
+    }
+    values
+}
+
+impl Model for Mlp {
+    type Batch = Examples;
+
+    fn loss(&self, batch: Examples, pass: &Pass) -> Tensor<1> {
+        let outputs = self.forward(batch.inputs, pass);
+        match &self.target_scale {
+            Some(scale) => scale.loss(batch.targets, outputs, pass.nodes()),
+            None => batch.targets.loss(outputs, pass.nodes()),
+        }
+    }
+
+    fn flops_per_example(&self) -> Option<f64> {
+        Some(6.0 * self.num_params() as f64)
+    }
+
+    fn score(&self, batch: Examples, pass: &Pass) -> Score {
+        let outputs = self.forward(batch.inputs, pass);
+        match &self.target_scale {
+            Some(scale) => scale.score(batch.targets, outputs),
+            None => batch.targets.score(outputs),
+        }
+    }
+
+    fn describe(&self) -> Description {
+        self.config().describe_settings("mlp")
+    }
+
+    fn pass_memory(&self) -> PassMemory {
+        let widths = self.layers.iter().flat_map(|layer| layer.weight.dims());
+        PassMemory::new("the widest layer", widths.max().unwrap_or(0))
+    }
+
+    fn stacked_activations(&self) -> Option<usize> {
+        Some(
+            self.layers.iter().map(|layer| layer.weight.dims()).map(|[it, out]| it + 2 * out).sum(),
+        )
+    }
+}

@@ -1,0 +1,357 @@
+use std::sync::Arc;
+
+use burn::module::Module;
+use burn::tensor::Device;
+use manynode_control::environments::{Actions, Environment};
+use manynode_train::settings::{Section, Settings};
+use manynode_train::weights::Weights;
+use manynode_train::{
+    Cluster, Optimizer, Partition, Placement, Precision, Result, RunInternals, Schedule, Strategy,
+    Trainer, require, setters, world,
+};
+
+use crate::loss::Learner;
+use crate::samples::Samples;
+use crate::{Agent, Learned, Learning, Networks};
+
+const SMALLER_UPDATES: &str =
+    "use a smaller `ppo.envs`, `ppo.horizon` or `model.hidden`, or more `ppo.minibatches`";
+
+/// What PPO plays and learns by.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct PpoSettings {
+    /// The worlds of each learner's actor.
+    pub envs: usize,
+    /// The decisions in each world between two updates.
+    pub horizon: usize,
+    /// The steps for which a decision is held.
+    pub repeat: usize,
+    /// How often an update goes through its samples.
+    pub epochs: u64,
+    /// The optimizer steps in an epoch.
+    pub minibatches: usize,
+    /// The discount from one decision to the next.
+    pub gamma: f64,
+    /// GAE's λ.
+    pub lambda: f64,
+    /// How far an action's probability may move with any gain.
+    pub clip: f64,
+    /// The weight of the critic's squared error.
+    pub value_weight: f64,
+    /// The weight of the policy's entropy.
+    pub entropy_weight: f64,
+    /// Whether observations are standardised by all that have been seen.
+    pub normalise_observations: bool,
+    /// Whether the critic learns returns that are standardised in the same way.
+    pub normalise_values: bool,
+    /// Whether the critic sees every player's observation, which makes it MAPPO.
+    pub central_critic: bool,
+}
+
+impl Default for PpoSettings {
+    /// What solves CartPole.
+    fn default() -> Self {
+        Self {
+            envs: 8,
+            horizon: 128,
+            repeat: 1,
+            epochs: 10,
+            minibatches: 4,
+            gamma: 0.98,
+            lambda: 0.9,
+            clip: 0.2,
+            value_weight: 0.5,
+            entropy_weight: 0.0,
+            normalise_observations: false,
+            normalise_values: true,
+            central_critic: false,
+        }
+    }
+}
+
+impl Settings for PpoSettings {
+    fn read_settings(self, section: &mut Section) -> Self {
+        let envs = section.get("envs", self.envs);
+        let horizon = section.get("horizon", self.horizon);
+        // The default gives way if it does not divide a learner's decisions.
+        let divides = |parts: &usize| envs.saturating_mul(horizon).is_multiple_of(*parts);
+        let minibatches = (1..=self.minibatches).rfind(divides).unwrap_or(1);
+        Self {
+            envs,
+            horizon,
+            repeat: section.get("repeat", self.repeat),
+            epochs: section.get("epochs", self.epochs),
+            minibatches: section.get("minibatches", minibatches),
+            gamma: section.get("gamma", self.gamma),
+            lambda: section.get("lambda", self.lambda),
+            clip: section.get("clip", self.clip),
+            value_weight: section.get("value_weight", self.value_weight),
+            entropy_weight: section.get("entropy_weight", self.entropy_weight),
+            normalise_observations: section
+                .get("normalize_observations", self.normalise_observations),
+            normalise_values: section.get("normalize_values", self.normalise_values),
+            central_critic: section.get("central_critic", self.central_critic),
+        }
+    }
+}
+
+/// Describes a run of PPO: learners that train under a strategy, each on what its own actor plays.
+///
+/// Unless told otherwise, one learner on the CPU takes 100,000 steps of the environment, under Adam at
+/// 1e-3 with a linear decay and gradients clipped to a norm of 0.5.
+pub struct Ppo<N> {
+    pub(crate) environment: Arc<dyn Environment>,
+    pub(crate) networks: N,
+    pub(crate) seed: u64,
+    device: Device,
+    pub(crate) learning: Learning,
+}
+
+/// Defines a builder method for each named field of [`Learning`].
+macro_rules! learning_setters {
+    ($($(#[$doc:meta])+ $field:ident: $type:ty,)+) => {$(
+        $(#[$doc])+
+        #[must_use]
+        pub fn $field(mut self, $field: $type) -> Self {
+            self.learning.$field = $field.into();
+            self
+        }
+    )+};
+}
+
+impl<N: Networks> Ppo<N> {
+    /// Trains `networks` in `environment`.
+    pub fn new(
+        environment: impl Environment + 'static,
+        networks: N,
+        strategy: impl Strategy + 'static,
+    ) -> Self {
+        let learning = Learning { strategy: Arc::new(strategy), ..Learning::default() };
+        Self {
+            environment: Arc::new(environment),
+            networks,
+            seed: 0,
+            device: Device::flex(),
+            learning,
+        }
+    }
+
+    /// Sets the strategy that the learners train under.
+    #[must_use]
+    pub fn strategy(mut self, strategy: impl Strategy + 'static) -> Self {
+        self.learning.strategy = Arc::new(strategy);
+        self
+    }
+
+    /// Sets the optimizer of the models that have none of their own.
+    #[must_use]
+    pub fn optimizer(mut self, optimizer: impl Optimizer + 'static) -> Self {
+        self.learning.optimizer = Arc::new(optimizer);
+        self
+    }
+
+    /// Replaces every setting that a file can give, but for the seed and the device.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_learning(self, learning: Learning) -> Self {
+        Self { learning, ..self }
+    }
+
+    /// Gives the model with this name, such as `critic`, an optimizer of its own.
+    #[must_use]
+    pub fn optimizer_for(mut self, model: &str, optimizer: impl Optimizer + 'static) -> Self {
+        self.learning.special_optimizers.push((model.into(), Arc::new(optimizer)));
+        self
+    }
+
+    setters! {
+        /// Sets the seed of episodes, actions and minibatches.
+        seed: u64,
+        /// Sets the learners' device.
+        device: Device,
+    }
+
+    learning_setters! {
+        /// Sets what PPO plays and learns by.
+        settings: PpoSettings,
+        /// Sets the number of learners, which are the cluster's nodes.
+        learners: usize,
+        /// Sets the most steps that all actors together take. Only whole updates are made.
+        env_steps: u64,
+        /// Sets the bytes that the run may use; by default, what the device has.
+        memory: u64,
+        /// Sets the type that learners compute in; the half types bring loss scaling.
+        precision: Precision,
+        /// Sets the type in which actors pull, keep and use the weights.
+        actor_precision: Precision,
+        /// Sets where learners keep their optimizer state.
+        optimizer_state: Placement,
+        /// Sets the norm that a learner's gradient is scaled down to.
+        clip_norm: f64,
+        /// Sets the schedule of the learning rates.
+        schedule: Schedule,
+        /// Sets the machines and network. A step is one of the optimizer.
+        cluster: Cluster,
+        /// Sets the simulated seconds that an actor takes for one step of one world.
+        env_step_time: f64,
+    }
+
+    /// Checks the settings and sets up learners and actors, without playing.
+    pub fn start(self) -> Result<Agent<N>> {
+        let spec = self.environment.spec();
+        let settings = &self.learning.settings;
+        spec.check().and(self.check())?;
+        self.check_actions(spec.actions)?;
+        let decisions = settings.envs * settings.horizon;
+        let per_learner = decisions * spec.players;
+        let per_update = (decisions * settings.repeat) as u64 * self.learning.learners as u64;
+        require(
+            per_learner <= 1 << 24,
+            "ppo.envs",
+            "few enough for 2^24 samples in an update",
+            settings.envs,
+        )?;
+        let allowed = format!("a divisor of a learner's {per_learner} samples");
+        require(
+            per_learner.is_multiple_of(settings.minibatches),
+            "ppo.minibatches",
+            allowed,
+            settings.minibatches,
+        )?;
+        require(
+            self.learning.env_steps >= per_update,
+            "env_steps",
+            format!("at least the {per_update} of one update"),
+            self.learning.env_steps,
+        )?;
+
+        let updates = self.learning.env_steps / per_update;
+        let samples = Arc::new(Samples::new(
+            spec,
+            settings.central_critic,
+            self.learning.learners,
+            per_learner,
+        ));
+        let mut run = RunInternals(self.trainer(&samples, updates).start()?);
+        run.network_mut().require_steady("RL")?;
+        Agent::new(self, run, samples, updates)
+    }
+
+    /// The learners' training run, whose data the actors refill.
+    fn trainer(&self, samples: &Arc<Samples>, updates: u64) -> Trainer<Learner<N>> {
+        let settings = &self.learning.settings;
+        let mut trainer = Trainer::new(
+            self.learner(self.networks.clone()),
+            samples.clone(),
+            self.learning.strategy.clone(),
+        )
+        .optimizer(self.learning.optimizer.clone())
+        .device(&self.device)
+        .nodes(self.learning.learners)
+        .seed(self.seed)
+        .steps(updates.saturating_mul(settings.epochs * settings.minibatches as u64))
+        .partition(Partition::Contiguous)
+        .batch_size(samples.per_learner / settings.minibatches)
+        .precision(self.learning.precision)
+        .optimizer_state(self.learning.optimizer_state)
+        .clip_norm(self.learning.clip_norm)
+        .schedule(self.learning.schedule)
+        .cluster(self.learning.cluster.clone())
+        .reserve(self.bytes_of_actors(samples), SMALLER_UPDATES);
+        if let Some(limit) = self.learning.memory {
+            trainer = trainer.memory(limit);
+        }
+        for (model, optimizer) in &self.learning.special_optimizers {
+            trainer = trainer.optimizer_for(&format!("networks.{model}"), optimizer.clone());
+        }
+        trainer
+    }
+
+    /// Continuous actions need a deviation for each, and discrete ones none.
+    fn check_actions(&self, actions: Actions) -> Result<()> {
+        let needed = if let Actions::Continuous(count, _) = actions { Some([count]) } else { None };
+        let got = self.networks.log_deviation().map(|it| it.dims());
+        let allowed = format!("one whose `log_deviation` has the shape {needed:?}");
+        require(needed == got, "model", allowed, format!("{got:?}"))
+    }
+
+    /// Trains to the end.
+    pub fn train(self) -> Result<Learned<N>> {
+        let mut agent = self.start()?;
+        (0..agent.updates).try_for_each(|_| agent.update())?;
+        agent.outcome()
+    }
+
+    pub(crate) fn learner(&self, networks: N) -> Learner<N> {
+        let PpoSettings { clip, value_weight, entropy_weight, .. } = self.learning.settings;
+        Learner { networks, clip, value_weight, entropy_weight }
+    }
+
+    /// The host memory that this process's actors take while they play.
+    fn bytes_of_actors(&self, samples: &Samples) -> u64 {
+        let actors = self.learning.learners.div_ceil(world::count());
+        // The server's table, the actor's own networks, and those that replace them.
+        let networks = 3 * Module::num_params(&self.networks);
+        // The old samples and the new ones, in lists that grow by doubling, and what they are made from.
+        let played = samples.per_learner * (5 * samples.values_each() + 32);
+        // The critic scores all of an actor's samples, and the last observations, in one pass.
+        let rows = samples.per_learner + samples.per_learner / self.learning.settings.horizon;
+        let critic = rows.saturating_mul(self.networks.stacked_activations().unwrap_or(0));
+        let bytes = |count: usize, values: usize| {
+            (count as u64 * size_of::<f32>() as u64).saturating_mul(values as u64)
+        };
+        let at_once = actors.min(rayon::current_num_threads());
+        bytes(actors, networks + played).saturating_add(bytes(at_once, critic))
+    }
+
+    fn check(&self) -> Result<()> {
+        for (model, optimizer) in &self.learning.special_optimizers {
+            let is_part = |name: &String| {
+                name.strip_prefix(model)
+                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+            };
+            let exists = Weights::of(&self.networks)?.tensors.keys().any(is_part);
+            require(
+                exists,
+                &format!("optimizer.{model}"),
+                "for a model that the networks have",
+                "for this one",
+            )?;
+            optimizer.check(&format!("optimizer.{model}"))?;
+        }
+        let it = &self.learning.settings;
+        let most = manynode_train::Rows::MAX_ROWS;
+        require(
+            (1..=most).contains(&self.learning.learners),
+            "nodes",
+            format!("from 1 to {most}"),
+            self.learning.learners,
+        )?;
+        for (name, count) in [
+            ("envs", it.envs),
+            ("horizon", it.horizon),
+            ("repeat", it.repeat),
+            ("epochs", it.epochs as usize),
+            ("minibatches", it.minibatches),
+        ] {
+            require(
+                (1..=1 << 16).contains(&count),
+                &format!("ppo.{name}"),
+                "from 1 to 65536",
+                count,
+            )?;
+        }
+        for (name, share) in [("gamma", it.gamma), ("lambda", it.lambda), ("clip", it.clip)] {
+            require((0.0..=1.0).contains(&share), &format!("ppo.{name}"), "from 0 to 1", share)?;
+        }
+        let sizes = [
+            ("ppo.value_weight", it.value_weight),
+            ("ppo.entropy_weight", it.entropy_weight),
+            ("cluster.env_step_time", self.learning.env_step_time),
+        ];
+        sizes.into_iter().try_for_each(|(key, size)| {
+            require((0.0..=1e9).contains(&size), key, "from 0 to 1e9", size)
+        })
+    }
+}
