@@ -37,6 +37,7 @@ extern crate self as manynode;
 pub mod cli;
 
 pub use burn;
+pub use manynode_base::{DeviceError, Error, Key, Result, choices, require, settings};
 pub use manynode_control::{Normaliser, environments, games};
 pub use manynode_data as data;
 pub use manynode_evolution as evolution;
@@ -47,18 +48,18 @@ pub use manynode_rl as rl;
 pub use manynode_runs::workflow::Workflow;
 pub use manynode_runs::{RunFolder, Summary, Sweep};
 pub use manynode_strategies as strategies;
+pub use manynode_train::device::DeviceInfo;
 pub use manynode_train::weights::Weights;
 pub use manynode_train::world::Ranks;
 pub use manynode_train::{
     Adagrad, Adam, Aggregation, AllGather, AllReduce, Asynchronous, Chain, Checkpoints, Cluster,
-    Cohort, Collectives, Columns, Communication, Compression, Corruption, Dataset, Decay,
-    DeviceError, Error, Estimate, Evaluation, Exchange, Failure, Fleet, History, Key, Layout, Mask,
-    Measured, Model, Moment, Muon, MuonMatrices, MuonPolynomial, MuonScale, NodeTime, Observer,
-    Optimizer, Outcome, OuterOptimizer, Overheads, Partition, Pass, PassMemory, PerNode,
-    Permutation, Placement, Plan, Precision, Probe, Record, Result, Resumed, RmsProp, Route, Rows,
-    Run, Schedule, Scope, Score, Sgd, Span, Spread, State, Strategy, Syncer, Tiling, Timescale,
-    Traffic, Trainer, Update, choices, device::DeviceInfo, layers, require, row_blocks, server,
-    setters, settings,
+    Cohort, Collectives, Columns, Communication, Compression, Corruption, Dataset, Decay, Estimate,
+    Evaluation, Exchange, Failure, Fleet, History, Layout, Mask, Measured, Model, Moment, Muon,
+    MuonMatrices, MuonPolynomial, MuonScale, NodeTime, Observer, Optimizer, Outcome,
+    OuterOptimizer, Overheads, Partition, Pass, PassMemory, PerNode, Permutation, Placement, Plan,
+    Precision, Probe, Record, Resumed, RmsProp, Route, Rows, Run, Schedule, Scope, Score, Sgd,
+    Span, Spread, State, Strategy, Syncer, Tiling, Timescale, Traffic, Trainer, Update, layers,
+    row_blocks, server, setters,
 };
 
 /// The rest of what the command line does, and the results of [`Experiment`] and its kin.

@@ -7,11 +7,9 @@
 #![expect(unsafe_code, reason = "kernels launch unchecked and use raw pointers")]
 
 mod block;
-mod cache;
 pub mod control;
 mod cpu;
 pub mod device;
-mod error;
 mod family;
 mod fragments;
 mod lanes;
@@ -29,9 +27,8 @@ pub mod stand_in;
 mod team;
 
 pub use block::Block;
-pub use cache::cache_folder;
-pub use error::{Error, Result};
 pub use family::KernelFamily;
+pub use manynode_base::DeviceError as Error;
 pub use ops::{
     compress::{Codec, Feedback, MiniFloat, Rounding, compress},
     guard::{Fault, Guard, Policy, Status},
@@ -48,5 +45,8 @@ pub use ops::{
     trimmed_mean::trimmed_mean,
 };
 pub use precision::Precision;
-pub use random::{Key, Permutation};
+pub use random::Permutation;
 pub use rows::Rows;
+
+/// The result of a device operation.
+pub type Result<T> = std::result::Result<T, Error>;

@@ -1,5 +1,6 @@
 use burn::tensor::{DType, Device, Tensor};
 use cubecl::ir::{ElemType, FloatKind};
+use manynode_base::settings::{Description, Field, Section};
 
 use crate::cpu::matmul::Factors;
 use crate::device::lacks_bf16_arithmetic;
@@ -21,6 +22,17 @@ pub enum Precision {
     Bf16,
     /// `f32` whose factors are rounded to 11 bits, for the tensor cores of a CUDA device.
     Tf32,
+}
+
+impl Field for Precision {
+    fn read(self, section: &mut Section, key: &'static str) -> Self {
+        let options: Vec<_> = Self::ALL.iter().map(|&it| (it.name(), it)).collect();
+        section.choice_or(key, self, &options)
+    }
+
+    fn describe(&self) -> Description {
+        Description::value(self.name())
+    }
 }
 
 impl From<Precision> for Factors {

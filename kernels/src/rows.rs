@@ -176,7 +176,7 @@ impl Rows {
     /// Refuses a buffer that has only a shape.
     #[doc(hidden)]
     pub fn require_values(&self, operation: &'static str) -> Result<()> {
-        if self.has_values { Ok(()) } else { Err(Error::NoValues { operation }) }
+        if self.has_values { Ok(()) } else { Err(Error::no_values(operation)) }
     }
 
     /// A rectangle of the buffer. It shares the buffer's memory where it can, and a write to the
@@ -330,7 +330,7 @@ impl Rows {
         rows: usize,
     ) -> Result<()> {
         if self.has_values != other.has_values {
-            return Err(Error::NoValues { operation });
+            return Err(Error::no_values(operation));
         }
         let first = |it: &Self| it.segment_width.min(it.width);
         let describe = |it: &Self, rows| {

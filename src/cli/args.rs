@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
+use manynode_base::settings::{Dimension, Quantity, Setting, Size, Time};
 use manynode_experiment::Source;
-use manynode_train::settings::{Dimension, Quantity, Setting, Size, Time};
 
 /// The end of a help text.
 macro_rules! examples {

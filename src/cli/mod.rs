@@ -9,8 +9,8 @@ mod summary;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use manynode_base::Result;
 use manynode_experiment::{Command as Kind, Registry, job};
-use manynode_train::Result;
 use manynode_train::world::{self, Ranks};
 
 use self::args::{Args, Command};

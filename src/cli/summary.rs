@@ -1,10 +1,11 @@
 //! The table with which a run ends.
 
+use manynode_base::{Result, format_bytes};
 use manynode_evolution::Evolved;
 use manynode_experiment::Ended;
 use manynode_rl::{ActorCritic, LeagueOutcome, Learned};
 use manynode_runs::Summary;
-use manynode_train::{NodeTime, Result, format_bytes};
+use manynode_train::NodeTime;
 use serde_json::Value;
 
 use super::output::{self, row};

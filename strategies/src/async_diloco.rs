@@ -1,7 +1,7 @@
-use manynode_train::settings;
-use manynode_train::settings::{Description, SearchRange, Settings, check};
+use manynode_base::settings::{Description, SearchRange, Settings, check};
+use manynode_base::{Result, settings};
 use manynode_train::{
-    Asynchronous, Collectives, Compression, Exchange, Fleet, Result, Route, Rows, Strategy,
+    Asynchronous, Collectives, Compression, Exchange, Fleet, Route, Rows, Strategy,
 };
 
 use crate::parts::{refuse_deadline, round_lengths};

@@ -1,6 +1,6 @@
-use manynode_train::settings;
-use manynode_train::settings::Settings;
-use manynode_train::{Aggregation, Collectives, Compression, Exchange, Fleet, Result, Strategy};
+use manynode_base::settings::Settings;
+use manynode_base::{Result, settings};
+use manynode_train::{Aggregation, Collectives, Compression, Exchange, Fleet, Strategy};
 
 use crate::parts::compress_gradients;
 

@@ -1,8 +1,8 @@
-use manynode_train::settings;
-use manynode_train::settings::{Description, SearchRange, Settings, check};
+use manynode_base::settings::{Description, SearchRange, Settings, check};
+use manynode_base::{Result, require, settings};
 use manynode_train::{
     Asynchronous, Collectives, Compression, Exchange, Fleet, Layout, Optimizer, OuterOptimizer,
-    Result, Route, Rows, Strategy, Syncer, require,
+    Route, Rows, Strategy, Syncer,
 };
 
 use crate::Split;

@@ -1,8 +1,7 @@
-use manynode_train::settings;
-use manynode_train::settings::{SearchRange, Settings, check, no_key};
+use manynode_base::settings::{SearchRange, Settings, check, no_key};
+use manynode_base::{Result, require, settings};
 use manynode_train::{
-    Collectives, Compression, Exchange, Fleet, Layout, Result, Rows, Span, Strategy, Tiling,
-    require, row_blocks,
+    Collectives, Compression, Exchange, Fleet, Layout, Rows, Span, Strategy, Tiling, row_blocks,
 };
 
 const RESIDUAL: &str = "demo.residual";

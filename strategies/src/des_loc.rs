@@ -1,8 +1,8 @@
 use std::ops::Range;
 
-use manynode_train::settings;
-use manynode_train::settings::{Description, Settings, check};
-use manynode_train::{Collectives, Communication, Exchange, Fleet, Moment, Result};
+use manynode_base::settings::{Description, Settings, check};
+use manynode_base::{Result, settings};
+use manynode_train::{Collectives, Communication, Exchange, Fleet, Moment};
 
 use crate::parts::periods::{MOMENT_ROUNDS, all_ended_by, check_period, moment_periods};
 use crate::parts::{refuse_deadline, round_lengths};

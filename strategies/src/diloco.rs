@@ -1,8 +1,8 @@
-use manynode_train::settings;
-use manynode_train::settings::{Description, Settings, check};
+use manynode_base::settings::{Description, Settings, check};
+use manynode_base::{Result, settings};
 use manynode_train::{
     Aggregation, Collectives, Communication, Compression, Fleet, Layout, Optimizer, OuterOptimizer,
-    Result, Traffic,
+    Traffic,
 };
 
 use crate::parts::{DeltaCompression, SharedWeights, nesterov, round_lengths};

@@ -1,8 +1,7 @@
-use manynode_train::settings;
-use manynode_train::settings::{Description, Field, SearchRange, Section, Settings, check};
+use manynode_base::settings::{Description, Field, SearchRange, Section, Settings, check};
+use manynode_base::{Result, settings};
 use manynode_train::{
-    Adam, Aggregation, Cohort, Collectives, Communication, Compression, Fleet, Optimizer, Result,
-    Update,
+    Adam, Aggregation, Cohort, Collectives, Communication, Compression, Fleet, Optimizer, Update,
 };
 
 use crate::parts::{Clients, Compressor, Participation, read_sync_every, weighted_by_shard};

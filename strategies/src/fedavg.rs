@@ -1,10 +1,9 @@
 use std::sync::Arc;
 
-use manynode_train::settings;
-use manynode_train::settings::{Description, Field, Section, Settings, check};
+use manynode_base::settings::{Description, Field, Section, Settings, check};
+use manynode_base::{Error, Key, Result, require, settings};
 use manynode_train::{
-    Aggregation, Cohort, Collectives, Communication, Compression, Error, Exchange, Fleet, Key,
-    Result, require,
+    Aggregation, Cohort, Collectives, Communication, Compression, Exchange, Fleet,
 };
 
 use crate::parts::{

@@ -1,8 +1,6 @@
-use manynode_train::settings;
-use manynode_train::settings::{SearchRange, Settings, check};
-use manynode_train::{
-    Collectives, Communication, Compression, Exchange, Fleet, Key, Result, Route, choices,
-};
+use manynode_base::settings::{SearchRange, Settings, check};
+use manynode_base::{Key, Result, choices, settings};
+use manynode_train::{Collectives, Communication, Compression, Exchange, Fleet, Route};
 
 use crate::parts::{Compressor, random_pairs, refuse_deadline};
 

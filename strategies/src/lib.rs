@@ -14,8 +14,8 @@ macro_rules! built_in {
         built_in!(description, exchanges, $kind);
     };
     ($describe:ident, $traffic:ident, $kind:expr) => {
-        fn $describe(&self) -> manynode_train::settings::Description {
-            manynode_train::settings::Settings::describe_settings(self, $kind)
+        fn $describe(&self) -> manynode_base::settings::Description {
+            manynode_base::settings::Settings::describe_settings(self, $kind)
         }
 
         fn $traffic(
@@ -50,7 +50,7 @@ mod streaming_diloco;
 
 use std::sync::Arc;
 
-use manynode_train::settings::{Section, Settings};
+use manynode_base::settings::{Section, Settings};
 use manynode_train::{Communication, InnerOptimizer, Muon, Strategy};
 
 pub use async_diloco::AsyncDiloco;

@@ -1,10 +1,8 @@
 use std::ops::Range;
 
-use manynode_train::settings;
-use manynode_train::settings::{Description, SearchRange, Section, Settings, check};
-use manynode_train::{
-    Collectives, Communication, Exchange, Fleet, Moment, Result, Timescale, require,
-};
+use manynode_base::settings::{Description, SearchRange, Section, Settings, check};
+use manynode_base::{Result, require, settings};
+use manynode_train::{Collectives, Communication, Exchange, Fleet, Moment, Timescale};
 
 use crate::parts::periods::{MOMENT_ROUNDS, all_ended_by, check_period, moment_periods};
 use crate::parts::{refuse_deadline, round_lengths};

@@ -1,4 +1,4 @@
-use manynode_train::settings::{Section, Settings};
+use manynode_base::settings::{Section, Settings};
 use manynode_train::{InnerOptimizer, Muon, MuonMatrices, MuonPolynomial, MuonScale};
 
 use crate::Diloco;

@@ -1,6 +1,6 @@
-use manynode_train::settings;
-use manynode_train::settings::{SearchRange, Settings, check};
-use manynode_train::{Collectives, Communication, Compression, Exchange, Fleet, Result, Route};
+use manynode_base::settings::{SearchRange, Settings, check};
+use manynode_base::{Result, settings};
+use manynode_train::{Collectives, Communication, Compression, Exchange, Fleet, Route};
 
 use crate::parts::{Compressor, random_pairs, refuse_deadline, round_lengths};
 

@@ -1,8 +1,8 @@
-use manynode_train::settings;
-use manynode_train::settings::{Description, Settings, check, no_key};
+use manynode_base::settings::{Description, Settings, check, no_key};
+use manynode_base::{Result, settings};
 use manynode_train::{
-    Collectives, Communication, Compression, Exchange, Fleet, Optimizer, OuterOptimizer, Result,
-    Rows, Update,
+    Collectives, Communication, Compression, Exchange, Fleet, Optimizer, OuterOptimizer, Rows,
+    Update,
 };
 
 use crate::parts::{nesterov, refuse_deadline, round_lengths};

@@ -1,7 +1,7 @@
-use manynode_train::settings;
-use manynode_train::settings::{Description, Field, Section, Settings};
+use manynode_base::settings::{Description, Field, Section, Settings};
+use manynode_base::{Result, settings};
 use manynode_train::{
-    Asynchronous, Collectives, Compression, Exchange, Fleet, Result, Route, Rows, Strategy,
+    Asynchronous, Collectives, Compression, Exchange, Fleet, Route, Rows, Strategy,
 };
 
 use crate::parts::{Compressor, compress_gradients, refuse_deadline};

@@ -1,10 +1,10 @@
 use std::ops::Range;
 
 use burn::tensor::{Tensor, TensorData};
+use manynode_base::settings::{SearchRange, Settings, check};
+use manynode_base::{Result, settings};
 use manynode_train::layers::{Weight, linear, linear_transposed};
-use manynode_train::settings;
-use manynode_train::settings::{SearchRange, Settings, check};
-use manynode_train::{Collectives, Exchange, Fleet, Result, Rows, Strategy, row_blocks};
+use manynode_train::{Collectives, Exchange, Fleet, Rows, Strategy, row_blocks};
 
 const RESIDUAL: &str = "power-sgd.residual";
 /// Every matrix's `Qᵀ`, end to end in one row.

@@ -1,4 +1,4 @@
-use manynode_train::settings::{SearchRange, Section};
+use manynode_base::settings::{SearchRange, Section};
 use manynode_train::{Compression, Optimizer, Sgd};
 
 use crate::Diloco;

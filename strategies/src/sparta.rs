@@ -1,10 +1,9 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use manynode_train::settings::{Description, SearchRange, Section, check};
-use manynode_train::{
-    Collectives, Communication, Error, Exchange, Fleet, Key, Layout, Mask, Result, Traffic,
-};
+use manynode_base::settings::{Description, SearchRange, Section, check};
+use manynode_base::{Error, Key, Result};
+use manynode_train::{Collectives, Communication, Exchange, Fleet, Layout, Mask, Traffic};
 
 /// The purpose of the key from which masks are drawn.
 const MASKS: &str = "sparta";

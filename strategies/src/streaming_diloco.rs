@@ -1,8 +1,8 @@
-use manynode_train::settings;
-use manynode_train::settings::{Settings, check};
+use manynode_base::settings::{Settings, check};
+use manynode_base::{Result, require, settings};
 use manynode_train::{
     Aggregation, Collectives, Communication, Compression, Exchange, Fleet, Optimizer,
-    OuterOptimizer, Result, require,
+    OuterOptimizer,
 };
 
 use crate::Split;

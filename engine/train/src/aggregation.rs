@@ -1,9 +1,10 @@
 //! Means that a few bad contributions cannot ruin.
 
+use manynode_base::Result;
+use manynode_base::settings::{Description, Field, Section, check};
 use manynode_kernels::trimmed_mean;
 
-use crate::settings::{Description, Field, Section, check};
-use crate::{Result, Rows};
+use crate::Rows;
 
 /// How the nodes' contributions become one.
 ///
@@ -96,6 +97,6 @@ impl Field for Aggregation {
         let Self::ClippedMean(Some(max_norm)) = *self else { return Ok(()) };
         let key = format!("{key}.max_norm");
         check::non_negative(&key, max_norm)?;
-        crate::require(max_norm > 0.0, &key, "above 0", max_norm)
+        manynode_base::require(max_norm > 0.0, &key, "above 0", max_norm)
     }
 }

@@ -6,10 +6,12 @@
 
 use std::collections::BTreeMap;
 
+use manynode_base::Result;
+
 use crate::cluster::{Messages, Timing};
 use crate::roster::{NodeStatus, Roster};
 use crate::syncer::{Action, Schedule};
-use crate::{Asynchronous, Cluster, Exchange, Fleet, Layout, Result};
+use crate::{Asynchronous, Cluster, Exchange, Fleet, Layout};
 
 /// Something that has been charged, and whose values are still to be moved.
 pub(crate) enum Message {

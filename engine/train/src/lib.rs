@@ -10,11 +10,8 @@ mod cluster;
 mod collectives;
 mod compression;
 mod data;
-pub mod durable;
-mod error;
 mod fleet;
 mod history;
-pub mod host_memory;
 mod locking;
 mod memory;
 mod metrics;
@@ -29,7 +26,6 @@ mod roster;
 mod run;
 mod schedule;
 pub mod server;
-pub mod settings;
 mod spread;
 mod state;
 mod strategy;
@@ -49,14 +45,12 @@ pub use cluster::{
 pub use collectives::{Collectives, Exchange, Measured, Network};
 pub use compression::{Compression, Route};
 pub use data::{Cohort, Dataset, Partition, count_clients};
-pub use error::{Error, Result, require};
 pub use fleet::{Fleet, Placement};
 pub use history::History;
 pub use manynode_kernels::{
-    Error as DeviceError, Key, Mask, Permutation, Precision, Rows, Tiling, cache_folder, control,
-    device, layers, perturb, recombine,
+    Mask, Permutation, Precision, Rows, Tiling, control, device, layers, perturb, recombine,
 };
-pub use memory::{Footprint, format_bytes};
+pub use memory::Footprint;
 pub use metrics::{Evaluation, Record};
 pub use model::{
     Binding, Layout, Model, ModelSize, Pass, PassMemory, Score, Span, cast, require_bindable,

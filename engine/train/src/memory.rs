@@ -1,10 +1,11 @@
 //! Whether a run fits in memory, decided before anything large is allocated.
 
 use burn::tensor::Device;
+use manynode_base::{Error, Result, format_bytes, host_memory};
 
 use crate::pieces::{CPU_PIECE, piece_len};
 use crate::run::{CPU_PASSES, PASS_VALUES};
-use crate::{Error, Layout, Optimizer, Placement, Result, Strategy, device, host_memory, world};
+use crate::{Layout, Optimizer, Placement, Strategy, device, world};
 
 /// The most temporaries at one time, each as large as a block of rows. Muon's iteration has the most.
 const TEMPORARIES: u64 = 8;
@@ -262,18 +263,4 @@ fn available(device: &Device) -> u64 {
     }
     // The driver and the gaps between buffers take the rest. The host's memory says nothing of a card's.
     device::gpu_memory(device).map_or(u64::MAX, |bytes| bytes / 10 * 9)
-}
-
-/// A size in decimal units, to three digits: `1.25 MB`.
-pub fn format_bytes(bytes: u64) -> String {
-    let mut size = bytes as f64;
-    for unit in ["B", "kB", "MB", "GB", "TB", "PB"] {
-        if size < 999.5 {
-            let decimals =
-                if unit == "B" { 0 } else { usize::from(size < 9.995) + usize::from(size < 99.95) };
-            return format!("{size:.decimals$} {unit}");
-        }
-        size /= 1000.0;
-    }
-    format!("{size:.2} EB")
 }

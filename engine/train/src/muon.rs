@@ -1,12 +1,13 @@
 use std::sync::Arc;
 
 use burn::tensor::{DType, Tensor, TensorData};
+use manynode_base::Result;
+use manynode_base::settings::{Description, SearchRange, Section, check};
 use manynode_kernels::{RowStep, newton_schulz};
 
 use crate::model::hidden_matrices;
 use crate::optimizer::Needs;
-use crate::settings::{Description, SearchRange, Section, check};
-use crate::{Adam, Columns, Decay, Layout, Optimizer, Result, Span, Update, row_blocks, setters};
+use crate::{Adam, Columns, Decay, Layout, Optimizer, Span, Update, row_blocks, setters};
 
 /// The momentum of a run in the classic form.
 const CLASSIC_VELOCITY: &str = "matrix_velocity";
@@ -78,9 +79,9 @@ pub enum MuonPolynomial {
     Tuned,
 }
 
-crate::choices!(MuonMatrices { "all" => All, "hidden" => Hidden });
-crate::choices!(MuonScale { "at-least-one" => AtLeastOne, "spectral" => Spectral });
-crate::choices!(MuonPolynomial { "classic" => Classic, "tuned" => Tuned });
+manynode_base::choices!(MuonMatrices { "all" => All, "hidden" => Hidden });
+manynode_base::choices!(MuonScale { "at-least-one" => AtLeastOne, "spectral" => Spectral });
+manynode_base::choices!(MuonPolynomial { "classic" => Classic, "tuned" => Tuned });
 
 impl Default for Muon {
     /// A rate of 0.02, and otherwise as [`Muon::new`].

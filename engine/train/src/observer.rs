@@ -1,7 +1,9 @@
 use std::any::Any;
 use std::ops::ControlFlow;
 
-use crate::{Error, Fleet, Model, Record, Result};
+use manynode_base::{Error, Result};
+
+use crate::{Fleet, Model, Record};
 
 /// Hears of each logged step: a logger, a metric of your own, or a rule for stopping early.
 pub trait Observer {

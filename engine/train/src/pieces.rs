@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use burn::tensor::Device;
+use manynode_base::Result;
 
-use crate::{Result, Rows, Span, device};
+use crate::{Rows, Span, device};
 
 /// The values that are handled at a time on the CPU, and on a GPU, which needs more to be busy.
 pub(crate) const CPU_PIECE: usize = 1 << 20;

@@ -1,7 +1,7 @@
 use burn::tensor::Device;
+use manynode_base::{Result, require};
 
-use crate::settings::{Description, Field, Section};
-use crate::{Model, Precision, Result, device, require};
+use crate::{Model, Precision, device};
 
 /// What a pass multiplies in, and what it keeps the results in.
 #[derive(Clone, Copy, Debug, Default)]
@@ -23,17 +23,6 @@ impl Precisions {
             return Self { products: precision, stored: Precision::F32 };
         }
         Self { products: precision, stored: precision.stored_on(device) }
-    }
-}
-
-impl Field for Precision {
-    fn read(self, section: &mut Section, key: &'static str) -> Self {
-        let options: Vec<_> = Self::ALL.iter().map(|&it| (it.name(), it)).collect();
-        section.choice_or(key, self, &options)
-    }
-
-    fn describe(&self) -> Description {
-        Description::value(self.name())
     }
 }
 

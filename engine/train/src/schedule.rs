@@ -1,5 +1,5 @@
-use crate::Result;
-use crate::settings::{Description, Field, Section, check};
+use manynode_base::Result;
+use manynode_base::settings::{Description, Field, Section, check};
 
 /// How the learning rate changes over a run: a linear warm-up from 0, then a decay.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -23,7 +23,7 @@ enum Shape {
     Wsd,
 }
 
-crate::choices!(Shape {
+manynode_base::choices!(Shape {
     "constant" => Constant, "linear" => Linear, "cosine" => Cosine, "wsd" => Wsd
 });
 

@@ -1,6 +1,8 @@
 use std::collections::BTreeMap;
 
-use crate::{Error, Result, Rows};
+use manynode_base::{Error, Result};
+
+use crate::Rows;
 
 /// The named buffers that strategies and optimizers keep between steps.
 ///

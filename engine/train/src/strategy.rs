@@ -1,8 +1,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::settings::Description;
-use crate::{Cohort, Collectives, Fleet, Layout, Result, Rows, Syncer, Traffic};
+use manynode_base::Result;
+use manynode_base::settings::Description;
+
+use crate::{Cohort, Collectives, Fleet, Layout, Rows, Syncer, Traffic};
 
 /// A way to train on many nodes: what happens between one step's gradients and the next's.
 ///

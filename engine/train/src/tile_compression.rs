@@ -1,6 +1,7 @@
+use manynode_base::{Result, require};
 use manynode_kernels::{SENT_ZERO, quantise_to_bin_means};
 
-use crate::{Compression, Exchange, Layout, Result, Rows, Span, Tiling, require, row_blocks};
+use crate::{Compression, Exchange, Layout, Rows, Span, Tiling, row_blocks};
 
 /// SparseLoCo's compression, which takes each tensor by itself: error feedback, the largest values of
 /// each tile, and bins that follow the statistics of all that were kept.

@@ -1,8 +1,7 @@
 //! The work that counts, and how much of it a run must do. Training and planning share it, and so agree.
 
+use manynode_base::{Error, Result};
 use serde::{Deserialize, Serialize};
-
-use crate::{Error, Result};
 
 /// While any one node's work counts, a run needs at most as many times its steps as it has nodes. After so
 /// many times that, it gives up.

@@ -58,7 +58,7 @@ impl DeviceInfo {
     /// As [`find`](Self::find), for process number `turn` of this machine: unless the name has an
     /// index, processes take the GPUs of that kind in turn.
     pub fn find_in_turn(name: &str, turn: usize) -> Result<Self> {
-        let unavailable = |reason| Error::Unavailable { name: name.to_owned(), reason };
+        let unavailable = |reason| Error::unavailable(name, reason);
         let unknown = || unavailable(format!("is unknown; use {NAMES}"));
         let (family, index) = name.split_once(':').unwrap_or((name, "0"));
         let index: usize = index.parse().map_err(|_| unknown())?;
@@ -108,7 +108,7 @@ impl DeviceInfo {
     pub fn open(&self) -> Result<Device> {
         let device = self.start()?;
         match KernelFamily::refusal(&device).filter(|_| self.source != Source::Cpu) {
-            Some(reason) => Err(Error::Unavailable { name: self.name.clone(), reason }),
+            Some(reason) => Err(Error::unavailable(&self.name, reason)),
             None => Ok(device),
         }
     }
@@ -122,7 +122,7 @@ impl DeviceInfo {
         }
         if let Some(problem) = &self.problem {
             let reason = format!("cannot be used: {problem}");
-            return Err(Error::Unavailable { name: self.name.clone(), reason });
+            return Err(Error::unavailable(&self.name, reason));
         }
         let device = match &self.source {
             Source::Cpu => Device::flex(),
@@ -130,9 +130,8 @@ impl DeviceInfo {
                 // Naming Metal would insist on the MSL compiler, which macOS 14 and earlier lack.
                 let api = if *api == WgpuBackend::Metal { WgpuBackend::Auto } else { *api };
                 let options = Device::wgpu_options().graphics_api(api).device_kind(kind.clone());
-                options.init().map_err(|error| Error::Unavailable {
-                    name: self.name.clone(),
-                    reason: format!("did not start: {error}"),
+                options.init().map_err(|error| {
+                    Error::unavailable(&self.name, format!("did not start: {error}"))
                 })?
             }
             #[cfg(feature = "cuda")]

@@ -1,7 +1,7 @@
 use burn::tensor::Tensor;
+use manynode_base::Key;
 
 use super::tape::Tape;
-use crate::Key;
 use crate::ops::dropout::Masks;
 
 /// Zeroes each value with the given probability and scales the rest up to keep the mean.

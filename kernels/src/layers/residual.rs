@@ -1,7 +1,7 @@
 use burn::tensor::{DType, Tensor};
+use manynode_base::Key;
 
 use super::norm::{Branch, Norm};
-use crate::Key;
 use crate::ops::dropout::{KEYS_PER_LAUNCH, Masks};
 
 /// The residual stream of a transformer, which is kept in `f32`.

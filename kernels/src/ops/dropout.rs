@@ -2,8 +2,8 @@
 
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
+use manynode_base::Key;
 
-use crate::Key;
 use crate::cpu::vectorised;
 use crate::lanes::{load, store, vector_size};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, again, launch, thread};

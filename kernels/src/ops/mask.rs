@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use cubecl::prelude::*;
+use manynode_base::Key;
 use rayon::prelude::*;
 
 use super::reduction::{HEADER, as_cells};
@@ -11,7 +12,7 @@ use crate::cpu::{TASK, strips, vectorised};
 use crate::device::is_cpu;
 use crate::launch::{Gpu, Kernel, launch, thread};
 use crate::random::{device_draw, device_permute, draw, threshold};
-use crate::{Error, Key, Permutation, Reduction, Result, Rows};
+use crate::{Error, Permutation, Reduction, Result, Rows};
 
 /// Some positions of a row. One that comes from a key is derived where it is used, and is the same
 /// on every device.

@@ -5,13 +5,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use cubecl::prelude::*;
+use manynode_base::Key;
 use rayon::prelude::*;
 
 use crate::control::sin_cos;
 use crate::cpu::{math, vectorised};
 use crate::launch::{Gpu, Kernel, launch, thread};
 use crate::random::{device_draw, draw};
-use crate::{Error, Key, Result, Rows};
+use crate::{Error, Result, Rows};
 
 /// The distance between two uniform draws of 24 bits.
 const GRAIN: f32 = 1.0 / 16_777_216.0;

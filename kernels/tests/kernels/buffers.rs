@@ -1,5 +1,6 @@
 use burn::tensor::{Device, Tensor};
-use manynode_kernels::{Error, Key, Mask, Reduction, Rows, masked_reduce, reduce, scale};
+use manynode_base::Key;
+use manynode_kernels::{Error, Mask, Reduction, Rows, masked_reduce, reduce, scale};
 use manynode_testkit::{Test, tests};
 
 use crate::fleets::{Fleet, Size, for_many_sizes};

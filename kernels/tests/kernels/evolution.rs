@@ -1,8 +1,9 @@
 //! Noise from keys, and whole episodes.
 
 use burn::tensor::Device;
+use manynode_base::Key;
 use manynode_kernels::control::{Control, Perceptron, State, roll_out};
-use manynode_kernels::{Key, Rows, perturb, recombine};
+use manynode_kernels::{Rows, perturb, recombine};
 use manynode_testkit::{Test, assert_close, tests, values};
 
 pub(crate) fn tests() -> Vec<Test> {

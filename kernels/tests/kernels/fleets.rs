@@ -1,7 +1,8 @@
 //! Random fleets on a device, with a copy in `f64` on the host.
 
 use burn::tensor::Device;
-use manynode_kernels::{Key, Permutation, Rows, device};
+use manynode_base::Key;
+use manynode_kernels::{Permutation, Rows, device};
 use manynode_testkit::{assert_close, values};
 use proptest::prelude::*;
 use proptest::sample::select;

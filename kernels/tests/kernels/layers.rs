@@ -1,8 +1,9 @@
 //! Each layer, forward and backward, against a plain loop in `f64`.
 
 use burn::tensor::{DType, Device, Int, Tensor};
+use manynode_base::Key;
+use manynode_kernels::Precision;
 use manynode_kernels::layers::{self, Heads, Norm, Residual, Rotary, Weight};
-use manynode_kernels::{Key, Precision};
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::exact::{Exact, dot, log_sum_exp};

@@ -1,5 +1,6 @@
 use burn::tensor::Device;
-use manynode_kernels::{Key, Mask, Reduction, Rows, masked_reduce};
+use manynode_base::Key;
+use manynode_kernels::{Mask, Reduction, Rows, masked_reduce};
 use manynode_testkit::{Test, tests};
 
 use crate::fleets::{Size, for_many_sizes, larger_than_one_binding};

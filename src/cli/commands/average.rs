@@ -1,5 +1,5 @@
+use manynode_base::Result;
 use manynode_experiment::{Averaged, average};
-use manynode_train::Result;
 
 use crate::cli::args::AverageArgs;
 use crate::cli::output;

@@ -1,5 +1,5 @@
+use manynode_base::{Error, Result};
 use manynode_experiment::{CalibratedRow, Calibration, Errors, Registry, calibrate};
-use manynode_train::{Error, Result};
 
 use crate::cli::args::CalibrateArgs;
 use crate::cli::output::{self, row};

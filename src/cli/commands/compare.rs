@@ -1,5 +1,5 @@
+use manynode_base::{Error, Result};
 use manynode_experiment::{Command, Compared, Comparison, Experiment, Registry};
-use manynode_train::{Error, Result};
 
 use crate::cli::args::CompareArgs;
 use crate::cli::{output, progress};

@@ -1,5 +1,5 @@
+use manynode_base::Result;
 use manynode_experiment::{Registry, SavedRun, Scores};
-use manynode_train::Result;
 
 use crate::cli::args::EvalArgs;
 use crate::cli::output::{self, row};

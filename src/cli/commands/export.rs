@@ -1,5 +1,5 @@
+use manynode_base::Result;
 use manynode_experiment::{Export, Exported, Registry, SavedRun};
-use manynode_train::Result;
 
 use crate::cli::args::ExportArgs;
 use crate::cli::output;

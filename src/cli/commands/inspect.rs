@@ -1,6 +1,6 @@
+use manynode_base::settings::table::flatten;
+use manynode_base::{Result, format_bytes};
 use manynode_experiment::{Experiment, Inspection, Registry, SavedRun, TrainingFacts};
-use manynode_train::settings::table::flatten;
-use manynode_train::{Result, format_bytes};
 
 use crate::cli::args::InspectArgs;
 use crate::cli::output::{self, row};

@@ -1,6 +1,6 @@
+use manynode_base::settings::table::{lookup, plain};
+use manynode_base::{Result, format_bytes};
 use manynode_experiment::{Command, Controls, Experiment, Planned, Plans, Registry};
-use manynode_train::settings::table::{lookup, plain};
-use manynode_train::{Result, format_bytes};
 use serde_json::json;
 
 use crate::cli::args::PlanArgs;

@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
+use manynode_base::Result;
 use manynode_experiment::{Registry, report, report_for_params};
-use manynode_train::Result;
 
 use crate::cli::args::ReportArgs;
 use crate::cli::output;

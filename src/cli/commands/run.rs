@@ -1,7 +1,7 @@
 //! `train`, `evolve`, `rl`, `league` and `resume`.
 
+use manynode_base::Result;
 use manynode_experiment::{Command, Destination, Experiment, Registry, SavedRun};
-use manynode_train::Result;
 
 use crate::cli::args::{ResumeArgs, RunArgs};
 use crate::cli::{progress, summary};

@@ -1,6 +1,6 @@
+use manynode_base::Result;
 use manynode_experiment::{LanguageModel, Registry};
 use manynode_models::Sampling;
-use manynode_train::Result;
 
 use crate::cli::args::SampleArgs;
 use crate::cli::output;

@@ -1,6 +1,6 @@
+use manynode_base::settings::table::plain;
+use manynode_base::{Error, Result};
 use manynode_experiment::{Command, Experiment, Registry, Tuned, TunedStrategy, Tuning};
-use manynode_train::settings::table::plain;
-use manynode_train::{Error, Result};
 
 use crate::cli::args::TuneArgs;
 use crate::cli::output::{self, duration, loss, row, table};

@@ -1,7 +1,8 @@
 //! The rounds of a federated strategy: who works in them, and for how long.
 
-use manynode_train::settings::Section;
-use manynode_train::{Cohort, Compression, Error, Exchange, Fleet, Result, Route};
+use manynode_base::settings::Section;
+use manynode_base::{Error, Result};
+use manynode_train::{Cohort, Compression, Exchange, Fleet, Route};
 
 use super::{Participation, round_lengths};
 

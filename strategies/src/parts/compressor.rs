@@ -1,6 +1,7 @@
 //! Exchanges of compressed values.
 
-use manynode_train::{Collectives, Compression, Exchange, Fleet, Result, Rows, Scope};
+use manynode_base::Result;
+use manynode_train::{Collectives, Compression, Exchange, Fleet, Rows, Scope};
 
 /// A compression in use in one exchange.
 pub struct Compressor<'a> {

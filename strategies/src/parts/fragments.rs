@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use manynode_train::settings::SearchRange;
-use manynode_train::{
-    Columns, Fleet, Layout, OuterOptimizer, Result, Rows, Span, Update, choices, require,
-};
+use manynode_base::settings::SearchRange;
+use manynode_base::{Result, choices, require};
+use manynode_train::{Columns, Fleet, Layout, OuterOptimizer, Rows, Span, Update};
 
 /// How a model is cut into fragments.
 ///

@@ -7,8 +7,9 @@ mod participation;
 pub(crate) mod periods;
 mod shared_weights;
 
-use manynode_train::settings::SearchRange;
-use manynode_train::{Error, Exchange, Fleet, Key, Permutation, Result, Sgd};
+use manynode_base::settings::SearchRange;
+use manynode_base::{Error, Key, Result};
+use manynode_train::{Exchange, Fleet, Permutation, Sgd};
 
 pub(crate) use self::clients::{Clients, read_sync_every};
 pub use self::compressor::{Compressor, compress_gradients};

@@ -1,7 +1,8 @@
 //! Client sampling.
 
-use manynode_train::settings::{Description, Field, Section, check};
-use manynode_train::{Exchange, Fleet, Result, Route};
+use manynode_base::Result;
+use manynode_base::settings::{Description, Field, Section, check};
+use manynode_train::{Exchange, Fleet, Route};
 
 use super::shuffled;
 

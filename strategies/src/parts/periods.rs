@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use manynode_train::Result;
-use manynode_train::settings::{SearchRange, check};
+use manynode_base::Result;
+use manynode_base::settings::{SearchRange, check};
 
 /// By default, the moments are averaged once in so many rounds of the weights.
 pub(crate) const MOMENT_ROUNDS: u64 = 3;

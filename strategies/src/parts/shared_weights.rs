@@ -1,9 +1,10 @@
 //! The weights θ that all nodes start a round from, and the outer step that changes them.
 
-use manynode_train::settings::{Description, Field, Section};
+use manynode_base::Result;
+use manynode_base::settings::{Description, Field, Section};
 use manynode_train::{
-    Aggregation, Collectives, Compression, Exchange, Fleet, Optimizer, OuterOptimizer, Result,
-    Rows, TileCompression, Update,
+    Aggregation, Collectives, Compression, Exchange, Fleet, Optimizer, OuterOptimizer, Rows,
+    TileCompression, Update,
 };
 
 use super::Compressor;

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use burn::tensor::TensorData;
+use manynode_base::{Error, Result, host_memory, require};
 use manynode_report::Folder;
 use manynode_train::weights::Weights;
-use manynode_train::{Error, Result, host_memory, require};
 use serde::Serialize;
 
 use crate::model_note::ModelNote;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 
 /// `KEY=V1,V2`, or `STRATEGY:KEY=V1,V2` for one strategy alone.
 #[derive(Clone)]

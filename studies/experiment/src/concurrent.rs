@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use manynode_train::Result;
+use manynode_base::Result;
 
 /// Calls `work` on each item, in their order and on at most `most` at a time.
 ///

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use manynode_base::settings::table::lookup;
+use manynode_base::{Error, Result};
 use manynode_report::folder::CHECKPOINTS;
-use manynode_train::settings::table::lookup;
-use manynode_train::{Checkpoints, Error, Result, Spread};
+use manynode_train::{Checkpoints, Spread};
 use serde::Serialize;
 
 use crate::job::{DATA_CHECKSUM, Job, open_device};

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
+use manynode_base::Result;
 use manynode_runs::Summary;
-use manynode_train::Result;
 
 use crate::launch::Launch;
 use crate::workflows::{Evolve, LeagueConfig, Rl, WorkflowConfig};

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use burn::tensor::TensorData;
+use manynode_base::Result;
 use manynode_data::{Tokenizer, hub};
 use manynode_models::hugging_face::{self, Base};
 use manynode_models::{GptConfig, LlamaConfig, Lora};
-use manynode_train::Result;
 use manynode_train::weights::{self, Weights};
 
 use crate::Training;

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use burn::tensor::Device;
+use manynode_base::Result;
 use manynode_runs::workflow::Workflow;
+use manynode_train::Footprint;
 use manynode_train::weights::Weights;
-use manynode_train::{Footprint, Result};
 use serde::Serialize;
 
 use crate::job::Job;

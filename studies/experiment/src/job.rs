@@ -4,12 +4,13 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use burn::tensor::Device;
+use manynode_base::settings::table::{lookup, merge, nest};
+use manynode_base::{Error, Result};
 use manynode_data::{DataRequest, Tokenizer};
 use manynode_runs::{AnyRun, OutputFolder, RunWriter, tell};
 use manynode_train::device::{DeviceInfo, gpu_memory, is_cpu};
-use manynode_train::settings::table::{lookup, merge, nest};
 use manynode_train::weights::Weights;
-use manynode_train::{Error, Result, Rows, world};
+use manynode_train::{Rows, world};
 
 use crate::heritage::Heritage;
 use crate::model_note::ModelNote;

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
+use manynode_base::settings::Setting;
+use manynode_base::settings::table::lookup;
+use manynode_base::{Error, Result};
 use manynode_data::hub::{self, Part};
 use manynode_data::{Schema, Tokenizer};
 use manynode_models::hugging_face::Shape;
-use manynode_train::settings::Setting;
-use manynode_train::settings::table::lookup;
 use manynode_train::weights::{self, Weights};
-use manynode_train::{Error, Result};
 
 use crate::model_note::ModelNote;
 use crate::training::init::read_weights;

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
+use manynode_base::{Error, Result};
 use manynode_evolution::Evolved;
 use manynode_rl::{ActorCritic, LeagueOutcome, Learned};
 use manynode_runs::workflow::Workflow;
 use manynode_runs::{AnyRun, Notice, OutputFolder, RunWriter, Summary, tell};
-use manynode_train::{Checkpoints, Error, Result, world};
+use manynode_train::{Checkpoints, world};
 use serde_json::Value;
 
 use crate::job::{Job, open_device};

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use manynode_base::settings::{Section, Settings};
 use manynode_data::Schema;
 use manynode_models::Lora;
 use manynode_models::hugging_face::Base;
-use manynode_train::settings::{Section, Settings};
 use manynode_train::weights::{self, Weights};
 use serde::{Deserialize, Serialize};
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use manynode_base::settings::{Section, Settings};
 use manynode_data::{CsvConfig, DataKind, kinds};
 use manynode_models::{CnnConfig, GptConfig, LlamaConfig, MlpConfig, ModelKind};
-use manynode_train::settings::{Section, Settings};
 use manynode_train::{InnerOptimizer, Muon, Strategy};
 
 use crate::training::{DataConfig, ModelConfig};

@@ -1,9 +1,10 @@
 //! Lets a small run stand in for the same run with a larger model.
 
+use manynode_base::{Error, Result};
 use manynode_report::Folder;
 use manynode_report::format::{count, duration};
 use manynode_runs::Summary;
-use manynode_train::{Cluster, Error, Ledger, Quota, Result};
+use manynode_train::{Cluster, Ledger, Quota};
 
 use crate::plan::{LazyData, STEP_TIME, USUAL_CONTEXT, stand_in_size};
 use crate::{Config, Registry, Source};

@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
+use manynode_base::settings::table::{flatten, lookup, plain};
+use manynode_base::{Error, Result, require};
 use manynode_report::format::duration;
 use manynode_report::{Folder, Report, Retiming};
 use manynode_runs::tell;
-use manynode_train::settings::table::{flatten, lookup, plain};
-use manynode_train::{Error, Result, require};
 
 use crate::plan::STEP_TIME;
 use crate::resize::{Resized, STEP_KEYS, resize};

@@ -1,8 +1,8 @@
 //! Text from a language model.
 
+use manynode_base::{Error, Result};
 use manynode_data::Tokenizer;
 use manynode_models::Sampling;
-use manynode_train::{Error, Result};
 use serde::Serialize;
 
 use crate::job::open_device;

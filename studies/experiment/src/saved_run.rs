@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
+use manynode_base::{Error, Result};
 use manynode_report::Folder;
 use manynode_runs::{OutputFolder, Summary};
 use manynode_train::weights::Weights;
-use manynode_train::{Error, Result};
 
 use crate::launch::Launch;
 use crate::{Command, Controls, Ended, Experiment, Registry, Source};

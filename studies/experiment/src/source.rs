@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
+use manynode_base::settings::table::{DEEPEST, is_deeper_than, lookup, merge, nest};
+use manynode_base::{Error, Result};
 use manynode_data::{hub, read_text_within};
 use manynode_report::{Folder, complete_settings};
-use manynode_train::settings::table::{DEEPEST, is_deeper_than, lookup, merge, nest};
-use manynode_train::{Error, Length, Result, world};
+use manynode_train::{Length, world};
 use toml::{Table, Value};
 
 /// The keys whose text is a path, which is made absolute from where it was written.
@@ -95,7 +96,7 @@ impl Source {
 
     /// The keys that the command line sets.
     pub(crate) fn overridden_keys(&self) -> Vec<String> {
-        manynode_train::settings::table::flatten(&self.overrides)
+        manynode_base::settings::table::flatten(&self.overrides)
             .into_iter()
             .map(|(key, _)| key)
             .collect()

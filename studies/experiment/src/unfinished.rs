@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use manynode_base::{Error, Result};
 use manynode_runs::OutputFolder;
-use manynode_train::{Error, Result};
 
 /// It holds the settings of all runs.
 const MARK: &str = ".unfinished";

@@ -1,6 +1,6 @@
 //! Settings that the `config.toml` of an older run lacks, and what that run did in their place.
 
-use manynode_train::settings::table::{lookup, merge, nest};
+use manynode_base::settings::table::{lookup, merge, nest};
 use toml::{Table, Value};
 
 /// Adds to a run's settings the keys that did not exist when it began, with the values that give the

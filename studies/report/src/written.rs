@@ -5,8 +5,8 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use manynode_train::durable::{create_folder, write_atomically};
-use manynode_train::{Error, Key, Result};
+use manynode_base::durable::{create_folder, write_atomically};
+use manynode_base::{Error, Key, Result};
 
 const LIST: &str = ".written.json";
 /// Where the files of a version that kept no list go when they are replaced.

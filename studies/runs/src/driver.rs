@@ -1,8 +1,9 @@
 //! The life of every kind of run: resume, log, advance, and write the results.
 
+use manynode_base::{Error, Result};
 use manynode_report::folder::{CONFIG, METRICS, MODEL, SUMMARY, TIMELINE, Trace};
 use manynode_train::weights::Weights;
-use manynode_train::{Checkpoints, Error, History, Result, Resumed, Timeline, world};
+use manynode_train::{Checkpoints, History, Resumed, Timeline, world};
 use serde_json::json;
 
 use crate::logs::Logs;

@@ -5,13 +5,14 @@ use std::fs;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
+use manynode_base::durable::{create_folder, sync_folder, write_atomically};
+use manynode_base::{Error, Result};
 use manynode_report::Folder;
 use manynode_report::folder::{
     CHECKPOINTS, CONFIG, INVENTORY, Inventory, METRICS, MODEL, RUN_FILES, SUMMARY, files_of,
 };
-use manynode_train::durable::{create_folder, sync_folder, write_atomically};
 use manynode_train::weights::Weights;
-use manynode_train::{Checkpoints, Error, Result, world};
+use manynode_train::{Checkpoints, world};
 use serde::Serialize;
 
 use crate::Identity;

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use manynode_base::settings::Description;
 use manynode_report::folder::Inventory;
 use manynode_train::UNKNOWN_CHECKSUM;
-use manynode_train::settings::Description;
 
 /// Everything that a run's result depends on. A folder goes on only with a run that has the identity
 /// which the folder has noted. What is known on only one side is no change.

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use manynode_train::settings::Description;
-use manynode_train::settings::table::{merge, nest};
-use manynode_train::{Checkpoints, Model, Observer, Result, RunInternals, Trainer, device};
+use manynode_base::Result;
+use manynode_base::settings::Description;
+use manynode_base::settings::table::{merge, nest};
+use manynode_train::{Checkpoints, Model, Observer, RunInternals, Trainer, device};
 
 use crate::workflow::Workflow;
 use crate::{Case, OutputFolder, RunWriter, Summary, tell};

@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
+use manynode_base::{Error, Result, require};
 use manynode_report::Report;
-use manynode_train::{Error, Model, Result, Trainer, require, world};
+use manynode_train::{Model, Trainer, world};
 
 use crate::{AnyRun, OutputFolder, RunFolder, RunWriter, Summary, tell};
 

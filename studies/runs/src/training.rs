@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use manynode_base::settings::Description;
+use manynode_base::settings::table::{lookup, plain};
+use manynode_base::{Error, Result};
 use manynode_report::folder::LEDGER;
-use manynode_train::settings::Description;
-use manynode_train::settings::table::{lookup, plain};
 use manynode_train::weights::Weights;
 use manynode_train::{
-    Checkpoints, Costs, Error, Evaluation, Footprint, History, Layout, Model, ModelSize, NodeTime,
-    Observer, Outcome, Precision, Record, Result, Resumed, RunInternals, world,
+    Checkpoints, Costs, Evaluation, Footprint, History, Layout, Model, ModelSize, NodeTime,
+    Observer, Outcome, Precision, Record, Resumed, RunInternals, world,
 };
 
 use crate::driver::{Driven, Recorder, Results};

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
-use manynode_train::settings::Description;
-use manynode_train::settings::table::lookup;
+use manynode_base::Result;
+use manynode_base::settings::Description;
+use manynode_base::settings::table::lookup;
 use manynode_train::weights::Weights;
 use manynode_train::{
-    Checkpoints, History, Network, NodeTime, Result, Resumed, Snapshot, Stored, Timeline, world,
+    Checkpoints, History, Network, NodeTime, Resumed, Snapshot, Stored, Timeline, world,
 };
 use serde::Serialize;
 use serde_json::{Value, json};

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use manynode_train::settings::table::{flatten, is_incidental, lookup};
+use manynode_base::settings::table::{flatten, is_incidental, lookup};
+use manynode_base::{Error, Result};
 use manynode_train::weights::Weights;
-use manynode_train::{Cadence, Checkpoints, Error, Length, Result, world};
+use manynode_train::{Cadence, Checkpoints, Length, world};
 
 use crate::identity::Change;
 use crate::{Identity, Notice, OutputFolder};

@@ -1,6 +1,6 @@
 //! Two-player zero-sum games with hidden information.
 
-use manynode_train::settings::Description;
+use manynode_base::settings::Description;
 
 /// The rules of a game whose whole tree fits in memory, and in which players forget nothing.
 pub trait Game {

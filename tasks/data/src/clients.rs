@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use manynode_train::{Key, Permutation, Result};
+use manynode_base::{Key, Result};
+use manynode_train::Permutation;
 
 use super::spellings::{Naming, Spellings};
 use super::{Problem, Remarks, held_out};

@@ -1,7 +1,7 @@
 //! Which rules a run reads its data by.
 
-use manynode_train::settings::Setting;
-use manynode_train::settings::toml::Value;
+use manynode_base::settings::Setting;
+use manynode_base::settings::toml::Value;
 
 /// `data.edition`. A stored run resumes on the data that it began with, so it keeps its edition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

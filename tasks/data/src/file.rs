@@ -6,7 +6,7 @@ use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use flate2::bufread::MultiGzDecoder;
-use manynode_train::{Error, Result, format_bytes, host_memory};
+use manynode_base::{Error, Result, format_bytes, host_memory};
 
 use super::zstd::ZstdDecoder;
 use super::{Problem, signature};

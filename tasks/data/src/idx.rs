@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
-use manynode_train::{Error, Result, host_memory};
+use manynode_base::{Error, Result, host_memory};
 
 use super::file::{LIMIT, open, read_up_to};
 use super::table::{RawTable, Scaling};

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
-use manynode_train::settings;
-use manynode_train::settings::{Either, Field, Section, Settings};
-use manynode_train::{Dataset, Error, Result, choices};
+use manynode_base::settings::{Either, Field, Section, Settings};
+use manynode_base::{Error, Result, choices, settings};
+use manynode_train::Dataset;
 
 pub use super::text::Text;
 use super::text::{CHARACTERS, named_tokenizer, schema_with_vocab};

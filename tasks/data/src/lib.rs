@@ -29,7 +29,8 @@ mod zstd;
 
 use std::path::{Path, PathBuf};
 
-use manynode_train::{Dataset, Result, require};
+use manynode_base::{Result, require};
+use manynode_train::Dataset;
 use serde::{Deserialize, Serialize};
 
 pub use self::csv::{CsvConfig, Decimal, Task, digits};

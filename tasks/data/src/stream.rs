@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use manynode_train::Result;
+use manynode_base::Result;
 
 use super::held_out;
 use super::shard::Shard;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use burn::tensor::Device;
-use manynode_train::{Key, Result, host_memory, require};
+use manynode_base::{Key, Result, host_memory, require};
 use rayon::prelude::*;
 
 use super::stream::Tokens;

@@ -1,5 +1,6 @@
 use burn::tensor::{DType, Device, Float, Int, Tensor};
-use manynode_train::{Dataset, Key, Permutation, Result, Score, layers, require};
+use manynode_base::{Key, Result, require};
+use manynode_train::{Dataset, Permutation, Score, layers};
 
 use super::store::Store;
 use super::{Loaded, Schema, held_out};
@@ -263,7 +264,7 @@ impl RawTable {
         let width = |len: usize| {
             let allowed = format!("{rows} equal rows with at least one value");
             require(len > 0 && len.is_multiple_of(rows), "data", allowed, format!("{len} values"))?;
-            Ok::<_, manynode_train::Error>(len / rows)
+            Ok::<_, manynode_base::Error>(len / rows)
         };
         let features = width(inputs.len())?;
         let targets = if classes.is_empty() {

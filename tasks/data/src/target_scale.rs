@@ -37,7 +37,7 @@ impl TargetScale {
         (learned.clone() - learned.without_autodiff()) + reported
     }
 
-    /// The loss that a node trains on.
+    /// How close `outputs` are to `targets`, in the units of the file.
     pub fn score(&self, targets: Targets, outputs: Tensor<2>) -> Score {
         targets.score(self.predictions(outputs))
     }

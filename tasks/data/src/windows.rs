@@ -2,7 +2,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use burn::tensor::{Device, Int, Tensor, TensorData};
-use manynode_train::{Dataset, Result, require};
+use manynode_base::{Result, require};
+use manynode_train::Dataset;
 
 use super::store::{Store, fits_on};
 use super::stream::{Part, Tokens};

@@ -1,7 +1,7 @@
 use std::ops::Range;
 
-use manynode_train::settings::{Description, Section};
-use manynode_train::{Result, require};
+use manynode_base::settings::{Description, Section};
+use manynode_base::{Result, require};
 
 use crate::noise::{Gaussian, mirrored};
 use crate::search::require_size;

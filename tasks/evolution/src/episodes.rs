@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::{Device, Tensor, TensorData};
+use manynode_base::settings::{Description, Settings};
+use manynode_base::{Error, Key, Result, require};
 use manynode_control::Normaliser;
 use manynode_control::environments::{Environment, Worlds};
 use manynode_models::{Activation, Mlp};
 use manynode_train::control::{self, Control, Perceptron};
-use manynode_train::settings::{Description, Settings};
 use manynode_train::weights::Weights;
-use manynode_train::{Binding, Error, Key, Pass, Result, Rows, require};
+use manynode_train::{Binding, Pass, Rows};
 use rayon::prelude::*;
 
 use crate::problem::{Problem, Scored, Trial};

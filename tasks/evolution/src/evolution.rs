@@ -1,5 +1,6 @@
 use burn::tensor::Device;
-use manynode_train::{Cluster, Result, setters};
+use manynode_base::Result;
+use manynode_train::{Cluster, setters};
 
 use crate::problem::Problem;
 use crate::{Evolved, Evolving, Search};

@@ -1,7 +1,7 @@
 use burn::tensor::TensorData;
+use manynode_base::Result;
+use manynode_base::settings::Description;
 use manynode_control::Normaliser;
-use manynode_train::Result;
-use manynode_train::settings::Description;
 use manynode_train::weights::Weights;
 use rayon::prelude::*;
 

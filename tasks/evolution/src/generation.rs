@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
+use manynode_base::{Error, Key, Result, require};
 use manynode_control::Normaliser;
 use manynode_runs::workflow::{Pace, Workflow};
-use manynode_train::{Error, History, Key, Network, Result, Rows, State, require, world};
+use manynode_train::{History, Network, Rows, State, world};
 use serde::{Deserialize, Serialize};
 
 use crate::problem::{Scored, Trial};

@@ -1,6 +1,6 @@
 //! Whether an evolution fits in memory, decided before its search allocates anything.
 
-use manynode_train::{Result, host_memory};
+use manynode_base::{Result, host_memory};
 
 use crate::Evolution;
 use crate::generation::batch_size;

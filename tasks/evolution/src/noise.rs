@@ -1,7 +1,8 @@
 use std::ops::Range;
 
-use manynode_train::settings::Description;
-use manynode_train::{Result, Rows, perturb, recombine};
+use manynode_base::Result;
+use manynode_base::settings::Description;
+use manynode_train::{Rows, perturb, recombine};
 
 use crate::Lineage;
 
@@ -22,7 +23,7 @@ pub trait Noise: Send + Sync {
 
 pub(crate) struct Gaussian;
 
-fn keyed(lineage: &Lineage, terms: &[(usize, f32)]) -> Vec<(manynode_train::Key, f32)> {
+fn keyed(lineage: &Lineage, terms: &[(usize, f32)]) -> Vec<(manynode_base::Key, f32)> {
     terms.iter().map(|&(direction, factor)| (lineage.key().at(direction as u64), factor)).collect()
 }
 

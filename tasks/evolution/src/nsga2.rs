@@ -1,8 +1,9 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use manynode_train::settings::{Description, Section};
-use manynode_train::{Key, Permutation, Result, require};
+use manynode_base::settings::{Description, Section};
+use manynode_base::{Key, Result, require};
+use manynode_train::Permutation;
 
 use crate::pareto::{crowding, ranks};
 use crate::{Fitness, Lineage, Members, Search};

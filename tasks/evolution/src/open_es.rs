@@ -1,7 +1,8 @@
 use std::ops::Range;
 
-use manynode_train::settings::{Description, Section};
-use manynode_train::{Adam, Optimizer, Result, Update, require};
+use manynode_base::settings::{Description, Section};
+use manynode_base::{Result, require};
+use manynode_train::{Adam, Optimizer, Update};
 
 use crate::noise::{Gaussian, mirrored};
 use crate::search::require_size;

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use manynode_base::Result;
+use manynode_base::settings::Description;
 use manynode_control::Normaliser;
 use manynode_report::format::{csv, inert};
 use manynode_report::plots::{Chart, Line, Unit};
 use manynode_runs::workflow::{Conclusion, OutputFile, Workflow};
-use manynode_train::settings::Description;
 use manynode_train::weights::Weights;
-use manynode_train::{History, Result, Snapshot, Stored};
+use manynode_train::{History, Snapshot, Stored};
 use serde::Serialize;
 
 use crate::{Direction, Evolving, Objective, pareto};

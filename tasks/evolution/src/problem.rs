@@ -1,7 +1,8 @@
+use manynode_base::settings::Description;
+use manynode_base::{Key, Result};
 use manynode_control::Normaliser;
-use manynode_train::settings::Description;
+use manynode_train::Rows;
 use manynode_train::weights::Weights;
-use manynode_train::{Key, Result, Rows};
 
 use crate::{Members, Objective};
 

@@ -2,8 +2,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use manynode_train::settings::Description;
-use manynode_train::{Error, Key, Result, Rows, State, require};
+use manynode_base::settings::Description;
+use manynode_base::{Error, Key, Result, require};
+use manynode_train::{Rows, State};
 
 use crate::{Fitness, Objective};
 

@@ -3,10 +3,11 @@ use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, PaddingConfig2d};
 use burn::tensor::{Device, Tensor, activation};
+use manynode_base::settings::{Description, Section, Settings};
+use manynode_base::{Error, Key, Result, require};
 use manynode_data::{Examples, Schema, TargetScale};
-use manynode_train::settings::{Description, Section, Settings};
 use manynode_train::weights::Weights;
-use manynode_train::{Error, Key, Model, Pass, PassMemory, Result, Score, require};
+use manynode_train::{Model, Pass, PassMemory, Score};
 
 use super::{Activation, ModelKind, check_dropout, check_sizes, init, mlp};
 

@@ -2,9 +2,10 @@
 
 use burn::module::Module;
 use burn::tensor::{Int, Tensor};
+use manynode_base::{Result, require};
 use manynode_data::Sequences;
 use manynode_train::layers::{self, Heads, KeyValueCache, Predictions, Weight};
-use manynode_train::{Layout, ModelSize, Pass, PassMemory, Result, Span, require};
+use manynode_train::{Layout, ModelSize, Pass, PassMemory, Span};
 
 use super::lora::{Adapter, LinearLayer};
 
@@ -145,7 +146,7 @@ macro_rules! impl_model {
                 Some(sizes.activations(sizes.kept_in_block))
             }
 
-            fn describe(&self) -> manynode_train::settings::Description {
+            fn describe(&self) -> manynode_base::settings::Description {
                 self.config.describe_settings($kind)
             }
 

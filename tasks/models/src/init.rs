@@ -3,7 +3,7 @@
 use burn::module::Param;
 use burn::nn::Linear;
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use manynode_train::Key;
+use manynode_base::Key;
 use rayon::prelude::*;
 
 fn param<const D: usize>(

@@ -1,10 +1,11 @@
 //! What a configuration needs of a kind of model.
 
 use burn::tensor::Device;
+use manynode_base::settings::Settings;
+use manynode_base::{Error, Result};
 use manynode_data::Schema;
-use manynode_train::settings::Settings;
 use manynode_train::weights::Weights;
-use manynode_train::{Error, Model, ModelSize, Result};
+use manynode_train::{Model, ModelSize};
 
 use super::Sampling;
 

@@ -21,8 +21,9 @@ pub use mlp::{Mlp, MlpConfig};
 pub use sample::Sampling;
 
 use burn::tensor::Tensor;
-use manynode_train::settings::{Section, Settings};
-use manynode_train::{Result, layers, require};
+use manynode_base::settings::{Section, Settings};
+use manynode_base::{Result, require};
+use manynode_train::layers;
 
 /// The function between two layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +39,7 @@ pub enum Activation {
     GeluTanh,
 }
 
-manynode_train::choices!(Activation {
+manynode_base::choices!(Activation {
     "relu" => Relu,
     "tanh" => Tanh,
     "gelu" => Gelu,

@@ -4,10 +4,10 @@
 
 use burn::module::{Initializer, Module, Param};
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use manynode_train::settings;
-use manynode_train::settings::{Section, Settings, check};
+use manynode_base::settings::{Section, Settings, check};
+use manynode_base::{Error, Key, Result, host_memory, require, settings};
 use manynode_train::weights::Weights;
-use manynode_train::{Error, Key, Pass, Result, Span, host_memory, layers, require};
+use manynode_train::{Pass, Span, layers};
 
 use super::decoder::Decoder;
 use super::{check_sizes, init, read_optional};

@@ -1,10 +1,11 @@
 use burn::module::{Module, Param};
 use burn::nn::Linear;
 use burn::tensor::{Device, Tensor};
+use manynode_base::settings::{Description, Section, Settings};
+use manynode_base::{Key, Result};
 use manynode_data::{Examples, Schema, TargetScale};
-use manynode_train::settings::{Description, Section, Settings};
 use manynode_train::weights::Weights;
-use manynode_train::{Key, Model, Pass, PassMemory, Result, Score};
+use manynode_train::{Model, Pass, PassMemory, Score};
 
 use super::{Activation, ModelKind, check_dropout, check_sizes, init};
 

@@ -1,6 +1,7 @@
 use burn::tensor::{Int, Tensor, TensorData};
+use manynode_base::{Error, Key, Result, require};
+use manynode_train::Pass;
 use manynode_train::layers::KeyValueCache;
-use manynode_train::{Error, Key, Pass, Result, require};
 
 use super::decoder::{Decoder, Sizes};
 

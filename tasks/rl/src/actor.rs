@@ -1,9 +1,10 @@
 use std::path::Path;
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
+use manynode_base::{Error, Result};
 use manynode_control::Normaliser;
 use manynode_train::server::{ParameterServer, TableKey};
-use manynode_train::{Error, Pass, Precision, Result, cast};
+use manynode_train::{Pass, Precision, cast};
 
 use crate::Networks;
 use crate::policy_file::PolicyFile;

@@ -4,12 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use manynode_base::{Error, Key, Result};
 use manynode_control::Normaliser;
 use manynode_control::environments::Worlds;
 use manynode_runs::workflow::{self, Pace, Workflow};
 use manynode_train::server::{ParameterServer, PolicySpec, TableKey};
 use manynode_train::weights::Weights;
-use manynode_train::{Error, History, Key, Precision, Result, RunInternals, world};
+use manynode_train::{History, Precision, RunInternals, world};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -207,7 +208,7 @@ impl<N: Networks> Agent<N> {
     /// A player's mean return over fresh episodes, in which the mean of the learners takes its likeliest
     /// actions. Nothing is charged for it.
     pub fn evaluate(&self, episodes: usize) -> Result<f64> {
-        manynode_train::require(episodes > 0, "episodes", "1 or more", episodes)?;
+        manynode_base::require(episodes > 0, "episodes", "1 or more", episodes)?;
         let key = Key::new(self.ppo.seed).with("evaluation");
         let worlds = Worlds::new(
             self.ppo.environment.clone(),

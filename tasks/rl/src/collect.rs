@@ -1,8 +1,8 @@
 //! An actor at play.
 
+use manynode_base::{Error, Key, Result};
 use manynode_control::Normaliser;
 use manynode_control::environments::{Actions, Spec, Transition, Worlds};
-use manynode_train::{Error, Key, Result};
 
 use crate::actor::standardise;
 use crate::samples::{FORBIDDEN, Fields};

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use manynode_base::settings::{Quantity, Section, Settings, Time};
 use manynode_strategies::Ddp;
-use manynode_train::settings::{Quantity, Section, Settings, Time};
 use manynode_train::{
     Adam, Cluster, InnerOptimizer, Muon, Optimizer, OptimizerDefaults, Placement, Precision,
     Schedule, Strategy, TrainerSettings,

@@ -1,6 +1,6 @@
 use burn::module::Module;
 use burn::tensor::{DType, Tensor, activation};
-use manynode_train::settings::Description;
+use manynode_base::settings::Description;
 use manynode_train::{Model, Pass};
 
 use crate::Networks;

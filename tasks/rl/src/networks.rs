@@ -1,9 +1,10 @@
 use burn::module::{Module, ModuleDisplay, Param};
 use burn::tensor::{Device, Tensor};
+use manynode_base::settings::{Description, Section, Settings};
+use manynode_base::{Key, Result, host_memory, require};
 use manynode_control::environments::{Actions, Spec};
 use manynode_models::{Activation, Mlp, MlpConfig};
-use manynode_train::settings::{Description, Section, Settings};
-use manynode_train::{Key, Pass, Result, host_memory, require};
+use manynode_train::Pass;
 
 /// A policy and a critic, as named parts of one Burn module or as one shared model. They may ignore the
 /// [`Pass`], as any model may.

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use burn::tensor::Device;
+use manynode_base::Result;
+use manynode_base::settings::{Description, Settings};
 use manynode_control::Normaliser;
 use manynode_runs::workflow::{Conclusion, Workflow};
-use manynode_train::settings::{Description, Settings};
 use manynode_train::weights::Weights;
-use manynode_train::{History, Result, Rows, Snapshot, Stored, UNKNOWN_CHECKSUM};
+use manynode_train::{History, Rows, Snapshot, Stored, UNKNOWN_CHECKSUM};
 use serde::Serialize;
 
 use crate::{Agent, Networks};

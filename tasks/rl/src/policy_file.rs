@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use manynode_base::Result;
 use manynode_control::Normaliser;
-use manynode_train::Result;
 use manynode_train::weights::Weights;
 
 use crate::Networks;

@@ -2,12 +2,13 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::Device;
+use manynode_base::settings::{Section, Settings};
+use manynode_base::{Result, require};
 use manynode_control::environments::{Actions, Environment};
-use manynode_train::settings::{Section, Settings};
 use manynode_train::weights::Weights;
 use manynode_train::{
-    Cluster, Optimizer, Partition, Placement, Precision, Result, RunInternals, Schedule, Strategy,
-    Trainer, require, setters, world,
+    Cluster, Optimizer, Partition, Placement, Precision, RunInternals, Schedule, Strategy, Trainer,
+    setters, world,
 };
 
 use crate::loss::Learner;

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use burn::tensor::Device;
 use libtest_mimic::{Arguments, Trial};
-use manynode_kernels::Key;
+use manynode_base::Key;
 use manynode_kernels::device::DeviceInfo;
 
 /// Where a test runs.

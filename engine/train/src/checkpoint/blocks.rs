@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use burn::tensor::{DType, Tensor, TensorData};
+use manynode_base::{Error, Result};
 
-use crate::{Error, Result, Rows};
+use crate::Rows;
 
 /// The most values in a block.
 const BLOCK: usize = 1 << 20;

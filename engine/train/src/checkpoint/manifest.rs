@@ -2,13 +2,13 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use manynode_base::durable::write_atomically;
+use manynode_base::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::journal::Extent;
 use super::{MANIFEST, Unreadable};
-use crate::durable::write_atomically;
-use crate::{Error, Result};
 
 /// The newest format that this version reads: that of a checkpoint with a journal.
 pub(super) const FORMAT: u64 = 2;

@@ -25,9 +25,11 @@ use self::journal::{Journal, Logs};
 use self::manifest::Manifest;
 use self::reader::StateFile;
 pub use self::snapshot::{Snapshot, Stored};
+use manynode_base::durable::{create_folder, sync_folder};
+use manynode_base::{Error, Result, require};
+
 use self::state_file::Entry;
-use crate::durable::{create_folder, sync_folder};
-use crate::{Error, Result, require, world};
+use crate::world;
 
 const MANIFEST: &str = "manifest.json";
 const STATE: &str = "state.safetensors";

@@ -3,9 +3,11 @@
 
 use std::hash::{DefaultHasher, Hasher};
 
+use manynode_base::Result;
+
 use super::Entry;
 use super::blocks::{Block, blocks};
-use crate::{Result, Rows, world};
+use crate::{Rows, world};
 
 /// A request is the number of an entry, and the first and the end of a block's rows and of its columns.
 const REQUEST_LEN: usize = 5;

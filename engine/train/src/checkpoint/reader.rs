@@ -7,11 +7,12 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use bytemuck::Pod;
+use manynode_base::{Error, Result, durable};
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::blocks::{Block, blocks};
 use super::{Manifest, STATE, Unreadable};
-use crate::{Error, Result, Rows, durable, world};
+use crate::{Rows, world};
 
 /// A file whose size and checksum are those in its manifest.
 pub(super) struct StateFile {

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use manynode_base::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::journal::{Logs, json_pieces};
 use super::{Checkpoint, Checkpoints, Entry, Manifest, Resumed, StateFile, ranks, state_file};
-use crate::{Error, History, Result, Rows, State, world};
+use crate::{History, Rows, State, world};
 
 /// Stands for "no value" in a history: a NaN that no arithmetic gives.
 const ABSENT: u64 = 0x7ff8_dead_0000_0000;

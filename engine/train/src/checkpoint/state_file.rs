@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
+use manynode_base::{Error, Result};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
 use super::blocks::blocks;
 use super::ranks;
-use crate::{Error, Result, Rows};
+use crate::Rows;
 
 const _: () = assert!(cfg!(target_endian = "little"), "arrays are written as they lie in memory");
 

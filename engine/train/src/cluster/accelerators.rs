@@ -1,10 +1,10 @@
 //! The accelerators of the nodes, from which the time of a step follows.
 
+use manynode_base::settings::{Either, Quantity, Section, Size};
+use manynode_base::{Error, Result, require};
 use serde::{Deserialize, Serialize};
 
 use super::{Cluster, PerNode};
-use crate::settings::{Either, Quantity, Section, Size};
-use crate::{Error, Result, require};
 
 /// Large language models reach from 0.2 to 0.6, and well-tuned ones about this.
 const USUAL_MFU: f64 = 0.4;
@@ -120,7 +120,7 @@ fn check_mfu(key: &str, mfu: f64) -> Result<()> {
 }
 
 /// One value for all nodes, or a list with one for each. `config.toml` keeps the form that was given.
-fn one_or_each<T: crate::settings::Setting>(
+fn one_or_each<T: manynode_base::settings::Setting>(
     section: &mut Section,
     key: &'static str,
 ) -> Option<Vec<T>> {

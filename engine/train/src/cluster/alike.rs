@@ -1,7 +1,8 @@
 //! Clusters in which no setting names a node.
 
+use manynode_base::{Error, Result};
+
 use super::Cluster;
-use crate::{Error, Result};
 
 impl Cluster {
     /// Refuses the settings that tell one node from another, for `what`, under which a node stands for

@@ -1,10 +1,10 @@
 use std::collections::BTreeMap;
 
+use manynode_base::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::recent_rounds::RecentRounds;
 use super::{Activity, Cluster, Cost, Timeline};
-use crate::{Error, Result};
 
 /// What a node has spent its simulated seconds on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,9 +1,9 @@
 use std::collections::BTreeMap;
 
+use manynode_base::{Key, Result, require};
 use serde::{Deserialize, Serialize};
 
 use super::Cluster;
-use crate::{Key, Result, require};
 
 /// A node that is down from one step until another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

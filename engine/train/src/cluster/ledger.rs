@@ -1,9 +1,9 @@
 use std::collections::HashMap;
 
+use manynode_base::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Cluster, Collection, Event, NodeTime, Timeline, Timing};
-use crate::{Error, Result};
 
 /// About the most numbers that a ledger holds.
 const LARGEST: usize = 1 << 22;

@@ -16,24 +16,25 @@ mod stored;
 mod timeline;
 mod timing;
 
+use accelerators::Accelerators;
 pub use accelerators::NodeHardware;
 pub(crate) use accelerators::{USUAL_CARD, USUAL_SPEED};
 pub(crate) use clock::Clock;
 pub use clock::NodeTime;
 pub use collection::Collection;
 pub(crate) use cost::{Collective, Cost};
+use faults::Faults;
 pub use faults::{Corruption, Failure};
 pub use ledger::{Ledger, Retimed};
 pub(crate) use links::Messages;
 pub use links::Overheads;
+use links::{Link, OwnLinks};
+use manynode_base::settings::{Quantity, Rate, Time};
+use manynode_base::{Result, require};
 use serde::{Deserialize, Deserializer, Serialize};
 pub(crate) use settings::DEFAULT_STEP_TIME;
 pub use timeline::{Activity, Timeline};
 pub(crate) use timing::{Event, Nodes, Timing};
-use {accelerators::Accelerators, faults::Faults, links::Link, links::OwnLinks};
-
-use crate::settings::{Quantity, Rate, Time};
-use crate::{Result, require};
 
 /// With these bounds, no run that can be counted in steps and bytes overflows the clock.
 const LONGEST_SECONDS: f64 = 1e12;

@@ -1,13 +1,13 @@
 //! The table `[cluster]`.
 
+use manynode_base::settings::{
+    Auto, Description, Dimension, Either, Quantity, Rate, Section, Setting, Size, Time,
+};
 use toml::{Table, Value};
 
 use super::sites::Sites;
 use super::{Accelerators, AllGather, AllReduce, Cluster, Corruption, Failure, Overheads};
 use crate::Rows;
-use crate::settings::{
-    Auto, Description, Dimension, Either, Quantity, Rate, Section, Setting, Size, Time,
-};
 
 /// A link, as a file would give it.
 #[derive(Clone, Copy)]
@@ -28,8 +28,8 @@ const PRESETS: [(&str, Preset); 4] = [
     ("home-internet", Preset { bandwidth: "20 Mbit/s", latency: "30 ms" }),
 ];
 
-crate::choices!(AllReduce { "ring" => Ring, "tree" => Tree, "two-level" => TwoLevel });
-crate::choices!(AllGather { "ring" => Ring, "two-level" => TwoLevel });
+manynode_base::choices!(AllReduce { "ring" => Ring, "tree" => Tree, "two-level" => TwoLevel });
+manynode_base::choices!(AllGather { "ring" => Ring, "two-level" => TwoLevel });
 
 impl Cluster {
     /// Reads `[cluster]` for this many nodes, whose steps by default take `step_time`.

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use manynode_base::settings::{Dimension, Either, Quantity, Rate, Section, Setting, Time};
 use toml::Value;
 
 use super::{Link, regions};
-use crate::settings::{Dimension, Either, Quantity, Rate, Section, Setting, Time};
 
 /// From each site to each other.
 type Matrix = Vec<Vec<f64>>;

@@ -1,10 +1,10 @@
+use manynode_base::{Key, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{
     BackwardOverlap, Clock, Cluster, Collection, Collective, Cost, Ledger, Messages, NodeTime,
     Timeline,
 };
-use crate::{Key, Result};
 
 /// Something that takes simulated time, described without the cluster that decides how much.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

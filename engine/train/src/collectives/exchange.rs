@@ -1,9 +1,10 @@
 use std::hash::{Hash, Hasher};
 
+use manynode_base::{Error, Result};
 use manynode_kernels::{Codec, Reduction, Rounding, compress};
 
 use super::Shares;
-use crate::{Aggregation, Error, Mask, Result, Rows};
+use crate::{Aggregation, Mask, Rows};
 
 /// Who takes part in a collective, how their rows are combined, and what it costs them.
 #[derive(Clone, Debug, Default)]

@@ -1,10 +1,9 @@
 //! Corrupts what faulty nodes contribute, on its way from a strategy to the network.
 
+use manynode_base::{Key, Result};
 use manynode_kernels::{recombine, scale};
 
-use crate::{
-    Collectives, Corruption, Exchange, Fleet, Key, Network, Result, Rows, Scope, Sgd, State,
-};
+use crate::{Collectives, Corruption, Exchange, Fleet, Network, Rows, Scope, Sgd, State};
 
 /// The collectives of one step in a cluster with faulty nodes. Such a node passes on faithfully what it
 /// only relays, in a broadcast or a message.

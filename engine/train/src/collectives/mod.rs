@@ -18,7 +18,9 @@ pub use network::{Measured, Network};
 pub(crate) use tap::{Call, Tap};
 pub(crate) use transport::Shares;
 
-use crate::{Result, Rows, Scope, Sgd, State};
+use manynode_base::Result;
+
+use crate::{Rows, Scope, Sgd, State};
 
 /// Moves values between nodes, counts the bytes that a real network would carry, and advances the
 /// simulated clock.

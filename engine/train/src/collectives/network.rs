@@ -3,6 +3,7 @@ use std::ops::Range;
 use std::slice;
 use std::time::Instant;
 
+use manynode_base::{Error, Result};
 use manynode_kernels::Reduction;
 use serde::{Deserialize, Serialize};
 
@@ -13,9 +14,7 @@ use super::transport::{OneDevice, Transport};
 use crate::checkpoint::{Snapshot, Stored};
 use crate::cluster::{Collective, Event, Messages, Timeline, Timing};
 use crate::world::background::Job;
-use crate::{
-    Cluster, Collectives, Error, Exchange, NodeTime, Result, Rows, Scope, Sgd, State, world,
-};
+use crate::{Cluster, Collectives, Exchange, NodeTime, Rows, Scope, Sgd, State, world};
 
 /// The collectives of a cluster: a transport moves the values, and the timing charges for it.
 #[derive(Debug)]
@@ -52,7 +51,7 @@ impl Network {
 
     /// With all nodes in this process, even if that is one of several MPI ranks.
     pub(crate) fn alone(cluster: &Cluster, nodes: usize, seed: u64) -> Result<Self> {
-        crate::require(
+        manynode_base::require(
             (1..=Rows::MAX_ROWS).contains(&nodes),
             "nodes",
             format!("from 1 to {}", Rows::MAX_ROWS),

@@ -191,9 +191,10 @@ pub(super) fn unpack(packed: &[u8], width: usize, codec: Codec) -> Vec<f32> {
 #[cfg(test)]
 mod tests {
     use burn::tensor::Device;
+    use manynode_base::Key;
 
     use super::*;
-    use crate::{Compression, Exchange, Key, Rows, State};
+    use crate::{Compression, Exchange, Rows, State};
 
     /// What a receiver would decode, and the form in which it travels.
     fn compressed(values: &[f32], compression: Compression) -> (Vec<f32>, Codec) {

@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use manynode_base::Result;
 use manynode_kernels::{self as kernels, Codec, Group, OuterSgd, Reduction};
 
 use super::packed_rows::{self, PackedRows};
 use super::selection::Selection;
 use super::transport::{Shares, Transport};
+use crate::world;
 use crate::world::background::{self, Job};
-use crate::{Mask, Result, Rows, world};
+use crate::{Mask, Rows};
 
 /// Each rank adds up its own rows on its device, and only the sums cross. Compressed rows cannot be
 /// added in that form, so each travels packed.

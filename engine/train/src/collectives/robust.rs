@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use manynode_base::Result;
 use manynode_kernels::{Group, Reduction};
 
 use super::transport::Transport;
-use crate::{Aggregation, Result, Rows};
+use crate::{Aggregation, Rows};
 
 /// The result of the reduction's one group.
 pub(super) fn reduce(

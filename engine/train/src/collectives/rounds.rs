@@ -1,10 +1,11 @@
 //! Who takes part in a reduction, and what it is charged.
 
+use manynode_base::Result;
 use manynode_kernels::Reduction;
 
 use super::exchange::Route;
+use crate::Exchange;
 use crate::cluster::{Collective, Event, Nodes, Timing};
-use crate::{Exchange, Result};
 
 /// The groups of a reduction, without the nodes that are down or late.
 pub(super) struct Round {

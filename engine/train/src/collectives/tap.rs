@@ -2,7 +2,9 @@
 
 use std::hash::{Hash, Hasher};
 
-use crate::{Collectives, Exchange, Result, Rows, Scope, Sgd, State};
+use manynode_base::Result;
+
+use crate::{Collectives, Exchange, Rows, Scope, Sgd, State};
 
 /// Collectives that show each call to `on_call`, and then pass it on.
 pub(crate) struct Tap<'a> {

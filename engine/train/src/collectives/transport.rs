@@ -1,10 +1,11 @@
 use std::fmt::Debug;
 use std::ops::Range;
 
+use manynode_base::Result;
 use manynode_kernels::{self as kernels, Codec, OuterSgd, Reduction};
 
 use crate::world::background::Job;
-use crate::{Mask, Result, Rows};
+use crate::{Mask, Rows};
 
 /// Who gets what in a reduce-scatter: runs of columns, each with the node that it goes to.
 pub(crate) type Shares = Vec<(usize, Range<usize>)>;

@@ -5,7 +5,9 @@ mod settings;
 use manynode_kernels::{Codec, Feedback, MiniFloat, Rounding, compress};
 
 pub use self::settings::Route;
-use crate::{Exchange, Result, Rows, Scope, TileCompression, require};
+use manynode_base::{Result, require};
+
+use crate::{Exchange, Rows, Scope, TileCompression};
 
 /// Values that share their scales under [`Compression::bits`] and [`Compression::sign`].
 const BLOCK: usize = 256;

@@ -1,10 +1,10 @@
 //! The table `[strategy.compression]`.
 
+use manynode_base::Result;
+use manynode_base::settings::{Description, Field, Section};
 use manynode_kernels::Codec;
 
 use super::Compression;
-use crate::Result;
-use crate::settings::{Description, Field, Section};
 
 const TOP_K: &str = "top-k";
 
@@ -19,7 +19,7 @@ pub enum Route {
 }
 
 impl Route {
-    /// Reads a compression for this route, for the `read` clause of [`settings!`](crate::settings!).
+    /// Reads a compression for this route, for the `read` clause of [`settings!`](manynode_base::settings!).
     pub fn reader(self) -> impl FnOnce(Compression, &mut Section, &'static str) -> Compression {
         move |default, section, key| {
             section.section(key, |section| default.read_table(section, self))

@@ -1,7 +1,8 @@
 //! Data whose examples belong to clients.
 
+use manynode_base::{Error, Result, require};
+
 use super::{Dataset, Shard};
-use crate::{Error, Result, require};
 
 /// Each client's examples, in the order of the clients' numbers. `None` unless all examples have a client.
 pub(crate) fn examples_by_client<D: Dataset + ?Sized>(data: &D) -> Option<Vec<Vec<u32>>> {

@@ -1,6 +1,8 @@
 //! What a federated strategy asks of each round.
 
-use crate::{Cluster, Result, Rows, require};
+use manynode_base::{Result, require};
+
+use crate::{Cluster, Rows};
 
 /// Makes a strategy's nodes clients that keep nothing from one round to the next: each starts a round with
 /// a fresh optimizer. The strategy must end every round with the same weights on all nodes.

@@ -2,7 +2,9 @@
 
 use std::collections::BinaryHeap;
 
-use crate::{Key, Permutation};
+use manynode_base::Key;
+
+use crate::Permutation;
 
 /// Deals out each class's examples in shares drawn from a symmetric Dirichlet distribution. A node
 /// that would be left empty takes one example from the largest.

@@ -15,8 +15,10 @@ pub use self::clients::count_clients;
 pub(crate) use self::clients::{examples_by_client, shards_of_clients};
 pub use self::cohort::Cohort;
 pub(crate) use self::population::{Population, Seat};
+use manynode_base::{Error, Key, Result, require};
+
+use crate::Permutation;
 use crate::roster::NodeStatus;
-use crate::{Error, Key, Permutation, Result, require};
 
 /// Numbered examples that can be gathered into batches.
 pub trait Dataset: Send + Sync {

@@ -3,8 +3,10 @@
 
 use std::ops::Range;
 
+use manynode_base::Key;
+
 use super::cohort::{Cohort, Work};
-use crate::{Key, Permutation};
+use crate::Permutation;
 
 /// The owners of a run's shards. Without a [`Cohort`], each is a node.
 #[derive(Clone, Debug)]

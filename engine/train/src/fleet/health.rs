@@ -1,9 +1,10 @@
 //! Losses, gradients and weights that are not finite. All MPI ranks come to the same verdict.
 
 use burn::tensor::Tensor;
+use manynode_base::{Error, Result};
 use manynode_kernels::{Guard, Policy, Status};
 
-use crate::{Error, Fleet, Result, Rows, world};
+use crate::{Fleet, Rows, world};
 
 impl Fleet {
     /// Notes that an outer optimizer has changed the weights in this step. If they then overflow the loss,
@@ -44,7 +45,7 @@ impl Fleet {
         let fault = Tensor::full([1, 1], f32::INFINITY, self.params.device());
         match (first_bad(self.losses()?), first_bad(probe.norms()?)) {
             (Some(node), _) if !self.guard.policy().skips => {
-                return Err(Error::Diverged { node, step: self.step, outer_update: None });
+                return Err(Error::diverged(node, self.step, None));
             }
             (Some(_), _) => losses.assign(0, 0, fault)?,
             (None, Some(_)) => self.gradients.assign(0, 0, fault)?,
@@ -76,8 +77,6 @@ impl Fleet {
     fn fail_at_first(&self, own: Option<(u64, usize)>) -> Result<()> {
         let own = own.map(|(step, row)| [step, (self.local_nodes().start + row) as u64]);
         let first = world::gather(own.as_slice()).concat().into_iter().min();
-        first.map_or(Ok(()), |[step, node]| {
-            Err(Error::Diverged { node: node as usize, step, outer_update: None })
-        })
+        first.map_or(Ok(()), |[step, node]| Err(Error::diverged(node as usize, step, None)))
     }
 }

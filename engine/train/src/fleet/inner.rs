@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use burn::tensor::{Device, Tensor};
+use manynode_base::{Error, Result, require};
 use manynode_kernels::{Guard, RowStep};
 
 use crate::collectives::Shares;
 use crate::optimizer::plan_state;
 use crate::{
-    Cluster, Collectives, Error, Exchange, Fleet, Layout, Moment, Optimizer, Result, Rows, Span,
-    State, Strategy, Update, device, require,
+    Cluster, Collectives, Exchange, Fleet, Layout, Moment, Optimizer, Rows, Span, State, Strategy,
+    Update, device,
 };
 
 /// The scope of the inner optimizer's state.
@@ -31,7 +32,7 @@ pub enum Placement {
     Sharded,
 }
 
-crate::choices!(Placement { "device" => Device, "host" => Host, "sharded" => Sharded });
+manynode_base::choices!(Placement { "device" => Device, "host" => Host, "sharded" => Sharded });
 
 impl Placement {
     pub(crate) fn check(self, strategy: &dyn Strategy, cluster: &Cluster) -> Result<()> {

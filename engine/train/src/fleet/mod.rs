@@ -13,8 +13,10 @@ use self::agreement::Agreed;
 pub(crate) use self::agreement::Differences;
 pub use self::inner::Placement;
 pub(crate) use self::inner::{INNER, Inner};
+use manynode_base::{Key, Result};
+
 use crate::roster::Roster;
-use crate::{Cluster, Cohort, Collectives, Exchange, Key, Layout, Result, Rows, State, world};
+use crate::{Cluster, Cohort, Collectives, Exchange, Layout, Rows, State, world};
 
 /// The nodes that this process holds, as rows of buffers.
 ///

@@ -1,8 +1,9 @@
 use burn::module::Module;
 use burn::tensor::Device;
+use manynode_base::Result;
 
 use super::Blueprint;
-use crate::{Layout, Precision, Result, Rows};
+use crate::{Layout, Precision, Rows};
 
 /// Turns a module's trainable parameters into a row, and any row into a module for inference.
 pub struct Binding<M> {

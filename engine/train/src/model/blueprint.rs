@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Device, Shape, Tensor};
+use manynode_base::Result;
 
-use crate::{Layout, Precision, Result, Rows, Span};
+use crate::{Layout, Precision, Rows, Span};
 
 /// A module and the places of its tensors in the rows: makes a replica from a row, and back.
 pub(crate) struct Blueprint<M> {

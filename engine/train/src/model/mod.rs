@@ -20,7 +20,7 @@ pub use pass_memory::{PassMemory, require_bindable};
 pub(crate) use roles::hidden_matrices;
 pub use size::ModelSize;
 
-use crate::settings::Description;
+use manynode_base::settings::Description;
 
 /// A Burn module with a loss.
 pub trait Model: Module + Sync + 'static {

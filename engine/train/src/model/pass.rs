@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use burn::module::Param;
 use burn::nn::{Embedding, LayerNorm, Linear};
 use burn::tensor::{Int, Tensor};
+use manynode_base::Key;
 
 use crate::layers::{self, Heads, Parameters, Residual, Weight};
 use crate::precision::Precisions;
-use crate::{Key, Layout, Precision};
+use crate::{Layout, Precision};
 
 /// One forward pass: whose weights it uses, and where its randomness comes from.
 ///

@@ -2,9 +2,10 @@
 
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Device, Tensor};
+use manynode_base::{Error, Result, format_bytes};
 
 use crate::layers::Heads;
-use crate::{Error, Precision, Result, device, format_bytes};
+use crate::{Precision, device};
 
 /// What a model knows about the memory of a pass. All sizes count the values of one example.
 #[derive(Clone, Copy, Debug, Default)]

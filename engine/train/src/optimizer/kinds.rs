@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use manynode_base::settings::{Description, Field, SearchRange, Section, Settings, check};
+use manynode_base::{Error, Result};
+
 use super::{Adagrad, Adam, Optimizer, RmsProp, Sgd, Update};
-use crate::settings::{Description, Field, SearchRange, Section, Settings, check};
-use crate::{Error, Muon, Result};
+use crate::Muon;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -102,7 +104,7 @@ impl OptimizerDefaults {
             Kind::Muon => Arc::new(self.muon.clone().unwrap_or_default().read(section)),
         };
         // Checked here, where its keys are known: a strategy may wrap it in another optimizer.
-        if let Err(Error::Setting { key, problem }) = optimizer.check("") {
+        if let Err(Error::Setting { key, problem, .. }) = optimizer.check("") {
             section.refuse(key.trim_start_matches('.'), problem);
         }
         let nesterov_key = if kind == Kind::Sgd { "muon_nesterov" } else { "nesterov" };

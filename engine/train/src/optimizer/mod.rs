@@ -13,8 +13,10 @@ pub use self::kinds::{InnerOptimizer, OptimizerDefaults, OuterOptimizer};
 pub use self::moments::Moment;
 pub use self::rules::{Adagrad, Adam, Decay, RmsProp, Sgd};
 pub use self::timescales::Timescale;
-use crate::settings::Description;
-use crate::{Layout, Result, Rows, Scope, Span};
+use manynode_base::Result;
+use manynode_base::settings::Description;
+
+use crate::{Layout, Rows, Scope, Span};
 
 /// Turns gradients into new weights, for all rows at once. It serves as the inner optimizer of the
 /// nodes and as the outer optimizer of DiLoCo.

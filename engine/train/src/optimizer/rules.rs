@@ -1,11 +1,12 @@
 //! The built-in optimizers, which follow PyTorch's definitions and defaults.
 
+use manynode_base::Result;
+use manynode_base::settings::check::{below_one, non_negative};
+use manynode_base::settings::{Description, Settings, no_key};
 use manynode_kernels::{OuterSgd, Rule};
 
 use super::{Moment, Needs, Optimizer, Update};
-use crate::settings::check::{below_one, non_negative};
-use crate::settings::{Description, Settings, no_key};
-use crate::{Layout, Result};
+use crate::Layout;
 
 /// Which parameters weight decay applies to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,9 +19,9 @@ pub enum Decay {
     Matrices,
 }
 
-crate::choices!(Decay { "all" => All, "matrices" => Matrices });
+manynode_base::choices!(Decay { "all" => All, "matrices" => Matrices });
 
-crate::settings! {
+manynode_base::settings! {
     /// Stochastic gradient descent: `g += wd·θ; b = μ·b + g; θ -= lr·b`, or `θ -= lr·(g + μ·b)` with
     /// Nesterov's momentum.
     #[derive(Copy, Debug, PartialEq)]
@@ -38,7 +39,7 @@ crate::settings! {
     }
 }
 
-crate::settings! {
+manynode_base::settings! {
     /// Adam (arXiv 1412.6980) and AdamW (arXiv 1711.05101): `θ -= lr·m̂ / (√v̂ + eps)`.
     #[derive(Copy, Debug, PartialEq)]
     pub struct Adam {
@@ -58,7 +59,7 @@ crate::settings! {
     }
 }
 
-crate::settings! {
+manynode_base::settings! {
     /// RMSprop: `v = α·v + (1 − α)·g²; θ -= lr·g / (√v + eps)`.
     #[derive(Copy, Debug, PartialEq)]
     pub struct RmsProp {
@@ -75,7 +76,7 @@ crate::settings! {
     }
 }
 
-crate::settings! {
+manynode_base::settings! {
     /// Adagrad: `v += g²; θ -= lr·g / (√v + eps)`.
     #[derive(Copy, Debug, PartialEq)]
     pub struct Adagrad {

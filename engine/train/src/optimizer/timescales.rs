@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use manynode_base::{Error, Result};
 use manynode_kernels::Rule;
 
 use super::{Adam, Decay, Moment, Optimizer, Update};
 use crate::fleet::INNER;
-use crate::{Error, Fleet, Result, Rows};
+use crate::{Fleet, Rows};
 
 /// A first moment `u ← β·u + (1 − β)·g`; see [`Fleet::use_timescales`].
 #[derive(Clone, Copy, Debug, PartialEq)]

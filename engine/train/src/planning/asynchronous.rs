@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use manynode_base::Result;
+
 use super::meter::{Meter, Totals};
 use super::pace::Pace;
 use super::stepwise::{self, Course, Playable};
@@ -10,7 +12,7 @@ use crate::arrivals::{Arrivals, present};
 use crate::cluster::{Cost, Messages};
 use crate::roster::Roster;
 use crate::run::{Forecast, Membership, counted_steps};
-use crate::{Asynchronous, Exchange, Fleet, Result, Rows, Strategy};
+use crate::{Asynchronous, Exchange, Fleet, Rows, Strategy};
 
 /// About how many steps of single nodes a stretch has.
 const STRETCH: u64 = 1 << 19;

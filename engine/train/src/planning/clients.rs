@@ -1,8 +1,10 @@
 //! Plans for federated clients, in which only those of one round are nodes.
 
+use manynode_base::{Error, Result, require};
+
 use super::Plan;
 use crate::data::Population;
-use crate::{Cohort, Error, Result, Strategy, require};
+use crate::{Cohort, Strategy};
 
 /// The clients' examples, from which their steps follow.
 #[derive(Clone)]

@@ -20,12 +20,14 @@ use self::clients::Shards;
 use self::meter::Totals;
 pub use self::pace::Pace;
 pub use self::traffic::Traffic;
+use manynode_base::{Error, Result, require};
+
 use crate::arrivals::Arrivals;
 use crate::data::Population;
 use crate::fleet::Inner;
 use crate::{
-    Adam, Asynchronous, Cluster, Collection, Error, Fleet, Footprint, Layout, Ledger, ModelSize,
-    Network, Optimizer, Placement, Quota, Result, Rows, Strategy, require,
+    Adam, Asynchronous, Cluster, Collection, Fleet, Footprint, Layout, Ledger, ModelSize, Network,
+    Optimizer, Placement, Quota, Rows, Strategy,
 };
 
 /// A model and a cluster on paper. It predicts cost, not loss.

@@ -2,6 +2,8 @@
 
 use std::hash::{DefaultHasher, Hasher};
 
+use manynode_base::{Error, Key, Result};
+
 use super::Plan;
 use super::meter::{Meter, Totals};
 use super::stepwise::Playable;
@@ -9,7 +11,7 @@ use crate::cluster::{Event, Nodes};
 use crate::collectives::{Call, Tap};
 use crate::fleet::INNER;
 use crate::run::{Forecast, Membership, counted_steps};
-use crate::{Collection, Error, Fleet, Key, Ledger, Result, Rows, Strategy};
+use crate::{Collection, Fleet, Ledger, Rows, Strategy};
 
 /// Random masks are drawn until the steps times the width reach this, and then count by their mean size.
 const DRAWN_POSITIONS: u64 = 1 << 24;

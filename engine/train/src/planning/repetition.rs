@@ -4,10 +4,11 @@
 //! periods, and looks ahead for the last period that is still the same. The stretch stands for all up to
 //! that one. If the strategy does something else from there, a new sample is taken.
 
+use manynode_base::{Error, Result};
+
 use super::meter::Totals;
 use super::rehearsal::{LONGEST_ROUND, Outline, Rehearsal};
 use super::stepwise::Playable;
-use crate::{Error, Result};
 
 /// The work of a sample. One that leads to no long skip is followed by one of twice the work.
 const FIRST_SAMPLE: u64 = 1 << 19;

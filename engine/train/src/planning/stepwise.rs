@@ -1,8 +1,9 @@
 //! Plans a run in which no round can stand for another, because nodes fail or lost work is made up for.
 
+use manynode_base::{Error, Result};
+
 use super::Plan;
 use super::meter::Totals;
-use crate::{Error, Result};
 
 /// The steps of single nodes that are played of a longer run.
 const SAMPLE: u64 = 1 << 19;

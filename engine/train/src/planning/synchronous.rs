@@ -1,13 +1,14 @@
 //! Plans a strategy whose nodes wait for each other, by rehearsing it.
 
 use burn::tensor::Device;
+use manynode_base::{DeviceError, Error, Key, Result};
 
 use super::rehearsal::{LARGEST_BUFFER, Rehearsal, too_large_for_values};
 use super::repetition::play_to_end;
 use super::stepwise::{self, Course};
 use super::traffic::Described;
 use super::{Findings, Plan};
-use crate::{DeviceError, Error, Key, Result, Rows, Strategy, Traffic};
+use crate::{Rows, Strategy, Traffic};
 
 /// What this traffic costs.
 pub(super) fn of_traffic(plan: &Plan, traffic: Traffic) -> Result<Findings> {

@@ -4,9 +4,11 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use manynode_base::settings::Description;
+use manynode_base::{Result, require};
+
 use crate::collectives::{Call, Tap};
-use crate::settings::Description;
-use crate::{Collectives, Exchange, Fleet, Placement, Result, Rows, Strategy, require};
+use crate::{Collectives, Exchange, Fleet, Placement, Rows, Strategy};
 
 const IN_FLIGHT: &str = "planned";
 

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 
 use burn::tensor::{Int, Tensor};
+use manynode_base::{Error, Result};
 
-use crate::{Error, Result, Spread};
+use crate::Spread;
 
 /// Each client's answers so far.
 #[derive(Default)]

@@ -1,10 +1,12 @@
 //! The rounds of federated clients; see [`Cohort`](crate::Cohort).
 
+use manynode_base::Result;
+
 use super::Run;
+use crate::Model;
 use crate::checkpoint::{Snapshot, Stored};
 use crate::data::Population;
 use crate::fleet::INNER;
-use crate::{Model, Result};
 
 /// Marks the checkpoint of a run that has a cohort.
 const HAS_COHORT: &str = "has_cohort";

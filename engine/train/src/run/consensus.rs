@@ -1,6 +1,8 @@
 //! How far the nodes have drifted apart. It is measured on the host in `f64`, at evaluations only.
 
-use crate::{Error, Evaluation, Result, Rows, world};
+use manynode_base::{Error, Result};
+
+use crate::{Evaluation, Rows, world};
 
 /// An evaluation with only the consensus distance and the correlation filled in.
 pub(super) fn measure(params: &Rows, is_live: &[bool]) -> Result<Evaluation> {

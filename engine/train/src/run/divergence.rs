@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use burn::tensor::Device;
+use manynode_base::{Error, Result};
 use manynode_kernels::Status;
 
 use super::Run;
 use super::evaluate::Evaluator;
 use crate::trainer::SharedData;
-use crate::{Dataset, Error, Evaluation, Model, Result};
+use crate::{Dataset, Evaluation, Model};
 
 /// About the root of the largest `f32`. No model that can still learn has such a loss.
 const HOPELESS_LOSS: f64 = 1e19;
@@ -44,7 +45,7 @@ impl<M: Model> Run<M> {
         if has_diverged {
             let node = self.fleet.live_nodes()[0];
             let outer_update = follows_outer_update.then_some(step);
-            return Err(Error::Diverged { node, step, outer_update });
+            return Err(Error::diverged(node, step, outer_update));
         }
         Ok(evaluation)
     }

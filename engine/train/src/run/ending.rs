@@ -1,8 +1,10 @@
 //! A run ends when its work has reached the model.
 
+use manynode_base::Result;
+
 use super::{Membership, Run};
+use crate::Model;
 use crate::cluster::Event;
-use crate::{Model, Result};
 
 impl Membership<'_> {
     /// Lets nodes that wait for each other end the exchanges that are under way.

@@ -1,4 +1,5 @@
 use burn::tensor::{Device, Tensor};
+use manynode_base::{Error, Result, require};
 use rayon::prelude::*;
 
 use super::client_accuracy::ClientTally;
@@ -6,7 +7,7 @@ use super::global_rng;
 use super::gradients::Workers;
 use crate::data::examples_by_client;
 use crate::trainer::SharedData;
-use crate::{Error, Model, Pass, Result, Score, Spread, device, require};
+use crate::{Model, Pass, Score, Spread, device};
 
 /// Values that one evaluation pass may hold, where the model says how many an example takes.
 pub(crate) const PASS_VALUES: usize = 1 << 22;

@@ -1,8 +1,10 @@
 //! Asynchronous strategies: contributions reach the server in the order of simulated time.
 
+use manynode_base::Result;
+
 use super::Run;
 use crate::arrivals::Arrivals;
-use crate::{Asynchronous, Model, Result};
+use crate::{Asynchronous, Model};
 
 impl<M: Model> Run<M> {
     /// Lets nodes step until they have taken the run's step number on average.

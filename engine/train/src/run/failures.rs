@@ -1,12 +1,12 @@
 //! Nodes that fail, and nodes that return.
 
+use manynode_base::{Error, Key, Result};
+
 use super::present::Forecast;
 use crate::cluster::{Collective, Event, Messages, Nodes};
 use crate::fleet::INNER;
 use crate::roster::{NodeStatus, Roster};
-use crate::{
-    Cohort, Error, Exchange, Fleet, Key, Network, Result, Rows, State, Strategy, arrivals, world,
-};
+use crate::{Cohort, Exchange, Fleet, Network, Rows, State, Strategy, arrivals, world};
 
 /// What decides which nodes are up, and what time it is for those. Training and planning share it.
 pub(crate) struct Membership<'a> {
@@ -69,7 +69,7 @@ impl Membership<'_> {
             }
         }
         match self.fleet.roster.live() {
-            live if live.is_empty() => Err(Error::NoNodeLeft { step }),
+            live if live.is_empty() => Err(Error::no_node_left(step)),
             live => self.network.timing.charge(Event::Live(Nodes::of(&live))),
         }
     }

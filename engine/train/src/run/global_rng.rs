@@ -4,8 +4,7 @@
 use std::sync::Mutex;
 
 use burn::tensor::{Device, Distribution, Tensor};
-
-use crate::{Key, Result};
+use manynode_base::{Key, Result};
 
 /// Runs `work` while no other run uses the generator.
 pub(super) fn exclusively<T: Send>(device: &Device, work: impl FnOnce() -> T + Send) -> T {

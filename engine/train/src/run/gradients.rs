@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
+use manynode_base::{Error, Key, Result};
 use manynode_kernels::Block;
 
 use super::global_rng;
@@ -14,7 +15,7 @@ use crate::layers::Parameters;
 use crate::model::Blueprint;
 use crate::precision::Precisions;
 use crate::trainer::SharedData;
-use crate::{Error, Fleet, Key, Model, Pass, Precision, Result, Rows, device};
+use crate::{Fleet, Model, Pass, Precision, Rows, device};
 
 /// Computes the nodes' gradients, a group of nodes in each pass.
 pub(super) struct Workers<M: Model> {

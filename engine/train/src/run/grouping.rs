@@ -1,8 +1,9 @@
 use burn::tensor::{DType, Device};
+use manynode_base::{Error, Result, format_bytes, require};
 
 use crate::model::Blueprint;
 use crate::trainer::Settings;
-use crate::{Error, Footprint, Model, PassMemory, Result, device, format_bytes, layers, require};
+use crate::{Footprint, Model, PassMemory, device, layers};
 
 /// On the CPU, nodes are stacked while one pass still fits a core's own cache, or twice that in a large fleet.
 const CPU_GROUP_BYTES: u64 = 1 << 20;
@@ -115,7 +116,7 @@ impl Grouping {
 /// Adds to a refusal for want of memory.
 fn suggest_recomputing(error: Error) -> Error {
     match error {
-        Error::Setting { key, problem } if key == "memory" => {
+        Error::Setting { key, problem, .. } if key == "memory" => {
             Error::setting("memory", format!("{problem}, or set `recompute = true`"))
         }
         other => other,

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use manynode_base::Result;
+use manynode_base::settings::Description;
+
 use super::Run;
 use crate::checkpoint::{Snapshot, Stored};
-use crate::settings::Description;
 use crate::weights::Weights;
 use crate::{
     Binding, Collection, Footprint, History, Ledger, Model, ModelSize, Network, Observer, Outcome,
-    Precision, Result, Timeline, device,
+    Precision, Timeline, device,
 };
 
 /// Stands for the checksum of a data set that gives none.

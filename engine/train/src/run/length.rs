@@ -1,9 +1,11 @@
 //! Which work has counted, and so when a run ends.
 
+use manynode_base::Result;
+
 use super::present::nodes_in_time;
 use super::{Membership, Run};
 use crate::cluster::Timing;
-use crate::{Fleet, Model, Result, Strategy};
+use crate::{Fleet, Model, Strategy};
 
 /// The work in the model that would be scored now, in steps of the whole fleet.
 pub(crate) fn counted_steps(fleet: &Fleet, timing: &Timing, strategy: &dyn Strategy) -> f64 {

@@ -33,18 +33,19 @@ use self::grouping::Grouping;
 pub use self::internals::{Costs, RunInternals, UNKNOWN_CHECKSUM};
 pub(crate) use self::length::counted_steps;
 pub(crate) use self::present::Forecast;
+use manynode_base::settings::Description;
+use manynode_base::{Key, Result, require};
+
 use self::stopwatch::Stopwatch;
 use crate::cluster::{Event, Nodes};
 use crate::collectives::Faulty;
 use crate::fleet::Inner;
 use crate::model::Blueprint;
-use crate::precision::Precisions;
-use crate::settings::Description;
+use crate::precision::{self, Precisions};
 use crate::trainer::{Settings, SharedData};
 use crate::{
-    Checkpoints, Fleet, Footprint, History, Key, Ledger, Measured, Model, Network, NodeTime,
-    Observer, Precision, Quota, Record, Result, Snapshot, Strategy, Trainer, device, precision,
-    require, require_bindable, world,
+    Checkpoints, Fleet, Footprint, History, Ledger, Measured, Model, Network, NodeTime, Observer,
+    Precision, Quota, Record, Snapshot, Strategy, Trainer, device, require_bindable, world,
 };
 
 /// A run that has been set up, and can be taken to its end or a step at a time.

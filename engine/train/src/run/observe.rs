@@ -2,13 +2,13 @@
 
 use std::any::Any;
 
+use manynode_base::{Error, Result};
+
 use super::present::nodes_in_time;
 use super::stopwatch::Stopwatch;
 use super::{Run, consensus};
 use crate::fleet::Differences;
-use crate::{
-    Collection, Error, Evaluation, Model, Observer, Probe, Record, Result, Rows, arrivals, world,
-};
+use crate::{Collection, Evaluation, Model, Observer, Probe, Record, Rows, arrivals, world};
 
 impl<M: Model> Run<M> {
     /// The simulated present.

@@ -3,9 +3,11 @@
 //! Between two exchanges every node is at the same step, but a slow one is far ahead in time. If it will be
 //! late for the round or fail before it, that work is given up, and so must not move the present.
 
+use manynode_base::Result;
+
 use super::Membership;
 use crate::cluster::{Event, Nodes, Timing};
-use crate::{Fleet, Result, Strategy};
+use crate::{Fleet, Strategy};
 
 /// The most steps that are searched for the next exchange.
 const LOOKAHEAD: u64 = 1 << 16;

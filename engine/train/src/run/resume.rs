@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use manynode_base::{Error, Result, require};
+
 use super::Run;
 use super::present::Forecast;
 use crate::checkpoint::{Snapshot, Stored};
 use crate::fleet::INNER;
-use crate::{Checkpoints, Error, History, Model, Record, Result, Resumed, device, require, world};
+use crate::{Checkpoints, History, Model, Record, Resumed, device, world};
 
 const STATE_PREFIX: &str = "state.";
 const LR_FACTOR: &str = "lr_factor";

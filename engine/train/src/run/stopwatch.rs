@@ -1,8 +1,9 @@
 use std::time::{Duration, Instant};
 
 use burn::tensor::Device;
+use manynode_base::Result;
 
-use crate::{Result, device};
+use crate::device;
 
 /// Times training steps, leaving out the first few and whatever happens during a pause.
 pub(super) struct Stopwatch {

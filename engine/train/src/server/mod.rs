@@ -9,9 +9,11 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGua
 use burn::tensor::Device;
 
 pub use self::table::Published;
+use manynode_base::{Error, Key, require};
+
 use self::table::Table;
+use crate::Optimizer;
 use crate::weights::Weights;
-use crate::{Error, Key, Optimizer, require};
 
 /// Names a table.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -92,7 +94,7 @@ impl PolicySpec {
     pub fn new<S: Into<String>>(
         name: impl Into<String>,
         policies: impl IntoIterator<Item = (S, f64)>,
-    ) -> crate::Result<Self> {
+    ) -> manynode_base::Result<Self> {
         let policies: Vec<(String, f64)> =
             policies.into_iter().map(|(policy, it)| (policy.into(), it)).collect();
         let mut seen = std::collections::BTreeSet::new();

@@ -3,10 +3,11 @@
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use manynode_base::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{ParameterServer, Published, Table, TableKey, Tables, lock};
-use crate::{Checkpoints, Layout, Result, Rows, Snapshot, Stored};
+use crate::{Checkpoints, Layout, Rows, Snapshot, Stored};
 
 /// What the manifest says of a table. Its arrays are named by its place in the list.
 #[derive(Serialize, Deserialize)]

@@ -36,7 +36,7 @@ impl Published {
     }
 
     /// A copy on the host.
-    pub fn weights(&self) -> crate::Result<Weights> {
+    pub fn weights(&self) -> manynode_base::Result<Weights> {
         let values = self.row.to_vec()?;
         let mut weights = Weights::default();
         let tensor = |span: &crate::Span| {
@@ -126,7 +126,7 @@ fn as_row(key: &TableKey, weights: &Weights, layout: &Layout, device: &Device) -
     }
     problems.extend(weights.tensors.is_empty().then(|| "there are none".into()));
     if problems.is_empty() {
-        Ok(Rows::from_values(1, &values, device).map_err(crate::Error::from)?)
+        Ok(Rows::from_values(1, &values, device).map_err(manynode_base::Error::from)?)
     } else {
         Err(ServerError::Mismatch(key.clone(), problems.join("; ")))
     }

@@ -5,7 +5,9 @@ mod state;
 
 pub(crate) use self::schedule::{Action, Schedule};
 pub(crate) use self::state::SyncerState;
-use crate::{Asynchronous, Error, Fleet, Layout, Result, Rows};
+use manynode_base::{Error, Result};
+
+use crate::{Asynchronous, Fleet, Layout, Rows};
 
 /// A server that merges one fragment of the model after another, while the nodes, its *learners*, step on.
 ///

@@ -7,11 +7,13 @@ use std::sync::Arc;
 use burn::tensor::Device;
 
 pub use self::settings::{Length, Settings};
+use manynode_base::Result;
+use manynode_base::settings::Description;
+
 use crate::memory::Reserve;
-use crate::settings::Description;
 use crate::{
     Cluster, Dataset, Model, Optimizer, OptimizerDefaults, Outcome, Partition, Placement,
-    Precision, Result, Run, Schedule, Strategy, count_clients,
+    Precision, Run, Schedule, Strategy, count_clients,
 };
 
 pub(crate) type SharedData<Batch> = Arc<dyn Dataset<Batch = Batch>>;

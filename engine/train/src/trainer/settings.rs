@@ -1,14 +1,13 @@
 //! The settings of a training run that belong to none of its parts: their defaults, keys and checks.
 
+use manynode_base::settings::{Auto, Description, Either, Field, Quantity, Section, Size};
+use manynode_base::{Error, Key, Result, require};
+
 use super::{SharedData, Source};
 use crate::cluster::{DEFAULT_STEP_TIME, USUAL_CARD, USUAL_SPEED};
 use crate::data::{Population, Sampler, Shard, shards_of_clients};
 use crate::memory::Reserve;
-use crate::settings::{Auto, Description, Either, Field, Quantity, Section, Size};
-use crate::{
-    Cluster, Dataset, Error, Key, Partition, Placement, Precision, Quota, Result, Rows, Schedule,
-    Strategy, require,
-};
+use crate::{Cluster, Dataset, Partition, Placement, Precision, Quota, Rows, Schedule, Strategy};
 
 const DEFAULT_STEPS: u64 = 600;
 

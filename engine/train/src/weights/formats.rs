@@ -6,12 +6,12 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::TensorData;
+use manynode_base::{Error, Result, host_memory};
 use safetensors::tensor::{Metadata, SafeTensors};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{NOTE, TYPES, pytorch};
-use crate::{Error, Result, host_memory};
 
 pub(super) type Tensors = BTreeMap<String, TensorData>;
 

@@ -18,8 +18,8 @@ pub use self::formats::{FILE_NAMES, file_in, file_names, read_note, read_shapes,
 pub use self::modules::layers_by_type;
 #[doc(hidden)]
 pub use self::pytorch::read_model_args;
-use crate::durable::write_atomically;
-use crate::{Error, Result};
+use manynode_base::durable::write_atomically;
+use manynode_base::{Error, Result};
 
 /// The one metadata key that is written. With several, their order would differ from run to run.
 const NOTE: &str = "manynode";

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Gradients, Int, Tensor, TensorData};
+use manynode_base::{Error, Result};
 
 use super::Weights;
-use crate::{Error, Result};
 
 impl Weights {
     /// The float and integer tensors of a module.

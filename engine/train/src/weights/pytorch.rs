@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use burn::tensor::{BoolStore, DType, TensorData};
+use manynode_base::{Error, Result};
 use pytorch_reader::{DType as TheirType, PickleValue, PytorchReader};
 use serde_json::{Map, Value};
 
 use super::formats::{Tensors, first_bytes};
-use crate::{Error, Result};
 
 /// Where checkpoints usually keep the model, beside the optimizer's state.
 const MODEL_KEYS: [&str; 3] = ["model", "state_dict", "model_state_dict"];

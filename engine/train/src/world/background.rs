@@ -8,9 +8,9 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
+use manynode_base::{Error, Result};
 
 use super::{LINK, add_up, bytes_sent, count, exchange_by, rank, share};
-use crate::{Error, Result};
 
 type Work = Box<dyn FnOnce() + Send>;
 

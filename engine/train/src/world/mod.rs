@@ -13,8 +13,9 @@ use std::sync::OnceLock;
 
 use burn::tensor::Device;
 use bytemuck::Pod;
+use manynode_base::{Error, Result};
 
-use crate::{Error, Result, device};
+use crate::device;
 
 /// Variables by which launchers tell a process how many were started.
 const LAUNCHED: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
@@ -146,7 +147,7 @@ pub fn share(items: usize, parts: usize, part: usize) -> Range<usize> {
 
 /// The nodes that this process holds.
 pub fn local_nodes(nodes: usize) -> Result<Range<usize>> {
-    crate::require(
+    manynode_base::require(
         nodes >= count(),
         "nodes",
         format!("at least the number of ranks, {}", count()),

@@ -1,8 +1,8 @@
+use manynode_base::Key;
 use proptest::prelude::*;
 
 use super::arithmetic::{Arithmetic, Vector, round_to_bf16};
 use super::*;
-use crate::Key;
 
 fn values(seed: u64, len: usize) -> Vec<f32> {
     (0..len as u64).map(|index| Key::new(seed).at(index).uniform() as f32 - 0.5).collect()

@@ -14,9 +14,9 @@ use cubecl_cpp::shared::{CompilationOptions, CppCompiler, CppSupportedFeatures};
 use cubecl_cpp::target::Cuda;
 use cubecl_server::compiler::{CompilationError, Compiler, build_id_hash};
 use cubecl_server::kernel::BufferIOAttr;
+use manynode_base::cache_folder;
 
 use super::Toolkit;
-use crate::cache_folder;
 
 /// Shared memory lets few workgroups of these share a multiprocessor. Unless it is told so, the
 /// driver spills their registers to make room for more.

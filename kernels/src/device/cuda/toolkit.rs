@@ -6,9 +6,10 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{env, fs};
 
+use manynode_base::cache_folder;
+
 use super::nvrtc::Nvrtc;
 use super::{OLDEST, Version};
-use crate::cache_folder;
 
 /// What kernels include. The last comes through `mma.h`, and in a package of its own.
 const HEADERS: [&str; 4] = ["cuda_fp16.h", "cuda_bf16.h", "mma.h", "crt/mma.h"];

@@ -4,6 +4,7 @@ use std::hash::{Hash, Hasher};
 
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::{DType, Device};
+use manynode_base::Key;
 
 use super::passes::Passes;
 use super::portable::Tiles;
@@ -13,7 +14,7 @@ use crate::family::{KernelFamily, Work};
 use crate::fragments::Cores;
 use crate::launch::Buffer;
 use crate::ptx::Generation;
-use crate::{Key, Precision, Result, device};
+use crate::{Precision, Result, device};
 
 #[derive(Clone, Copy, Hash)]
 pub(super) enum Plan {

@@ -1,13 +1,14 @@
 //! Which kernel multiplies two matrices.
 
 use burn::tensor::{DType, Device};
+use manynode_base::Key;
 
 use super::{Product, fragments};
 use crate::family::{KernelFamily, Work};
 use crate::fragments::Cores;
 use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices, Target};
-use crate::{Key, Precision, Result, device, ptx};
+use crate::{Precision, Result, device, ptx};
 
 /// A product with a shorter side than this would leave tensor cores mostly idle.
 const SHORTEST_FOR_TENSOR_CORES: usize = 16;

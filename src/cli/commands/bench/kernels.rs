@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use burn::tensor::{Device, Distribution, Tensor};
 use manynode::{Result, Rows};
+use manynode_base::host_memory;
 use manynode_kernels::{self as kernels, Guard, Policy, Reduction, RowStep, device};
-use manynode_train::host_memory;
 use serde::Serialize;
 
 use super::cases::CASES;

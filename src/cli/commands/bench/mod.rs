@@ -10,7 +10,7 @@ mod workloads;
 use std::time::Duration;
 
 use manynode::Result;
-use manynode_train::{format_bytes, require};
+use manynode_base::{format_bytes, require};
 use serde::Serialize;
 
 use self::kernels::KernelResult;

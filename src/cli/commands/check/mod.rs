@@ -4,8 +4,8 @@ mod cases;
 
 use burn::tensor::Device;
 use manynode::{Error, Precision, Result};
+use manynode_base::require;
 use manynode_kernels::KernelFamily;
-use manynode_train::require;
 use serde::Serialize;
 
 use self::cases::{Case, Results};

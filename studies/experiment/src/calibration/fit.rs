@@ -3,7 +3,8 @@
 //! Unlike least squares, that is hardly moved by a few measurements which had traffic of another kind.
 //! The time is linear in each overhead, so it is a linear program.
 
-use manynode_train::{Error, Overheads, Result};
+use manynode_base::{Error, Result};
+use manynode_train::Overheads;
 use microlp::{ComparisonOp, OptimizationDirection, Problem};
 
 use super::measurements::Measurement;

@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use manynode_base::{Error, Result};
 use manynode_data::{KnownColumn, Record, read_records};
 use manynode_report::Folder;
 use manynode_report::folder::LEDGER;
 use manynode_runs::Summary;
-use manynode_train::{Cluster, Error, Ledger, ModelSize, Overheads, Plan, Result};
+use manynode_train::{Cluster, Ledger, ModelSize, Overheads, Plan};
 
 use super::MBIT;
 use super::fit::Terms;

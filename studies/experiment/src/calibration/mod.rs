@@ -5,9 +5,10 @@ mod measurements;
 
 use std::path::{Path, PathBuf};
 
+use manynode_base::durable::write_atomically;
+use manynode_base::{Error, Result};
 use manynode_runs::tell;
-use manynode_train::durable::write_atomically;
-use manynode_train::{Error, Overheads, Result};
+use manynode_train::Overheads;
 use serde::Serialize;
 
 use self::fit::{fit, fit_near};

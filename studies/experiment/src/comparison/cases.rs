@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
+use manynode_base::settings::table::lookup;
+use manynode_base::{Error, Result, require};
 use manynode_runs::OutputFolder;
-use manynode_train::settings::table::lookup;
-use manynode_train::{Error, Result, require};
 use toml::Table;
 
 use super::{Comparison, defaults, grid};

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use manynode_train::{Length, Result};
+use manynode_base::Result;
+use manynode_train::Length;
 
 use crate::job::Job;
 use crate::plan::{AssumedDevice, LazyData, STEP_TIME, configured_size};

@@ -1,7 +1,7 @@
 //! The table `[grid]` of a file, which gives each strategy values of its own.
 
-use manynode_train::settings::table::flatten;
-use manynode_train::{Error, Result};
+use manynode_base::settings::table::flatten;
+use manynode_base::{Error, Result};
 use toml::Value;
 
 use crate::axis::Axis;

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use manynode_base::settings::table::lookup;
 use manynode_runs::{Summary, tell};
-use manynode_train::settings::table::lookup;
 
 use super::cases::Case;
 use super::grid::GRID;

@@ -9,9 +9,10 @@ mod trainer;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
+use manynode_base::{Error, Result};
 use manynode_report::{Folder, Report};
 use manynode_runs::{OutputFolder, PAGE, Summary, Trained, tell};
-use manynode_train::{Error, Result, setters, world};
+use manynode_train::{setters, world};
 use serde::Serialize;
 
 use self::cases::{Case, cases};

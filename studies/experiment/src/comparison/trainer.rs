@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use manynode_base::Result;
 use manynode_runs::{OutputFolder, Trained};
-use manynode_train::Result;
 
 use super::cases::Case;
 use crate::concurrent::map_concurrently;

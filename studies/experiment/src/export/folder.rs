@@ -6,11 +6,11 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use manynode_base::durable::{checksum, create_folder, exchange, sync_folder, write_atomically};
+use manynode_base::{Error, Result};
 use manynode_data::TOKENIZER_COMPANIONS;
 use manynode_report::Folder;
-use manynode_train::durable::{checksum, create_folder, exchange, sync_folder, write_atomically};
 use manynode_train::weights::FILE_NAMES;
-use manynode_train::{Error, Result};
 
 use super::{ADAPTER, Form, GENERATION, MODEL};
 

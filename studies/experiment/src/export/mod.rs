@@ -4,10 +4,11 @@ mod folder;
 
 use std::path::Path;
 
+use manynode_base::{Error, Result};
 use manynode_models::hugging_face::{Base, Family, Published, tokenizer_files};
 use manynode_report::Folder;
+use manynode_train::setters;
 use manynode_train::weights::Weights;
-use manynode_train::{Error, Result, setters};
 use serde::Serialize;
 
 use self::folder::{ExportFolder, Files};

@@ -7,7 +7,8 @@ mod prices;
 mod settings;
 mod step_time;
 
-use manynode_train::{Estimate, ModelSize, Result};
+use manynode_base::Result;
+use manynode_train::{Estimate, ModelSize};
 use serde::Serialize;
 
 pub use self::memory::NodeMemory;

@@ -3,11 +3,12 @@
 use std::cell::OnceCell;
 use std::path::Path;
 
+use manynode_base::settings::Setting;
+use manynode_base::settings::table::lookup;
+use manynode_base::{Result, require};
 use manynode_data::hub::{self, Part};
 use manynode_models::hugging_face::Shape;
-use manynode_train::settings::Setting;
-use manynode_train::settings::table::lookup;
-use manynode_train::{Cluster, Length, ModelSize, Partition, Plan, Quota, Result, require};
+use manynode_train::{Cluster, Length, ModelSize, Partition, Plan, Quota};
 
 use crate::job::Job;
 use crate::training::Data;

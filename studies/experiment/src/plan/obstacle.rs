@@ -1,6 +1,7 @@
 //! Why a strategy that can be planned would not work on the cluster.
 
-use manynode_train::{Estimate, format_bytes};
+use manynode_base::format_bytes;
+use manynode_train::Estimate;
 
 use super::NodeMemory;
 use super::memory::Room;

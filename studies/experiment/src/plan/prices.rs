@@ -1,6 +1,6 @@
 //! The table `[price]`.
 
-use manynode_train::settings::Section;
+use manynode_base::settings::Section;
 use manynode_train::{Cluster, Estimate};
 
 /// In any one currency.

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
+use manynode_base::settings::table::lookup;
+use manynode_base::{Error, Result};
 use manynode_data::Tokenizer;
 use manynode_data::hub::{self, Part};
 use manynode_models::hugging_face::Shape;
 use manynode_runs::tell;
-use manynode_train::settings::table::lookup;
-use manynode_train::{Error, Result, weights};
+use manynode_train::weights;
 
 use super::model::{USUAL_CONTEXT, vocab_in};
 use crate::Source;

@@ -1,6 +1,7 @@
 //! Runs that are compared take their steps on one device, so that a larger one takes longer.
 
-use manynode_train::{ModelSize, Result};
+use manynode_base::Result;
+use manynode_train::ModelSize;
 
 use crate::{Config, Source};
 

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use manynode_base::settings::table::{flatten, is_incidental, lookup, merge, nest};
+use manynode_base::{Error, Result};
 use manynode_runs::{OutputFolder, RunWriter};
-use manynode_train::settings::table::{flatten, is_incidental, lookup, merge, nest};
-use manynode_train::{Cadence, Error, Result};
+use manynode_train::Cadence;
 
 use super::Resolved;
 use crate::Controls;

@@ -6,12 +6,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::time::Duration;
 
-use manynode_runs::RunWriter;
-use manynode_train::settings::table::{flatten, lookup, merge};
-use manynode_train::settings::{
+use manynode_base::settings::table::{flatten, lookup, merge};
+use manynode_base::settings::{
     Findings, Quantity, Reading, SearchRange, Section, Time, UnknownKey,
 };
-use manynode_train::{Cadence, Error, Result};
+use manynode_base::{Error, Result};
+use manynode_runs::RunWriter;
+use manynode_train::Cadence;
 use toml::Table;
 
 use crate::comparison::grid::GRID;

@@ -6,10 +6,11 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use burn::tensor::Device;
+use manynode_base::settings::Section;
+use manynode_base::settings::table::{lookup, merge, nest};
+use manynode_base::{Error, Result};
 use manynode_data::DataRequest;
-use manynode_train::settings::Section;
-use manynode_train::settings::table::{lookup, merge, nest};
-use manynode_train::{Error, Partition, Result};
+use manynode_train::Partition;
 use toml::{Table, Value};
 
 use super::Training;

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use burn::tensor::Device;
+use manynode_base::settings::Section;
+use manynode_base::{Error, Result};
 use manynode_data::{DataKind, DataRequest, Examples, Loaded, Schema, Table, Tokenizer};
 use manynode_models::{CnnConfig, MlpConfig};
-use manynode_train::settings::Section;
-use manynode_train::{Dataset, Error, Result, TrainerSettings, count_clients};
+use manynode_train::{Dataset, TrainerSettings, count_clients};
 
 use super::ModelConfig;
 

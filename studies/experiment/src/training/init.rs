@@ -5,13 +5,13 @@
 
 use std::path::{Path, PathBuf};
 
+use manynode_base::settings::table::{lookup, merge, nest};
+use manynode_base::{Error, Result};
 use manynode_data::hub::{self, Part};
 use manynode_data::{Schema, kind_of_data};
 use manynode_models::GptConfig;
 use manynode_models::hugging_face::{Shape, embedded_tokens};
-use manynode_train::settings::table::{lookup, merge, nest};
 use manynode_train::weights::{self, Weights};
-use manynode_train::{Error, Result};
 use toml::{Table, Value};
 
 use crate::Source;

@@ -8,12 +8,13 @@ mod model;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use manynode_base::settings::Section;
+use manynode_base::{Error, Result};
 use manynode_runs::{Summary, tell};
 use manynode_strategies::Ddp;
-use manynode_train::settings::Section;
 use manynode_train::{
-    Cluster, Error, Optimizer, OptimizerDefaults, Partition, Placement, Precision, Result, Sgd,
-    Strategy, TrainerSettings,
+    Cluster, Optimizer, OptimizerDefaults, Partition, Placement, Precision, Sgd, Strategy,
+    TrainerSettings,
 };
 
 use self::clients::Census;

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::Device;
+use manynode_base::Result;
 use manynode_data::Schema;
 use manynode_models::{ModelKind, Sampling};
 use manynode_runs::AnyRun;
 use manynode_train::weights::Weights;
 use manynode_train::{
-    Footprint, Model, ModelSize, Optimizer, Result, RunInternals, Strategy, Trainer,
-    TrainerSettings, require_bindable,
+    Footprint, Model, ModelSize, Optimizer, RunInternals, Strategy, Trainer, TrainerSettings,
+    require_bindable,
 };
 
 use super::data::Data;

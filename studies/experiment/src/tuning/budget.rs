@@ -1,7 +1,8 @@
 //! How many steps fit in a budget of time or bytes.
 
+use manynode_base::Result;
 use manynode_runs::AnyRun;
-use manynode_train::{Quota, Result};
+use manynode_train::Quota;
 
 use super::objective::Budget;
 use crate::Config;

@@ -1,8 +1,8 @@
 //! One key of a search, whose values lie at positions from 0 to 1.
 
-use manynode_train::settings::SearchValues;
-use manynode_train::settings::table::lookup;
-use manynode_train::{Error, Result};
+use manynode_base::settings::SearchValues;
+use manynode_base::settings::table::lookup;
+use manynode_base::{Error, Result};
 use toml::Value;
 
 use super::FLAG;

@@ -3,11 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use manynode_base::settings::table::{merge, nest, plain};
+use manynode_base::{Error, Result};
 use manynode_report::format::{csv, inert, printable};
 use manynode_report::{Folder, Report, Written, row};
 use manynode_runs::{OutputFolder, PAGE};
-use manynode_train::settings::table::{merge, nest, plain};
-use manynode_train::{Error, Result};
 use toml::{Table, Value};
 
 use super::journal::Journal;

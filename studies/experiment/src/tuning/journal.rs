@@ -8,8 +8,8 @@ use std::fs::{self, File, TryLockError};
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use manynode_train::durable::{create_folder, write_atomically};
-use manynode_train::{Error, Result};
+use manynode_base::durable::{create_folder, write_atomically};
+use manynode_base::{Error, Result};
 use serde::{Deserialize, Serialize};
 use toml::Table;
 

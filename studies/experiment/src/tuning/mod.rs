@@ -16,10 +16,11 @@ use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use manynode_base::settings::table::lookup;
+use manynode_base::{Error, Result, require};
 use manynode_report::Report;
 use manynode_runs::tell;
-use manynode_train::settings::table::lookup;
-use manynode_train::{Error, Partition, Result, require, setters, world};
+use manynode_train::{Partition, setters, world};
 use toml::Table;
 
 use self::journal::Journal;

@@ -1,7 +1,7 @@
 //! What a search makes as small as it can.
 
+use manynode_base::{Error, Result, require};
 use manynode_report::Report;
-use manynode_train::{Error, Result, require};
 
 /// How the names of two objectives start.
 const TIME_TO: &str = "the time to a loss of ";

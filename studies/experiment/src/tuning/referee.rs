@@ -3,8 +3,9 @@
 use std::ops::ControlFlow;
 use std::sync::atomic::Ordering;
 
+use manynode_base::{Error, Result};
 use manynode_runs::{AnyRun, Notice};
-use manynode_train::{Error, Observer, Record, Result, Resumed};
+use manynode_train::{Observer, Record, Resumed};
 
 use super::objective::Objective;
 use super::trial::{Outcome, Reading, Status, Trial, winner};

@@ -3,7 +3,8 @@
 
 use std::convert::Infallible;
 
-use manynode_train::{Key, Permutation};
+use manynode_base::Key;
+use manynode_train::Permutation;
 use toml::Table;
 use tpe::TpeOptimizerBuilder;
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use manynode_base::settings::table::lookup;
+use manynode_base::{Error, Result};
 use manynode_runs::AnyRun;
-use manynode_train::settings::table::lookup;
-use manynode_train::{Error, Result};
 use toml::Table;
 
 use super::dimension::{Dimension, sample_value};

@@ -5,9 +5,9 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use manynode_base::Result;
 use manynode_report::format::{duration, loss};
 use manynode_runs::tell;
-use manynode_train::Result;
 
 use super::journal::Journal;
 use super::objective::Objective;

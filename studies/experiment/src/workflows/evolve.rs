@@ -4,15 +4,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use burn::tensor::Device;
+use manynode_base::settings::Section;
+use manynode_base::{Error, Result, host_memory, require};
 use manynode_control::Normaliser;
 use manynode_control::environments::{Classic, Environment};
 use manynode_evolution::{
     Ars, CmaEs, Episodes, Evolution, Evolved, Evolving, Nsga2, Objective, OpenEs, Rollout, Search,
 };
 use manynode_models::{Activation, Mlp, MlpConfig};
-use manynode_train::settings::Section;
 use manynode_train::weights::Weights;
-use manynode_train::{Cluster, Error, Result, TrainerSettings, host_memory, require};
+use manynode_train::{Cluster, TrainerSettings};
 use serde_json::Value;
 
 use super::{EVALUATED_EPISODES, WorkflowConfig};

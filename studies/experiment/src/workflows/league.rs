@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use burn::tensor::Device;
+use manynode_base::Result;
+use manynode_base::settings::Section;
 use manynode_control::games::Kuhn;
 use manynode_rl::{League, LeagueOutcome, LeagueRun, LeagueScore, Learning, MetaSolver, Oracle};
-use manynode_train::Result;
-use manynode_train::settings::Section;
 use serde_json::Value;
 
 use super::WorkflowConfig;

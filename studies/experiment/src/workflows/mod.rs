@@ -7,9 +7,9 @@ mod rl;
 use std::path::Path;
 
 use burn::tensor::Device;
+use manynode_base::Result;
+use manynode_base::settings::Section;
 use manynode_runs::workflow::Workflow;
-use manynode_train::Result;
-use manynode_train::settings::Section;
 use serde_json::Value;
 
 pub(crate) use self::evolve::Evolve;

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use burn::tensor::Device;
+use manynode_base::Result;
+use manynode_base::settings::{Section, Settings};
 use manynode_control::environments::{Classic, Environment, SimpleSpread};
 use manynode_rl::{ActorCritic, ActorCriticConfig, Agent, Learned, Learning, Ppo, PpoSettings};
 use manynode_strategies::Ddp;
-use manynode_train::Result;
-use manynode_train::settings::{Section, Settings};
 use serde_json::Value;
 
 use super::{EVALUATED_EPISODES, WorkflowConfig};

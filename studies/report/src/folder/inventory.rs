@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use manynode_train::settings::table::lookup;
+use manynode_base::settings::table::lookup;
 use serde::{Deserialize, Serialize};
 
 use super::{CONFIG, Folder, LEDGER, METRICS, MODEL, SUMMARY, TIMELINE};

@@ -6,7 +6,8 @@ mod trace;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use manynode_train::{Checkpoints, Error, Result, world};
+use manynode_base::{Error, Result};
+use manynode_train::{Checkpoints, world};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 

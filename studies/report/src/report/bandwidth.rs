@@ -1,6 +1,7 @@
 //! The time to the target loss, had the links been slower or faster.
 
-use manynode_train::{Cluster, Ledger, Result};
+use manynode_base::Result;
+use manynode_train::{Cluster, Ledger};
 use rayon::prelude::*;
 
 use super::saved::{Mean, Point};

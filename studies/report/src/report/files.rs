@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use manynode_train::Result;
+use manynode_base::Result;
 
 use super::Report;
 use crate::Written;

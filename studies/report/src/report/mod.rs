@@ -15,7 +15,7 @@ mod standing;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 use rayon::prelude::*;
 
 use self::grouping::{grouped, without_repeats};

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use manynode_train::Result;
+use manynode_base::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::files::{TABLE, TITLE, folder_beside, plots_in, written_beside};

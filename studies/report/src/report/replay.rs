@@ -1,6 +1,7 @@
 //! Gives a run the times and bytes that its record of collectives comes to.
 
-use manynode_train::{Cluster, Collection, Ledger, NodeTime, Result, Timeline};
+use manynode_base::Result;
+use manynode_train::{Cluster, Collection, Ledger, NodeTime, Timeline};
 
 use super::saved::{Mean, Saved};
 use crate::folder::LEDGER;

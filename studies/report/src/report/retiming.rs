@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use manynode_train::{Cluster, Error, Ledger, Result};
+use manynode_base::{Error, Result};
+use manynode_train::{Cluster, Ledger};
 
 use super::{Apart, Report, Saved};
 use crate::format::{loss, printable};

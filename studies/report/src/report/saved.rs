@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use manynode_train::settings::table::{flatten, is_incidental, plain};
-use manynode_train::{Error, Result, Timeline};
+use manynode_base::settings::table::{flatten, is_incidental, plain};
+use manynode_base::{Error, Result};
+use manynode_train::Timeline;
 use serde_json::Value;
 
 use super::replay::Replay;

@@ -1,6 +1,6 @@
 //! Runs that were trained apart, differ in size, and all took the default time for a step.
 
-use manynode_train::Result;
+use manynode_base::Result;
 
 use super::{Report, Saved};
 

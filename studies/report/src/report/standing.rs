@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use manynode_train::format_bytes;
+use manynode_base::format_bytes;
 use serde::Serialize;
 
 use super::{Group, Measure, Report, Saved};

@@ -7,9 +7,10 @@ use std::path::PathBuf;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use crc::{CRC_32_ISCSI, Crc};
+use manynode_base::settings::table::{flatten, plain};
+use manynode_base::{Error, Result};
 use manynode_report::Folder;
-use manynode_train::settings::table::{flatten, plain};
-use manynode_train::{Error, History, Result};
+use manynode_train::History;
 use prost::Message;
 
 const PREFIX: &str = "events.out.tfevents.";

@@ -2,11 +2,12 @@ use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 
+use manynode_base::durable::write_atomically;
+use manynode_base::{Error, Result};
 use manynode_report::Folder;
 use manynode_report::folder::METRICS;
 use manynode_report::format::{csv, inert};
-use manynode_train::durable::write_atomically;
-use manynode_train::{Error, History, Result};
+use manynode_train::History;
 
 /// `metrics.csv`: a row for each logged step, with empty cells for what it did not measure.
 pub(crate) struct MetricsLog {

@@ -3,10 +3,11 @@
 mod events;
 mod metrics;
 
+use manynode_base::Result;
 use manynode_report::format::table;
 use manynode_report::{Folder, row};
 use manynode_train::weights::Weights;
-use manynode_train::{History, Result, world};
+use manynode_train::{History, world};
 
 use self::events::EventLog;
 use self::metrics::MetricsLog;

@@ -1,8 +1,8 @@
 use std::f64::consts::PI;
 
-use manynode_train::Key;
+use manynode_base::Key;
+use manynode_base::settings::Description;
 use manynode_train::control::{Control, State};
-use manynode_train::settings::Description;
 
 use super::{Actions, Environment, Spec};
 

@@ -4,9 +4,9 @@ mod classic;
 mod spread;
 mod worlds;
 
+use manynode_base::settings::Description;
+use manynode_base::{Key, Result, require};
 use manynode_train::control::Control;
-use manynode_train::settings::Description;
-use manynode_train::{Key, Result, require};
 
 pub use self::classic::Classic;
 pub use self::spread::SimpleSpread;

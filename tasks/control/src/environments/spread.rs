@@ -1,5 +1,5 @@
-use manynode_train::Key;
-use manynode_train::settings::Description;
+use manynode_base::Key;
+use manynode_base::settings::Description;
 
 use super::{Actions, Environment, Spec};
 

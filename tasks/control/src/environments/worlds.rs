@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use manynode_train::{Error, Key, Result};
+use manynode_base::{Error, Key, Result};
 
 use super::{Actions, Environment, Spec};
 

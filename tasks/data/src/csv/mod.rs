@@ -15,7 +15,7 @@ mod tests;
 use std::path::PathBuf;
 
 use burn::tensor::Device;
-use manynode_train::{Error, Result, require};
+use manynode_base::{Error, Result, require};
 
 pub use self::number::Decimal;
 use self::reader::Reader;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use manynode_train::{Error, Result, host_memory};
+use manynode_base::{Error, Result, host_memory};
 
 use super::columns::Columns;
 use super::inputs::{Input, Kind, is_missing};

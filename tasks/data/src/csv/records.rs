@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 
 use super::sheet::Sheet;
 use super::{Decimal, Problem, file};

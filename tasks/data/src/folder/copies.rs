@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 
 use super::names;
 use crate::file;

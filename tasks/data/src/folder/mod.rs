@@ -8,7 +8,7 @@ mod walk;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 
 pub use self::guess::kind_of_data;
 use self::names::Split;

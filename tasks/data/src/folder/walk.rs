@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 
 /// The files below a folder that are not hidden, in the order of their names.
 #[derive(Default)]

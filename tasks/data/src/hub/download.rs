@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
 
-use manynode_train::durable::write_atomically;
-use manynode_train::{Error, Result, weights};
+use manynode_base::durable::write_atomically;
+use manynode_base::{Error, Result};
+use manynode_train::weights;
 use ureq::http::StatusCode;
 
 use super::client::{Client, Failure};

@@ -10,7 +10,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use manynode_train::{Error, Result, weights};
+use manynode_base::{Error, Result};
+use manynode_train::weights;
 
 /// What a path starts with when it is a name on the hub.
 pub const PREFIX: &str = "hf:";

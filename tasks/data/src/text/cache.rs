@@ -10,7 +10,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
@@ -218,7 +218,7 @@ impl<'a> Entry<'a> {
 }
 
 fn folder() -> Option<PathBuf> {
-    Some(manynode_train::cache_folder()?.join("tokens"))
+    Some(manynode_base::cache_folder()?.join("tokens"))
 }
 
 /// Waits for the entry's lock. Where a file system has no locks, each process writes a file of its own.

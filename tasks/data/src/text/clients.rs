@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 
 use super::cache::Entry;
 use super::corpus::Corpus;

@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use indicatif::ProgressBar;
-use manynode_train::{Error, Result, durable};
+use manynode_base::{Error, Result, durable};
 use tempfile::NamedTempFile;
 
 use super::reader::TextReader;

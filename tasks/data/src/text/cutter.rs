@@ -8,7 +8,7 @@
 
 use std::path::Path;
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 
 use crate::Tokenizer;
 

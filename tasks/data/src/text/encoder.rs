@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use manynode_train::{Result, host_memory};
+use manynode_base::{Result, host_memory};
 use rayon::prelude::*;
 
 use super::cache::Writer;

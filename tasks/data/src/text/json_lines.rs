@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 
 use super::LARGEST_RECORD;
 use super::json_field::{self, Field};

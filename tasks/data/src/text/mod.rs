@@ -15,8 +15,8 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
-use manynode_train::settings::{Section, Settings};
-use manynode_train::{Error, Result, require};
+use manynode_base::settings::{Section, Settings};
+use manynode_base::{Error, Result, require};
 
 use self::cache::Cached;
 use self::clients::Records;

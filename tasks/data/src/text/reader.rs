@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use encoding_rs::{Decoder, DecoderResult};
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 
 use crate::{file, signature};
 

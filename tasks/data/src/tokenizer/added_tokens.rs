@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 use serde_json::Value;
 use tokenizers::{AddedToken, Tokenizer};
 

@@ -1,6 +1,6 @@
 //! Finds the token that ends a document, which a `tokenizer.json` does not mark.
 
-use manynode_train::Result;
+use manynode_base::Result;
 use tokenizers::Tokenizer;
 
 use super::files::{Files, SETTINGS, token_text};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 use serde_json::Value;
 
 use crate::file::read_text_within;

@@ -1,7 +1,7 @@
 //! The tokens that stand around each document.
 
-use manynode_train::settings::toml::Value;
-use manynode_train::settings::{Auto, Section, Setting};
+use manynode_base::settings::toml::Value;
+use manynode_base::settings::{Auto, Section, Setting};
 use serde::{Deserialize, Serialize};
 
 /// `data.start_of_text`

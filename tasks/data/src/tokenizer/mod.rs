@@ -11,7 +11,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 
 pub use self::files::COMPANIONS;
 pub(super) use self::marks::Marks;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use manynode_train::{Error, Result, require};
+use manynode_base::{Error, Result, require};
 use tokenizers::ModelWrapper;
 
 use super::files::{Files, MAIN, is_tokenizer_file};

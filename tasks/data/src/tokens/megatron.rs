@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 
 use super::{Header, map};
 use crate::Problem;

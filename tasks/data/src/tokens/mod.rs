@@ -9,7 +9,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
-use manynode_train::{Error, Result};
+use manynode_base::{Error, Result};
 use memmap2::Mmap;
 
 use super::folder::{Finder, HeldOut, Kind};

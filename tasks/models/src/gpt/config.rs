@@ -1,11 +1,12 @@
 //! The settings of a GPT.
 
 use burn::tensor::Device;
+use manynode_base::settings::{Section, Settings};
+use manynode_base::{Result, require};
 use manynode_data::Schema;
 use manynode_train::layers::Heads;
-use manynode_train::settings::{Section, Settings};
 use manynode_train::weights::Weights;
-use manynode_train::{ModelSize, Result, Span, require};
+use manynode_train::{ModelSize, Span};
 
 use super::Gpt;
 use crate::decoder::{Sizes, multiplied_weights};

@@ -1,8 +1,8 @@
 //! The names and layouts that GPT-2's tensors have in Hugging Face's files and in nanoGPT's.
 
 use burn::tensor::{Tensor, TensorData};
+use manynode_base::{Error, Result};
 use manynode_train::weights::Weights;
-use manynode_train::{Error, Result};
 
 use super::GptConfig;
 use crate::lora::matrix;

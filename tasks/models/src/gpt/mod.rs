@@ -6,10 +6,11 @@ pub(super) mod layouts;
 use burn::module::Module;
 use burn::nn::{Embedding, LayerNorm, LayerNormConfig, Linear};
 use burn::tensor::{Device, Int, Tensor};
+use manynode_base::settings::Settings;
+use manynode_base::{Key, Result, require};
 use manynode_train::layers::{self, KeyValueCache, Norm, Residual, Weight};
-use manynode_train::settings::Settings;
 use manynode_train::weights::Weights;
-use manynode_train::{Key, Pass, Precision, Result, require};
+use manynode_train::{Pass, Precision};
 
 pub use self::config::GptConfig;
 use self::layouts::Layout;

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use manynode_base::{Error, Result};
 use manynode_data::{Tokenizer, read_text_within};
-use manynode_train::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 

@@ -1,8 +1,8 @@
 //! A model in the form that `transformers` loads, and its adapters in the form that PEFT loads.
 
+use manynode_base::{Error, Result};
 use manynode_data::Tokenizer;
 use manynode_train::weights::Weights;
-use manynode_train::{Error, Result};
 use serde_json::{Value as Json, json};
 
 use super::Base;

@@ -1,6 +1,6 @@
 //! The keys of each family's configuration. A key that is left out has the default of `transformers`.
 
-use manynode_train::Result;
+use manynode_base::Result;
 use serde_json::{Value as Json, json};
 
 use super::shape::{Reader, Shape};

@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use manynode_base::settings::table::{lookup, merge, nest, plain};
+use manynode_base::settings::toml::{Table, Value};
+use manynode_base::settings::{Section, Setting, Settings};
+use manynode_base::{Error, Result};
 use manynode_data::read_text_within;
-use manynode_train::settings::table::{lookup, merge, nest, plain};
-use manynode_train::settings::toml::{Table, Value};
-use manynode_train::settings::{Section, Setting, Settings};
 use manynode_train::weights::{self, Weights};
-use manynode_train::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
 

@@ -1,8 +1,8 @@
 //! The tensors in which Hugging Face's Llama differs from ours.
 
 use burn::tensor::TensorData;
+use manynode_base::{Error, Result};
 use manynode_train::weights::Weights;
-use manynode_train::{Error, Result};
 
 use super::{HEAD, LlamaConfig, TABLE};
 use crate::hugging_face::Shape;

@@ -7,10 +7,11 @@ mod rope_scaling;
 use burn::module::{Initializer, Module, Param};
 use burn::nn::Embedding;
 use burn::tensor::{Device, Int, Tensor};
+use manynode_base::settings::Settings;
+use manynode_base::{Key, Result};
 use manynode_train::layers::{self, KeyValueCache, Norm, Residual, Rotary, Weight};
-use manynode_train::settings::Settings;
 use manynode_train::weights::Weights;
-use manynode_train::{Key, Pass, Precision, Result};
+use manynode_train::{Pass, Precision};
 
 pub use self::config::LlamaConfig;
 pub use self::rope_scaling::RopeScaling;

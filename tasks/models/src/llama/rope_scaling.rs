@@ -2,9 +2,8 @@
 
 use std::f32::consts::TAU;
 
-use manynode_train::settings;
-use manynode_train::settings::check;
-use manynode_train::{Result, require};
+use manynode_base::settings::check;
+use manynode_base::{Result, require, settings};
 
 settings! {
     /// Llama 3's scaling of rotary positions. The defaults are those of Llama 3.1.

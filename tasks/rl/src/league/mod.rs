@@ -8,11 +8,12 @@ mod tree;
 
 use std::sync::Arc;
 
+use manynode_base::settings::Description;
+use manynode_base::{Key, Result};
 use manynode_control::environments::Environment;
 use manynode_control::games::Game;
 use manynode_strategies::Ddp;
-use manynode_train::settings::Description;
-use manynode_train::{Adam, Key, Precision, Result, setters};
+use manynode_train::{Adam, Precision, setters};
 
 pub use self::run::{LeagueOutcome, LeagueRun};
 pub use self::saved::LeagueScore;

@@ -1,12 +1,13 @@
 use std::collections::BTreeMap;
 
 use burn::tensor::{Device, TensorData};
+use manynode_base::settings::Description;
+use manynode_base::{Key, Result, require};
 use manynode_report::format::csv;
 use manynode_runs::workflow::{Conclusion, NetworkUse, OutputFile, Workflow};
 use manynode_train::server::{ParameterServer, PolicySpec, TableKey};
-use manynode_train::settings::Description;
 use manynode_train::weights::Weights;
-use manynode_train::{History, Key, Result, Snapshot, Stored, require, world};
+use manynode_train::{History, Snapshot, Stored, world};
 use serde::{Deserialize, Serialize};
 
 use super::{League, Oracle, Seat};

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use manynode_base::{Error, Result};
 use manynode_train::weights::Weights;
-use manynode_train::{Error, Result};
 
 use super::League;
 

@@ -1,9 +1,9 @@
 use std::sync::Arc;
 
+use manynode_base::Key;
+use manynode_base::settings::Description;
 use manynode_control::environments::{Actions, Environment, Spec};
 use manynode_control::games::Turn;
-use manynode_train::Key;
-use manynode_train::settings::Description;
 
 use super::GameTree;
 

@@ -1,4 +1,4 @@
-use manynode_train::{Error, Result, require};
+use manynode_base::{Error, Result, require};
 use microlp::{ComparisonOp, OptimizationDirection, Problem};
 
 use super::first_largest;

@@ -1,5 +1,5 @@
+use manynode_base::{Error, Result};
 use manynode_control::games::{Game, Turn};
-use manynode_train::{Error, Result};
 
 /// The most positions in a game, and the most moves in a row.
 const LARGEST: usize = 1 << 22;

@@ -136,7 +136,6 @@ impl Setting for [f64; 2] {
 }
 
 /// A value of either of two types, of which the first is tried first.
-#[doc(hidden)]
 pub enum Either<A, B> {
     /// The value has the first type.
     First(A),
@@ -162,7 +161,6 @@ impl<A: Setting, B: Setting> Setting for Either<A, B> {
 }
 
 /// The word `auto`.
-#[doc(hidden)]
 pub struct Auto;
 
 impl Setting for Auto {

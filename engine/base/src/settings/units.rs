@@ -7,7 +7,6 @@ use toml::Value;
 use super::values::Setting;
 
 /// A kind of quantity.
-#[doc(hidden)]
 pub trait Dimension {
     /// A quantity for an error message.
     const EXAMPLE: &str;
@@ -16,13 +15,10 @@ pub trait Dimension {
 }
 
 /// In seconds.
-#[doc(hidden)]
 pub struct Time;
 /// In bytes per second.
-#[doc(hidden)]
 pub struct Rate;
 /// In bytes.
-#[doc(hidden)]
 pub struct Size;
 
 impl Dimension for Time {
@@ -59,7 +55,6 @@ impl Dimension for Size {
 }
 
 /// A quantity in its base unit, with the text that it was given as.
-#[doc(hidden)]
 pub struct Quantity<D> {
     /// In the base unit.
     pub value: f64,

@@ -9,7 +9,6 @@ mod description;
 mod field;
 mod search_range;
 mod section;
-#[doc(hidden)]
 pub mod table;
 mod units;
 mod values;

@@ -28,7 +28,6 @@ pub fn non_negative(key: &str, size: f64) -> Result<()> {
 }
 
 /// Calls a check. Going through this gives a closure in [`settings!`](crate::settings!) its types.
-#[doc(hidden)]
 pub fn apply<T: Clone>(
     key: &str,
     value: &T,

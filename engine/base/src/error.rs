@@ -1,6 +1,8 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+use crate::DeviceError;
+
 /// What can go wrong in a run.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -64,7 +66,7 @@ pub enum Error {
     Contract(String),
     /// A device is absent or has failed, or an operation on it was refused.
     #[error(transparent)]
-    Device(#[from] manynode_kernels::Error),
+    Device(#[from] DeviceError),
 }
 
 /// The result of anything that manynode does.
@@ -86,14 +88,24 @@ impl Error {
         Self::Output { path: path.as_ref().into(), cause: cause.to_string() }
     }
 
+    /// A value of `node` that was not finite at `step`.
+    pub fn diverged(node: usize, step: u64, outer_update: Option<u64>) -> Self {
+        Self::Diverged { node, step, outer_update }
+    }
+
+    /// A `step` that nobody could take.
+    pub fn no_node_left(step: u64) -> Self {
+        Self::NoNodeLeft { step }
+    }
+
     /// A device that could not run or read back its work.
     pub fn device(cause: impl Display) -> Self {
-        manynode_kernels::Error::execution(cause).into()
+        DeviceError::execution(cause).into()
     }
 
     /// Whether the cause lies in what the user asked for, and not in the run.
     pub fn is_bad_input(&self) -> bool {
-        let is_absent = matches!(self, Self::Device(manynode_kernels::Error::Unavailable { .. }));
+        let is_absent = matches!(self, Self::Device(DeviceError::Unavailable { .. }));
         is_absent || matches!(self, Self::Setting { .. } | Self::Input { .. })
     }
 }

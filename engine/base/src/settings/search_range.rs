@@ -12,15 +12,15 @@ use super::Setting;
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct SearchRange {
-    #[doc(hidden)]
+    /// What may be tried.
     pub values: SearchValues,
-    #[doc(hidden)]
+    /// Whether the setting changes the bytes that are sent.
     pub sets_traffic: bool,
 }
 
 /// What a [`SearchRange`] holds.
 #[derive(Clone, Debug, PartialEq)]
-#[doc(hidden)]
+#[expect(missing_docs, reason = "each is made by the method of `SearchRange` that has its name")]
 pub enum SearchValues {
     Linear { low: f64, high: f64 },
     Log { low: f64, high: f64 },

@@ -13,7 +13,6 @@ use crate::Error;
 
 /// What was wrong with the settings, and what else their readers have noted.
 #[derive(Debug, Default)]
-#[doc(hidden)]
 pub struct Findings {
     /// Keys that nothing read.
     pub unknown: Vec<UnknownKey>,
@@ -27,7 +26,6 @@ pub struct Findings {
 
 /// A key that nothing read.
 #[derive(Debug)]
-#[doc(hidden)]
 pub struct UnknownKey {
     /// In dotted form.
     pub key: String,
@@ -36,7 +34,6 @@ pub struct UnknownKey {
 }
 
 /// The result of reading a whole configuration.
-#[doc(hidden)]
 pub struct Reading<T> {
     /// What the settings describe.
     pub value: T,
@@ -61,7 +58,6 @@ pub struct Section<'a> {
 
 impl<'a> Section<'a> {
     /// Lets `read` take what it knows from `given`.
-    #[doc(hidden)]
     pub fn read<T>(given: Table, read: impl FnOnce(&mut Section) -> T) -> Reading<T> {
         let findings = RefCell::default();
         let mut top = Section::new(String::new(), given, &findings);
@@ -128,7 +124,6 @@ impl<'a> Section<'a> {
     }
 
     /// Calls a reader. Going through this gives a closure in `settings!` its types.
-    #[doc(hidden)]
     pub fn read_with<T>(
         &mut self,
         key: &'static str,
@@ -147,7 +142,6 @@ impl<'a> Section<'a> {
     }
 
     /// One of several named things, with its name. `options` must not be empty.
-    #[doc(hidden)]
     pub fn named_choice<T: Copy>(
         &mut self,
         key: &'static str,
@@ -214,7 +208,7 @@ impl<'a> Section<'a> {
     }
 
     /// The number that a key has been read as.
-    pub(crate) fn resolved_number(&self, key: &str) -> Option<f64> {
+    pub fn resolved_number(&self, key: &str) -> Option<f64> {
         self.resolved.get(key)?.as_float()
     }
 

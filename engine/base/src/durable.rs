@@ -9,7 +9,6 @@ use crate::{Error, Result};
 
 /// Replaces a file so that a crash at any moment leaves the old content or the new, and a power cut
 /// after it has returned leaves the new.
-#[doc(hidden)]
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
     // No file of a user's has such a name.
     let mut name = OsString::from(".");
@@ -31,7 +30,6 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
 }
 
 /// Creates a folder and any that are missing above it, and makes their names durable.
-#[doc(hidden)]
 pub fn create_folder(path: &Path) -> io::Result<()> {
     let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
     let missing: Vec<_> = path.ancestors().take_while(is_missing).collect();
@@ -40,7 +38,6 @@ pub fn create_folder(path: &Path) -> io::Result<()> {
 }
 
 /// Makes a folder's list of names durable. Windows cannot open a folder, and journals renames itself.
-#[doc(hidden)]
 pub fn sync_folder(path: &Path) -> io::Result<()> {
     #[cfg(test)]
     tests::note_sync(path);
@@ -56,7 +53,6 @@ pub fn sync_folder(path: &Path) -> io::Result<()> {
 }
 
 /// The CRC-32 of the rest of a file.
-#[doc(hidden)]
 pub fn checksum(file: &File) -> io::Result<u32> {
     let mut reader = BufReader::with_capacity(256 << 10, file);
     let mut checksum = crc32fast::Hasher::new();
@@ -69,7 +65,6 @@ pub fn checksum(file: &File) -> io::Result<u32> {
 }
 
 /// Gives each of two folders the other's name, in one step. Not every system can.
-#[doc(hidden)]
 pub fn exchange(first: &Path, second: &Path) -> io::Result<()> {
     #[cfg(any(target_os = "linux", target_os = "macos"))]
     {

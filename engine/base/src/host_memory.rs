@@ -4,7 +4,7 @@ use std::path::Path;
 
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
-use crate::{Error, Result, format_bytes};
+use crate::{Error, Result};
 
 /// What the program takes beside its buffers once it is at work: code, stacks and the allocator's slack.
 const PROGRAM_BYTES: u64 = 24_000_000;
@@ -43,7 +43,7 @@ pub fn require_for_file(path: &Path, needed: u64) -> Result<()> {
 }
 
 /// The bytes left under the caps that end a process, whatever the machine has or could swap.
-pub(crate) fn below_caps() -> u64 {
+pub fn below_caps() -> u64 {
     left_under_caps(&mut system())
 }
 
@@ -85,4 +85,18 @@ fn number_after(label: &str, file: &str) -> Option<u64> {
     let text = std::fs::read_to_string(file).ok()?;
     let rest = text.lines().find_map(|line| line.strip_prefix(label))?;
     rest.split_whitespace().next()?.parse().ok()
+}
+
+/// A size in decimal units, to three digits: `1.25 MB`.
+pub fn format_bytes(bytes: u64) -> String {
+    let mut size = bytes as f64;
+    for unit in ["B", "kB", "MB", "GB", "TB", "PB"] {
+        if size < 999.5 {
+            let decimals =
+                if unit == "B" { 0 } else { usize::from(size < 9.995) + usize::from(size < 99.95) };
+            return format!("{size:.decimals$} {unit}");
+        }
+        size /= 1000.0;
+    }
+    format!("{size:.2} EB")
 }

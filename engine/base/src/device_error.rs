@@ -1,7 +1,7 @@
 /// What can go wrong in a device operation.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum Error {
+pub enum DeviceError {
     /// An operation was given arguments that do not fit each other.
     #[error("{operation}: expected {expected}, got {got}")]
     #[non_exhaustive]
@@ -34,16 +34,20 @@ pub enum Error {
     Execution(String),
 }
 
-/// The result of a device operation.
-pub type Result<T> = std::result::Result<T, Error>;
-
-impl Error {
-    pub(crate) fn mismatch(
-        operation: &'static str,
-        expected: impl ToString,
-        got: impl ToString,
-    ) -> Self {
+impl DeviceError {
+    /// Arguments of `operation` that do not fit each other.
+    pub fn mismatch(operation: &'static str, expected: impl ToString, got: impl ToString) -> Self {
         Self::Mismatch { operation, expected: expected.to_string(), got: got.to_string() }
+    }
+
+    /// A device that cannot be used.
+    pub fn unavailable(name: &str, reason: String) -> Self {
+        Self::Unavailable { name: name.to_owned(), reason }
+    }
+
+    /// An `operation` that was given a buffer without values.
+    pub fn no_values(operation: &'static str) -> Self {
+        Self::NoValues { operation }
     }
 
     /// Keeps the cause of a backend's error and drops the backtrace that follows it.
