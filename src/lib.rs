@@ -37,6 +37,7 @@ extern crate self as manynode;
 pub mod cli;
 
 pub use burn;
+pub use manynode_base::listener::{Level, Listener, Message, listen};
 pub use manynode_base::{DeviceError, Error, Key, Result, choices, require, settings};
 pub use manynode_control::{Normaliser, environments, games};
 pub use manynode_data as data;

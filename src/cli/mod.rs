@@ -29,6 +29,7 @@ const BAD_INPUT: u8 = 2;
 /// turns interrupts and panics into exit statuses.
 pub fn main_with(registry: Registry) -> ExitCode {
     let Args { command, json } = Args::parse();
+    manynode::listen(progress::Terminal);
     manynode_train::device::silence_display_probe();
     std::panic::set_hook(Box::new(|panic| {
         if manynode::data::is_catching_panics() {

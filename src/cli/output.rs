@@ -6,12 +6,17 @@ use std::io::{self, Write};
 use manynode::{Error, Result};
 pub(super) use manynode_report::format::{duration, loss, percent, table};
 pub(super) use manynode_report::row;
-use manynode_runs::escape_controls;
-pub(super) use manynode_runs::tell as note;
 use manynode_train::world;
 use serde::Serialize;
 
-/// Writes a line to standard error from any MPI rank. A `note` comes from the first alone.
+/// Writes a line to standard error, unless another MPI rank speaks for all.
+pub(super) fn note(line: impl Display) {
+    if world::is_first() {
+        alarm(line);
+    }
+}
+
+/// Writes a line to standard error from any MPI rank.
 pub(super) fn alarm(line: impl Display) {
     let _ = writeln!(io::stderr(), "{}", escape_controls(&line.to_string()));
 }
@@ -64,4 +69,18 @@ pub(super) fn client_accuracy(spread: manynode_train::Spread) -> Vec<String> {
         [spread.mean, spread.std, spread.p10, spread.p90].map(|share| percent(Some(share)));
     let text = format!("mean {mean}, deviation {std}, 10th percentile {p10}, 90th {p90}");
     vec!["over clients".into(), text]
+}
+
+/// Text that a terminal shows and does not obey: control characters other than tabs and the ends of
+/// lines become escapes, as in JSON.
+pub(super) fn escape_controls(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for (at, letter) in text.char_indices() {
+        if !letter.is_control() || matches!(letter, '\n' | '\t') || text[at..].starts_with("\r\n") {
+            escaped.push(letter);
+        } else {
+            escaped += &format!("\\u{:04x}", u32::from(letter));
+        }
+    }
+    escaped
 }

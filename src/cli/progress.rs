@@ -5,12 +5,12 @@ use std::sync::{LazyLock, Once};
 use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use manynode::History;
+use manynode::{History, Listener, Message};
 use manynode_experiment::Controls;
-use manynode_runs::{Notice, escape_controls};
+use manynode_runs::Notice;
 use manynode_train::world;
 
-use super::output;
+use super::output::{self, escape_controls};
 
 /// The exit status of a process that was interrupted.
 pub(super) const INTERRUPTED_STATUS: u8 = 130;
@@ -62,6 +62,31 @@ pub(super) fn controls(stop_after: Option<u64>) -> Controls {
     Controls { stop_after, interrupt: Some(&INTERRUPTED), watch: Some(watch) }
 }
 
+/// Prints the library's messages, and draws its progress if standard error is a terminal.
+pub(super) struct Terminal;
+
+impl Listener for Terminal {
+    fn hear(&self, message: &Message) {
+        BARS.suspend(|| output::note(message));
+    }
+
+    fn follow(&self, activity: &str, bytes: u64) -> Box<dyn Fn(u64) + Send + Sync> {
+        let bar = bar(activity, "{prefix} {wide_bar} {bytes} of {total_bytes}, {eta} left");
+        bar.set_length(bytes);
+        let bar = BARS.add(bar);
+        Box::new(move |done| bar.set_position(done))
+    }
+}
+
+/// A bar that is not drawn yet.
+fn bar(label: &str, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template);
+    ProgressBar::hidden()
+        .with_prefix(escape_controls(label))
+        .with_finish(ProgressFinish::AndClear)
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
+
 /// A bar on a terminal, and a plain line now and then elsewhere.
 struct Progress {
     bar: ProgressBar,
@@ -72,12 +97,7 @@ struct Progress {
 
 impl Progress {
     fn new(label: &str) -> Self {
-        let style =
-            ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len} {msg} ({eta} left)");
-        let bar = ProgressBar::hidden()
-            .with_prefix(escape_controls(label))
-            .with_finish(ProgressFinish::AndClear);
-        bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        let bar = bar(label, "{prefix} {wide_bar} {pos}/{len} {msg} ({eta} left)");
         Self { bar, last_line: Instant::now(), figures: Default::default() }
     }
 

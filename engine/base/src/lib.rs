@@ -8,6 +8,7 @@ pub mod durable;
 mod error;
 pub mod host_memory;
 mod key;
+pub mod listener;
 pub mod settings;
 
 pub use cache::cache_folder;

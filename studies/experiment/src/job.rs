@@ -5,9 +5,9 @@ use std::sync::OnceLock;
 
 use burn::tensor::Device;
 use manynode_base::settings::table::{lookup, merge, nest};
-use manynode_base::{Error, Result};
+use manynode_base::{Error, Result, listener};
 use manynode_data::{DataRequest, Tokenizer};
-use manynode_runs::{AnyRun, OutputFolder, RunWriter, tell};
+use manynode_runs::{AnyRun, OutputFolder, RunWriter};
 use manynode_train::device::{DeviceInfo, gpu_memory, is_cpu};
 use manynode_train::weights::Weights;
 use manynode_train::{Rows, world};
@@ -33,15 +33,15 @@ pub struct Job {
 pub fn open_device(name: &str) -> Result<(DeviceInfo, Device)> {
     let info = DeviceInfo::find_in_turn(name, world::rank_on_machine())?;
     if info.is_software {
-        tell(format!(
-            "note: {} is a software adapter ({}), far slower than `cpu`",
+        listener::note(format!(
+            "{} is a software adapter ({}), far slower than `cpu`",
             info.name, info.model
         ));
     }
     let device = info.open()?;
     if !is_cpu(&device) && !info.is_software && gpu_memory(&device).is_none() {
-        tell(format!(
-            "note: {} does not say how much memory it has, so only the setting `memory` limits the run",
+        listener::note(format!(
+            "{} does not say how much memory it has, so only the setting `memory` limits the run",
             info.name
         ));
     }
@@ -52,8 +52,8 @@ impl Job {
     /// Opens the run's device, and loads its data.
     pub fn load(config: &Training) -> Result<Self> {
         let job = Self::load_quietly(config)?;
-        job.data.notes.iter().for_each(|note| tell(format!("note: {note}")));
-        job.data.warnings.iter().for_each(|warning| tell(format!("warning: {warning}")));
+        job.data.notes.iter().for_each(|note| listener::note(note));
+        job.data.warnings.iter().for_each(|warning| listener::warn(warning));
         Ok(job)
     }
 
@@ -162,7 +162,7 @@ impl Job {
     pub(crate) fn start_anew(&self, config: &Config) -> Result<Box<dyn AnyRun>> {
         let run = self.start_from_init(config)?;
         if let Some(warning) = config.trainer.schedule.warning(run.steps()) {
-            tell(format!("warning: {warning}"));
+            listener::warn(warning);
         }
         Ok(run)
     }

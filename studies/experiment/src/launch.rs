@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
-use manynode_base::{Error, Result};
+use manynode_base::{Error, Result, listener};
 use manynode_evolution::Evolved;
 use manynode_rl::{ActorCritic, LeagueOutcome, Learned};
 use manynode_runs::workflow::Workflow;
-use manynode_runs::{AnyRun, Notice, OutputFolder, RunWriter, Summary, tell};
+use manynode_runs::{AnyRun, Notice, OutputFolder, RunWriter, Summary};
 use manynode_train::{Checkpoints, world};
 use serde_json::Value;
 
@@ -223,7 +223,7 @@ fn close<T>(writer: RunWriter, result: Result<T>) -> Result<T> {
     let folder = writer.folder.clone();
     drop(writer);
     if let (Err(_), Some(step)) = (&result, folder.checkpoint_steps().last()) {
-        tell(format!(
+        listener::status(format!(
             "{}: the last good checkpoint is that of step {step}",
             folder.path().display()
         ));

@@ -4,10 +4,9 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 
 use manynode_base::settings::table::{flatten, lookup, plain};
-use manynode_base::{Error, Result, require};
+use manynode_base::{Error, Result, listener, require};
 use manynode_report::format::duration;
 use manynode_report::{Folder, Report, Retiming};
-use manynode_runs::tell;
 
 use crate::plan::STEP_TIME;
 use crate::resize::{Resized, STEP_KEYS, resize};
@@ -114,8 +113,8 @@ fn gains_levels(folder: &Folder, changed: &Source) -> Result<bool> {
     }
     let was_chosen = folder.was_chosen(KEY);
     if was_chosen.is_none() {
-        tell(format!(
-            "note: {} does not say whether its ring was chosen, so two levels are assumed; set `{KEY}` to decide",
+        listener::note(format!(
+            "{} does not say whether its ring was chosen, so two levels are assumed; set `{KEY}` to decide",
             folder.path().display()
         ));
     }

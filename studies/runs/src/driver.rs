@@ -1,6 +1,6 @@
 //! The life of every kind of run: resume, log, advance, and write the results.
 
-use manynode_base::{Error, Result};
+use manynode_base::{Error, Result, listener};
 use manynode_report::folder::{CONFIG, METRICS, MODEL, SUMMARY, TIMELINE, Trace};
 use manynode_train::weights::Weights;
 use manynode_train::{Checkpoints, History, Resumed, Timeline, world};
@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::logs::Logs;
 use crate::summary::RunSummary;
 use crate::workflow::OutputFile;
-use crate::{Notice, RunWriter, tell};
+use crate::{Notice, RunWriter};
 
 /// What the driver needs of a kind of run.
 pub(crate) trait Driven {
@@ -109,7 +109,7 @@ impl RunWriter {
         self.require_same_identity()?;
 
         if let Some(warning) = &resumed.warning {
-            tell(format!("warning: {warning}"));
+            listener::warn(warning);
         }
         (self.listener)(Notice::Started { resumed, steps });
         self.folder.claim(&[CONFIG, METRICS])?;

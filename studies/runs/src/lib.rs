@@ -19,7 +19,7 @@ mod writer;
 
 pub use folder::OutputFolder;
 pub use identity::Identity;
-pub use notice::{Notice, escape_controls, tell};
+pub use notice::Notice;
 pub use run_folder::RunFolder;
 pub use summary::Summary;
 pub use sweep::{Case, PAGE, Sweep, Trained};

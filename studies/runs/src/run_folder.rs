@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use manynode_base::Result;
 use manynode_base::settings::Description;
 use manynode_base::settings::table::{merge, nest};
+use manynode_base::{Result, listener};
 use manynode_train::{Checkpoints, Model, Observer, RunInternals, Trainer, device};
 
 use crate::workflow::Workflow;
-use crate::{Case, OutputFolder, RunWriter, Summary, tell};
+use crate::{Case, OutputFolder, RunWriter, Summary};
 
 /// Keeps a run as the command line does: settings, metrics, TensorBoard events, checkpoints, model and
 /// timeline. If the folder holds that run already, it goes on from its newest checkpoint.
@@ -112,7 +112,7 @@ impl RunFolder {
 fn reopen(writer: &RunWriter) -> Result<Checkpoints> {
     let checkpoints = writer.reopen()?;
     for note in writer.blind_spots() {
-        tell(format_args!("note: {}: {note}", writer.folder.path().display()));
+        listener::note(format_args!("{}: {note}", writer.folder.path().display()));
     }
     Ok(checkpoints)
 }

@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use manynode_base::{Error, Result, require};
+use manynode_base::{Error, Result, listener, require};
 use manynode_report::Report;
 use manynode_train::{Model, Trainer, world};
 
-use crate::{AnyRun, OutputFolder, RunFolder, RunWriter, Summary, tell};
+use crate::{AnyRun, OutputFolder, RunFolder, RunWriter, Summary};
 
 /// The name of a sweep's page.
 pub const PAGE: &str = "report.html";
@@ -131,7 +131,7 @@ impl Trained {
             folders.push(&run.folder);
             for note in &run.notes {
                 if !notes.contains(note) {
-                    tell(format_args!("note: {note}"));
+                    listener::note(note);
                     notes.push(note.clone());
                 }
             }

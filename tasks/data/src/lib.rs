@@ -11,7 +11,6 @@ mod idx;
 #[doc(hidden)]
 pub mod kinds;
 mod panics;
-mod progress;
 mod remarks;
 mod shard;
 mod signature;

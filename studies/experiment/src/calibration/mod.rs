@@ -6,8 +6,7 @@ mod measurements;
 use std::path::{Path, PathBuf};
 
 use manynode_base::durable::write_atomically;
-use manynode_base::{Error, Result};
-use manynode_runs::tell;
+use manynode_base::{Error, Result, listener};
 use manynode_train::Overheads;
 use serde::Serialize;
 
@@ -69,8 +68,8 @@ pub fn calibrate(sources: &[PathBuf], registry: &Registry) -> Result<Calibration
     let measurements = measurements::read(sources, registry)?;
     let overheads = fit(&Vec::from_iter(&measurements))?;
     if !PLAUSIBLE_FACTORS.contains(&overheads.transfer_factor) {
-        tell(format!(
-            "warning: a `transfer_factor` of {:.2} is unlikely; check that the bandwidths are in Mbit/s, the latencies one way, and the payloads `f32`",
+        listener::warn(format!(
+            "a `transfer_factor` of {:.2} is unlikely; check that the bandwidths are in Mbit/s, the latencies one way, and the payloads `f32`",
             overheads.transfer_factor
         ));
     }

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use manynode_base::listener;
 use manynode_base::settings::table::lookup;
-use manynode_runs::{Summary, tell};
+use manynode_runs::Summary;
 
 use super::cases::Case;
 use super::grid::GRID;
@@ -13,7 +14,7 @@ pub(super) fn warn_of_unread(cases: &[Case]) {
     let given: BTreeSet<_> = cases.iter().flat_map(|case| &case.config.chosen).collect();
     for key in given.into_iter().filter(|key| key.split('.').next() != Some(GRID)) {
         if cases.iter().all(|case| lookup(&case.config.resolved, key).is_none()) {
-            tell(format!("warning: `{key}` changes nothing: none of these runs has that setting"));
+            listener::warn(format!("`{key}` changes nothing: none of these runs has that setting"));
         }
     }
 }
@@ -35,8 +36,8 @@ pub(super) fn warn_of_equal_results(runs: &[(&Case, &Summary)]) {
         }
         let pairs: Vec<_> = by_other_settings.values().flat_map(|runs| runs.windows(2)).collect();
         if !pairs.is_empty() && pairs.iter().all(|pair| have_equal_results(pair[0], pair[1])) {
-            tell(format!(
-                "warning: `{key}` changes nothing: all its values give the same loss, bytes and time"
+            listener::warn(format!(
+                "`{key}` changes nothing: all its values give the same loss, bytes and time"
             ));
         }
     }

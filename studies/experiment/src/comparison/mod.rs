@@ -9,9 +9,9 @@ mod trainer;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use manynode_base::{Error, Result};
+use manynode_base::{Error, Result, listener};
 use manynode_report::{Folder, Report};
-use manynode_runs::{OutputFolder, PAGE, Summary, Trained, tell};
+use manynode_runs::{OutputFolder, PAGE, Summary, Trained};
 use manynode_train::{setters, world};
 use serde::Serialize;
 
@@ -213,6 +213,6 @@ fn compared_runs(
 fn warn(case: &Case, summary: &Summary) {
     case.config.warn_about(summary);
     if let Some(error) = &summary.error {
-        tell(format!("warning: {}, seed {}: {error}", case.label, summary.seed));
+        listener::warn(format!("{}, seed {}: {error}", case.label, summary.seed));
     }
 }

@@ -3,11 +3,10 @@
 use std::path::Path;
 
 use manynode_base::settings::table::lookup;
-use manynode_base::{Error, Result};
+use manynode_base::{Error, Result, listener};
 use manynode_data::Tokenizer;
 use manynode_data::hub::{self, Part};
 use manynode_models::hugging_face::Shape;
-use manynode_runs::tell;
 use manynode_train::weights;
 
 use super::model::{USUAL_CONTEXT, vocab_in};
@@ -53,8 +52,8 @@ pub(super) fn for_plan(source: &Source, is_stand_in: bool) -> Result<Source> {
         source = source.with(&format!("data.vocab={vocab}"))?;
     }
     if !is_stand_in && vocab_in(&source.with_implied()?.merged()).is_none() {
-        tell(
-            "note: the model is planned with a vocabulary of 65 tokens; set `data.vocab` for another",
+        listener::note(
+            "the model is planned with a vocabulary of 65 tokens; set `data.vocab` for another",
         );
     }
     Ok(source)

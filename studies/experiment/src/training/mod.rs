@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use manynode_base::settings::Section;
-use manynode_base::{Error, Result};
-use manynode_runs::{Summary, tell};
+use manynode_base::{Error, Result, listener};
+use manynode_runs::Summary;
 use manynode_strategies::Ddp;
 use manynode_train::{
     Cluster, Optimizer, OptimizerDefaults, Partition, Placement, Precision, Sgd, Strategy,
@@ -124,12 +124,12 @@ impl Training {
     pub(crate) fn warn_about(&self, summary: &Summary) {
         let Summary { skipped_steps, steps, .. } = summary;
         if *skipped_steps > 0 && self.trainer.skip_non_finite {
-            tell(format!(
-                "warning: {skipped_steps} of {steps} steps were not finite, and were skipped"
+            listener::warn(format!(
+                "{skipped_steps} of {steps} steps were not finite, and were skipped"
             ));
         }
         if summary.val_loss.is_some_and(|loss| !loss.is_finite()) {
-            tell("warning: the validation loss is NaN or infinite");
+            listener::warn("the validation loss is NaN or infinite");
         }
     }
 

@@ -17,9 +17,8 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use manynode_base::settings::table::lookup;
-use manynode_base::{Error, Result, require};
+use manynode_base::{Error, Result, listener, require};
 use manynode_report::Report;
-use manynode_runs::tell;
 use manynode_train::{Partition, setters, world};
 use toml::Table;
 
@@ -291,14 +290,14 @@ impl Tuning {
             journal.save()?;
         }
         let Some(settings) = &best else {
-            tell(format!("warning: no trial of {strategy} has a result; trials.csv says why"));
+            listener::warn(format!("no trial of {strategy} has a result; trials.csv says why"));
             return Ok(None);
         };
         for dimension in &search.dimensions {
             if let Some(value) = settings.get(&dimension.key).filter(|it| dimension.is_at_edge(it))
             {
-                tell(format!(
-                    "note: {strategy}: {value} is at the edge of {dimension}; {FLAG} can widen that"
+                listener::note(format!(
+                    "{strategy}: {value} is at the edge of {dimension}; {FLAG} can widen that"
                 ));
             }
         }

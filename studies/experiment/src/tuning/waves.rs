@@ -5,9 +5,8 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use manynode_base::Result;
+use manynode_base::{Result, listener};
 use manynode_report::format::{duration, loss};
-use manynode_runs::tell;
 
 use super::journal::Journal;
 use super::objective::Objective;
@@ -114,6 +113,10 @@ impl<'a> Waves<'a> {
             format!("{} {figure}", search.strategy())
         };
         let best: Vec<_> = self.searches.iter().map(best).collect();
-        tell(format!("best after {done} of {} trials: {}", self.trials, best.join(", ")));
+        listener::status(format!(
+            "best after {done} of {} trials: {}",
+            self.trials,
+            best.join(", ")
+        ));
     }
 }

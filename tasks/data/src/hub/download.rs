@@ -7,6 +7,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use manynode_base::durable::write_atomically;
+use manynode_base::listener::Progress;
 use manynode_base::{Error, Result};
 use manynode_train::weights;
 use ureq::http::StatusCode;
@@ -14,7 +15,6 @@ use ureq::http::StatusCode;
 use super::client::{Client, Failure};
 use super::{PREFIX, Part, Repository};
 use crate::TOKENIZER_COMPANIONS;
-use crate::progress::progress_bar;
 
 const ATTEMPTS: u32 = 4;
 
@@ -157,17 +157,17 @@ impl Download<'_> {
         };
         let start = if response.status() == StatusCode::PARTIAL_CONTENT { start } else { 0 };
         let body = response.into_body();
-        let bar = progress_bar(
+        let progress = Progress::new(
             &file.escape_debug().to_string(),
             start + body.content_length().unwrap_or(0),
         );
-        bar.set_position(start);
+        progress.advance(start);
         let append = || {
             let mut output =
                 File::options().create(true).write(true).truncate(false).open(partial)?;
             output.set_len(start)?;
             output.seek(SeekFrom::End(0))?;
-            io::copy(&mut bar.wrap_read(body.into_reader()), &mut output)?;
+            io::copy(&mut progress.counting(body.into_reader()), &mut output)?;
             output.sync_all()
         };
         append().map(|()| true).map_err(|error| Failure::Passing(error.to_string()))

@@ -5,14 +5,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use indicatif::ProgressBar;
+use manynode_base::listener::Progress;
 use manynode_base::{Error, Result, durable};
 use tempfile::NamedTempFile;
 
 use super::reader::TextReader;
 use super::{json_lines, parquet};
 use crate::folder::{self, Kind, Set, extension};
-use crate::progress::progress_bar;
 use crate::{Edition, file, signature};
 
 /// The most bytes in a line of plain text. Corpora such as text8 are a single line.
@@ -111,20 +110,20 @@ impl Corpus {
         Ok(checksum.finish())
     }
 
-    /// Goes through all documents in order. On a terminal, a bar shows how far this `activity` has come.
+    /// Goes through all documents in order. The listener hears how far this `activity` has come.
     pub(super) fn read<'a>(&'a self, activity: &str, visit: &mut Visitor<'a, '_>) -> Result<()> {
-        let progress = progress_bar(activity, self.bytes());
+        let progress = Progress::new(activity, self.bytes());
         self.files.iter().try_for_each(|file| self.read_file(file, &progress, visit))
     }
 
     fn read_file<'a>(
         &self,
         TextFile { path, format, .. }: &'a TextFile,
-        progress: &ProgressBar,
+        progress: &Progress,
         visit: &mut Visitor<'a, '_>,
     ) -> Result<()> {
         let file = self.open_file(path)?;
-        let text_reader = |file| TextReader::new(progress.wrap_read(file), path);
+        let text_reader = |file| TextReader::new(progress.counting(file), path);
         let visit_record = &mut |record: Option<&str>| {
             let Some(text) = record else { return visit(Event::NullRecord) };
             visit(Event::Text { text, file: path })?;
@@ -150,7 +149,7 @@ impl Corpus {
         field: &str,
         visit: &mut dyn FnMut(&str, &Path) -> Result<()>,
     ) -> Result<()> {
-        let progress = progress_bar("finding clients", self.bytes());
+        let progress = Progress::new("finding clients", self.bytes());
         for text_file in &self.files {
             let path = &text_file.path;
             let visit = &mut |name: &str| visit(name, path);
@@ -168,7 +167,7 @@ impl Corpus {
                     parquet::for_each_client(self.open_file(path)?, path, field, &progress, visit)?;
                 }
                 (None, Format::JsonLines) => {
-                    let reader = TextReader::new(progress.wrap_read(self.open_file(path)?), path)?;
+                    let reader = TextReader::new(progress.counting(self.open_file(path)?), path)?;
                     json_lines::for_each_client(reader, path, field, visit)?;
                 }
                 (None, Format::Plain) => {

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
-use indicatif::ProgressBar;
+use manynode_base::listener::Progress;
 use manynode_base::{Error, Result};
 use parquet::basic::{Compression, Type};
 use parquet::column::page::{Page, PageMetadata, PageReader};
@@ -31,7 +31,7 @@ pub(super) fn for_each_record(
     file: File,
     path: &Path,
     field: &str,
-    progress: &ProgressBar,
+    progress: &Progress,
     visit: &mut dyn FnMut(Option<&str>) -> Result<()>,
 ) -> Result<()> {
     let column = Column::find(file, path, field, "data.field")?;
@@ -62,7 +62,7 @@ pub(super) fn for_each_client(
     file: File,
     path: &Path,
     field: &str,
-    progress: &ProgressBar,
+    progress: &Progress,
     visit: &mut dyn FnMut(&str) -> Result<()>,
 ) -> Result<()> {
     let column = Column::find(file, path, field, "data.client")?;
@@ -127,7 +127,7 @@ impl<'a> Column<'a> {
     /// Calls `visit` on the number of each row, from 1, and its value.
     fn for_each_value<T: DataType>(
         &self,
-        progress: &ProgressBar,
+        progress: &Progress,
         mut visit: impl FnMut(u64, Option<T::T>) -> Result<()>,
     ) -> Result<()> {
         let damaged = |cause| self.file.take_refusal().unwrap_or_else(|| damaged(self.path, cause));
@@ -139,7 +139,7 @@ impl<'a> Column<'a> {
             for _ in 0..group.num_rows() {
                 row += 1;
                 visit(row, panics::catch(|| next_value(&mut reader)).map_err(damaged)?)?;
-                progress.inc(group_bytes / group.num_rows() as u64);
+                progress.advance(group_bytes / group.num_rows() as u64);
             }
         }
         Ok(())
