@@ -20,6 +20,7 @@ mod language_models;
 mod large_steps;
 mod launches;
 mod league;
+mod manual;
 mod methods;
 mod models;
 mod open_networks;
@@ -77,6 +78,7 @@ fn main() -> std::process::ExitCode {
         server::tests(),
         rl::tests(),
         league::tests(),
+        manual::tests(),
         #[cfg(feature = "mpi")]
         ranks::tests(),
     ])
