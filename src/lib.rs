@@ -42,12 +42,13 @@ pub use manynode_base::{DeviceError, Error, Key, Result, choices, require, setti
 pub use manynode_control::{Normaliser, environments, games};
 pub use manynode_data as data;
 pub use manynode_evolution as evolution;
-pub use manynode_experiment::{Comparison, Experiment, Registry, SavedRun, Tuning};
+pub use manynode_experiment::{Experiment, Registry, SavedRun};
 pub use manynode_models as models;
 pub use manynode_report::{Report, Standing};
 pub use manynode_rl as rl;
 pub use manynode_runs::workflow::Workflow;
 pub use manynode_runs::{RunFolder, Summary, Sweep};
+pub use manynode_search::{Comparison, Tuning};
 pub use manynode_strategies as strategies;
 pub use manynode_train::device::DeviceInfo;
 pub use manynode_train::weights::Weights;
@@ -66,9 +67,12 @@ pub use manynode_train::{
 /// The rest of what the command line does, and the results of [`Experiment`] and its kin.
 pub mod experiment {
     pub use manynode_experiment::{
-        Averaged, CalibratedRow, Calibration, Compared, ComparedRun, Errors, Export, Exported,
-        Inspection, NodeMemory, Planned, Plans, Sample, Scores, TrainingFacts, Tuned,
-        TunedStrategy, average, calibrate, report, report_for_params,
+        Averaged, Export, Exported, Inspection, NodeMemory, Planned, Plans, Sample, Scores,
+        TrainingFacts, average,
+    };
+    pub use manynode_search::{
+        CalibratedRow, Calibration, Compared, ComparedRun, Errors, Tuned, TunedStrategy, calibrate,
+        report, report_for_params,
     };
 }
 

@@ -1,5 +1,6 @@
 use manynode_base::{Error, Result};
-use manynode_experiment::{CalibratedRow, Calibration, Errors, Registry, calibrate};
+use manynode_experiment::Registry;
+use manynode_search::{CalibratedRow, Calibration, Errors, calibrate};
 
 use crate::cli::args::CalibrateArgs;
 use crate::cli::output::{self, row};

@@ -1,12 +1,13 @@
 use manynode_base::{Error, Result};
-use manynode_experiment::{Command, Compared, Comparison, Experiment, Registry};
+use manynode_experiment::{Command, Registry, Request};
+use manynode_search::{Compared, Comparison, compare};
 
 use crate::cli::args::CompareArgs;
 use crate::cli::{output, progress};
 
 pub(in crate::cli) fn run(args: &CompareArgs, registry: &Registry, json: bool) -> Result<()> {
     let Compared { runs, report, page, is_complete, .. } =
-        comparison(args, registry)?.run(args.run.out.as_deref())?;
+        compare(&comparison(args, registry)?, args.run.out.as_deref())?;
     let advice = if is_complete {
         ""
     } else {
@@ -24,7 +25,7 @@ fn comparison(args: &CompareArgs, registry: &Registry) -> Result<Comparison> {
     let source = args.run.settings.source(Command::Train)?;
     let controls = progress::controls(args.run.stop_after);
     let mut comparison =
-        Comparison::new(Experiment::new(Command::Train, source, registry, controls))
+        Comparison::new(Request::new(Command::Train, source, registry, controls).into_experiment())
             .strategies(&args.strategies)
             .seeds(args.seeds)
             .overwrite(args.run.overwrite);

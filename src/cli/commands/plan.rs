@@ -1,6 +1,6 @@
 use manynode_base::settings::table::{lookup, plain};
 use manynode_base::{Result, format_bytes};
-use manynode_experiment::{Command, Controls, Experiment, Planned, Plans, Registry};
+use manynode_experiment::{Command, Controls, Planned, Plans, Registry, Request};
 use serde_json::json;
 
 use crate::cli::args::PlanArgs;
@@ -10,7 +10,8 @@ const CAVEAT: &str = "This predicts cost, not loss: strategies may need differen
 
 pub(in crate::cli) fn run(args: &PlanArgs, registry: &Registry, json: bool) -> Result<()> {
     let source = args.settings.source(Command::Train)?;
-    let experiment = Experiment::new(Command::Train, source, registry, Controls::default());
+    let experiment =
+        Request::new(Command::Train, source, registry, Controls::default()).into_experiment();
     let plans = experiment.plan(&args.strategies, args.params)?;
     if json {
         output::note(CAVEAT);

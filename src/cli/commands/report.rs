@@ -1,7 +1,8 @@
 use std::path::{Path, PathBuf};
 
 use manynode_base::Result;
-use manynode_experiment::{Registry, report, report_for_params};
+use manynode_experiment::Registry;
+use manynode_search::{report, report_for_params};
 
 use crate::cli::args::ReportArgs;
 use crate::cli::output;

@@ -1,7 +1,7 @@
 //! `train`, `evolve`, `rl`, `league` and `resume`.
 
 use manynode_base::Result;
-use manynode_experiment::{Command, Destination, Experiment, Registry, SavedRun};
+use manynode_experiment::{Command, Destination, Registry, Request, SavedRun};
 
 use crate::cli::args::{ResumeArgs, RunArgs};
 use crate::cli::{progress, summary};
@@ -13,14 +13,13 @@ pub(in crate::cli) fn start(
     json: bool,
 ) -> Result<()> {
     let source = args.settings.source(command)?;
-    let experiment =
-        Experiment::new(command, source, registry, progress::controls(args.stop_after));
+    let request = Request::new(command, source, registry, progress::controls(args.stop_after));
     let destination = match args.out.clone() {
         None => Destination::Numbered,
         Some(folder) if args.overwrite => Destination::Replaced(folder),
         Some(folder) => Destination::New(folder),
     };
-    summary::print(experiment.launch(destination)?, json)
+    summary::print(request.launch(destination)?, json)
 }
 
 pub(in crate::cli) fn resume(args: &ResumeArgs, registry: &Registry, json: bool) -> Result<()> {
@@ -34,5 +33,5 @@ pub(in crate::cli) fn resume(args: &ResumeArgs, registry: &Registry, json: bool)
             run = run.set(&format!("{key}={value}"));
         }
     }
-    summary::print(run.resume_with(progress::controls(args.stop_after))?, json)
+    summary::print(manynode_experiment::resume(&run, progress::controls(args.stop_after))?, json)
 }

@@ -1,6 +1,7 @@
 use manynode_base::settings::table::plain;
 use manynode_base::{Error, Result};
-use manynode_experiment::{Command, Experiment, Registry, Tuned, TunedStrategy, Tuning};
+use manynode_experiment::{Command, Registry, Request};
+use manynode_search::{Tuned, TunedStrategy, Tuning, tune};
 
 use crate::cli::args::TuneArgs;
 use crate::cli::output::{self, duration, loss, row, table};
@@ -8,7 +9,7 @@ use crate::cli::progress;
 
 pub(in crate::cli) fn run(args: &TuneArgs, registry: &Registry, json: bool) -> Result<()> {
     let Tuned { strategies, report, folder, is_complete, .. } =
-        tuning(args, registry)?.run(args.out.as_deref())?;
+        tune(&tuning(args, registry)?, args.out.as_deref())?;
     let folder = folder.display();
     if !is_complete {
         output::note(format!(
@@ -30,7 +31,8 @@ pub(in crate::cli) fn run(args: &TuneArgs, registry: &Registry, json: bool) -> R
 
 fn tuning(args: &TuneArgs, registry: &Registry) -> Result<Tuning> {
     let source = args.settings.source(Command::Train)?;
-    let experiment = Experiment::new(Command::Train, source, registry, progress::controls(None));
+    let experiment =
+        Request::new(Command::Train, source, registry, progress::controls(None)).into_experiment();
     let mut tuning = Tuning::new(experiment)
         .strategies(&args.strategies)
         .trials(args.trials)

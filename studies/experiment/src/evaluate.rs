@@ -5,62 +5,24 @@ use std::path::Path;
 use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result};
 use manynode_report::folder::CHECKPOINTS;
-use manynode_train::{Checkpoints, Spread};
-use serde::Serialize;
+use manynode_train::Checkpoints;
 
 use crate::job::{DATA_CHECKSUM, Job, open_device};
+use crate::kinds::Standardisation;
 use crate::model_note::ModelNote;
-use crate::training::Standardisation;
 use crate::workflows::{Evolve, LeagueConfig, Rl, WorkflowConfig};
-use crate::{Command, Config, Controls, Experiment, SavedRun, Source};
-
-/// How good a saved model is.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(untagged)]
-#[non_exhaustive]
-pub enum Scores {
-    /// Of a run of `train`, on its validation set.
-    #[non_exhaustive]
-    Training {
-        /// The size of that set.
-        examples: usize,
-        /// The mean loss.
-        val_loss: Option<f64>,
-        /// For a classifier or a language model, the share of right answers.
-        val_accuracy: Option<f64>,
-        /// That share on each client's examples, if the set has clients.
-        #[serde(skip_serializing_if = "Option::is_none")]
-        client_accuracy: Option<Spread>,
-    },
-    /// Of a run of `evolve` or `rl`, in fresh episodes that follow from `seed`.
-    #[non_exhaustive]
-    Policy {
-        /// The number of those.
-        episodes: usize,
-        /// A player's mean return.
-        eval_return: f64,
-    },
-    /// Of a run of `league`.
-    #[non_exhaustive]
-    League {
-        /// What both seats together would gain by best responses.
-        nash_conv: f64,
-        /// What seat 0 wins.
-        value: f64,
-    },
-}
+use crate::{Command, Config, Controls, Request, SavedRun, Scores, Source};
 
 impl SavedRun {
     /// Scores its saved model, as `manynode eval` does.
     pub fn evaluate(&self) -> Result<Scores> {
         let model = self.folder.existing_model()?;
-        let experiment =
-            self.experiment(Controls::default(), "only that program can evaluate it")?;
-        match experiment.command {
-            Command::Train => self.score_training(&experiment.source, &model),
-            Command::Evolve => score_workflow::<Evolve>(&experiment, &model),
-            Command::Rl => score_workflow::<Rl>(&experiment, &model),
-            Command::League => score_workflow::<LeagueConfig>(&experiment, &model),
+        let request = self.request(Controls::default(), "only that program can evaluate it")?;
+        match request.command {
+            Command::Train => self.score_training(&request.source, &model),
+            Command::Evolve => score_workflow::<Evolve>(&request, &model),
+            Command::Rl => score_workflow::<Rl>(&request, &model),
+            Command::League => score_workflow::<LeagueConfig>(&request, &model),
         }
     }
 
@@ -156,12 +118,12 @@ impl SavedRun {
     }
 }
 
-fn score_workflow<Kind: WorkflowConfig>(experiment: &Experiment, model: &Path) -> Result<Scores> {
-    let changed = experiment.source.overridden_keys();
+fn score_workflow<Kind: WorkflowConfig>(request: &Request, model: &Path) -> Result<Scores> {
+    let changed = request.source.overridden_keys();
     if let Some(key) = changed.iter().find(|key| key.starts_with("model.")) {
         return Err(Error::setting(key.as_str(), "cannot be changed for a saved model"));
     }
-    let config = Kind::resolve(&experiment.source, &experiment.registry)?;
+    let config = Kind::resolve(&request.source, &request.registry)?;
     let (_, device) = open_device(config.device())?;
     config.score(device, model)
 }

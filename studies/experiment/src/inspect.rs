@@ -10,9 +10,8 @@ use manynode_train::weights::Weights;
 use serde::Serialize;
 
 use crate::job::Job;
-use crate::saved_run::PROGRAM;
 use crate::workflows::{Evolve, LeagueConfig, Rl, WorkflowConfig};
-use crate::{Command, Config, Controls, Experiment, SavedRun, Source};
+use crate::{Command, Config, Controls, Experiment, PROGRAM, Request, SavedRun, Source};
 
 /// What `manynode inspect` prints.
 #[derive(Clone, Debug, Serialize)]
@@ -51,6 +50,12 @@ pub struct TrainingFacts {
 impl Experiment {
     /// Describes the run, as `manynode inspect CONFIG` does. It reads the data, and trains nothing.
     pub fn inspect(&self) -> Result<Inspection> {
+        self.0.inspect()
+    }
+}
+
+impl Request {
+    fn inspect(&self) -> Result<Inspection> {
         match self.command {
             Command::Train => self.inspect_training(),
             Command::Evolve => self.inspect_workflow::<Evolve>(),
@@ -95,9 +100,9 @@ impl SavedRun {
     /// Describes it, as `manynode inspect DIR` does.
     pub fn inspect(&self) -> Result<Inspection> {
         let source = Source::of_run(&self.folder, &self.overrides)?;
-        let command = Command::of(&source);
+        let command = source.kind_of_run();
         let is_from_program = source.command() == Some(PROGRAM);
-        let experiment = Experiment::new(command, source, &self.registry, Controls::default());
+        let request = Request::new(command, source, &self.registry, Controls::default());
         let saved_model = || self.folder.existing_model().ok().map(Weights::read).transpose();
         let mut inspection = if is_from_program {
             Inspection::new(self.folder.settings()?, saved_model()?.as_ref())
@@ -105,9 +110,9 @@ impl SavedRun {
             && let Some(weights) = saved_model()?
         {
             // A league's model grows as it goes.
-            Inspection::new(experiment.settings()?, Some(&weights))
+            Inspection::new(request.settings()?, Some(&weights))
         } else {
-            experiment.inspect()?
+            request.inspect()?
         };
         inspection.checkpoints = self.folder.checkpoint_steps();
         Ok(inspection)

@@ -13,15 +13,18 @@ use manynode_train::weights::Weights;
 use manynode_train::{Rows, world};
 
 use crate::heritage::Heritage;
+use crate::initial_weights::read_weights;
+use crate::kinds::{Data, Setup};
 use crate::model_note::ModelNote;
-use crate::training::{Config, Data, Setup, Training, init};
+use crate::training::{Config, Training, init};
 
 /// The name under which a run's identity has the checksum of its data.
 pub(crate) const DATA_CHECKSUM: &str = "checksum of the data";
 
 /// Data on a device, from which runs can be started.
 pub struct Job {
-    pub(crate) device_info: DeviceInfo,
+    /// The device that it lies on.
+    pub device_info: DeviceInfo,
     pub(crate) device: Device,
     /// The training and validation sets.
     pub data: Data,
@@ -52,8 +55,8 @@ impl Job {
     /// Opens the run's device, and loads its data.
     pub fn load(config: &Training) -> Result<Self> {
         let job = Self::load_quietly(config)?;
-        job.data.notes.iter().for_each(|note| listener::note(note));
-        job.data.warnings.iter().for_each(|warning| listener::warn(warning));
+        job.data.notes.iter().for_each(listener::note);
+        job.data.warnings.iter().for_each(listener::warn);
         Ok(job)
     }
 
@@ -72,7 +75,7 @@ impl Job {
     }
 
     /// The settings that a job follows from. Runs with the same key can share one.
-    pub(crate) fn key(config: &Config) -> String {
+    pub fn key(config: &Config) -> String {
         let mut deciding = config.resolved.clone();
         // Data that is made, not read, may follow from the number of nodes.
         let is_read = deciding["data"].get("path").is_some();
@@ -91,7 +94,7 @@ impl Job {
 
     /// Reads a model's file, and refuses one that means something else than this run's model.
     pub(crate) fn read_weights(&self, path: &Path, config: &Config) -> Result<Weights> {
-        let weights = init::read_weights(path)?;
+        let weights = read_weights(path)?;
         init::require_tokenizer(&weights, &self.data.schema)?;
         match ModelNote::of(&weights).and_then(|theirs| theirs.clash(&self.note(config))) {
             Some(what) => {
@@ -134,7 +137,7 @@ impl Job {
     }
 
     /// Adds what is known only once the data has been read and the run set up.
-    pub(crate) fn add_identity(&self, writer: &mut RunWriter, config: &Config, run: &dyn AnyRun) {
+    pub fn add_identity(&self, writer: &mut RunWriter, config: &Config, run: &dyn AnyRun) {
         let parts = run.micro_batches();
         merge(&mut writer.settings, nest("data.micro_batches", (parts as i64).into()));
         let settings = &mut writer.identity.settings;
@@ -159,7 +162,7 @@ impl Job {
     }
 
     /// Sets up a run from its first step, which checks every setting.
-    pub(crate) fn start_anew(&self, config: &Config) -> Result<Box<dyn AnyRun>> {
+    pub fn start_anew(&self, config: &Config) -> Result<Box<dyn AnyRun>> {
         let run = self.start_from_init(config)?;
         if let Some(warning) = config.trainer.schedule.warning(run.steps()) {
             listener::warn(warning);
@@ -168,7 +171,7 @@ impl Job {
     }
 
     /// The same without a warning about the schedule, which many trials would repeat.
-    pub(crate) fn start_from_init(&self, config: &Config) -> Result<Box<dyn AnyRun>> {
+    pub fn start_from_init(&self, config: &Config) -> Result<Box<dyn AnyRun>> {
         let weights = config.init.as_ref().map(|path| self.initial_weights(path, config));
         self.start(config, weights.transpose()?)
     }

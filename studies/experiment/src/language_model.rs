@@ -10,8 +10,8 @@ use manynode_data::{Schema, Tokenizer};
 use manynode_models::hugging_face::Shape;
 use manynode_train::weights::{self, Weights};
 
+use crate::initial_weights::read_weights;
 use crate::model_note::ModelNote;
-use crate::training::init::read_weights;
 use crate::{Config, Registry, SavedRun, Source};
 
 const NO_LANGUAGE_MODEL: &str =

@@ -1,33 +1,16 @@
 //! Takes an experiment from its settings to its results in a folder.
 
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
-use manynode_base::{Error, Result, listener};
-use manynode_evolution::Evolved;
-use manynode_rl::{ActorCritic, LeagueOutcome, Learned};
+use manynode_base::{Result, listener};
 use manynode_runs::workflow::Workflow;
-use manynode_runs::{AnyRun, Notice, OutputFolder, RunWriter, Summary};
+use manynode_runs::{AnyRun, OutputFolder, RunWriter};
 use manynode_train::{Checkpoints, world};
-use serde_json::Value;
 
 use crate::job::{Job, open_device};
 use crate::workflows::{Evolve, LeagueConfig, Rl, WorkflowConfig};
-use crate::{Command, Config, Experiment, Resolved};
-
-/// How a run is stopped and watched. None of it changes the result.
-#[derive(Clone, Copy, Default)]
-pub struct Controls {
-    /// The step or round after which to stop.
-    pub stop_after: Option<u64>,
-    /// Once it is set, the run saves and stops.
-    pub interrupt: Option<&'static AtomicBool>,
-    /// Makes what hears how the run with this label is going.
-    pub watch: Option<fn(&str) -> Listener>,
-}
-
-type Listener = Box<dyn FnMut(Notice)>;
+use crate::{Command, Config, Ended, Request, Resolved};
 
 /// The folder that a run goes to.
 pub enum Destination {
@@ -41,39 +24,9 @@ pub enum Destination {
     NewOrSame(PathBuf),
 }
 
-/// A run that has ended or stopped, with what `summary.json` holds.
-#[expect(missing_docs, reason = "each kind has its outcome and its summary")]
-pub enum Ended {
-    Training { summary: Box<Summary> },
-    Evolution { outcome: Box<Evolved>, summary: Value },
-    Rl { outcome: Box<Learned<ActorCritic>>, summary: Value },
-    League { outcome: Box<LeagueOutcome>, summary: Value },
-}
-
-impl Ended {
-    /// The figures that a [`Summary`] has no field for become its `metrics`.
-    pub(crate) fn into_summary(self) -> Result<Summary> {
-        let json = match self {
-            Self::Training { summary } => return Ok(*summary),
-            Self::Evolution { summary, .. }
-            | Self::Rl { summary, .. }
-            | Self::League { summary, .. } => summary,
-        };
-        let mut summary: Summary = serde_json::from_value(json.clone())
-            .map_err(|error| Error::input("summary.json", format!("is damaged: {error}")))?;
-        let fields = serde_json::json!(summary);
-        for (name, value) in json.as_object().into_iter().flatten() {
-            if value.is_number() && fields.get(name).is_none() {
-                summary.metrics.insert(name.clone(), value.as_f64());
-            }
-        }
-        Ok(summary)
-    }
-}
-
 /// A run that has been asked for.
 pub(crate) struct Launch<'a> {
-    experiment: &'a Experiment,
+    request: &'a Request,
     destination: Destination,
     /// The lock on the folder of a run that is resumed from its own settings.
     resumed: Option<Checkpoints>,
@@ -84,9 +37,9 @@ pub(crate) struct Launch<'a> {
 }
 
 impl<'a> Launch<'a> {
-    pub(crate) fn new(experiment: &'a Experiment, destination: Destination) -> Self {
+    pub(crate) fn new(request: &'a Request, destination: Destination) -> Self {
         Self {
-            experiment,
+            request,
             destination,
             resumed: None,
             has_checkpoint: false,
@@ -95,24 +48,15 @@ impl<'a> Launch<'a> {
         }
     }
 
-    pub(crate) fn resumed(
-        experiment: &'a Experiment,
-        folder: OutputFolder,
-        lock: Checkpoints,
-    ) -> Self {
+    pub(crate) fn resumed(request: &'a Request, folder: OutputFolder, lock: Checkpoints) -> Self {
         let has_checkpoint = world::any(world::is_first() && !folder.checkpoint_steps().is_empty());
         let destination = Destination::NewOrSame(folder.path().into());
         let reads_init = !has_checkpoint;
-        Self {
-            resumed: Some(lock),
-            has_checkpoint,
-            reads_init,
-            ..Self::new(experiment, destination)
-        }
+        Self { resumed: Some(lock), has_checkpoint, reads_init, ..Self::new(request, destination) }
     }
 
     pub(crate) fn run(self) -> Result<Ended> {
-        match self.experiment.command {
+        match self.request.command {
             Command::Train => self.train(),
             Command::Evolve => self.run_workflow::<Evolve>(),
             Command::Rl => self.run_workflow::<Rl>(),
@@ -121,13 +65,13 @@ impl<'a> Launch<'a> {
     }
 
     fn train(mut self) -> Result<Ended> {
-        let config = Config::new(&self.experiment.source, &self.experiment.registry)?;
+        let config = Config::new(&self.request.source, &self.request.registry)?;
         self.require_room(&config)?;
         let job = Job::load(&config)?;
         let mut run = self.start(&job, &config)?;
         let mut writer = self.writer(config.strategy_name, &config, &job.device_info.name)?;
         // A crash in an extension may leave the folder with two lengths, of which that in its settings counts.
-        let is_extended = self.has_checkpoint || self.experiment.source.overrides_length();
+        let is_extended = self.has_checkpoint || self.request.source.overrides_length();
         writer.is_extendable = self.resumed.is_some() && is_extended;
         if self.resumed.is_some() {
             job.recall_heritage(&writer.folder);
@@ -153,7 +97,7 @@ impl<'a> Launch<'a> {
     }
 
     fn run_workflow<Kind: WorkflowConfig>(self) -> Result<Ended> {
-        let config = Kind::resolve(&self.experiment.source, &self.experiment.registry)?;
+        let config = Kind::resolve(&self.request.source, &self.request.registry)?;
         self.require_room(&config)?;
         let (info, device) = open_device(config.device())?;
         let init = config.init().filter(|_| self.reads_init);
@@ -190,7 +134,7 @@ impl<'a> Launch<'a> {
                 OutputFolder::at(path)
             }
         };
-        let mut writer = config.writer(folder, name, device, self.experiment.controls);
+        let mut writer = config.writer(folder, name, device, self.request.controls);
         writer.identity.checksums = checksums;
         writer.started = self.started;
         if self.resumed.is_some() {
@@ -203,12 +147,11 @@ impl<'a> Launch<'a> {
         if let Some(lock) = self.resumed {
             // A checkpoint notices a changed setting by itself.
             if !self.has_checkpoint {
-                writer.require_same_settings(|key| {
-                    self.experiment.source.overridden(key).is_some()
-                })?;
+                writer
+                    .require_same_settings(|key| self.request.source.overridden(key).is_some())?;
             }
             // After a crash, the newest checkpoint may be from before the run was extended.
-            let is_training = self.experiment.command == Command::Train;
+            let is_training = self.request.command == Command::Train;
             return Ok(if is_training { lock.extendable() } else { lock });
         }
         match self.destination {

@@ -7,7 +7,7 @@ use manynode_data::{CsvConfig, DataKind, kinds};
 use manynode_models::{CnnConfig, GptConfig, LlamaConfig, MlpConfig, ModelKind};
 use manynode_train::{InnerOptimizer, Muon, Strategy};
 
-use crate::training::{DataConfig, ModelConfig};
+use crate::kinds::{DataConfig, ModelConfig};
 
 type ReadStrategy = dyn Fn(&mut Section, &mut InnerOptimizer) -> Arc<dyn Strategy> + Send + Sync;
 type ReadModel = dyn Fn(&mut Section) -> ModelConfig + Send + Sync;
@@ -86,10 +86,6 @@ impl Registry {
         self
     }
 
-    pub(crate) fn strategy_names(&self) -> Vec<&'static str> {
-        self.strategies.0.iter().map(|&(name, _)| name).collect()
-    }
-
     /// The Muon that the configured strategy needs. `[optimizer]` depends on it, and is read first.
     pub(crate) fn needed_muon(top: &Section) -> Option<Muon> {
         manynode_strategies::needed_muon(top.peek("strategy.kind")?.as_str()?)
@@ -115,6 +111,11 @@ impl Registry {
         let (_, read) = self.data.choose(section, "digits");
         read(section, model)
     }
+}
+
+/// Every `strategy.kind` that `registry` has.
+pub fn strategy_names(registry: &Registry) -> Vec<&'static str> {
+    registry.strategies.0.iter().map(|&(name, _)| name).collect()
 }
 
 fn read_checked<S: Settings>(defaults: &S, section: &mut Section, table: &str) -> S {

@@ -8,10 +8,7 @@ use manynode_runs::{OutputFolder, Summary};
 use manynode_train::weights::Weights;
 
 use crate::launch::Launch;
-use crate::{Command, Controls, Ended, Experiment, Registry, Source};
-
-/// The `command` in the settings of a run that a `RunFolder` has kept.
-pub(crate) const PROGRAM: &str = "library";
+use crate::{Command, Controls, Ended, PROGRAM, Registry, Request, Source};
 
 /// A run in its folder, to be resumed, evaluated, inspected or sampled from.
 #[derive(Clone)]
@@ -38,27 +35,13 @@ impl SavedRun {
 
     /// Takes it from its newest checkpoint to its end, as `manynode resume` does.
     pub fn resume(&self) -> Result<Summary> {
-        self.resume_with(Controls::default())?.into_summary()
-    }
-
-    /// The same, giving all that the command line prints.
-    #[doc(hidden)]
-    pub fn resume_with(&self, controls: Controls) -> Result<Ended> {
-        let folder = OutputFolder::at(self.folder.path());
-        folder.require_resumable()?;
-        let checkpoints = folder.lock()?;
-        let experiment = self.experiment(controls, "run that again to continue it")?;
-        if experiment.source.overrides_length() && experiment.command != Command::Train {
-            let problem = "is no run of `train`, and only those can be extended";
-            return Err(Error::input(self.folder.path(), problem));
-        }
-        Launch::resumed(&experiment, folder, checkpoints).run()
+        resume(self, Controls::default())?.into_summary()
     }
 
     /// Writes the policy of a run of `rl` without its critic, to a file that must not exist yet.
     pub fn save_policy(&self, file: impl AsRef<Path>) -> Result<()> {
         let file = file.as_ref();
-        if Command::of(&Source::of_run(&self.folder, &[])?) != Command::Rl {
+        if Source::of_run(&self.folder, &[])?.kind_of_run() != Command::Rl {
             let problem = "is no run of `rl`, and only those have a critic to leave out";
             return Err(Error::input(self.folder.path(), problem));
         }
@@ -69,12 +52,25 @@ impl SavedRun {
     }
 
     /// `advice` says what to do instead, if a program has made the run.
-    pub(crate) fn experiment(&self, controls: Controls, advice: &str) -> Result<Experiment> {
+    pub(crate) fn request(&self, controls: Controls, advice: &str) -> Result<Request> {
         let source = Source::of_run(&self.folder, &self.overrides)?;
         if source.command() == Some(PROGRAM) {
             let problem = format!("was made by a program with a model of its own; {advice}");
             return Err(Error::input(self.folder.path(), problem));
         }
-        Ok(Experiment::new(Command::of(&source), source, &self.registry, controls))
+        Ok(Request::new(source.kind_of_run(), source, &self.registry, controls))
     }
+}
+
+/// As [`SavedRun::resume`], giving all that the command line prints.
+pub fn resume(run: &SavedRun, controls: Controls) -> Result<Ended> {
+    let folder = OutputFolder::at(run.folder.path());
+    folder.require_resumable()?;
+    let checkpoints = folder.lock()?;
+    let request = run.request(controls, "run that again to continue it")?;
+    if request.source.overrides_length() && request.command != Command::Train {
+        let problem = "is no run of `train`, and only those can be extended";
+        return Err(Error::input(run.folder.path(), problem));
+    }
+    Launch::resumed(&request, folder, checkpoints).run()
 }

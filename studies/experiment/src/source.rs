@@ -9,9 +9,13 @@ use manynode_report::{Folder, complete_settings};
 use manynode_train::{Length, world};
 use toml::{Table, Value};
 
+use crate::Command;
+
 /// The keys whose text is a path, which is made absolute from where it was written.
-pub(crate) const PATH_KEYS: [&str; 4] =
-    ["data.path", "data.validation", "data.tokenizer", "model.init"];
+pub const PATH_KEYS: [&str; 4] = ["data.path", "data.validation", "data.tokenizer", "model.init"];
+
+/// The table of a file that gives each strategy of a comparison values of its own.
+pub const GRID: &str = "grid";
 
 /// The most bytes in a file of settings.
 const LARGEST_FILE: u64 = 16 << 20;
@@ -21,7 +25,8 @@ const WINDOWS_PATHS: &str = "\nWrite a Windows path in single quotes, or with fo
 /// The settings as the user gave them.
 #[derive(Clone, Debug, Default)]
 pub struct Source {
-    pub(crate) file: Table,
+    /// What the file says.
+    pub file: Table,
     overrides: Table,
     /// What `model.init` says of its model, which counts where neither of those says anything.
     pub(crate) implied: Table,
@@ -58,7 +63,7 @@ impl Source {
     }
 
     /// The settings of a run, which only MPI rank 0 needs to be able to read.
-    pub(crate) fn of_run(folder: &Folder, overrides: &[String]) -> Result<Self> {
+    pub fn of_run(folder: &Folder, overrides: &[String]) -> Result<Self> {
         let own =
             world::is_first().then(|| read_file(&folder.config())).transpose()?.unwrap_or_default();
         let text =
@@ -76,16 +81,24 @@ impl Source {
     }
 
     /// The command that the file says it is for.
-    pub(crate) fn command(&self) -> Option<&str> {
+    pub fn command(&self) -> Option<&str> {
         self.file.get("command").and_then(Value::as_str)
     }
 
-    pub(crate) fn has(&self, key: &str) -> bool {
+    /// The kind of run that it is for. Reading it as one of `train` refuses an unknown command.
+    pub(crate) fn kind_of_run(&self) -> Command {
+        let is_named = |command: &Command| self.command() == Some(command.name());
+        let others = [Command::Evolve, Command::Rl, Command::League];
+        others.into_iter().find(is_named).unwrap_or(Command::Train)
+    }
+
+    /// Whether the file or the command line sets this key.
+    pub fn has(&self, key: &str) -> bool {
         lookup(&self.file, key).or(self.overridden(key)).is_some()
     }
 
     /// What the command line sets this key to.
-    pub(crate) fn overridden(&self, key: &str) -> Option<&Value> {
+    pub fn overridden(&self, key: &str) -> Option<&Value> {
         lookup(&self.overrides, key)
     }
 
@@ -95,7 +108,7 @@ impl Source {
     }
 
     /// The keys that the command line sets.
-    pub(crate) fn overridden_keys(&self) -> Vec<String> {
+    pub fn overridden_keys(&self) -> Vec<String> {
         manynode_base::settings::table::flatten(&self.overrides)
             .into_iter()
             .map(|(key, _)| key)
@@ -103,7 +116,7 @@ impl Source {
     }
 
     /// Adds an override, `KEY=VALUE`. A value that is not TOML is text.
-    pub(crate) fn with(mut self, assignment: &str) -> Result<Self> {
+    pub fn with(mut self, assignment: &str) -> Result<Self> {
         let malformed =
             || Error::setting("--set", format!("must be KEY=VALUE, not `{assignment}`"));
         let (key, text) = assignment
@@ -120,7 +133,7 @@ impl Source {
     }
 
     /// Forgets what the file and the command line say of this key.
-    pub(crate) fn remove(&mut self, key: &str) {
+    pub fn remove(&mut self, key: &str) {
         fn remove_from(table: &mut Table, key: &str) {
             let Some((outer, rest)) = key.split_once('.') else { return drop(table.remove(key)) };
             if let Some(Value::Table(inner)) = table.get_mut(outer) {
@@ -145,7 +158,7 @@ impl Source {
     }
 
     /// Adds an override whose value is this text, whatever it looks like.
-    pub(crate) fn with_text(mut self, key: &str, text: &str) -> Self {
+    pub fn with_text(mut self, key: &str, text: &str) -> Self {
         merge(&mut self.overrides, nest(key, text.into()));
         self
     }
@@ -156,7 +169,7 @@ impl Source {
     }
 
     /// The strategies that are `listed`, or else the one that the command line asks for, or else `defaults`.
-    pub(crate) fn strategies(&self, listed: &[String], defaults: &[&str]) -> Vec<String> {
+    pub fn strategies(&self, listed: &[String], defaults: &[&str]) -> Vec<String> {
         match (listed, self.overridden_strategy()) {
             ([], Some(only)) => vec![only.into()],
             ([], None) => defaults.iter().map(|&name| name.into()).collect(),
@@ -164,7 +177,8 @@ impl Source {
         }
     }
 
-    pub(crate) fn merged(&self) -> Table {
+    /// All settings, as a reader is given them.
+    pub fn merged(&self) -> Table {
         let mut table = self.file.clone();
         let displacing = [
             ("steps", "epochs"),
@@ -206,7 +220,7 @@ impl Source {
 }
 
 /// A value as it is typed on the command line.
-pub(crate) fn read_value(text: &str) -> Value {
+pub fn read_value(text: &str) -> Value {
     text.parse().unwrap_or_else(|_| bare(text))
 }
 

@@ -13,8 +13,8 @@ use serde::Serialize;
 
 use self::folder::{ExportFolder, Files};
 use crate::heritage::Heritage;
+use crate::initial_weights::{INIT_CHECKSUM, read_weights};
 use crate::model_note::ModelNote;
-use crate::training::init::{INIT_CHECKSUM, read_weights};
 use crate::{LanguageModel, SavedRun};
 
 /// The subfolder for an adapter's base, if that has not been published.

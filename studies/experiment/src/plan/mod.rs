@@ -3,7 +3,6 @@
 mod memory;
 mod model;
 mod obstacle;
-mod prices;
 mod settings;
 mod step_time;
 
@@ -12,11 +11,10 @@ use manynode_train::{Estimate, ModelSize};
 use serde::Serialize;
 
 pub use self::memory::NodeMemory;
-pub(crate) use self::model::{LazyData, USUAL_CONTEXT, Workload, configured_size, stand_in_size};
+pub use self::model::{LazyData, USUAL_CONTEXT, Workload, configured_size, stand_in_size};
 use self::obstacle::Obstacle;
-pub(crate) use self::prices::Prices;
-pub(crate) use self::step_time::{AssumedDevice, STEP_TIME};
-use crate::{Config, Experiment};
+pub use self::step_time::{AssumedDevice, STEP_TIME};
+use crate::{Config, Experiment, Request, strategy_names};
 
 /// The costs of an experiment.
 #[derive(Clone, Debug)]
@@ -73,12 +71,13 @@ impl Experiment {
     /// With no `strategies`, it costs the one that was [`set`](Self::set), or else all that can run on
     /// the cluster. With `params`, the model is a transformer of that size in place of the configured one.
     pub fn plan(&self, strategies: &[String], params: Option<usize>) -> Result<Plans> {
-        let is_chosen = !strategies.is_empty() || self.source.overridden_strategy().is_some();
-        let names = self.source.strategies(strategies, &self.registry.strategy_names());
-        let source = settings::for_plan(&self.source, params.is_some())?;
+        let Request { source, registry, .. } = &self.0;
+        let is_chosen = !strategies.is_empty() || source.overridden_strategy().is_some();
+        let names = source.strategies(strategies, &strategy_names(registry));
+        let source = settings::for_plan(source, params.is_some())?;
         let with_strategy = |name| source.clone().with(&format!("strategy.kind={name}"));
         let sources = names.iter().map(with_strategy).collect::<Result<Vec<_>>>()?;
-        let configs = Config::compared(&sources, &self.registry)?;
+        let configs = Config::compared(&sources, registry)?;
         let size = match params {
             Some(params) => stand_in_size(params, configs[0].model.context())?,
             None => configured_size(&configs[0])?,

@@ -11,28 +11,29 @@ use manynode_models::hugging_face::Shape;
 use manynode_train::{Cluster, Length, ModelSize, Partition, Plan, Quota};
 
 use crate::job::Job;
-use crate::training::Data;
+use crate::kinds::Data;
 use crate::{Config, Training};
 
 /// Of the transformer that `--params` stands for, unless `model.context` is set.
-pub(crate) const USUAL_CONTEXT: usize = 2048;
+pub const USUAL_CONTEXT: usize = 2048;
 
 /// A run's data, which is loaded only if its length depends on that.
 #[derive(Default)]
-pub(crate) struct LazyData(OnceCell<Job>);
+pub struct LazyData(OnceCell<Job>);
 
 /// How much a run trains, which under federated clients depends on its strategy.
-pub(crate) struct Workload {
-    pub(crate) quota: Quota,
+pub struct Workload {
+    /// Its length.
+    pub quota: Quota,
     /// Of all nodes together, on average.
     pub(super) examples_per_step: f64,
     /// Empty unless the rest follows from them.
-    pub(crate) shard_sizes: Vec<usize>,
+    pub shard_sizes: Vec<usize>,
 }
 
 /// The size of the transformer that `--params` stands for. Its step is that of the usual context, unless it
 /// has one.
-pub(crate) fn stand_in_size(params: usize, context: Option<usize>) -> Result<ModelSize> {
+pub fn stand_in_size(params: usize, context: Option<usize>) -> Result<ModelSize> {
     require((1..=1 << 50).contains(&params), "params", "from 1 to 1e15", params)?;
     let with_context = ModelSize::of_transformer(params, context.or(Some(USUAL_CONTEXT)));
     let flops_per_example = with_context.flops_per_example;
@@ -41,13 +42,13 @@ pub(crate) fn stand_in_size(params: usize, context: Option<usize>) -> Result<Mod
 
 impl Training {
     /// Its cluster, on which a step of a model of this size has its time.
-    pub(crate) fn cluster_for(&self, size: &ModelSize) -> Result<Cluster> {
+    pub fn cluster_for(&self, size: &ModelSize) -> Result<Cluster> {
         let step_flops = self.trainer.step_flops(size.flops_per_example);
         self.trainer.cluster_with_assumed_step(step_flops).for_step_of(step_flops)
     }
 
     /// This run on paper.
-    pub(crate) fn plan(
+    pub fn plan(
         &self,
         size: &ModelSize,
         quota: Quota,
@@ -66,11 +67,8 @@ impl Training {
 }
 
 impl LazyData {
-    pub(crate) fn workload(
-        &self,
-        config: &Config,
-        tokens_per_example: Option<usize>,
-    ) -> Result<Workload> {
+    /// How much this run trains.
+    pub fn workload(&self, config: &Config, tokens_per_example: Option<usize>) -> Result<Workload> {
         let trainer = &config.trainer;
         trainer.check_for(&*config.strategy)?;
         let counts_epochs = matches!(trainer.length, Length::Epochs(_));
@@ -101,7 +99,7 @@ fn load(config: &Config) -> Result<Job> {
 }
 
 /// The size of the model that the settings describe.
-pub(crate) fn configured_size(config: &Config) -> Result<ModelSize> {
+pub fn configured_size(config: &Config) -> Result<ModelSize> {
     if config.model.context().is_some() {
         let published = config.init.as_deref().map(published_vocab).transpose()?.flatten();
         let vocab = match published.or_else(|| vocab_in(&config.resolved)) {

@@ -5,23 +5,24 @@ use manynode_train::ModelSize;
 
 use crate::{Config, Source};
 
-pub(crate) const STEP_TIME: &str = "cluster.step_time";
+/// The key of the time that a step takes.
+pub const STEP_TIME: &str = "cluster.step_time";
 
 /// The device that is assumed for the first of some runs, if their settings name none.
 #[derive(Clone, Copy)]
-pub(crate) struct AssumedDevice {
+pub struct AssumedDevice {
     flops_per_second: f64,
 }
 
 impl AssumedDevice {
     /// `None` if the settings say how long a step takes.
-    pub(crate) fn of(config: &Config, size: &ModelSize) -> Option<Self> {
+    pub fn of(config: &Config, size: &ModelSize) -> Option<Self> {
         let flops_per_second = config.trainer.assumed_speed(step_flops(config, size))?;
         Some(Self { flops_per_second })
     }
 
     /// The `cluster.step_time` of a run on this device, unless the run has that time anyway.
-    pub(crate) fn step_time(self, config: &Config, size: &ModelSize) -> Result<Option<String>> {
+    pub fn step_time(self, config: &Config, size: &ModelSize) -> Result<Option<String>> {
         let seconds = step_flops(config, size) / self.flops_per_second;
         let own = config.cluster_for(size)?.longest_step();
         Ok(((seconds - own).abs() > 1e-9 * own).then(|| format!("{seconds} s")))
@@ -30,7 +31,7 @@ impl AssumedDevice {
 
 impl Source {
     /// The same with this step time, if there is one.
-    pub(crate) fn with_step_time(self, time: Option<&str>) -> Self {
+    pub fn with_step_time(self, time: Option<&str>) -> Self {
         time.into_iter().fold(self, |source, time| source.with_text(STEP_TIME, time))
     }
 }

@@ -9,14 +9,14 @@ use manynode_train::Cadence;
 
 use super::Resolved;
 use crate::Controls;
+use crate::initial_weights::{INIT_CHECKSUM, read_weights};
 use crate::source::PATH_KEYS;
-use crate::training::init::{INIT_CHECKSUM, read_weights};
 
 const NOT_SET: &str = "not set";
 
 impl<T> Resolved<T> {
     /// Ties the folder to every setting that affects the result. Progress is shown under `label`.
-    pub(crate) fn writer(
+    pub fn writer(
         &self,
         folder: OutputFolder,
         label: &str,
@@ -43,7 +43,7 @@ impl<T> Resolved<T> {
     }
 
     /// Those that the result depends on. A file may move, so its content counts and its path does not.
-    pub(crate) fn deciding_settings(&self) -> BTreeMap<String, String> {
+    pub fn deciding_settings(&self) -> BTreeMap<String, String> {
         // A key without a value is noted as such, so that setting it later is a change too.
         let mut settings: BTreeMap<_, _> =
             self.absent.iter().map(|key| (key.clone(), NOT_SET.to_owned())).collect();
@@ -73,7 +73,7 @@ impl<T> Resolved<T> {
     }
 
     /// The checksum of the weights in `model.init`, if that is set.
-    pub(crate) fn init_checksum(&self) -> Result<BTreeMap<String, String>> {
+    pub fn init_checksum(&self) -> Result<BTreeMap<String, String>> {
         let checksum = match self.path("model.init") {
             Some(path) => read_weights(path.as_ref())?.checksum(),
             None => NOT_SET.into(),
@@ -82,7 +82,7 @@ impl<T> Resolved<T> {
     }
 
     /// Refuses to overwrite a run that wrote one of the files that this one reads.
-    pub(crate) fn spare_inputs(&self, folder: &OutputFolder) -> Result<()> {
+    pub fn spare_inputs(&self, folder: &OutputFolder) -> Result<()> {
         for key in PATH_KEYS {
             if let Some(path) = self.path(key).filter(|path| folder.would_delete(path.as_ref())) {
                 let problem =
@@ -98,7 +98,7 @@ impl<T> Resolved<T> {
     }
 
     /// The files that it reads, by which runs with the same inputs are known.
-    pub(crate) fn inputs(&self) -> [Option<&str>; PATH_KEYS.len()] {
+    pub fn inputs(&self) -> [Option<&str>; PATH_KEYS.len()] {
         PATH_KEYS.map(|key| self.path(key))
     }
 }

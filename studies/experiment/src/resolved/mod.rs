@@ -15,7 +15,7 @@ use manynode_runs::RunWriter;
 use manynode_train::Cadence;
 use toml::Table;
 
-use crate::comparison::grid::GRID;
+use crate::source::GRID;
 use crate::{Command, Source};
 
 /// What a command's reader made of the settings, which it dereferences to, and what is kept of them in the run's folder.
@@ -23,13 +23,13 @@ pub struct Resolved<T> {
     run: T,
     pub(crate) checkpoints: CheckpointSettings,
     /// Every setting, with the defaults filled in.
-    pub(crate) resolved: Table,
+    pub resolved: Table,
     /// The keys that have no default and were not set.
     pub(crate) absent: Vec<String>,
     /// The keys that were set.
-    pub(crate) chosen: BTreeSet<String>,
+    pub chosen: BTreeSet<String>,
     /// What `tune` may search, by dotted key.
-    pub(crate) ranges: BTreeMap<String, SearchRange>,
+    pub ranges: BTreeMap<String, SearchRange>,
 }
 
 /// The table `[checkpoint]`.

@@ -15,32 +15,17 @@ use manynode_train::weights::{self, Weights};
 use toml::{Table, Value};
 
 use crate::Source;
+use crate::initial_weights::require_there;
 use crate::model_note::ModelNote;
 
 /// The context of a published model, unless it is set or the model's is shorter. Memory and time grow
 /// with it, and models are made for many thousands.
 const PRETRAINED_CONTEXT: usize = 256;
 
-/// The name under which a run's identity has the checksum of its initial weights.
-pub(crate) const INIT_CHECKSUM: &str = "checksum of model.init";
-
 const LANGUAGE_MODELS: [&str; 2] = ["gpt", "llama"];
 
 /// The keys of a saved model that say how it was trained, and not what it is.
 const OF_TRAINING: [&str; 2] = ["dropout", "lora"];
-
-/// Reads the weights of a file, a folder or `hf:NAME`.
-pub(crate) fn read_weights(init: &Path) -> Result<Weights> {
-    let place = hub::locate(init, Part::Model)?;
-    require_there(&place)?;
-    Weights::read(place)
-}
-
-fn require_there(place: &Path) -> Result<()> {
-    let absent =
-        |error| Error::setting("model.init", format!("names {}: {error}", place.display()));
-    place.metadata().map(drop).map_err(absent)
-}
 
 /// Refuses to read a text as characters for a published model that has other tokens.
 pub(crate) fn require_tokenizer(weights: &Weights, data: &Schema) -> Result<()> {

@@ -1,9 +1,8 @@
 //! The settings of a training run.
 
 mod clients;
-mod data;
 pub(crate) mod init;
-mod model;
+mod prices;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,11 +17,8 @@ use manynode_train::{
 };
 
 use self::clients::Census;
-pub use self::data::Data;
-pub(crate) use self::data::{DataConfig, Standardisation};
-pub use self::model::ModelConfig;
-pub(crate) use self::model::Setup;
-use crate::plan::Prices;
+use self::prices::Prices;
+use crate::kinds::{DataConfig, ModelConfig, Standardisation};
 use crate::{Command, Registry, Resolved, Source};
 
 /// A file's run is evaluated along the way, which a program's is not unless it asks.
@@ -45,7 +41,8 @@ pub struct Training {
     pub(crate) optimizer: Arc<dyn Optimizer>,
     /// The value of `strategy.kind`.
     pub strategy_name: &'static str,
-    pub(crate) strategy: Arc<dyn Strategy>,
+    /// What `[strategy]` describes.
+    pub strategy: Arc<dyn Strategy>,
     pub(crate) prices: Prices,
 }
 
@@ -57,7 +54,7 @@ impl Config {
     }
 
     /// The settings of runs that are compared. A key is unknown only if none of them has it.
-    pub(crate) fn compared(sources: &[Source], registry: &Registry) -> Result<Vec<Self>> {
+    pub fn compared(sources: &[Source], registry: &Registry) -> Result<Vec<Self>> {
         let mut census = Census::new(registry);
         let complete = |source: &Source| census.complete(source.with_implied()?);
         let sources: Vec<_> = sources.iter().map(complete).collect::<Result<_>>()?;
@@ -65,7 +62,7 @@ impl Config {
     }
 
     /// The error for a key that this run does not have, which lists those that it has.
-    pub(crate) fn unknown_key(&self, key: &str, value: &str, registry: &Registry) -> Error {
+    pub fn unknown_key(&self, key: &str, value: &str, registry: &Registry) -> Error {
         let source = Source::of_settings(self.resolved.clone()).with(&format!("{key}={value}"));
         let error = source.and_then(|source| Self::new(&source, registry)).err();
         error.unwrap_or_else(|| Error::setting(key, "is not a setting"))
@@ -116,12 +113,12 @@ impl Training {
     }
 
     /// The nodes that hold weights: all, or the clients of one round.
-    pub(crate) fn held_nodes(&self) -> usize {
+    pub fn held_nodes(&self) -> usize {
         self.trainer.held_nodes(&*self.strategy)
     }
 
     /// Says what is wrong with a run that has ended nonetheless.
-    pub(crate) fn warn_about(&self, summary: &Summary) {
+    pub fn warn_about(&self, summary: &Summary) {
         let Summary { skipped_steps, steps, .. } = summary;
         if *skipped_steps > 0 && self.trainer.skip_non_finite {
             listener::warn(format!(

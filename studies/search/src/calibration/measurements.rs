@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use manynode_base::{Error, Result};
 use manynode_data::{KnownColumn, Record, read_records};
+use manynode_experiment::{Config, Registry, Source};
 use manynode_report::Folder;
 use manynode_report::folder::LEDGER;
 use manynode_runs::Summary;
@@ -11,7 +12,6 @@ use manynode_train::{Cluster, Ledger, ModelSize, Overheads, Plan};
 
 use super::MBIT;
 use super::fit::Terms;
-use crate::{Config, Registry, Source};
 
 /// Each is predicted from all others, which takes a fit for each.
 const MOST_MEASUREMENTS: usize = 500;

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use manynode_base::listener;
 use manynode_base::settings::table::lookup;
+use manynode_experiment::GRID;
 use manynode_runs::Summary;
 
 use super::cases::Case;
-use super::grid::GRID;
 
 /// Warns of a key of the file that none of the strategies has, which an override may have dropped.
 pub(super) fn warn_of_unread(cases: &[Case]) {

@@ -18,6 +18,7 @@ use std::path::{Path, PathBuf};
 
 use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result, listener, require};
+use manynode_experiment::Request;
 use manynode_report::Report;
 use manynode_train::{Partition, setters, world};
 use toml::Table;
@@ -25,14 +26,16 @@ use toml::Table;
 use self::journal::Journal;
 use self::objective::Objective;
 pub use self::results::{Tuned, TunedStrategy};
+use manynode_experiment::job::Job;
+use manynode_experiment::plan::AssumedDevice;
+use manynode_experiment::{Config, Experiment, GRID, Source};
+
 use self::search::{Ground, Search};
 use self::trial::winner;
 use self::waves::Waves;
 use crate::axis::{Axis, require_distinct};
-use crate::comparison::grid::{self, GRID};
-use crate::job::Job;
-use crate::plan::AssumedDevice;
-use crate::{Compared, Comparison, Config, Experiment, Source, unfinished};
+use crate::comparison::grid;
+use crate::{Compared, Comparison, unfinished};
 
 const FLAG: &str = "--range";
 
@@ -43,7 +46,7 @@ const FLAG: &str = "--range";
 #[derive(Clone)]
 #[must_use]
 pub struct Tuning {
-    experiment: Experiment,
+    request: Request,
     strategies: Vec<String>,
     ranges: Vec<String>,
     trials: usize,
@@ -54,12 +57,18 @@ pub struct Tuning {
     overwrite: bool,
 }
 
+/// As [`Tuning::run_in`]. Without a folder, it takes the one under `runs/` in which it was cut short, or
+/// else a new one.
+pub fn tune(tuning: &Tuning, folder: Option<&Path>) -> Result<Tuned> {
+    tuning.run(folder)
+}
+
 impl Tuning {
     /// 30 trials for the lowest final loss and three seeds to confirm it, under the strategies that a
     /// [`Comparison`] would take.
     pub fn new(experiment: Experiment) -> Self {
         Self {
-            experiment,
+            request: Request::of(experiment),
             strategies: Vec::new(),
             ranges: Vec::new(),
             trials: 30,
@@ -103,9 +112,7 @@ impl Tuning {
         self.run(Some(folder.as_ref()))
     }
 
-    /// Without a folder, it takes the one under `runs/` in which it was cut short, or else a new one.
-    #[doc(hidden)]
-    pub fn run(&self, out: Option<&Path>) -> Result<Tuned> {
+    fn run(&self, out: Option<&Path>) -> Result<Tuned> {
         world::require_alone(
             "a search",
             "it is for choosing a strategy; run the chosen one alone",
@@ -128,7 +135,7 @@ impl Tuning {
             objective,
             trials: self.trials,
             most_at_once: fitting_runs.into_iter().min().unwrap_or(1),
-            controls: self.experiment.controls,
+            controls: self.request.controls,
         };
         let has_all_trials = waves.run(&mut journal)?;
         files::write_trials(&folder, &searches, &journal, self.trials)?;
@@ -148,8 +155,8 @@ impl Tuning {
 
     /// Loads the data. Also returns the settings that all strategies share.
     fn ground(&self, objective: Objective, ranges: &[Axis]) -> Result<(Source, Ground<'_>)> {
-        let registry = &self.experiment.registry;
-        let mut source = self.experiment.source.clone();
+        let registry = &self.request.registry;
+        let mut source = self.request.source.clone();
         let strategies = grid::strategies(&source, &self.strategies, &[]);
         require_distinct("--strategies", strategies.iter().map(|name| name.to_lowercase()))?;
         ranges.iter().try_for_each(|axis| axis.require_among(&strategies, FLAG))?;
@@ -311,9 +318,10 @@ impl Tuning {
         winners: &[(&str, Table)],
     ) -> Result<Compared> {
         files::write_comparison(folder, &source, winners)?;
-        let mut comparison = Comparison::new(Experiment { source, ..self.experiment.clone() })
-            .strategies(winners.iter().map(|(strategy, _)| *strategy))
-            .seeds(self.seeds);
+        let mut comparison =
+            Comparison::new(Request { source, ..self.request.clone() }.into_experiment())
+                .strategies(winners.iter().map(|(strategy, _)| *strategy))
+                .seeds(self.seeds);
         for (strategy, settings) in winners {
             for (key, value) in settings {
                 comparison = comparison.sweep(&format!("{strategy}:{key}={value}"));

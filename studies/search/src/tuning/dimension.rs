@@ -3,13 +3,12 @@
 use manynode_base::settings::SearchValues;
 use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result};
+use manynode_experiment::{Config, PATH_KEYS, Source, read_value};
 use toml::Value;
 
 use super::FLAG;
 use super::objective::Objective;
 use crate::axis::Axis;
-use crate::source::{PATH_KEYS, read_value};
-use crate::{Config, Source};
 
 pub(super) struct Dimension {
     pub(super) key: String,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use manynode_base::settings::table::{merge, nest, plain};
 use manynode_base::{Error, Result};
+use manynode_experiment::{GRID, Source};
 use manynode_report::format::{csv, inert, printable};
 use manynode_report::{Folder, Report, Written, row};
 use manynode_runs::{OutputFolder, PAGE};
@@ -12,8 +13,6 @@ use toml::{Table, Value};
 
 use super::journal::Journal;
 use super::search::Search;
-use crate::Source;
-use crate::comparison::grid::GRID;
 
 const TRIALS: &str = "trials.csv";
 const COMPARISON: &str = "compare.toml";

@@ -30,14 +30,16 @@ pub struct Data {
     validation_table: Option<Arc<Table>>,
     /// What its inputs and outputs mean.
     pub schema: Schema,
-    pub(crate) checksum: u32,
+    /// Of both sets.
+    pub checksum: u32,
     pub(crate) notes: Vec<String>,
     pub(crate) warnings: Vec<String>,
     pub(crate) tokenizer: Option<Tokenizer>,
     /// Those of a corpus that are trained on.
     pub(crate) files: Vec<PathBuf>,
     pub(crate) train_examples: usize,
-    pub(crate) validation_examples: usize,
+    /// The size of the validation set.
+    pub validation_examples: usize,
 }
 
 /// `data.mean` and `data.deviation`, which take the place of those of the training rows.
@@ -48,7 +50,7 @@ pub(crate) struct Standardisation {
 }
 
 impl Standardisation {
-    pub(super) fn read(section: &mut Section) -> Option<Self> {
+    pub(crate) fn read(section: &mut Section) -> Option<Self> {
         section.peek("mean").or(section.peek("deviation"))?;
         let mean: Vec<f64> = section.required("mean");
         let deviation: Vec<f64> = section.required("deviation");

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use manynode_base::Result;
+use manynode_experiment::job::Job;
+use manynode_experiment::{Config, Controls};
 use manynode_runs::{OutputFolder, Trained};
 
 use super::cases::Case;
 use crate::concurrent::map_concurrently;
-use crate::job::Job;
-use crate::{Config, Controls};
 
 pub(super) struct CaseTrainer {
     controls: Controls,

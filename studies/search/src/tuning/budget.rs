@@ -1,11 +1,11 @@
 //! How many steps fit in a budget of time or bytes.
 
 use manynode_base::Result;
+use manynode_experiment::Config;
 use manynode_runs::AnyRun;
 use manynode_train::Quota;
 
 use super::objective::Budget;
-use crate::Config;
 
 impl Budget {
     /// The most steps of `run` that fit together with the collection, if any do. They end with an exchange.

@@ -4,11 +4,10 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use manynode_base::Result;
+use manynode_experiment::job::Job;
+use manynode_experiment::plan::{AssumedDevice, LazyData, STEP_TIME, configured_size};
+use manynode_experiment::{Config, Registry, Source};
 use manynode_train::Length;
-
-use crate::job::Job;
-use crate::plan::{AssumedDevice, LazyData, STEP_TIME, configured_size};
-use crate::{Config, Registry, Source};
 
 /// The usual interval would leave a run of fewer than so many steps with a point or two.
 const SHORT_RUN: u64 = 600;

@@ -6,6 +6,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use manynode_base::{Result, listener};
+use manynode_experiment::Controls;
 use manynode_report::format::{duration, loss};
 
 use super::journal::Journal;
@@ -13,7 +14,6 @@ use super::objective::Objective;
 use super::referee;
 use super::search::Search;
 use super::trial::{Status, Trial, remembered, winner};
-use crate::Controls;
 use crate::concurrent::map_concurrently;
 
 /// The trials of each strategy in a wave. More would keep more cores busy, and learn less from each other.

@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 
 use manynode_base::durable::write_atomically;
 use manynode_base::{Error, Result, listener};
+use manynode_experiment::Registry;
 use manynode_train::Overheads;
 use serde::Serialize;
 
 use self::fit::{fit, fit_near};
 use self::measurements::Measurement;
-use crate::Registry;
 
 /// The clock's overheads for one network, and how well they predict what was measured on it.
 #[derive(Clone, Debug, Serialize)]

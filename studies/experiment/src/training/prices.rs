@@ -24,7 +24,7 @@ impl Prices {
     }
 
     /// What a run costs, if any price is known. Accelerators are paid for while they wait or are down.
-    pub(super) fn of(self, cluster: &Cluster, nodes: usize, estimate: &Estimate) -> Option<f64> {
+    pub(crate) fn of(self, cluster: &Cluster, nodes: usize, estimate: &Estimate) -> Option<f64> {
         let in_node = |node| cluster.hardware(node).map_or(1.0, |it| it.accelerators as f64);
         let accelerators: f64 = (0..nodes).map(in_node).sum();
         let hours = estimate.total_seconds() / 3600.0;

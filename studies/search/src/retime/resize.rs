@@ -1,13 +1,12 @@
 //! Lets a small run stand in for the same run with a larger model.
 
 use manynode_base::{Error, Result};
+use manynode_experiment::plan::{LazyData, STEP_TIME, USUAL_CONTEXT, stand_in_size};
+use manynode_experiment::{Config, Registry, Source};
 use manynode_report::Folder;
 use manynode_report::format::{count, duration};
 use manynode_runs::Summary;
 use manynode_train::{Cluster, Ledger, Quota};
-
-use crate::plan::{LazyData, STEP_TIME, USUAL_CONTEXT, stand_in_size};
-use crate::{Config, Registry, Source};
 
 /// Besides those of `[cluster]`, the keys that may be set for the larger model. They decide its step's time.
 pub(crate) const STEP_KEYS: [&str; 2] = ["data.batch_size", "model.context"];

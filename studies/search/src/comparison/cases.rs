@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result, require};
+use manynode_experiment::plan::STEP_TIME;
+use manynode_experiment::{Config, Source};
 use manynode_runs::OutputFolder;
 use toml::Table;
 
 use super::{Comparison, defaults, grid};
 use crate::axis::{Axis, require_distinct, short_key};
-use crate::plan::STEP_TIME;
-use crate::{Config, Source};
 
 const FLAG: &str = "--sweep";
 const MOST_RUNS: usize = 10_000;
@@ -47,7 +47,7 @@ struct Choice {
 /// In the order of seeds, strategies and swept values, so that a comparison that is cut short has all
 /// strategies for its first seeds.
 pub(super) fn cases(comparison: &Comparison) -> Result<Vec<Case>> {
-    let registry = &comparison.experiment.registry;
+    let registry = &comparison.request.registry;
     let variants = variants(comparison)?;
     let mut sources: Vec<_> = variants.iter().map(|variant| variant.source.clone()).collect();
     let firsts = Config::compared(&sources, registry)?;
@@ -79,10 +79,10 @@ pub(super) fn cases(comparison: &Comparison) -> Result<Vec<Case>> {
 }
 
 fn variants(comparison: &Comparison) -> Result<Vec<Variant>> {
-    let source = &comparison.experiment.source;
+    let source = &comparison.request.source;
     let parse = |text: &String| Axis::parse(text, FLAG, "KEY=V1,V2");
     let given = comparison.sweeps.iter().map(parse).collect::<Result<Vec<_>>>()?;
-    let in_file = grid::axes_of_file(source, &comparison.experiment.registry)?;
+    let in_file = grid::axes_of_file(source, &comparison.request.registry)?;
     let strategies = grid::strategies(source, &comparison.strategies, &given);
     require_distinct("--strategies", strategies.iter().map(|name| name.to_lowercase()))?;
     require_distinct(FLAG, given.iter().map(Axis::name))?;
@@ -135,7 +135,7 @@ fn require_grid_keys(
         for Choice { key, value, .. } in variant.choices.iter().filter(|choice| choice.is_of_grid) {
             let mut alike = configs.iter().filter(|it| it.strategy_name == config.strategy_name);
             if !alike.any(|other| lookup(&other.resolved, key).is_some()) {
-                return Err(config.unknown_key(key, value, &comparison.experiment.registry));
+                return Err(config.unknown_key(key, value, &comparison.request.registry));
             }
         }
     }

@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use manynode_base::{Error, Result, listener};
+use manynode_experiment::{Experiment, Request};
 use manynode_report::{Folder, Report};
 use manynode_runs::{OutputFolder, PAGE, Summary, Trained};
 use manynode_train::{setters, world};
@@ -17,7 +18,7 @@ use serde::Serialize;
 
 use self::cases::{Case, cases};
 use self::trainer::CaseTrainer;
-use crate::{Experiment, unfinished};
+use crate::unfinished;
 
 /// Trains an [`Experiment`] under several strategies, settings and seeds, as `manynode compare` does.
 ///
@@ -26,7 +27,7 @@ use crate::{Experiment, unfinished};
 #[derive(Clone)]
 #[must_use]
 pub struct Comparison {
-    experiment: Experiment,
+    request: Request,
     strategies: Vec<String>,
     sweeps: Vec<String>,
     seeds: u64,
@@ -64,12 +65,18 @@ pub struct ComparedRun {
     pub is_best: Option<bool>,
 }
 
+/// As [`Comparison::run_in`]. Without a folder, it takes the one under `runs/` in which it was cut short, or
+/// else a new one.
+pub fn compare(comparison: &Comparison, folder: Option<&Path>) -> Result<Compared> {
+    comparison.run(folder)
+}
+
 impl Comparison {
     /// One seed under `ddp`, `fedavg`, `diloco`, `sparta` and `sparta-diloco`, or else under the strategy
     /// that was [`set`](Experiment::set), or else under those that have a grid.
     pub fn new(experiment: Experiment) -> Self {
         Self {
-            experiment,
+            request: Request::of(experiment),
             strategies: Vec::new(),
             sweeps: Vec::new(),
             seeds: 1,
@@ -108,9 +115,7 @@ impl Comparison {
         self.run(Some(folder.as_ref()))
     }
 
-    /// Without a folder, it takes the one under `runs/` in which it was cut short, or else a new one.
-    #[doc(hidden)]
-    pub fn run(&self, out: Option<&Path>) -> Result<Compared> {
+    fn run(&self, out: Option<&Path>) -> Result<Compared> {
         world::require_alone(
             "a comparison",
             "it is for choosing a strategy; run the chosen one alone",
@@ -121,7 +126,7 @@ impl Comparison {
         let settings: String =
             distinct.iter().map(|case| case.config.resolved.to_string()).collect();
         let chosen = out.map(PathBuf::from).or_else(|| unfinished::find(&settings));
-        let mut trainer = CaseTrainer::new(self.experiment.controls);
+        let mut trainer = CaseTrainer::new(self.request.controls);
         self.check(&distinct, chosen.as_deref(), &mut trainer)?;
 
         idle_keys::warn_of_unread(&cases);

@@ -4,12 +4,12 @@ use std::ops::ControlFlow;
 use std::sync::atomic::Ordering;
 
 use manynode_base::{Error, Result};
+use manynode_experiment::Controls;
 use manynode_runs::{AnyRun, Notice};
 use manynode_train::{Observer, Record, Resumed};
 
 use super::objective::Objective;
 use super::trial::{Outcome, Reading, Status, Trial, winner};
-use crate::Controls;
 
 /// No trial is judged by its loss before this share of its steps, since a high rate often starts badly.
 const GRACE: f64 = 1.0 / 3.0;

@@ -1,18 +1,19 @@
 //! Reports of finished runs, on their own network or on another.
 
+mod resize;
+
 use std::collections::HashSet;
 use std::path::PathBuf;
 
 use manynode_base::settings::table::{flatten, lookup, plain};
 use manynode_base::{Error, Result, listener, require};
+use manynode_experiment::plan::STEP_TIME;
+use manynode_experiment::{Config, PROGRAM, Registry, Source};
 use manynode_report::format::duration;
 use manynode_report::{Folder, Report, Retiming};
 
-use crate::plan::STEP_TIME;
-use crate::resize::{Resized, STEP_KEYS, resize};
-use crate::saved_run::PROGRAM;
+use self::resize::{Resized, STEP_KEYS, resize};
 use crate::tuning::judged_as_searched;
-use crate::{Config, Registry, Source};
 
 /// Reads the runs in and below these folders, as `manynode report` does. With `overrides`, each of the
 /// form `cluster.KEY=VALUE`, they are timed again on the cluster that those make of their own.

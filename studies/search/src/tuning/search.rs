@@ -5,6 +5,9 @@ use std::ops::Range;
 
 use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result};
+use manynode_experiment::job::Job;
+use manynode_experiment::plan::{AssumedDevice, STEP_TIME};
+use manynode_experiment::{Config, Registry, Source};
 use manynode_runs::AnyRun;
 use toml::Table;
 
@@ -14,9 +17,6 @@ use super::objective::Objective;
 use super::sampler;
 use super::trial::{Outcome, Status, Trial};
 use crate::axis::Axis;
-use crate::job::Job;
-use crate::plan::{AssumedDevice, STEP_TIME};
-use crate::{Config, Registry, Source};
 
 /// A range in which this many proposals in a row are repeats or are refused has nothing more to try.
 const ATTEMPTS: u64 = 64;

@@ -2,14 +2,11 @@
 
 use manynode_base::settings::table::flatten;
 use manynode_base::{Error, Result};
+use manynode_experiment::{GRID, PATH_KEYS, Registry, Source, strategy_names};
 use toml::Value;
 
 use crate::axis::Axis;
-use crate::source::PATH_KEYS;
-use crate::{Registry, Source};
 
-/// The name of that table.
-pub(crate) const GRID: &str = "grid";
 const DEFAULT_STRATEGIES: [&str; 5] = ["ddp", "fedavg", "diloco", "sparta", "sparta-diloco"];
 
 /// The strategies that are `listed` or set, or else those that have a grid in the file or among `axes`,
@@ -31,7 +28,7 @@ pub(super) fn axes_of_file(source: &Source, registry: &Registry) -> Result<Vec<A
     let Some(grid) = source.file.get(GRID) else { return Ok(Vec::new()) };
     let malformed =
         || Error::setting(GRID, "must hold a table for each strategy, as in `[grid.diloco]`");
-    let known = registry.strategy_names();
+    let known = strategy_names(registry);
     let mut axes = Vec::new();
     for (strategy, table) in grid.as_table().ok_or_else(malformed)? {
         let table = table.as_table().ok_or_else(malformed)?;

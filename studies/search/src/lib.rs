@@ -1,0 +1,16 @@
+//! Studies of several runs: compares and tunes strategies, times finished runs again, and calibrates the clock.
+//!
+//! This crate is a part of `manynode`; only what that crate re-exports is stable.
+
+mod axis;
+mod calibration;
+mod comparison;
+mod concurrent;
+mod retime;
+mod tuning;
+mod unfinished;
+
+pub use calibration::{CalibratedRow, Calibration, Errors, calibrate};
+pub use comparison::{Compared, ComparedRun, Comparison, compare};
+pub use retime::{report, report_for_params};
+pub use tuning::{Tuned, TunedStrategy, Tuning, tune};
