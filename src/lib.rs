@@ -60,8 +60,8 @@ pub use manynode_train::{
     MuonMatrices, MuonPolynomial, MuonScale, NodeTime, Observer, Optimizer, Outcome,
     OuterOptimizer, Overheads, Partition, Pass, PassMemory, PerNode, Permutation, Placement, Plan,
     Precision, Probe, Record, Resumed, RmsProp, Route, Rows, Run, Schedule, Scope, Score, Sgd,
-    Span, Spread, State, Strategy, Syncer, Tiling, Timescale, Traffic, Trainer, Update, layers,
-    row_blocks, server, setters,
+    Span, Spread, State, Strategy, Syncer, Tiling, Timescale, Trainer, Update, layers, row_blocks,
+    server, setters,
 };
 
 /// The rest of what the command line does, and the results of [`Experiment`] and its kin.

@@ -1,4 +1,4 @@
-use manynode_base::settings::Settings;
+use manynode_base::settings::{Description, Settings};
 use manynode_base::{Result, settings};
 use manynode_train::{Aggregation, Collectives, Compression, Exchange, Fleet, Strategy};
 
@@ -43,7 +43,9 @@ impl Strategy for Ddp {
         true
     }
 
-    built_in!(Strategy, "ddp");
+    fn describe(&self) -> Description {
+        self.describe_settings("ddp")
+    }
 
     fn state_rows(&self, nodes: usize) -> usize {
         self.compression.state_rows(nodes) + self.aggregation.scratch_rows(nodes)

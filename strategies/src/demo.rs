@@ -1,4 +1,4 @@
-use manynode_base::settings::{SearchRange, Settings, check, no_key};
+use manynode_base::settings::{Description, SearchRange, Settings, check, no_key};
 use manynode_base::{Result, require, settings};
 use manynode_train::{
     Collectives, Compression, Exchange, Fleet, Layout, Rows, Span, Strategy, Tiling, row_blocks,
@@ -118,7 +118,9 @@ impl Strategy for Demo {
         fleet.average_buffers(network, &exchange)
     }
 
-    built_in!(Strategy, "demo");
+    fn describe(&self) -> Description {
+        self.describe_settings("demo")
+    }
 
     fn state_rows(&self, nodes: usize) -> usize {
         nodes + 2

@@ -1,8 +1,7 @@
 use manynode_base::settings::{Description, Settings, check};
 use manynode_base::{Result, settings};
 use manynode_train::{
-    Aggregation, Collectives, Communication, Compression, Fleet, Layout, Optimizer, OuterOptimizer,
-    Traffic,
+    Aggregation, Collectives, Communication, Compression, Fleet, Optimizer, OuterOptimizer,
 };
 
 use crate::parts::{DeltaCompression, SharedWeights, nesterov, round_lengths};
@@ -66,11 +65,6 @@ impl Communication for Diloco {
 
     fn description(&self) -> Description {
         self.describe_settings(NAME)
-    }
-
-    /// Says that a plan should run this strategy itself. Version 0.1.0 let programs ask for this.
-    fn exchanges(&self, _nodes: usize, _: &Layout) -> Option<Traffic> {
-        Some(Traffic::of(self.clone()))
     }
 
     /// The memory to set aside, in copies of the model: θ, the outer moments and any residuals.

@@ -100,7 +100,9 @@ impl Communication for FedAdam {
         self.participation.sample(fleet)
     }
 
-    built_in!(Communication, "fedadam");
+    fn description(&self) -> Description {
+        self.describe_settings("fedadam")
+    }
 
     fn kept_rows(&self, nodes: usize) -> usize {
         3 + self.compression.state_rows(nodes) + self.aggregation.scratch_rows(nodes)

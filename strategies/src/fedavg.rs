@@ -176,7 +176,9 @@ impl Communication for FedAvg {
         self.start_round(fleet)
     }
 
-    built_in!(Communication, "fedavg");
+    fn description(&self) -> Description {
+        self.describe_settings("fedavg")
+    }
 
     fn kept_rows(&self, nodes: usize) -> usize {
         let origins = if self.proximal > 0.0 || self.sends_changes(false) { nodes } else { 0 };

@@ -1,4 +1,4 @@
-use manynode_base::settings::{SearchRange, Settings, check};
+use manynode_base::settings::{Description, SearchRange, Settings, check};
 use manynode_base::{Key, Result, choices, settings};
 use manynode_train::{Collectives, Communication, Compression, Exchange, Fleet, Route};
 
@@ -87,7 +87,9 @@ impl Communication for Gossip {
         })
     }
 
-    built_in!(Communication, "gossip");
+    fn description(&self) -> Description {
+        self.describe_settings("gossip")
+    }
 
     fn kept_rows(&self, nodes: usize) -> usize {
         // The means are made beside the weights.

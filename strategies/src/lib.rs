@@ -3,31 +3,6 @@
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
-/// The methods that every built-in strategy of this `kind` answers alike.
-///
-/// A plan needs no `Traffic`, but a program may ask a built-in strategy for its own and add to that.
-macro_rules! built_in {
-    (Strategy, $kind:expr) => {
-        built_in!(describe, traffic, $kind);
-    };
-    (Communication, $kind:expr) => {
-        built_in!(description, exchanges, $kind);
-    };
-    ($describe:ident, $traffic:ident, $kind:expr) => {
-        fn $describe(&self) -> manynode_base::settings::Description {
-            manynode_base::settings::Settings::describe_settings(self, $kind)
-        }
-
-        fn $traffic(
-            &self,
-            _: usize,
-            _: &manynode_train::Layout,
-        ) -> Option<manynode_train::Traffic> {
-            Some(manynode_train::Traffic::of(Clone::clone(self)))
-        }
-    };
-}
-
 mod async_diloco;
 mod ddp;
 mod decoupled_diloco;

@@ -1,4 +1,4 @@
-use manynode_base::settings::{SearchRange, Settings, check};
+use manynode_base::settings::{Description, SearchRange, Settings, check};
 use manynode_base::{Result, settings};
 use manynode_train::{Collectives, Communication, Compression, Exchange, Fleet, Route};
 
@@ -81,7 +81,9 @@ impl Communication for Noloco {
         Ok(())
     }
 
-    built_in!(Communication, "noloco");
+    fn description(&self) -> Description {
+        self.describe_settings("noloco")
+    }
 
     fn kept_rows(&self, nodes: usize) -> usize {
         3 * nodes + Compressor::mixing_rows(&self.compression, nodes)

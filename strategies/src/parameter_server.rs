@@ -90,7 +90,9 @@ impl Strategy for ServerSgd {
         Ok(fleet.state.get_mut(PUSHED)?.copy_into(&rows, &fleet.gradients)?)
     }
 
-    built_in!(Strategy, "parameter-server");
+    fn describe(&self) -> Description {
+        self.describe_settings("parameter-server")
+    }
 
     fn state_rows(&self, nodes: usize) -> usize {
         self.compression.state_rows(nodes) + if self.is_synchronous() { 0 } else { 1 + nodes }

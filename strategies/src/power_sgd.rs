@@ -1,7 +1,7 @@
 use std::ops::Range;
 
 use burn::tensor::{Tensor, TensorData};
-use manynode_base::settings::{SearchRange, Settings, check};
+use manynode_base::settings::{Description, SearchRange, Settings, check};
 use manynode_base::{Result, settings};
 use manynode_train::layers::{Weight, linear, linear_transposed};
 use manynode_train::{Collectives, Exchange, Fleet, Rows, Strategy, row_blocks};
@@ -83,7 +83,9 @@ impl Strategy for PowerSgd {
         fleet.local_step()
     }
 
-    built_in!(Strategy, "power-sgd");
+    fn describe(&self) -> Description {
+        self.describe_settings("power-sgd")
+    }
 
     fn state_rows(&self, nodes: usize) -> usize {
         // The residuals, and the messages, which at a high rank are as wide as the model.

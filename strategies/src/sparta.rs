@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use manynode_base::settings::{Description, SearchRange, Section, check};
 use manynode_base::{Error, Key, Result};
-use manynode_train::{Collectives, Communication, Exchange, Fleet, Layout, Mask, Traffic};
+use manynode_train::{Collectives, Communication, Exchange, Fleet, Mask, Rows};
 
 /// The purpose of the key from which masks are drawn.
 const MASKS: &str = "sparta";
@@ -65,6 +65,13 @@ impl Sparta {
         Self { selector: Arc::new(selector), is_built_in }
     }
 
+    /// The values that travel in a step, if this is a plan that goes by the selector's share. A user's
+    /// selector may list positions, which fit only one model and take long to list for a large one.
+    fn planned_values(&self, params: &Rows) -> Option<usize> {
+        let share = self.selector.share().filter(|_| !self.is_built_in && !params.has_values())?;
+        Some((share * params.width() as f64).round() as usize)
+    }
+
     pub(crate) fn read(section: &mut Section) -> Self {
         let fraction = section.get("fraction", 0.05);
         section.tune("fraction", SearchRange::log(1e-3, 0.5).sets_traffic());
@@ -92,24 +99,19 @@ impl Communication for Sparta {
     }
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        let mask = self.selector.mask(fleet.step() - 1, fleet.key(MASKS));
         if self.selector.share() == Some(1.0) {
             fleet.note_equal_weights();
         }
+        if let Some(values) = self.planned_values(&fleet.params) {
+            let mut picked = fleet.params.zeros_shaped(fleet.params.rows(), values)?;
+            return network.all_reduce(&mut picked, &Exchange::everyone());
+        }
+        let mask = self.selector.mask(fleet.step() - 1, fleet.key(MASKS));
         network.all_reduce(&mut fleet.params, &Exchange::everyone().masked(mask))
     }
 
     fn description(&self) -> Description {
         Description::new("sparta").part("selector", self.selector.describe())
-    }
-
-    fn exchanges(&self, _: usize, layout: &Layout) -> Option<Traffic> {
-        // A user's selector may list positions, which fit only one model.
-        let Some(share) = self.selector.share().filter(|_| !self.is_built_in) else {
-            return Some(Traffic::of(self.clone()));
-        };
-        let values = (share * layout.width() as f64).round() as usize;
-        Some(Traffic::reduction(1, values, Exchange::everyone()))
     }
 }
 

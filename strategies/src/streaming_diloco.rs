@@ -1,4 +1,4 @@
-use manynode_base::settings::{Settings, check};
+use manynode_base::settings::{Description, Settings, check};
 use manynode_base::{Result, require, settings};
 use manynode_train::{
     Aggregation, Collectives, Communication, Compression, Exchange, Fleet, Optimizer,
@@ -111,7 +111,9 @@ impl Communication for StreamingDiloco {
         self.due(fleet.step()).map_or(Ok(()), |fragment| self.merge(fragment, fleet, network))
     }
 
-    built_in!(Communication, "streaming-diloco");
+    fn description(&self) -> Description {
+        self.describe_settings("streaming-diloco")
+    }
 
     fn kept_rows(&self, nodes: usize) -> usize {
         let copies = nodes + self.aggregation.scratch_rows(nodes);

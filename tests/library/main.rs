@@ -33,7 +33,6 @@ mod properties;
 mod ranks;
 mod recordings;
 mod reference;
-mod released;
 mod repeatability;
 mod reports;
 mod rl;

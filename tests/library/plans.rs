@@ -1,10 +1,10 @@
 //! A plan against the simulator.
 
 use manynode::data::{self, Sequences};
-use manynode::models::{CnnConfig, GptConfig, LlamaConfig, Lora, ModelKind};
+use manynode::models::{CnnConfig, GptConfig, LlamaConfig, Lora, MlpConfig, ModelKind};
 use manynode::prelude::*;
-use manynode::strategies::{AsyncDiloco, Consistency, PowerSgd, ServerSgd};
-use manynode::{AllReduce, Failure, Layout, NodeTime, Outcome, Placement, Plan, Result, Traffic};
+use manynode::strategies::{AsyncDiloco, Consistency, PowerSgd, Selector, ServerSgd};
+use manynode::{AllReduce, Failure, Key, Mask, NodeTime, Outcome, Placement, Plan, Result};
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::contract::entries;
@@ -16,7 +16,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_plan_counts_running_statistics,
         a_language_model_lists_the_tensors_that_it_is_built_with,
         the_start_of_a_long_run_with_failures_stands_for_it,
-        a_strategy_that_gives_its_traffic_is_planned_by_that,
+        an_own_selector_chained_with_diloco_is_planned_by_its_share,
         a_large_plan_that_needs_values_is_refused,
         a_plan_that_is_scaled_up_agrees_with_one_that_is_played,
         a_large_plan_follows_the_formulas,
@@ -116,22 +116,32 @@ fn the_start_of_a_long_run_with_failures_stands_for_it(_: &Device) {
     assert_refused(plan(cluster.failure(Failure::new(0, 5))), "at most 2097152");
 }
 
-fn a_strategy_that_gives_its_traffic_is_planned_by_that(_: &Device) {
-    /// Says that it sends five values after every third step, and does not.
-    struct Described;
+fn an_own_selector_chained_with_diloco_is_planned_by_its_share(device: &Device) {
+    /// Lists every tenth of so many positions.
+    struct EveryTenth(usize);
 
-    impl Strategy for Described {
-        fn step(&self, fleet: &mut Fleet, _: &mut dyn Collectives) -> Result<()> {
-            fleet.local_step()
+    impl Selector for EveryTenth {
+        fn mask(&self, step: u64, _: Key) -> Mask {
+            Mask::listed((step as usize % 10..self.0).step_by(10))
         }
 
-        fn traffic(&self, _: usize, _: &Layout) -> Option<Traffic> {
-            Some(Traffic::reduction(3, 5, Exchange::everyone()))
+        fn share(&self) -> Option<f64> {
+            Some(0.1)
         }
     }
 
-    let estimate = Plan::new(&[vec![9]], 2, 10, Cluster::default()).estimate(&Described).unwrap();
-    assert_eq!(estimate.bytes_sent, 3.0 * 2.0 * 20.0);
+    let strategy = |params| Sparta::new(EveryTenth(params)).then(Diloco::new(5));
+    let model = MlpConfig::new(64, &[64], 10).init(0, device).unwrap();
+    let trainer = Trainer::new(model, data::digits(0.0, device).unwrap().train, strategy(4810));
+    let plan = Plan::new(&[vec![4810]], 4, 12, Cluster::default());
+    assert_agrees("small", plan, &strategy(4810), &trainer.steps(12).train().unwrap());
+
+    // One mask of this model would take 4 GB.
+    let params = 10_000_000_000;
+    let plan = Plan::new(&Plan::transformer_shapes(params), 8, 100_000, Cluster::default());
+    let values = (100_000.0 * 0.1 + 20_000.0) * params as f64;
+    let bytes = plan.estimate(&strategy(params)).unwrap().bytes_sent;
+    assert_close("large", &[bytes / (2.0 * 7.0 * 4.0 * values)], &[1.0], 1e-9);
 }
 
 fn a_large_plan_that_needs_values_is_refused(_: &Device) {

@@ -62,7 +62,7 @@ pub use optimizer::{
     RmsProp, Sgd, Timescale, Update,
 };
 pub use pieces::{Columns, row_blocks};
-pub use planning::{Estimate, Pace, Plan, Traffic};
+pub use planning::{Estimate, Pace, Plan};
 pub use run::{Costs, Outcome, Run, RunInternals, UNKNOWN_CHECKSUM};
 pub use schedule::Schedule;
 pub use spread::Spread;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use manynode_base::Result;
 use manynode_base::settings::Description;
 
-use crate::{Cohort, Collectives, Fleet, Layout, Rows, Syncer, Traffic};
+use crate::{Cohort, Collectives, Fleet, Rows, Syncer};
 
 /// A way to train on many nodes: what happens between one step's gradients and the next's.
 ///
@@ -33,13 +33,6 @@ pub trait Strategy: Send + Sync {
     /// About how many rows of the model's width it keeps in all, from which memory is planned.
     fn state_rows(&self, _nodes: usize) -> usize {
         0
-    }
-
-    /// What it sends for a model of this layout. Without it, a [`Plan`](crate::Plan) finds that by running
-    /// the strategy on rows [without values](Rows::has_values), so only one whose exchanges depend on
-    /// values needs it.
-    fn traffic(&self, _nodes: usize, _layout: &Layout) -> Option<Traffic> {
-        None
     }
 
     /// Whether nodes may exchange anything after step number `step`. A node that fails loses its work
@@ -110,10 +103,6 @@ pub trait Asynchronous {
 impl Strategy for Arc<dyn Strategy> {
     fn describe(&self) -> Description {
         (**self).describe()
-    }
-
-    fn traffic(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
-        (**self).traffic(nodes, layout)
     }
 
     fn exchanges_after(&self, step: u64) -> bool {
@@ -193,11 +182,6 @@ pub trait Communication: Send + Sync {
         None
     }
 
-    /// As [`Strategy::traffic`].
-    fn exchanges(&self, _nodes: usize, _layout: &Layout) -> Option<Traffic> {
-        None
-    }
-
     /// As `Strategy::all_exchanged_by`.
     #[doc(hidden)]
     fn all_due_by(&self, mut steps: Range<u64>) -> Option<u64> {
@@ -216,10 +200,6 @@ pub trait Communication: Send + Sync {
 impl<C: Communication> Strategy for C {
     fn describe(&self) -> Description {
         self.description()
-    }
-
-    fn traffic(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
-        self.exchanges(nodes, layout)
     }
 
     fn exchanges_after(&self, step: u64) -> bool {
@@ -271,10 +251,6 @@ impl<First: Communication, Second: Communication> Communication for Chain<First,
         Description::new("chain")
             .part("first", self.0.description())
             .part("second", self.1.description())
-    }
-
-    fn exchanges(&self, nodes: usize, layout: &Layout) -> Option<Traffic> {
-        Some(self.0.exchanges(nodes, layout)?.and(self.1.exchanges(nodes, layout)?))
     }
 
     fn before_local_step(&self, fleet: &mut Fleet) -> Result<()> {

@@ -8,7 +8,6 @@ mod rehearsal;
 mod repetition;
 mod stepwise;
 mod synchronous;
-mod traffic;
 
 use std::sync::Arc;
 
@@ -19,7 +18,6 @@ use serde::Serialize;
 use self::clients::Shards;
 use self::meter::Totals;
 pub use self::pace::Pace;
-pub use self::traffic::Traffic;
 use manynode_base::{Error, Result, require};
 
 use crate::arrivals::Arrivals;
@@ -191,7 +189,7 @@ impl Plan {
     }
 
     /// Runs the strategy on rows [without values](Rows::has_values), against the clock that training
-    /// uses. One that gives its [`Traffic`] is planned by that.
+    /// uses.
     pub fn estimate(&self, strategy: &dyn Strategy) -> Result<Estimate> {
         if let Some(plan) = self.for_cohort(strategy)? {
             return plan.estimate(strategy);
@@ -264,11 +262,8 @@ impl Plan {
     }
 
     fn rehearse(&self, strategy: &dyn Strategy) -> Result<Findings> {
-        if let Some(server) = strategy.asynchronous() {
-            return asynchronous::rehearse(self, strategy, server);
-        }
-        match strategy.traffic(self.nodes, &self.layout) {
-            Some(traffic) => synchronous::of_traffic(self, traffic),
+        match strategy.asynchronous() {
+            Some(server) => asynchronous::rehearse(self, strategy, server),
             None => synchronous::of_strategy(self, strategy),
         }
     }
@@ -288,7 +283,7 @@ impl Plan {
     }
 
     /// Lets the strategy check its settings before it is asked anything. That takes a tiny model with
-    /// values, because one that gives its traffic need not expect rows without them.
+    /// values, because it may read them.
     fn start_in_miniature(&self, strategy: &dyn Strategy) -> Result<()> {
         let layout = self.layout.miniature();
         let params = Rows::zeros(self.nodes, layout.width(), &Device::flex())?;

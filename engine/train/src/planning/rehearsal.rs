@@ -296,6 +296,6 @@ fn count_mask_by_its_mean(call: &mut Call, key: Key) {
 }
 
 pub(super) fn too_large_for_values() -> Error {
-    let problem = "reads values, and a plan of this size holds none; let it pass over that work unless `Rows::has_values`, or implement `Strategy::traffic`";
+    let problem = "reads values, and a plan of this size holds none; let it pass over that work unless `Rows::has_values`";
     Error::setting("strategy", problem)
 }

@@ -44,7 +44,7 @@ pub(super) fn play_to_end(rehearsal: &mut Rehearsal) -> Result<Totals> {
         }
     }
     let problem = format!(
-        "has exchanges that do not repeat within {} steps, and {last} are too many to play; plan fewer `steps`, or implement `Strategy::traffic`",
+        "has exchanges that do not repeat within {} steps, and {last} are too many to play; plan fewer `steps`",
         rehearsal.step()
     );
     Err(Error::setting("strategy", problem))

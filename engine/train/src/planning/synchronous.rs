@@ -6,14 +6,8 @@ use manynode_base::{DeviceError, Error, Key, Result};
 use super::rehearsal::{LARGEST_BUFFER, Rehearsal, too_large_for_values};
 use super::repetition::play_to_end;
 use super::stepwise::{self, Course};
-use super::traffic::Described;
 use super::{Findings, Plan};
-use crate::{Rows, Strategy, Traffic};
-
-/// What this traffic costs.
-pub(super) fn of_traffic(plan: &Plan, traffic: Traffic) -> Result<Findings> {
-    of_strategy(plan, &Described(traffic))
-}
+use crate::{Rows, Strategy};
 
 /// Runs the strategy on rows without values. If it asks for some, a small plan can afford to hold them.
 pub(super) fn of_strategy(plan: &Plan, strategy: &dyn Strategy) -> Result<Findings> {
@@ -34,7 +28,7 @@ fn with_values(plan: &Plan, strategy: &dyn Strategy) -> Result<Findings> {
     let noise = Rows::from_values(plan.nodes, &noise, &Device::flex())?;
     let with_zeros = rehearse(plan, strategy, Some(noise.zeros_like(plan.nodes)?))?;
     if with_zeros.totals != rehearse(plan, strategy, Some(noise))?.totals {
-        let problem = "has exchanges that depend on values, which a plan cannot know; implement `Strategy::traffic`";
+        let problem = "has exchanges that depend on values, which a plan cannot know";
         return Err(Error::setting("strategy", problem));
     }
     Ok(with_zeros)
