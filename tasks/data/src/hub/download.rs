@@ -13,8 +13,7 @@ use manynode_train::weights;
 use ureq::http::StatusCode;
 
 use super::client::{Client, Failure};
-use super::{PREFIX, Part, Repository};
-use crate::TOKENIZER_COMPANIONS;
+use super::{PREFIX, Part, Repository, TOKENIZER_COMPANIONS};
 
 const ATTEMPTS: u32 = 4;
 

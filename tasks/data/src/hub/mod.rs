@@ -15,6 +15,13 @@ use manynode_train::weights;
 
 /// What a path starts with when it is a name on the hub.
 pub const PREFIX: &str = "hf:";
+/// The files that may lie beside a `tokenizer.json`.
+pub const TOKENIZER_COMPANIONS: [&str; 4] = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+];
 
 /// The part of a repository that is needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

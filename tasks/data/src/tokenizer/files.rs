@@ -7,13 +7,12 @@ use std::path::{Path, PathBuf};
 use manynode_base::{Error, Result};
 use serde_json::Value;
 
-use crate::file::read_text_within;
+use crate::files::read::read_text_within;
+use crate::hub::TOKENIZER_COMPANIONS;
 
 pub(super) const MAIN: &str = "tokenizer.json";
 pub(super) const SETTINGS: [&str; 2] = ["tokenizer_config.json", "special_tokens_map.json"];
 pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
-/// The files that may lie beside a `tokenizer.json`.
-pub const COMPANIONS: [&str; 4] = [SETTINGS[0], SETTINGS[1], ADDED_TOKENS, "chat_template.jinja"];
 const MORE_TEMPLATES: &str = "additional_chat_templates";
 /// The most bytes in any of these files.
 const LARGEST_FILE: u64 = 256 << 20;
@@ -22,7 +21,7 @@ const LARGEST_FILE: u64 = 256 << 20;
 pub(super) fn is_tokenizer_file(name: &str) -> bool {
     let is_plain = |file: &str| Path::new(file).file_name() == Some(file.as_ref());
     let template = name.strip_prefix(MORE_TEMPLATES).and_then(|rest| rest.strip_prefix('/'));
-    name == MAIN || COMPANIONS.contains(&name) || template.is_some_and(is_plain)
+    name == MAIN || TOKENIZER_COMPANIONS.contains(&name) || template.is_some_and(is_plain)
 }
 
 /// The text of each file, by name.
@@ -40,7 +39,7 @@ impl Files {
         let templates = templates.flatten().filter_map(|file| file.file_name().into_string().ok());
         let templates = templates.filter(|name| name.ends_with(".jinja"));
         let templates = templates.map(|name| format!("{MORE_TEMPLATES}/{name}"));
-        for name in COMPANIONS.map(String::from).into_iter().chain(templates) {
+        for name in TOKENIZER_COMPANIONS.map(String::from).into_iter().chain(templates) {
             let file = path.with_file_name(&name);
             if file.is_file() {
                 texts.insert(name, read_text_within(&file, LARGEST_FILE)?);

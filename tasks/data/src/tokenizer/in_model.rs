@@ -6,7 +6,7 @@ use std::path::Path;
 use manynode_train::weights;
 use serde::Deserialize;
 
-use crate::Schema;
+use crate::schema::Schema;
 
 /// The part of that metadata which concerns the tokenizer.
 #[derive(Deserialize)]

@@ -4,7 +4,6 @@ mod added_tokens;
 mod end_of_text;
 mod files;
 mod in_model;
-mod marks;
 mod subwords;
 
 use std::fmt;
@@ -13,11 +12,9 @@ use std::sync::Arc;
 
 use manynode_base::{Error, Result};
 
-pub use self::files::COMPANIONS;
-pub(super) use self::marks::Marks;
-pub use self::marks::StartOfText;
 use self::subwords::Subwords;
-use super::{Edition, Schema};
+use crate::rules::{Edition, Marks};
+use crate::schema::Schema;
 
 /// Turns text into token numbers, and back. Clones share their tables.
 #[derive(Clone)]
@@ -57,7 +54,7 @@ impl Tokenizer {
         Self::read_with(path, marks, Edition::default())
     }
 
-    pub(super) fn read_with(path: &Path, marks: Marks, edition: Edition) -> Result<Self> {
+    pub(crate) fn read_with(path: &Path, marks: Marks, edition: Edition) -> Result<Self> {
         Ok(Self(Kind::Subwords(Arc::new(Subwords::read(path, marks, edition)?))))
     }
 
@@ -67,7 +64,7 @@ impl Tokenizer {
     }
 
     /// As [`encode`](Self::encode), for text that comes from `file`.
-    pub(super) fn encode_from(&self, file: &Path, text: &str) -> Result<Vec<u32>> {
+    pub(crate) fn encode_from(&self, file: &Path, text: &str) -> Result<Vec<u32>> {
         let tokens = match &self.0 {
             Kind::Characters(alphabet) => text.chars().map(|it| alphabet.token(it)).collect(),
             Kind::Bytes => Ok(text.bytes().map(u32::from).collect()),
@@ -126,17 +123,17 @@ impl Tokenizer {
     }
 
     /// Differs between any two tokenizers that may give other tokens.
-    pub(super) fn recipe(&self) -> String {
+    pub(crate) fn recipe(&self) -> String {
         serde_json::json!([self.schema(), self.subwords().map(|it| &it.added)]).to_string()
     }
 
     /// Whether a token may span several characters.
-    pub(super) fn has_subwords(&self) -> bool {
+    pub(crate) fn has_subwords(&self) -> bool {
         self.subwords().is_some()
     }
 
     /// What a model with one output for each of its tokens records of it.
-    pub(super) fn schema(&self) -> Schema {
+    pub(crate) fn schema(&self) -> Schema {
         let mut schema = Schema { outputs: self.size(), ..Schema::default() };
         match &self.0 {
             Kind::Characters(alphabet) => schema.vocabulary = alphabet.characters.clone(),

@@ -7,9 +7,11 @@ use tokenizers::ModelWrapper;
 
 use super::files::{Files, MAIN, is_tokenizer_file};
 use super::in_model::InModel;
-use super::{Marks, StartOfText, added_tokens, end_of_text};
+use super::{added_tokens, end_of_text};
+use crate::LARGEST_VOCAB;
+use crate::files::panics;
 use crate::hub::{self, Part};
-use crate::{Edition, LARGEST_VOCAB, panics};
+use crate::rules::{Edition, Marks, StartOfText};
 
 pub(super) struct Subwords {
     tokenizer: tokenizers::Tokenizer,

@@ -1,0 +1,6 @@
+//! Data sets, from which batches are taken.
+
+mod store;
+pub(crate) mod stream;
+pub(crate) mod table;
+pub(crate) mod windows;
