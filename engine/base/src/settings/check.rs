@@ -27,6 +27,13 @@ pub fn non_negative(key: &str, size: f64) -> Result<()> {
     require((0.0..=f32::MAX.into()).contains(&size), key, "a finite number, 0 or more", size)
 }
 
+/// Applies `check` to a setting that need not be set.
+pub fn if_set<T>(
+    check: impl FnOnce(&str, T) -> Result<()>,
+) -> impl FnOnce(&str, Option<T>) -> Result<()> {
+    |key, value| value.map_or(Ok(()), |value| check(key, value))
+}
+
 /// Calls a check. Going through this gives a closure in [`settings!`](crate::settings!) its types.
 pub fn apply<T: Clone>(
     key: &str,

@@ -47,3 +47,13 @@ impl<T: Setting> Field for Option<T> {
 pub fn no_key<T>(default: T, _: &mut Section, _: &'static str) -> T {
     default
 }
+
+/// For the `read` clause of a key that must be given.
+pub fn required<T: Setting + Default>(_: T, section: &mut Section, key: &'static str) -> T {
+    section.required(key)
+}
+
+/// For the `read` clause of a key that `config.toml` shows only if it was given.
+pub fn if_given<T: Setting>(default: T, section: &mut Section, key: &'static str) -> T {
+    section.optional(key).unwrap_or(default)
+}

@@ -22,6 +22,17 @@ pub struct Findings {
     pub absent: Vec<String>,
     /// What `tune` may search, by dotted key.
     pub ranges: BTreeMap<String, SearchRange>,
+    /// The keys that take each other's place.
+    pub displacements: Vec<Displacement>,
+}
+
+/// Two dotted keys, of which the second is dropped from a file if the command line sets the first.
+#[derive(Debug)]
+pub struct Displacement {
+    /// The one that is set.
+    pub key: String,
+    /// The one that gives way.
+    pub displaced: String,
 }
 
 /// A key that nothing read.
@@ -53,6 +64,8 @@ pub struct Section<'a> {
     given: Table,
     resolved: Table,
     known: Vec<&'static str>,
+    /// Those of the known keys that were given.
+    taken: Vec<&'static str>,
     findings: &'a RefCell<Findings>,
 }
 
@@ -67,7 +80,14 @@ impl<'a> Section<'a> {
     }
 
     fn new(prefix: String, given: Table, findings: &'a RefCell<Findings>) -> Self {
-        Self { prefix, given, resolved: Table::new(), known: Vec::new(), findings }
+        Self {
+            prefix,
+            given,
+            resolved: Table::new(),
+            known: Vec::new(),
+            taken: Vec::new(),
+            findings,
+        }
     }
 
     /// Lets `read` take the keys of the table under `key`.
@@ -98,6 +118,11 @@ impl<'a> Section<'a> {
     /// The value that was given for a dotted key, before it is read.
     pub fn peek(&self, key: &str) -> Option<&Value> {
         super::table::lookup(&self.given, key)
+    }
+
+    /// Whether a key of this table was given, be it read already or not.
+    pub fn was_given(&self, key: &str) -> bool {
+        self.peek(key).is_some() || self.taken.contains(&key)
     }
 
     /// A setting that has no default.
@@ -197,6 +222,14 @@ impl<'a> Section<'a> {
         self.findings.borrow_mut().ranges.insert(self.dotted(key), range);
     }
 
+    /// If the command line sets `key`, drops what the file says of `others`. All are keys of this table, or
+    /// dotted ones below it.
+    pub fn displaces(&self, key: &str, others: &[&str]) {
+        let of =
+            |other: &&str| Displacement { key: self.dotted(key), displaced: self.dotted(other) };
+        self.findings.borrow_mut().displacements.extend(others.iter().map(of));
+    }
+
     /// Refuses a key. `problem` continues a sentence that starts with it.
     pub fn refuse(&self, key: &str, problem: impl std::fmt::Display) {
         self.findings.borrow_mut().invalid.push(Error::setting(self.dotted(key), problem));
@@ -216,7 +249,7 @@ impl<'a> Section<'a> {
         if !self.known.contains(&key) {
             self.known.push(key);
         }
-        self.given.remove(key)
+        self.given.remove(key).inspect(|_| self.taken.push(key))
     }
 
     fn for_kind(&self) -> String {

@@ -15,6 +15,22 @@ pub fn is_deeper_than(value: &Value, levels: usize) -> bool {
     }
 }
 
+/// The dotted key that has these parts, of which any may be empty.
+pub fn dotted(parts: &[&str]) -> String {
+    Vec::from_iter(parts.iter().copied().filter(|part| !part.is_empty())).join(".")
+}
+
+/// Removes a dotted key, and the tables that this leaves empty.
+pub fn remove(table: &mut Table, key: &str) {
+    let Some((outer, rest)) = key.split_once('.') else { return drop(table.remove(key)) };
+    if let Some(Value::Table(inner)) = table.get_mut(outer) {
+        remove(inner, rest);
+        if inner.is_empty() {
+            table.remove(outer);
+        }
+    }
+}
+
 /// The value under a dotted key.
 pub fn lookup<'a>(table: &'a Table, key: &str) -> Option<&'a Value> {
     let mut parts = key.split('.');
