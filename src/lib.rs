@@ -46,6 +46,7 @@ pub use manynode_experiment::{Experiment, Registry, SavedRun};
 pub use manynode_models as models;
 pub use manynode_report::{Report, Standing};
 pub use manynode_rl as rl;
+pub use manynode_rl::server;
 pub use manynode_runs::workflow::Workflow;
 pub use manynode_runs::{RunFolder, Summary, Sweep};
 pub use manynode_search::{Comparison, Tuning};
@@ -61,7 +62,7 @@ pub use manynode_train::{
     OuterOptimizer, Overheads, Partition, Pass, PassMemory, PerNode, Permutation, Placement, Plan,
     Precision, Probe, Record, Resumed, RmsProp, Route, Rows, Run, Schedule, Scope, Score, Sgd,
     Span, Spread, State, Strategy, Syncer, Tiling, Timescale, Trainer, Update, layers, row_blocks,
-    server, setters,
+    setters,
 };
 
 /// The rest of what the command line does, and the results of [`Experiment`] and its kin.

@@ -7,11 +7,12 @@
 use std::collections::BTreeMap;
 
 use manynode_base::Result;
+use manynode_cluster::{Cluster, Messages, Timing};
+use manynode_comm::Exchange;
 
-use crate::cluster::{Messages, Timing};
 use crate::roster::{NodeStatus, Roster};
 use crate::syncer::{Action, Schedule};
-use crate::{Asynchronous, Cluster, Exchange, Fleet, Layout};
+use crate::{Asynchronous, Fleet, Layout};
 
 /// Something that has been charged, and whose values are still to be moved.
 pub(crate) enum Message {

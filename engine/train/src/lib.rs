@@ -1,17 +1,10 @@
-//! The core of manynode: a fleet of model replicas as rows of device buffers, the collectives that
-//! join them, the clock that charges for it, and the training loop.
+//! A fleet of model replicas as rows of device buffers, its optimizers and strategies, and the training loop.
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
-mod aggregation;
 mod arrivals;
-mod checkpoint;
-mod cluster;
-mod collectives;
-mod compression;
 mod data;
 mod fleet;
-mod history;
 mod locking;
 mod memory;
 mod metrics;
@@ -25,31 +18,31 @@ mod precision;
 mod roster;
 mod run;
 mod schedule;
-pub mod server;
 mod spread;
-mod state;
 mod strategy;
 mod syncer;
 mod tile_compression;
 mod trainer;
-pub mod weights;
 mod work;
-pub mod world;
 
-pub use aggregation::Aggregation;
-pub use checkpoint::{Cadence, Checkpoints, Resumed, Snapshot, Stored};
-pub use cluster::{
+pub use data::{Cohort, Dataset, Partition, count_clients};
+pub use fleet::{Fleet, Placement};
+pub use locking::with_lock;
+pub use manynode_cluster::{
     Activity, AllGather, AllReduce, Cluster, Collection, Corruption, Failure, Ledger, NodeHardware,
     NodeTime, Overheads, PerNode, Retimed, Timeline,
 };
-pub use collectives::{Collectives, Exchange, Measured, Network};
-pub use compression::{Compression, Route};
-pub use data::{Cohort, Dataset, Partition, count_clients};
-pub use fleet::{Fleet, Placement};
-pub use history::History;
+pub use manynode_comm::Aggregation;
+pub use manynode_comm::world;
+pub use manynode_comm::{Collectives, Exchange, Measured, Network};
+pub use manynode_comm::{Compression, Route};
+pub use manynode_comm::{Scope, State};
 pub use manynode_kernels::{
     Mask, Permutation, Precision, Rows, Tiling, control, device, layers, perturb, recombine,
 };
+pub use manynode_store::History;
+pub use manynode_store::weights;
+pub use manynode_store::{Cadence, Checkpoints, Resumed, Snapshot, Stored};
 pub use memory::Footprint;
 pub use metrics::{Evaluation, Record};
 pub use model::{
@@ -66,7 +59,6 @@ pub use planning::{Estimate, Pace, Plan};
 pub use run::{Costs, Outcome, Run, RunInternals, UNKNOWN_CHECKSUM};
 pub use schedule::Schedule;
 pub use spread::Spread;
-pub use state::{Scope, State};
 pub use strategy::{Asynchronous, Chain, Communication, Strategy};
 pub use syncer::Syncer;
 pub use tile_compression::TileCompression;

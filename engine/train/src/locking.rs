@@ -1,12 +1,11 @@
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 use burn::tensor::Device;
+use manynode_kernels::device;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::device;
-
 /// Runs `work`, which may use rayon, while it holds a lock.
-pub(crate) fn with_lock<V: Send, T: Send>(
+pub fn with_lock<V: Send, T: Send>(
     mutex: &Mutex<V>,
     device: &Device,
     work: impl FnOnce(&mut V) -> T + Send,

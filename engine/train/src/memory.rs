@@ -2,10 +2,12 @@
 
 use burn::tensor::Device;
 use manynode_base::{Error, Result, format_bytes, host_memory};
+use manynode_comm::world;
+use manynode_kernels::device;
 
 use crate::pieces::{CPU_PIECE, piece_len};
 use crate::run::{CPU_PASSES, PASS_VALUES};
-use crate::{Layout, Optimizer, Placement, Strategy, device, world};
+use crate::{Layout, Optimizer, Placement, Strategy};
 
 /// The most temporaries at one time, each as large as a block of rows. Muon's iteration has the most.
 const TEMPORARIES: u64 = 8;

@@ -1,6 +1,8 @@
 use std::collections::BTreeMap;
 
-use crate::{History, Spread};
+use manynode_store::History;
+
+use crate::Spread;
 
 /// The columns that only a run with clients has.
 const CLIENT_COLUMNS: [&str; 5] = [
@@ -144,7 +146,7 @@ impl Record {
 
     pub(crate) fn from_history(history: &History, row: usize) -> Self {
         let value = |name: &str| history.get(row, name);
-        let own = history.columns.iter().filter(|name| !Self::is_built_in(name));
+        let own = history.columns().iter().filter(|name| !Self::is_built_in(name));
         let number = |name| value(name).unwrap_or_default();
         let client_accuracy = value(CLIENT_COLUMNS[0]).map(|_| {
             let [mean, std, p10, median, p90] = CLIENT_COLUMNS.map(number);

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use burn::tensor::Device;
 use manynode_base::Result;
+use manynode_kernels::{Rows, device};
 
-use crate::{Rows, Span, device};
+use crate::Span;
 
 /// The values that are handled at a time on the CPU, and on a GPU, which needs more to be busy.
 pub(crate) const CPU_PIECE: usize = 1 << 20;

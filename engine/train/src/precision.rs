@@ -1,7 +1,8 @@
 use burn::tensor::Device;
 use manynode_base::{Result, require};
+use manynode_kernels::{Precision, device};
 
-use crate::{Model, Precision, device};
+use crate::Model;
 
 /// What a pass multiplies in, and what it keeps the results in.
 #[derive(Clone, Copy, Debug, Default)]

@@ -3,8 +3,10 @@ use std::sync::Arc;
 
 use manynode_base::Result;
 use manynode_base::settings::Description;
+use manynode_comm::Collectives;
+use manynode_kernels::Rows;
 
-use crate::{Cohort, Collectives, Fleet, Rows, Syncer};
+use crate::{Cohort, Fleet, Syncer};
 
 /// A way to train on many nodes: what happens between one step's gradients and the next's.
 ///

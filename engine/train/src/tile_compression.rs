@@ -1,21 +1,30 @@
 use manynode_base::{Result, require};
-use manynode_kernels::{SENT_ZERO, quantise_to_bin_means};
+use manynode_comm::{Compression, Exchange};
+use manynode_kernels::{Codec, Rounding};
+use manynode_kernels::{Rows, SENT_ZERO, Tiling, quantise_to_bin_means};
 
-use crate::{Compression, Exchange, Layout, Rows, Span, Tiling, row_blocks};
+use crate::{Layout, Span, row_blocks};
 
 /// SparseLoCo's compression, which takes each tensor by itself: error feedback, the largest values of
 /// each tile, and bins that follow the statistics of all that were kept.
 #[derive(Clone, Copy, Debug)]
 pub struct TileCompression {
-    pub(crate) density: f64,
+    density: f64,
     /// The most values in a tile.
-    pub(crate) chunk: usize,
+    chunk: usize,
     /// `None` if values travel as they are.
-    pub(crate) bits: Option<u32>,
-    pub(crate) decay: f64,
+    bits: Option<u32>,
+    decay: f64,
 }
 
 impl TileCompression {
+    /// The density, chunk, bits and feedback of `top_k`. `None` if that is another compression.
+    pub fn of(top_k: &Compression) -> Option<Self> {
+        let (Codec { run, density, rounding }, decay) = top_k.top_k_parts()?;
+        let bits = if let Rounding::Levels { bits } = rounding { Some(bits) } else { None };
+        Some(Self { density, chunk: run, bits, decay })
+    }
+
     /// Refuses settings that cannot work. Keys in errors start with `section`.
     pub fn check(&self, section: &str) -> Result<()> {
         let most = Tiling::LARGEST_TILE;
@@ -80,5 +89,31 @@ impl TileCompression {
         }
         let index_bits = tiling.tile_len().next_power_of_two().ilog2() as usize;
         values + (kept * index_bits).div_ceil(8)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use burn::tensor::Device;
+    use manynode_base::Key;
+    use manynode_comm::packing::{pack, unpack};
+
+    use super::*;
+
+    #[test]
+    fn the_bin_means_of_sparse_loco_travel_exactly_and_in_no_more_bytes_than_are_charged() {
+        let layout = Layout::of_shapes(&[vec![64, 64], vec![64], vec![64, 10], vec![10]]);
+        let values: Vec<_> = (0..4810).map(|at| Key::new(at).normal() as f32).collect();
+        let tiles = TileCompression::of(&Compression::top_k(0.03, 4096).value_bits(2)).unwrap();
+        let mut rows = Rows::from_values(1, &values, &Device::flex()).unwrap();
+        let mut residual = rows.zeros_like(1).unwrap();
+        tiles.apply(&mut rows, &mut residual, &layout).unwrap();
+
+        let row = rows.to_vec().unwrap();
+        let exchange = tiles.exchange(&layout);
+        let codec = exchange.packing().unwrap();
+        let packed = pack(&row, codec);
+        assert_eq!(unpack(&packed, row.len(), codec), row);
+        assert!(packed.len() as u64 <= exchange.payload(row.len()), "{}", packed.len());
     }
 }

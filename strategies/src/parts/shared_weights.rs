@@ -34,7 +34,7 @@ impl From<Compression> for DeltaCompression {
 impl DeltaCompression {
     /// Applies a top-k compression to each tensor's tiles, as SparseLoCo does.
     pub(crate) fn by_tiles(flat: Compression) -> Self {
-        Self { flat, tiles: flat.by_tiles() }
+        Self { flat, tiles: TileCompression::of(&flat) }
     }
 
     /// `mean (θ − θₖ)`, with each part in this form. It overwrites the nodes' weights.
@@ -130,7 +130,13 @@ impl<'a> SharedWeights<'a> {
             if let Some(sgd) = fused {
                 let state = fleet.state.scope(&scope);
                 let everyone = Exchange::everyone();
-                return network.outer_step(&mut fleet.params, theta, sgd, state, &everyone);
+                return network.outer_step(
+                    &mut fleet.params,
+                    theta,
+                    sgd.as_outer(),
+                    state,
+                    &everyone,
+                );
             }
             let delta = compression.mean_delta(aggregation, name, theta, fleet, network)?;
             let layout = fleet.layout();

@@ -287,7 +287,7 @@ impl Workflow for Evolving {
             .iter()
             .flat_map(|it| it.fitness.iter().copied().chain(it.params.iter().copied()));
         snapshot.doubles("best_values", best.collect());
-        self.network.save(&mut snapshot);
+        snapshot.network(&self.network);
         Ok(snapshot)
     }
 
@@ -305,7 +305,7 @@ impl Workflow for Evolving {
         let best = stored.value::<Option<_>>("best")?.map(|(generation, index, normaliser)| {
             Member { fitness, generation, index, params, normaliser }
         });
-        self.network.restore(stored)?;
+        stored.restore_network(&mut self.network)?;
         self.lineage.state = state;
         self.lineage.values = values;
         self.lineage.generation = stored.step();

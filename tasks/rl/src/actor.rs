@@ -3,11 +3,11 @@ use std::path::Path;
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use manynode_base::{Error, Result};
 use manynode_control::Normaliser;
-use manynode_train::server::{ParameterServer, TableKey};
 use manynode_train::{Pass, Precision, cast};
 
 use crate::Networks;
 use crate::policy_file::PolicyFile;
+use crate::server::{ParameterServer, TableKey};
 
 /// Networks that only play: it has no gradients and no optimizer state. It runs on the CPU, beside its
 /// environments.

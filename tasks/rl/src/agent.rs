@@ -8,7 +8,6 @@ use manynode_base::{Error, Key, Result};
 use manynode_control::Normaliser;
 use manynode_control::environments::Worlds;
 use manynode_runs::workflow::{self, Pace, Workflow};
-use manynode_train::server::{ParameterServer, PolicySpec, TableKey};
 use manynode_train::weights::Weights;
 use manynode_train::{History, Precision, RunInternals, world};
 use rayon::prelude::*;
@@ -18,6 +17,7 @@ use crate::collect::{Collected, RolloutWorker, Rules, evaluate};
 use crate::loss::Learner;
 use crate::policy_file::{PolicyFile, without_critic};
 use crate::samples::Samples;
+use crate::server::{ParameterServer, PolicySpec, TableKey};
 use crate::{Actor, Networks, Ppo};
 
 const COLUMNS: [&str; 11] = [

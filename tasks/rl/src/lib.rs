@@ -12,6 +12,7 @@ mod outcome;
 mod policy_file;
 mod ppo;
 mod samples;
+pub mod server;
 
 pub use actor::Actor;
 pub use agent::Agent;

@@ -1,8 +1,8 @@
 //! What a federated strategy asks of each round.
 
 use manynode_base::{Result, require};
-
-use crate::{Cluster, Rows};
+use manynode_cluster::Cluster;
+use manynode_kernels::Rows;
 
 /// Makes a strategy's nodes clients that keep nothing from one round to the next: each starts a round with
 /// a fresh optimizer. The strategy must end every round with the same weights on all nodes.
@@ -86,7 +86,7 @@ impl Cohort {
         let largest = clients.min(Rows::MAX_ROWS);
         let allowed = format!("from 1 to {largest}, with {clients} clients");
         require((1..=largest).contains(&size), "strategy.clients_per_round", allowed, size)?;
-        let ranks = crate::world::count();
+        let ranks = manynode_comm::world::count();
         let allowed = format!("at least the number of ranks, {ranks}");
         require(size >= ranks, "strategy.clients_per_round", allowed, size)?;
         cluster.require_alike("`strategy.clients_per_round`")

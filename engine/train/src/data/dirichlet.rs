@@ -3,8 +3,7 @@
 use std::collections::BinaryHeap;
 
 use manynode_base::Key;
-
-use crate::Permutation;
+use manynode_kernels::Permutation;
 
 /// Deals out each class's examples in shares drawn from a symmetric Dirichlet distribution. A node
 /// that would be left empty takes one example from the largest.

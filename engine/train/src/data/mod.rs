@@ -16,8 +16,8 @@ pub(crate) use self::clients::{examples_by_client, shards_of_clients};
 pub use self::cohort::Cohort;
 pub(crate) use self::population::{Population, Seat};
 use manynode_base::{Error, Key, Result, require};
+use manynode_kernels::Permutation;
 
-use crate::Permutation;
 use crate::roster::NodeStatus;
 
 /// Numbered examples that can be gathered into batches.

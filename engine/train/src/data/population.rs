@@ -4,9 +4,9 @@
 use std::ops::Range;
 
 use manynode_base::Key;
+use manynode_kernels::Permutation;
 
 use super::cohort::{Cohort, Work};
-use crate::Permutation;
 
 /// The owners of a run's shards. Without a [`Cohort`], each is a node.
 #[derive(Clone, Debug)]

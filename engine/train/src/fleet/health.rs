@@ -2,9 +2,10 @@
 
 use burn::tensor::Tensor;
 use manynode_base::{Error, Result};
-use manynode_kernels::{Guard, Policy, Status};
+use manynode_comm::world;
+use manynode_kernels::{Guard, Policy, Rows, Status};
 
-use crate::{Fleet, Rows, world};
+use crate::Fleet;
 
 impl Fleet {
     /// Notes that an outer optimizer has changed the weights in this step. If they then overflow the loss,

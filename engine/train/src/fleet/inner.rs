@@ -5,14 +5,12 @@ use std::sync::Arc;
 
 use burn::tensor::{Device, Tensor};
 use manynode_base::{Error, Result, require};
-use manynode_kernels::{Guard, RowStep};
+use manynode_cluster::Cluster;
+use manynode_comm::{Collectives, Exchange, Shares, State};
+use manynode_kernels::{Guard, RowStep, Rows, device};
 
-use crate::collectives::Shares;
 use crate::optimizer::plan_state;
-use crate::{
-    Cluster, Collectives, Exchange, Fleet, Layout, Moment, Optimizer, Rows, Span, State, Strategy,
-    Update, device,
-};
+use crate::{Fleet, Layout, Moment, Optimizer, Span, Strategy, Update};
 
 /// The scope of the inner optimizer's state.
 pub(crate) const INNER: &str = "inner";

@@ -14,9 +14,12 @@ pub(crate) use self::agreement::Differences;
 pub use self::inner::Placement;
 pub(crate) use self::inner::{INNER, Inner};
 use manynode_base::{Key, Result};
+use manynode_cluster::Cluster;
+use manynode_comm::{Collectives, Exchange, State, world};
+use manynode_kernels::Rows;
 
 use crate::roster::Roster;
-use crate::{Cluster, Cohort, Collectives, Exchange, Layout, Rows, State, world};
+use crate::{Cohort, Layout};
 
 /// The nodes that this process holds, as rows of buffers.
 ///

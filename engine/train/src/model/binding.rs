@@ -1,9 +1,10 @@
 use burn::module::Module;
 use burn::tensor::Device;
 use manynode_base::Result;
+use manynode_kernels::{Precision, Rows};
 
 use super::Blueprint;
-use crate::{Layout, Precision, Rows};
+use crate::Layout;
 
 /// Turns a module's trainable parameters into a row, and any row into a module for inference.
 pub struct Binding<M> {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Device, Shape, Tensor};
 use manynode_base::Result;
+use manynode_kernels::{Precision, Rows};
 
-use crate::{Layout, Precision, Rows, Span};
+use crate::{Layout, Span};
 
 /// A module and the places of its tensors in the rows: makes a replica from a row, and back.
 pub(crate) struct Blueprint<M> {

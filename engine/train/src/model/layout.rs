@@ -64,7 +64,7 @@ impl Layout {
     }
 
     /// The layout of tensors with these names and shapes.
-    pub(crate) fn of_tensors(tensors: impl IntoIterator<Item = (String, Vec<usize>)>) -> Self {
+    pub fn of_tensors(tensors: impl IntoIterator<Item = (String, Vec<usize>)>) -> Self {
         Self::of_spans(tensors.into_iter().map(|(name, dims)| Span::new(name, &dims)))
     }
 

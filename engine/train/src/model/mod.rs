@@ -69,7 +69,7 @@ pub trait Model: Module + Sync + 'static {
     }
 
     /// The floating-point operations of one example, forward and backward. With them, a cluster's
-    /// [accelerators](crate::Cluster::accelerators) give the time of a step.
+    /// [accelerators](manynode_cluster::Cluster::accelerators) give the time of a step.
     fn flops_per_example(&self) -> Option<f64> {
         None
     }

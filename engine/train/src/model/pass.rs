@@ -6,10 +6,11 @@ use burn::module::Param;
 use burn::nn::{Embedding, LayerNorm, Linear};
 use burn::tensor::{Int, Tensor};
 use manynode_base::Key;
+use manynode_kernels::Precision;
+use manynode_kernels::layers::{self, Heads, Parameters, Residual, Weight};
 
-use crate::layers::{self, Heads, Parameters, Residual, Weight};
+use crate::Layout;
 use crate::precision::Precisions;
-use crate::{Layout, Precision};
 
 /// One forward pass: whose weights it uses, and where its randomness comes from.
 ///

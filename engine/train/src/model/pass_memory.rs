@@ -3,9 +3,8 @@
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Device, Tensor};
 use manynode_base::{Error, Result, format_bytes};
-
-use crate::layers::Heads;
-use crate::{Precision, device};
+use manynode_kernels::layers::Heads;
+use manynode_kernels::{Precision, device};
 
 /// What a model knows about the memory of a pass. All sizes count the values of one example.
 #[derive(Clone, Copy, Debug, Default)]
@@ -15,12 +14,12 @@ pub struct PassMemory {
     pub largest: usize,
     /// What to call that activation in an error.
     pub largest_name: &'static str,
-    /// The logits that [`linear_cross_entropy`](crate::layers::linear_cross_entropy) goes through in chunks.
+    /// The logits that [`linear_cross_entropy`](manynode_kernels::layers::linear_cross_entropy) goes through in chunks.
     pub chunked_logits: usize,
     /// What [`Model::activations`](crate::Model::activations) shrinks to when the run recomputes,
     /// if the model uses [`Pass::recomputable`](crate::Pass::recomputable).
     pub recomputed_activations: Option<usize>,
-    /// The size of the largest [`Weight::join`](crate::layers::Weight::join), whatever the examples.
+    /// The size of the largest [`Weight::join`](manynode_kernels::layers::Weight::join), whatever the examples.
     pub largest_joined_weight: usize,
     attention: Option<Attention>,
 }

@@ -15,8 +15,10 @@ pub use self::rules::{Adagrad, Adam, Decay, RmsProp, Sgd};
 pub use self::timescales::Timescale;
 use manynode_base::Result;
 use manynode_base::settings::Description;
+use manynode_comm::Scope;
+use manynode_kernels::Rows;
 
-use crate::{Layout, Rows, Scope, Span};
+use crate::{Layout, Span};
 
 /// Turns gradients into new weights, for all rows at once. It serves as the inner optimizer of the
 /// nodes and as the outer optimizer of DiLoCo.

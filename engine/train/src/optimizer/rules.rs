@@ -101,7 +101,8 @@ impl Sgd {
         Rule::Sgd { momentum: self.momentum, nesterov: self.nesterov }
     }
 
-    pub(crate) fn as_outer(&self) -> OuterSgd {
+    /// Its settings, for `Collectives::outer_step`.
+    pub fn as_outer(&self) -> OuterSgd {
         OuterSgd {
             lr: self.lr as f32,
             momentum: self.momentum as f32,

@@ -3,16 +3,18 @@
 use std::ops::Range;
 
 use manynode_base::Result;
+use manynode_cluster::{Cost, Messages};
+use manynode_comm::Exchange;
+use manynode_kernels::Rows;
 
 use super::meter::{Meter, Totals};
 use super::pace::Pace;
 use super::stepwise::{self, Course, Playable};
 use super::{Findings, Plan};
 use crate::arrivals::{Arrivals, present};
-use crate::cluster::{Cost, Messages};
 use crate::roster::Roster;
 use crate::run::{Forecast, Membership, counted_steps};
-use crate::{Asynchronous, Exchange, Fleet, Rows, Strategy};
+use crate::{Asynchronous, Fleet, Strategy};
 
 /// About how many steps of single nodes a stretch has.
 const STRETCH: u64 = 1 << 19;

@@ -1,10 +1,10 @@
 //! Adds up what a plan's steps cost.
 
 use manynode_base::{Result, require};
+use manynode_cluster::{Cost, NodeTime};
+use manynode_comm::Network;
 
 use super::Plan;
-use crate::cluster::Cost;
-use crate::{Network, NodeTime};
 
 /// What some steps cost.
 #[derive(Clone, Copy, Default, PartialEq)]

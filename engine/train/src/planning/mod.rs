@@ -19,13 +19,15 @@ use self::clients::Shards;
 use self::meter::Totals;
 pub use self::pace::Pace;
 use manynode_base::{Error, Result, require};
+use manynode_cluster::{Cluster, Collection, Ledger};
+use manynode_comm::Network;
+use manynode_kernels::Rows;
 
 use crate::arrivals::Arrivals;
 use crate::data::Population;
 use crate::fleet::Inner;
 use crate::{
-    Adam, Asynchronous, Cluster, Collection, Fleet, Footprint, Layout, Ledger, ModelSize, Network,
-    Optimizer, Placement, Quota, Rows, Strategy,
+    Adam, Asynchronous, Fleet, Footprint, Layout, ModelSize, Optimizer, Placement, Quota, Strategy,
 };
 
 /// A model and a cluster on paper. It predicts cost, not loss.

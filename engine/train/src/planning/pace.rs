@@ -1,8 +1,10 @@
 //! How often the links let a syncer merge each fragment.
 
+use manynode_cluster::Messages;
+use manynode_comm::Exchange;
+
 use super::Plan;
-use crate::cluster::Messages;
-use crate::{Exchange, Syncer};
+use crate::Syncer;
 
 /// A syncer's round, in steps of the fastest learner.
 #[derive(Clone, Copy, Debug, PartialEq)]

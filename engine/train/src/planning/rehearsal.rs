@@ -3,15 +3,16 @@
 use std::hash::{DefaultHasher, Hasher};
 
 use manynode_base::{Error, Key, Result};
+use manynode_cluster::{Collection, Event, Ledger, Nodes};
+use manynode_comm::{Call, Tap};
+use manynode_kernels::Rows;
 
 use super::Plan;
 use super::meter::{Meter, Totals};
 use super::stepwise::Playable;
-use crate::cluster::{Event, Nodes};
-use crate::collectives::{Call, Tap};
 use crate::fleet::INNER;
 use crate::run::{Forecast, Membership, counted_steps};
-use crate::{Collection, Fleet, Ledger, Rows, Strategy};
+use crate::{Fleet, Strategy};
 
 /// Random masks are drawn until the steps times the width reach this, and then count by their mean size.
 const DRAWN_POSITIONS: u64 = 1 << 24;

@@ -2,12 +2,13 @@
 
 use burn::tensor::Device;
 use manynode_base::{DeviceError, Error, Key, Result};
+use manynode_kernels::Rows;
 
 use super::rehearsal::{LARGEST_BUFFER, Rehearsal, too_large_for_values};
 use super::repetition::play_to_end;
 use super::stepwise::{self, Course};
 use super::{Findings, Plan};
-use crate::{Rows, Strategy};
+use crate::Strategy;
 
 /// Runs the strategy on rows without values. If it asks for some, a small plan can afford to hold them.
 pub(super) fn of_strategy(plan: &Plan, strategy: &dyn Strategy) -> Result<Findings> {

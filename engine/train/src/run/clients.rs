@@ -1,10 +1,10 @@
 //! The rounds of federated clients; see [`Cohort`](crate::Cohort).
 
 use manynode_base::Result;
+use manynode_store::{Snapshot, Stored};
 
 use super::Run;
 use crate::Model;
-use crate::checkpoint::{Snapshot, Stored};
 use crate::data::Population;
 use crate::fleet::INNER;
 

@@ -1,8 +1,10 @@
 //! How far the nodes have drifted apart. It is measured on the host in `f64`, at evaluations only.
 
 use manynode_base::{Error, Result};
+use manynode_comm::world;
+use manynode_kernels::Rows;
 
-use crate::{Evaluation, Rows, world};
+use crate::Evaluation;
 
 /// An evaluation with only the consensus distance and the correlation filled in.
 pub(super) fn measure(params: &Rows, is_live: &[bool]) -> Result<Evaluation> {

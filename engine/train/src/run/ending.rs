@@ -1,10 +1,10 @@
 //! A run ends when its work has reached the model.
 
 use manynode_base::Result;
+use manynode_cluster::Event;
 
 use super::{Membership, Run};
 use crate::Model;
-use crate::cluster::Event;
 
 impl Membership<'_> {
     /// Lets nodes that wait for each other end the exchanges that are under way.

@@ -1,5 +1,6 @@
 use burn::tensor::{Device, Tensor};
 use manynode_base::{Error, Result, require};
+use manynode_kernels::device;
 use rayon::prelude::*;
 
 use super::client_accuracy::ClientTally;
@@ -7,7 +8,7 @@ use super::global_rng;
 use super::gradients::Workers;
 use crate::data::examples_by_client;
 use crate::trainer::SharedData;
-use crate::{Model, Pass, Score, Spread, device};
+use crate::{Model, Pass, Score, Spread};
 
 /// Values that one evaluation pass may hold, where the model says how many an example takes.
 pub(crate) const PASS_VALUES: usize = 1 << 22;

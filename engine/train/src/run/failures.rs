@@ -1,12 +1,14 @@
 //! Nodes that fail, and nodes that return.
 
 use manynode_base::{Error, Key, Result};
+use manynode_cluster::{Collective, Event, Messages, Nodes};
+use manynode_comm::{Exchange, Network, State, world};
+use manynode_kernels::Rows;
 
 use super::present::Forecast;
-use crate::cluster::{Collective, Event, Messages, Nodes};
 use crate::fleet::INNER;
 use crate::roster::{NodeStatus, Roster};
-use crate::{Cohort, Exchange, Fleet, Network, Rows, State, Strategy, arrivals, world};
+use crate::{Cohort, Fleet, Strategy, arrivals};
 
 /// What decides which nodes are up, and what time it is for those. Training and planning share it.
 pub(crate) struct Membership<'a> {
@@ -115,10 +117,9 @@ impl Membership<'_> {
 
     /// Charges for the `values` that a returning node copies.
     fn charge_state(&mut self, node: usize, donor: usize, values: usize) -> Result<()> {
-        let timing = &mut self.network.timing;
         let everyone = Exchange::everyone();
         if self.strategy.asynchronous().is_none_or(|it| it.syncer().is_none()) {
-            return timing.charge_collective(
+            return self.network.charge_collective(
                 Collective::PointToPoint,
                 &[donor, node],
                 values,
@@ -130,7 +131,7 @@ impl Membership<'_> {
         let moments = state.buffers.iter().filter(|(name, _)| name.starts_with(INNER));
         let values =
             params.width() + buffers.width() + moments.map(|(_, it)| it.width()).sum::<usize>();
-        timing.message(node, Messages::pull(everyone.payload(values)));
+        self.network.timing.message(node, Messages::pull(everyone.payload(values)));
         Ok(())
     }
 }

@@ -1,8 +1,10 @@
 //! What a run's model and settings add to the memory of its nodes.
 
+use manynode_kernels::Precision;
+
 use crate::model::Blueprint;
 use crate::trainer::Settings;
-use crate::{Footprint, Model, Precision};
+use crate::{Footprint, Model};
 
 impl Footprint {
     pub(super) fn with_passes<M: Model>(

@@ -6,16 +6,16 @@ use std::sync::{Mutex, PoisonError};
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use manynode_base::{Error, Key, Result};
-use manynode_kernels::Block;
+use manynode_kernels::layers::Parameters;
+use manynode_kernels::{Block, Precision, Rows, device};
 
 use super::global_rng;
 use super::grouping::Grouping;
 use crate::data::Sampler;
-use crate::layers::Parameters;
 use crate::model::Blueprint;
 use crate::precision::Precisions;
 use crate::trainer::SharedData;
-use crate::{Fleet, Model, Pass, Precision, Rows, device};
+use crate::{Fleet, Model, Pass};
 
 /// Computes the nodes' gradients, a group of nodes in each pass.
 pub(super) struct Workers<M: Model> {

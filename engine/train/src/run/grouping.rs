@@ -1,9 +1,10 @@
 use burn::tensor::{DType, Device};
 use manynode_base::{Error, Result, format_bytes, require};
+use manynode_kernels::{device, layers};
 
 use crate::model::Blueprint;
 use crate::trainer::Settings;
-use crate::{Footprint, Model, PassMemory, device, layers};
+use crate::{Footprint, Model, PassMemory};
 
 /// On the CPU, nodes are stacked while one pass still fits a core's own cache, or twice that in a large fleet.
 const CPU_GROUP_BYTES: u64 = 1 << 20;
@@ -52,9 +53,9 @@ impl Grouping {
         let allowed = "false for this model, which has no blocks to compute again";
         require(can_recompute || !settings.recompute, "recompute", allowed, true)?;
 
-        let nodes = settings.nodes.div_ceil(crate::world::count());
+        let nodes = settings.nodes.div_ceil(manynode_comm::world::count());
         let is_cpu = device::is_cpu(device);
-        let ranks = crate::world::most_ranks_on_a_card(device);
+        let ranks = manynode_comm::world::most_ranks_on_a_card(device);
         let footprint = footprint.on_card_of(ranks);
         let with_parts = |micro_batches: usize| {
             let micro_batch_size = settings.batch_size / micro_batches;

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use manynode_base::Result;
 use manynode_base::settings::Description;
+use manynode_cluster::{Collection, Ledger, Timeline};
+use manynode_comm::Network;
+use manynode_kernels::{Precision, device};
+use manynode_store::weights::Weights;
+use manynode_store::{History, Snapshot, Stored};
 
 use super::Run;
-use crate::checkpoint::{Snapshot, Stored};
-use crate::weights::Weights;
-use crate::{
-    Binding, Collection, Footprint, History, Ledger, Model, ModelSize, Network, Observer, Outcome,
-    Precision, Timeline, device,
-};
+use crate::{Binding, Footprint, Model, ModelSize, Observer, Outcome};
 
 /// Stands for the checksum of a data set that gives none.
 pub const UNKNOWN_CHECKSUM: &str = "unknown";

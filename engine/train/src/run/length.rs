@@ -1,10 +1,10 @@
 //! Which work has counted, and so when a run ends.
 
 use manynode_base::Result;
+use manynode_cluster::Timing;
 
 use super::present::nodes_in_time;
 use super::{Membership, Run};
-use crate::cluster::Timing;
 use crate::{Fleet, Model, Strategy};
 
 /// The work in the model that would be scored now, in steps of the whole fleet.

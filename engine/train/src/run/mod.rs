@@ -35,17 +35,18 @@ pub(crate) use self::length::counted_steps;
 pub(crate) use self::present::Forecast;
 use manynode_base::settings::Description;
 use manynode_base::{Key, Result, require};
+use manynode_cluster::{Event, Ledger, NodeTime, Nodes};
+use manynode_comm::{Faulty, Measured, Network, world};
+use manynode_kernels::{Precision, device};
+use manynode_store::{Checkpoints, History, Snapshot};
 
 use self::stopwatch::Stopwatch;
-use crate::cluster::{Event, Nodes};
-use crate::collectives::Faulty;
 use crate::fleet::Inner;
 use crate::model::Blueprint;
 use crate::precision::{self, Precisions};
 use crate::trainer::{Settings, SharedData};
 use crate::{
-    Checkpoints, Fleet, Footprint, History, Ledger, Measured, Model, Network, NodeTime, Observer,
-    Precision, Quota, Record, Snapshot, Strategy, Trainer, device, require_bindable, world,
+    Fleet, Footprint, Model, Observer, Quota, Record, Strategy, Trainer, require_bindable,
 };
 
 /// A run that has been set up, and can be taken to its end or a step at a time.
@@ -250,7 +251,7 @@ impl<M: Model> Run<M> {
 
         self.network.timing.charge(Event::Compute(Nodes::of(nodes)))?;
         if fleet.has_faulty_nodes() {
-            let mut network = Faulty::new(&mut self.network, fleet);
+            let mut network = Faulty::new(&mut self.network, fleet.key, fleet.step());
             return self.strategy.step(fleet, &mut network);
         }
         self.strategy.step(fleet, &mut self.network)

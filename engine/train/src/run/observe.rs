@@ -3,12 +3,15 @@
 use std::any::Any;
 
 use manynode_base::{Error, Result};
+use manynode_cluster::Collection;
+use manynode_comm::world;
+use manynode_kernels::Rows;
 
 use super::present::nodes_in_time;
 use super::stopwatch::Stopwatch;
 use super::{Run, consensus};
 use crate::fleet::Differences;
-use crate::{Collection, Evaluation, Model, Observer, Probe, Record, Rows, arrivals, world};
+use crate::{Evaluation, Model, Observer, Probe, Record, arrivals};
 
 impl<M: Model> Run<M> {
     /// The simulated present.

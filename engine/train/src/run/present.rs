@@ -4,9 +4,9 @@
 //! late for the round or fail before it, that work is given up, and so must not move the present.
 
 use manynode_base::Result;
+use manynode_cluster::{Event, Nodes, Timing};
 
 use super::Membership;
-use crate::cluster::{Event, Nodes, Timing};
 use crate::{Fleet, Strategy};
 
 /// The most steps that are searched for the next exchange.

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use manynode_base::{Error, Result, require};
+use manynode_comm::world;
+use manynode_kernels::device;
+use manynode_store::{Checkpoints, History, Resumed, Snapshot, Stored};
 
 use super::Run;
 use super::present::Forecast;
-use crate::checkpoint::{Snapshot, Stored};
 use crate::fleet::INNER;
-use crate::{Checkpoints, History, Model, Record, Resumed, device, world};
+use crate::{Model, Record};
 
 const STATE_PREFIX: &str = "state.";
 const LR_FACTOR: &str = "lr_factor";
@@ -52,7 +54,7 @@ impl<M: Model> Run<M> {
         let is_of_ending = history.last("step") == Some(self.fleet.step as f64)
             && history.last("sim_seconds").is_some_and(|time| time > self.sim_seconds());
         if is_of_ending && self.fleet.step < self.steps && self.fleet.roster.work.is_counted() {
-            history.rows.pop();
+            history.pop();
         }
         self.history = (0..history.len()).map(|row| Record::from_history(&history, row)).collect();
         self.history_table = history;
@@ -157,7 +159,7 @@ impl<M: Model> Run<M> {
         snapshot.value("roster", &fleet.roster);
         snapshot.value(DISTANCE, &self.distance_before_exchange);
         self.save_cohort(&mut snapshot);
-        self.network.save(&mut snapshot);
+        snapshot.network(&self.network);
         Ok(snapshot)
     }
 
@@ -165,7 +167,7 @@ impl<M: Model> Run<M> {
         self.require_saved_cohort(stored)?;
         let roster = stored.value("roster")?;
         let step: u64 = stored.value("fleet_step")?;
-        self.network.restore(stored)?;
+        stored.restore_network(&mut self.network)?;
         self.forecast = Forecast::default();
         // Older checkpoints have none.
         self.distance_before_exchange = stored.value(DISTANCE).ok();

@@ -2,8 +2,7 @@ use std::time::{Duration, Instant};
 
 use burn::tensor::Device;
 use manynode_base::Result;
-
-use crate::device;
+use manynode_kernels::device;
 
 /// Times training steps, leaving out the first few and whatever happens during a pause.
 pub(super) struct Stopwatch {

@@ -6,8 +6,9 @@ mod state;
 pub(crate) use self::schedule::{Action, Schedule};
 pub(crate) use self::state::SyncerState;
 use manynode_base::{Error, Result};
+use manynode_kernels::Rows;
 
-use crate::{Asynchronous, Fleet, Layout, Rows};
+use crate::{Asynchronous, Fleet, Layout};
 
 /// A server that merges one fragment of the model after another, while the nodes, its *learners*, step on.
 ///

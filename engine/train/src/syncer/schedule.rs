@@ -3,11 +3,13 @@
 //! A learner sends and receives only between two steps. So its next step can be computed as soon as the end
 //! of its last has been handled, and the ends of steps are handled in the order of time.
 
+use manynode_cluster::{Cluster, Messages, Timing};
+use manynode_comm::Exchange;
+
 use super::Syncer;
 use super::state::{Answer, Download, HeldFragment, Learner, Round, SyncerState};
-use crate::cluster::{Messages, Timing};
+use crate::Layout;
 use crate::roster::Roster;
-use crate::{Cluster, Exchange, Layout};
 
 /// Something that has been charged, and whose values are still to be moved; see [`Syncer`].
 pub(crate) enum Action {

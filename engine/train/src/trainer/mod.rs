@@ -9,11 +9,13 @@ use burn::tensor::Device;
 pub use self::settings::{Length, Settings};
 use manynode_base::Result;
 use manynode_base::settings::Description;
+use manynode_cluster::Cluster;
+use manynode_kernels::Precision;
 
 use crate::memory::Reserve;
 use crate::{
-    Cluster, Dataset, Model, Optimizer, OptimizerDefaults, Outcome, Partition, Placement,
-    Precision, Run, Schedule, Strategy, count_clients,
+    Dataset, Model, Optimizer, OptimizerDefaults, Outcome, Partition, Placement, Run, Schedule,
+    Strategy, count_clients,
 };
 
 pub(crate) type SharedData<Batch> = Arc<dyn Dataset<Batch = Batch>>;
@@ -198,7 +200,7 @@ impl<M: Model> Trainer<M> {
         self.settings.optimizer_state.check(&*self.strategy, &self.settings.cluster)?;
         if self.strategy.asynchronous().is_some() {
             self.settings.cluster.require_honest("an asynchronous strategy")?;
-            crate::world::require_alone(
+            manynode_comm::world::require_alone(
                 "strategy",
                 "it is asynchronous, and its order of arrivals exists only in simulated time",
             )?;

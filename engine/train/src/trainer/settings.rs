@@ -2,12 +2,13 @@
 
 use manynode_base::settings::{Auto, Description, Either, Field, Quantity, Section, Size};
 use manynode_base::{Error, Key, Result, require};
+use manynode_cluster::{Cluster, DEFAULT_STEP_TIME, USUAL_CARD, USUAL_SPEED};
+use manynode_kernels::{Precision, Rows};
 
 use super::{SharedData, Source};
-use crate::cluster::{DEFAULT_STEP_TIME, USUAL_CARD, USUAL_SPEED};
 use crate::data::{Population, Sampler, Shard, shards_of_clients};
 use crate::memory::Reserve;
-use crate::{Cluster, Dataset, Partition, Placement, Precision, Quota, Rows, Schedule, Strategy};
+use crate::{Dataset, Partition, Placement, Quota, Schedule, Strategy};
 
 const DEFAULT_STEPS: u64 = 600;
 
@@ -51,7 +52,7 @@ pub enum Length {
 
 impl Length {
     /// The keys that give it, of which only one may be set.
-    pub const KEYS: [&str; 3] = ["steps", "epochs", "tokens"];
+    pub const KEYS: [&str; 3] = manynode_store::LENGTH_KEYS;
 }
 
 impl Default for Settings {

@@ -5,12 +5,12 @@ use manynode_base::settings::Description;
 use manynode_base::{Key, Result, require};
 use manynode_report::format::csv;
 use manynode_runs::workflow::{Conclusion, NetworkUse, OutputFile, Workflow};
-use manynode_train::server::{ParameterServer, PolicySpec, TableKey};
 use manynode_train::weights::Weights;
 use manynode_train::{History, Snapshot, Stored, world};
 use serde::{Deserialize, Serialize};
 
 use super::{League, Oracle, Seat};
+use crate::server::{ParameterServer, PolicySpec, TableKey};
 
 const SEATS: [&str; 2] = ["seat 0", "seat 1"];
 const TENSOR: &str = "probabilities";

@@ -1,0 +1,213 @@
+use std::collections::BTreeMap;
+
+use manynode_base::{Key, Result, require};
+use serde::{Deserialize, Serialize};
+
+use super::Cluster;
+
+/// A node that is down from one step until another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    node: usize,
+    step: u64,
+    rejoin: u64,
+}
+
+impl Failure {
+    /// `node` fails before it takes `step`, which counts from 1, and never returns.
+    pub fn new(node: usize, step: u64) -> Self {
+        Self { node, step, rejoin: u64::MAX }
+    }
+
+    /// It returns before `step`.
+    #[must_use]
+    pub fn rejoin(self, step: u64) -> Self {
+        Self { rejoin: step, ..self }
+    }
+}
+
+/// What a faulty node sends in place of its contribution.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Corruption {
+    /// Gaussian noise, whose norm is so many times that of the contribution.
+    Noise(f64),
+    /// The contribution times this factor, which may be negative.
+    Scaled(f64),
+}
+
+/// What makes nodes slower than planned, takes them down, or spoils what they send.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Faults {
+    jitter: f64,
+    straggler_probability: f64,
+    straggler_slowdown: Option<f64>,
+    script: Vec<Failure>,
+    failure_rate: f64,
+    downtime: u64,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    faulty: BTreeMap<usize, Corruption>,
+}
+
+impl Cluster {
+    /// Multiplies each step's time by a log-normal factor with a mean of 1, whose logarithm has this
+    /// deviation.
+    #[must_use]
+    pub fn jitter(mut self, deviation: f64) -> Self {
+        self.faults.jitter = deviation;
+        self
+    }
+
+    /// Makes each step of each node take `slowdown` times as long, with this probability.
+    #[must_use]
+    pub fn stragglers(mut self, probability: f64, slowdown: f64) -> Self {
+        self.faults.straggler_probability = probability;
+        self.faults.straggler_slowdown = Some(slowdown);
+        self
+    }
+
+    /// Adds a failure to the script.
+    #[must_use]
+    pub fn failure(mut self, failure: Failure) -> Self {
+        self.faults.script.push(failure);
+        self
+    }
+
+    /// Lets each node fail before each step with this probability, and return `downtime` steps later;
+    /// with 0, never.
+    #[must_use]
+    pub fn failure_rate(mut self, probability: f64, downtime: u64) -> Self {
+        self.faults.failure_rate = probability;
+        self.faults.downtime = downtime;
+        self
+    }
+
+    /// Makes a node corrupt whatever it contributes to an exchange. Asynchronous strategies refuse that.
+    #[must_use]
+    pub fn faulty_node(mut self, node: usize, corruption: Corruption) -> Self {
+        self.faults.faulty.insert(node, corruption);
+        self
+    }
+
+    /// The nodes that corrupt what they send.
+    pub fn faulty_nodes(&self) -> &BTreeMap<usize, Corruption> {
+        &self.faults.faulty
+    }
+
+    /// Refuses faulty nodes, which `what` cannot have.
+    pub fn require_honest(&self, what: &str) -> Result<()> {
+        let count = self.faults.faulty.len();
+        require(count == 0, "cluster.faulty_nodes", format!("none for {what}"), count)
+    }
+
+    /// The time that a node takes for its step number `count`.
+    pub fn step_seconds(&self, node: usize, count: u64, key: Key) -> f64 {
+        let Faults { jitter, straggler_probability, .. } = &self.faults;
+        let planned = self.step_time.of(node);
+        if !self.has_random_step_times() {
+            return planned;
+        }
+        let key = key.at(node as u64).at(count);
+        let slowdown =
+            self.faults.straggler_slowdown.filter(|_| key.at(1).uniform() < *straggler_probability);
+        planned * (jitter * key.normal() - jitter * jitter / 2.0).exp() * slowdown.unwrap_or(1.0)
+    }
+
+    /// The time that a node takes for a step, on average.
+    pub fn mean_step_seconds(&self, node: usize) -> f64 {
+        let Faults { straggler_probability, straggler_slowdown, .. } = self.faults;
+        self.step_time.of(node)
+            * (1.0 + straggler_probability * (straggler_slowdown.unwrap_or(1.0) - 1.0))
+    }
+
+    /// Whether a step's time is drawn anew each time.
+    pub fn has_random_step_times(&self) -> bool {
+        self.faults.jitter != 0.0 || self.faults.straggler_probability != 0.0
+    }
+
+    /// Whether any node can fail.
+    pub fn has_failures(&self) -> bool {
+        self.faults.failure_rate > 0.0 || !self.faults.script.is_empty()
+    }
+
+    /// Whether one long stretch of a run has about the failures of any other.
+    pub fn fails_steadily(&self) -> bool {
+        self.faults.script.is_empty() && self.faults.downtime > 0
+    }
+
+    pub(super) fn fails_like(&self, other: &Self) -> bool {
+        let plan = |Faults { script, failure_rate, downtime, .. }: &Faults| {
+            (script.clone(), (*failure_rate > 0.0).then_some((*failure_rate, *downtime)))
+        };
+        plan(&self.faults) == plan(&other.faults) && self.faults.faulty == other.faults.faulty
+    }
+
+    /// Refuses failures, faulty nodes, a deadline and a quorum, which `what` cannot follow.
+    pub fn require_steady(&self, what: &str) -> Result<()> {
+        self.require_honest(what)?;
+        let found = if self.has_failures() { "failures" } else { "a deadline or quorum" };
+        let is_steady = !self.has_failures() && !self.closes_rounds();
+        require(
+            is_steady,
+            "cluster",
+            format!("one in which every node always takes part, for {what}"),
+            format!("one with {found}"),
+        )
+    }
+
+    /// If `node` fails before `step`, the step before which it returns.
+    pub fn fails_until(&self, node: usize, step: u64, key: Key) -> Option<u64> {
+        let Faults { script, failure_rate, downtime, .. } = &self.faults;
+        let scripted =
+            script.iter().filter(|it| it.node == node && (it.step..it.rejoin).contains(&step));
+        let is_unlucky = key.at(node as u64).at(step).uniform() < *failure_rate;
+        let random = is_unlucky
+            .then(|| if *downtime == 0 { u64::MAX } else { step.saturating_add(*downtime) });
+        scripted.map(|failure| failure.rejoin).chain(random).max()
+    }
+}
+
+impl Faults {
+    pub(super) fn is_scripted(&self) -> bool {
+        !self.script.is_empty()
+    }
+
+    pub(super) fn check(&self, nodes: usize) -> Result<()> {
+        let slowdown = self.straggler_slowdown.unwrap_or(1.0);
+        require((0.0..=3.0).contains(&self.jitter), "cluster.jitter", "from 0 to 3", self.jitter)?;
+        require(
+            (1.0..=1e6).contains(&slowdown),
+            "cluster.straggler_slowdown",
+            "from 1 to a million",
+            slowdown,
+        )?;
+        for (key, rate) in [
+            ("cluster.straggler_rate", self.straggler_probability),
+            ("cluster.failure_rate", self.failure_rate),
+        ] {
+            require((0.0..=1.0).contains(&rate), key, "from 0 to 1", rate)?;
+        }
+        for (&node, &corruption) in &self.faulty {
+            let allowed = format!("from 0 to {}", nodes - 1);
+            require(node < nodes, "cluster.faulty_nodes", allowed, node)?;
+            let (Corruption::Noise(scale) | Corruption::Scaled(scale)) = corruption;
+            require(scale.abs() <= 1e9, "cluster.faulty_scale", "from -1e9 to 1e9", scale)?;
+        }
+        for &Failure { node, step, rejoin } in &self.script {
+            require(
+                node < nodes,
+                "cluster.failures",
+                format!("of nodes from 0 to {}", nodes - 1),
+                node,
+            )?;
+            let got = format!("step {step} and rejoin {rejoin}");
+            require(
+                step > 0 && rejoin > step,
+                "cluster.failures",
+                "at a step of 1 or more, and rejoin at a later one",
+                got,
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,279 @@
+use manynode_base::{Key, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    BackwardOverlap, Clock, Cluster, Collection, Collective, Cost, Ledger, Messages, NodeTime,
+    Timeline,
+};
+
+/// Something that takes simulated time, described without the cluster that decides how much.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[expect(missing_docs, reason = "the fields are the arguments of the clock's methods")]
+pub enum Event {
+    /// Each of the nodes takes a step.
+    Compute(Nodes),
+    Collective {
+        kind: Collective,
+        members: Nodes,
+        payload: u64,
+        background: Option<String>,
+        /// Whether it carries the gradients of the step at hand.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        has_gradients: bool,
+    },
+    Gossip {
+        hears: Vec<Vec<usize>>,
+        payload: u64,
+        background: Option<String>,
+    },
+    /// All wait for what runs in the background under this name.
+    Wait(String),
+    /// The nodes wait until the leader's last exchange has ended.
+    Follow {
+        nodes: Nodes,
+        leader: usize,
+    },
+    Revive {
+        node: usize,
+        donor: usize,
+    },
+    /// From now on, these nodes are up.
+    Live(Nodes),
+    /// A step has ended. These nodes will bring their work to the next exchange unless they are late, and
+    /// so many others will return before it.
+    Progress {
+        lasting: Nodes,
+        returning: usize,
+    },
+}
+
+/// A list of nodes, as runs from a first to one past a last.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Nodes(Vec<[usize; 2]>);
+
+impl Nodes {
+    /// The set of these nodes.
+    pub fn of(nodes: &[usize]) -> Self {
+        Self(
+            nodes
+                .chunk_by(|node, next| node + 1 == *next)
+                .map(|run| [run[0], run[0] + run.len()])
+                .collect(),
+        )
+    }
+
+    fn iter(&self) -> impl Iterator<Item = usize> + Clone {
+        self.0.iter().flat_map(|&[start, end]| start..end)
+    }
+}
+
+impl Event {
+    /// About how many numbers it holds.
+    pub(super) fn size(&self) -> usize {
+        match self {
+            Self::Gossip { hears, .. } => hears.iter().map(|senders| 1 + senders.len()).sum(),
+            Self::Compute(nodes)
+            | Self::Live(nodes)
+            | Self::Follow { nodes, .. }
+            | Self::Progress { lasting: nodes, .. } => 2 * nodes.0.len(),
+            Self::Collective { members, .. } => 8 + 2 * members.0.len(),
+            Self::Wait(_) | Self::Revive { .. } => 2,
+        }
+    }
+
+    /// Whether a cluster of this many nodes can have it.
+    pub(super) fn fits(&self, count: usize) -> bool {
+        let fit = |nodes: &Nodes| {
+            !nodes.0.is_empty() && nodes.0.iter().all(|&[start, end]| start < end && end <= count)
+        };
+        match self {
+            Self::Gossip { hears, .. } => {
+                hears.len() == count && hears.iter().flatten().all(|&it| it < count)
+            }
+            Self::Compute(nodes) | Self::Live(nodes) | Self::Collective { members: nodes, .. } => {
+                fit(nodes)
+            }
+            Self::Follow { nodes, leader } => fit(nodes) && *leader < count,
+            Self::Progress { lasting, returning } => fit(lasting) && *returning <= count,
+            Self::Revive { node, donor } => *node.max(donor) < count,
+            Self::Wait(_) => true,
+        }
+    }
+}
+
+/// A cluster at work. Training, re-timing and planning all charge through it, and so agree.
+#[derive(Debug)]
+pub struct Timing {
+    /// The machines and links.
+    pub cluster: Cluster,
+    /// Each node's time.
+    pub clock: Clock,
+    /// Whether each node is up.
+    pub is_live: Vec<bool>,
+    /// The events so far, for timing the run again.
+    pub ledger: Ledger,
+    /// The nodes whose work the exchanges of the step at hand have left out.
+    pub left_out: Vec<usize>,
+    key: Key,
+    /// Kept, because finding it takes a look at every node.
+    server_bandwidth: f64,
+}
+
+impl Timing {
+    /// All nodes up, at time zero.
+    pub fn new(cluster: &Cluster, nodes: usize, seed: u64) -> Self {
+        let clock = Clock::new(nodes);
+        let ledger = Ledger::new(cluster, nodes, seed);
+        let key = Key::new(seed).with("step times");
+        Self {
+            cluster: cluster.clone(),
+            clock,
+            is_live: vec![true; nodes],
+            ledger,
+            left_out: Vec::new(),
+            key,
+            server_bandwidth: cluster.server_bandwidth(),
+        }
+    }
+
+    /// Times what follows on another cluster.
+    pub fn set_cluster(&mut self, cluster: Cluster) {
+        self.server_bandwidth = cluster.server_bandwidth();
+        self.cluster = cluster;
+    }
+
+    /// The nodes that are up.
+    pub fn live(&self) -> Vec<usize> {
+        (0..self.is_live.len()).filter(|&node| self.is_live[node]).collect()
+    }
+
+    /// The time of the live node that is furthest along.
+    pub fn latest(&self) -> f64 {
+        self.live().into_iter().map(|node| self.clock.now(node)).fold(0.0, f64::max)
+    }
+
+    /// The time that the run has reached, which never falls and counts no work that is given up.
+    pub fn present(&self) -> f64 {
+        self.clock.present().unwrap_or_else(|| self.latest())
+    }
+
+    /// When the round would close if it ended with this step.
+    fn progress(&self, lasting: &Nodes, returning: usize) -> f64 {
+        let all_done = lasting.iter().map(|node| self.clock.now(node)).fold(0.0, f64::max);
+        let ready = || lasting.iter().map(|node| self.clock.ready(node));
+        // A node that returns goes on from the earliest one.
+        let earliest = ready().fold(f64::INFINITY, f64::min);
+        let closing_time =
+            self.closing_time(ready().chain(std::iter::repeat_n(earliest, returning)));
+        all_done.min(closing_time).max(self.clock.last_exchange())
+    }
+
+    /// What the mean of this many values of the live nodes would cost now.
+    pub fn collection(&self, values: usize) -> Collection {
+        self.cluster.collection(&self.live(), values)
+    }
+
+    /// What each node has spent its time on, up to `end`.
+    pub fn node_times(&self, end: f64) -> Vec<NodeTime> {
+        (0..)
+            .zip(&self.is_live)
+            .map(|(node, is_live)| self.clock.spent(node, end, !is_live))
+            .collect()
+    }
+
+    /// The same in order.
+    pub fn timeline(&self, end: f64) -> Timeline {
+        self.clock.timeline.closed(end, &self.is_live)
+    }
+
+    /// Charges an event, and notes it in the ledger.
+    pub fn charge(&mut self, event: Event) -> Result<()> {
+        self.apply(&event).map(|()| self.ledger.note(event))
+    }
+
+    /// When a node will have ended its next step.
+    pub fn after_next_step(&self, node: usize) -> f64 {
+        self.clock.now(node) + self.cluster.step_seconds(node, self.clock.steps(node) + 1, self.key)
+    }
+
+    /// Lets a node take `steps` steps that share one draw of its jitter.
+    pub fn compute(&mut self, node: usize, steps: u64) {
+        let count = self.clock.count_step(node);
+        self.clock.compute(node, steps as f64 * self.cluster.step_seconds(node, count, self.key));
+    }
+
+    pub(super) fn apply(&mut self, event: &Event) -> Result<()> {
+        let Self { cluster, clock, is_live, ledger, .. } = self;
+        match event {
+            Event::Compute(nodes) => nodes.iter().for_each(|node| self.compute(node, 1)),
+            Event::Collective { kind, members, payload, background, has_gradients } => {
+                let members = Vec::from_iter(members.iter());
+                // A lone node has nobody to talk to, not even a server.
+                let mut cost = if is_live.len() == 1 && !ledger.is_of_cohort {
+                    Cost::default()
+                } else {
+                    cluster.cost(*kind, &members, *payload)
+                };
+                if *has_gradients {
+                    cost.hidden_seconds = self.hidden_by_backward_pass(&members, *payload, cost);
+                }
+                self.clock.charge(&members, cost, background.as_deref());
+            }
+            Event::Gossip { hears, payload, background } => {
+                clock.gossip(cluster, hears, *payload, background.as_deref())
+            }
+            Event::Wait(name) => clock.wait(name, |node| is_live[node])?,
+            Event::Follow { nodes, leader } => {
+                nodes.iter().for_each(|node| clock.wait_until(node, clock.ready(*leader)))
+            }
+            Event::Revive { node, donor } => clock.revive(*node, *donor),
+            Event::Live(nodes) => {
+                is_live.fill(false);
+                nodes.iter().for_each(|node| is_live[node] = true);
+                // What a failed node has computed past the present must not hold it up when it returns.
+                if let Some(present) = clock.present() {
+                    let down = (0..is_live.len()).filter(|&node| !is_live[node]);
+                    down.for_each(|node| clock.cut_off(node, present));
+                }
+            }
+            Event::Progress { lasting, returning } => {
+                let time = self.progress(lasting, *returning);
+                self.clock.reach(time);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gradients can leave in buckets once the backward pass has begun on every member.
+    fn hidden_by_backward_pass(&self, members: &[usize], payload: u64, cost: Cost) -> f64 {
+        let Self { cluster, clock, key, .. } = self;
+        let Some(BackwardOverlap { share, bucket_bytes }) = cluster.backward_overlap else {
+            return 0.0;
+        };
+        let latest =
+            |time: &dyn Fn(usize) -> f64| members.iter().copied().map(time).fold(0.0, f64::max);
+        let overlap = if cluster.counts_every_link {
+            let pass = |node| share * cluster.step_seconds(node, clock.steps(node), *key);
+            latest(&|node| clock.ready(node)) - latest(&|node| clock.ready(node) - pass(node))
+        } else {
+            share * latest(&|node| cluster.step_time.of(node))
+        };
+        // The last bucket is ready only when the pass ends.
+        let last_bucket = cost.seconds * (bucket_bytes / payload.max(1) as f64).min(1.0);
+        overlap.min(cost.seconds - last_bucket)
+    }
+
+    /// Charges messages between a node and something outside the fleet, such as a server.
+    pub fn message(&mut self, node: usize, messages: Messages) {
+        self.clock.charge(&[node], self.cluster.message_cost(node, messages), None);
+    }
+
+    /// The same for a server whose link carries one node's at a time. They reach that link `delay` later
+    /// than those of the best-placed node would, and do not hold it meanwhile.
+    pub fn queued_message(&mut self, node: usize, messages: Messages, delay: f64) {
+        let delay = if self.cluster.counts_every_link { delay } else { 0.0 };
+        self.clock.queue(node, delay, messages.bytes() as f64 / self.server_bandwidth);
+        self.message(node, messages);
+    }
+}

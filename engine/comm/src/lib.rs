@@ -1,0 +1,16 @@
+//! How values cross between nodes: collectives, compression, and the processes that share a run.
+//!
+//! This crate is a part of `manynode`; only what that crate re-exports is stable.
+
+mod aggregation;
+mod collectives;
+mod compression;
+mod state;
+pub mod world;
+
+pub use aggregation::Aggregation;
+pub use collectives::{
+    Call, Collectives, Exchange, Faulty, Measured, Network, Shares, Tap, packing,
+};
+pub use compression::{Compression, Route};
+pub use state::{Scope, State};
