@@ -1,72 +1,49 @@
 use std::ops::Range;
 
-use manynode_base::settings::{Description, Section};
-use manynode_base::{Result, require};
+use manynode_base::settings::{Description, Settings};
+use manynode_base::{Result, require, settings};
 
-use crate::noise::{Gaussian, mirrored};
+use crate::noise::{AnyNoise, Gaussian, mirrored};
 use crate::search::require_size;
 use crate::{Fitness, Lineage, Members, Noise, Search};
 
 const CENTRE: &str = "centre";
 
-/// Augmented random search (Mania et al., arXiv 1803.07055). Members come in pairs θ ± σ·εᵢ, of which the
-/// b with the best better side are kept. With s the deviation of their fitness:
-///
-/// ```text
-/// θ ← θ + η·Σ (fᵢ⁺ − fᵢ⁻)·εᵢ / (b·s)
-/// ```
-///
-/// A fitness that is NaN or infinite counts as the nearest end of the finite ones.
-pub struct Ars {
-    sigma: f64,
-    lr: f64,
-    elites: Option<usize>,
-    noise: Box<dyn Noise>,
+settings! {
+    /// Augmented random search (Mania et al., arXiv 1803.07055). Members come in pairs θ ± σ·εᵢ, of which the
+    /// b with the best better side are kept. With s the deviation of their fitness:
+    ///
+    /// ```text
+    /// θ ← θ + η·Σ (fᵢ⁺ − fᵢ⁻)·εᵢ / (b·s)
+    /// ```
+    ///
+    /// A fitness that is NaN or infinite counts as the nearest end of the finite ones.
+    pub struct Ars {
+        /// Sets σ.
+        sigma: f64 = 0.1, check require_size;
+        /// Sets η.
+        lr: f64 = 0.1, check require_size;
+        /// Sets b.
+        pub elites: Option<usize> = None, takes usize;
+        /// Sets where directions come from.
+        pub noise: AnyNoise = Gaussian.into(), takes impl Noise + 'static;
+    }
 }
 
 impl Ars {
     /// With this σ and η, keeping half of the pairs.
     pub fn new(sigma: f64, lr: f64) -> Self {
-        Self { sigma, lr, elites: None, noise: Box::new(Gaussian) }
-    }
-
-    /// Reads `[optimizer]`, with its own values as the defaults.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn read(self, section: &mut Section) -> Self {
-        Self {
-            sigma: section.get("sigma", self.sigma),
-            lr: section.get("lr", self.lr),
-            elites: section.field("elites", self.elites),
-            ..self
-        }
-    }
-
-    /// Sets b.
-    #[must_use]
-    pub fn elites(self, pairs: usize) -> Self {
-        Self { elites: Some(pairs), ..self }
-    }
-
-    /// Sets where directions come from.
-    #[must_use]
-    pub fn noise(self, noise: impl Noise + 'static) -> Self {
-        Self { noise: Box::new(noise), ..self }
+        Self::default().sigma(sigma).lr(lr)
     }
 }
 
 impl Search for Ars {
     fn describe(&self) -> Description {
-        let Self { sigma, lr, elites, noise } = self;
-        Description::new("ars")
-            .with("sigma", sigma)
-            .with("lr", lr)
-            .with("elites", elites)
-            .part("noise", noise.describe())
+        self.describe_settings("ars")
     }
 
     fn start(&self, lineage: &mut Lineage) -> Result<()> {
-        require_size("sigma", self.sigma).and(require_size("lr", self.lr))?;
+        self.check_settings("optimizer")?;
         let pairs = lineage.population / 2;
         let elites = self.elites.unwrap_or(1);
         require(
@@ -81,7 +58,7 @@ impl Search for Ars {
 
     fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Members> {
         let terms = mirrored(lineage.population, members, self.sigma);
-        self.noise.perturb(lineage, lineage.state.get(CENTRE)?, &terms).map(Members::Rows)
+        self.noise.0.perturb(lineage, lineage.state.get(CENTRE)?, &terms).map(Members::Rows)
     }
 
     fn tell(&self, lineage: &mut Lineage, fitness: &Fitness) -> Result<()> {
@@ -109,7 +86,7 @@ impl Search for Ars {
             |at: usize| (gains[at] - gains[at + pairs]) / (kept.len() as f64 * (deviation + 1e-8));
         let terms: Vec<_> = kept.iter().map(|&at| (at, weight(at) as f32)).collect();
 
-        let step = self.noise.recombine(lineage, &terms)?;
+        let step = self.noise.0.recombine(lineage, &terms)?;
         let mut centre = lineage.state.take(CENTRE)?;
         centre.combine(1.0, self.lr as f32, &step)?;
         lineage.state.put(CENTRE, centre);

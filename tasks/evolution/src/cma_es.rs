@@ -1,7 +1,7 @@
 use std::ops::Range;
 
-use manynode_base::settings::{Description, Section};
-use manynode_base::{Result, require};
+use manynode_base::settings::{Description, Settings, no_key};
+use manynode_base::{Result, require, settings};
 use nalgebra::{DMatrix, DVector};
 
 use crate::search::require_size;
@@ -10,14 +10,20 @@ use crate::{Fitness, Lineage, Members, Search};
 /// The most parameters for which a full covariance is kept.
 const LARGEST_FULL: usize = 4096;
 
-/// CMA-ES as in Hansen's tutorial (arXiv 1604.00772), with negative weights for the worse half; or its
-/// separable form, which adapts only the diagonal, faster, and by factors that keep it positive (Akimoto and
-/// Hansen, arXiv 1905.05885). It computes on the host in `f64`.
-#[derive(Clone, Copy, Debug)]
-pub struct CmaEs {
-    sigma: f64,
-    is_diagonal: bool,
-    is_active: bool,
+settings! {
+    #[open]
+    /// CMA-ES as in Hansen's tutorial (arXiv 1604.00772), with negative weights for the worse half; or its
+    /// separable form, which adapts only the diagonal, faster, and by factors that keep it positive (Akimoto and
+    /// Hansen, arXiv 1905.05885). It computes on the host in `f64`.
+    #[derive(Copy, Debug)]
+    pub struct CmaEs {
+        /// The step size to start from.
+        sigma: f64 = 0.2, check require_size;
+        /// Sets whether the worse half of a population shrinks the covariance.
+        active: bool = true, takes bool;
+        /// In a file, the `kind` says this.
+        is_diagonal: bool = false, read no_key;
+    }
 }
 
 /// The constants that follow from the numbers of parameters and members.
@@ -36,29 +42,12 @@ struct Rates {
 impl CmaEs {
     /// With a full covariance, starting from this step size.
     pub fn new(sigma: f64) -> Self {
-        Self { sigma, is_diagonal: false, is_active: true }
+        Self { sigma, ..Self::default() }
     }
 
     /// With a diagonal one.
     pub fn diagonal(sigma: f64) -> Self {
         Self { is_diagonal: true, ..Self::new(sigma) }
-    }
-
-    /// Sets whether the worse half of a population shrinks the covariance.
-    #[must_use]
-    pub fn active(self, is_active: bool) -> Self {
-        Self { is_active, ..self }
-    }
-
-    /// Reads `[optimizer]`, with its own values as the defaults.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn read(self, section: &mut Section) -> Self {
-        Self {
-            sigma: section.get("sigma", self.sigma),
-            is_active: section.get("active", self.is_active),
-            ..self
-        }
     }
 
     fn rates(&self, n: f64, members: usize) -> Rates {
@@ -89,8 +78,7 @@ impl CmaEs {
             1.0 + 2.0 * worth(worse) / (parents + 2.0),
             if self.is_diagonal { f64::MAX } else { positive_definite },
         ];
-        let negative =
-            if self.is_active { bounds.into_iter().fold(f64::MAX, f64::min) } else { 0.0 };
+        let negative = if self.active { bounds.into_iter().fold(f64::MAX, f64::min) } else { 0.0 };
         let weights = better
             .iter()
             .map(|it| it / sum(better))
@@ -185,14 +173,12 @@ impl Rates {
 
 impl Search for CmaEs {
     fn describe(&self) -> Description {
-        let Self { sigma, is_diagonal, is_active } = self;
-        let kind = if *is_diagonal { "sep-cma-es" } else { "cma-es" };
-        Description::new(kind).with("sigma", sigma).with("active", is_active)
+        self.describe_settings(if self.is_diagonal { "sep-cma-es" } else { "cma-es" })
     }
 
     fn start(&self, lineage: &mut Lineage) -> Result<()> {
         let n = lineage.initial.width();
-        require_size("sigma", self.sigma)?;
+        self.check_settings("optimizer")?;
         let allowed = format!("\"sep-cma-es\" for more than {LARGEST_FULL} parameters");
         require(
             self.is_diagonal || n <= LARGEST_FULL,

@@ -5,6 +5,20 @@ use manynode_train::{Cluster, setters};
 use crate::problem::Problem;
 use crate::{Evolved, Evolving, Search};
 
+/// The defaults that an [`Evolution`] and the command `evolve` share.
+pub mod defaults {
+    /// The nodes that share the scoring.
+    pub const NODES: usize = 4;
+    /// The members in a generation.
+    pub const POPULATION: usize = 64;
+    /// The seed of the noise and of the episodes.
+    pub const SEED: u64 = 0;
+    /// The generations between two scores of the centre.
+    pub const EVAL_EVERY: u64 = 10;
+    /// The fresh episodes in which the result is scored.
+    pub const FINAL_EPISODES: usize = 100;
+}
+
 /// Describes an evolution: a problem, a search, and the nodes that share the scoring.
 ///
 /// Unless told otherwise it takes 100 generations of 64 members on 4 nodes, on the CPU.
@@ -28,14 +42,14 @@ impl Evolution {
         Self {
             problem: Box::new(problem),
             search: Box::new(search),
-            nodes: 4,
-            population: 64,
+            nodes: defaults::NODES,
+            population: defaults::POPULATION,
             generations: 100,
-            seed: 0,
+            seed: defaults::SEED,
             cluster: Cluster::default(),
             device: Device::flex(),
             memory: None,
-            eval_every: 10,
+            eval_every: defaults::EVAL_EVERY,
             reference: None,
         }
     }

@@ -22,7 +22,7 @@ mod search;
 pub use ars::Ars;
 pub use cma_es::CmaEs;
 pub use episodes::{Episodes, Policy, Rollout};
-pub use evolution::Evolution;
+pub use evolution::{Evolution, defaults};
 pub use fitness::{Direction, Fitness, Objective};
 pub use function::Function;
 pub use generation::Evolving;

@@ -1,7 +1,8 @@
 use std::ops::Range;
+use std::sync::Arc;
 
 use manynode_base::Result;
-use manynode_base::settings::Description;
+use manynode_base::settings::{Description, Field, Section};
 use manynode_train::{Rows, perturb, recombine};
 
 use crate::Lineage;
@@ -19,6 +20,26 @@ pub trait Noise: Send + Sync {
 
     /// `Σ weight · direction`, as one row like `lineage.initial`.
     fn recombine(&self, lineage: &Lineage, terms: &[(usize, f32)]) -> Result<Rows>;
+}
+
+/// A [`Noise`] as a setting, which only a program can change.
+#[derive(Clone)]
+pub(crate) struct AnyNoise(pub(crate) Arc<dyn Noise>);
+
+impl<N: Noise + 'static> From<N> for AnyNoise {
+    fn from(noise: N) -> Self {
+        Self(Arc::new(noise))
+    }
+}
+
+impl Field for AnyNoise {
+    fn read(self, _: &mut Section, _: &'static str) -> Self {
+        self
+    }
+
+    fn describe(&self) -> Description {
+        self.0.describe()
+    }
 }
 
 pub(crate) struct Gaussian;

@@ -1,44 +1,41 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use manynode_base::settings::{Description, Section};
-use manynode_base::{Key, Result, require};
+use manynode_base::settings::{Description, Settings};
+use manynode_base::{Key, Result, require, settings};
 use manynode_train::Permutation;
 
 use crate::pareto::{crowding, ranks};
 use crate::{Fitness, Lineage, Members, Search};
 
-/// NSGA-II (Deb et al., 2002), for several objectives. Parents win binary tournaments on front and then
-/// crowding; children come from simulated binary crossover and polynomial mutation; the best of parents
-/// and children survive. Its centre is the survivor that is best in the first objective.
-#[derive(Clone, Copy, Debug)]
-pub struct Nsga2 {
-    bounds: [f64; 2],
-    crossover_eta: f64,
-    mutation_eta: f64,
+settings! {
+    /// NSGA-II (Deb et al., 2002), for several objectives. Parents win binary tournaments on front and then
+    /// crowding; children come from simulated binary crossover and polynomial mutation; the best of parents
+    /// and children survive. Its centre is the survivor that is best in the first objective.
+    #[derive(Copy, Debug)]
+    pub struct Nsga2 {
+        /// Sets the least and the greatest value of a parameter.
+        bounds: [f64; 2] = [-1.0, 1.0], check require_rising;
+        /// Sets how near children stay to their parents in crossover; by default 15.
+        pub crossover_eta: f64 = 15.0, check require_eta;
+        /// The same in mutation; by default 20.
+        pub mutation_eta: f64 = 20.0, check require_eta;
+    }
+}
+
+fn require_rising(key: &str, bounds @ [lower, upper]: [f64; 2]) -> Result<()> {
+    let is_rising = lower < upper && ((upper - lower) as f32).is_normal();
+    require(is_rising, key, "finite and rising", format!("{bounds:?}"))
+}
+
+fn require_eta(key: &str, eta: f64) -> Result<()> {
+    require((0.0..=1e6).contains(&eta), key, "from 0 to a million", eta)
 }
 
 impl Nsga2 {
     /// Every parameter stays from `lower` to `upper`, between which the first generation is drawn.
     pub fn new(lower: f64, upper: f64) -> Self {
-        Self { bounds: [lower, upper], crossover_eta: 15.0, mutation_eta: 20.0 }
-    }
-
-    /// Sets how near children stay to their parents in crossover (15) and in mutation (20).
-    #[must_use]
-    pub fn etas(self, crossover_eta: f64, mutation_eta: f64) -> Self {
-        Self { crossover_eta, mutation_eta, ..self }
-    }
-
-    /// Reads `[optimizer]`, with its own values as the defaults.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn read(self, section: &mut Section) -> Self {
-        Self {
-            bounds: section.get("bounds", self.bounds),
-            crossover_eta: section.get("crossover_eta", self.crossover_eta),
-            mutation_eta: section.get("mutation_eta", self.mutation_eta),
-        }
+        Self::default().bounds([lower, upper])
     }
 
     fn cross(&self, [first, second]: &mut [Vec<f64>; 2], key: Key) {
@@ -123,27 +120,12 @@ impl Nsga2 {
 
 impl Search for Nsga2 {
     fn describe(&self) -> Description {
-        let Self { bounds, crossover_eta, mutation_eta } = self;
-        Description::new("nsga2")
-            .with("bounds", bounds)
-            .with("crossover_eta", crossover_eta)
-            .with("mutation_eta", mutation_eta)
+        self.describe_settings("nsga2")
     }
 
     fn start(&self, lineage: &mut Lineage) -> Result<()> {
         let [lower, upper] = self.bounds;
-        require(
-            lower < upper && ((upper - lower) as f32).is_normal(),
-            "optimizer.bounds",
-            "finite and rising",
-            format!("{:?}", self.bounds),
-        )?;
-        for (key, eta) in [
-            ("optimizer.crossover_eta", self.crossover_eta),
-            ("optimizer.mutation_eta", self.mutation_eta),
-        ] {
-            require((0.0..=1e6).contains(&eta), key, "from 0 to a million", eta)?;
-        }
+        self.check_settings("optimizer")?;
         let key = lineage.key().with("first");
         let count = (lineage.population * lineage.initial.width()) as u64;
         require(

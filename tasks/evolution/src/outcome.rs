@@ -12,9 +12,9 @@ use manynode_train::weights::Weights;
 use manynode_train::{History, Snapshot, Stored};
 use serde::Serialize;
 
+use crate::defaults::FINAL_EPISODES;
 use crate::{Direction, Evolving, Objective, pareto};
 
-const FINAL_EPISODES: usize = 100;
 const BEST: &str = "best.safetensors";
 
 /// A member with its score.

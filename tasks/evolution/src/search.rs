@@ -177,11 +177,6 @@ pub(crate) fn singles(values: &[f64]) -> Vec<f32> {
 }
 
 /// Refuses a setting of the optimizer that is not a usable size above 0.
-pub(crate) fn require_size(name: &str, size: f64) -> Result<()> {
-    require(
-        (1e-20..=1e20).contains(&size),
-        &format!("optimizer.{name}"),
-        "from 1e-20 to 1e20",
-        size,
-    )
+pub(crate) fn require_size(key: &str, size: f64) -> Result<()> {
+    require((1e-20..=1e20).contains(&size), key, "from 1e-20 to 1e20", size)
 }

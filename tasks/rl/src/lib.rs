@@ -1,5 +1,17 @@
 //! Reinforcement learning: actors that play, learners that train under any strategy, and leagues.
 
+/// Defines a builder method for each named field of the field `$part`.
+macro_rules! setters_within {
+    ($part:ident: $($(#[$doc:meta])+ $field:ident: $type:ty,)+) => {$(
+        $(#[$doc])+
+        #[must_use]
+        pub fn $field(mut self, $field: $type) -> Self {
+            self.$part.$field = $field.into();
+            self
+        }
+    )+};
+}
+
 mod actor;
 mod agent;
 mod collect;
@@ -11,6 +23,7 @@ mod networks;
 mod outcome;
 mod policy_file;
 mod ppo;
+mod ppo_settings;
 mod samples;
 pub mod server;
 
@@ -18,16 +31,12 @@ pub use actor::Actor;
 pub use agent::Agent;
 pub use gae::{Step, advantages};
 pub use league::{
-    GameTree, League, LeagueOutcome, LeagueRun, LeagueScore, MetaSolver, Oracle, Solution,
+    GameTree, League, LeagueOutcome, LeagueRun, LeagueScore, LeagueSettings, MetaSolver, Oracle,
+    Solution,
 };
-#[doc(hidden)]
 pub use learning::Learning;
 pub use networks::{ActorCritic, ActorCriticConfig, Networks};
-pub use outcome::Learned;
-#[doc(hidden)]
+pub use outcome::{FINAL_EPISODES, Learned};
 pub use policy_file::without_critic;
-pub use ppo::{Ppo, PpoSettings};
-
-/// The name that [`LeagueRun`] had in version 0.1.0.
-#[deprecated(note = "use `LeagueRun`")]
-pub type Season = LeagueRun;
+pub use ppo::Ppo;
+pub use ppo_settings::PpoSettings;

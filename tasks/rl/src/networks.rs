@@ -1,7 +1,7 @@
 use burn::module::{Module, ModuleDisplay, Param};
 use burn::tensor::{Device, Tensor};
-use manynode_base::settings::{Description, Section, Settings};
-use manynode_base::{Key, Result, host_memory, require};
+use manynode_base::settings::{Description, Settings, no_key};
+use manynode_base::{Key, Result, host_memory, require, settings};
 use manynode_control::environments::{Actions, Spec};
 use manynode_models::{Activation, Mlp, MlpConfig};
 use manynode_train::Pass;
@@ -43,20 +43,24 @@ pub trait Networks: Module + ModuleDisplay + Sync + 'static {
     }
 }
 
-/// Describes an [`ActorCritic`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct ActorCriticConfig {
-    /// The widths of the hidden layers.
-    pub hidden: Vec<usize>,
-    /// The function after each.
-    pub activation: Activation,
-    /// Whether one MLP, `shared`, gives both the policy and the value.
-    pub is_shared: bool,
-    /// Whether the critic sees all players' observations.
-    pub has_central_critic: bool,
-    /// What the logarithm of a continuous action's deviation starts at.
-    pub log_deviation: f64,
+settings! {
+    #[open]
+    /// Describes an [`ActorCritic`]: by default two MLPs, each with two hidden layers of 64 and `tanh`.
+    #[derive(Debug)]
+    #[non_exhaustive]
+    pub struct ActorCriticConfig {
+        /// The widths of the hidden layers.
+        pub hidden: Vec<usize> = vec![64, 64];
+        /// The function after each.
+        pub activation: Activation = Activation::Tanh;
+        /// Whether one MLP, `shared`, gives both the policy and the value.
+        pub is_shared: bool = false, key "shared";
+        /// Whether the critic sees all players' observations. In a file, `ppo.central_critic` says that.
+        pub has_central_critic: bool = false, read no_key;
+        /// What the logarithm of a continuous action's deviation starts at.
+        pub log_deviation: f64 = 0.0,
+            check |key, it| require((-10.0..=10.0).contains(&it), key, "from -10 to 10", it);
+    }
 }
 
 /// The built-in networks: the MLPs `policy` and `critic`, or one named `shared`.
@@ -69,32 +73,6 @@ pub struct ActorCritic {
     log_deviation: Option<Param<Tensor<1>>>,
 }
 
-impl Default for ActorCriticConfig {
-    /// Two MLPs, each with two hidden layers of 64 and `tanh`.
-    fn default() -> Self {
-        Self {
-            hidden: vec![64, 64],
-            activation: Activation::Tanh,
-            is_shared: false,
-            has_central_critic: false,
-            log_deviation: 0.0,
-        }
-    }
-}
-
-impl Settings for ActorCriticConfig {
-    fn read_settings(self, section: &mut Section) -> Self {
-        Self {
-            hidden: section.get("hidden", self.hidden),
-            activation: section.field("activation", self.activation),
-            is_shared: section.get("shared", self.is_shared),
-            log_deviation: section.get("log_deviation", self.log_deviation),
-            // In a file, `ppo.central_critic` says that.
-            has_central_critic: self.has_central_critic,
-        }
-    }
-}
-
 impl ActorCriticConfig {
     /// Makes networks for an environment of these sizes.
     pub fn init(&self, spec: Spec, seed: u64) -> Result<ActorCritic> {
@@ -104,12 +82,7 @@ impl ActorCriticConfig {
             "false with a central critic",
             true,
         )?;
-        require(
-            (-10.0..=10.0).contains(&self.log_deviation),
-            "model.log_deviation",
-            "from -10 to 10",
-            self.log_deviation,
-        )?;
+        self.check_settings("model")?;
         let outputs = spec.actions.outputs();
         let device = Device::flex();
         let mlp = |is_there: bool, name: &str, inputs, outputs, scale| {

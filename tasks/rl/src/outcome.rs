@@ -13,7 +13,8 @@ use serde::Serialize;
 
 use crate::{Agent, Networks};
 
-const FINAL_EPISODES: usize = 100;
+/// The fresh episodes in which the result is scored.
+pub const FINAL_EPISODES: usize = 100;
 
 /// The result of a run of PPO.
 #[derive(Clone, Debug, Serialize)]

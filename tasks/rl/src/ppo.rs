@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::Device;
-use manynode_base::settings::{Section, Settings};
+use manynode_base::settings::Settings;
 use manynode_base::{Result, require};
 use manynode_control::environments::{Actions, Environment};
 use manynode_train::weights::Weights;
@@ -12,90 +12,12 @@ use manynode_train::{
 };
 
 use crate::loss::Learner;
+use crate::ppo_settings::require_size;
 use crate::samples::Samples;
-use crate::{Agent, Learned, Learning, Networks};
+use crate::{Agent, Learned, Learning, Networks, PpoSettings};
 
 const SMALLER_UPDATES: &str =
     "use a smaller `ppo.envs`, `ppo.horizon` or `model.hidden`, or more `ppo.minibatches`";
-
-/// What PPO plays and learns by.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct PpoSettings {
-    /// The worlds of each learner's actor.
-    pub envs: usize,
-    /// The decisions in each world between two updates.
-    pub horizon: usize,
-    /// The steps for which a decision is held.
-    pub repeat: usize,
-    /// How often an update goes through its samples.
-    pub epochs: u64,
-    /// The optimizer steps in an epoch.
-    pub minibatches: usize,
-    /// The discount from one decision to the next.
-    pub gamma: f64,
-    /// GAE's λ.
-    pub lambda: f64,
-    /// How far an action's probability may move with any gain.
-    pub clip: f64,
-    /// The weight of the critic's squared error.
-    pub value_weight: f64,
-    /// The weight of the policy's entropy.
-    pub entropy_weight: f64,
-    /// Whether observations are standardised by all that have been seen.
-    pub normalise_observations: bool,
-    /// Whether the critic learns returns that are standardised in the same way.
-    pub normalise_values: bool,
-    /// Whether the critic sees every player's observation, which makes it MAPPO.
-    pub central_critic: bool,
-}
-
-impl Default for PpoSettings {
-    /// What solves CartPole.
-    fn default() -> Self {
-        Self {
-            envs: 8,
-            horizon: 128,
-            repeat: 1,
-            epochs: 10,
-            minibatches: 4,
-            gamma: 0.98,
-            lambda: 0.9,
-            clip: 0.2,
-            value_weight: 0.5,
-            entropy_weight: 0.0,
-            normalise_observations: false,
-            normalise_values: true,
-            central_critic: false,
-        }
-    }
-}
-
-impl Settings for PpoSettings {
-    fn read_settings(self, section: &mut Section) -> Self {
-        let envs = section.get("envs", self.envs);
-        let horizon = section.get("horizon", self.horizon);
-        // The default gives way if it does not divide a learner's decisions.
-        let divides = |parts: &usize| envs.saturating_mul(horizon).is_multiple_of(*parts);
-        let minibatches = (1..=self.minibatches).rfind(divides).unwrap_or(1);
-        Self {
-            envs,
-            horizon,
-            repeat: section.get("repeat", self.repeat),
-            epochs: section.get("epochs", self.epochs),
-            minibatches: section.get("minibatches", minibatches),
-            gamma: section.get("gamma", self.gamma),
-            lambda: section.get("lambda", self.lambda),
-            clip: section.get("clip", self.clip),
-            value_weight: section.get("value_weight", self.value_weight),
-            entropy_weight: section.get("entropy_weight", self.entropy_weight),
-            normalise_observations: section
-                .get("normalize_observations", self.normalise_observations),
-            normalise_values: section.get("normalize_values", self.normalise_values),
-            central_critic: section.get("central_critic", self.central_critic),
-        }
-    }
-}
 
 /// Describes a run of PPO: learners that train under a strategy, each on what its own actor plays.
 ///
@@ -109,16 +31,11 @@ pub struct Ppo<N> {
     pub(crate) learning: Learning,
 }
 
-/// Defines a builder method for each named field of [`Learning`].
-macro_rules! learning_setters {
-    ($($(#[$doc:meta])+ $field:ident: $type:ty,)+) => {$(
-        $(#[$doc])+
-        #[must_use]
-        pub fn $field(mut self, $field: $type) -> Self {
-            self.learning.$field = $field.into();
-            self
-        }
-    )+};
+impl Learning {
+    /// Gives `ppo` every setting that a file can give, but for the seed and the device.
+    pub fn apply_to<N>(self, ppo: Ppo<N>) -> Ppo<N> {
+        Ppo { learning: self, ..ppo }
+    }
 }
 
 impl<N: Networks> Ppo<N> {
@@ -152,13 +69,6 @@ impl<N: Networks> Ppo<N> {
         self
     }
 
-    /// Replaces every setting that a file can give, but for the seed and the device.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn with_learning(self, learning: Learning) -> Self {
-        Self { learning, ..self }
-    }
-
     /// Gives the model with this name, such as `critic`, an optimizer of its own.
     #[must_use]
     pub fn optimizer_for(mut self, model: &str, optimizer: impl Optimizer + 'static) -> Self {
@@ -173,7 +83,7 @@ impl<N: Networks> Ppo<N> {
         device: Device,
     }
 
-    learning_setters! {
+    setters_within! { learning:
         /// Sets what PPO plays and learns by.
         settings: PpoSettings,
         /// Sets the number of learners, which are the cluster's nodes.
@@ -321,7 +231,6 @@ impl<N: Networks> Ppo<N> {
             )?;
             optimizer.check(&format!("optimizer.{model}"))?;
         }
-        let it = &self.learning.settings;
         let most = manynode_train::Rows::MAX_ROWS;
         require(
             (1..=most).contains(&self.learning.learners),
@@ -329,30 +238,7 @@ impl<N: Networks> Ppo<N> {
             format!("from 1 to {most}"),
             self.learning.learners,
         )?;
-        for (name, count) in [
-            ("envs", it.envs),
-            ("horizon", it.horizon),
-            ("repeat", it.repeat),
-            ("epochs", it.epochs as usize),
-            ("minibatches", it.minibatches),
-        ] {
-            require(
-                (1..=1 << 16).contains(&count),
-                &format!("ppo.{name}"),
-                "from 1 to 65536",
-                count,
-            )?;
-        }
-        for (name, share) in [("gamma", it.gamma), ("lambda", it.lambda), ("clip", it.clip)] {
-            require((0.0..=1.0).contains(&share), &format!("ppo.{name}"), "from 0 to 1", share)?;
-        }
-        let sizes = [
-            ("ppo.value_weight", it.value_weight),
-            ("ppo.entropy_weight", it.entropy_weight),
-            ("cluster.env_step_time", self.learning.env_step_time),
-        ];
-        sizes.into_iter().try_for_each(|(key, size)| {
-            require((0.0..=1e9).contains(&size), key, "from 0 to 1e9", size)
-        })
+        self.learning.settings.check_settings("ppo")?;
+        require_size("cluster.env_step_time", self.learning.env_step_time)
     }
 }

@@ -4,19 +4,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use burn::tensor::Device;
-use manynode_base::settings::Section;
+use manynode_base::settings::{Section, Settings};
 use manynode_base::{Error, Result, host_memory, require};
 use manynode_control::Normaliser;
 use manynode_control::environments::{Classic, Environment};
 use manynode_evolution::{
     Ars, CmaEs, Episodes, Evolution, Evolved, Evolving, Nsga2, Objective, OpenEs, Rollout, Search,
+    defaults,
 };
 use manynode_models::{Activation, Mlp, MlpConfig};
 use manynode_train::weights::Weights;
 use manynode_train::{Cluster, TrainerSettings};
 use serde_json::Value;
 
-use super::{EVALUATED_EPISODES, WorkflowConfig};
+use super::WorkflowConfig;
 use crate::{Command, Ended, Registry, Scores};
 
 pub(crate) struct Evolve {
@@ -74,7 +75,7 @@ impl WorkflowConfig for Evolve {
     fn read(top: &mut Section, _: &Registry) -> Self {
         let device = top.get("device", "auto".to_owned());
         let defaults = top.choice("env", "cartpole", &ENVS);
-        let nodes = top.get("nodes", 4);
+        let nodes = top.get("nodes", defaults::NODES);
         let (kind, search) = top.section("optimizer", |section| read_search(section, defaults));
         let spec = defaults.env.spec();
         let mut model = MlpConfig::new(spec.observations, &[16, 16], spec.actions.outputs());
@@ -85,22 +86,23 @@ impl WorkflowConfig for Evolve {
         });
         let aims =
             read_aims(top, if kind == "nsga2" { &["return", "weight-norm"] } else { &["return"] });
+        let population = if kind.ends_with("cma-es") { defaults::POPULATION } else { 256 };
         Self {
             device,
             env: defaults.env,
             nodes,
             generations: top.get("generations", defaults.generations),
-            population: top.get("population", if kind.ends_with("cma-es") { 64 } else { 256 }),
+            population: top.get("population", population),
             episodes: top.get("episodes", if kind == "nsga2" { 16 } else { defaults.episodes }),
             normalise: top.get("normalize", defaults.normalise && kind != "nsga2"),
-            seed: top.get("seed", 0),
+            seed: top.get("seed", defaults::SEED),
             aims,
             reference: top.optional("reference"),
             model,
             init,
             search,
             cluster: top.section("cluster", |section| Cluster::read(section, nodes, "100 us")),
-            eval_every: top.section("eval", |section| section.get("every", 10)),
+            eval_every: top.section("eval", |section| section.get("every", defaults::EVAL_EVERY)),
             memory: TrainerSettings::read_memory(top),
         }
     }
@@ -145,7 +147,7 @@ impl WorkflowConfig for Evolve {
         let evolution = Evolution::new(self.episodes(Some(model))?, OpenEs::new(0.1, 0.1));
         let unchanged = evolution.nodes(1).population(2).seed(self.seed).device(device).start()?;
         let eval_return = unchanged.outcome()?.eval_return.unwrap_or(f64::NAN);
-        Ok(Scores::Policy { episodes: EVALUATED_EPISODES, eval_return })
+        Ok(Scores::Policy { episodes: defaults::FINAL_EPISODES, eval_return })
     }
 }
 
@@ -223,11 +225,11 @@ fn read_aims(top: &mut Section, defaults: &[&str]) -> Vec<(&'static str, Aim)> {
 fn read_search(section: &mut Section, defaults: Defaults) -> (&'static str, Arc<dyn Search>) {
     type Read = fn(&mut Section, Defaults) -> Arc<dyn Search>;
     let kinds: [(_, Read); 5] = [
-        ("open-es", |it, task| Arc::new(OpenEs::new(task.sigma, task.lr).read(it))),
-        ("ars", |it, task| Arc::new(Ars::new(task.sigma, 0.1).read(it))),
-        ("cma-es", |it, task| Arc::new(CmaEs::new(2.0 * task.sigma).read(it))),
-        ("sep-cma-es", |it, task| Arc::new(CmaEs::diagonal(2.0 * task.sigma).read(it))),
-        ("nsga2", |it, _| Arc::new(Nsga2::new(-1.0, 1.0).read(it))),
+        ("open-es", |it, task| Arc::new(OpenEs::new(task.sigma, task.lr).read_settings(it))),
+        ("ars", |it, task| Arc::new(Ars::new(task.sigma, 0.1).read_settings(it))),
+        ("cma-es", |it, task| Arc::new(CmaEs::new(2.0 * task.sigma).read_settings(it))),
+        ("sep-cma-es", |it, task| Arc::new(CmaEs::diagonal(2.0 * task.sigma).read_settings(it))),
+        ("nsga2", |it, _| Arc::new(Nsga2::default().read_settings(it))),
     ];
     let (kind, read) = section.named_choice("kind", "open-es", &kinds);
     (kind, read(section, defaults))

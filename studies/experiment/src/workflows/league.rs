@@ -4,9 +4,11 @@ use std::path::Path;
 
 use burn::tensor::Device;
 use manynode_base::Result;
-use manynode_base::settings::Section;
+use manynode_base::settings::{Section, Settings};
 use manynode_control::games::Kuhn;
-use manynode_rl::{League, LeagueOutcome, LeagueRun, LeagueScore, Learning, MetaSolver, Oracle};
+use manynode_rl::{
+    League, LeagueOutcome, LeagueRun, LeagueScore, LeagueSettings, Learning, Oracle,
+};
 use serde_json::Value;
 
 use super::WorkflowConfig;
@@ -15,9 +17,7 @@ use crate::{Command, Ended, Registry, Scores};
 
 pub(crate) struct LeagueConfig {
     device: String,
-    rounds: u64,
-    seed: u64,
-    solver: MetaSolver,
+    settings: LeagueSettings,
     /// Absent if responses are exact.
     learning: Option<Learning>,
 }
@@ -30,18 +30,10 @@ impl WorkflowConfig for LeagueConfig {
         let device = top.get("device", "auto".to_owned());
         top.choice("game", "kuhn", &[("kuhn", ())]);
         let is_learned = top.choice("oracle", "exact", &[("exact", false), ("learned", true)]);
-        let rounds = top.get("rounds", if is_learned { 20 } else { 15 });
-        let seed = top.get("seed", 0);
-        let solver = top.section("solver", |section| {
-            let exact = section.choice(
-                "kind",
-                "exact",
-                &[("exact", Some(MetaSolver::Exact)), ("fictitious-play", None)],
-            );
-            exact.unwrap_or_else(|| MetaSolver::FictitiousPlay(section.get("iterations", 100_000)))
-        });
-        let learning = is_learned.then(|| read_learning(Oracle::learning(), top, registry));
-        Self { device, rounds, seed, solver, learning }
+        let defaults = LeagueSettings::default();
+        let settings = if is_learned { defaults.rounds(20) } else { defaults }.read_settings(top);
+        let learning = is_learned.then(|| read_learning(Learning::of_response(), top, registry));
+        Self { device, settings, learning }
     }
 
     fn device(&self) -> &str {
@@ -54,17 +46,12 @@ impl WorkflowConfig for LeagueConfig {
 
     fn start(&self, device: Device, _: Option<&Path>) -> Result<LeagueRun> {
         let oracle = match self.learning.clone() {
-            Some(learning) => Oracle::learned(move |ppo| {
-                ppo.device(device.clone()).with_learning(learning.clone())
-            }),
+            Some(learning) => {
+                Oracle::learned(move |ppo| learning.clone().apply_to(ppo.device(device.clone())))
+            }
             None => Oracle::exact(),
         };
-        League::new(&Kuhn)?
-            .rounds(self.rounds)
-            .oracle(oracle)
-            .solver(self.solver)
-            .seed(self.seed)
-            .start()
+        self.settings.clone().league(&Kuhn)?.oracle(oracle).start()
     }
 
     fn ended(outcome: LeagueOutcome, summary: Value) -> Ended {

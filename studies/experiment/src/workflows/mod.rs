@@ -17,9 +17,6 @@ pub(crate) use self::league::LeagueConfig;
 pub(crate) use self::rl::Rl;
 use crate::{Command, Ended, Registry, Resolved, Scores, Source};
 
-/// The episodes in which a saved policy is scored, as it was at the end of its run.
-const EVALUATED_EPISODES: usize = 100;
-
 /// The settings of one such kind.
 pub(crate) trait WorkflowConfig: Sized {
     const COMMAND: Command;

@@ -7,11 +7,13 @@ use burn::tensor::Device;
 use manynode_base::Result;
 use manynode_base::settings::{Section, Settings};
 use manynode_control::environments::{Classic, Environment, SimpleSpread};
-use manynode_rl::{ActorCritic, ActorCriticConfig, Agent, Learned, Learning, Ppo, PpoSettings};
+use manynode_rl::{
+    ActorCritic, ActorCriticConfig, Agent, FINAL_EPISODES, Learned, Learning, Ppo, PpoSettings,
+};
 use manynode_strategies::Ddp;
 use serde_json::Value;
 
-use super::{EVALUATED_EPISODES, WorkflowConfig};
+use super::WorkflowConfig;
 use crate::{Command, Ended, Registry, Scores};
 
 /// `None` is the task for several players.
@@ -34,44 +36,23 @@ pub(crate) struct Rl {
 
 /// What solves a task. Its `envs` are those of all learners together.
 fn defaults(env: Option<Classic>) -> Learning {
-    let mut ppo = PpoSettings::default();
-    ppo.normalise_observations = true;
-    let env_steps = match env {
-        Some(Classic::CartPole) => return Learning::default(),
+    let ppo = PpoSettings::default().normalise_observations(true);
+    match env {
+        Some(Classic::CartPole) => Learning::default(),
         Some(Classic::Pendulum) => {
-            ppo.envs = 16;
-            ppo.minibatches = 8;
-            ppo.gamma = 0.95;
-            ppo.lambda = 0.95;
-            300_000
+            Learning::new(ppo.envs(16).minibatches(8).gamma(0.95).lambda(0.95), 300_000)
         }
         Some(Classic::MountainCar) => {
-            ppo.horizon = 64;
-            ppo.repeat = 8;
-            ppo.gamma = 0.99;
-            ppo.lambda = 0.95;
-            500_000
+            Learning::new(ppo.horizon(64).repeat(8).gamma(0.99).lambda(0.95), 500_000)
         }
         Some(_) => {
-            ppo.envs = 16;
-            ppo.epochs = 4;
-            ppo.minibatches = 8;
-            ppo.gamma = 0.99;
-            ppo.lambda = 0.94;
-            500_000
+            Learning::new(ppo.envs(16).epochs(4).minibatches(8).gamma(0.99).lambda(0.94), 500_000)
         }
         None => {
-            ppo.envs = 64;
-            ppo.horizon = 25;
-            ppo.epochs = 5;
-            ppo.gamma = 0.95;
-            ppo.lambda = 0.9;
-            ppo.entropy_weight = 0.01;
-            ppo.central_critic = true;
-            1_000_000
+            let ppo = ppo.envs(64).horizon(25).epochs(5).gamma(0.95).lambda(0.9);
+            Learning::new(ppo.entropy_weight(0.01).central_critic(true), 1_000_000)
         }
-    };
-    Learning::new(ppo, env_steps)
+    }
 }
 
 impl WorkflowConfig for Rl {
@@ -83,13 +64,10 @@ impl WorkflowConfig for Rl {
         let classic = top.choice("env", "cartpole", &ENVS);
         let seed = top.get("seed", 0);
         let learning = read_learning(defaults(classic), top, registry);
-        let mut init = None;
-        let mut model = top.section("model", |section| {
-            let model = ActorCriticConfig::default().read_settings(section);
-            init = section.optional("init");
-            model
-        });
-        model.has_central_critic = learning.settings().central_critic;
+        let mut model = ActorCriticConfig::default();
+        model.has_central_critic = learning.settings.central_critic;
+        let (model, init) = top
+            .section("model", |section| (model.read_settings(section), section.optional("init")));
         let env: Arc<dyn Environment> = match classic {
             Some(classic) => Arc::new(classic),
             None => Arc::new(SimpleSpread),
@@ -106,7 +84,7 @@ impl WorkflowConfig for Rl {
     }
 
     fn start(&self, device: Device, init: Option<&Path>) -> Result<Agent<ActorCritic>> {
-        let mut agent = self.ppo(device)?.with_learning(self.learning.clone()).start()?;
+        let mut agent = self.learning.clone().apply_to(self.ppo(device)?).start()?;
         if let Some(path) = init {
             agent.load_policy(path)?;
         }
@@ -118,10 +96,10 @@ impl WorkflowConfig for Rl {
     }
 
     fn score(&self, device: Device, model: &Path) -> Result<Scores> {
-        let mut agent = self.ppo(device)?.with_learning(self.learning.for_one_learner()).start()?;
+        let mut agent = self.learning.for_one_learner().apply_to(self.ppo(device)?).start()?;
         agent.load_policy(model)?;
-        let eval_return = agent.evaluate(EVALUATED_EPISODES)?;
-        Ok(Scores::Policy { episodes: EVALUATED_EPISODES, eval_return })
+        let eval_return = agent.evaluate(FINAL_EPISODES)?;
+        Ok(Scores::Policy { episodes: FINAL_EPISODES, eval_return })
     }
 }
 

@@ -9,11 +9,11 @@ mod tree;
 use std::sync::Arc;
 
 use manynode_base::settings::Description;
-use manynode_base::{Key, Result};
+use manynode_base::{Key, Result, settings};
 use manynode_control::environments::Environment;
 use manynode_control::games::Game;
 use manynode_strategies::Ddp;
-use manynode_train::{Adam, Precision, setters};
+use manynode_train::{Adam, Precision};
 
 pub use self::run::{LeagueOutcome, LeagueRun};
 pub use self::saved::LeagueScore;
@@ -34,14 +34,39 @@ pub struct Oracle(Option<Adjust>);
 pub struct League {
     game: Description,
     tree: Arc<GameTree>,
-    rounds: u64,
     oracle: Oracle,
-    solver: MetaSolver,
-    seed: u64,
+    settings: LeagueSettings,
+}
+
+settings! {
+    /// What a [`League`] and a file can both set.
+    pub struct LeagueSettings {
+        /// Sets the number of rounds.
+        pub rounds: u64 = 15;
+        /// Sets the seed of learned responses.
+        seed: u64 = 0;
+        /// Sets how the table of payoffs is solved.
+        solver: MetaSolver = MetaSolver::Exact;
+    }
+}
+
+impl LeagueSettings {
+    /// A league of `game` with these settings and exact responses.
+    pub fn league(self, game: &impl Game) -> Result<League> {
+        let tree = Arc::new(GameTree::of(game)?);
+        Ok(League { game: game.describe(), tree, oracle: Oracle::exact(), settings: self })
+    }
 }
 
 /// A response, with the steps, bytes and simulated seconds that it took.
 type Response = (Vec<f64>, (u64, u64, f64));
+
+impl Learning {
+    /// How a league's response is learned by default.
+    pub fn of_response() -> Self {
+        Self { optimizer: Arc::new(Adam::new(1e-2)), ..Self::new(Oracle::settings(), 40_960) }
+    }
+}
 
 impl Oracle {
     /// By walking the game's tree.
@@ -57,29 +82,20 @@ impl Oracle {
 
     /// The settings that a learned response starts from.
     pub fn settings() -> PpoSettings {
-        PpoSettings {
-            envs: 64,
-            horizon: 32,
-            epochs: 4,
-            minibatches: 4,
-            gamma: 1.0,
-            lambda: 0.95,
-            entropy_weight: 0.02,
-            normalise_values: false,
-            ..PpoSettings::default()
-        }
-    }
-
-    /// How a response is learned by default.
-    #[doc(hidden)]
-    pub fn learning() -> Learning {
-        Learning { optimizer: Arc::new(Adam::new(1e-2)), ..Learning::new(Self::settings(), 40_960) }
+        PpoSettings::default()
+            .envs(64)
+            .horizon(32)
+            .epochs(4)
+            .gamma(1.0)
+            .lambda(0.95)
+            .entropy_weight(0.02)
+            .normalise_values(false)
     }
 
     fn ppo(adjust: &Adjust, seat: Seat, seed: u64) -> Result<Ppo<ActorCritic>> {
         let networks = ActorCriticConfig { hidden: vec![32], ..ActorCriticConfig::default() }
             .init(seat.spec(), seed)?;
-        let ppo = Ppo::new(seat, networks, Ddp::new()).with_learning(Self::learning());
+        let ppo = Learning::of_response().apply_to(Ppo::new(seat, networks, Ddp::new()));
         Ok(adjust(ppo.seed(seed)))
     }
 
@@ -113,21 +129,18 @@ impl Oracle {
 impl League {
     /// A league whose pools start with the policy that takes all legal actions equally often.
     pub fn new(game: &impl Game) -> Result<Self> {
-        Ok(Self {
-            game: game.describe(),
-            tree: Arc::new(GameTree::of(game)?),
-            rounds: 15,
-            oracle: Oracle::exact(),
-            solver: MetaSolver::Exact,
-            seed: 0,
-        })
+        LeagueSettings::default().league(game)
     }
 
-    setters! {
+    /// Sets how responses are found.
+    #[must_use]
+    pub fn oracle(self, oracle: Oracle) -> Self {
+        Self { oracle, ..self }
+    }
+
+    setters_within! { settings:
         /// Sets the number of rounds.
         rounds: u64,
-        /// Sets how responses are found.
-        oracle: Oracle,
         /// Sets how the table of payoffs is solved.
         solver: MetaSolver,
         /// Sets the seed of learned responses.
@@ -141,7 +154,7 @@ impl League {
 
     /// Plays all rounds.
     pub fn run(self) -> Result<LeagueOutcome> {
-        let rounds = self.rounds;
+        let rounds = self.settings.rounds;
         let mut run = self.start()?;
         (0..rounds).try_for_each(|_| run.step())?;
         run.outcome()

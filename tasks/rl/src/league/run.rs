@@ -68,7 +68,7 @@ pub struct LeagueOutcome {
 impl LeagueRun {
     pub(super) fn new(league: League) -> Result<Self> {
         world::require_alone("league", "its responses are too small to share out")?;
-        require(league.rounds > 0, "rounds", "1 or more", league.rounds)?;
+        require(league.settings.rounds > 0, "rounds", "1 or more", league.settings.rounds)?;
         let uniform = league.tree.policy(|_, legal| Ok(vec![1.0; legal.len()]))?;
         let mut run = Self {
             league,
@@ -98,7 +98,7 @@ impl LeagueRun {
 
     /// Plays one round. A response that its pool has already is not added again.
     pub fn step(&mut self) -> Result<()> {
-        let key = Key::new(self.league.seed).with("responses").at(self.progress.rounds);
+        let key = Key::new(self.league.settings.seed).with("responses").at(self.progress.rounds);
         let responses =
             [0, 1].map(|seat| self.league.oracle.respond(self.seat(seat)?, key.at(seat as u64)));
         for (seat, response) in responses.into_iter().enumerate() {
@@ -204,7 +204,7 @@ impl LeagueRun {
                 .collect()
         };
         let payoffs: Vec<_> = self.progress.payoffs.iter_mut().zip(&firsts).map(play).collect();
-        self.progress.weights = self.league.solver.solve(&payoffs)?.weights;
+        self.progress.weights = self.league.settings.solver.solve(&payoffs)?.weights;
         Ok(())
     }
 }
@@ -217,7 +217,7 @@ impl Workflow for LeagueRun {
     }
 
     fn rounds_in_all(&self) -> u64 {
-        self.league.rounds
+        self.league.settings.rounds
     }
 
     fn advance(&mut self) -> Result<()> {
@@ -229,17 +229,21 @@ impl Workflow for LeagueRun {
     }
 
     fn identity(&self) -> BTreeMap<String, String> {
-        let it = &self.league;
-        [("rounds", it.rounds), ("seed", it.seed), ("positions", it.tree.positions.len() as u64)]
-            .map(|(name, it)| (name.into(), it.to_string()))
-            .into()
+        let League { settings, tree, .. } = &self.league;
+        [
+            ("rounds", settings.rounds),
+            ("seed", settings.seed),
+            ("positions", tree.positions.len() as u64),
+        ]
+        .map(|(name, it)| (name.into(), it.to_string()))
+        .into()
     }
 
     fn describe(&self) -> Description {
         Description::default()
             .part("game", self.league.game.clone())
             .part("oracle", self.oracle.clone())
-            .part("solver", Description::value(format_args!("{:?}", self.league.solver)))
+            .with("solver", &self.league.settings.solver)
     }
 
     fn snapshot(&self) -> Result<Snapshot> {

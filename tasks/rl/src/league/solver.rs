@@ -1,3 +1,4 @@
+use manynode_base::settings::{Description, Field, Section};
 use manynode_base::{Error, Result, require};
 use microlp::{ComparisonOp, OptimizationDirection, Problem};
 
@@ -11,6 +12,20 @@ pub enum MetaSolver {
     Exact,
     /// By this many rounds in which each seat answers all the other's earlier choices.
     FictitiousPlay(u64),
+}
+
+impl Field for MetaSolver {
+    fn read(self, section: &mut Section, key: &'static str) -> Self {
+        let kinds = [("exact", Self::Exact), ("fictitious-play", Self::FictitiousPlay(100_000))];
+        section.section(key, |solver| match solver.choice_or("kind", self, &kinds) {
+            Self::FictitiousPlay(rounds) => Self::FictitiousPlay(solver.get("iterations", rounds)),
+            exact => exact,
+        })
+    }
+
+    fn describe(&self) -> Description {
+        Description::value(format_args!("{self:?}"))
+    }
 }
 
 /// How to play a matrix game.
