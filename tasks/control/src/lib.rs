@@ -6,4 +6,4 @@ pub mod environments;
 pub mod games;
 mod normaliser;
 
-pub use normaliser::Normaliser;
+pub use normaliser::{Normaliser, add_to_tally, empty_tally, merge_tallies};

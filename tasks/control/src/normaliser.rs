@@ -49,50 +49,49 @@ impl Normaliser {
             *value = (*value - *mean as f32) * (1.0 / deviation) as f32;
         }
     }
+}
 
-    /// An empty tally: a count, then the sums of the vectors' distances from the mean as it is now, and
-    /// then the sums of their squares.
-    #[doc(hidden)]
-    pub fn tally(&self) -> Vec<f64> {
-        vec![0.0; 1 + 2 * self.mean.len()]
-    }
+/// An empty tally: a count, then the sums of the vectors' distances from the mean as it is now, and
+/// then the sums of their squares.
+pub fn empty_tally(normaliser: &Normaliser) -> Vec<f64> {
+    vec![0.0; 1 + 2 * normaliser.mean.len()]
+}
 
-    /// Adds vectors that lie end to end to a tally.
-    #[doc(hidden)]
-    pub fn count(&self, values: &[f32], tally: &mut [f64]) {
-        let width = self.mean.len();
-        for vector in values.chunks_exact(width) {
-            tally[0] += 1.0;
-            for (at, (&value, &mean)) in vector.iter().zip(&self.mean).enumerate() {
-                let distance = f64::from(value - mean as f32);
-                tally[1 + at] += distance;
-                tally[1 + width + at] += distance * distance;
-            }
+/// Adds vectors that lie end to end to a tally.
+pub fn add_to_tally(normaliser: &Normaliser, values: &[f32], tally: &mut [f64]) {
+    let width = normaliser.mean.len();
+    for vector in values.chunks_exact(width) {
+        tally[0] += 1.0;
+        for (at, (&value, &mean)) in vector.iter().zip(&normaliser.mean).enumerate() {
+            let distance = f64::from(value - mean as f32);
+            tally[1 + at] += distance;
+            tally[1 + width + at] += distance * distance;
         }
     }
+}
 
-    /// Takes in tallies in their order, but none that is not finite.
-    #[doc(hidden)]
-    pub fn merge<'a>(&mut self, tallies: impl IntoIterator<Item = &'a [f64]>) {
-        let origins = Vec::from_iter(self.mean.iter().map(|&mean| f64::from(mean as f32)));
-        let width = self.mean.len();
-        for tally in tallies
-            .into_iter()
-            .filter(|tally| tally[0] > 0.0 && tally.iter().all(|it| it.is_finite()))
-        {
-            let count = tally[0];
-            let total = self.count + tally[0];
-            for (at, origin) in origins.iter().enumerate() {
-                let sum = tally[1 + at];
-                let squares = tally[1 + width + at];
-                let gap = origin + sum / count - self.mean[at];
-                self.mean[at] += gap * count / total;
-                self.squares[at] +=
-                    (squares - sum * sum / count).max(0.0) + gap * gap * self.count * count / total;
-                self.deviation[at] = (self.squares[at] / total + 1e-8).sqrt();
-            }
-            self.count = total;
+/// Takes in tallies in their order, but none that is not finite.
+pub fn merge_tallies<'a>(
+    normaliser: &mut Normaliser,
+    tallies: impl IntoIterator<Item = &'a [f64]>,
+) {
+    let origins = Vec::from_iter(normaliser.mean.iter().map(|&mean| f64::from(mean as f32)));
+    let width = normaliser.mean.len();
+    for tally in
+        tallies.into_iter().filter(|tally| tally[0] > 0.0 && tally.iter().all(|it| it.is_finite()))
+    {
+        let count = tally[0];
+        let total = normaliser.count + tally[0];
+        for (at, origin) in origins.iter().enumerate() {
+            let sum = tally[1 + at];
+            let squares = tally[1 + width + at];
+            let gap = origin + sum / count - normaliser.mean[at];
+            normaliser.mean[at] += gap * count / total;
+            normaliser.squares[at] += (squares - sum * sum / count).max(0.0)
+                + gap * gap * normaliser.count * count / total;
+            normaliser.deviation[at] = (normaliser.squares[at] / total + 1e-8).sqrt();
         }
+        normaliser.count = total;
     }
 }
 
@@ -107,11 +106,11 @@ mod tests {
             [[&[2.0, 4.0][..], &[4.0]], [&[4.0, 5.0, 5.0], &[7.0, 9.0]], [&[f32::NAN], &[]]]
         {
             let tallies = parts.map(|values| {
-                let mut tally = normaliser.tally();
-                normaliser.count(values, &mut tally);
+                let mut tally = empty_tally(&normaliser);
+                add_to_tally(&normaliser, values, &mut tally);
                 tally
             });
-            normaliser.merge(tallies.iter().map(Vec::as_slice));
+            merge_tallies(&mut normaliser, tallies.iter().map(Vec::as_slice));
         }
         assert!(
             (normaliser.mean[0] - 5.0).abs() < 1e-6 && (normaliser.deviation[0] - 2.0).abs() < 1e-6

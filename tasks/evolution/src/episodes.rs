@@ -6,8 +6,8 @@ use burn::module::Module;
 use burn::tensor::{Device, Tensor, TensorData};
 use manynode_base::settings::{Description, Settings};
 use manynode_base::{Error, Key, Result, require};
-use manynode_control::Normaliser;
 use manynode_control::environments::{Environment, Worlds};
+use manynode_control::{Normaliser, add_to_tally, empty_tally};
 use manynode_models::{Activation, Mlp};
 use manynode_train::control::{self, Control, Perceptron};
 use manynode_train::weights::Weights;
@@ -94,7 +94,10 @@ impl<P: Policy> Episodes<P> {
                 scale: [1.0; _],
             });
         Ok(Self {
-            kernel: environment.control().zip(perceptron.filter(Perceptron::fits)),
+            kernel: environment
+                .as_classic()
+                .map(Into::into)
+                .zip(perceptron.filter(Perceptron::fits)),
             environment: Arc::new(environment),
             binding: Binding::new(policy, &Device::flex())?,
             model,
@@ -159,7 +162,7 @@ impl<P: Policy> Episodes<P> {
             .map(|state| from_fn(|at| state[at]))
             .collect();
         let played = |episodes: &[control::Episode]| {
-            let mut tally = normaliser.tally();
+            let mut tally = empty_tally(normaliser);
             for episode in episodes {
                 let counted = [episode.steps as f32]
                     .into_iter()
@@ -192,7 +195,7 @@ impl<P: Policy> Episodes<P> {
         let policy = self.binding.module(params)?;
         let spec = worlds.spec();
         let mut rollouts = vec![Rollout::default(); worlds.count()];
-        let mut tally = normaliser.tally();
+        let mut tally = empty_tally(normaliser);
         let mut live = Vec::from_iter(0..worlds.count());
         let width = spec.players * spec.actions.outputs();
         let players = spec.players as f64;
@@ -201,7 +204,7 @@ impl<P: Policy> Episodes<P> {
         while !live.is_empty() {
             let mut seen = worlds.observe(live.iter().copied());
             let allowed = worlds.allowed(live.iter().copied());
-            normaliser.count(&seen, &mut tally);
+            add_to_tally(normaliser, &seen, &mut tally);
             normaliser.apply(&mut seen);
             let seen = Tensor::from_data(
                 TensorData::new(seen, [live.len() * spec.players, spec.observations]),

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use manynode_base::{Error, Key, Result, require};
-use manynode_control::Normaliser;
+use manynode_control::{Normaliser, empty_tally, merge_tallies};
 use manynode_runs::workflow::{Pace, Workflow};
 use manynode_train::{History, Network, Rows, State, world};
 use serde::{Deserialize, Serialize};
@@ -185,7 +185,7 @@ impl Evolving {
         progress.episodes += members().map(|row| row[EPISODES] as u64).sum::<u64>();
         progress.nan_members += (self.lineage.population - sound().count()) as u64;
         if let Some(normaliser) = &mut progress.normaliser {
-            normaliser.merge(sound().map(|row| &row[FITNESS + objectives..]));
+            merge_tallies(normaliser, sound().map(|row| &row[FITNESS + objectives..]));
         }
         progress.reference.get_or_insert_with(|| beyond_worst(fitness.costs()));
         self.pace.add(steps, started);
@@ -221,7 +221,7 @@ impl Evolving {
             normaliser,
             episodes: None,
         };
-        let paid = self.lineage.objectives.len() + normaliser.map_or(0, |it| it.tally().len());
+        let paid = self.lineage.objectives.len() + normaliser.map_or(0, |it| empty_tally(it).len());
 
         let mut own = Vec::new();
         let end = share(local.end - 1).end;

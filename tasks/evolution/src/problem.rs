@@ -9,26 +9,21 @@ use crate::{Members, Objective};
 /// What members are scored by: a [`Function`](crate::Function) or [`Episodes`](crate::Episodes). It is
 /// not for implementing.
 pub trait Problem: Send + Sync {
-    #[doc(hidden)]
+    /// What a member is scored on.
     fn objectives(&self) -> Vec<Objective>;
     /// Its settings, under the keys that they have at the top of a configuration.
-    #[doc(hidden)]
     fn describe(&self) -> Description;
-    #[doc(hidden)]
+    /// The parameters to start from.
     fn initial(&self) -> Result<Vec<f64>>;
     /// The normaliser to start from, if it has one.
-    #[doc(hidden)]
     fn normaliser(&self) -> Option<Normaliser>;
     /// The episodes that a member plays.
-    #[doc(hidden)]
     fn episodes(&self) -> usize {
         0
     }
     /// A member's score must not depend on which others are scored with it.
-    #[doc(hidden)]
     fn score(&self, members: Members, trial: &Trial) -> Result<Vec<Scored>>;
     /// The parameters as a file holds them.
-    #[doc(hidden)]
     fn weights(&self, params: &[f64]) -> Result<Weights>;
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use manynode_base::{Error, Key, Result};
-use manynode_control::Normaliser;
 use manynode_control::environments::Worlds;
+use manynode_control::{Normaliser, merge_tallies};
 use manynode_runs::workflow::{self, Pace, Workflow};
 use manynode_train::weights::Weights;
 use manynode_train::{History, Precision, RunInternals, world};
@@ -196,10 +196,10 @@ impl<N: Networks> Agent<N> {
             let all =
                 self.run.network_mut().gather_values(&own, width * size_of::<f64>(), |_, _| ())?;
             if let Some(normaliser) = &mut self.progress.observations {
-                normaliser.merge(all.chunks(width).map(|tallies| &tallies[..split]));
+                merge_tallies(normaliser, all.chunks(width).map(|tallies| &tallies[..split]));
             }
             if let Some(normaliser) = &mut self.progress.values {
-                normaliser.merge(all.chunks(width).map(|tallies| &tallies[split..]));
+                merge_tallies(normaliser, all.chunks(width).map(|tallies| &tallies[split..]));
             }
         }
         Ok(())

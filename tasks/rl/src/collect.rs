@@ -1,8 +1,8 @@
 //! An actor at play.
 
 use manynode_base::{Error, Key, Result};
-use manynode_control::Normaliser;
 use manynode_control::environments::{Actions, Spec, Transition, Worlds};
+use manynode_control::{Normaliser, add_to_tally, empty_tally, merge_tallies};
 
 use crate::actor::standardise;
 use crate::samples::{FORBIDDEN, Fields};
@@ -45,7 +45,7 @@ impl Rules<'_> {
     ) -> Vec<f32> {
         let mut seen = worlds.observe(which);
         if let (Some(normaliser), Some(tally)) = (self.observations, tally) {
-            normaliser.count(&seen, tally);
+            add_to_tally(normaliser, &seen, tally);
         }
         standardise(&mut seen, self.observations);
         seen
@@ -144,8 +144,8 @@ struct Played {
 impl<N: Networks> RolloutWorker<N> {
     /// Plays a horizon in every world. Returns come back as they are, and advantages standardised.
     pub(crate) fn collect(&mut self, rules: Rules, key: Key) -> Result<Collected> {
-        let tallies = [rules.observations, rules.values]
-            .map(|it| it.map(Normaliser::tally).unwrap_or_default());
+        let tallies =
+            [rules.observations, rules.values].map(|it| it.map(empty_tally).unwrap_or_default());
         let mut collected = Collected { tallies, ..Collected::default() };
         let played = self.play(rules, key, &mut collected)?;
         let steps = self.with_values(played, rules, &mut collected.fields)?;
@@ -274,13 +274,13 @@ impl Collected {
             .map(|(advantage, step)| advantage + step.value)
             .collect();
         if let Some(normaliser) = rules.values {
-            normaliser.count(&fields.returns, &mut self.tallies[1]);
+            add_to_tally(normaliser, &fields.returns, &mut self.tallies[1]);
         }
 
         let mut spread = Normaliser::new(1);
-        let mut tally = spread.tally();
-        spread.count(&fields.advantages, &mut tally);
-        spread.merge([&tally[..]]);
+        let mut tally = empty_tally(&spread);
+        add_to_tally(&spread, &fields.advantages, &mut tally);
+        merge_tallies(&mut spread, [&tally[..]]);
         spread.apply(&mut fields.advantages);
         if fields.masks.iter().all(|&mask| mask == 0.0) {
             fields.masks.clear();

@@ -27,6 +27,12 @@ impl Classic {
     }
 }
 
+impl From<Classic> for Control {
+    fn from(classic: Classic) -> Self {
+        classic.task()
+    }
+}
+
 fn whole(state: &[f32]) -> State {
     std::array::from_fn(|at| state[at])
 }
@@ -75,7 +81,7 @@ impl Environment for Classic {
         is_over
     }
 
-    fn control(&self) -> Option<Control> {
-        Some(self.task())
+    fn as_classic(&self) -> Option<Classic> {
+        Some(*self)
     }
 }

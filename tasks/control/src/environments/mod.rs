@@ -6,7 +6,6 @@ mod worlds;
 
 use manynode_base::settings::Description;
 use manynode_base::{Key, Result, require};
-use manynode_train::control::Control;
 
 pub use self::classic::Classic;
 pub use self::spread::SimpleSpread;
@@ -36,9 +35,8 @@ pub trait Environment: Send + Sync {
         Description::unknown()
     }
 
-    /// The task, if a kernel can play it.
-    #[doc(hidden)]
-    fn control(&self) -> Option<Control> {
+    /// The classic task that has exactly its rules, if one has. A kernel can then play whole episodes.
+    fn as_classic(&self) -> Option<Classic> {
         None
     }
 }
@@ -68,8 +66,8 @@ impl Environment for std::sync::Arc<dyn Environment> {
         (**self).mask(state, allowed);
     }
 
-    fn control(&self) -> Option<Control> {
-        (**self).control()
+    fn as_classic(&self) -> Option<Classic> {
+        (**self).as_classic()
     }
 }
 
