@@ -1,9 +1,8 @@
 use burn::tensor::Device;
-use manynode_base::Result;
 use manynode_train::{Cluster, setters};
 
+use crate::Search;
 use crate::problem::Problem;
-use crate::{Evolved, Evolving, Search};
 
 /// The defaults that an [`Evolution`] and the command `evolve` share.
 pub mod defaults {
@@ -74,18 +73,5 @@ impl Evolution {
         /// Sets the objectives' values up to which hypervolume counts. By default they lie a tenth of the
         /// first generation's range beyond its worst.
         reference: Vec<f64>,
-    }
-
-    /// Checks the settings and sets up the search, without scoring anything.
-    pub fn start(self) -> Result<Evolving> {
-        Evolving::new(self)
-    }
-
-    /// Evolves to the end.
-    pub fn run(self) -> Result<Evolved> {
-        let generations = self.generations;
-        let mut evolving = self.start()?;
-        (0..generations).try_for_each(|_| evolving.step())?;
-        evolving.outcome()
     }
 }

@@ -52,6 +52,11 @@ pub(crate) struct Progress {
 }
 
 impl Evolution {
+    /// Checks the settings and sets up the search, without scoring anything.
+    pub fn start(self) -> Result<Evolving> {
+        Evolving::new(self)
+    }
+
     /// `start` holds the initial parameters.
     fn check(&self, start: &[f64], objectives: usize) -> Result<()> {
         let Evolution { population, generations, .. } = *self;

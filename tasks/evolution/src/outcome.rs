@@ -13,27 +13,9 @@ use manynode_train::{History, Snapshot, Stored};
 use serde::Serialize;
 
 use crate::defaults::FINAL_EPISODES;
-use crate::{Direction, Evolving, Objective, pareto};
+use crate::{Direction, Evolution, Evolving, Member, Objective, pareto};
 
 const BEST: &str = "best.safetensors";
-
-/// A member with its score.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Member {
-    /// A value for each objective.
-    pub fitness: Vec<f64>,
-    /// The generation in which it was the best, or which it survived, counted from 1.
-    pub generation: u64,
-    /// Its number in that generation.
-    pub index: usize,
-    /// Its parameters.
-    #[serde(skip)]
-    pub params: Vec<f64>,
-    /// What its observations were standardised by.
-    #[serde(skip)]
-    pub normaliser: Option<Normaliser>,
-}
 
 /// The result of an evolution.
 #[derive(Clone, Debug, Serialize)]
@@ -86,6 +68,16 @@ pub struct Evolved {
     pub bytes_sent: u64,
     /// The simulated time.
     pub sim_seconds: f64,
+}
+
+impl Evolution {
+    /// Evolves to the end.
+    pub fn run(self) -> Result<Evolved> {
+        let generations = self.generations;
+        let mut evolving = self.start()?;
+        (0..generations).try_for_each(|_| evolving.step())?;
+        evolving.outcome()
+    }
 }
 
 impl Evolving {

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::collect::{Collected, RolloutWorker, Rules, evaluate};
 use crate::loss::Learner;
 use crate::policy_file::{PolicyFile, without_critic};
+use crate::ppo::Learners;
 use crate::samples::Samples;
 use crate::server::{ParameterServer, PolicySpec, TableKey};
 use crate::{Actor, Networks, Ppo};
@@ -59,13 +60,16 @@ pub(crate) struct Progress {
     pub(crate) values: Option<Normaliser>,
 }
 
+impl<N: Networks> Ppo<N> {
+    /// Checks the settings and sets up learners and actors, without playing.
+    pub fn start(self) -> Result<Agent<N>> {
+        Agent::new(self)
+    }
+}
+
 impl<N: Networks> Agent<N> {
-    pub(crate) fn new(
-        ppo: Ppo<N>,
-        run: RunInternals<Learner<N>>,
-        samples: Arc<Samples>,
-        updates: u64,
-    ) -> Result<Self> {
+    fn new(ppo: Ppo<N>) -> Result<Self> {
+        let Learners { run, samples, updates } = ppo.learners_run()?;
         let local = run.network().local_nodes();
         let settings = &ppo.learning.settings;
         let server = ParameterServer::new(run.0.fleet().params.device());

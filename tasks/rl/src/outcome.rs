@@ -11,7 +11,7 @@ use manynode_train::weights::Weights;
 use manynode_train::{History, Rows, Snapshot, Stored, UNKNOWN_CHECKSUM};
 use serde::Serialize;
 
-use crate::{Agent, Networks};
+use crate::{Agent, Networks, Ppo};
 
 /// The fresh episodes in which the result is scored.
 pub const FINAL_EPISODES: usize = 100;
@@ -58,6 +58,15 @@ pub struct Learned<N> {
     pub optimizer_bytes_per_node: u64,
     /// What offloading or sharding spares that device.
     pub optimizer_bytes_saved_per_node: u64,
+}
+
+impl<N: Networks> Ppo<N> {
+    /// Trains to the end.
+    pub fn train(self) -> Result<Learned<N>> {
+        let mut agent = self.start()?;
+        (0..agent.updates).try_for_each(|_| agent.update())?;
+        agent.outcome()
+    }
 }
 
 impl<N: Networks> Agent<N> {

@@ -14,7 +14,7 @@ use manynode_train::{
 use crate::loss::Learner;
 use crate::ppo_settings::require_size;
 use crate::samples::Samples;
-use crate::{Agent, Learned, Learning, Networks, PpoSettings};
+use crate::{Learning, Networks, PpoSettings};
 
 const SMALLER_UPDATES: &str =
     "use a smaller `ppo.envs`, `ppo.horizon` or `model.hidden`, or more `ppo.minibatches`";
@@ -29,6 +29,14 @@ pub struct Ppo<N> {
     pub(crate) seed: u64,
     device: Device,
     pub(crate) learning: Learning,
+}
+
+/// The learners of a [`Ppo`] before their first update.
+pub(crate) struct Learners<N: Networks> {
+    pub(crate) run: RunInternals<Learner<N>>,
+    /// Their data, which the actors refill.
+    pub(crate) samples: Arc<Samples>,
+    pub(crate) updates: u64,
 }
 
 impl Learning {
@@ -108,8 +116,8 @@ impl<N: Networks> Ppo<N> {
         env_step_time: f64,
     }
 
-    /// Checks the settings and sets up learners and actors, without playing.
-    pub fn start(self) -> Result<Agent<N>> {
+    /// Checks the settings, and sets up the learners.
+    pub(crate) fn learners_run(&self) -> Result<Learners<N>> {
         let spec = self.environment.spec();
         let settings = &self.learning.settings;
         spec.check().and(self.check())?;
@@ -146,7 +154,7 @@ impl<N: Networks> Ppo<N> {
         ));
         let mut run = RunInternals(self.trainer(&samples, updates).start()?);
         run.network_mut().require_steady("RL")?;
-        Agent::new(self, run, samples, updates)
+        Ok(Learners { run, samples, updates })
     }
 
     /// The learners' training run, whose data the actors refill.
@@ -185,13 +193,6 @@ impl<N: Networks> Ppo<N> {
         let got = self.networks.log_deviation().map(|it| it.dims());
         let allowed = format!("one whose `log_deviation` has the shape {needed:?}");
         require(needed == got, "model", allowed, format!("{got:?}"))
-    }
-
-    /// Trains to the end.
-    pub fn train(self) -> Result<Learned<N>> {
-        let mut agent = self.start()?;
-        (0..agent.updates).try_for_each(|_| agent.update())?;
-        agent.outcome()
     }
 
     pub(crate) fn learner(&self, networks: N) -> Learner<N> {
