@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use manynode::{Error, Result};
-pub(super) use manynode_report::format::{duration, loss, percent, table};
-pub(super) use manynode_report::row;
+pub(super) use manynode_figures::format::{duration, loss, percent, table};
+pub(super) use manynode_figures::row;
 use manynode_train::world;
 use serde::Serialize;
 

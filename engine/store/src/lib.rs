@@ -1,10 +1,15 @@
-//! What manynode keeps on disk: weights and checkpoints.
+//! What manynode keeps on disk: weights, checkpoints and the folders of runs.
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
 mod checkpoint;
+pub mod folder;
 mod history;
+pub mod migrations;
 pub mod weights;
+mod written;
 
 pub use checkpoint::{Cadence, Checkpoints, LENGTH_KEYS, Resumed, Snapshot, Stored};
+pub use folder::{Folder, Identity, OutputFolder};
 pub use history::History;
+pub use written::Written;

@@ -56,7 +56,7 @@ pub use optimizer::{
 };
 pub use pieces::{Columns, row_blocks};
 pub use planning::{Estimate, Pace, Plan};
-pub use run::{Costs, Outcome, Run, RunInternals, UNKNOWN_CHECKSUM};
+pub use run::{Costs, Outcome, Run, RunInternals};
 pub use schedule::Schedule;
 pub use spread::Spread;
 pub use strategy::{Asynchronous, Chain, Communication, Strategy};

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use burn::tensor::TensorData;
 use manynode_base::{Error, Result, host_memory, require};
-use manynode_report::Folder;
+use manynode_store::Folder;
 use manynode_train::weights::Weights;
 use serde::Serialize;
 

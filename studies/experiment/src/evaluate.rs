@@ -4,7 +4,7 @@ use std::path::Path;
 
 use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result};
-use manynode_report::folder::CHECKPOINTS;
+use manynode_store::folder::CHECKPOINTS;
 use manynode_train::Checkpoints;
 
 use crate::job::{DATA_CHECKSUM, Job, open_device};

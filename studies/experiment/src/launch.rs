@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use manynode_base::{Result, listener};
 use manynode_runs::workflow::Workflow;
-use manynode_runs::{AnyRun, OutputFolder, RunWriter};
+use manynode_runs::{AnyRun, RunWriter};
+use manynode_store::OutputFolder;
 use manynode_train::{Checkpoints, world};
 
 use crate::job::{Job, open_device};

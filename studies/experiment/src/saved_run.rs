@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use manynode_base::{Error, Result};
-use manynode_report::Folder;
-use manynode_runs::{OutputFolder, Summary};
+use manynode_runs::Summary;
+use manynode_store::{Folder, OutputFolder};
 use manynode_train::weights::Weights;
 
 use crate::launch::Launch;

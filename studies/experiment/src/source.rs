@@ -5,7 +5,8 @@ use std::path::Path;
 use manynode_base::settings::table::{DEEPEST, is_deeper_than, lookup, merge, nest};
 use manynode_base::{Error, Result};
 use manynode_data::{hub, read_text_within};
-use manynode_report::{Folder, complete_settings};
+use manynode_store::Folder;
+use manynode_store::migrations::complete_settings;
 use manynode_train::{Length, world};
 use toml::{Table, Value};
 

@@ -1,7 +1,7 @@
 //! The life of every kind of run: resume, log, advance, and write the results.
 
 use manynode_base::{Error, Result, listener};
-use manynode_report::folder::{CONFIG, METRICS, MODEL, SUMMARY, TIMELINE, Trace};
+use manynode_store::folder::{CONFIG, METRICS, MODEL, SUMMARY, TIMELINE, Trace};
 use manynode_train::weights::Weights;
 use manynode_train::{Checkpoints, History, Resumed, Timeline, world};
 use serde_json::json;

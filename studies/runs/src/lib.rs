@@ -6,8 +6,6 @@
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
 mod driver;
-mod folder;
-mod identity;
 mod logs;
 mod notice;
 mod run_folder;
@@ -17,8 +15,6 @@ mod training;
 pub mod workflow;
 mod writer;
 
-pub use folder::OutputFolder;
-pub use identity::Identity;
 pub use notice::Notice;
 pub use run_folder::RunFolder;
 pub use summary::Summary;

@@ -7,10 +7,11 @@ use std::time::Duration;
 use manynode_base::settings::Description;
 use manynode_base::settings::table::{merge, nest};
 use manynode_base::{Result, listener};
+use manynode_store::OutputFolder;
 use manynode_train::{Checkpoints, Model, Observer, RunInternals, Trainer, device};
 
 use crate::workflow::Workflow;
-use crate::{Case, OutputFolder, RunWriter, Summary};
+use crate::{Case, RunWriter, Summary};
 
 /// Keeps a run as the command line does: settings, metrics, TensorBoard events, checkpoints, model and
 /// timeline. If the folder holds that run already, it goes on from its newest checkpoint.

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use manynode_base::{Error, Result, listener, require};
 use manynode_report::Report;
+use manynode_store::OutputFolder;
 use manynode_train::{Model, Trainer, world};
 
-use crate::{AnyRun, OutputFolder, RunFolder, RunWriter, Summary};
+use crate::{AnyRun, RunFolder, RunWriter, Summary};
 
 /// The name of a sweep's page.
 pub const PAGE: &str = "report.html";

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use manynode_base::settings::Description;
 use manynode_base::settings::table::{lookup, plain};
 use manynode_base::{Error, Result};
-use manynode_report::folder::LEDGER;
+use manynode_store::folder::LEDGER;
 use manynode_train::weights::Weights;
 use manynode_train::{
     Checkpoints, Costs, Evaluation, Footprint, History, Layout, Model, ModelSize, NodeTime,

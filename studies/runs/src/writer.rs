@@ -6,11 +6,12 @@ use std::time::Instant;
 
 use manynode_base::settings::table::{flatten, is_incidental, lookup};
 use manynode_base::{Error, Result};
+use manynode_store::folder::Change;
+use manynode_store::{Identity, OutputFolder};
 use manynode_train::weights::Weights;
 use manynode_train::{Cadence, Checkpoints, Length, world};
 
-use crate::identity::Change;
-use crate::{Identity, Notice, OutputFolder};
+use crate::Notice;
 
 type ConvertModel = Box<dyn Fn(&mut Weights)>;
 

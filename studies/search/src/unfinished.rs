@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use manynode_base::{Error, Result};
-use manynode_runs::OutputFolder;
+use manynode_store::OutputFolder;
 
 /// It holds the settings of all runs.
 const MARK: &str = ".unfinished";

@@ -7,8 +7,9 @@ use manynode_base::Result;
 use manynode_base::settings::{Description, Settings};
 use manynode_control::Normaliser;
 use manynode_runs::workflow::{Conclusion, Workflow};
+use manynode_store::folder::UNKNOWN_CHECKSUM;
 use manynode_train::weights::Weights;
-use manynode_train::{History, Rows, Snapshot, Stored, UNKNOWN_CHECKSUM};
+use manynode_train::{History, Rows, Snapshot, Stored};
 use serde::Serialize;
 
 use crate::{Agent, Networks, Ppo};

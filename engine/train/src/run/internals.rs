@@ -7,14 +7,12 @@ use manynode_base::settings::Description;
 use manynode_cluster::{Collection, Ledger, Timeline};
 use manynode_comm::Network;
 use manynode_kernels::{Precision, device};
+use manynode_store::folder::UNKNOWN_CHECKSUM;
 use manynode_store::weights::Weights;
 use manynode_store::{History, Snapshot, Stored};
 
 use super::Run;
 use crate::{Binding, Footprint, Model, ModelSize, Observer, Outcome};
-
-/// Stands for the checksum of a data set that gives none.
-pub const UNKNOWN_CHECKSUM: &str = "unknown";
 
 /// A run, with the parts that are no promise to users.
 pub struct RunInternals<M: Model>(pub Run<M>);

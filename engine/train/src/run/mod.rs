@@ -30,7 +30,7 @@ pub(crate) use self::failures::Membership;
 use self::gradients::Workers;
 pub(crate) use self::grouping::CPU_PASSES;
 use self::grouping::Grouping;
-pub use self::internals::{Costs, RunInternals, UNKNOWN_CHECKSUM};
+pub use self::internals::{Costs, RunInternals};
 pub(crate) use self::length::counted_steps;
 pub(crate) use self::present::Forecast;
 use manynode_base::settings::Description;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use manynode_base::durable::{checksum, create_folder, exchange, sync_folder, write_atomically};
 use manynode_base::{Error, Result};
 use manynode_data::TOKENIZER_COMPANIONS;
-use manynode_report::Folder;
+use manynode_store::Folder;
 use manynode_train::weights::FILE_NAMES;
 
 use super::{ADAPTER, Form, GENERATION, MODEL};

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use manynode_base::{Error, Result};
 use manynode_models::hugging_face::{Base, Family, Published, tokenizer_files};
-use manynode_report::Folder;
+use manynode_store::Folder;
 use manynode_train::setters;
 use manynode_train::weights::Weights;
 use serde::Serialize;

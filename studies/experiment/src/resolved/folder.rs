@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use manynode_base::settings::table::{flatten, is_incidental, lookup, merge, nest};
 use manynode_base::{Error, Result};
-use manynode_runs::{OutputFolder, RunWriter};
+use manynode_runs::RunWriter;
+use manynode_store::OutputFolder;
 use manynode_train::Cadence;
 
 use super::Resolved;

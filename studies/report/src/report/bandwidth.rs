@@ -1,12 +1,12 @@
 //! The time to the target loss, had the links been slower or faster.
 
 use manynode_base::Result;
+use manynode_figures::plots::Line;
 use manynode_train::{Cluster, Ledger};
 use rayon::prelude::*;
 
 use super::saved::{Mean, Point};
 use super::{Report, Saved};
-use crate::plots::Line;
 
 /// From 100 kbit/s to 100 Gbit/s, with four to a decade, in bytes per second.
 pub(super) fn bandwidths() -> Vec<f64> {

@@ -5,9 +5,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use manynode_base::Result;
+use manynode_store::Written;
 
 use super::Report;
-use crate::Written;
 
 pub(super) const TITLE: &str = "manynode report";
 pub(super) const TABLE: &str = "table.csv";

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use manynode_figures::format::printable;
+
 use super::{Group, Saved};
-use crate::format::printable;
 
 /// What all runs of a row have in common.
 #[derive(Clone, PartialEq, Eq, Hash)]

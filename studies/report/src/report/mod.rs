@@ -22,7 +22,7 @@ use self::grouping::{grouped, without_repeats};
 pub use self::retiming::Retiming;
 use self::saved::{Point, Saved};
 pub use self::standing::Standing;
-use crate::Folder;
+use manynode_store::Folder;
 
 /// A loss that is at most this share above the best one is close to it.
 const CLOSE: f64 = 0.1;

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use manynode_base::Result;
+use manynode_figures::format::{loss, printable};
+use manynode_figures::plots::{self, Chart, Line, Unit};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::files::{TABLE, TITLE, folder_beside, plots_in, written_beside};
 use super::{Point, Report};
-use crate::format::{loss, printable};
-use crate::plots::{self, Chart, Line, Unit};
 
 /// A plot's file name, caption and SVG.
 type Figure = (String, String, String);
@@ -164,7 +164,10 @@ impl Report {
                     .join(", "),
             ]
         };
-        [crate::row!["run", "settings"]].into_iter().chain(self.groups.iter().map(line)).collect()
+        [manynode_figures::row!["run", "settings"]]
+            .into_iter()
+            .chain(self.groups.iter().map(line))
+            .collect()
     }
 }
 

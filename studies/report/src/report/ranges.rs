@@ -1,7 +1,8 @@
 //! Which runs are quickest to which losses. The winner of one target need not be that of another.
 
+use manynode_figures::format::loss;
+
 use super::{Group, Report};
-use crate::format::loss;
 
 /// With more, the sentence would be a list of chance crossings at losses that nobody wants.
 const MOST_RANGES: usize = 5;

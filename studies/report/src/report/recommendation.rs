@@ -1,9 +1,10 @@
 //! Which runs win, by how much, and on what network others would.
 
+use manynode_figures::format::{bandwidth, count, duration, loss, printable};
+
 use super::bandwidth::{Crossing, bandwidths, nearest_crossing};
 use super::page::band;
 use super::{Group, Report, Saved};
-use crate::format::{bandwidth, count, duration, loss, printable};
 
 /// A group with the figure that it is judged by, of which less is better.
 struct Contender<'a> {

@@ -1,10 +1,10 @@
 //! Gives a run the times and bytes that its record of collectives comes to.
 
 use manynode_base::Result;
+use manynode_store::folder::LEDGER;
 use manynode_train::{Cluster, Collection, Ledger, NodeTime, Timeline};
 
 use super::saved::{Mean, Saved};
-use crate::folder::LEDGER;
 
 /// What a run has been timed on.
 pub(super) struct Replay {

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use manynode_base::{Error, Result};
+use manynode_figures::format::{loss, printable};
 use manynode_train::{Cluster, Ledger};
 
 use super::{Apart, Report, Saved};
-use crate::format::{loss, printable};
 
 /// How one run is to be timed again.
 pub struct Retiming {

@@ -5,12 +5,13 @@ use std::path::Path;
 
 use manynode_base::settings::table::{flatten, is_incidental, plain};
 use manynode_base::{Error, Result};
+use manynode_store::Folder;
+use manynode_store::folder::{METRICS, TIMELINE, Trace};
+use manynode_store::migrations::has_diverged;
 use manynode_train::Timeline;
 use serde_json::Value;
 
 use super::replay::Replay;
-use crate::Folder;
-use crate::folder::{METRICS, TIMELINE, Trace, has_diverged};
 
 pub(super) struct Saved {
     pub(super) folder: Folder,

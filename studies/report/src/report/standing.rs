@@ -3,11 +3,11 @@
 use std::fmt;
 
 use manynode_base::format_bytes;
+use manynode_figures::format::{csv, duration, inert, loss, percent, printable, table};
+use manynode_figures::row;
 use serde::Serialize;
 
 use super::{Group, Measure, Report, Saved};
-use crate::format::{csv, duration, inert, loss, percent, printable, table};
-use crate::row;
 
 /// One row of a report: the mean over seeds of runs that are otherwise the same, without those that failed.
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -9,7 +9,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use crc::{CRC_32_ISCSI, Crc};
 use manynode_base::settings::table::{flatten, plain};
 use manynode_base::{Error, Result};
-use manynode_report::Folder;
+use manynode_store::Folder;
 use manynode_train::History;
 use prost::Message;
 

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use manynode_base::durable::write_atomically;
 use manynode_base::{Error, Result};
-use manynode_report::Folder;
-use manynode_report::folder::METRICS;
-use manynode_report::format::{csv, inert};
+use manynode_figures::format::{csv, inert};
+use manynode_store::Folder;
+use manynode_store::folder::METRICS;
 use manynode_train::History;
 
 /// `metrics.csv`: a row for each logged step, with empty cells for what it did not measure.

@@ -4,8 +4,9 @@ mod events;
 mod metrics;
 
 use manynode_base::Result;
-use manynode_report::format::table;
-use manynode_report::{Folder, row};
+use manynode_figures::format::table;
+use manynode_figures::row;
+use manynode_store::Folder;
 use manynode_train::weights::Weights;
 use manynode_train::{History, world};
 

@@ -6,7 +6,7 @@ use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result, require};
 use manynode_experiment::plan::STEP_TIME;
 use manynode_experiment::{Config, Source};
-use manynode_runs::OutputFolder;
+use manynode_store::OutputFolder;
 use toml::Table;
 
 use super::{Comparison, defaults, grid};

@@ -11,8 +11,9 @@ use std::path::{Path, PathBuf};
 
 use manynode_base::{Error, Result, listener};
 use manynode_experiment::{Experiment, Request};
-use manynode_report::{Folder, Report};
-use manynode_runs::{OutputFolder, PAGE, Summary, Trained};
+use manynode_report::Report;
+use manynode_runs::{PAGE, Summary, Trained};
+use manynode_store::{Folder, OutputFolder};
 use manynode_train::{setters, world};
 use serde::Serialize;
 

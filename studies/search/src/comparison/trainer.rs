@@ -5,7 +5,8 @@ use std::path::Path;
 use manynode_base::Result;
 use manynode_experiment::job::Job;
 use manynode_experiment::{Config, Controls};
-use manynode_runs::{OutputFolder, Trained};
+use manynode_runs::Trained;
+use manynode_store::OutputFolder;
 
 use super::cases::Case;
 use crate::concurrent::map_concurrently;

@@ -9,8 +9,9 @@ use manynode_base::settings::table::{flatten, lookup, plain};
 use manynode_base::{Error, Result, listener, require};
 use manynode_experiment::plan::STEP_TIME;
 use manynode_experiment::{Config, PROGRAM, Registry, Source};
-use manynode_report::format::duration;
-use manynode_report::{Folder, Report, Retiming};
+use manynode_figures::format::duration;
+use manynode_report::{Report, Retiming};
+use manynode_store::Folder;
 
 use self::resize::{Resized, STEP_KEYS, resize};
 use crate::tuning::judged_as_searched;

@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 use manynode_base::settings::table::{merge, nest, plain};
 use manynode_base::{Error, Result};
 use manynode_experiment::{GRID, Source};
-use manynode_report::format::{csv, inert, printable};
-use manynode_report::{Folder, Report, Written, row};
-use manynode_runs::{OutputFolder, PAGE};
+use manynode_figures::format::{csv, inert, printable};
+use manynode_figures::row;
+use manynode_report::Report;
+use manynode_runs::PAGE;
+use manynode_store::{Folder, OutputFolder, Written};
 use toml::{Table, Value};
 
 use super::journal::Journal;

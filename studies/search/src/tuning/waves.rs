@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use manynode_base::{Result, listener};
 use manynode_experiment::Controls;
-use manynode_report::format::{duration, loss};
+use manynode_figures::format::{duration, loss};
 
 use super::journal::Journal;
 use super::objective::Objective;

@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use burn::tensor::{Device, TensorData};
 use manynode_base::settings::Description;
 use manynode_base::{Key, Result, require};
-use manynode_report::format::csv;
+use manynode_figures::format::csv;
 use manynode_runs::workflow::{Conclusion, NetworkUse, OutputFile, Workflow};
 use manynode_train::weights::Weights;
 use manynode_train::{History, Snapshot, Stored, world};

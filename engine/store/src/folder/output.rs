@@ -7,17 +7,17 @@ use std::path::{Path, PathBuf};
 
 use manynode_base::durable::{create_folder, sync_folder, write_atomically};
 use manynode_base::{Error, Result};
-use manynode_report::Folder;
-use manynode_report::folder::{
-    CHECKPOINTS, CONFIG, INVENTORY, Inventory, METRICS, MODEL, RUN_FILES, SUMMARY, files_of,
-};
-use manynode_train::weights::Weights;
-use manynode_train::{Checkpoints, world};
+use manynode_comm::world;
 use serde::Serialize;
 
-use crate::Identity;
+use super::{
+    CHECKPOINTS, CONFIG, Folder, INVENTORY, Identity, Inventory, METRICS, MODEL, RUN_FILES,
+    SUMMARY, files_of,
+};
+use crate::Checkpoints;
+use crate::weights::Weights;
 
-/// The file of [`RunWriter::heritage`](crate::RunWriter::heritage).
+/// What the saved model takes over from the one that it started from.
 const HERITAGE: &str = "checkpoints/.heritage.safetensors";
 
 /// A [`Folder`] that can be written to. MPI ranks other than the first never touch it.
@@ -158,7 +158,7 @@ impl OutputFolder {
     }
 
     /// Lists files that the run is about to write. The folder must be locked.
-    pub(crate) fn claim(&self, names: &[&str]) -> Result<()> {
+    pub fn claim(&self, names: &[&str]) -> Result<()> {
         if !world::is_first() {
             return Ok(());
         }
@@ -173,7 +173,7 @@ impl OutputFolder {
 
     /// Notes what the run started from, and the keys that were chosen unless it has some. The folder must
     /// be locked.
-    pub(crate) fn note_origin(
+    pub fn note_origin(
         &self,
         identity: &Identity,
         chosen_keys: Option<BTreeSet<String>>,
@@ -210,7 +210,7 @@ impl OutputFolder {
 
     /// Deletes the results of a run that goes on, so that a crash leaves no stale ones. Its model stays
     /// until there is a newer one.
-    pub(crate) fn remove_results(&self) -> Result<()> {
+    pub fn remove_results(&self) -> Result<()> {
         let results = RUN_FILES.into_iter().filter(|name| ![CONFIG, METRICS, MODEL].contains(name));
         if world::is_first() { self.remove(&Vec::from_iter(results)) } else { Ok(()) }
     }
@@ -236,13 +236,14 @@ impl OutputFolder {
         write_atomically(&path, &json)
     }
 
-    pub(crate) fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
+    /// Writes one of its files.
+    pub fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         self.claim(&[name])?;
         if world::is_first() { write_atomically(&self.path().join(name), bytes) } else { Ok(()) }
     }
 
     /// A file that has these settings stays as it is, with any comments that it has been given.
-    pub(crate) fn write_config(&self, settings: &toml::Table) -> Result<()> {
+    pub fn write_config(&self, settings: &toml::Table) -> Result<()> {
         let earlier = fs::read_to_string(self.config()).ok().and_then(|text| text.parse().ok());
         if earlier.as_ref() == Some(settings) {
             return Ok(());
@@ -250,7 +251,8 @@ impl OutputFolder {
         self.write(CONFIG, settings.to_string().as_bytes())
     }
 
-    pub(crate) fn write_heritage(&self, heritage: &Weights) -> Result<()> {
+    /// Keeps the [`heritage`](Self::heritage).
+    pub fn write_heritage(&self, heritage: &Weights) -> Result<()> {
         if world::is_first() { heritage.write(self.path().join(HERITAGE)) } else { Ok(()) }
     }
 
@@ -259,7 +261,8 @@ impl OutputFolder {
         Weights::read(self.path().join(HERITAGE)).ok()
     }
 
-    pub(crate) fn write_json(&self, name: &str, value: &impl Serialize) -> Result<()> {
+    /// Writes a file of compact JSON.
+    pub fn write_json(&self, name: &str, value: &impl Serialize) -> Result<()> {
         self.write(
             name,
             &serde_json::to_vec(value)
@@ -267,7 +270,8 @@ impl OutputFolder {
         )
     }
 
-    pub(crate) fn write_summary(&self, summary: &impl Serialize) -> Result<()> {
+    /// Writes `summary.json`.
+    pub fn write_summary(&self, summary: &impl Serialize) -> Result<()> {
         let json = serde_json::to_string_pretty(summary)
             .map_err(|error| Error::output(self.summary(), error))?;
         self.write(SUMMARY, format!("{json}\n").as_bytes())

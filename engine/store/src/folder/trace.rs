@@ -1,6 +1,6 @@
 //! A timeline in Chrome's trace format, which Perfetto opens.
 
-use manynode_train::{Activity, Timeline};
+use manynode_cluster::{Activity, Timeline};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

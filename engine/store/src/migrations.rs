@@ -1,4 +1,4 @@
-//! Settings that the `config.toml` of an older run lacks, and what that run did in their place.
+//! What it takes to open the folders of earlier versions.
 
 use manynode_base::settings::table::{lookup, merge, nest};
 use toml::{Table, Value};
@@ -46,4 +46,12 @@ pub fn complete_settings(settings: &mut Table) -> Vec<(&'static str, Value)> {
         merge(settings, nest(key, value.clone()));
     }
     implied
+}
+
+/// Older versions called a run finished if it had skipped its way to the end with no finite loss left.
+pub fn has_diverged(summary: &serde_json::Value) -> bool {
+    let is_stuck = summary["skipped_steps"].as_u64().is_some_and(|steps| steps > 0)
+        && ["train_loss", "val_loss"].iter().all(|key| summary[key].is_null())
+        && summary["collection_bytes"].is_null();
+    summary["status"] == "diverged" || is_stuck
 }

@@ -59,7 +59,7 @@ pub fn count(count: usize) -> String {
 }
 
 /// Bytes per second as bits, to two digits.
-pub(crate) fn bandwidth(bytes_per_second: f64) -> String {
+pub fn bandwidth(bytes_per_second: f64) -> String {
     let bits = 8.0 * bytes_per_second;
     let bits = format!("{bits:.1e}").parse().unwrap_or(bits);
     let units = [(1e9, "Gbit/s"), (1e6, "Mbit/s")];

@@ -1,4 +1,4 @@
-use manynode_train::{Activity, Timeline};
+use manynode_cluster::{Activity, Timeline};
 use plotters::prelude::*;
 
 use super::axis::{Axis, Unit};
@@ -21,7 +21,7 @@ fn colour(activity: usize) -> RGBColor {
 }
 
 /// The first nodes' start in full, beside all of the timeline in slices; `None` if it is empty.
-pub(crate) fn timeline(timeline: &Timeline) -> Option<String> {
+pub fn timeline(timeline: &Timeline) -> Option<String> {
     let lanes = &timeline.lanes[..timeline.lanes.len().min(LANES)];
     let end = lanes
         .iter()

@@ -9,7 +9,7 @@ use plotters::prelude::*;
 
 pub use self::axis::Unit;
 pub use self::chart::{Chart, Line};
-pub(crate) use self::timeline::timeline;
+pub use self::timeline::timeline;
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart, without the pale yellow.
 const COLOURS: [RGBColor; 7] = [

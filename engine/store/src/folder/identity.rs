@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 
 use manynode_base::settings::Description;
-use manynode_report::folder::Inventory;
-use manynode_train::UNKNOWN_CHECKSUM;
+
+use super::Inventory;
+
+/// Stands for the checksum of a data set that gives none.
+pub const UNKNOWN_CHECKSUM: &str = "unknown";
 
 /// Everything that a run's result depends on. A folder goes on only with a run that has the identity
 /// which the folder has noted. What is known on only one side is no change.
@@ -19,10 +22,13 @@ pub struct Identity {
 }
 
 /// One thing in which a run differs from an earlier one.
-pub(crate) struct Change {
-    pub(crate) name: String,
-    pub(crate) was: String,
-    pub(crate) now: String,
+pub struct Change {
+    /// Its key.
+    pub name: String,
+    /// The earlier value.
+    pub was: String,
+    /// The present one.
+    pub now: String,
 }
 
 impl Identity {
@@ -33,7 +39,7 @@ impl Identity {
     }
 
     /// The most telling difference from the run that has left `earlier`.
-    pub(crate) fn change_since(&self, earlier: &Inventory) -> Option<Change> {
+    pub fn change_since(&self, earlier: &Inventory) -> Option<Change> {
         let changes = changes(&earlier.identity, &self.settings)
             .chain(changes(&earlier.description, self.description.values()))
             .chain(changes(&earlier.identity, &self.checksums));
@@ -42,7 +48,7 @@ impl Identity {
     }
 
     /// Why a change since the run that has left `earlier` could go unnoticed.
-    pub(crate) fn blind_spots(&self, earlier: &Inventory) -> Vec<String> {
+    pub fn blind_spots(&self, earlier: &Inventory) -> Vec<String> {
         let mut notes = Vec::new();
         if earlier.description.is_empty() {
             notes.push(

@@ -1,17 +1,23 @@
-//! The folder in which a run is kept, as a reader sees it.
+//! The folder in which a run is kept.
 
+mod identity;
 mod inventory;
+mod output;
 mod trace;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use manynode_base::{Error, Result};
-use manynode_train::{Checkpoints, world};
+use manynode_comm::world;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::Checkpoints;
+
+pub use self::identity::{Change, Identity, UNKNOWN_CHECKSUM};
 pub use self::inventory::{INVENTORY, Inventory, RUN_FILES, files_of};
+pub use self::output::OutputFolder;
 pub use self::trace::Trace;
 
 /// Every setting.
@@ -71,7 +77,7 @@ impl Folder {
     /// The model's file, which must be there, and be of a run that has not diverged.
     pub fn existing_model(&self) -> Result<PathBuf> {
         if let Ok(Some(summary)) = self.read_summary::<Value>()
-            && has_diverged(&summary)
+            && crate::migrations::has_diverged(&summary)
         {
             let path = self.0.display();
             return Err(Error::Contract(format!(
@@ -95,7 +101,7 @@ impl Folder {
             .map_err(|error| Error::input(self.config(), error))?;
         let parsed = text.trim_start_matches('\u{feff}').parse();
         let mut settings = parsed.map_err(|error| Error::input(self.config(), error))?;
-        crate::complete_settings(&mut settings);
+        crate::migrations::complete_settings(&mut settings);
         Ok(settings)
     }
 
@@ -114,12 +120,4 @@ impl Folder {
     pub fn read_summary<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         self.read(SUMMARY)
     }
-}
-
-/// Older versions called a run finished if it had skipped its way to the end with no finite loss left.
-pub(crate) fn has_diverged(summary: &Value) -> bool {
-    let is_stuck = summary["skipped_steps"].as_u64().is_some_and(|steps| steps > 0)
-        && ["train_loss", "val_loss"].iter().all(|key| summary[key].is_null())
-        && summary["collection_bytes"].is_null();
-    summary["status"] == "diverged" || is_stuck
 }
