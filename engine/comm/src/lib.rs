@@ -14,4 +14,3 @@ pub use collectives::{
 };
 pub use compression::{Compression, Route};
 pub use state::{Scope, State};
-pub use world::World;

@@ -23,9 +23,8 @@ impl<T> Resolved<T> {
         label: &str,
         device: &str,
         controls: Controls,
-    ) -> Result<RunWriter> {
-        let is_any_on_gpu = manynode_train::World::of_process().any(device != "cpu")?;
-        let cadence = self.checkpoints.cadence.or_default(is_any_on_gpu);
+    ) -> RunWriter {
+        let cadence = self.checkpoints.cadence.or_default(device != "cpu");
         let mut writer = RunWriter {
             settings: self.with_cadence(cadence),
             has_every_setting: true,
@@ -41,7 +40,7 @@ impl<T> Resolved<T> {
         if let Some(watch) = controls.watch {
             writer.listener = watch(label);
         }
-        Ok(writer)
+        writer
     }
 
     /// Those that the result depends on. A file may move, so its content counts and its path does not.
