@@ -1,9 +1,8 @@
 use std::collections::HashMap;
 
-use manynode_base::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, Collection, Event, NodeTime, Timeline, Timing};
+use super::{Cluster, Collection, Event};
 
 /// About the most numbers that a ledger holds.
 const LARGEST: usize = 1 << 22;
@@ -15,9 +14,9 @@ pub struct Ledger {
     format: u64,
     /// Why the run cannot be timed again; the record is then empty.
     obstacle: Option<String>,
-    cluster: Cluster,
-    nodes: usize,
-    seed: u64,
+    pub(super) cluster: Cluster,
+    pub(super) nodes: usize,
+    pub(super) seed: u64,
     /// Whether the nodes are drawn from a population, so that even a lone one has a server to talk to.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_of_cohort: bool,
@@ -31,7 +30,7 @@ pub struct Ledger {
     size: usize,
     /// Whether its events say which exchanges are of gradients, as those of version 0.1.0 do not.
     #[serde(default)]
-    knows_gradients: bool,
+    pub(super) knows_gradients: bool,
     /// The operations of one node in a step, if they are known.
     #[serde(default)]
     pub step_flops: Option<f64>,
@@ -42,19 +41,6 @@ pub struct Ledger {
     current: Vec<Event>,
     #[serde(skip)]
     index: HashMap<Vec<Event>, usize>,
-}
-
-/// What a run would have cost on another cluster.
-#[derive(Debug)]
-pub struct Retimed {
-    /// The simulated seconds and the bytes after each of the steps that were asked for.
-    pub totals: Vec<(f64, u64)>,
-    /// What it would cost to form the mean of the live nodes after each of those steps.
-    pub collections: Vec<Collection>,
-    /// Up to the last of those steps.
-    pub node_times: Vec<NodeTime>,
-    /// Up to the last of those steps.
-    pub timeline: Timeline,
 }
 
 impl Ledger {
@@ -174,50 +160,14 @@ impl Ledger {
         }
     }
 
-    /// Times the run on `cluster`, up to the last of `steps`, which are in rising order.
-    pub fn retime(&self, cluster: &Cluster, steps: &[u64]) -> Result<Retimed> {
-        let refuse = |why| {
-            Error::setting("cluster", format!("cannot be changed without training again: {why}"))
-        };
-        let changes_result = cluster.closes_rounds() || !cluster.fails_like(&self.cluster);
-        if let Some(why) = self.obstacle().or(changes_result
-            .then_some("other failures, a deadline or a quorum would change the losses"))
-        {
-            return Err(refuse(why));
-        }
-        if cluster.backward_overlap.is_some() && !self.knows_gradients {
-            return Err(refuse("its record does not say which exchanges are of gradients"));
-        }
-        let cluster = &cluster.for_step_of(self.step_flops)?;
-        cluster.check(self.nodes)?;
-        let mut timing = Timing::new(cluster, self.nodes, self.seed);
-        timing.ledger.is_of_cohort = self.is_of_cohort;
-        let mut totals = Vec::new();
-        let mut collections = Vec::new();
+    /// The events of each step in turn, and the ending with those of the last.
+    pub(super) fn replay(&self) -> impl Iterator<Item = impl Iterator<Item = &Event>> {
         let repeated = |&(pattern, repeats): &(usize, u64)| (0..repeats).map(move |_| pattern);
         let mut patterns = self.steps.iter().flat_map(repeated).peekable();
-        let mut done = 0;
-        for &step in steps {
-            for _ in done..step {
-                let pattern = patterns
-                    .next()
-                    .ok_or_else(|| refuse("its record of collectives ends too early"))?;
-                let ending = if patterns.peek().is_none() { &self.ending[..] } else { &[] };
-                self.patterns[pattern]
-                    .iter()
-                    .chain(ending)
-                    .try_for_each(|event| timing.apply(event))?;
-            }
-            done = done.max(step);
-            totals.push((timing.present(), timing.clock.bytes_sent()));
-            collections.push(timing.collection(self.model_values.unwrap_or(0)));
-        }
-        let end = timing.present();
-        Ok(Retimed {
-            totals,
-            collections,
-            node_times: timing.node_times(end),
-            timeline: timing.timeline(end),
+        std::iter::from_fn(move || {
+            let events = &self.patterns[patterns.next()?];
+            let ending = if patterns.peek().is_none() { &self.ending[..] } else { &[] };
+            Some(events.iter().chain(ending))
         })
     }
 }

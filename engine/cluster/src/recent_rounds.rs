@@ -2,8 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Timing;
-
 /// The rounds that a deadline follows.
 const REMEMBERED: usize = 5;
 
@@ -16,40 +14,24 @@ pub(crate) struct RecentRounds {
     seconds: Vec<f64>,
 }
 
-impl Timing {
-    /// When a round closes whose members are ready at these times; infinity if it waits for all.
-    pub fn closing_time(&self, ready: impl Iterator<Item = f64> + Clone) -> f64 {
-        let by_settings = self.cluster.closing_time(ready.clone());
-        let Some((factor, recent)) =
-            self.cluster.deadline_factor.zip(self.clock.recent_rounds.as_ref())
-        else {
-            return by_settings;
-        };
-        let Some(usual) = lower_median(recent.seconds.clone()) else { return by_settings };
-        let first_ready = ready.fold(f64::INFINITY, f64::min);
-        by_settings.min(first_ready.max(recent.start + factor * usual))
-    }
-
-    /// When half of these nodes were ready, as a round that closed at `closed_at` has seen it; `None`
-    /// unless the deadline follows that.
-    pub fn half_ready(&self, nodes: impl Iterator<Item = usize>, closed_at: f64) -> Option<f64> {
-        self.cluster.deadline_factor?;
-        lower_median(nodes.map(|node| self.clock.ready(node).min(closed_at)).collect())
+impl RecentRounds {
+    /// When the round at hand has taken `factor` times as long as usual; `None` before the first has ended.
+    pub(crate) fn deadline(&self, factor: f64) -> Option<f64> {
+        lower_median(self.seconds.clone()).map(|usual| self.start + factor * usual)
     }
 
     /// Notes a round in which half of the nodes were ready at `half_ready`, and whose exchange has ended.
-    pub fn note_round(&mut self, half_ready: f64, end: f64) {
-        let RecentRounds { start, seconds } = self.clock.recent_rounds.get_or_insert_default();
+    pub(crate) fn note(&mut self, half_ready: f64, end: f64) {
         // An exchange that follows another at once is no round.
-        if half_ready > *start {
-            seconds.push(half_ready - *start);
-            seconds.drain(..seconds.len().saturating_sub(REMEMBERED));
+        if half_ready > self.start {
+            self.seconds.push(half_ready - self.start);
+            self.seconds.drain(..self.seconds.len().saturating_sub(REMEMBERED));
         }
-        *start = end;
+        self.start = end;
     }
 }
 
-fn lower_median(mut values: Vec<f64>) -> Option<f64> {
+pub(crate) fn lower_median(mut values: Vec<f64>) -> Option<f64> {
     values.sort_by(f64::total_cmp);
     values.get(values.len().saturating_sub(1) / 2).copied()
 }

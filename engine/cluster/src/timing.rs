@@ -1,106 +1,10 @@
 use manynode_base::{Key, Result};
-use serde::{Deserialize, Serialize};
 
+use super::recent_rounds::lower_median;
 use super::{
-    BackwardOverlap, Clock, Cluster, Collection, Collective, Cost, Ledger, Messages, NodeTime,
+    BackwardOverlap, Clock, Cluster, Collection, Cost, Event, Ledger, Messages, NodeTime, Nodes,
     Timeline,
 };
-
-/// Something that takes simulated time, described without the cluster that decides how much.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[expect(missing_docs, reason = "the fields are the arguments of the clock's methods")]
-pub enum Event {
-    /// Each of the nodes takes a step.
-    Compute(Nodes),
-    Collective {
-        kind: Collective,
-        members: Nodes,
-        payload: u64,
-        background: Option<String>,
-        /// Whether it carries the gradients of the step at hand.
-        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-        has_gradients: bool,
-    },
-    Gossip {
-        hears: Vec<Vec<usize>>,
-        payload: u64,
-        background: Option<String>,
-    },
-    /// All wait for what runs in the background under this name.
-    Wait(String),
-    /// The nodes wait until the leader's last exchange has ended.
-    Follow {
-        nodes: Nodes,
-        leader: usize,
-    },
-    Revive {
-        node: usize,
-        donor: usize,
-    },
-    /// From now on, these nodes are up.
-    Live(Nodes),
-    /// A step has ended. These nodes will bring their work to the next exchange unless they are late, and
-    /// so many others will return before it.
-    Progress {
-        lasting: Nodes,
-        returning: usize,
-    },
-}
-
-/// A list of nodes, as runs from a first to one past a last.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Nodes(Vec<[usize; 2]>);
-
-impl Nodes {
-    /// The set of these nodes.
-    pub fn of(nodes: &[usize]) -> Self {
-        Self(
-            nodes
-                .chunk_by(|node, next| node + 1 == *next)
-                .map(|run| [run[0], run[0] + run.len()])
-                .collect(),
-        )
-    }
-
-    fn iter(&self) -> impl Iterator<Item = usize> + Clone {
-        self.0.iter().flat_map(|&[start, end]| start..end)
-    }
-}
-
-impl Event {
-    /// About how many numbers it holds.
-    pub(super) fn size(&self) -> usize {
-        match self {
-            Self::Gossip { hears, .. } => hears.iter().map(|senders| 1 + senders.len()).sum(),
-            Self::Compute(nodes)
-            | Self::Live(nodes)
-            | Self::Follow { nodes, .. }
-            | Self::Progress { lasting: nodes, .. } => 2 * nodes.0.len(),
-            Self::Collective { members, .. } => 8 + 2 * members.0.len(),
-            Self::Wait(_) | Self::Revive { .. } => 2,
-        }
-    }
-
-    /// Whether a cluster of this many nodes can have it.
-    pub(super) fn fits(&self, count: usize) -> bool {
-        let fit = |nodes: &Nodes| {
-            !nodes.0.is_empty() && nodes.0.iter().all(|&[start, end]| start < end && end <= count)
-        };
-        match self {
-            Self::Gossip { hears, .. } => {
-                hears.len() == count && hears.iter().flatten().all(|&it| it < count)
-            }
-            Self::Compute(nodes) | Self::Live(nodes) | Self::Collective { members: nodes, .. } => {
-                fit(nodes)
-            }
-            Self::Follow { nodes, leader } => fit(nodes) && *leader < count,
-            Self::Progress { lasting, returning } => fit(lasting) && *returning <= count,
-            Self::Revive { node, donor } => *node.max(donor) < count,
-            Self::Wait(_) => true,
-        }
-    }
-}
 
 /// A cluster at work. Training, re-timing and planning all charge through it, and so agree.
 #[derive(Debug)]
@@ -141,6 +45,29 @@ impl Timing {
     pub fn set_cluster(&mut self, cluster: Cluster) {
         self.server_bandwidth = cluster.server_bandwidth();
         self.cluster = cluster;
+    }
+
+    /// When a round closes whose members are ready at these times; infinity if it waits for all.
+    pub fn closing_time(&self, ready: impl Iterator<Item = f64> + Clone) -> f64 {
+        let by_settings = self.cluster.closing_time(ready.clone());
+        let recent = self.cluster.deadline_factor.zip(self.clock.recent_rounds.as_ref());
+        let Some(deadline) = recent.and_then(|(factor, recent)| recent.deadline(factor)) else {
+            return by_settings;
+        };
+        let first_ready = ready.fold(f64::INFINITY, f64::min);
+        by_settings.min(first_ready.max(deadline))
+    }
+
+    /// When half of these nodes were ready, as a round that closed at `closed_at` has seen it; `None`
+    /// unless the deadline follows that.
+    pub fn half_ready(&self, nodes: impl Iterator<Item = usize>, closed_at: f64) -> Option<f64> {
+        self.cluster.deadline_factor?;
+        lower_median(nodes.map(|node| self.clock.ready(node).min(closed_at)).collect())
+    }
+
+    /// Notes a round in which half of the nodes were ready at `half_ready`, and whose exchange has ended.
+    pub fn note_round(&mut self, half_ready: f64, end: f64) {
+        self.clock.recent_rounds.get_or_insert_default().note(half_ready, end);
     }
 
     /// The nodes that are up.

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use crate::number::{Rounding, Type};
-use crate::program::Opcode;
+use crate::opcode::Opcode;
 
 /// From up to four operands.
 pub(crate) type Function = Box<dyn Fn([u64; 4]) -> u64>;

@@ -19,6 +19,7 @@ mod driver;
 mod matrices;
 mod memory;
 mod number;
+mod opcode;
 mod program;
 mod workgroup;
 

@@ -2,7 +2,8 @@
 
 use crate::memory::{self, Memory};
 use crate::number::{Rounding, Type};
-use crate::program::{Instruction, Opcode, Operand};
+use crate::opcode::Opcode;
+use crate::program::{Instruction, Operand};
 use crate::workgroup::Warp;
 use crate::{Result, WARP};
 

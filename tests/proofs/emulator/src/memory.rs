@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use crate::Result;
-use crate::program::Opcode;
+use crate::opcode::Opcode;
 
 /// A generic address has its space in the highest byte. Global addresses are the host's.
 const SHARED: u64 = 1 << 56;
