@@ -9,12 +9,10 @@ mod locking;
 mod memory;
 mod metrics;
 mod model;
-mod muon;
 mod observer;
 mod optimizer;
 mod pieces;
 mod planning;
-mod precision;
 mod roster;
 mod run;
 mod schedule;
@@ -26,6 +24,7 @@ mod trainer;
 mod work;
 
 pub use data::{Cohort, Dataset, Partition, count_clients};
+pub use fleet::Timescale;
 pub use fleet::{Fleet, Placement};
 pub use locking::with_lock;
 pub use manynode_cluster::{
@@ -48,12 +47,12 @@ pub use metrics::{Evaluation, Record};
 pub use model::{
     Binding, Layout, Model, ModelSize, Pass, PassMemory, Score, Span, cast, require_bindable,
 };
-pub use muon::{Muon, MuonMatrices, MuonPolynomial, MuonScale};
 pub use observer::{Observer, Probe};
 pub use optimizer::{
     Adagrad, Adam, Decay, InnerOptimizer, Moment, Optimizer, OptimizerDefaults, OuterOptimizer,
-    RmsProp, Sgd, Timescale, Update,
+    RmsProp, Sgd, Update,
 };
+pub use optimizer::{Muon, MuonMatrices, MuonPolynomial, MuonScale};
 pub use pieces::{Columns, row_blocks};
 pub use planning::{Estimate, Pace, Plan};
 pub use run::{Costs, Outcome, Run, RunInternals};

@@ -18,8 +18,6 @@ pub(crate) use self::population::{Population, Seat};
 use manynode_base::{Error, Key, Result, require};
 use manynode_kernels::Permutation;
 
-use crate::roster::NodeStatus;
-
 /// Numbered examples that can be gathered into batches.
 pub trait Dataset: Send + Sync {
     /// What the model takes.
@@ -209,11 +207,12 @@ impl Sampler {
         (0..self.population.nodes()).map(|node| self.shards[self.client_at(node)].len()).collect()
     }
 
-    /// The number that a node's latest batch has in the stream of its shard, counted from 1.
-    pub(crate) fn step_at(&self, node: usize, status: &NodeStatus) -> u64 {
+    /// The number that a node's latest batch has in the stream of its shard, counted from 1, if it
+    /// has taken `steps` in all and `round_steps` in this round.
+    pub(crate) fn step_at(&self, node: usize, steps: u64, round_steps: u64) -> u64 {
         match &self.seats {
-            Some(seats) => seats[node].earlier_steps + status.round_steps,
-            None => status.steps,
+            Some(seats) => seats[node].earlier_steps + round_steps,
+            None => steps,
         }
     }
 

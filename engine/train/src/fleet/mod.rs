@@ -3,6 +3,7 @@
 mod agreement;
 mod health;
 mod inner;
+mod timescales;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use self::agreement::Agreed;
 pub(crate) use self::agreement::Differences;
 pub use self::inner::Placement;
 pub(crate) use self::inner::{INNER, Inner};
+pub use self::timescales::Timescale;
 use manynode_base::{Key, Result};
 use manynode_cluster::Cluster;
 use manynode_comm::{Collectives, Exchange, State, world};

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use manynode_base::{Error, Result};
 use manynode_kernels::{Rows, Rule};
 
-use super::{Adam, Decay, Moment, Optimizer, Update};
-use crate::Fleet;
-use crate::fleet::INNER;
+use super::{Fleet, INNER};
+use crate::{Adam, Decay, Moment, Optimizer, Update};
 
 /// A first moment `u ← β·u + (1 − β)·g`; see [`Fleet::use_timescales`].
 #[derive(Clone, Copy, Debug, PartialEq)]

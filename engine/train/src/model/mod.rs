@@ -5,6 +5,7 @@ mod blueprint;
 mod layout;
 mod pass;
 mod pass_memory;
+pub(crate) mod precision;
 mod roles;
 mod size;
 

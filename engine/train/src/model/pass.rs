@@ -10,7 +10,7 @@ use manynode_kernels::Precision;
 use manynode_kernels::layers::{self, Heads, Parameters, Residual, Weight};
 
 use crate::Layout;
-use crate::precision::Precisions;
+use crate::model::precision::Precisions;
 
 /// One forward pass: whose weights it uses, and where its randomness comes from.
 ///

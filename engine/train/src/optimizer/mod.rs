@@ -2,8 +2,8 @@
 
 mod kinds;
 mod moments;
+mod muon;
 mod rules;
-mod timescales;
 
 use std::sync::Arc;
 
@@ -11,8 +11,8 @@ use manynode_kernels::{Guard, RowStep, Rule, Step, optimizer_step};
 
 pub use self::kinds::{InnerOptimizer, OptimizerDefaults, OuterOptimizer};
 pub use self::moments::Moment;
+pub use self::muon::{Muon, MuonMatrices, MuonPolynomial, MuonScale};
 pub use self::rules::{Adagrad, Adam, Decay, RmsProp, Sgd};
-pub use self::timescales::Timescale;
 use manynode_base::Result;
 use manynode_base::settings::Description;
 use manynode_comm::Scope;
@@ -201,7 +201,7 @@ impl<'a> Update<'a> {
     }
 
     /// `moments` are the names of the rule's buffers.
-    fn apply(
+    pub(crate) fn apply(
         &mut self,
         rule: Rule,
         moments: &[&str],

@@ -128,7 +128,7 @@ impl Adam {
     }
 
     /// Its weight decay and what that applies to, unless the decay goes into the moments.
-    pub(super) fn decoupled_decay(&self) -> Option<(f64, Decay)> {
+    pub(crate) fn decoupled_decay(&self) -> Option<(f64, Decay)> {
         (self.decouples_decay || self.weight_decay == 0.0)
             .then_some((self.weight_decay, self.decay))
     }

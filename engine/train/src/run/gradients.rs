@@ -13,7 +13,7 @@ use super::global_rng;
 use super::grouping::Grouping;
 use crate::data::Sampler;
 use crate::model::Blueprint;
-use crate::precision::Precisions;
+use crate::model::precision::Precisions;
 use crate::trainer::SharedData;
 use crate::{Fleet, Model, Pass};
 
@@ -118,7 +118,10 @@ impl<M: Model> Workers<M> {
         let first_node = fleet.local_nodes().start;
         let local = fleet.local_nodes();
         let Fleet { params, gradients, buffers, losses, guard, roster, terms, .. } = fleet;
-        let step_at = |node: usize| self.sampler.step_at(node, &roster.nodes[node]);
+        let step_at = |node: usize| {
+            let status = &roster.nodes[node];
+            self.sampler.step_at(node, status.steps, status.round_steps)
+        };
         let batch_len = |row: usize| self.batch_len(first_node + row, step_at(first_node + row));
         let runs = rows
             .chunk_by(|&row, &next| row + 1 == next && batch_len(row) == batch_len(next))

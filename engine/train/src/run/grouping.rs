@@ -46,7 +46,7 @@ impl Grouping {
         let can_stack = blueprint.buffers.width() == 0 && !blueprint.is_reparameterised;
         let is_stacked = can_stack && blueprint.module().stacked_activations().is_some();
         if !is_stacked {
-            crate::precision::check_unstacked(settings.precision, device)?;
+            crate::model::precision::check_unstacked(settings.precision, device)?;
         }
         let needs = PassNeeds::new(blueprint, settings.recompute, device);
         let can_recompute = is_stacked && needs.memory.recomputed_activations.is_some();

@@ -43,7 +43,7 @@ use manynode_store::{Checkpoints, History, Snapshot};
 use self::stopwatch::Stopwatch;
 use crate::fleet::Inner;
 use crate::model::Blueprint;
-use crate::precision::{self, Precisions};
+use crate::model::precision::{self, Precisions};
 use crate::trainer::{Settings, SharedData};
 use crate::{
     Fleet, Footprint, Model, Observer, Quota, Record, Strategy, Trainer, require_bindable,
