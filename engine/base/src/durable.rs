@@ -10,23 +10,21 @@ use crate::{Error, Result};
 /// Replaces a file so that a crash at any moment leaves the old content or the new, and a power cut
 /// after it has returned leaves the new.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
-    // No file of a user's has such a name.
+    // No file of a user's has such a name, and the next write replaces one that a crash has left.
     let mut name = OsString::from(".");
     name.push(path.file_name().unwrap_or_default());
     name.push(".manynode-partial");
-    let partial = path.with_file_name(name);
+    let folder = parent_of(path);
     let write = || {
-        let mut file = File::create(&partial)?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        fs::rename(&partial, path)?;
-        sync_folder(parent_of(path))
+        let mut builder = tempfile::Builder::new();
+        let mut partial =
+            builder.prefix(&name).rand_bytes(0).make_in(folder, |path| File::create(path))?;
+        partial.as_file_mut().write_all(bytes)?;
+        partial.as_file().sync_all()?;
+        partial.persist(path)?;
+        sync_folder(folder)
     };
-    write().map_err(|error| {
-        // The error to report is the first; a partial file that stays behind is harmless.
-        let _ = fs::remove_file(&partial);
-        Error::output(path, error)
-    })
+    write().map_err(|error| Error::output(path, error))
 }
 
 /// Creates a folder and any that are missing above it, and makes their names durable.
