@@ -18,7 +18,9 @@ pub use self::files::folder::kind_of_data;
 pub use self::files::panics::is_catching_panics;
 pub use self::files::read::{read_text, read_text_within};
 pub use self::hub::TOKENIZER_COMPANIONS;
-pub use self::kinds::csv::{CsvConfig, Decimal, KnownColumn, Record, Task, digits, read_records};
+pub use self::kinds::csv::{
+    CsvConfig, DecimalMark, KnownColumn, Record, Task, digits, read_records,
+};
 pub use self::kinds::idx::read_idx;
 pub use self::kinds::synthetic::{synthetic_classes, synthetic_tokens};
 pub use self::kinds::text::read_characters;

@@ -13,13 +13,13 @@ use manynode_base::settings::{Field, Section, Settings};
 use manynode_base::{Error, Result, choices, settings};
 use manynode_train::Dataset;
 
-use self::csv::{CsvConfig, Decimal, Task};
+use self::csv::CsvConfig;
 pub use self::text::Text;
 use self::text::{CHARACTERS, named_tokenizer, schema_with_vocab};
 use self::tokens::TokenType;
 use crate::files::folder;
 use crate::loaded::Loaded;
-use crate::rules::{Edition, Marks, Validation};
+use crate::rules::{Edition, Marks, StartOfText, Validation};
 use crate::sets::table::Table;
 use crate::sets::windows::Windows;
 
@@ -65,7 +65,6 @@ impl DataRequest {
     }
 }
 
-choices!(Task { "classification" => Classification, "regression" => Regression });
 choices!(TokenType { "u16" => U16, "u32" => U32, "i32" => I32, "i64" => I64 });
 
 fn required_path(_: PathBuf, section: &mut Section, key: &'static str) -> PathBuf {
@@ -73,9 +72,8 @@ fn required_path(_: PathBuf, section: &mut Section, key: &'static str) -> PathBu
 }
 
 /// A folder's default is known only once it has been listed: it may have a validation split.
-pub(super) fn corpus_validation(path: &Path, section: &mut Section) -> Option<Validation> {
-    let default = (!path.is_dir()).then_some(Validation::Fraction(folder::USUAL_FRACTION));
-    section.field("validation", default)
+fn corpus_validation(path: &Path) -> Option<Validation> {
+    (!path.is_dir()).then_some(Validation::Fraction(folder::USUAL_FRACTION))
 }
 
 settings! {
@@ -91,32 +89,6 @@ impl DataKind for Digits {
 
     fn load_for(&self, run: &DataRequest) -> Result<Loaded<Table>> {
         csv::digits(self.validation, &run.device)
-    }
-}
-
-impl Settings for CsvConfig {
-    fn read_settings(self, section: &mut Section) -> Self {
-        let marks = [("auto", None), (".", Some(Decimal::Point)), (",", Some(Decimal::Comma))];
-        let mut config = Self {
-            path: section.required("path"),
-            target: self.target.read(section, "target"),
-            ignore: self.ignore.read(section, "ignore"),
-            client: self.client.read(section, "client"),
-            task: self.task.read(section, "task"),
-            normalize: self.normalize.read(section, "normalize"),
-            decimal: section.choice_or("decimal", self.decimal, &marks),
-            validation: self.validation.read(section, "validation"),
-            header: self.header.read(section, "header"),
-            categorical: self.categorical.read(section, "categorical"),
-            keep: self.keep.read(section, "keep"),
-            exact_names: self.exact_names.read(section, "exact_names"),
-            edition: self.edition.read(section, "edition"),
-            normalize_targets: self.normalize_targets,
-        };
-        if config.can_normalize_targets() {
-            config.normalize_targets = config.normalize_targets.read(section, "normalize_targets");
-        }
-        config
     }
 }
 
@@ -154,50 +126,25 @@ impl DataKind for Text {
     }
 }
 
-/// `tokens`
-#[derive(Clone)]
-pub struct Tokens {
-    /// The file or folder.
-    path: PathBuf,
-    /// How a file without a header stores a token.
-    token_type: TokenType,
-    /// What made the tokens: `bytes`, or where its `tokenizer.json` is.
-    tokenizer: Option<String>,
-    /// The tokens around each document.
-    marks: Marks,
-    /// The number of different tokens.
-    vocab: Option<usize>,
-    /// What is held out.
-    validation: Option<Validation>,
-    edition: Edition,
-}
-
-impl Default for Tokens {
-    fn default() -> Self {
-        Self {
-            path: PathBuf::new(),
-            token_type: TokenType::U16,
-            tokenizer: None,
-            marks: Marks::default(),
-            vocab: None,
-            validation: None,
-            edition: Edition::default(),
-        }
-    }
-}
-
-impl Settings for Tokens {
-    fn read_settings(self, section: &mut Section) -> Self {
-        let path: PathBuf = section.required("path");
-        Self {
-            token_type: section.field("token_type", self.token_type),
-            tokenizer: section.field("tokenizer", self.tokenizer),
-            marks: Marks::read(section),
-            vocab: section.field("vocab", self.vocab),
-            validation: corpus_validation(&path, section),
-            edition: section.field("edition", self.edition),
-            path,
-        }
+settings! {
+    /// `tokens`
+    pub struct Tokens {
+        /// The file or folder.
+        path: PathBuf = PathBuf::new(), read required_path;
+        /// How a file without a header stores a token.
+        token_type: TokenType = TokenType::U16;
+        /// What made the tokens: `bytes`, or where its `tokenizer.json` is.
+        tokenizer: Option<String> = None;
+        /// The token before each document.
+        start_of_text: Option<StartOfText> = None;
+        /// The token after each document.
+        end_of_text: Option<usize> = None;
+        /// The number of different tokens.
+        vocab: Option<usize> = None;
+        /// What is held out.
+        validation: Option<Validation> = None, read |_, section, key| corpus_validation(&path).read(section, key);
+        /// The rules by which it is read.
+        edition: Edition = Edition::default();
     }
 }
 
@@ -214,7 +161,8 @@ impl DataKind for Tokens {
         let Some(name) = self.tokenizer.as_deref().filter(|&name| name != CHARACTERS) else {
             return read(self.vocab);
         };
-        let tokenizer = named_tokenizer(name, self.marks, self.edition)?;
+        let marks = Marks { start: self.start_of_text, end: self.end_of_text };
+        let tokenizer = named_tokenizer(name, marks, self.edition)?;
         let schema = schema_with_vocab(&tokenizer, self.vocab)?;
         let loaded = read(Some(schema.outputs))?;
         Ok(Loaded { schema, tokenizer: Some(tokenizer), ..loaded })

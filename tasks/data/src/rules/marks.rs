@@ -1,7 +1,7 @@
 //! The tokens that stand around each document.
 
 use manynode_base::settings::toml::Value;
-use manynode_base::settings::{Auto, Section, Setting};
+use manynode_base::settings::{Auto, Setting};
 use serde::{Deserialize, Serialize};
 
 /// `data.start_of_text`
@@ -50,10 +50,4 @@ impl Setting for StartOfText {
 pub(crate) struct Marks {
     pub(crate) start: Option<StartOfText>,
     pub(crate) end: Option<usize>,
-}
-
-impl Marks {
-    pub(crate) fn read(section: &mut Section) -> Self {
-        Self { start: section.optional("start_of_text"), end: section.optional("end_of_text") }
-    }
 }

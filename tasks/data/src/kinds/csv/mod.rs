@@ -15,11 +15,12 @@ mod tests;
 use std::path::PathBuf;
 
 use burn::tensor::Device;
-use manynode_base::{Error, Result, require};
+use manynode_base::{Error, Result, choices, require, settings};
 
-pub use self::number::Decimal;
+use self::number::Decimal;
 use self::reader::Reader;
 pub use self::records::{KnownColumn, Record, read_records};
+use super::required_path;
 use crate::Problem;
 use crate::batches::TargetScale;
 use crate::files::read;
@@ -38,61 +39,66 @@ pub enum Task {
     Regression,
 }
 
-/// Describes a CSV or TSV file. All columns but the targets are inputs: numbers, booleans or categories.
-#[derive(Clone, Debug)]
+choices!(Task { "classification" => Classification, "regression" => Regression });
+
+/// The mark between a number's whole part and its fraction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct CsvConfig {
-    /// The file, which may be packed by gzip or Zstandard.
-    pub path: PathBuf,
-    /// The columns to predict; if empty, the last one.
-    pub target: Vec<String>,
-    /// Columns to leave out.
-    pub ignore: Vec<String>,
-    /// Columns that are inputs although they number the rows.
-    pub keep: Option<Vec<String>>,
-    /// The column that says whose each row is. Each of its values is one client.
-    pub client: Option<String>,
-    /// What the targets hold.
-    pub task: Task,
-    /// Whether each input is standardised by the training rows.
-    pub normalize: bool,
-    /// Where the validation rows come from.
-    pub validation: Validation,
-    /// The decimal mark, for a file in which it cannot be told from the numbers.
-    pub decimal: Option<Decimal>,
-    /// Whether the first row names the columns. Without one, they are named `1`, `2` and so on. If this
-    /// is `None`, a header is needed, and one that looks like data is refused.
-    pub header: Option<bool>,
-    /// Columns that hold categories or classes, though they look like numbers or free text.
-    pub categorical: Option<Vec<String>>,
-    /// Whether labels, categories or clients that differ only in letter case, spaces or accents are
-    /// different ones. Unless this is `true`, they are refused.
-    pub exact_names: Option<bool>,
-    pub(super) edition: Edition,
-    /// Whether `normalize` covers the values to predict. It counts only in a run from a configuration,
-    /// which converts the model as it is saved and loaded.
-    pub(super) normalize_targets: bool,
+pub enum DecimalMark {
+    /// As the numbers of the file show.
+    Auto,
+    /// `1,234.5`
+    Point,
+    /// `1.234,5`
+    Comma,
+}
+
+choices!(DecimalMark { "auto" => Auto, "." => Point, "," => Comma });
+
+settings! {
+    /// Describes a CSV or TSV file. All columns but the targets are inputs: numbers, booleans or categories.
+    #[derive(Debug)]
+    pub struct CsvConfig {
+        /// The file, which may be packed by gzip or Zstandard.
+        path: PathBuf = PathBuf::new(), read required_path;
+        /// Sets the columns to predict; if empty, the last one.
+        pub target: Vec<String> = Vec::new();
+        /// Sets the columns to leave out.
+        pub ignore: Vec<String> = Vec::new();
+        /// Sets the column that says whose each row is. Each of its values is one client.
+        pub client: Option<String> = None, takes String;
+        /// Sets what the targets hold.
+        pub task: Task = Task::Classification;
+        /// Sets whether each input is standardised by the training rows.
+        pub normalize: bool = true;
+        /// Sets the decimal mark, for a file in which it cannot be told from the numbers.
+        pub decimal: DecimalMark = DecimalMark::Auto;
+        /// Sets where the validation rows come from.
+        pub validation: Validation = Validation::Fraction(0.2);
+        /// Sets whether the first row names the columns. If not, they are named `1`, `2` and so on. Unless
+        /// this is set, a header is needed, and one that looks like data is refused.
+        pub header: Option<bool> = None, takes bool;
+        /// Sets the columns that hold categories or classes, though they look like numbers or free text.
+        pub categorical: Option<Vec<String>> = None, takes Vec<String>;
+        /// Sets the columns that are inputs although they number the rows.
+        pub keep: Option<Vec<String>> = None, takes Vec<String>;
+        /// Sets whether labels, categories or clients that differ only in letter case, spaces or accents
+        /// are different ones. If not, they are refused.
+        pub exact_names: Option<bool> = None, takes bool;
+        /// The rules by which it is read.
+        edition: Edition = Edition::default();
+        /// Whether `normalize` covers the values to predict. It counts only in a run from a configuration,
+        /// which converts the model as it is saved and loaded.
+        normalize_targets: bool = true, read |default, section, key| {
+            normalize && task == Task::Regression && section.get(key, default)
+        };
+    }
 }
 
 impl CsvConfig {
     /// Classifies by the last column, with standardised inputs and a fifth of the rows held out.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self {
-            path: path.into(),
-            target: Vec::new(),
-            ignore: Vec::new(),
-            keep: None,
-            client: None,
-            task: Task::Classification,
-            normalize: true,
-            validation: Validation::Fraction(0.2),
-            decimal: None,
-            header: None,
-            categorical: None,
-            exact_names: None,
-            edition: Edition::default(),
-            normalize_targets: true,
-        }
+        Self::default().path(path.into())
     }
 
     /// Reads the file.
@@ -103,10 +109,6 @@ impl CsvConfig {
     pub(super) fn load_for_run(&self, device: &Device) -> Result<Loaded<Table>> {
         let scaling = if self.normalize { Scaling::EachColumn } else { Scaling::None };
         self.load_bytes(&read::read_all(&self.path)?, scaling, device)
-    }
-
-    pub(super) fn can_normalize_targets(&self) -> bool {
-        self.normalize && self.task == Task::Regression
     }
 
     fn naming(&self) -> Naming {
@@ -145,7 +147,7 @@ impl CsvConfig {
                 [&mut train].into_iter().chain(&mut validation).flat_map(|it| &mut it.classes);
             schema.labels = labels.finish(classes).map_err(refuse)?;
             schema.outputs = schema.labels.len();
-        } else if self.can_normalize_targets() && self.normalize_targets {
+        } else if self.normalize && self.normalize_targets {
             let (mean, deviation) = moments(&train.values, schema.outputs);
             schema.target_scale = Some(TargetScale { mean, deviation });
         }

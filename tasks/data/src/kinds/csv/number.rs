@@ -5,8 +5,7 @@ use super::sheet::Sheet;
 
 /// The mark between a number's whole part and its fraction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Decimal {
+pub(super) enum Decimal {
     /// `1,234.5`
     Point,
     /// `1.234,5`

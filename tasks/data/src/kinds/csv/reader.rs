@@ -8,7 +8,7 @@ use super::columns::Columns;
 use super::inputs::{Input, Kind, is_missing};
 use super::labels::{self, Labels};
 use super::sheet::{self, Row, Sheet};
-use super::{CsvConfig, Decimal, Problem, Task};
+use super::{CsvConfig, Decimal, DecimalMark, Problem, Task};
 use crate::files::{read, signature};
 use crate::rules::Remarks;
 use crate::rules::clients::ClientNumbers;
@@ -109,8 +109,9 @@ impl<'a> Reader<'a> {
         is_training: bool,
     ) -> std::result::Result<RawTable, Problem> {
         let decimal = match self.config.decimal {
-            Some(decimal) => decimal,
-            None => Decimal::detect(sheet, &self.numeric_columns(columns))?,
+            DecimalMark::Point => Decimal::Point,
+            DecimalMark::Comma => Decimal::Comma,
+            DecimalMark::Auto => Decimal::detect(sheet, &self.numeric_columns(columns))?,
         };
         let titles = self.title_columns(sheet, columns);
         let mut table = RawTable::default();

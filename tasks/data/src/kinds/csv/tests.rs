@@ -125,10 +125,12 @@ fn what_cannot_be_read_is_named_with_its_place() {
 
 #[test]
 fn settings_settle_what_the_file_leaves_open() {
-    let marked = |decimal| {
-        read_with(b"a;y\n1,234;p\n3;q\n", |config| config.decimal = Some(decimal)).unwrap().0
-    };
-    assert_eq!([marked(Decimal::Comma), marked(Decimal::Point)], [[1.234, 3.0], [1234.0, 3.0]]);
+    let marked =
+        |decimal| read_with(b"a;y\n1,234;p\n3;q\n", |config| config.decimal = decimal).unwrap().0;
+    assert_eq!(
+        [marked(DecimalMark::Comma), marked(DecimalMark::Point)],
+        [[1.234, 3.0], [1234.0, 3.0]]
+    );
     let ignoring =
         read_with(b"id,a,y\nx1,1,p\nx2,2,q\n", |config| config.ignore = vec!["id".into()]);
     assert_eq!(ignoring.unwrap().0, [1.0, 2.0]);

@@ -15,14 +15,14 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
-use manynode_base::settings::{Section, Settings};
-use manynode_base::{Error, Result, require};
+use manynode_base::settings::Field;
+use manynode_base::{Error, Result, require, settings};
 
 use self::cache::Cached;
 use self::clients::Records;
 use self::corpus::{Corpus, Event};
 use self::encoder::Encoder;
-use super::corpus_validation;
+use super::{corpus_validation, required_path};
 use crate::LARGEST_VOCAB;
 use crate::files::folder::{Finder, HeldOut};
 use crate::files::shard::Integer;
@@ -52,62 +52,31 @@ pub fn read_characters(
     Text { path, validation: Some(validation.clone()), ..Text::default() }.load(context, device)
 }
 
-/// `text`
-#[derive(Clone)]
-pub struct Text {
-    /// The file or folder.
-    path: PathBuf,
-    /// What holds the text of a record.
-    field: String,
-    /// What says whose a record is.
-    client: Option<String>,
-    /// Whether clients that are spelt alike are different ones.
-    exact_names: Option<bool>,
-    /// `characters`, `bytes`, or where a `tokenizer.json` is.
-    tokenizer: String,
-    /// The tokens around each record.
-    marks: Marks,
-    /// The model's number of embeddings.
-    vocab: Option<usize>,
-    /// A fixed alphabet, in the order of its tokens.
-    characters: Option<String>,
-    /// What is held out.
-    validation: Option<Validation>,
-    edition: Edition,
-}
-
-impl Default for Text {
-    fn default() -> Self {
-        Self {
-            path: PathBuf::new(),
-            field: "text".into(),
-            client: None,
-            exact_names: None,
-            tokenizer: CHARACTERS.into(),
-            marks: Marks::default(),
-            vocab: None,
-            characters: None,
-            validation: None,
-            edition: Edition::default(),
-        }
-    }
-}
-
-impl Settings for Text {
-    fn read_settings(self, section: &mut Section) -> Self {
-        let path: PathBuf = section.required("path");
-        Self {
-            field: section.field("field", self.field),
-            client: section.field("client", self.client),
-            exact_names: section.field("exact_names", self.exact_names),
-            tokenizer: section.field("tokenizer", self.tokenizer),
-            marks: Marks::read(section),
-            vocab: section.field("vocab", self.vocab),
-            characters: section.field("characters", self.characters),
-            validation: corpus_validation(&path, section),
-            edition: section.field("edition", self.edition),
-            path,
-        }
+settings! {
+    /// `text`
+    pub struct Text {
+        /// The file or folder.
+        path: PathBuf = PathBuf::new(), read required_path;
+        /// What holds the text of a record.
+        field: String = "text".into();
+        /// What says whose a record is.
+        client: Option<String> = None;
+        /// Whether clients that are spelt alike are different ones.
+        exact_names: Option<bool> = None;
+        /// `characters`, `bytes`, or where a `tokenizer.json` is.
+        tokenizer: String = CHARACTERS.into();
+        /// The token before each record.
+        start_of_text: Option<StartOfText> = None;
+        /// The token after each record.
+        end_of_text: Option<usize> = None;
+        /// The model's number of embeddings.
+        vocab: Option<usize> = None;
+        /// A fixed alphabet, in the order of its tokens.
+        characters: Option<String> = None;
+        /// What is held out.
+        validation: Option<Validation> = None, read |_, section, key| corpus_validation(&path).read(section, key);
+        /// The rules by which it is read.
+        edition: Edition = Edition::default();
     }
 }
 
@@ -161,6 +130,7 @@ impl Text {
     }
 
     fn choose_tokenizer(&self, corpora: &[&Corpus], remarks: &mut Remarks) -> Result<Tokenizer> {
+        let marks = Marks { start: self.start_of_text, end: self.end_of_text };
         let tokenizer = match (self.tokenizer.as_str(), &self.characters) {
             (CHARACTERS, Some(alphabet)) => fixed_alphabet(alphabet)?,
             (CHARACTERS, None) => {
@@ -170,18 +140,18 @@ impl Text {
                 }
                 Tokenizer::characters(Vec::from_iter(alphabet))
             }
-            (name, None) => named_tokenizer(name, self.marks, self.edition)?,
+            (name, None) => named_tokenizer(name, marks, self.edition)?,
             (_, Some(_)) => {
                 let problem = "can be set only with `data.tokenizer = \"characters\"`";
                 return Err(Error::setting("data.characters", problem));
             }
         };
-        if matches!(self.marks.start, Some(StartOfText::Token(_))) && !tokenizer.has_subwords() {
+        if matches!(marks.start, Some(StartOfText::Token(_))) && !tokenizer.has_subwords() {
             let problem =
                 "needs a `data.tokenizer` with special tokens; characters and bytes have none";
             return Err(Error::setting("data.start_of_text", problem));
         }
-        if self.marks.end.is_some() && !tokenizer.has_subwords() {
+        if marks.end.is_some() && !tokenizer.has_subwords() {
             let note = "`data.end_of_text` is not used: characters and bytes end a record with a line break";
             remarks.notes.push(note.into());
         }
