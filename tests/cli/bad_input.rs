@@ -190,7 +190,7 @@ fn settings_saved_on_windows_are_read(_: &Device) {
     for bytes in [
         marked.clone().into_bytes(),
         utf16(&marked, u16::to_le_bytes),
-        utf16(settings, u16::to_be_bytes),
+        utf16(&marked, u16::to_be_bytes),
     ] {
         sandbox.write("run.toml", bytes);
         assert_eq!(sandbox.json("train run.toml")["params"], 385);

@@ -29,7 +29,17 @@ fn text_gives_the_same_run_however_it_was_saved(_: &Device) {
         sandbox.assert_same_run("run0", &format!("run{index}"));
     }
     sandbox.write("text", b"one\ntw\xf6\n");
-    sandbox.assert_fails("train data.kind=text data.path=text", 2, &["line 2 is not UTF-8"]);
+    sandbox.assert_fails(
+        "train data.kind=text data.path=text",
+        2,
+        &["line 2 is not UTF-8", "`data.encoding`"],
+    );
+    sandbox.write("text", utf16(&text, u16::to_be_bytes));
+    sandbox.assert_fails("train data.kind=text data.path=text", 2, &["line 1 is not UTF-8"]);
+    sandbox.output(&format!(
+        "train {TINY_GPT} data.kind=text data.path=text data.encoding=utf-16be --steps 3 --out named"
+    ));
+    assert_eq!(sandbox.read("run0/metrics.csv"), sandbox.read("named/metrics.csv"));
     sandbox.write("text", "short");
     sandbox.assert_fails(
         "train data.kind=text data.path=text",

@@ -6,7 +6,8 @@ use std::process::Stdio;
 
 use burn::tensor::Device;
 use manynode::Key;
-use manynode::data::{Tokenizer, read_text};
+use manynode::data::Tokenizer;
+use manynode_base::text;
 use manynode_testkit::{Test, tests};
 use serde_json::json;
 
@@ -294,7 +295,7 @@ fn a_long_text_is_decoded_as_a_whole(_: &Device) {
     let text = unit.repeat(70_000);
     inputs.write("narrow.txt", &text);
     inputs.write("wide.txt", utf16(&format!("\u{feff}{text}"), u16::to_be_bytes));
-    let whole = read_text(&inputs.path("narrow.txt")).unwrap();
+    let whole = text::read(&inputs.path("narrow.txt"), u64::MAX).unwrap();
     let expected = checksum_of(&inputs, &Vec::from_iter(whole.bytes().map(u32::from)));
     for name in ["narrow.txt", "wide.txt"] {
         let trained = inputs.train(&format!("{ONE_STEP} data.path={name} data.tokenizer=bytes"));

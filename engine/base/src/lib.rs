@@ -10,6 +10,7 @@ pub mod host_memory;
 mod key;
 pub mod listener;
 pub mod settings;
+pub mod text;
 
 pub use cache::cache_folder;
 pub use device_error::DeviceError;

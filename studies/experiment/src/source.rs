@@ -38,7 +38,7 @@ pub struct Source {
 impl Source {
     /// Paths in the text are relative to the current folder.
     pub(crate) fn of_text(text: &str) -> Result<Self> {
-        let file = parse(text.trim_start_matches('\u{feff}'), Path::new("the settings"))?;
+        let file = parse(text, Path::new("the settings"))?;
         Ok(Self { file, ..Self::default() })
     }
 

@@ -8,7 +8,7 @@ mod trace;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use manynode_base::{Error, Result};
+use manynode_base::{Error, Result, text};
 use manynode_comm::world;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -97,9 +97,7 @@ impl Folder {
 
     /// Its settings.
     pub fn settings(&self) -> Result<toml::Table> {
-        let text = fs::read_to_string(self.config())
-            .map_err(|error| Error::input(self.config(), error))?;
-        let parsed = text.trim_start_matches('\u{feff}').parse();
+        let parsed = text::read(&self.config(), u64::MAX)?.parse();
         let mut settings = parsed.map_err(|error| Error::input(self.config(), error))?;
         crate::migrations::complete_settings(&mut settings);
         Ok(settings)

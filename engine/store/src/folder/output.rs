@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
 use manynode_base::durable::{create_folder, sync_folder, write_atomically};
-use manynode_base::{Error, Result};
+use manynode_base::{Error, Result, text};
 use manynode_comm::world;
 use serde::Serialize;
 
@@ -244,7 +244,7 @@ impl OutputFolder {
 
     /// A file that has these settings stays as it is, with any comments that it has been given.
     pub fn write_config(&self, settings: &toml::Table) -> Result<()> {
-        let earlier = fs::read_to_string(self.config()).ok().and_then(|text| text.parse().ok());
+        let earlier = text::read(&self.config(), u64::MAX).ok().and_then(|text| text.parse().ok());
         if earlier.as_ref() == Some(settings) {
             return Ok(());
         }

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::TensorData;
-use manynode_base::{Error, Result, host_memory};
+use manynode_base::{Error, Result, host_memory, text};
 use safetensors::tensor::{Metadata, SafeTensors};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -56,8 +56,8 @@ pub fn file_names(folder: &Path) -> Result<Vec<String>> {
     }
 
     let path = folder.join("config.json");
-    let bytes = first_bytes(&path, LARGEST_HEADER).unwrap_or_default();
-    match serde_json::from_slice(without_mark(&bytes)) {
+    let json = text::read(&path, LARGEST_HEADER).unwrap_or_default();
+    match serde_json::from_str(&json) {
         Ok(Config { transformers_weights: name }) if is_file_name(&name) => Ok(vec![name]),
         Ok(Config { transformers_weights: name }) => Err(Error::input(
             path,
@@ -71,10 +71,6 @@ fn is_file_name(name: &str) -> bool {
     Path::new(name).file_name() == Some(name.as_ref())
 }
 
-fn without_mark(json: &[u8]) -> &[u8] {
-    json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
-}
-
 /// The files that an index of shards lists. They lie beside it.
 pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
@@ -82,8 +78,8 @@ pub fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
         weight_map: BTreeMap<String, String>,
     }
 
-    let bytes = first_bytes(index, LARGEST_HEADER)?;
-    let Index { weight_map } = serde_json::from_slice(without_mark(&bytes))
+    let json = text::read(index, LARGEST_HEADER)?;
+    let Index { weight_map } = serde_json::from_str(&json)
         .map_err(|error| Error::input(index, format!("is no index of shards ({error})")))?;
     let names: BTreeSet<_> = weight_map.into_values().collect();
     match names.iter().find(|name| !is_file_name(name)) {

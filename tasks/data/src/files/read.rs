@@ -1,16 +1,15 @@
-//! Reads files as people save them: packed or not, and text in any of the usual encodings.
+//! Reads files that may be packed, within limits.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use flate2::bufread::MultiGzDecoder;
+use manynode_base::text::{TextReader, unreadable};
 use manynode_base::{Error, Result, format_bytes, host_memory};
 
 use super::signature;
 use super::zstd::ZstdDecoder;
-use crate::Problem;
 
 /// The most that is read into memory from one file, after decompression.
 pub(crate) const LIMIT: u64 = 4 << 30;
@@ -59,25 +58,10 @@ pub(crate) fn read_up_to(reader: &mut dyn Read, most: u64, path: &Path) -> Resul
     Ok(bytes)
 }
 
-fn unreadable(path: &Path, error: &io::Error) -> Error {
-    if error.kind() == ErrorKind::OutOfMemory {
-        Error::input(path, "holds more than fits in the free memory")
-    } else {
-        Error::input(path, format!("is cut short or damaged ({error})"))
-    }
-}
-
-/// A text file in UTF-8 or UTF-16, without its byte order mark, and with `\n` ending every line.
-pub fn read_text(path: &Path) -> Result<String> {
-    read_text_within(path, LIMIT)
-}
-
-/// As [`read_text`], for a file of at most `limit` bytes, which are whole mebibytes.
-#[doc(hidden)]
+/// A text file of at most `limit` bytes, which are whole mebibytes. It may be packed.
 pub fn read_text_within(path: &Path, limit: u64) -> Result<String> {
-    decode(&read_within(path, limit)?, false)
-        .map(|(text, _)| text)
-        .map_err(|problem| Error::input(path, problem))
+    let bytes = read_within(path, limit)?;
+    TextReader::new(bytes.as_slice(), path).into_string(bytes.len())
 }
 
 pub(crate) fn read_all(path: &Path) -> Result<Vec<u8>> {
@@ -85,7 +69,7 @@ pub(crate) fn read_all(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// The unpacked content. A file with more than `limit` bytes is refused without filling the memory first.
-pub(crate) fn read_within(path: &Path, limit: u64) -> Result<Vec<u8>> {
+fn read_within(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let metadata = path.metadata().map_err(|error| Error::input(path, error))?;
     if metadata.len() > limit {
         return Err(too_large(path, limit));
@@ -117,54 +101,4 @@ fn too_large(path: &Path, limit: u64) -> Error {
         format!("{} MiB", limit >> 20)
     };
     Error::input(path, format!("holds more than {limit}, the most that is read of such a file"))
-}
-
-/// The text, and whether it was taken to be Windows-1252, which happens only if `allow_legacy`.
-pub(crate) fn decode(
-    bytes: &[u8],
-    allow_legacy: bool,
-) -> std::result::Result<(String, bool), String> {
-    // A byte order mark overrides the encoding that this is called on.
-    let (text, encoding, is_malformed) = unmarked_encoding(bytes, allow_legacy).decode(bytes);
-    let text = unify_line_endings(text.into_owned());
-    let is_legacy = encoding == WINDOWS_1252;
-    let is_bad = |letter| letter == '\0' || (letter == char::REPLACEMENT_CHARACTER && is_malformed);
-    let Some(at) = text.find(is_bad) else { return Ok((text, is_legacy)) };
-    let expected = if is_legacy { UTF_8 } else { encoding };
-    Err(not_text(line_at(&text, at), expected))
-}
-
-pub(crate) fn unify_line_endings(text: String) -> String {
-    if text.contains('\r') {
-        text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n")
-    } else {
-        text
-    }
-}
-
-pub(crate) fn not_text(line: usize, expected: &'static Encoding) -> Problem {
-    format!("line {line} is not {} text; save the file as UTF-8", expected.name())
-}
-
-/// The encoding of a file without a byte order mark. Detectors do not cover UTF-16, which shows by its
-/// zero bytes: they are mostly on one side of each pair.
-pub(crate) fn unmarked_encoding(bytes: &[u8], allow_legacy: bool) -> &'static Encoding {
-    let zeros = |side| bytes.iter().take(4096).skip(side).step_by(2).filter(|&&it| it == 0).count();
-    let even = zeros(0);
-    let odd = zeros(1);
-    let least = bytes.len().min(4096) / 8;
-    if odd > least.max(4 * even) {
-        UTF_16LE
-    } else if even > least.max(4 * odd) {
-        UTF_16BE
-    } else if allow_legacy && Encoding::utf8_valid_up_to(bytes) < bytes.len() {
-        WINDOWS_1252
-    } else {
-        UTF_8
-    }
-}
-
-/// The number, from 1, of the line that holds byte `at`.
-pub(crate) fn line_at(text: &str, at: usize) -> usize {
-    text.as_bytes()[..at].iter().filter(|&&byte| byte == b'\n').count() + 1
 }

@@ -2,6 +2,8 @@
 
 use crate::Problem;
 
+/// So many bytes hold every signature.
+pub(crate) const HEAD: u64 = 512;
 pub(crate) const GZIP: &[u8] = b"\x1f\x8b";
 pub(crate) const ZIP: &[u8] = b"PK\x03\x04";
 /// With the first byte of a page's header, since a column of a CSV file may be named `PAR1`.

@@ -1,6 +1,7 @@
 //! Tables of delimited text: CSV and TSV, as people and spreadsheets save them.
 
 mod columns;
+mod encoding;
 mod header;
 mod inputs;
 mod labels;
@@ -15,6 +16,7 @@ mod tests;
 use std::path::PathBuf;
 
 use burn::tensor::Device;
+use manynode_base::text::Encoding;
 use manynode_base::{Error, Result, choices, require, settings};
 
 use self::number::Decimal;
@@ -61,6 +63,8 @@ settings! {
     pub struct CsvConfig {
         /// The file, which may be packed by gzip or Zstandard.
         path: PathBuf = PathBuf::new(), read required_path;
+        /// How a file without a byte order mark stores its text, in place of a guess.
+        encoding: Option<Encoding> = None;
         /// Sets the columns to predict; if empty, the last one.
         pub target: Vec<String> = Vec::new();
         /// Sets the columns to leave out.

@@ -8,8 +8,7 @@ use super::columns::Columns;
 use super::inputs::{Input, Kind, is_missing};
 use super::labels::{self, Labels};
 use super::sheet::{self, Row, Sheet};
-use super::{CsvConfig, Decimal, DecimalMark, Problem, Task};
-use crate::files::{read, signature};
+use super::{CsvConfig, Decimal, DecimalMark, Problem, Task, encoding};
 use crate::rules::Remarks;
 use crate::rules::clients::ClientNumbers;
 use crate::schema::Schema;
@@ -48,15 +47,7 @@ impl<'a> Reader<'a> {
     /// Missing inputs are NaN in the table.
     pub(super) fn read(&mut self, path: &Path, bytes: &[u8]) -> Result<RawTable> {
         let refuse = |problem: Problem| Error::input(path, problem);
-        signature::refuse_pointer(bytes).map_err(refuse)?;
-        if let Some(kind) = signature::describe(bytes) {
-            return Err(refuse(format!("is {kind}; save the table as CSV")));
-        }
-        let (text, is_legacy) = read::decode(bytes, true).map_err(refuse)?;
-        if is_legacy {
-            let note = format!("{} is not UTF-8, and was read as Windows-1252", path.display());
-            self.remarks.notes.push(note);
-        }
+        let text = encoding::decode(bytes, path, self.config.encoding, &mut self.remarks.notes)?;
         if let Some(index) = text.lines().position(|line| line.len() > LONGEST_LINE) {
             let limit = LONGEST_LINE >> 20;
             return Err(refuse(format!(

@@ -6,8 +6,7 @@ use std::path::Path;
 use manynode_base::{Error, Result};
 
 use super::sheet::Sheet;
-use super::{Decimal, Problem};
-use crate::files::{read, signature};
+use super::{Decimal, Problem, encoding};
 
 /// The most bytes in such a file.
 const LARGEST_FILE: u64 = 1 << 20;
@@ -42,10 +41,7 @@ pub fn read_records(path: &Path, known: &[KnownColumn], most: usize) -> Result<V
         return Err(refuse("is larger than 1 MiB, the most for a table of measurements".into()));
     }
     let bytes = std::fs::read(path).map_err(|error| Error::input(path, error))?;
-    if let Some(kind) = signature::describe(&bytes) {
-        return Err(refuse(format!("is {kind}; save the table as CSV")));
-    }
-    let (text, _) = read::decode(&bytes, true).map_err(refuse)?;
+    let text = encoding::decode(&bytes, path, None, &mut Vec::new())?;
     let sheet = Sheet::find(&text, &[], Some(true)).map_err(refuse)?;
     records(&sheet, known, most).map_err(refuse)
 }

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use csv::{Reader, ReaderBuilder, StringRecord};
+use manynode_base::text::line_at;
 
 use super::{Decimal, Problem, header};
-use crate::files::read::line_at;
 
 /// In the order in which they win a tie: a comma is the likeliest to be part of a cell.
 const DELIMITERS: [u8; 4] = [b'\t', b';', b'|', b','];
@@ -77,9 +77,8 @@ fn next_row(
 
 /// A cell without the space around it, nor the quotes that such space hid from the parser.
 fn clean(cell: &str) -> &str {
-    let cell = cell.trim_matches(|it: char| {
-        it.is_whitespace() || matches!(it, '\u{feff}' | '\u{200b}' | '\u{1a}')
-    });
+    let cell =
+        cell.trim_matches(|it: char| it.is_whitespace() || matches!(it, '\u{200b}' | '\u{1a}'));
     cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).map_or(cell, str::trim)
 }
 

@@ -65,11 +65,7 @@ fn every_way_of_saving_gives_the_clean_files_result() {
     ];
     let utf16 =
         |text: &str, to_bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(to_bytes).collect();
-    let encoded = [
-        utf16(&texts[1], u16::to_le_bytes),
-        utf16(&texts[1], u16::to_be_bytes),
-        utf16(CLEAN, u16::to_le_bytes),
-    ];
+    let encoded = [utf16(&texts[1], u16::to_le_bytes), utf16(&texts[1], u16::to_be_bytes)];
     for bytes in texts.clone().map(String::into_bytes).into_iter().chain(encoded) {
         for target in [vec![], vec!["Label".to_owned()]] {
             let result = read_with(&bytes, |config| config.target.clone_from(&target));
@@ -81,6 +77,27 @@ fn every_way_of_saving_gives_the_clean_files_result() {
             );
         }
     }
+}
+
+#[test]
+fn excels_western_encoding_is_read_and_others_must_be_named() {
+    let table = |label: &str| format!("a;y\n1;{label}\n2;0 other\n");
+    for label in ["Äpfel", "µg/m³ °C", "£5", "Tromsø", "Côte d’Ivoire"] {
+        let bytes = encoding_rs::WINDOWS_1252.encode(&table(label)).0.into_owned();
+        assert_eq!(read_with(&bytes, |_| ()).unwrap().2[1], label);
+    }
+    for (encoding, label) in
+        [(encoding_rs::WINDOWS_1251, "яблоко и груша"), (encoding_rs::SHIFT_JIS, "りんごと梨")]
+    {
+        let bytes = encoding.encode(&table(label)).0.into_owned();
+        let error = read_with(&bytes, |_| ()).unwrap_err().to_string();
+        assert!(error.contains(encoding.name()) && error.contains("`data.encoding`"), "{error}");
+        let named = read_with(&bytes, |config| config.encoding = Some(Encoding(encoding)));
+        assert_eq!(named.unwrap().2[1], label);
+    }
+    let unmarked = Vec::from_iter(table("b").encode_utf16().flat_map(u16::to_le_bytes));
+    let error = read_with(&unmarked, |_| ()).unwrap_err().to_string();
+    assert!(error.contains("line 1 is not UTF-8") && error.contains("`data.encoding`"), "{error}");
 }
 
 #[test]

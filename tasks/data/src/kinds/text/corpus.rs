@@ -2,14 +2,14 @@
 
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io;
+use std::io::{self, Cursor, Read};
 use std::path::{Path, PathBuf};
 
 use manynode_base::listener::Progress;
+use manynode_base::text::{Encoding, TextReader};
 use manynode_base::{Error, Result, durable};
 use tempfile::NamedTempFile;
 
-use super::reader::TextReader;
 use super::{json_lines, parquet};
 use crate::files::folder::{self, Kind, Set, extension};
 use crate::files::{read, signature};
@@ -23,6 +23,7 @@ pub(super) struct Corpus {
     path: PathBuf,
     files: Vec<TextFile>,
     field: String,
+    encoding: Encoding,
     is_folder: bool,
     /// Whether it is the validation split of its folder.
     is_split: bool,
@@ -56,14 +57,20 @@ pub(super) enum Event<'corpus, 'text> {
 type Visitor<'corpus, 'visitor> = dyn FnMut(Event<'corpus, '_>) -> Result<()> + 'visitor;
 
 impl Corpus {
-    pub(super) fn open(set: Set, field: &str, edition: Edition) -> Result<Self> {
+    pub(super) fn open(
+        set: Set,
+        field: &str,
+        encoding: Encoding,
+        edition: Edition,
+    ) -> Result<Self> {
         let Set { path, files, is_split } = set;
         let metadata = path.metadata().map_err(|error| Error::input(&path, error))?;
         let is_folder = metadata.is_dir();
         let is_pipe = !is_folder && !metadata.is_file();
         let copy_of_pipe = is_pipe.then(|| copy_pipe(&path)).transpose()?;
         let field = field.into();
-        let mut corpus = Self { path, files: Vec::new(), field, is_folder, is_split, copy_of_pipe };
+        let mut corpus =
+            Self { path, files: Vec::new(), field, encoding, is_folder, is_split, copy_of_pipe };
         for path in files {
             let metadata = corpus.open_file(&path)?.metadata();
             let bytes = metadata.map_err(|error| Error::input(&path, error))?.len();
@@ -101,7 +108,7 @@ impl Corpus {
     /// A checksum of the content of its files. Their times and sizes would miss some changes.
     pub(super) fn checksum(&self) -> Result<u64> {
         let mut checksum = DefaultHasher::new();
-        self.is_folder.hash(&mut checksum);
+        (self.is_folder, self.encoding.0.name()).hash(&mut checksum);
         for TextFile { path, format, bytes } in &self.files {
             let content = durable::checksum(&self.open_file(path)?)
                 .map_err(|error| Error::input(path, error))?;
@@ -124,7 +131,7 @@ impl Corpus {
         visit: &mut Visitor<'a, '_>,
     ) -> Result<()> {
         let file = self.open_file(path)?;
-        let text_reader = |file| TextReader::new(progress.counting(file), path);
+        let text_reader = |file| open_text(progress.counting(file), path, self.encoding);
         let visit_record = &mut |record: Option<&str>| {
             let Some(text) = record else { return visit(Event::NullRecord) };
             visit(Event::Text { text, file: path })?;
@@ -168,7 +175,8 @@ impl Corpus {
                     parquet::for_each_client(self.open_file(path)?, path, field, &progress, visit)?;
                 }
                 (None, Format::JsonLines) => {
-                    let reader = TextReader::new(progress.counting(self.open_file(path)?), path)?;
+                    let source = progress.counting(self.open_file(path)?);
+                    let reader = open_text(source, path, self.encoding)?;
                     json_lines::for_each_client(reader, path, field, visit)?;
                 }
                 (None, Format::Plain) => {
@@ -206,7 +214,7 @@ impl Corpus {
             }
         }
         // This also refuses any other kind of file before the work starts.
-        let start = start_of(self.open_file(path)?, path)?;
+        let start = start_of(self.open_file(path)?, path, self.encoding)?;
         match extension.as_str() {
             "parquet" => Err(Error::input(path, "does not start as a Parquet file does")),
             "jsonl" | "ndjson" | "json" => Ok(Format::JsonLines),
@@ -221,9 +229,9 @@ impl Corpus {
 }
 
 /// What a file in a folder is to a corpus whose records have their text in `field`.
-pub(super) fn kind_of(path: &Path, field: &str) -> Kind {
+pub(super) fn kind_of(path: &Path, field: &str, encoding: Encoding) -> Kind {
     let has_records = || {
-        let start = start_of(File::open(path).ok()?, path).ok()?;
+        let start = start_of(File::open(path).ok()?, path, encoding).ok()?;
         // A pointer may stand for records.
         signature::refuse_pointer(start.as_bytes()).ok()?;
         Some(json_lines::starts_with_record(&start, Some(field)))
@@ -237,8 +245,22 @@ pub(super) fn kind_of(path: &Path, field: &str) -> Kind {
     }
 }
 
-fn start_of(file: File, path: &Path) -> Result<String> {
-    Ok(TextReader::new(file, path)?.next_part()?.unwrap_or_default())
+/// `source` is the content of `path`, which may be packed.
+fn open_text(
+    source: impl Read + 'static,
+    path: &Path,
+    encoding: Encoding,
+) -> Result<TextReader<'_>> {
+    let mut source = read::unpack(source, path)?;
+    let head = read::read_up_to(&mut source, signature::HEAD, path)?;
+    if let Some(kind) = signature::describe(&head) {
+        return Err(Error::input(path, format!("is {kind}, and cannot be read as text")));
+    }
+    Ok(TextReader::of_data(Cursor::new(head).chain(source), path, encoding))
+}
+
+fn start_of(file: File, path: &Path, encoding: Encoding) -> Result<String> {
+    Ok(open_text(file, path, encoding)?.next_part()?.unwrap_or_default())
 }
 
 fn copy_pipe(path: &Path) -> Result<NamedTempFile> {

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use manynode_base::text::TextReader;
 use manynode_base::{Error, Result};
 
 use super::LARGEST_RECORD;
 use super::json_field::{self, Field};
-use super::reader::TextReader;
 use crate::Problem;
 
 const REWRITE_ARRAY: &str =
@@ -42,10 +42,10 @@ fn for_each_value<T>(
     let refuse =
         |number: usize, problem: Problem| Error::input(path, format!("line {number} {problem}"));
     let mut read_line = |line: &str, number: usize| {
-        if content(line).is_empty() {
+        if line.trim().is_empty() {
             return Ok(());
         }
-        visit(take(content(line)).map_err(|problem| refuse(number, problem))?)
+        visit(take(line.trim()).map_err(|problem| refuse(number, problem))?)
     };
     let mut line = String::new();
     let mut number = 1;
@@ -55,7 +55,7 @@ fn for_each_value<T>(
             if line.len() > LARGEST_RECORD {
                 let limit =
                     format!("is longer than {} MiB, the most for a record", LARGEST_RECORD >> 20);
-                let is_array = content(&line).starts_with('[');
+                let is_array = line.trim().starts_with('[');
                 return Err(refuse(number, if is_array { REWRITE_ARRAY.into() } else { limit }));
             }
             if piece.ends_with('\n') {
@@ -70,7 +70,7 @@ fn for_each_value<T>(
 
 /// Whether a file that starts with `start` seems to be JSON lines, and if `field` is given, to have that.
 pub(super) fn starts_with_record(start: &str, field: Option<&str>) -> bool {
-    let start = content(start);
+    let start = start.trim();
     let first_line = start.lines().next().unwrap_or_default();
     match json_field::find(first_line, field.unwrap_or_default()) {
         Ok(found) => {
@@ -79,11 +79,6 @@ pub(super) fn starts_with_record(start: &str, field: Option<&str>) -> bool {
         // A long record does not end within `start`.
         Err(error) => error.is_eof() && first_line == start && start.starts_with("{\""),
     }
-}
-
-/// Files that were joined with `cat` keep their byte order marks.
-fn content(line: &str) -> &str {
-    line.trim_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}')
 }
 
 fn text_of(record: &str, field: &str) -> std::result::Result<Option<String>, Problem> {
@@ -105,15 +100,16 @@ fn client_of(record: &str, field: &str) -> std::result::Result<String, Problem> 
 
 /// The value of the `field` that the setting `key` names.
 fn required(record: &str, field: &str, key: &str) -> std::result::Result<Field, Problem> {
-    if record.starts_with('[') {
-        return Err(REWRITE_ARRAY.into());
+    match record.chars().next().unwrap_or_default() {
+        '{' => {}
+        '[' => return Err(REWRITE_ARRAY.into()),
+        first => return Err(format!("is not a JSON object: it starts with {first:?}")),
     }
     let found = json_field::find(record, field).map_err(|error| {
         let cause = error.to_string().replace("at line 1 column", "at column");
         format!("is not a whole JSON object ({cause}); each record must be on one line")
     })?;
     match found {
-        _ if !record.starts_with('{') => Err("is not a JSON object".into()),
         Field::Absent(names) => {
             Err(format!("has no field `{field}`; {}", choose_among(key, names.iter())))
         }

@@ -9,13 +9,13 @@ mod json_field;
 mod json_lines;
 mod parquet;
 mod parquet_pages;
-mod reader;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
 use manynode_base::settings::Field;
+use manynode_base::text::Encoding;
 use manynode_base::{Error, Result, require, settings};
 
 use self::cache::Cached;
@@ -57,6 +57,8 @@ settings! {
     pub struct Text {
         /// The file or folder.
         path: PathBuf = PathBuf::new(), read required_path;
+        /// How files without a byte order mark store their text, if not as UTF-8.
+        encoding: Option<Encoding> = None;
         /// What holds the text of a record.
         field: String = "text".into();
         /// What says whose a record is.
@@ -87,13 +89,16 @@ impl Text {
             held_out(fraction, 0)?;
         }
         let mut remarks = Remarks::default();
-        let kind_of = &|file: &Path| corpus::kind_of(file, &self.field);
+        let encoding = self.encoding.unwrap_or_default();
+        let kind_of = &|file: &Path| corpus::kind_of(file, &self.field, encoding);
         let finder = Finder { edition: self.edition, kind_of, remarks: &mut remarks };
         let (set, held_out) = finder.sets(&self.path, self.validation.as_ref())?;
         let files = set.files.clone();
-        let train = Corpus::open(set, &self.field, self.edition)?;
+        let train = Corpus::open(set, &self.field, encoding, self.edition)?;
         let (validation, fraction) = match held_out {
-            HeldOut::Set(set) => (Some(Corpus::open(set, &self.field, self.edition)?), None),
+            HeldOut::Set(set) => {
+                (Some(Corpus::open(set, &self.field, encoding, self.edition)?), None)
+            }
             HeldOut::Fraction(fraction) => (None, Some(fraction)),
         };
 

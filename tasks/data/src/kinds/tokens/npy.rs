@@ -1,4 +1,5 @@
 //! The header of NumPy's .npy files, such as `{'descr': '<u2', 'fortran_order': False, 'shape': (640,), }`.
+//! `npyz` and `ndarray-npy` parse it with `pest`, which needs a C compiler.
 
 use super::Header;
 use crate::Problem;
@@ -18,8 +19,8 @@ pub(super) fn header(file: &[u8]) -> Result<Header, Problem> {
         return Err(format!("has a header of {length} bytes; at most 64 KiB are read"));
     }
     let start = text_start + length;
-    let text = String::from_utf8_lossy(file.get(text_start..start).ok_or_else(damaged)?);
-    let text = text.replace('"', "'").replace(' ', "");
+    let text = file.get(text_start..start).and_then(|bytes| str::from_utf8(bytes).ok());
+    let text = text.ok_or_else(damaged)?.replace('"', "'").replace(' ', "");
 
     let integer = match between(&text, "'descr':'", '\'') {
         Some(name) => integer(name)?,
