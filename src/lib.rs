@@ -40,7 +40,6 @@ pub use burn;
 pub use manynode_base::listener::{Level, Listener, Message, listen};
 pub use manynode_base::{DeviceError, Error, Key, Result, choices, require, settings};
 pub use manynode_control::{Normaliser, environments, games};
-pub use manynode_data as data;
 pub use manynode_evolution as evolution;
 pub use manynode_experiment::{Experiment, Registry, SavedRun};
 pub use manynode_models as models;
@@ -64,6 +63,15 @@ pub use manynode_train::{
     Span, Spread, State, Strategy, Syncer, Tiling, Timescale, Trainer, Update, layers, row_blocks,
     setters,
 };
+
+/// The built-in data sets, the readers of files, and what a kind of data of your own implements.
+pub mod data {
+    pub use manynode_data::{
+        CsvConfig, DataKind, DataRequest, DecimalMark, Examples, Loaded, Schema, Sequences,
+        StartOfText, Table, TargetScale, Targets, Task, TokenType, Tokenizer, Validation, Windows,
+        digits, read_characters, read_idx, read_tokens, synthetic_classes, synthetic_tokens,
+    };
+}
 
 /// The rest of what the command line does, and the results of [`Experiment`] and its kin.
 pub mod experiment {

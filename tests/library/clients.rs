@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use manynode::data::{DataKind, DataRequest, Examples, Table, kinds};
+use manynode::data::{DataKind, DataRequest, Examples, Table};
 use manynode::models::{Mlp, MlpConfig};
 use manynode::prelude::*;
 use manynode::settings::{Section, Settings, toml};
@@ -11,6 +11,7 @@ use manynode::strategies::{FedAdam, Islands};
 use manynode::{
     Checkpoints, Compression, Failure, NodeTime, Partition, Plan, Precision, Report, RunFolder,
 };
+use manynode_data::kinds;
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::checkpoints::check_resume;
