@@ -9,7 +9,7 @@ pub(crate) mod tokens;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
-use manynode_base::settings::{Field, Section, Settings};
+use manynode_base::settings::{Field, Settings};
 use manynode_base::{Error, Result, choices, settings};
 use manynode_train::Dataset;
 
@@ -67,10 +67,6 @@ impl DataRequest {
 
 choices!(TokenType { "u16" => U16, "u32" => U32, "i32" => I32, "i64" => I64 });
 
-fn required_path(_: PathBuf, section: &mut Section, key: &'static str) -> PathBuf {
-    section.required(key)
-}
-
 /// A folder's default is known only once it has been listed: it may have a validation split.
 fn corpus_validation(path: &Path) -> Option<Validation> {
     (!path.is_dir()).then_some(Validation::Fraction(folder::USUAL_FRACTION))
@@ -104,7 +100,7 @@ settings! {
     /// `idx`
     pub struct Idx {
         /// The images, or their folder.
-        path: PathBuf = PathBuf::new(), read required_path;
+        path: PathBuf = PathBuf::new(), read settings::required;
         /// What is held out.
         validation: Option<Validation> = None;
     }
@@ -130,7 +126,7 @@ settings! {
     /// `tokens`
     pub struct Tokens {
         /// The file or folder.
-        path: PathBuf = PathBuf::new(), read required_path;
+        path: PathBuf = PathBuf::new(), read settings::required;
         /// How a file without a header stores a token.
         token_type: TokenType = TokenType::U16;
         /// What made the tokens: `bytes`, or where its `tokenizer.json` is.

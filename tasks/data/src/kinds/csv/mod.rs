@@ -22,7 +22,6 @@ use manynode_base::{Error, Result, choices, require, settings};
 use self::number::Decimal;
 use self::reader::Reader;
 pub use self::records::{KnownColumn, Record, read_records};
-use super::required_path;
 use crate::Problem;
 use crate::batches::TargetScale;
 use crate::files::read;
@@ -62,7 +61,7 @@ settings! {
     #[derive(Debug)]
     pub struct CsvConfig {
         /// The file, which may be packed by gzip or Zstandard.
-        path: PathBuf = PathBuf::new(), read required_path;
+        path: PathBuf = PathBuf::new(), read settings::required;
         /// How a file without a byte order mark stores its text, in place of a guess.
         encoding: Option<Encoding> = None;
         /// Sets the columns to predict; if empty, the last one.
@@ -93,9 +92,7 @@ settings! {
         edition: Edition = Edition::default();
         /// Whether `normalize` covers the values to predict. It counts only in a run from a configuration,
         /// which converts the model as it is saved and loaded.
-        normalize_targets: bool = true, read |default, section, key| {
-            normalize && task == Task::Regression && section.get(key, default)
-        };
+        normalize_targets: bool = true, when normalize && task == Task::Regression;
     }
 }
 

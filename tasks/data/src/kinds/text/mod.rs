@@ -22,7 +22,7 @@ use self::cache::Cached;
 use self::clients::Records;
 use self::corpus::{Corpus, Event};
 use self::encoder::Encoder;
-use super::{corpus_validation, required_path};
+use super::corpus_validation;
 use crate::LARGEST_VOCAB;
 use crate::files::folder::{Finder, HeldOut};
 use crate::files::shard::Integer;
@@ -56,7 +56,7 @@ settings! {
     /// `text`
     pub struct Text {
         /// The file or folder.
-        path: PathBuf = PathBuf::new(), read required_path;
+        path: PathBuf = PathBuf::new(), read settings::required;
         /// How files without a byte order mark store their text, if not as UTF-8.
         encoding: Option<Encoding> = None;
         /// What holds the text of a record.
