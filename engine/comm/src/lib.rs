@@ -14,3 +14,4 @@ pub use collectives::{
 };
 pub use compression::{Compression, Route};
 pub use state::{Scope, State};
+pub use world::World;

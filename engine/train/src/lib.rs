@@ -32,10 +32,10 @@ pub use manynode_cluster::{
     NodeTime, Overheads, PerNode, Retimed, Timeline,
 };
 pub use manynode_comm::Aggregation;
-pub use manynode_comm::world;
 pub use manynode_comm::{Collectives, Exchange, Measured, Network};
 pub use manynode_comm::{Compression, Route};
 pub use manynode_comm::{Scope, State};
+pub use manynode_comm::{World, world};
 pub use manynode_kernels::{
     Mask, Permutation, Precision, Rows, Tiling, control, device, layers, perturb, recombine,
 };

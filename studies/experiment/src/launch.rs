@@ -135,7 +135,7 @@ impl<'a> Launch<'a> {
                 OutputFolder::at(path)
             }
         };
-        let mut writer = config.writer(folder, name, device, self.request.controls);
+        let mut writer = config.writer(folder, name, device, self.request.controls)?;
         writer.identity.checksums = checksums;
         writer.started = self.started;
         if self.resumed.is_some() {

@@ -186,7 +186,8 @@ impl<W: Workflow> Driven for Rounds<'_, W> {
     }
 
     fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed> {
-        let checkpoints = pinned(checkpoints, self.workflow).for_device(self.workflow.is_on_gpu());
+        let checkpoints =
+            pinned(checkpoints, self.workflow).for_device(self.workflow.is_on_gpu())?;
         let (stored, resumed) = Stored::newest(&checkpoints)?;
         if let Some(stored) = stored {
             self.workflow.go_back_to(&stored)?;
@@ -224,7 +225,7 @@ impl<W: Workflow> Rounds<'_, W> {
         let Some(checkpoints) = &self.checkpoints else { return Ok(()) };
         if is_last {
             with_history(self.workflow)?.save(checkpoints, round)?;
-        } else if checkpoints.is_due(round) {
+        } else if checkpoints.is_due(round)? {
             with_history(self.workflow)?.save_in_passing(checkpoints, round)?;
         }
         Ok(())

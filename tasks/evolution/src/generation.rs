@@ -104,7 +104,8 @@ impl Evolving {
             .reference
             .as_ref()
             .map(|point| objectives.iter().zip(point).map(|(it, &value)| it.cost(value)).collect());
-        let mut network = Network::new(&settings.cluster, nodes, seed)?;
+        let mut network =
+            Network::new(&settings.cluster, nodes, seed, manynode_train::World::of_process())?;
         network.require_steady("evolution")?;
         settings.require_room(start.len())?;
 

@@ -14,13 +14,15 @@ use super::robust;
 use super::rounds::Round;
 use super::transport::{OneDevice, Transport};
 use crate::world::background::Job;
-use crate::{Collectives, Exchange, Scope, State, world};
+use crate::{Collectives, Exchange, Scope, State, World, world};
 
 /// The collectives of a cluster: a transport moves the values, and the timing charges for it.
 #[derive(Debug)]
 pub struct Network {
     /// Decides who takes part, and charges for it.
     pub timing: Timing,
+    /// The processes that its nodes are spread over.
+    pub world: World,
     transport: Box<dyn Transport>,
     local: Range<usize>,
     measured: Measured,
@@ -41,11 +43,13 @@ pub struct Measured {
 
 impl Network {
     /// For `nodes` nodes, of which this process holds its share.
-    pub fn new(cluster: &Cluster, nodes: usize, seed: u64) -> Result<Self> {
+    pub fn new(cluster: &Cluster, nodes: usize, seed: u64, world: World) -> Result<Self> {
         let mut network = Self::alone(cluster, nodes, seed)?;
-        if world::count() > 1 {
-            network.local = world::local_nodes(nodes)?;
-            network.transport = Box::new(AcrossRanks { nodes, local: network.local.clone() });
+        if !world.is_alone() {
+            network.world = world;
+            network.local = world.local_nodes(nodes)?;
+            network.transport =
+                Box::new(AcrossRanks { world, nodes, local: network.local.clone() });
         }
         Ok(network)
     }
@@ -62,6 +66,7 @@ impl Network {
         cluster.check(nodes)?;
         Ok(Self {
             timing: Timing::new(cluster, nodes, seed),
+            world: World::ALONE,
             transport: Box::new(OneDevice),
             local: 0..nodes,
             measured: Measured::default(),
@@ -103,7 +108,8 @@ impl Network {
         payload: usize,
         before: impl FnOnce(&mut Self, &[f64]),
     ) -> Result<Vec<f64>> {
-        let gathered = self.moving(|_| Ok(world::gather(values).concat()))?;
+        let world = self.world;
+        let gathered = self.moving(|_| world.gather(values))?.concat();
         before(self, &gathered);
         let live = self.timing.live();
         let exchange = Exchange::everyone().payload_bytes(payload);
@@ -127,7 +133,7 @@ impl Network {
 
     /// `None` in a process that has all nodes.
     pub fn measured(&self) -> Option<Measured> {
-        (world::count() > 1).then_some(self.measured)
+        (!self.world.is_alone()).then_some(self.measured)
     }
 
     /// Goes back to the `clock` and `ledger` of a checkpoint.

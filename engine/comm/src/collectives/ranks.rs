@@ -9,13 +9,14 @@ use manynode_kernels::{self as kernels, Codec, Group, Mask, OuterSgd, Reduction,
 use super::packed_rows::{self, PackedRows};
 use super::selection::Selection;
 use super::transport::{Shares, Transport};
-use crate::world;
-use crate::world::background::{self, Job};
+use crate::world::background::Job;
+use crate::world::{World, add_up};
 
 /// Each rank adds up its own rows on its device, and only the sums cross. Compressed rows cannot be
 /// added in that form, so each travels packed.
 #[derive(Debug)]
 pub(super) struct AcrossRanks {
+    pub(super) world: World,
     pub(super) nodes: usize,
     pub(super) local: Range<usize>,
 }
@@ -25,7 +26,7 @@ type Task<'a> = (&'a Group, BTreeSet<usize>);
 
 impl AcrossRanks {
     fn rank_of(&self, node: usize) -> usize {
-        ((node + 1) * world::count() - 1) / self.nodes
+        ((node + 1) * self.world.count() - 1) / self.nodes
     }
 
     fn row_of(&self, node: usize) -> Option<usize> {
@@ -76,23 +77,23 @@ impl AcrossRanks {
         let senders =
             |group: &Group| BTreeSet::from_iter(group.sources.iter().map(|it| self.rank_of(it.0)));
         if let [(group, ranks)] = tasks
-            && ranks.len() == world::count()
+            && ranks.len() == self.world.count()
             && senders(group).len() > 1
         {
             let mut sum =
                 self.partial_sum(rows, group, positions)?.unwrap_or_else(|| vec![0.0; len]);
-            world::sum_floats(&mut sum);
+            self.world.sum_floats(&mut sum)?;
             return Ok(vec![divided(sum, group)]);
         }
-        let mut outbox = vec![Vec::new(); world::count()];
+        let mut outbox = vec![Vec::new(); self.world.count()];
         for (group, ranks) in tasks {
             if let Some(sum) = self.partial_sum(rows, group, positions)? {
                 ranks.iter().for_each(|&rank| outbox[rank].extend(&sum));
             }
         }
-        let inbox = world::exchange(&slices(&outbox));
+        let inbox = self.world.exchange(&slices(&outbox))?;
         let mut inbox: Vec<_> = inbox.into_iter().map(Vec::into_iter).collect();
-        let add_up = |group: &Group| {
+        let total = |group: &Group| {
             let mut sum = vec![0.0; len];
             for rank in senders(group) {
                 sum.iter_mut()
@@ -101,7 +102,7 @@ impl AcrossRanks {
             }
             divided(sum, group)
         };
-        Ok(needed(tasks).map(add_up).collect())
+        Ok(self.needed(tasks).map(total).collect())
     }
 
     /// As [`by_sums`](Self::by_sums). A rank unpacks its own rows too, so that all get the same bits.
@@ -113,21 +114,21 @@ impl AcrossRanks {
                 .iter()
                 .for_each(|&(node, _)| readers.entry(node).or_default().extend(ranks));
         }
-        let mut outbox = vec![Vec::new(); world::count()];
+        let mut outbox = vec![Vec::new(); self.world.count()];
         for (node, ranks) in readers.range(self.local.clone()) {
             let row = node - self.local.start;
             let packed = packed_rows::framed(&rows.read(row..row + 1)?, codec);
             ranks.iter().for_each(|&rank| outbox[rank].extend(&packed));
         }
-        let inbox = world::exchange(&slices(&outbox)).concat();
-        let senders = readers.iter().filter(|(_, ranks)| ranks.contains(&world::rank()));
+        let inbox = self.world.exchange(&slices(&outbox))?.concat();
+        let senders = readers.iter().filter(|(_, ranks)| ranks.contains(&self.world.rank()));
         let packed = PackedRows::new(&inbox, senders.map(|(&node, _)| node), codec);
-        Ok(needed(tasks).map(|group| packed.reduce(group, rows.width())).collect())
+        Ok(self.needed(tasks).map(|group| packed.reduce(group, rows.width())).collect())
     }
 
     /// For each rank, the columns that its nodes get, widened to whole runs of `run` columns.
     fn columns_of_ranks(&self, shares: &Shares, width: usize, run: usize) -> Vec<Selection> {
-        let mut of_ranks = vec![Vec::new(); world::count()];
+        let mut of_ranks = vec![Vec::new(); self.world.count()];
         for (node, columns) in shares {
             let widened = columns.start / run * run..columns.end.next_multiple_of(run).min(width);
             of_ranks[self.rank_of(*node)].push(widened);
@@ -140,8 +141,8 @@ impl AcrossRanks {
         let sum = self.partial_sum(rows, group, None)?;
         let part = |columns: &Selection| sum.as_ref().map_or_else(Vec::new, |it| columns.of(it));
         let outbox = Vec::from_iter(columns.iter().map(part));
-        let inbox = world::exchange(&slices(&outbox));
-        Ok(divided(world::add_up(&inbox, columns[world::rank()].len()), group))
+        let inbox = self.world.exchange(&slices(&outbox))?;
+        Ok(divided(add_up(&inbox, columns[self.world.rank()].len()), group))
     }
 
     /// The same from the packed columns of each node.
@@ -153,15 +154,20 @@ impl AcrossRanks {
         codec: Codec,
     ) -> Result<Vec<f32>> {
         let senders = source_nodes(group);
-        let mut outbox = vec![Vec::new(); world::count()];
+        let mut outbox = vec![Vec::new(); self.world.count()];
         for row in senders.iter().filter_map(|&node| self.row_of(node)) {
             let values = rows.read(row..row + 1)?;
             for (message, columns) in outbox.iter_mut().zip(columns) {
                 message.extend(packed_rows::framed(&columns.of(&values), codec));
             }
         }
-        let inbox = world::exchange(&slices(&outbox)).concat();
-        Ok(PackedRows::new(&inbox, senders, codec).reduce(group, columns[world::rank()].len()))
+        let inbox = self.world.exchange(&slices(&outbox))?.concat();
+        Ok(PackedRows::new(&inbox, senders, codec).reduce(group, columns[self.world.rank()].len()))
+    }
+
+    fn needed<'a>(&self, tasks: &[Task<'a>]) -> impl Iterator<Item = &'a Group> {
+        let rank = self.world.rank();
+        tasks.iter().filter(move |(_, ranks)| ranks.contains(&rank)).map(|(group, _)| *group)
     }
 
     fn results(
@@ -175,10 +181,6 @@ impl AcrossRanks {
             |codec| self.by_packing(rows, tasks, codec),
         )
     }
-}
-
-fn needed<'a>(tasks: &[Task<'a>]) -> impl Iterator<Item = &'a Group> {
-    tasks.iter().filter(|(_, ranks)| ranks.contains(&world::rank())).map(|(group, _)| *group)
 }
 
 /// In rising order.
@@ -207,7 +209,7 @@ impl Transport for AcrossRanks {
         packing: Option<Codec>,
     ) -> Result<()> {
         let tasks = self.for_targets(reduction)?;
-        for (group, result) in needed(&tasks).zip(self.results(rows, &tasks, packing)?) {
+        for (group, result) in self.needed(&tasks).zip(self.results(rows, &tasks, packing)?) {
             rows.copy_into(&self.target_rows(group), &upload(&result, 1, rows)?)?;
         }
         Ok(())
@@ -229,7 +231,7 @@ impl Transport for AcrossRanks {
             Some(codec) => self.scatter_packed(rows, group, &columns, codec)?,
             None => self.scatter_sums(rows, group, &columns)?,
         };
-        let row = columns[world::rank()].spread(&result, rows.width());
+        let row = columns[self.world.rank()].spread(&result, rows.width());
         Ok(rows.copy_into(&self.target_rows(group), &upload(&row, 1, rows)?)?)
     }
 
@@ -238,7 +240,9 @@ impl Transport for AcrossRanks {
         let count = kernels::masked_reduce(rows, &Reduction::copy(0, &[0]), mask)?;
         let tasks = self.for_targets(reduction)?;
         let positions = mask.positions(rows.width());
-        for (group, result) in needed(&tasks).zip(self.by_sums(rows, &tasks, Some(&positions))?) {
+        for (group, result) in
+            self.needed(&tasks).zip(self.by_sums(rows, &tasks, Some(&positions))?)
+        {
             let targets = self.target_rows(group);
             let mut first = rows.read(targets[0]..targets[0] + 1)?;
             positions.iter().zip(result).for_each(|(&at, value)| first[at] = value);
@@ -250,7 +254,7 @@ impl Transport for AcrossRanks {
 
     fn reduce(&self, rows: &Rows, reduction: &Reduction, packing: Option<Codec>) -> Result<Rows> {
         reduction.check("reduce", self.nodes)?;
-        let task = (&reduction.groups()[0], (0..world::count()).collect());
+        let task = (&reduction.groups()[0], (0..self.world.count()).collect());
         upload(&self.results(rows, &[task], packing)?.concat(), 1, rows)
     }
 
@@ -265,16 +269,18 @@ impl Transport for AcrossRanks {
         let width = rows.width();
         let Some(codec) = packing else {
             let sum = self.partial_sum(rows, &group, None)?.unwrap_or_else(|| vec![0.0; width]);
-            return Ok(Some(Job::start(move || divided(background::sum(&sum), &group))));
+            return Ok(Some(
+                self.world.start_job(move |ranks| Ok(divided(ranks.sum(&sum)?, &group))),
+            ));
         };
         let senders = source_nodes(&group);
         let mut message = Vec::new();
         for row in senders.iter().filter_map(|&node| self.row_of(node)) {
             message.extend(packed_rows::framed(&rows.read(row..row + 1)?, codec));
         }
-        Ok(Some(Job::start(move || {
-            let inbox = background::gather(&message).concat();
-            PackedRows::new(&inbox, senders, codec).reduce(&group, width)
+        Ok(Some(self.world.start_job(move |ranks| {
+            let inbox = ranks.gather(&message)?.concat();
+            Ok(PackedRows::new(&inbox, senders, codec).reduce(&group, width))
         })))
     }
 
@@ -302,6 +308,6 @@ impl Transport for AcrossRanks {
     }
 
     fn all_gather(&self, rows: &Rows) -> Result<Rows> {
-        upload(&world::gather(&rows.to_vec()?).concat(), self.nodes, rows)
+        upload(&self.world.gather(&rows.to_vec()?)?.concat(), self.nodes, rows)
     }
 }

@@ -1,130 +1,210 @@
 //! The processes that share a run: one, or the ranks that `mpirun` started.
-//!
-//! MPI is a property of the process, so once [`Ranks::join`] has been called, every run spreads.
 
-pub mod background;
+pub(crate) mod background;
+#[cfg_attr(not(feature = "mpi"), expect(dead_code, reason = "MPI is the only link"))]
+mod link;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod ranks;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use burn::tensor::Device;
 use bytemuck::Pod;
-use manynode_base::{Error, Result};
+use manynode_base::{Error, Result, require};
 use manynode_kernels::device;
 
-/// Variables by which launchers tell a process how many were started.
-const LAUNCHED: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
-
-static LINK: OnceLock<Box<dyn Link>> = OnceLock::new();
+use self::link::{Link, Place};
+pub use self::ranks::Ranks;
 
 thread_local! {
+    /// A job in the background has a thread of its own, and so a count of its own.
     static BYTES_SENT: Cell<u64> = const { Cell::new(0) };
 }
 
-/// What is needed of MPI. All ranks make the same calls in the same order.
-trait Link: Send + Sync {
-    fn rank(&self) -> usize;
-    fn count(&self) -> usize;
-    fn rank_on_machine(&self) -> usize;
-    /// The lowest rank on this machine.
-    fn machine(&self) -> usize;
-    fn sum_floats(&self, values: &mut [f32]);
-    fn sum_doubles(&self, values: &mut [f64]);
-    /// Sends `outbox[r]` to rank `r`, and returns what each has sent here. This rank's own is empty.
-    fn exchange(&self, outbox: &[&[u8]]) -> Vec<Vec<u8>>;
-    /// The same beside the other calls, which it does not hold up. These have an order of their own.
-    fn exchange_in_background(&self, outbox: &[&[u8]]) -> Vec<Vec<u8>>;
-    /// To one rank, which must `receive` it.
-    fn send(&self, rank: usize, bytes: &[u8]);
-    fn receive(&self, rank: usize, bytes: &mut [u8]);
-    /// Whether MPI may be called from a second thread.
-    fn allows_threads(&self) -> bool;
-    fn finish(&self);
-    fn abort(&self, status: u8);
+/// The processes that share a run. All must make the same calls on it, in the same order.
+#[derive(Clone, Copy, Default)]
+pub struct World(Option<&'static Joined>);
+
+struct Joined {
+    link: Box<dyn Link>,
+    place: Place,
+    jobs: OnceLock<background::Queue>,
 }
 
-/// This process's place among those that `mpirun` started.
-#[derive(Debug)]
-#[must_use = "call `finish` or `abort`"]
-pub struct Ranks(());
-
-impl Ranks {
-    /// Call it first in `main`. Under `mpirun`, every run of this process then holds only its share of
-    /// the nodes, and only rank 0 writes files; otherwise nothing changes.
-    ///
-    /// Without the feature `mpi`, it fails if several processes were started.
-    pub fn join() -> Result<Self> {
-        let variable = |name: &&str| std::env::var(name).ok()?.parse::<usize>().ok();
-        let Some(count) = LAUNCHED.iter().find_map(variable).filter(|&count| count > 1) else {
-            return Ok(Self(()));
-        };
-        #[cfg(feature = "mpi")]
-        let problem = match LINK.get_or_init(mpi::start).count() {
-            joined if joined == count => return Ok(Self(())),
-            joined => format!(
-                "MPI joins {joined}; start them with the launcher of the MPI that it was built with"
-            ),
-        };
-        #[cfg(not(feature = "mpi"))]
-        let problem = "this build has no MPI, so each would run a copy of its own; build with `--features mpi`";
-        Err(Error::setting("mpirun", format!("started {count} processes, but {problem}")))
+#[cfg(feature = "mpi")]
+impl Joined {
+    fn new(link: Box<dyn Link>) -> Self {
+        Self { place: link.place(), link, jobs: OnceLock::new() }
     }
+}
+
+impl fmt::Debug for World {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "rank {} of {}", self.rank(), self.count())
+    }
+}
+
+impl World {
+    /// One process, with all nodes.
+    pub const ALONE: Self = Self(None);
 
     /// This process's number, from 0.
-    pub fn rank(&self) -> usize {
-        rank()
+    pub fn rank(self) -> usize {
+        self.0.map_or(0, |joined| joined.place.rank)
     }
 
     /// The number of processes.
-    pub fn count(&self) -> usize {
-        count()
+    pub fn count(self) -> usize {
+        self.0.map_or(1, |joined| joined.place.count)
     }
 
-    /// Its number among those on the same machine, for choosing a GPU.
-    pub fn rank_on_machine(&self) -> usize {
-        rank_on_machine()
+    /// This process's number among those on the same machine.
+    pub fn rank_on_machine(self) -> usize {
+        self.0.map_or(0, |joined| joined.place.rank_on_machine)
     }
 
-    /// Waits for the other ranks to finish too.
-    pub fn finish(self) {
-        if let Some(link) = LINK.get() {
-            background::finish();
-            link.finish();
+    /// Whether there is no other process.
+    pub fn is_alone(self) -> bool {
+        self.0.is_none()
+    }
+
+    /// Whether this is the process that writes files.
+    pub fn is_first(self) -> bool {
+        self.rank() == 0
+    }
+
+    /// The nodes that this process holds.
+    pub fn local_nodes(self, nodes: usize) -> Result<Range<usize>> {
+        let count = self.count();
+        require(nodes >= count, "nodes", format!("at least the number of ranks, {count}"), nodes)?;
+        Ok(share(nodes, count, self.rank()))
+    }
+
+    /// Refuses something that cannot be spread over ranks, if there are several.
+    pub fn require_alone(self, what: &str, why: &str) -> Result<()> {
+        if self.is_alone() {
+            return Ok(());
         }
+        Err(Error::setting(what, format!("cannot run across MPI ranks: {why}")))
     }
 
-    /// Ends all ranks with this exit status. If there are no others, it returns.
-    pub fn abort(self, status: u8) {
-        if let Some(link) = LINK.get() {
-            link.abort(status);
+    /// The most ranks that share one GPU. All ranks get the same answer, so that they cut their steps alike.
+    pub fn most_ranks_on_a_card(self, device: &Device) -> Result<usize> {
+        let Some(joined) = self.0 else { return Ok(1) };
+        let card = device::card_name(device).map(|card| format!("{} {card}", joined.place.machine));
+        self.gather(card.unwrap_or_default().as_bytes()).map(most_alike)
+    }
+
+    pub(crate) fn sum_floats(self, values: &mut [f32]) -> Result<()> {
+        count_sent(size_of_val(values));
+        self.0.map_or(Ok(()), |joined| joined.link.sum_floats(values))
+    }
+
+    /// Replaces the values by their sums over all ranks.
+    pub fn sum_doubles(self, values: &mut [f64]) -> Result<()> {
+        self.0.map_or(Ok(()), |joined| joined.link.sum_doubles(values))
+    }
+
+    /// Sends `outbox[r]` to rank `r`, and returns what each rank has sent here.
+    pub(crate) fn exchange<T: Pod>(self, outbox: &[&[T]]) -> Result<Vec<Vec<T>>> {
+        self.exchange_by(outbox, |link, bytes| link.exchange(bytes))
+    }
+
+    fn exchange_by<T: Pod>(
+        self,
+        outbox: &[&[T]],
+        carry: impl FnOnce(&dyn Link, &[&[u8]]) -> Result<Vec<Vec<u8>>>,
+    ) -> Result<Vec<Vec<T>>> {
+        let own = outbox[self.rank()].to_vec();
+        let Some(joined) = self.0 else { return Ok(vec![own]) };
+        let mut bytes = Vec::from_iter(outbox.iter().map(|values| bytemuck::cast_slice(values)));
+        bytes[self.rank()] = &[];
+        count_sent(bytes.iter().map(|it| it.len()).sum());
+        let inbox = carry(&*joined.link, &bytes)?;
+        if let Some(rank) = inbox.iter().position(|it| !it.len().is_multiple_of(size_of::<T>())) {
+            return Err(out_of_step(rank));
         }
+        let mut inbox = Vec::from_iter(inbox.iter().map(|it| bytemuck::pod_collect_to_vec(it)));
+        inbox[self.rank()] = own;
+        Ok(inbox)
+    }
+
+    /// Every rank's values, in the order of the ranks.
+    pub fn gather<T: Pod>(self, values: &[T]) -> Result<Vec<Vec<T>>> {
+        self.exchange(&vec![values; self.count()])
+    }
+
+    /// Sends values to another rank, which must [`receive`](Self::receive) as many.
+    pub fn send<T: Pod>(self, rank: usize, values: &[T]) -> Result<()> {
+        self.0.map_or(Ok(()), |joined| joined.link.send(rank, bytemuck::cast_slice(values)))
+    }
+
+    /// The `len` values that another rank has sent.
+    pub fn receive<T: Pod>(self, rank: usize, len: usize) -> Result<Vec<T>> {
+        let mut values = vec![T::zeroed(); len];
+        if let Some(joined) = self.0 {
+            joined.link.receive(rank, bytemuck::cast_slice_mut(&mut values))?;
+        }
+        Ok(values)
+    }
+
+    /// The values of rank 0.
+    pub fn of_first<T: Pod>(self, values: &[T]) -> Result<Vec<T>> {
+        Ok(self.gather(if self.is_first() { values } else { &[] })?.swap_remove(0))
+    }
+
+    /// Whether it holds on any rank.
+    pub fn any(self, holds: bool) -> Result<bool> {
+        Ok(self.gather(&[u8::from(holds)])?.concat().contains(&1))
+    }
+
+    /// Refuses to go on unless all ranks have these settings and checksums.
+    pub fn require_same(self, identity: &BTreeMap<String, String>) -> Result<()> {
+        if self.is_alone() {
+            return Ok(());
+        }
+        let of_ranks = self.gather(&serde_json::to_vec(identity).unwrap_or_default())?;
+        let parse = |rank: usize| -> Result<BTreeMap<String, String>> {
+            serde_json::from_slice(&of_ranks[rank]).map_err(|_| out_of_step(rank))
+        };
+        let of_first = parse(0)?;
+        for rank in 1..self.count() {
+            let theirs = parse(rank)?;
+            let only_theirs = || {
+                first_difference(&theirs, &of_first)
+                    .map(|(name, other, first)| (name, first, other))
+            };
+            if let Some((name, first, other)) =
+                first_difference(&of_first, &theirs).or_else(only_theirs)
+            {
+                let values = format!("is {first} on rank 0 but {other} on rank {rank}");
+                return Err(Error::setting(
+                    name,
+                    format!("must be the same on all ranks, and {values}"),
+                ));
+            }
+        }
+        Ok(())
     }
 }
 
-/// See [`Ranks::rank`].
-pub fn rank() -> usize {
-    LINK.get().map_or(0, |link| link.rank())
+fn out_of_step(rank: usize) -> Error {
+    let rule = "all ranks must make the same calls in the same order";
+    Error::Contract(format!("rank {rank} sent something else than was expected; {rule}"))
 }
 
-/// See [`Ranks::count`].
-pub fn count() -> usize {
-    LINK.get().map_or(1, |link| link.count())
+/// The bytes that this thread has handed to MPI.
+pub(crate) fn bytes_sent() -> u64 {
+    BYTES_SENT.get()
 }
 
-/// See [`Ranks::rank_on_machine`].
-pub fn rank_on_machine() -> usize {
-    LINK.get().map_or(0, |link| link.rank_on_machine())
-}
-
-/// The most ranks that share one GPU. All ranks get the same answer, so that they cut their steps alike.
-pub fn most_ranks_on_a_card(device: &Device) -> usize {
-    let Some(link) = LINK.get() else { return 1 };
-    let card = device::card_name(device).map(|card| format!("{} {card}", link.machine()));
-    most_alike(gather(card.unwrap_or_default().as_bytes()))
+fn count_sent(bytes: usize) {
+    BYTES_SENT.set(BYTES_SENT.get() + bytes as u64);
 }
 
 /// How often the most frequent name comes, or one. An empty one does not count.
@@ -134,79 +214,13 @@ fn most_alike(mut names: Vec<Vec<u8>>) -> usize {
     names.chunk_by(PartialEq::eq).map(<[_]>::len).max().unwrap_or(1)
 }
 
-/// Whether this is the process that writes files.
-pub fn is_first() -> bool {
-    rank() == 0
-}
-
 /// Part number `part` of `0..items`, when that is cut into runs of nearly equal length.
 pub fn share(items: usize, parts: usize, part: usize) -> Range<usize> {
     items * part / parts..items * (part + 1) / parts
 }
 
-/// The nodes that this process holds.
-pub fn local_nodes(nodes: usize) -> Result<Range<usize>> {
-    manynode_base::require(
-        nodes >= count(),
-        "nodes",
-        format!("at least the number of ranks, {}", count()),
-        nodes,
-    )?;
-    Ok(share(nodes, count(), rank()))
-}
-
-/// Refuses something that cannot be spread over ranks, if there are several.
-pub fn require_alone(what: &str, why: &str) -> Result<()> {
-    match count() {
-        1 => Ok(()),
-        _ => Err(Error::setting(what, format!("cannot run across MPI ranks: {why}"))),
-    }
-}
-
-/// The bytes that this thread has handed to MPI.
-pub fn bytes_sent() -> u64 {
-    BYTES_SENT.get()
-}
-
-fn count_sent(bytes: usize) {
-    BYTES_SENT.set(BYTES_SENT.get() + bytes as u64);
-}
-
-pub(crate) fn sum_floats(values: &mut [f32]) {
-    count_sent(size_of_val(values));
-    if let Some(link) = LINK.get() {
-        link.sum_floats(values);
-    }
-}
-
-/// Replaces the values by their sums over all ranks.
-pub fn sum_doubles(values: &mut [f64]) {
-    if let Some(link) = LINK.get() {
-        link.sum_doubles(values);
-    }
-}
-
-/// Sends `outbox[r]` to rank `r`, and returns what each rank has sent here.
-pub fn exchange<T: Pod>(outbox: &[&[T]]) -> Vec<Vec<T>> {
-    exchange_by(outbox, |link, bytes| link.exchange(bytes))
-}
-
-fn exchange_by<T: Pod>(
-    outbox: &[&[T]],
-    carry: impl FnOnce(&dyn Link, &[&[u8]]) -> Vec<Vec<u8>>,
-) -> Vec<Vec<T>> {
-    let mut bytes: Vec<&[u8]> = outbox.iter().map(|values| bytemuck::cast_slice(values)).collect();
-    bytes[rank()] = &[];
-    count_sent(bytes.iter().map(|it| it.len()).sum());
-    let inbox = LINK.get().map_or_else(|| vec![Vec::new()], |link| carry(&**link, &bytes));
-    let mut inbox: Vec<_> =
-        inbox.into_iter().map(|bytes| bytemuck::pod_collect_to_vec(&bytes)).collect();
-    inbox[rank()] = outbox[rank()].to_vec();
-    inbox
-}
-
 /// The sum of the ranks' `parts`, in their order. Each has `len` values, or none.
-pub fn add_up(parts: &[Vec<f32>], len: usize) -> Vec<f32> {
+pub(crate) fn add_up(parts: &[Vec<f32>], len: usize) -> Vec<f32> {
     let mut sums = vec![0.0; len];
     for part in parts {
         sums.iter_mut().zip(part).for_each(|(sum, value)| *sum += value);
@@ -214,61 +228,47 @@ pub fn add_up(parts: &[Vec<f32>], len: usize) -> Vec<f32> {
     sums
 }
 
-/// Every rank's values, in the order of the ranks.
-pub fn gather<T: Pod>(values: &[T]) -> Vec<Vec<T>> {
-    exchange(&vec![values; count()])
-}
-
-/// Sends values to another rank, which must [`receive`] as many.
-pub fn send<T: Pod>(rank: usize, values: &[T]) {
-    if let Some(link) = LINK.get() {
-        link.send(rank, bytemuck::cast_slice(values));
+// What follows serves the callers that do not hold a `World` yet.
+pub use self::unconverted::*;
+#[allow(missing_docs)]
+mod unconverted {
+    use super::*;
+    pub fn rank() -> usize {
+        World::of_process().rank()
     }
-}
-
-/// The `len` values that another rank has sent.
-pub fn receive<T: Pod>(rank: usize, len: usize) -> Vec<T> {
-    let mut values = vec![T::zeroed(); len];
-    if let Some(link) = LINK.get() {
-        link.receive(rank, bytemuck::cast_slice_mut(&mut values));
+    pub fn count() -> usize {
+        World::of_process().count()
     }
-    values
-}
-
-/// The values of rank 0.
-pub fn from_first<T: Pod>(values: &[T]) -> Vec<T> {
-    gather(if is_first() { values } else { &[] }).swap_remove(0)
-}
-
-/// Whether it holds on any rank.
-pub fn any(holds: bool) -> bool {
-    gather(&[u8::from(holds)]).concat().contains(&1)
-}
-
-/// Refuses to go on unless all ranks have these settings and checksums.
-pub fn require_same(identity: &BTreeMap<String, String>) -> Result<()> {
-    if count() == 1 {
-        return Ok(());
+    pub fn rank_on_machine() -> usize {
+        World::of_process().rank_on_machine()
     }
-    let of_ranks = gather(&serde_json::to_vec(identity).unwrap_or_default());
-    let parse = |json: &Vec<u8>| serde_json::from_slice(json).unwrap_or_default();
-    let of_ranks: Vec<BTreeMap<String, String>> = of_ranks.iter().map(parse).collect();
-    for (rank, theirs) in of_ranks.iter().enumerate() {
-        let only_theirs = || {
-            first_difference(theirs, &of_ranks[0]).map(|(name, other, first)| (name, first, other))
-        };
-        if let Some((name, first, other)) =
-            first_difference(&of_ranks[0], theirs).or_else(only_theirs)
-        {
-            return Err(Error::setting(
-                name,
-                format!(
-                    "must be the same on all ranks, and is {first} on rank 0 but {other} on rank {rank}"
-                ),
-            ));
-        }
+    pub fn is_first() -> bool {
+        World::of_process().is_first()
     }
-    Ok(())
+    pub fn local_nodes(nodes: usize) -> Result<Range<usize>> {
+        World::of_process().local_nodes(nodes)
+    }
+    pub fn require_alone(what: &str, why: &str) -> Result<()> {
+        World::of_process().require_alone(what, why)
+    }
+    pub fn require_same(identity: &BTreeMap<String, String>) -> Result<()> {
+        World::of_process().require_same(identity)
+    }
+    pub fn most_ranks_on_a_card(device: &Device) -> usize {
+        World::of_process().most_ranks_on_a_card(device).expect("MPI runs")
+    }
+    pub fn sum_doubles(values: &mut [f64]) {
+        World::of_process().sum_doubles(values).expect("MPI runs")
+    }
+    pub fn gather<T: Pod>(values: &[T]) -> Vec<Vec<T>> {
+        World::of_process().gather(values).expect("MPI runs")
+    }
+    pub fn from_first<T: Pod>(values: &[T]) -> Vec<T> {
+        World::of_process().of_first(values).expect("MPI runs")
+    }
+    pub fn any(holds: bool) -> bool {
+        World::of_process().any(holds).expect("MPI runs")
+    }
 }
 
 /// A name of `first` that has another value in `second`, with both values. Settings come before

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use manynode_comm::world;
+use manynode_base::Result;
+use manynode_comm::World;
 
 /// MPI ranks agree on the time only every so many steps, because all must wait for each other to do so.
 const STEPS_BETWEEN_VOTES: u64 = 10;
@@ -23,10 +24,9 @@ pub struct Cadence {
 impl Cadence {
     /// Itself, or if nothing was chosen, the device's default: every minute, and on the CPU every hundred
     /// steps too. A GPU's steps can be so short that saving after every hundred would take most of the
-    /// time. All MPI ranks must ask, and get one answer.
+    /// time.
     #[must_use]
     pub fn or_default(self, is_on_gpu: bool) -> Self {
-        let is_on_gpu = world::any(is_on_gpu);
         if self != Self::default() {
             return self;
         }
@@ -42,15 +42,21 @@ impl Cadence {
     }
 
     /// All MPI ranks must ask after the same steps, and get the same answer.
-    pub(super) fn is_due(self, step: u64, since_save: Duration, votes: &Votes) -> bool {
+    pub(super) fn is_due(
+        self,
+        step: u64,
+        since_save: Duration,
+        votes: &Votes,
+        world: World,
+    ) -> Result<bool> {
         if self.every.is_some_and(|every| step.is_multiple_of(every)) {
-            return true;
+            return Ok(true);
         }
-        let Some(interval) = self.interval else { return false };
-        if world::count() == 1 {
-            return since_save >= interval;
+        let Some(interval) = self.interval else { return Ok(false) };
+        if world.is_alone() {
+            return Ok(since_save >= interval);
         }
-        votes.is_due(step) && world::any(since_save >= interval)
+        Ok(votes.is_due(step, world)? && world.any(since_save >= interval)?)
     }
 }
 
@@ -68,20 +74,20 @@ struct Vote {
 
 impl Votes {
     /// All ranks must ask after the same steps.
-    fn is_due(&self, step: u64) -> bool {
+    fn is_due(&self, step: u64, world: World) -> Result<bool> {
         let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let is_usual = step.is_multiple_of(STEPS_BETWEEN_VOTES);
         if !is_usual && last.is_some_and(|vote| !vote.is_followed_at_once) {
-            return false;
+            return Ok(false);
         }
         let are_long = |vote: Vote| {
             let steps = step.saturating_sub(vote.step) as f64;
-            world::any(vote.time.elapsed().as_secs_f64() >= steps * LONG_STEP.as_secs_f64())
+            world.any(vote.time.elapsed().as_secs_f64() >= steps * LONG_STEP.as_secs_f64())
         };
-        let are_long = last.map(are_long);
+        let are_long = last.map(are_long).transpose()?;
         *last =
             Some(Vote { step, time: Instant::now(), is_followed_at_once: are_long != Some(false) });
-        is_usual || are_long == Some(true)
+        Ok(is_usual || are_long == Some(true))
     }
 }
 
@@ -112,7 +118,9 @@ mod tests {
         let due = |cadence: Cadence| {
             let moments = [(100, 59), (7, 60), (50, 1)];
             moments.map(|(step, seconds)| {
-                cadence.is_due(step, Duration::from_secs(seconds), &Votes::default())
+                cadence
+                    .is_due(step, Duration::from_secs(seconds), &Votes::default(), World::ALONE)
+                    .unwrap()
             })
         };
         let every = |steps| Cadence { every: Some(steps), interval: None };
@@ -130,7 +138,7 @@ mod tests {
             let votes = Votes::default();
             let is_due = |&step: &u64| {
                 votes.0.lock().unwrap().iter_mut().for_each(|vote| vote.time -= step_time);
-                votes.is_due(step)
+                votes.is_due(step, World::ALONE).unwrap()
             };
             Vec::from_iter((7..=12).filter(is_due))
         };

@@ -27,7 +27,7 @@ use self::reader::StateFile;
 pub use self::snapshot::{Snapshot, Stored};
 use manynode_base::durable::{create_folder, sync_folder};
 use manynode_base::{Error, Result, require};
-use manynode_comm::world;
+use manynode_comm::World;
 
 use self::state_file::Entry;
 
@@ -44,6 +44,7 @@ const UNFINISHED: &str = "unfinished";
 #[derive(Debug)]
 pub struct Checkpoints {
     folder: PathBuf,
+    world: World,
     cadence: Cadence,
     last_save: LastSave,
     votes: Votes,
@@ -100,8 +101,10 @@ impl Checkpoints {
     /// every 100 steps too, and when it ends; the last two checkpoints are kept.
     pub fn open(folder: impl Into<PathBuf>) -> Result<Self> {
         let folder = folder.into();
+        let world = World::of_process();
         let with = |folder, lock| Self {
             folder,
+            world,
             cadence: Cadence::default(),
             last_save: LastSave::now(),
             votes: Votes::default(),
@@ -111,7 +114,7 @@ impl Checkpoints {
             unpinned: &[],
             lock,
         };
-        if !world::is_first() {
+        if !world.is_first() {
             return Ok(with(folder, None));
         }
         let unusable = |error| Error::input(&folder, format!("cannot be written to: {error}"));
@@ -151,9 +154,8 @@ impl Checkpoints {
 
     /// Takes the device's default, unless steps or a time between checkpoints were chosen.
     #[doc(hidden)]
-    #[must_use]
-    pub fn for_device(self, is_on_gpu: bool) -> Self {
-        Self { cadence: self.cadence.or_default(is_on_gpu), ..self }
+    pub fn for_device(self, is_on_gpu: bool) -> Result<Self> {
+        Ok(Self { cadence: self.cadence.or_default(self.world.any(is_on_gpu)?), ..self })
     }
 
     /// Keeps this many checkpoints.
@@ -216,8 +218,8 @@ impl Checkpoints {
 
     /// Whether a checkpoint is due after `step` of a run that goes on. All MPI ranks must ask alike.
     #[doc(hidden)]
-    pub fn is_due(&self, step: u64) -> bool {
-        self.cadence.is_due(step, self.last_save.elapsed(), &self.votes)
+    pub fn is_due(&self, step: u64) -> Result<bool> {
+        self.cadence.is_due(step, self.last_save.elapsed(), &self.votes, self.world)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -255,7 +257,7 @@ impl Checkpoints {
                 .and_then(|()| fs::create_dir(&unfinished))
                 .map_err(|it| Error::output(&unfinished, it))?;
             (manifest.state_bytes, manifest.state_crc32) =
-                state_file::write(&unfinished.join(STATE), entries)?;
+                state_file::write(&unfinished.join(STATE), entries, self.world)?;
             let journal = (!logs.is_empty())
                 .then(|| Journal::write(earlier_journal, &unfinished, logs))
                 .transpose()

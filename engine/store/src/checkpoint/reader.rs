@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use bytemuck::Pod;
 use manynode_base::{Error, Result, durable};
-use manynode_comm::world;
+use manynode_comm::World;
 use manynode_kernels::Rows;
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -18,6 +18,7 @@ use super::{Manifest, STATE, Unreadable};
 /// A file whose size and checksum are those in its manifest.
 pub(super) struct StateFile {
     path: PathBuf,
+    pub(super) world: World,
     /// Absent on all ranks but the first.
     file: Option<File>,
     header: Vec<u8>,
@@ -44,17 +45,17 @@ impl StateFile {
         }
         let header = read_header(&file).map_err(|error| damaged(&error))?;
         let arrays = list_arrays(&header).map_err(|error| damaged(&error))?;
-        Ok(Self { path: path.into(), file: Some(file), header, arrays })
+        Ok(Self { path: path.into(), world: World::ALONE, file: Some(file), header, arrays })
     }
 
     /// The file that rank 0 has opened, for all ranks.
-    pub(super) fn shared(own: Option<Self>) -> Result<Self> {
-        let header = world::from_first(own.as_ref().map_or(&[][..], |it| &it.header));
+    pub(super) fn shared(own: Option<Self>, world: World) -> Result<Self> {
+        let header = world.of_first(own.as_ref().map_or(&[][..], |it| &it.header))?;
         if let Some(own) = own {
-            return Ok(own);
+            return Ok(Self { world, ..own });
         }
         let arrays = list_arrays(&header).map_err(|error| Error::input(STATE, error))?;
-        Ok(Self { path: STATE.into(), file: None, header, arrays })
+        Ok(Self { path: STATE.into(), world, file: None, header, arrays })
     }
 
     /// In the same order on all ranks.
@@ -70,7 +71,7 @@ impl StateFile {
     /// All values of an array.
     pub(super) fn values<T: Pod>(&self, name: &str) -> Result<Vec<T>> {
         let Array { start, height, width } = self.array::<T>(name)?;
-        Ok(world::from_first(&self.read(start, height * width)?))
+        self.world.of_first(&self.read(start, height * width)?)
     }
 
     /// Fills `buffer` with the rows of an array from `first_row` on. Both may differ from rank to rank.
@@ -80,19 +81,20 @@ impl StateFile {
             let position = (first_row + block.rows.start) * width + block.columns.start;
             self.read::<f32>(start + (position * size_of::<f32>()) as u64, block.len())
         };
-        let wanted = world::gather(&[[first_row as u64, buffer.rows() as u64]]).concat();
-        if world::is_first() {
+        let world = self.world;
+        let wanted = world.gather(&[[first_row as u64, buffer.rows() as u64]])?.concat();
+        if world.is_first() {
             for (rank, &[first_row, height]) in wanted.iter().enumerate().skip(1) {
                 for block in blocks(height as usize, width) {
-                    world::send(rank, &read(first_row as usize, &block)?);
+                    world.send(rank, &read(first_row as usize, &block)?)?;
                 }
             }
         }
         for block in blocks(buffer.rows(), width) {
-            let values = if world::is_first() {
+            let values = if world.is_first() {
                 read(first_row, &block)?
             } else {
-                world::receive(0, block.len())
+                world.receive(0, block.len())?
             };
             block.write(buffer, values)?;
         }

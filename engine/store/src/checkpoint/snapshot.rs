@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use manynode_base::{Error, Result};
 use manynode_cluster::{Clock, Ledger, Timing};
-use manynode_comm::Network;
-use manynode_comm::{State, world};
+use manynode_comm::world::first_difference;
+use manynode_comm::{Network, State, World};
 use manynode_kernels::Rows;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -82,12 +82,7 @@ impl Snapshot {
     /// Adds a buffer of a fleet of `nodes`, which has either a row for each local node or rows that all
     /// nodes share. If every rank has one node, the two look alike, and equal rows are saved as one.
     pub fn rows_of_nodes(&mut self, name: &str, rows: &Rows, nodes: usize) -> Result<()> {
-        let is_shared = world::count() == 1
-            || world::any(rows.rows() != world::local_nodes(nodes)?.len())
-            || (nodes == world::count() && ranks::is_same_on_all(rows)?);
-        let own = rows.clone();
-        let entry = if is_shared { Entry::Rows(own) } else { Entry::Spread { own, nodes } };
-        self.entries.push((name.into(), entry));
+        self.entries.push((name.into(), Entry::Spread { own: rows.clone(), nodes }));
         Ok(())
     }
 
@@ -122,34 +117,54 @@ impl Snapshot {
         self.value("history_columns", &history.columns);
     }
 
+    /// Finds the buffers that all ranks have alike, which are saved once.
+    fn find_shared_rows(&mut self, world: World) -> Result<()> {
+        for (_, entry) in &mut self.entries {
+            if let Entry::Spread { own, nodes } = entry
+                && (world.is_alone()
+                    || world.any(own.rows() != world.local_nodes(*nodes)?.len())?
+                    || (*nodes == world.count() && ranks::is_same_on_all(world, own)?))
+            {
+                *entry = Entry::Rows(own.clone());
+            }
+        }
+        Ok(())
+    }
+
     /// Writes it as the checkpoint of `step`, which shares no file with another.
     pub fn save(mut self, checkpoints: &Checkpoints, step: u64) -> Result<()> {
-        self.entries.extend(self.logs.drain(..).map(|log| (log.name, log.entry)));
+        self.find_shared_rows(checkpoints.world)?;
+        self.keep_logs_in_state_file();
         self.write(checkpoints, step)
     }
 
     /// As [`save`](Self::save), for a run that goes on and so will save again. Long logs go to a journal.
-    pub fn save_in_passing(self, checkpoints: &Checkpoints, step: u64) -> Result<()> {
+    pub fn save_in_passing(mut self, checkpoints: &Checkpoints, step: u64) -> Result<()> {
+        self.find_shared_rows(checkpoints.world)?;
         let log_bytes: usize = self.logs.iter().map(|log| log.entry.bytes()).sum();
         let other_bytes: usize = self.entries.iter().map(|(_, entry)| entry.bytes()).sum();
-        if log_bytes as f64 > JOURNAL_SHARE * other_bytes as f64 {
-            self.write(checkpoints, step)
-        } else {
-            self.save(checkpoints, step)
+        if log_bytes as f64 <= JOURNAL_SHARE * other_bytes as f64 {
+            self.keep_logs_in_state_file();
         }
+        self.write(checkpoints, step)
+    }
+
+    fn keep_logs_in_state_file(&mut self) {
+        self.entries.extend(self.logs.drain(..).map(|log| (log.name, log.entry)));
     }
 
     /// The logs that are left go to a journal.
     fn write(mut self, checkpoints: &Checkpoints, step: u64) -> Result<()> {
         state_file::sort(&mut self.entries);
-        if world::is_first() {
+        let world = checkpoints.world;
+        if world.is_first() {
             let manifest = Manifest::new(step, checkpoints.identity.clone(), self.values);
             let logs: Logs = self.logs.into_iter().map(|log| (log.name, log.pieces)).collect();
             let saved = checkpoints.save(manifest, &self.entries, logs);
-            ranks::dismiss();
+            ranks::dismiss(world)?;
             saved?;
         } else {
-            ranks::serve(&self.entries)?;
+            ranks::serve(world, &self.entries)?;
         }
         checkpoints.last_save.reset();
         Ok(())
@@ -160,11 +175,12 @@ impl Stored {
     /// The newest whole checkpoint, if there is any, which must have the identity of `checkpoints`.
     pub fn newest(checkpoints: &Checkpoints) -> Result<(Option<Self>, Resumed)> {
         checkpoints.check()?;
-        world::require_same(&checkpoints.identity)?;
-        world::require_same(&checkpoints.cadence.settings())?;
+        let world = checkpoints.world;
+        world.require_same(&checkpoints.identity)?;
+        world.require_same(&checkpoints.cadence.settings())?;
         let (mut newest, damaged) = checkpoints.newest()?;
-        if world::count() > 1 {
-            newest = from_first_rank(newest)?;
+        if !world.is_alone() {
+            newest = from_first_rank(newest, world)?;
         }
         let stored = newest.map(|Checkpoint { manifest, state, logs }| Self {
             path: checkpoints.path(manifest.step),
@@ -175,7 +191,7 @@ impl Stored {
         let mut pinned = stored.as_ref().map(|it| it.manifest.identity.clone()).unwrap_or_default();
         pinned.retain(|name, _| !checkpoints.unpinned.contains(&name.as_str()));
         if let Some(stored) = &stored
-            && let Some((name, was, now)) = world::first_difference(&pinned, &checkpoints.identity)
+            && let Some((name, was, now)) = first_difference(&pinned, &checkpoints.identity)
         {
             return Err(stored.misfit(format!(
                 "belongs to another run: `{name}` has changed from {was} to {now}"
@@ -188,7 +204,7 @@ impl Stored {
     /// As [`newest`](Self::newest), in a folder that must have one. `pin` gives the identity.
     pub fn required(folder: &Path, pin: impl FnOnce(Checkpoints) -> Checkpoints) -> Result<Self> {
         let missing = || Error::input(folder, "holds no checkpoint");
-        if world::is_first() && Checkpoints::steps_in(folder).is_empty() {
+        if World::of_process().is_first() && Checkpoints::steps_in(folder).is_empty() {
             return Err(missing());
         }
         Self::newest(&pin(Checkpoints::open(folder)?))?.0.ok_or_else(missing)
@@ -254,7 +270,7 @@ impl Stored {
         like: &Rows,
     ) -> Result<Rows> {
         let [height, width] = self.file.shape(name)?;
-        let part = if height == nodes { world::local_nodes(nodes)? } else { 0..height };
+        let part = if height == nodes { self.file.world.local_nodes(nodes)? } else { 0..height };
         let mut rows = match fresh.filter(|rows| rows.width() == width) {
             // Equal rows that were saved as one.
             Some(mut rows) if height == 1 && rows.rows() > 1 => {
@@ -305,17 +321,21 @@ impl Stored {
 }
 
 /// Tells every MPI rank of the checkpoint that the first has found, if there is one.
-fn from_first_rank(own: Option<Checkpoint>) -> Result<Option<Checkpoint>> {
+fn from_first_rank(own: Option<Checkpoint>, world: World) -> Result<Option<Checkpoint>> {
     let outline = own.as_ref().map(|it| (&it.manifest, Vec::from_iter(it.logs.keys())));
-    let json = world::from_first(&serde_json::to_vec(&outline).unwrap_or_default());
+    let json = world.of_first(&serde_json::to_vec(&outline).unwrap_or_default())?;
     let Ok(Some((manifest, names))) = serde_json::from_slice::<Option<(_, Vec<String>)>>(&json)
     else {
         return Ok(None);
     };
     let log = |name: String| {
-        let bytes = world::from_first(own.as_ref().map_or(&[][..], |it| &it.logs[&name]));
-        (name, bytes)
+        let bytes = world.of_first(own.as_ref().map_or(&[][..], |it| &it.logs[&name]))?;
+        Ok((name, bytes))
     };
-    let logs = names.into_iter().map(log).collect();
-    Ok(Some(Checkpoint { manifest, state: StateFile::shared(own.map(|it| it.state))?, logs }))
+    let logs = names.into_iter().map(log).collect::<Result<_>>()?;
+    Ok(Some(Checkpoint {
+        manifest,
+        state: StateFile::shared(own.map(|it| it.state), world)?,
+        logs,
+    }))
 }

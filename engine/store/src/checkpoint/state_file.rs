@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use manynode_base::{Error, Result};
+use manynode_comm::World;
 use manynode_kernels::Rows;
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
@@ -48,7 +49,7 @@ pub(super) fn sort(entries: &mut [(String, Entry)]) {
 }
 
 /// Writes and syncs the file, and returns its size and checksum. `entries` must have been [`sort`]ed.
-pub(super) fn write(path: &Path, entries: &[(String, Entry)]) -> Result<(u64, u32)> {
+pub(super) fn write(path: &Path, entries: &[(String, Entry)], world: World) -> Result<(u64, u32)> {
     let failed = |error: &dyn std::fmt::Display| Error::output(path, error);
     let mut end = 0;
     let describe = |(name, entry): &(String, Entry)| {
@@ -82,7 +83,7 @@ pub(super) fn write(path: &Path, entries: &[(String, Entry)]) -> Result<(u64, u3
         }
         if let Entry::Spread { own, nodes } = entry {
             let append = |values: &[f32]| append(bytemuck::cast_slice(values));
-            ranks::fetch(number, *nodes, own.width(), append)?;
+            ranks::fetch(world, number, *nodes, own.width(), append)?;
         }
     }
     file.sync_all().map_err(|it| failed(&it))?;

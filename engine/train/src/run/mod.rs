@@ -310,7 +310,7 @@ impl<M: Model> Run<M> {
                 is_stopping |= observer.after_step(step).is_break();
             }
             let is_last = is_stopping || step == self.steps;
-            if is_last || self.checkpoints.as_ref().is_some_and(|it| it.is_due(step)) {
+            if is_last || self.checkpoints.as_ref().map_or(Ok(false), |it| it.is_due(step))? {
                 stopwatch.pause()?;
                 self.save(is_last)?;
             }
@@ -376,7 +376,8 @@ fn network_for(
     step_flops: Option<f64>,
 ) -> Result<Network> {
     let cluster = settings.cluster.for_step_of(step_flops)?;
-    let mut network = Network::new(&cluster, settings.nodes, settings.seed)?;
+    let mut network =
+        Network::new(&cluster, settings.nodes, settings.seed, crate::World::of_process())?;
     network.timing.ledger.step_flops = step_flops;
     if strategy.asynchronous().is_some() {
         network.timing.ledger.give_up(Ledger::ASYNCHRONOUS);

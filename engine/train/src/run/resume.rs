@@ -33,7 +33,8 @@ impl<M: Model> Run<M> {
     /// The run must have been set up as the first one was, on any device. On the same device it
     /// then gives the same bits as if it had never stopped.
     pub fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed> {
-        let mut checkpoints = checkpoints.for_device(!device::is_cpu(self.fleet.params.device()));
+        let mut checkpoints =
+            checkpoints.for_device(!device::is_cpu(self.fleet.params.device()))?;
         for (name, value) in self.identity() {
             checkpoints = checkpoints.pin(name, value);
         }

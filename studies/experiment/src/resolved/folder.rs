@@ -23,8 +23,9 @@ impl<T> Resolved<T> {
         label: &str,
         device: &str,
         controls: Controls,
-    ) -> RunWriter {
-        let cadence = self.checkpoints.cadence.or_default(device != "cpu");
+    ) -> Result<RunWriter> {
+        let is_any_on_gpu = manynode_train::World::of_process().any(device != "cpu")?;
+        let cadence = self.checkpoints.cadence.or_default(is_any_on_gpu);
         let mut writer = RunWriter {
             settings: self.with_cadence(cadence),
             has_every_setting: true,
@@ -40,7 +41,7 @@ impl<T> Resolved<T> {
         if let Some(watch) = controls.watch {
             writer.listener = watch(label);
         }
-        writer
+        Ok(writer)
     }
 
     /// Those that the result depends on. A file may move, so its content counts and its path does not.

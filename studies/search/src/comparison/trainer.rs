@@ -67,7 +67,7 @@ fn start(job: &Job, case: &Case, folder: &Path, controls: Controls) -> Result<ma
     let config = &case.config;
     let run = job.start_anew(config)?;
     let folder = OutputFolder::at(folder);
-    let mut writer = config.writer(folder, &case.label, &job.device_info.name, controls);
+    let mut writer = config.writer(folder, &case.label, &job.device_info.name, controls)?;
     writer.label = Some(case.label.clone());
     writer.identity.checksums = config.init_checksum()?;
     job.add_identity(&mut writer, config, &*run);

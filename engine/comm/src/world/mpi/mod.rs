@@ -4,13 +4,15 @@ mod paced;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use manynode_base::{Error, Result};
 use mpi::Tag;
 use mpi::collective::SystemOperation;
 use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Equivalence, Source};
 
-use super::Link;
+use super::link::{Link, Place};
+use super::out_of_step;
 
 /// The tags that keep the messages of the main thread apart from those of the background.
 const MAIN: Tag = 0;
@@ -19,10 +21,7 @@ const BACKGROUND: Tag = 1;
 struct Mpi {
     /// Locked during each call, so that any thread may make it. MPI ends when it is dropped.
     universe: Mutex<Option<Universe>>,
-    rank: usize,
-    count: usize,
-    rank_on_machine: usize,
-    machine: usize,
+    place: Place,
     /// The most values in one message, which MPI counts in 31 bits.
     longest_message: usize,
     allows_threads: bool,
@@ -40,58 +39,57 @@ pub(super) fn start() -> Box<dyn Link> {
     neighbours.all_reduce_into(&world.rank(), &mut machine, SystemOperation::min());
     Box::new(Mpi {
         universe: Mutex::new(universe),
-        rank: world.rank() as usize,
-        count: world.size() as usize,
-        rank_on_machine: neighbours.rank() as usize,
-        machine: machine as usize,
+        place: Place {
+            rank: world.rank() as usize,
+            count: world.size() as usize,
+            rank_on_machine: neighbours.rank() as usize,
+            machine: machine as usize,
+        },
         longest_message: longest_message as usize,
         allows_threads: mpi::environment::threading_support() >= mpi::Threading::Serialized,
     })
 }
 
 impl Mpi {
-    fn turn(&self) -> (MutexGuard<'_, Option<Universe>>, SimpleCommunicator) {
-        (self.universe.lock().unwrap_or_else(PoisonError::into_inner), SimpleCommunicator::world())
+    fn lock(&self) -> MutexGuard<'_, Option<Universe>> {
+        self.universe.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn sum<T: Equivalence + Copy>(&self, values: &mut [T]) {
-        let (_turn, world) = self.turn();
+    fn turn(&self) -> Result<(MutexGuard<'_, Option<Universe>>, SimpleCommunicator)> {
+        let turn = self.lock();
+        if mpi::environment::is_finalized() {
+            return Err(Error::Contract("the ranks have finished, and cannot be reached".into()));
+        }
+        Ok((turn, SimpleCommunicator::world()))
+    }
+
+    fn sum<T: Equivalence + Copy>(&self, values: &mut [T]) -> Result<()> {
+        let (_turn, world) = self.turn()?;
         for part in values.chunks_mut(self.longest_message) {
             let own = part.to_vec();
             world.all_reduce_into(&own[..], part, SystemOperation::sum());
         }
+        Ok(())
     }
 }
 
 impl Link for Mpi {
-    fn rank(&self) -> usize {
-        self.rank
+    fn place(&self) -> Place {
+        self.place
     }
 
-    fn count(&self) -> usize {
-        self.count
+    fn sum_floats(&self, values: &mut [f32]) -> Result<()> {
+        self.sum(values)
     }
 
-    fn rank_on_machine(&self) -> usize {
-        self.rank_on_machine
+    fn sum_doubles(&self, values: &mut [f64]) -> Result<()> {
+        self.sum(values)
     }
 
-    fn machine(&self) -> usize {
-        self.machine
-    }
-
-    fn sum_floats(&self, values: &mut [f32]) {
-        self.sum(values);
-    }
-
-    fn sum_doubles(&self, values: &mut [f64]) {
-        self.sum(values);
-    }
-
-    fn exchange(&self, outbox: &[&[u8]]) -> Vec<Vec<u8>> {
-        let (_turn, world) = self.turn();
+    fn exchange(&self, outbox: &[&[u8]]) -> Result<Vec<Vec<u8>>> {
+        let (_turn, world) = self.turn()?;
         let sizes = Vec::from_iter(outbox.iter().map(|it| it.len() as u64));
-        let mut coming = vec![0u64; self.count];
+        let mut coming = vec![0u64; self.place.count];
         world.all_to_all_into(&sizes[..], &mut coming[..]);
         let mut inbox: Vec<_> = coming.iter().map(|&size| vec![0u8; size as usize]).collect();
         mpi::request::scope(|scope| {
@@ -110,25 +108,30 @@ impl Link for Mpi {
             }
             requests.into_iter().for_each(|request| request.wait_without_status());
         });
-        inbox
+        Ok(inbox)
     }
 
-    fn exchange_in_background(&self, outbox: &[&[u8]]) -> Vec<Vec<u8>> {
+    fn exchange_in_background(&self, outbox: &[&[u8]]) -> Result<Vec<Vec<u8>>> {
         paced::exchange(self, outbox)
     }
 
-    fn send(&self, rank: usize, bytes: &[u8]) {
-        let (_turn, world) = self.turn();
+    fn send(&self, rank: usize, bytes: &[u8]) -> Result<()> {
+        let (_turn, world) = self.turn()?;
         for part in bytes.chunks(self.longest_message) {
             world.process_at_rank(rank as i32).send_with_tag(part, MAIN);
         }
+        Ok(())
     }
 
-    fn receive(&self, rank: usize, bytes: &mut [u8]) {
-        let (_turn, world) = self.turn();
+    fn receive(&self, rank: usize, bytes: &mut [u8]) -> Result<()> {
+        let (_turn, world) = self.turn()?;
         for part in bytes.chunks_mut(self.longest_message) {
-            world.process_at_rank(rank as i32).receive_into_with_tag(part, MAIN);
+            let status = world.process_at_rank(rank as i32).receive_into_with_tag(part, MAIN);
+            if status.count(u8::equivalent_datatype()) as usize != part.len() {
+                return Err(out_of_step(rank));
+            }
         }
+        Ok(())
     }
 
     fn allows_threads(&self) -> bool {
@@ -136,7 +139,7 @@ impl Link for Mpi {
     }
 
     fn finish(&self) {
-        self.turn().0.take();
+        self.lock().take();
     }
 
     fn abort(&self, status: u8) {

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::slice::{Chunks, ChunksMut};
 use std::time::Duration;
 
+use manynode_base::Result;
 use mpi::request::{LocalScope, Request, scope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Destination, Source};
@@ -22,20 +23,20 @@ const SMALLEST_WINDOW: usize = 4;
 const PAUSE: Duration = Duration::from_micros(500);
 
 /// As [`Link::exchange`](super::Link::exchange).
-pub(super) fn exchange(mpi: &Mpi, outbox: &[&[u8]]) -> Vec<Vec<u8>> {
+pub(super) fn exchange(mpi: &Mpi, outbox: &[&[u8]]) -> Result<Vec<Vec<u8>>> {
     let sizes = Vec::from_iter(outbox.iter().map(|it| (it.len() as u64).to_le_bytes()));
-    let mut coming = vec![[0; size_of::<u64>()]; mpi.count];
-    transfer(mpi, sizes.iter().map(|it| &it[..]), coming.iter_mut().map(|it| &mut it[..]));
-    coming[mpi.rank].fill(0);
+    let mut coming = vec![[0; size_of::<u64>()]; mpi.place.count];
+    transfer(mpi, sizes.iter().map(|it| &it[..]), coming.iter_mut().map(|it| &mut it[..]))?;
+    coming[mpi.place.rank].fill(0);
 
     let room = |size| vec![0; u64::from_le_bytes(size) as usize];
     let mut inbox = Vec::from_iter(coming.into_iter().map(room));
-    transfer(mpi, outbox.iter().copied(), inbox.iter_mut().map(Vec::as_mut_slice));
+    transfer(mpi, outbox.iter().copied(), inbox.iter_mut().map(Vec::as_mut_slice))?;
 
     // A send can end while MPI still holds its bytes, which would then stay here until the next call.
-    let mut receipts = vec![0; mpi.count];
-    transfer(mpi, vec![1; mpi.count].chunks(1), receipts.chunks_mut(1));
-    inbox
+    let mut receipts = vec![0; mpi.place.count];
+    transfer(mpi, vec![1; mpi.place.count].chunks(1), receipts.chunks_mut(1))?;
+    Ok(inbox)
 }
 
 /// Sends each other rank its part of `outbox`, and fills its part of `inbox`.
@@ -43,24 +44,25 @@ fn transfer<'a>(
     mpi: &Mpi,
     outbox: impl Iterator<Item = &'a [u8]>,
     inbox: impl Iterator<Item = &'a mut [u8]>,
-) {
+) -> Result<()> {
     let piece = PIECE.min(mpi.longest_message);
     scope(|scope| {
         let mut peers = Vec::new();
         for (rank, (sent, received)) in outbox.zip(inbox).enumerate() {
-            if rank != mpi.rank {
+            if rank != mpi.place.rank {
                 peers.push(Peer::new(rank, sent.chunks(piece), received.chunks_mut(piece)));
             }
         }
         while !peers.iter().all(Peer::is_done) {
-            let (turn, world) = mpi.turn();
+            let (turn, world) = mpi.turn()?;
             let moved: usize = peers.iter_mut().map(|peer| peer.advance(&world, scope)).sum();
             drop(turn);
             if moved == 0 {
                 std::thread::sleep(PAUSE);
             }
         }
-    });
+        Ok(())
+    })
 }
 
 /// Requests that are under way, the oldest first.
