@@ -1,8 +1,8 @@
 use manynode_base::settings::{Description, SearchRange, Settings, check};
 use manynode_base::{Result, require, settings};
 use manynode_train::{
-    Asynchronous, Collectives, Compression, Exchange, Fleet, Layout, Optimizer, OuterOptimizer,
-    Route, Rows, Strategy, Syncer,
+    Collectives, Compression, Exchange, Fleet, Layout, Optimizer, OuterOptimizer, Route, Rows,
+    Strategy, Syncer,
 };
 
 use crate::Split;
@@ -155,7 +155,7 @@ impl Strategy for DecoupledDiloco {
         3 + nodes + self.parts().copy_rows(nodes) + self.compression.state_rows(nodes)
     }
 
-    fn asynchronous(&self) -> Option<&dyn Asynchronous> {
+    fn syncer(&self) -> Option<&dyn Syncer> {
         Some(self)
     }
 }

@@ -129,6 +129,10 @@ impl<S: Strategy> Strategy for Given<S> {
     fn asynchronous(&self) -> Option<&dyn manynode::Asynchronous> {
         self.0.asynchronous()
     }
+
+    fn syncer(&self) -> Option<&dyn manynode::Syncer> {
+        self.0.syncer()
+    }
 }
 
 /// How far each parameter of each node has fallen, under SGD at a rate of 1 unless `change` says otherwise.

@@ -232,7 +232,7 @@ fn timing_again_equals_training(device: &Device) {
         let mut run = RunInternals(case.trainer(&first, device).start().unwrap());
         run.train(&mut []).unwrap();
         let retimed = run.costs().ledger.retime(&second, &Vec::from_iter(1..=case.steps));
-        if case.strategy.asynchronous().is_some() {
+        if case.strategy.is_asynchronous() {
             assert!(retimed.is_err(), "case {number}");
             continue;
         }

@@ -49,7 +49,7 @@ fn a_run_that_is_timed_again_equals_a_fresh_one(device: &Device) {
         };
         train("first", rough_cluster(), 5);
         let retimed = train("first", rough_cluster(), 12).retime(change);
-        if entry.strategy.asynchronous().is_some() {
+        if entry.strategy.is_asynchronous() {
             assert_refused(retimed, "it is asynchronous");
             continue;
         }

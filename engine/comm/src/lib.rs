@@ -9,9 +9,7 @@ mod state;
 pub mod world;
 
 pub use aggregation::Aggregation;
-pub use collectives::{
-    Call, Collectives, Exchange, Faulty, Measured, Network, Shares, Tap, packing,
-};
+pub use collectives::{Collectives, Exchange, Faulty, Measured, Network, Outline, Shares, packing};
 pub use compression::{Compression, Route};
 pub use state::{Scope, State};
 pub use world::World;

@@ -2,7 +2,6 @@
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
-mod arrivals;
 mod data;
 mod fleet;
 mod locking;
@@ -17,8 +16,8 @@ mod roster;
 mod run;
 mod schedule;
 mod spread;
+mod step;
 mod strategy;
-mod syncer;
 mod tile_compression;
 mod trainer;
 mod work;
@@ -58,8 +57,7 @@ pub use planning::{Estimate, Pace, Plan};
 pub use run::{Costs, Outcome, Run, RunInternals};
 pub use schedule::Schedule;
 pub use spread::Spread;
-pub use strategy::{Asynchronous, Chain, Communication, Strategy};
-pub use syncer::Syncer;
+pub use strategy::{Asynchronous, Chain, Communication, Strategy, Syncer};
 pub use tile_compression::TileCompression;
 pub use trainer::{Length, Settings as TrainerSettings, Trainer};
 pub use work::Quota;

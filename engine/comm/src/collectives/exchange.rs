@@ -16,8 +16,6 @@ pub struct Exchange {
     pub(super) aggregation: Aggregation,
     /// The positions that travel, unless all do.
     pub mask: Option<Mask>,
-    /// In a plan, the number of positions that the mask stands for, so that it need not be drawn.
-    pub mask_size: Option<usize>,
     payload: Option<u64>,
     /// The name under which it runs beside the steps.
     pub background: Option<String>,

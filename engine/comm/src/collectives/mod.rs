@@ -3,19 +3,19 @@
 mod exchange;
 mod faulty;
 mod network;
+mod outline;
 mod packed_rows;
 pub mod packing;
 mod ranks;
 mod robust;
 mod rounds;
 mod selection;
-mod tap;
 mod transport;
 
 pub use exchange::Exchange;
 pub use faulty::Faulty;
 pub use network::{Measured, Network};
-pub use tap::{Call, Tap};
+pub use outline::Outline;
 pub use transport::Shares;
 
 use manynode_base::Result;
@@ -85,5 +85,4 @@ mod sealed {
 
     impl Sealed for super::Faulty<'_> {}
     impl Sealed for super::Network {}
-    impl Sealed for super::Tap<'_> {}
 }

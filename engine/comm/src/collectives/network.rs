@@ -14,7 +14,7 @@ use super::robust;
 use super::rounds::Round;
 use super::transport::{OneDevice, Transport};
 use crate::world::background::Job;
-use crate::{Collectives, Exchange, Scope, State, World, world};
+use crate::{Collectives, Exchange, Outline, Scope, State, World, world};
 
 /// The collectives of a cluster: a transport moves the values, and the timing charges for it.
 #[derive(Debug)]
@@ -23,6 +23,8 @@ pub struct Network {
     pub timing: Timing,
     /// The processes that its nodes are spread over.
     pub world: World,
+    /// In a plan, notes the calls of the step at hand.
+    pub outline: Option<Outline>,
     transport: Box<dyn Transport>,
     local: Range<usize>,
     measured: Measured,
@@ -67,6 +69,7 @@ impl Network {
         Ok(Self {
             timing: Timing::new(cluster, nodes, seed),
             world: World::ALONE,
+            outline: None,
             transport: Box::new(OneDevice),
             local: 0..nodes,
             measured: Measured::default(),
@@ -174,7 +177,11 @@ impl Network {
         result
     }
 
-    fn check_rows(&self, rows: &Rows) -> Result<()> {
+    /// Every collective starts with this.
+    fn begin(&mut self, operation: &str, rows: &Rows, exchange: &Exchange) -> Result<()> {
+        if let Some(outline) = &mut self.outline {
+            outline.note(operation, rows.width(), exchange);
+        }
         match (self.local.len(), rows.rows()) {
             (needed, got) if needed != got => {
                 Err(Error::Contract(format!("a collective needs {needed} rows, got {got}")))
@@ -184,8 +191,8 @@ impl Network {
     }
 
     /// The members of an `operation` that takes one group and no mask.
-    fn members(&self, operation: &str, rows: &Rows, exchange: &Exchange) -> Result<Vec<usize>> {
-        self.check_rows(rows)?;
+    fn members(&mut self, operation: &str, rows: &Rows, exchange: &Exchange) -> Result<Vec<usize>> {
+        self.begin(operation, rows, exchange)?;
         match <[_; 1]>::try_from(self.groups(exchange)?) {
             Ok([members]) if exchange.mask.is_none() => Ok(members),
             _ => Err(Error::Contract(format!(
@@ -194,14 +201,14 @@ impl Network {
         }
     }
 
-    fn single_round(&self, operation: &str, rows: &Rows, exchange: &Exchange) -> Result<Round> {
+    fn single_round(&mut self, operation: &str, rows: &Rows, exchange: &Exchange) -> Result<Round> {
         self.members(operation, rows, exchange).and_then(|_| self.round(exchange))
     }
 }
 
 impl Collectives for Network {
     fn all_reduce(&mut self, rows: &mut Rows, exchange: &Exchange) -> Result<()> {
-        self.check_rows(rows)?;
+        self.begin("an all-reduce", rows, exchange)?;
         let round = self.round(exchange)?;
         if round.groups() == 0 {
             return Ok(());
@@ -211,8 +218,10 @@ impl Collectives for Network {
             exchange.require_linear("an all-reduce with a mask")?;
         }
         let local = self.local_nodes();
+        let planned = self.outline.as_ref().zip(exchange.mask.as_ref());
+        let mask_size = planned.and_then(|(outline, mask)| outline.mask_size(mask, rows));
         let values = self.moving(|transport| match &exchange.mask {
-            Some(mask) => match exchange.mask_size {
+            Some(mask) => match mask_size {
                 Some(size) => Ok(size),
                 None => transport.masked_reduce(rows, &reduction, mask),
             },
@@ -334,7 +343,7 @@ impl Collectives for Network {
     }
 
     fn send(&mut self, rows: &mut Rows, from: usize, to: usize, exchange: &Exchange) -> Result<()> {
-        self.check_rows(rows)?;
+        self.begin("a message", rows, exchange)?;
         let pair = if from == to { vec![from] } else { vec![from, to] };
         if self.groups(&Exchange::among(pair.clone()))?.concat() != pair {
             return Ok(());
@@ -352,6 +361,9 @@ impl Collectives for Network {
             return Err(Error::Contract(format!(
                 "gossip needs a list of nodes below {nodes} for each node"
             )));
+        }
+        if let Some(outline) = &mut self.outline {
+            outline.note_messages(hears);
         }
         let hears = self.audible(hears);
         let groups: Vec<_> = (0..)

@@ -16,8 +16,17 @@ impl Fleet {
         }
     }
 
+    /// The running statistics, if the passes that are about to change them may be skipped.
+    pub(crate) fn statistics_to_revert_to(&self) -> Option<Rows> {
+        let may_revert = self.guard.policy().may_skip() && self.buffers.width() > 0;
+        may_revert.then(|| self.buffers.clone())
+    }
+
     /// Judges this step's losses and gradients. A step that is skipped gets back `buffers_before`.
     pub(crate) fn inspect(&mut self, buffers_before: Option<Rows>) -> Result<()> {
+        if !self.gradients.has_values() {
+            return Ok(());
+        }
         let shared = (world::count() > 1 && self.guard.policy().may_skip())
             .then(|| self.share_faults())
             .transpose()?;

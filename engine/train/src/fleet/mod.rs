@@ -122,6 +122,39 @@ impl Fleet {
         self.roster.those(|node| node.is_stepping)
     }
 
+    /// Makes `nodes`, which are in rising order, the stepping ones.
+    pub(crate) fn begin_turn(&mut self, nodes: &[usize]) -> Result<()> {
+        if self.params.has_values() {
+            // What the nodes that now pause hold from their last step must not count again.
+            let mut pausing = self.stepping_nodes();
+            pausing.retain(|node| nodes.binary_search(node).is_err());
+            let rows = self.rows_of(&pausing);
+            if !rows.is_empty() {
+                self.gradients.copy_into(&rows, &self.gradients.zeros_like(1)?)?;
+                self.losses.copy_into(&rows, &self.losses.zeros_like(1)?)?;
+            }
+        }
+        self.roster.begin_step(nodes);
+        Ok(())
+    }
+
+    /// Whether the step at hand is the first of a [`Cohort`]'s round.
+    pub(crate) fn starts_round_of_clients(&self) -> bool {
+        self.cohort.is_some_and(|cohort| (self.step - 1).is_multiple_of(cohort.period()))
+    }
+
+    /// Gives every node a fresh optimizer.
+    pub(crate) fn reset_optimizers(&mut self) -> Result<()> {
+        self.state.buffers.retain(|name, _| name.split('.').next() != Some(INNER));
+        // An optimizer counts a node's steps less all that were ever skipped.
+        let skipped = if self.guard.policy().may_skip() { self.guard.status()?.skipped } else { 0 };
+        for status in &mut self.roster.nodes {
+            status.steps = skipped;
+            status.round_steps = 0;
+        }
+        Ok(())
+    }
+
     /// The nodes that are not down.
     pub fn live_nodes(&self) -> Vec<usize> {
         self.roster.live()

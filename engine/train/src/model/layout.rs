@@ -84,14 +84,6 @@ impl Layout {
         Self::of_tensors(named)
     }
 
-    /// A model of about a thousand values with the same layers, on which settings can be checked.
-    pub(crate) fn miniature(&self) -> Self {
-        let layers = self.layers().len().min(1024);
-        let mut shapes = vec![vec![1, 1]; layers];
-        shapes[0] = vec![32, 32];
-        Self::of_shapes(&shapes)
-    }
-
     /// All spans, from the first column to the last.
     pub fn spans(&self) -> &[Span] {
         &self.spans

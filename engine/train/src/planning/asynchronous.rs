@@ -1,20 +1,18 @@
 //! Plays an asynchronous strategy's arrivals through the clock.
 
-use std::ops::Range;
-
 use manynode_base::Result;
 use manynode_cluster::{Cost, Messages};
 use manynode_comm::Exchange;
 use manynode_kernels::Rows;
 
-use super::meter::{Meter, Totals};
+use super::meter::Totals;
 use super::pace::Pace;
-use super::stepwise::{self, Course, Playable};
+use super::rehearsal::Rehearsal;
+use super::stepwise::{self, Course};
 use super::{Findings, Plan};
-use crate::arrivals::{Arrivals, present};
-use crate::roster::Roster;
-use crate::run::{Forecast, Membership, counted_steps};
-use crate::{Asynchronous, Fleet, Strategy};
+use crate::Strategy;
+use crate::step::real_round;
+use crate::strategy::Server;
 
 /// About how many steps of single nodes a stretch has.
 const STRETCH: u64 = 1 << 19;
@@ -26,56 +24,66 @@ const LONGEST_STRETCH: u64 = 8 * STRETCH;
 pub(super) fn rehearse(
     plan: &Plan,
     strategy: &dyn Strategy,
-    server: &dyn Asynchronous,
+    server: Server,
+    gradients: Option<&Rows>,
 ) -> Result<Findings> {
-    let mut steps = plan.quota.steps;
-    let mut live = Vec::from_iter(0..plan.nodes);
-    let steady =
-        if plan.cluster.has_failures() { None } else { Some(without_failures(plan, server)?) };
-    // A syncer can leave learners behind, whose work the others must then make up for.
-    let does_its_work = |totals: &Totals| {
-        plan.quota.work.is_none_or(|work| totals.counted_steps >= work * (1.0 - 1e-9))
+    let findings = |course: Course, live: &[usize], round_steps| Findings {
+        steps: course.steps,
+        totals: course.totals,
+        // The server has the weights, but not the nodes' running statistics.
+        collection: plan.cluster.collection(live, plan.buffer_values),
+        state_values: 0,
+        round_steps,
+        ledger: None,
     };
-    let steady = steady.filter(|(totals, _)| server.syncer().is_none() || does_its_work(totals));
-    let (totals, round_steps) = if let Some(found) = steady {
-        found
-    } else {
-        let mut run = Stepwise::new(plan, strategy, server)?;
-        let Course { steps: played, totals } = stepwise::play(plan, &mut run)?;
-        steps = played;
-        live = run.fleet.live_nodes();
-        (totals, run.arrivals.real_round(&run.fleet.roster))
-    };
-    // The server has the weights, but not the nodes' running statistics.
-    let collection = plan.cluster.collection(&live, plan.buffer_values);
-    Ok(Findings { steps, totals, collection, state_values: 0, round_steps, ledger: None })
+    if !plan.cluster.has_failures() {
+        let run = Rehearsal::new(plan, strategy, gradients)?;
+        let (totals, round_steps) = without_failures(run, server)?;
+        // A syncer can leave learners behind, whose work the others must then make up for.
+        let lacks = |work| totals.counted_steps < work * (1.0 - 1e-9);
+        if strategy.syncer().is_none() || !plan.quota.work.is_some_and(lacks) {
+            let course = Course { steps: plan.quota.steps, totals };
+            return Ok(findings(course, &Vec::from_iter(0..plan.nodes), round_steps));
+        }
+    }
+    let mut run = Rehearsal::new(plan, strategy, gradients)?;
+    let course = stepwise::play(&mut run)?;
+    Ok(findings(course, &run.fleet.live_nodes(), real_round(strategy, &run.fleet)))
 }
 
 /// Plays a short run in full, and of a long one a start, a stretch that stands for many, and the rest. Also
 /// returns a syncer's real round.
-fn without_failures(plan: &Plan, strategy: &dyn Asynchronous) -> Result<(Totals, Option<f64>)> {
+fn without_failures(mut run: Rehearsal, server: Server) -> Result<(Totals, Option<f64>)> {
+    let plan = run.plan;
     let steps = plan.quota.steps;
-    let steady_step = steady_step(plan, strategy);
-    let round = round_steps(strategy, strategy.syncer().map(|it| Pace::of(plan, it)), 1.0);
+    let pace = run.strategy.syncer().map(|syncer| Pace::of(plan, syncer));
+    let steady_step = steady_step(plan, server, pace);
+    let round = round_steps(server, pace, 1.0);
     let stretch = stretch_steps(plan.nodes, round);
     if steps.min(stretch).saturating_mul(plan.nodes as u64) > 2 * LONGEST_STRETCH {
-        let totals = last_push(plan, strategy, round).plus(steps as f64, steady_step);
-        return Ok((totals, strategy.syncer().map(|_| round.min(steps) as f64)));
+        let totals = last_push(plan, server, round).plus(steps as f64, steady_step);
+        return Ok((totals, pace.map(|_| round.min(steps) as f64)));
     }
-    let mut player =
-        Player { plan, strategy, roster: Roster::new(plan.nodes), meter: Meter::new(plan)? };
+    // The strategy's state costs something only when a node returns and is sent it.
+    run.passes.runs_strategy = false;
     let stretches_left_out = (steps / stretch).saturating_sub(2);
     let last = steps - stretches_left_out * stretch;
-    let before = player.play(0..last.min(stretch))?;
-    let after = player.play(stretch..last.min(stretch.saturating_mul(2)))?;
-    player.play(stretch.saturating_mul(2)..last)?;
-    let played = player.finish()?;
-    let real_round = player.arrivals().real_round(&player.roster);
+    let mut play_until = |step: u64| -> Result<Totals> {
+        while run.steps_done() < step.min(last) {
+            run.play_step()?;
+        }
+        Ok(run.totals())
+    };
+    let before = play_until(stretch)?;
+    let after = play_until(stretch.saturating_mul(2))?;
+    play_until(last)?;
+    run.finish()?;
+    let played = run.totals();
 
     let stretches = stretches_left_out as f64;
-    let totals = match strategy.max_lead() {
+    let totals = match server.max_lead() {
         _ if stretches_left_out == 0 => played,
-        None if strategy.syncer().is_none() => played.plus(stretches * stretch as f64, steady_step),
+        None if pace.is_none() => played.plus(stretches * stretch as f64, steady_step),
         // Which learners answer a call, and how long nodes hold each other back, depends on their jitter,
         // which only playing shows. But the stretch may have ended before any was a whole lead ahead.
         lead => {
@@ -85,14 +93,14 @@ fn without_failures(plan: &Plan, strategy: &dyn Asynchronous) -> Result<(Totals,
             Totals { seconds, ..totals }
         }
     };
-    Ok((totals, real_round))
+    Ok((totals, real_round(run.strategy, &run.fleet)))
 }
 
 /// What the ending adds to a run that is too long to play.
-fn last_push(plan: &Plan, strategy: &dyn Asynchronous, round: u64) -> Totals {
+fn last_push(plan: &Plan, server: Server, round: u64) -> Totals {
     let mut totals = Totals::default();
-    if strategy.syncer().is_some() || !plan.quota.steps.is_multiple_of(round) {
-        for cost in (0..plan.nodes).map(|node| round_cost(plan, strategy, node)) {
+    if matches!(server, Server::Syncer(_)) || !plan.quota.steps.is_multiple_of(round) {
+        for cost in (0..plan.nodes).map(|node| round_cost(plan, server, node)) {
             totals.seconds = totals.seconds.max(cost.seconds);
             totals.bytes += cost.bytes as f64;
             totals.cross_site_bytes += cost.cross_site_bytes as f64;
@@ -102,10 +110,10 @@ fn last_push(plan: &Plan, strategy: &dyn Asynchronous, round: u64) -> Totals {
 }
 
 /// The steps in which a node of this relative speed sends the whole model once.
-fn round_steps(strategy: &dyn Asynchronous, pace: Option<Pace>, speed: f64) -> u64 {
+fn round_steps(server: Server, pace: Option<Pace>, speed: f64) -> u64 {
     match pace {
         Some(pace) => ((pace.steps * speed).round() as u64).max(1),
-        None => strategy.round_steps(speed).max(1),
+        None => server.round_steps(speed),
     }
 }
 
@@ -115,111 +123,6 @@ fn stretch_steps(nodes: usize, round: u64) -> u64 {
     let wanted = round.saturating_mul(WANTED_ROUNDS);
     let steps = wanted.clamp(affordable(STRETCH), affordable(LONGEST_STRETCH));
     steps.checked_next_multiple_of(round).unwrap_or(u64::MAX)
-}
-
-struct Player<'a> {
-    plan: &'a Plan,
-    strategy: &'a dyn Asynchronous,
-    roster: Roster,
-    meter: Meter,
-}
-
-impl Player<'_> {
-    fn arrivals(&self) -> Arrivals {
-        self.plan.arrivals(self.strategy)
-    }
-
-    /// Charges the steps after `steps.start` up to `steps.end`.
-    fn play(&mut self, steps: Range<u64>) -> Result<Totals> {
-        let arrivals = self.arrivals();
-        steps.into_iter().try_for_each(|done| self.serve(&arrivals, done + 1))?;
-        Ok(self.totals())
-    }
-
-    fn finish(&mut self) -> Result<Totals> {
-        let mut arrivals = self.arrivals();
-        arrivals.begin_ending(&self.roster);
-        self.serve(&arrivals, 0)?;
-        Ok(self.totals())
-    }
-
-    fn serve(&mut self, arrivals: &Arrivals, step: u64) -> Result<()> {
-        let Self { roster, meter, .. } = self;
-        let timing = &mut meter.network.timing;
-        loop {
-            arrivals.deliver(roster, timing);
-            let Some(nodes) = arrivals.next_to_step(step, roster, timing) else { break };
-            roster.begin_step(&nodes);
-            nodes.into_iter().for_each(|node| timing.compute(node, 1));
-        }
-        timing.clock.reach(present(roster, timing));
-        meter.count_bytes()
-    }
-
-    fn totals(&self) -> Totals {
-        self.meter.totals(self.roster.work.steps_with(&self.roster.live()))
-    }
-}
-
-/// Plays the strategy itself, on rows without values, because a node that returns is sent its state.
-struct Stepwise<'a> {
-    strategy: &'a dyn Strategy,
-    server: &'a dyn Asynchronous,
-    arrivals: Arrivals,
-    fleet: Fleet,
-    meter: Meter,
-}
-
-impl<'a> Stepwise<'a> {
-    fn new(plan: &Plan, strategy: &'a dyn Strategy, server: &'a dyn Asynchronous) -> Result<Self> {
-        let width = plan.layout.width();
-        let mut fleet =
-            plan.fleet(Rows::without_values(plan.nodes, width)?, plan.layout.clone())?;
-        strategy.start(&mut fleet)?;
-        Ok(Self {
-            strategy,
-            server,
-            arrivals: plan.arrivals(server),
-            fleet,
-            meter: Meter::new(plan)?,
-        })
-    }
-
-    fn serve(&mut self) -> Result<()> {
-        let Self { strategy, server, arrivals, fleet, meter } = self;
-        let network = &mut meter.network;
-        while let Some(nodes) = arrivals.serve(*server, fleet, &mut network.timing)? {
-            fleet.roster.begin_step(&nodes);
-            nodes.into_iter().for_each(|node| network.compute(node, 1));
-            strategy.step(fleet, network)?;
-        }
-        meter.count_bytes()
-    }
-}
-
-impl Playable for Stepwise<'_> {
-    fn play_step(&mut self, step: u64) -> Result<bool> {
-        let Self { strategy, fleet, meter, .. } = self;
-        let network = &mut meter.network;
-        fleet.step = step;
-        Membership { fleet, network, strategy: *strategy, forecast: &mut Forecast::default() }
-            .fail_and_rejoin()?;
-        self.serve()?;
-        Ok(step.is_multiple_of(self.server.round_steps(1.0).max(1)))
-    }
-
-    fn finish(&mut self) -> Result<()> {
-        self.arrivals.begin_ending(&self.fleet.roster);
-        self.serve()
-    }
-
-    fn counted_steps(&self) -> f64 {
-        counted_steps(&self.fleet, &self.meter.network.timing, self.strategy)
-    }
-
-    fn played(&mut self) -> Result<Totals> {
-        Ok(self.meter.totals(self.counted_steps()))
-    }
 }
 
 /// What one node repeats.
@@ -240,26 +143,25 @@ struct Rates {
 
 /// What a step costs in the long run, in which each node repeats its round at its own pace unless a bound
 /// on its lead or the server slows it.
-fn steady_step(plan: &Plan, strategy: &dyn Asynchronous) -> Totals {
+fn steady_step(plan: &Plan, server: Server, pace: Option<Pace>) -> Totals {
     let Plan { cluster, nodes, .. } = plan;
-    let round_bytes = round_cost(plan, strategy, 0).bytes as f64;
-    let pace = strategy.syncer().map(|syncer| Pace::of(plan, syncer));
+    let round_bytes = round_cost(plan, server, 0).bytes as f64;
     let round = |(node, speed): (usize, f64)| {
-        let mut talking = round_cost(plan, strategy, node);
-        if strategy.syncer().is_some() {
+        let mut talking = round_cost(plan, server, node);
+        if pace.is_some() {
             // Its learners step on while they talk.
             talking.seconds = 0.0;
         }
-        let steps = round_steps(strategy, pace, speed) as f64;
+        let steps = round_steps(server, pace, speed) as f64;
         Round { steps, step_seconds: cluster.mean_step_seconds(node), talking }
     };
     let rounds: Vec<_> = cluster.relative_speeds(*nodes).enumerate().map(round).collect();
-    let rates = |wait| rates(&rounds, wait, strategy.max_lead().is_some());
+    let rates = |wait| rates(&rounds, wait, server.max_lead().is_some());
 
     // The queue grows until the server keeps up, which it does once each waits for all.
     let bandwidth = cluster.server_bandwidth();
     let mut wait = 0.0;
-    if strategy.queues_at_server() && rates(0.0).bytes > bandwidth {
+    if server.has_queue() && rates(0.0).bytes > bandwidth {
         let mut too_short = 0.0;
         wait = *nodes as f64 * round_bytes / bandwidth;
         for _ in 0..f64::MANTISSA_DIGITS {
@@ -284,12 +186,12 @@ fn steady_step(plan: &Plan, strategy: &dyn Asynchronous) -> Totals {
 }
 
 /// The push and the pull of one round of a node. A lone node is its own server.
-pub(super) fn round_cost(plan: &Plan, strategy: &dyn Asynchronous, node: usize) -> Cost {
+pub(super) fn round_cost(plan: &Plan, server: Server, node: usize) -> Cost {
     if plan.nodes == 1 {
         return Cost::default();
     }
     let width = plan.layout.width();
-    let push = strategy.upload_bytes(width) as u64;
+    let push = server.upload_bytes(width);
     let pull = Exchange::everyone().payload(width);
     plan.cluster.message_cost(node, Messages::round_trip(push, pull))
 }

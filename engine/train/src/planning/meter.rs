@@ -1,7 +1,7 @@
 //! Adds up what a plan's steps cost.
 
 use manynode_base::{Result, require};
-use manynode_cluster::{Cost, NodeTime};
+use manynode_cluster::{Cost, NodeTime, Timing};
 use manynode_comm::Network;
 
 use super::Plan;
@@ -44,42 +44,28 @@ impl Totals {
     }
 }
 
-/// The network that training uses, with a count of bytes that a whole run cannot overflow.
+/// Counts in numbers that a whole run cannot overflow.
+#[derive(Default)]
 pub(super) struct Meter {
-    pub(super) network: Network,
     bytes: u128,
     cross_site_bytes: u128,
     exchanges: u64,
     exchanging: f64,
-    params: usize,
 }
 
 impl Meter {
-    pub(super) fn new(plan: &Plan) -> Result<Self> {
-        let mut network = Network::alone(&plan.cluster, plan.nodes, plan.seed)?;
-        if !plan.keeps_ledger {
-            network.timing.ledger.give_up("it is a plan");
-        }
-        network.timing.ledger.model_values = Some(plan.layout.width() + plan.buffer_values);
-        network.timing.ledger.is_of_cohort =
-            plan.population.as_ref().is_some_and(|it| it.is_drawn());
-        let params = plan.layout.width();
-        Ok(Self { network, bytes: 0, cross_site_bytes: 0, exchanges: 0, exchanging: 0.0, params })
-    }
-
     /// Must follow each step that has sent anything.
-    pub(super) fn count_bytes(&mut self) -> Result<()> {
-        let Cost { bytes, cross_site_bytes, seconds, .. } = self.network.timing.clock.take_costs();
+    pub(super) fn count_bytes(&mut self, network: &mut Network, plan: &Plan) -> Result<()> {
+        let Cost { bytes, cross_site_bytes, seconds, .. } = network.timing.clock.take_costs();
         self.bytes += u128::from(bytes);
         self.cross_site_bytes += u128::from(cross_site_bytes);
         self.exchanges += u64::from(bytes > 0);
         self.exchanging += seconds;
         let allowed = "few enough for the bytes of a round to be counted";
-        require(bytes < u64::MAX, "params", allowed, self.params)
+        require(bytes < u64::MAX, "params", allowed, plan.layout.width())
     }
 
-    pub(super) fn totals(&self, counted_steps: f64) -> Totals {
-        let timing = &self.network.timing;
+    pub(super) fn totals(&self, timing: &Timing, counted_steps: f64) -> Totals {
         let seconds = timing.present();
         let utilisation = NodeTime::utilisation(&timing.node_times(seconds)).unwrap_or(0.0);
         Totals {

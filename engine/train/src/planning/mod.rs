@@ -6,6 +6,7 @@ mod meter;
 mod pace;
 mod rehearsal;
 mod repetition;
+mod rounds;
 mod stepwise;
 mod synchronous;
 
@@ -18,17 +19,16 @@ use serde::Serialize;
 use self::clients::Shards;
 use self::meter::Totals;
 pub use self::pace::Pace;
-use manynode_base::{Error, Result, require};
+use self::rehearsal::{LARGEST_BUFFER, too_large_for_values};
+use manynode_base::{DeviceError, Error, Key, Result, require};
 use manynode_cluster::{Cluster, Collection, Ledger};
 use manynode_comm::Network;
 use manynode_kernels::Rows;
 
-use crate::arrivals::Arrivals;
 use crate::data::Population;
 use crate::fleet::Inner;
-use crate::{
-    Adam, Asynchronous, Fleet, Footprint, Layout, ModelSize, Optimizer, Placement, Quota, Strategy,
-};
+use crate::strategy::Server;
+use crate::{Adam, Fleet, Footprint, Layout, ModelSize, Optimizer, Placement, Quota, Strategy};
 
 /// A model and a cluster on paper. It predicts cost, not loss.
 #[derive(Clone)]
@@ -226,7 +226,7 @@ impl Plan {
             steps,
             counted_steps: totals.counted_steps,
             round_steps,
-            pace: strategy.asynchronous().and_then(|it| Some(Pace::of(self, it.syncer()?))),
+            pace: strategy.syncer().map(|syncer| Pace::of(self, syncer)),
         })
     }
 
@@ -235,22 +235,21 @@ impl Plan {
     pub fn ledger(&self, strategy: &dyn Strategy, step_flops: Option<f64>) -> Result<Ledger> {
         let plan = self.for_cohort(strategy)?.unwrap_or_else(|| self.clone());
         plan.check(strategy)?;
+        let no_ledger = || Error::setting("strategy", "is asynchronous, and leaves no record");
+        if strategy.is_asynchronous() {
+            return Err(no_ledger());
+        }
         let findings = Self { keeps_ledger: true, ..plan }.rehearse(strategy)?;
         let allowed = "few enough for the bytes to be counted";
         require(findings.totals.bytes < 1e19, "--params", allowed, self.layout.width())?;
-        let no_ledger = || Error::setting("strategy", "is asynchronous, and leaves no record");
         let mut ledger = findings.ledger.ok_or_else(no_ledger)?;
         ledger.step_flops = step_flops;
         Ok(ledger)
     }
 
-    fn arrivals(&self, strategy: &dyn Asynchronous) -> Arrivals {
-        Arrivals::new(strategy, &self.cluster, self.nodes, &self.layout)
-    }
-
     fn sync_seconds(&self, strategy: &dyn Strategy, mut totals: Totals) -> Result<f64> {
-        if let Some(asynchronous) = strategy.asynchronous() {
-            let costs = (0..self.nodes).map(|it| asynchronous::round_cost(self, asynchronous, it));
+        if let Some(server) = Server::of(strategy) {
+            let costs = (0..self.nodes).map(|it| asynchronous::round_cost(self, server, it));
             return Ok(costs.map(|cost| cost.seconds).fold(0.0, f64::max));
         }
         // A run that ends before its first exchange is played on to that.
@@ -263,47 +262,72 @@ impl Plan {
         Ok(totals.exchanging / totals.exchanges.max(1.0))
     }
 
+    /// On rows without values. If the strategy asks for some, a small plan can afford to hold them.
     fn rehearse(&self, strategy: &dyn Strategy) -> Result<Findings> {
-        match strategy.asynchronous() {
-            Some(server) => asynchronous::rehearse(self, strategy, server),
-            None => synchronous::of_strategy(self, strategy),
+        let on = |gradients: Option<&Rows>| match Server::of(strategy) {
+            Some(server) => asynchronous::rehearse(self, strategy, server, gradients),
+            None => synchronous::rehearse(self, strategy, gradients),
+        };
+        match on(None) {
+            Err(Error::Device(DeviceError::NoValues { .. })) => {}
+            found => return found,
         }
+        // Two runs, with different gradients, show whether the cost depends on them.
+        let noise = self.noise()?;
+        let with_zeros = on(Some(&noise.zeros_like(self.nodes)?))?;
+        if with_zeros.totals != on(Some(&noise))?.totals {
+            let problem = "has exchanges that depend on values, which a plan cannot know";
+            return Err(Error::setting("strategy", problem));
+        }
+        Ok(with_zeros)
+    }
+
+    fn noise(&self) -> Result<Rows> {
+        let values = (self.nodes as u64).saturating_mul(self.layout.width() as u64);
+        if values > LARGEST_BUFFER {
+            return Err(too_large_for_values());
+        }
+        let key = Key::new(0).with("rehearsal");
+        let noise: Vec<_> = (0..values).map(|at| key.at(at).uniform() as f32 - 0.5).collect();
+        Ok(Rows::from_values(self.nodes, &noise, &Device::flex())?)
     }
 
     fn check(&self, strategy: &dyn Strategy) -> Result<()> {
-        let Self { nodes, quota: Quota { steps, .. }, cluster, .. } = self;
+        let steps = self.quota.steps;
         require(
             (1..=1 << 50).contains(&self.layout.width()),
             "params",
             "from 1 to 1e15",
             self.layout.width(),
         )?;
-        require(*steps > 0, "steps", "1 or more", steps)?;
-        Network::alone(cluster, *nodes, 0)?;
-        self.placement.check(strategy, cluster)?;
-        self.start_in_miniature(strategy)
+        require(steps > 0, "steps", "1 or more", steps)?;
+        self.network()?;
+        self.placement.check(strategy, &self.cluster)
     }
 
-    /// Lets the strategy check its settings before it is asked anything. That takes a tiny model with
-    /// values, because it may read them.
-    fn start_in_miniature(&self, strategy: &dyn Strategy) -> Result<()> {
-        let layout = self.layout.miniature();
-        let params = Rows::zeros(self.nodes, layout.width(), &Device::flex())?;
-        strategy.start(&mut self.fleet(params, layout)?)
+    /// Among MPI ranks, each makes the whole plan.
+    fn network(&self) -> Result<Network> {
+        let mut network = Network::alone(&self.cluster, self.nodes, self.seed)?;
+        let ledger = &mut network.timing.ledger;
+        if !self.keeps_ledger {
+            ledger.give_up("it is a plan");
+        }
+        ledger.model_values = Some(self.layout.width() + self.buffer_values);
+        ledger.is_of_cohort = self.population.as_ref().is_some_and(Population::is_drawn);
+        Ok(network)
     }
 
     /// All its nodes, with these weights.
-    fn fleet(&self, params: Rows, layout: Layout) -> Result<Fleet> {
-        let Self { nodes, cluster, seed, .. } = self;
+    fn fleet(&self, params: Rows) -> Result<Fleet> {
+        let Self { nodes, cluster, seed, layout, .. } = self;
         let clip_norm = self.clips.then_some(1.0);
-        let inner = Inner::new(self.optimizer.clone(), &[], self.placement, clip_norm, &layout)?;
+        let inner = Inner::new(self.optimizer.clone(), &[], self.placement, clip_norm, layout)?;
         let shard_sizes = vec![1; *nodes];
         let policy = Policy::default();
         let mut fleet =
-            Fleet::new(params, layout.into(), inner, shard_sizes, policy, cluster, *seed)?;
+            Fleet::new(params, layout.clone().into(), inner, shard_sizes, policy, cluster, *seed)?;
         fleet.buffers = fleet.params.zeros_shaped(*nodes, self.buffer_values)?;
         fleet.cohort = self.population.as_ref().and_then(|population| population.cohort);
-        // Among MPI ranks, each makes the whole plan.
         fleet.state.first_node = 0;
         Ok(fleet)
     }

@@ -7,10 +7,9 @@
 use manynode_base::{Error, Result};
 
 use super::meter::Totals;
-use super::rehearsal::{LONGEST_ROUND, Outline, Rehearsal};
-use super::stepwise::Playable;
+use super::rounds::{LONGEST_ROUND, Round, Rounds};
 
-/// The work of a sample. One that leads to no long skip is followed by one of twice the work.
+/// The effort of a sample. One that leads to no long skip is followed by one of twice the effort.
 const FIRST_SAMPLE: u64 = 1 << 19;
 const LARGEST_SAMPLE: u64 = 1 << 25;
 const MOST_SAMPLES: usize = 32;
@@ -18,58 +17,59 @@ const MOST_SAMPLES: usize = 32;
 const LEAST_EXCHANGES: usize = 3;
 
 /// Takes a rehearsal to the end of its plan, and returns what all steps cost.
-pub(super) fn play_to_end(rehearsal: &mut Rehearsal) -> Result<Totals> {
-    let last = rehearsal.plan.quota.steps;
+pub(super) fn play_to_end(player: &mut Rounds) -> Result<Totals> {
+    let last = player.rehearsal.plan.quota.steps;
     let mut skipped = Totals::default();
-    let mut work = FIRST_SAMPLE;
+    let mut effort = FIRST_SAMPLE;
     for _ in 0..MOST_SAMPLES {
-        let start = rehearsal.step();
-        let sample = play_sample(rehearsal, work)?;
-        let sample_steps = rehearsal.step() - start;
-        if (last - rehearsal.step()) / 2 <= sample_steps {
-            rehearsal.play_until(last)?;
-            rehearsal.finish()?;
-            return Ok(rehearsal.totals()?.plus(1.0, skipped));
+        let start = player.steps_done();
+        let sample = play_sample(player, effort)?;
+        let sample_steps = player.steps_done() - start;
+        if (last - player.steps_done()) / 2 <= sample_steps {
+            player.play_until(last)?;
+            player.rehearsal.finish()?;
+            return Ok(player.rehearsal.totals().plus(1.0, skipped));
         }
         if let Some(period) = last_period(&sample) {
             let periods = (sample.len() / period.len()) as u64;
-            skipped = skipped.plus(1.0, skip_repetitions(rehearsal, period, periods)?);
+            skipped = skipped.plus(1.0, skip_repetitions(player, period, periods)?);
         }
         // A sample and a stretch have been played.
-        if (rehearsal.step() - start) / 3 < sample_steps {
-            work *= 2;
+        if (player.steps_done() - start) / 3 < sample_steps {
+            effort *= 2;
         }
-        if work > LARGEST_SAMPLE {
+        if effort > LARGEST_SAMPLE {
             break;
         }
     }
     let problem = format!(
         "has exchanges that do not repeat within {} steps, and {last} are too many to play; plan fewer `steps`",
-        rehearsal.step()
+        player.steps_done()
     );
     Err(Error::setting("strategy", problem))
 }
 
-/// Plays whole rounds, for about this much work.
-fn play_sample(rehearsal: &mut Rehearsal, work: u64) -> Result<Vec<Outline>> {
-    let last = rehearsal.plan.quota.steps;
-    let mut least_end = rehearsal.step();
+/// Plays whole rounds, for about this much effort.
+fn play_sample(player: &mut Rounds, effort: u64) -> Result<Vec<Round>> {
+    let last = player.rehearsal.plan.quota.steps;
+    let mut least_end = player.steps_done();
     for _ in 0..LEAST_EXCHANGES {
         let horizon = last.min(least_end.saturating_add(LONGEST_ROUND));
         let ahead = least_end.saturating_add(1)..horizon.saturating_add(1);
-        let Some(end) = rehearsal.strategy.all_exchanged_by(ahead) else { break };
+        let Some(end) = player.rehearsal.strategy.all_exchanged_by(ahead) else { break };
         least_end = end;
     }
-    let enough = rehearsal.work + work;
+    let enough = player.effort + effort;
     let mut sample = Vec::new();
-    while rehearsal.step() < last && (rehearsal.step() < least_end || rehearsal.work < enough) {
-        sample.push(rehearsal.play_round(last)?);
+    while player.steps_done() < last && (player.steps_done() < least_end || player.effort < enough)
+    {
+        sample.push(player.play_round(last)?);
     }
     Ok(sample)
 }
 
 /// The rounds that end a sample, if they repeat at least twice and fill all but its first quarter.
-fn last_period(sample: &[Outline]) -> Option<&[Outline]> {
+fn last_period(sample: &[Round]) -> Option<&[Round]> {
     let settled = &sample[sample.len() / 4..];
     let period = shortest_period(settled);
     (period > 0 && 2 * period <= settled.len()).then(|| &sample[sample.len() - period..])
@@ -89,22 +89,21 @@ fn shortest_period<T: PartialEq>(items: &[T]) -> usize {
 }
 
 /// Plays `period` so many more times, skips its further repetitions, and returns what those cost.
-fn skip_repetitions(rehearsal: &mut Rehearsal, period: &[Outline], times: u64) -> Result<Totals> {
+fn skip_repetitions(player: &mut Rounds, period: &[Round], times: u64) -> Result<Totals> {
     let period_steps: u64 = period.iter().map(|round| round.steps).sum();
-    let last = rehearsal.plan.quota.steps;
-    let times = times.min((last - rehearsal.step()) / period_steps);
-    let before = rehearsal.totals()?;
-    let stretch = rehearsal.play_until(rehearsal.step() + times * period_steps)?;
+    let last = player.rehearsal.plan.quota.steps;
+    let times = times.min((last - player.steps_done()) / period_steps);
+    let before = player.rehearsal.totals();
+    let stretch = player.play_until(player.steps_done() + times * period_steps)?;
     if !stretch.chunks(period.len()).all(|rounds| rounds == period) {
         return Ok(Totals::default());
     }
-    let one_period = rehearsal.totals()?.plus(-1.0, before).divided_by(times as f64);
+    let one_period = player.rehearsal.totals().plus(-1.0, before).divided_by(times as f64);
 
     // The last round is played, since it shows how the run ends.
-    let most = (last - rehearsal.step()).saturating_sub(1) / period_steps;
-    let repetitions =
-        last_true(most, |count| rehearsal.has_ahead((count - 1) * period_steps, period));
-    rehearsal.skip(repetitions * period_steps);
+    let most = (last - player.steps_done()).saturating_sub(1) / period_steps;
+    let repetitions = last_true(most, |count| player.has_ahead((count - 1) * period_steps, period));
+    player.skip(repetitions * period_steps);
     Ok(Totals::default().plus(repetitions as f64, one_period))
 }
 

@@ -4,6 +4,8 @@ use manynode_base::{Error, Result};
 
 use super::Plan;
 use super::meter::Totals;
+use super::rehearsal::Rehearsal;
+use crate::strategy::Server;
 
 /// The steps of single nodes that are played of a longer run.
 const SAMPLE: u64 = 1 << 19;
@@ -11,18 +13,6 @@ const SAMPLE: u64 = 1 << 19;
 const MOST_PLAYED: u64 = 1 << 26;
 /// A sample has at least so many rounds.
 const LEAST_ROUNDS: u64 = 8;
-
-/// A strategy and its nodes, which can be taken on by a step.
-pub(super) trait Playable {
-    /// Takes down and brings back nodes, and plays step number `step`. Returns whether it ends a round.
-    fn play_step(&mut self, step: u64) -> Result<bool>;
-    /// Brings the work that is under way to the model.
-    fn finish(&mut self) -> Result<()>;
-    /// The work so far, in steps of the whole fleet.
-    fn counted_steps(&self) -> f64;
-    /// Of the steps that were played.
-    fn played(&mut self) -> Result<Totals>;
-}
 
 /// How long a run is, and what it costs.
 pub(super) struct Course {
@@ -32,7 +22,8 @@ pub(super) struct Course {
 
 /// Plays a short run in full. Unless nodes fail by a script or for good, the start of a long run stands for
 /// all of it.
-pub(super) fn play(plan: &Plan, run: &mut impl Playable) -> Result<Course> {
+pub(super) fn play(run: &mut Rehearsal) -> Result<Course> {
+    let plan = run.plan;
     let Plan { cluster, quota, .. } = plan;
     let nodes = plan.nodes as u64;
     let is_sampled = !plan.keeps_ledger && (cluster.fails_steadily() || !cluster.has_failures());
@@ -48,7 +39,11 @@ pub(super) fn play(plan: &Plan, run: &mut impl Playable) -> Result<Course> {
             return Err(Error::setting("steps", problem));
         }
         step += 1;
-        let ends_round = run.play_step(step)?;
+        run.play_step()?;
+        let ends_round = match Server::of(run.strategy) {
+            Some(server) => step.is_multiple_of(server.round_steps(1.0)),
+            None => run.strategy.exchanges_after(step),
+        };
         if quota.work.is_some() {
             last = quota.last_step(step, run.counted_steps(), plan.nodes)?;
         }
@@ -59,18 +54,18 @@ pub(super) fn play(plan: &Plan, run: &mut impl Playable) -> Result<Course> {
             && step * nodes >= SAMPLE
             && step < last
         {
-            return scaled_up(plan, run, step);
+            return scaled_up(run, step);
         }
     }
     run.finish()?;
-    Ok(Course { steps: step, totals: run.played()? })
+    Ok(Course { steps: step, totals: run.totals() })
 }
 
-fn scaled_up(plan: &Plan, run: &mut impl Playable, played_steps: u64) -> Result<Course> {
-    let sample = run.played()?;
+fn scaled_up(run: &mut Rehearsal, played_steps: u64) -> Result<Course> {
+    let sample = run.totals();
     let needed = |work: f64| (work / sample.counted_steps * played_steps as f64).ceil() as u64;
-    let steps = plan.quota.work.map_or(plan.quota.steps, needed);
+    let steps = run.plan.quota.work.map_or(run.plan.quota.steps, needed);
     run.finish()?;
-    let totals = run.played()?.plus(steps as f64 / played_steps as f64 - 1.0, sample);
+    let totals = run.totals().plus(steps as f64 / played_steps as f64 - 1.0, sample);
     Ok(Course { steps, totals })
 }

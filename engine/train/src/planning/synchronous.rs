@@ -1,61 +1,45 @@
-//! Plans a strategy whose nodes wait for each other, by rehearsing it.
+//! Plans a strategy whose nodes wait for each other.
 
-use burn::tensor::Device;
-use manynode_base::{DeviceError, Error, Key, Result};
+use manynode_base::Result;
 use manynode_kernels::Rows;
 
-use super::rehearsal::{LARGEST_BUFFER, Rehearsal, too_large_for_values};
+use super::rehearsal::Rehearsal;
 use super::repetition::play_to_end;
+use super::rounds::Rounds;
 use super::stepwise::{self, Course};
 use super::{Findings, Plan};
 use crate::Strategy;
 
-/// Runs the strategy on rows without values. If it asks for some, a small plan can afford to hold them.
-pub(super) fn of_strategy(plan: &Plan, strategy: &dyn Strategy) -> Result<Findings> {
-    match rehearse(plan, strategy, None) {
-        Err(Error::Device(DeviceError::NoValues { .. })) => with_values(plan, strategy),
-        other => other,
-    }
-}
-
-/// Two runs, with different gradients, show whether the cost depends on them.
-fn with_values(plan: &Plan, strategy: &dyn Strategy) -> Result<Findings> {
-    let values = (plan.nodes as u64).saturating_mul(plan.layout.width() as u64);
-    if values > LARGEST_BUFFER {
-        return Err(too_large_for_values());
-    }
-    let key = Key::new(0).with("rehearsal");
-    let noise: Vec<_> = (0..values).map(|at| key.at(at).uniform() as f32 - 0.5).collect();
-    let noise = Rows::from_values(plan.nodes, &noise, &Device::flex())?;
-    let with_zeros = rehearse(plan, strategy, Some(noise.zeros_like(plan.nodes)?))?;
-    if with_zeros.totals != rehearse(plan, strategy, Some(noise))?.totals {
-        let problem = "has exchanges that depend on values, which a plan cannot know";
-        return Err(Error::setting("strategy", problem));
-    }
-    Ok(with_zeros)
-}
-
-fn rehearse(plan: &Plan, strategy: &dyn Strategy, gradients: Option<Rows>) -> Result<Findings> {
+/// Skips the rounds that repeat, unless nodes fail or lost work must be made up for.
+pub(super) fn rehearse(
+    plan: &Plan,
+    strategy: &dyn Strategy,
+    gradients: Option<&Rows>,
+) -> Result<Findings> {
     if !plan.cluster.has_failures() && !plan.keeps_ledger {
-        let mut rehearsal = Rehearsal::new(plan, strategy, gradients.clone())?;
-        let totals = play_to_end(&mut rehearsal)?;
+        let mut player = Rounds::new(Rehearsal::new(plan, strategy, gradients)?);
+        let totals = play_to_end(&mut player)?;
         // Skipped rounds are multiplied, so their sum is not exact.
         if plan.quota.work.is_none_or(|work| totals.counted_steps >= work * (1.0 - 1e-12)) {
-            return Ok(findings(rehearsal, Course { steps: plan.quota.steps, totals }));
+            return Ok(findings(player.rehearsal, Course { steps: plan.quota.steps, totals }));
         }
     }
     let mut rehearsal = Rehearsal::new(plan, strategy, gradients)?;
-    let course = stepwise::play(plan, &mut rehearsal)?;
+    let course = stepwise::play(&mut rehearsal)?;
     Ok(findings(rehearsal, course))
 }
 
 fn findings(rehearsal: Rehearsal, Course { steps, totals }: Course) -> Findings {
+    let Rehearsal { strategy, fleet, network, state_values, .. } = rehearsal;
+    // If the last step was not played, the last round that was stands for it.
+    let mut differences = fleet.noted_differences();
+    differences.weights |= !strategy.exchanges_after(steps);
     Findings {
         steps,
         totals,
-        collection: rehearsal.collection(steps),
-        state_values: rehearsal.state_values,
+        collection: network.timing.collection(fleet.values_to_collect(differences, false)),
+        state_values,
         round_steps: None,
-        ledger: Some(rehearsal.into_ledger()),
+        ledger: Some(network.timing.ledger),
     }
 }

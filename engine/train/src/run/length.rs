@@ -1,27 +1,10 @@
 //! Which work has counted, and so when a run ends.
 
 use manynode_base::Result;
-use manynode_cluster::Timing;
 
-use super::present::nodes_in_time;
-use super::{Membership, Run};
-use crate::{Fleet, Model, Strategy};
-
-/// The work in the model that would be scored now, in steps of the whole fleet.
-pub(crate) fn counted_steps(fleet: &Fleet, timing: &Timing, strategy: &dyn Strategy) -> f64 {
-    fleet.roster.work.steps_with(&nodes_in_time(fleet, timing, strategy))
-}
-
-impl Membership<'_> {
-    /// After a step of nodes that wait for each other, keeps the work that its exchanges have taken in.
-    pub(crate) fn settle_work(&mut self) {
-        let work = &mut self.fleet.roster.work;
-        self.network.timing.left_out.drain(..).for_each(|node| work.lose(node));
-        if self.strategy.exchanges_after(self.fleet.step) {
-            work.keep_all();
-        }
-    }
-}
+use super::Run;
+use crate::step::counted_steps;
+use crate::{Fleet, Model};
 
 impl<M: Model> Run<M> {
     /// Whether its steps are those that its work needs.
@@ -52,6 +35,21 @@ impl<M: Model> Run<M> {
             last if last == step => last_step(self.finite_steps()?),
             last => Ok(last),
         }
+    }
+
+    /// After the last step, brings the work that is under way to the model. The checkpoint is of the state
+    /// before, so that a run which is made longer goes on as if it had not ended.
+    pub(super) fn end_if_due(&mut self) -> Result<()> {
+        let is_due = self.fleet.step >= self.steps && self.fleet.roster.work.is_counted();
+        if !is_due || self.has_ended {
+            return Ok(());
+        }
+        if self.checkpoints.is_some() && self.saved_step != self.fleet.step {
+            self.before_ending = Some(self.snapshot()?);
+        }
+        self.has_ended = true;
+        let (mut simulation, workers) = self.simulation();
+        simulation.finish(workers)
     }
 
     /// The steps that have counted, without the share that was skipped.

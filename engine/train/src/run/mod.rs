@@ -4,10 +4,7 @@ mod client_accuracy;
 mod clients;
 mod consensus;
 mod divergence;
-mod ending;
 mod evaluate;
-mod events;
-mod failures;
 mod footprint;
 mod global_rng;
 mod gradients;
@@ -15,7 +12,6 @@ mod grouping;
 mod internals;
 mod length;
 mod observe;
-mod present;
 mod resume;
 mod stopwatch;
 
@@ -26,17 +22,14 @@ use manynode_kernels::Policy;
 
 use self::evaluate::Evaluator;
 pub(crate) use self::evaluate::PASS_VALUES;
-pub(crate) use self::failures::Membership;
 use self::gradients::Workers;
 pub(crate) use self::grouping::CPU_PASSES;
 use self::grouping::Grouping;
 pub use self::internals::{Costs, RunInternals};
-pub(crate) use self::length::counted_steps;
-pub(crate) use self::present::Forecast;
 use manynode_base::settings::Description;
 use manynode_base::{Key, Result, require};
-use manynode_cluster::{Event, Ledger, NodeTime, Nodes};
-use manynode_comm::{Faulty, Measured, Network, world};
+use manynode_cluster::{Ledger, NodeTime};
+use manynode_comm::{Measured, Network, world};
 use manynode_kernels::{Precision, device};
 use manynode_store::{Checkpoints, History, Snapshot};
 
@@ -44,6 +37,7 @@ use self::stopwatch::Stopwatch;
 use crate::fleet::Inner;
 use crate::model::Blueprint;
 use crate::model::precision::{self, Precisions};
+use crate::step::{self, Simulation, Timetable};
 use crate::trainer::{Settings, SharedData};
 use crate::{
     Fleet, Footprint, Model, Observer, Quota, Record, Strategy, Trainer, require_bindable,
@@ -65,8 +59,7 @@ pub struct Run<M: Model> {
     fleet: Fleet,
     footprint: Footprint,
     network: Network,
-    /// Which nodes will fail before the next exchange, whose work must not move the clock.
-    forecast: Forecast,
+    timetable: Timetable,
     strategy: Arc<dyn Strategy>,
     workers: Workers<M>,
     evaluator: Option<Evaluator<M::Batch>>,
@@ -176,7 +169,7 @@ impl<M: Model> Run<M> {
             fleet,
             footprint,
             network,
-            forecast: Forecast::default(),
+            timetable: Timetable::default(),
             strategy,
             workers,
             evaluator,
@@ -216,58 +209,15 @@ impl<M: Model> Run<M> {
     /// average, and under local epochs a whole round. As a rule it reads nothing back from the device.
     pub fn step(&mut self) -> Result<()> {
         self.fleet.lr_factor = self.next_lr_factor();
-        self.fleet.step += 1;
-        self.membership().fail_and_rejoin()?;
-        self.start_round_if_due()?;
-        match self.strategy.clone().asynchronous() {
-            Some(strategy) => self.step_asynchronously(strategy)?,
-            None => {
-                self.step_working_nodes()?;
-                self.membership().settle_work();
-                self.membership().advance_present()?;
-            }
-        }
-        self.network.timing.ledger.end_step();
+        let (mut simulation, workers) = self.simulation();
+        simulation.take_step(workers)?;
         self.steps = self.last_step()?;
         Ok(())
     }
 
-    /// What takes nodes down and brings them back, and keeps the simulated time of those that are up.
-    fn membership(&mut self) -> Membership<'_> {
-        let Self { fleet, network, strategy, forecast, .. } = self;
-        Membership { fleet, network, strategy: &**strategy, forecast }
-    }
-
-    /// `nodes` must be in rising order.
-    fn step_nodes(&mut self, nodes: &[usize]) -> Result<()> {
-        self.clear_idle_rows(nodes)?;
-        let fleet = &mut self.fleet;
-        fleet.roster.begin_step(nodes);
-
-        let may_revert = fleet.guard.policy().may_skip() && fleet.buffers.width() > 0;
-        let buffers_before = may_revert.then(|| fleet.buffers.clone());
-        self.workers.compute_gradients(fleet, nodes)?;
-        fleet.inspect(buffers_before)?;
-
-        self.network.timing.charge(Event::Compute(Nodes::of(nodes)))?;
-        if fleet.has_faulty_nodes() {
-            let mut network = Faulty::new(&mut self.network, fleet.key, fleet.step());
-            return self.strategy.step(fleet, &mut network);
-        }
-        self.strategy.step(fleet, &mut self.network)
-    }
-
-    /// What the nodes that now pause hold from their last step must not count again.
-    fn clear_idle_rows(&mut self, stepping: &[usize]) -> Result<()> {
-        let fleet = &mut self.fleet;
-        let mut pausing = fleet.stepping_nodes();
-        pausing.retain(|node| stepping.binary_search(node).is_err());
-        let rows = fleet.rows_of(&pausing);
-        if !rows.is_empty() {
-            fleet.gradients.copy_into(&rows, &fleet.gradients.zeros_like(1)?)?;
-            fleet.losses.copy_into(&rows, &fleet.losses.zeros_like(1)?)?;
-        }
-        Ok(())
+    fn simulation(&mut self) -> (Simulation<'_>, &mut Workers<M>) {
+        let Self { fleet, network, strategy, timetable, workers, .. } = self;
+        (Simulation { fleet, network, strategy: &**strategy, timetable }, workers)
     }
 
     /// Trains to the end, or until an observer asks to stop, and then saves a checkpoint. At the end, the
@@ -341,7 +291,7 @@ impl<M: Model> Run<M> {
                 .cross_site_bytes()
                 .filter(|_| timing.cluster.has_sites()),
             tokens: self.counted_tokens()?,
-            round_steps: self.real_round(),
+            round_steps: step::real_round(&*self.strategy, &self.fleet),
             node_times: self.network.timing.node_times(last.sim_seconds),
             model: self.mean_model()?,
             params: self.fleet.params.width(),
@@ -379,7 +329,10 @@ fn network_for(
     let mut network =
         Network::new(&cluster, settings.nodes, settings.seed, crate::World::of_process())?;
     network.timing.ledger.step_flops = step_flops;
-    if strategy.asynchronous().is_some() {
+    if strategy.is_asynchronous() {
+        cluster.require_honest("an asynchronous strategy")?;
+        let why = "it is asynchronous, and its order of arrivals exists only in simulated time";
+        network.world.require_alone("strategy", why)?;
         network.timing.ledger.give_up(Ledger::ASYNCHRONOUS);
     }
     Ok(network)

@@ -7,20 +7,17 @@ use manynode_cluster::Collection;
 use manynode_comm::world;
 use manynode_kernels::Rows;
 
-use super::present::nodes_in_time;
 use super::stopwatch::Stopwatch;
 use super::{Run, consensus};
 use crate::fleet::Differences;
-use crate::{Evaluation, Model, Observer, Probe, Record, arrivals};
+use crate::step::{self, nodes_in_time};
+use crate::strategy::Server;
+use crate::{Evaluation, Model, Observer, Probe, Record};
 
 impl<M: Model> Run<M> {
     /// The simulated present.
     pub(super) fn sim_seconds(&self) -> f64 {
-        if self.strategy.asynchronous().is_some() {
-            arrivals::present(&self.fleet.roster, &self.network.timing)
-        } else {
-            self.network.timing.present()
-        }
+        step::sim_seconds(&self.fleet, &self.network.timing, &*self.strategy)
     }
 
     /// The figures of the last step, without an evaluation. Waits for the device, and fails if any
@@ -55,7 +52,7 @@ impl<M: Model> Run<M> {
     }
 
     fn collection(&self, differences: Differences) -> Collection {
-        let has_server = self.strategy.asynchronous().is_some();
+        let has_server = self.strategy.is_asynchronous();
         self.network.timing.collection(self.fleet.values_to_collect(differences, has_server))
     }
 
@@ -83,8 +80,8 @@ impl<M: Model> Run<M> {
     /// simulated present, because it will be late or fail.
     pub fn mean_model(&self) -> Result<M> {
         let live = nodes_in_time(&self.fleet, &self.network.timing, &*self.strategy);
-        let params = match self.strategy.asynchronous() {
-            Some(strategy) => strategy.server_params(&self.fleet)?,
+        let params = match Server::of(&*self.strategy) {
+            Some(server) => server.weights(&self.fleet)?,
             None => self.network.observe(&self.fleet.params, live.clone())?,
         };
         self.workers
@@ -135,7 +132,7 @@ impl<M: Model> Run<M> {
         let Some(evaluator) = &self.evaluator else { return Ok(evaluation) };
         let of_mean = evaluator.score(&self.mean_model()?)?;
         let are_equal = evaluation.consensus_distance == 0.0 && self.fleet.buffers.width() == 0;
-        let of_local = if are_equal && self.strategy.asynchronous().is_none() {
+        let of_local = if are_equal && !self.strategy.is_asynchronous() {
             of_mean
         } else {
             evaluator.score(&self.first_live_model()?)?

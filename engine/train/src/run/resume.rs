@@ -8,8 +8,8 @@ use manynode_kernels::device;
 use manynode_store::{Checkpoints, History, Resumed, Snapshot, Stored};
 
 use super::Run;
-use super::present::Forecast;
 use crate::fleet::INNER;
+use crate::step::{Passes, Timetable};
 use crate::{Model, Record};
 
 const STATE_PREFIX: &str = "state.";
@@ -169,7 +169,7 @@ impl<M: Model> Run<M> {
         let roster = stored.value("roster")?;
         let step: u64 = stored.value("fleet_step")?;
         stored.restore_network(&mut self.network)?;
-        self.forecast = Forecast::default();
+        self.timetable = Timetable::default();
         // Older checkpoints have none.
         self.distance_before_exchange = stored.value(DISTANCE).ok();
         let fleet = &mut self.fleet;
@@ -214,7 +214,7 @@ impl<M: Model> Run<M> {
         fleet.lr_factor = stored.value(LR_FACTOR).unwrap_or(scheduled);
         self.network.timing.is_live =
             fleet.roster.nodes.iter().map(|node| node.down_until.is_none()).collect();
-        self.seat_clients();
+        self.workers.seat_clients(&mut self.fleet);
         self.has_ended = false;
         self.steps = self.last_step()?;
         Ok(())

@@ -1,11 +1,15 @@
+//! Which nodes are up and at work, and how far each has got.
+
+pub(crate) mod learners;
+
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::syncer::SyncerState;
+use self::learners::SyncerState;
 use crate::work::Work;
 
-/// Which nodes are up and at work, and how far each has got.
+/// The status of every node. A checkpoint holds it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Roster {
     pub(crate) nodes: Vec<NodeStatus>,

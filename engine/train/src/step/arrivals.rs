@@ -1,4 +1,4 @@
-//! The order of events under an asynchronous strategy. Training and planning share it, and so agree.
+//! The order of events under an asynchronous strategy.
 //!
 //! A node's steps within a round depend on nothing else, so all nodes that are in a round take their
 //! steps together, ahead of the present. Only arrivals are events, and the earliest is handled as soon
@@ -11,21 +11,29 @@ use manynode_cluster::{Cluster, Messages, Timing};
 use manynode_comm::Exchange;
 
 use crate::roster::{NodeStatus, Roster};
-use crate::syncer::{Action, Schedule};
-use crate::{Asynchronous, Fleet, Layout};
+use crate::strategy::Server;
+use crate::{Asynchronous, Fleet};
 
 /// Something that has been charged, and whose values are still to be moved.
-pub(crate) enum Message {
+pub(super) enum Message {
     /// A node's contribution, which is the server's arrival number `arrival`.
     Push { node: usize, arrival: u64 },
     /// The weights that a node's next round starts from.
     Reply { node: usize },
-    /// What a syncer has in place of those.
-    Syncer(Action),
+}
+
+impl Message {
+    /// Moves the values.
+    pub(super) fn carry_out(self, server: &dyn Asynchronous, fleet: &mut Fleet) -> Result<()> {
+        match self {
+            Self::Push { node, arrival } => server.receive(fleet, node, arrival),
+            Self::Reply { node } => server.reply(fleet, node),
+        }
+    }
 }
 
 /// What decides when an asynchronous strategy's nodes step and talk.
-pub(crate) struct Arrivals {
+pub(super) struct Arrivals {
     /// The steps in each node's round.
     round_lengths: Vec<u64>,
     push_bytes: u64,
@@ -33,8 +41,6 @@ pub(crate) struct Arrivals {
     /// If messages queue at the server, the least time that any node's push takes.
     quickest_push: Option<f64>,
     max_lead: Option<u64>,
-    /// A syncer's, which decides on the messages instead.
-    schedule: Option<Schedule>,
     ending: Option<Ending>,
 }
 
@@ -48,42 +54,34 @@ struct Ending {
 }
 
 impl Arrivals {
-    pub(crate) fn new(
-        strategy: &dyn Asynchronous,
-        cluster: &Cluster,
-        nodes: usize,
-        layout: &Layout,
-    ) -> Self {
-        let width = layout.width();
-        let push_bytes = strategy.upload_bytes(width) as u64;
+    pub(super) fn new(server: Server, cluster: &Cluster, nodes: usize, width: usize) -> Self {
+        let push_bytes = server.upload_bytes(width);
         let push_time = |node| cluster.message_cost(node, Messages::push(push_bytes)).seconds;
         let quickest_push = || (0..nodes).map(push_time).fold(f64::INFINITY, f64::min);
-        let round_length = |speed| strategy.round_steps(speed).max(1);
+        let speeds = cluster.relative_speeds(nodes);
         Self {
-            round_lengths: cluster.relative_speeds(nodes).map(round_length).collect(),
+            round_lengths: speeds.map(|speed| server.round_steps(speed)).collect(),
             push_bytes,
             reply_bytes: Exchange::everyone().payload(width),
-            quickest_push: strategy.queues_at_server().then(quickest_push),
-            max_lead: strategy.max_lead(),
-            schedule: strategy.syncer().map(|it| Schedule::new(it, cluster, nodes, layout)),
+            quickest_push: server.has_queue().then(quickest_push),
+            max_lead: server.max_lead(),
             ending: None,
         }
     }
 
     /// Notes that the run has taken its last step.
-    pub(crate) fn begin_ending(&mut self, roster: &Roster) {
+    pub(super) fn begin_ending(&mut self, roster: &Roster) {
         let steps = roster.nodes.iter().map(|node| node.steps).collect();
         self.ending = Some(Ending { work: roster.work.total(), steps });
     }
 
-    /// Under a syncer, the steps that have passed between two merges of a fragment.
-    pub(crate) fn real_round(&self, roster: &Roster) -> Option<f64> {
-        Some(self.schedule.as_ref()?.real_round(roster))
+    pub(super) fn is_ending(&self) -> bool {
+        self.ending.is_some()
     }
 
     /// The nodes that step next, in rising order; `None` once all have taken `steps` steps on average, or
     /// at the end once the server has those.
-    pub(crate) fn next_to_step(
+    pub(super) fn next_to_step(
         &self,
         steps: u64,
         roster: &mut Roster,
@@ -112,14 +110,7 @@ impl Arrivals {
     }
 
     /// Charges messages until the earliest thing to happen is a step, and returns them in order.
-    pub(crate) fn deliver(&self, roster: &mut Roster, timing: &mut Timing) -> Vec<Message> {
-        if let Some(schedule) = &self.schedule {
-            let actions = match self.ending {
-                Some(_) => schedule.finish(roster, timing),
-                None => schedule.advance(roster, timing),
-            };
-            return actions.into_iter().map(Message::Syncer).collect();
-        }
+    pub(super) fn deliver(&self, roster: &mut Roster, timing: &mut Timing) -> Vec<Message> {
         let progress = DeliveredSteps::new(roster, self.max_lead);
         let mut delivery = Delivery {
             rules: self,
@@ -140,28 +131,6 @@ impl Arrivals {
         delivery.messages
     }
 
-    /// Lets `strategy` handle the messages that are due, and returns the nodes that step next. Once the
-    /// fleet's step is complete there are none, and the present moves on.
-    pub(crate) fn serve(
-        &self,
-        strategy: &dyn Asynchronous,
-        fleet: &mut Fleet,
-        timing: &mut Timing,
-    ) -> Result<Option<Vec<usize>>> {
-        for message in self.deliver(&mut fleet.roster, timing) {
-            match message {
-                Message::Push { node, arrival } => strategy.receive(fleet, node, arrival)?,
-                Message::Reply { node } => strategy.reply(fleet, node)?,
-                Message::Syncer(action) => action.carry_out(strategy, fleet)?,
-            }
-        }
-        let nodes = self.next_to_step(fleet.step, &mut fleet.roster, timing);
-        if nodes.is_none() {
-            timing.clock.reach(present(&fleet.roster, timing));
-        }
-        Ok(nodes)
-    }
-
     fn has_ended_round(&self, roster: &Roster, node: usize) -> bool {
         let NodeStatus { steps, round_steps, .. } = roster.nodes[node];
         let is_cut_short = |ending: &Ending| round_steps > 0 && steps == ending.steps[node];
@@ -171,7 +140,7 @@ impl Arrivals {
 
 /// The simulated present: the time of the latest arrival, or else of the node that is furthest behind.
 /// It never falls, though a node that returns or is released may start before it.
-pub(crate) fn present(roster: &Roster, timing: &Timing) -> f64 {
+pub(super) fn present(roster: &Roster, timing: &Timing) -> f64 {
     let times = under_way(roster).into_iter().map(|node| timing.clock.now(node));
     let furthest_behind = times.reduce(f64::min).unwrap_or(0.0);
     furthest_behind.max(timing.clock.last_arrival).max(timing.clock.present().unwrap_or(0.0))

@@ -2,23 +2,16 @@
 
 use manynode_base::{Error, Key, Result};
 use manynode_cluster::{Collective, Event, Messages, Nodes};
-use manynode_comm::{Exchange, Network, State, world};
+use manynode_comm::{Exchange, State, world};
 use manynode_kernels::Rows;
 
-use super::present::Forecast;
+use super::{Simulation, arrivals};
 use crate::fleet::INNER;
 use crate::roster::{NodeStatus, Roster};
-use crate::{Cohort, Fleet, Strategy, arrivals};
+use crate::strategy::Server;
+use crate::{Cohort, Fleet};
 
-/// What decides which nodes are up, and what time it is for those. Training and planning share it.
-pub(crate) struct Membership<'a> {
-    pub(crate) fleet: &'a mut Fleet,
-    pub(crate) network: &'a mut Network,
-    pub(crate) strategy: &'a dyn Strategy,
-    pub(crate) forecast: &'a mut Forecast,
-}
-
-impl Membership<'_> {
+impl Simulation<'_> {
     /// The source of random failures.
     pub(super) fn failure_key(&self) -> Key {
         self.fleet.key.with("failures")
@@ -33,7 +26,7 @@ impl Membership<'_> {
     }
 
     /// Brings back the nodes that are due before the step at hand, and takes down those that fail.
-    pub(crate) fn fail_and_rejoin(&mut self) -> Result<()> {
+    pub(super) fn fail_and_rejoin(&mut self) -> Result<()> {
         if !self.network.timing.cluster.has_failures() {
             return Ok(());
         }
@@ -42,7 +35,7 @@ impl Membership<'_> {
         let failing: Vec<_> =
             (0..self.fleet.nodes()).map(|node| self.fails_until(node, step, key)).collect();
         let mut donors = self.fleet.roster.live();
-        if self.strategy.asynchronous().is_some() || self.fleet.closes_rounds {
+        if self.strategy.is_asynchronous() || self.fleet.closes_rounds {
             // The others may have computed past the present.
             donors.sort_by(|&a, &b| {
                 self.network.timing.clock.now(a).total_cmp(&self.network.timing.clock.now(b))
@@ -57,8 +50,8 @@ impl Membership<'_> {
         }
         let present = self
             .strategy
-            .asynchronous()
-            .map(|_| arrivals::present(&self.fleet.roster, &self.network.timing));
+            .is_asynchronous()
+            .then(|| arrivals::present(&self.fleet.roster, &self.network.timing));
         let Roster { nodes, work, .. } = &mut self.fleet.roster;
         for (node, (status, until)) in nodes.iter_mut().zip(failing).enumerate() {
             if until.is_some() && status.down_until.is_none_or(|current| current <= step) {
@@ -110,15 +103,21 @@ impl Membership<'_> {
             return Ok(());
         }
         self.charge_state(node, donor, values)?;
-        let Some(strategy) = self.strategy.asynchronous() else { return Ok(()) };
+        let Some(server) = Server::of(self.strategy) else { return Ok(()) };
         self.fleet.roster.start_round(node);
-        strategy.reply(self.fleet, node)
+        match server {
+            Server::Asynchronous(server) => server.reply(self.fleet, node),
+            Server::Syncer(syncer) => {
+                let weights = syncer.weights(self.fleet)?;
+                Ok(self.fleet.params.copy_into(&[node], &weights)?)
+            }
+        }
     }
 
     /// Charges for the `values` that a returning node copies.
     fn charge_state(&mut self, node: usize, donor: usize, values: usize) -> Result<()> {
         let everyone = Exchange::everyone();
-        if self.strategy.asynchronous().is_none_or(|it| it.syncer().is_none()) {
+        if self.strategy.syncer().is_none() {
             return self.network.charge_collective(
                 Collective::PointToPoint,
                 &[donor, node],

@@ -1,21 +1,20 @@
-//! The simulated present of a run whose nodes wait for each other.
+//! The simulated present.
 //!
-//! Between two exchanges every node is at the same step, but a slow one is far ahead in time. If it will be
-//! late for the round or fail before it, that work is given up, and so must not move the present.
+//! If nodes wait for each other, all are at the same step, but a slow one is far ahead in time. If it will
+//! be late for the round or fail before it, that work is given up, and so must not move the present.
 
 use manynode_base::Result;
 use manynode_cluster::{Event, Nodes, Timing};
 
-use super::Membership;
+use super::{Simulation, arrivals};
 use crate::{Fleet, Strategy};
 
 /// The most steps that are searched for the next exchange.
 const LOOKAHEAD: u64 = 1 << 16;
 
-/// What becomes of the nodes until the next exchange. Failures follow from the cluster and the seed, so
-/// it is known in advance, and a checkpoint need not hold it.
+/// What becomes of the nodes until the next exchange. Failures are known in advance.
 #[derive(Default)]
-pub(crate) struct Forecast {
+pub(super) struct Forecast {
     /// The step after which that exchange is.
     last_step: u64,
     nodes: Vec<NodeForecast>,
@@ -27,18 +26,23 @@ struct NodeForecast {
     is_up_at_exchange: bool,
 }
 
-impl Membership<'_> {
+impl Simulation<'_> {
     /// Moves the present to the end of the step that was just taken.
-    pub(crate) fn advance_present(&mut self) -> Result<()> {
+    pub(super) fn advance_present(&mut self) -> Result<()> {
+        if self.strategy.is_asynchronous() {
+            let present = arrivals::present(&self.fleet.roster, &self.network.timing);
+            self.network.timing.clock.reach(present);
+            return Ok(());
+        }
         let cluster = &self.network.timing.cluster;
         if !cluster.has_failures() && !cluster.closes_rounds() {
             return Ok(());
         }
         let step = self.fleet.step;
-        if cluster.has_failures() && step > self.forecast.last_step {
-            *self.forecast = self.make_forecast();
+        if cluster.has_failures() && step > self.timetable.failures.last_step {
+            self.timetable.failures = self.make_forecast();
         }
-        let forecasts = &self.forecast.nodes;
+        let forecasts = &self.timetable.failures.nodes;
         let will_fail = |node: usize| forecasts.get(node).is_some_and(|it| it.last_failure > step);
         let roster = &self.fleet.roster;
         let will_return = |&node: &usize| {
@@ -83,9 +87,23 @@ impl Membership<'_> {
 /// The live nodes whose weights hold no work from after the present.
 pub(crate) fn nodes_in_time(fleet: &Fleet, timing: &Timing, strategy: &dyn Strategy) -> Vec<usize> {
     let mut nodes = fleet.live_nodes();
-    if strategy.asynchronous().is_none() {
+    if !strategy.is_asynchronous() {
         let present = timing.present();
         nodes.retain(|&node| timing.clock.now(node) <= present);
     }
     nodes
+}
+
+/// The work in the model that would be scored now, in steps of the whole fleet.
+pub(crate) fn counted_steps(fleet: &Fleet, timing: &Timing, strategy: &dyn Strategy) -> f64 {
+    fleet.roster.work.steps_with(&nodes_in_time(fleet, timing, strategy))
+}
+
+/// The time that the run has reached.
+pub(crate) fn sim_seconds(fleet: &Fleet, timing: &Timing, strategy: &dyn Strategy) -> f64 {
+    if strategy.is_asynchronous() {
+        arrivals::present(&fleet.roster, timing)
+    } else {
+        timing.present()
+    }
 }

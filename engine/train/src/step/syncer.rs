@@ -1,25 +1,36 @@
-//! The order of events between a syncer and its learners. Training and planning share it, and so agree.
+//! The order of events between a syncer and its learners.
 //!
 //! A learner sends and receives only between two steps. So its next step can be computed as soon as the end
 //! of its last has been handled, and the ends of steps are handled in the order of time.
 
+use manynode_base::Result;
 use manynode_cluster::{Cluster, Messages, Timing};
 use manynode_comm::Exchange;
 
-use super::Syncer;
-use super::state::{Answer, Download, HeldFragment, Learner, Round, SyncerState};
-use crate::Layout;
 use crate::roster::Roster;
+use crate::roster::learners::{Answer, Download, HeldFragment, Learner, Round, SyncerState};
+use crate::{Fleet, Layout, Strategy, Syncer};
 
 /// Something that has been charged, and whose values are still to be moved; see [`Syncer`].
-pub(crate) enum Action {
+pub(super) enum Action {
     Upload { fragment: usize, learners: Vec<usize> },
     Merge { fragment: usize, steps: Vec<u64>, round: u64 },
     Download { fragment: usize, learners: Vec<usize> },
 }
 
+impl Action {
+    /// Moves the values.
+    pub(super) fn carry_out(self, syncer: &dyn Syncer, fleet: &mut Fleet) -> Result<()> {
+        match self {
+            Self::Upload { fragment, learners } => syncer.upload(fleet, fragment, &learners),
+            Self::Merge { fragment, steps, round } => syncer.merge(fleet, fragment, &steps, round),
+            Self::Download { fragment, learners } => syncer.download(fleet, fragment, &learners),
+        }
+    }
+}
+
 /// What decides when a syncer and its learners talk.
-pub(crate) struct Schedule {
+pub(super) struct Schedule {
     /// For each fragment.
     answer_bytes: Vec<u64>,
     result_bytes: Vec<u64>,
@@ -29,7 +40,7 @@ pub(crate) struct Schedule {
 }
 
 impl Schedule {
-    pub(crate) fn new(
+    pub(super) fn new(
         syncer: &dyn Syncer,
         cluster: &Cluster,
         nodes: usize,
@@ -47,7 +58,7 @@ impl Schedule {
     }
 
     /// Handles the ends of steps, until a step that is still to be computed could end first.
-    pub(crate) fn advance(&self, roster: &mut Roster, timing: &mut Timing) -> Vec<Action> {
+    pub(super) fn advance(&self, roster: &mut Roster, timing: &mut Timing) -> Vec<Action> {
         let live = roster.live();
         let mut pass = Pass::new(self, roster, timing);
         let (mut ended, free): (Vec<_>, Vec<_>) =
@@ -70,7 +81,7 @@ impl Schedule {
     }
 
     /// After the last step, merges every fragment once more, from the learners that have stepped on it.
-    pub(crate) fn finish(&self, roster: &mut Roster, timing: &mut Timing) -> Vec<Action> {
+    pub(super) fn finish(&self, roster: &mut Roster, timing: &mut Timing) -> Vec<Action> {
         let mut pass = Pass::new(self, roster, timing);
         (0..self.result_bytes.len()).for_each(|fragment| pass.merge_last(fragment));
         let downloads = pass.state.learners.iter().flatten().map(|it| it.downlink_free);
@@ -80,15 +91,16 @@ impl Schedule {
         pass.roster.syncer = Some(pass.state);
         pass.actions
     }
+}
 
-    /// The steps of the fastest learner between two merges of a fragment, on average.
-    pub(crate) fn real_round(&self, roster: &Roster) -> f64 {
-        let fragments = self.result_bytes.len() as f64;
-        let merges: u64 = roster.syncer.iter().flat_map(|state| &state.versions).sum();
-        let steps = roster.nodes.iter().map(|node| node.steps).max().unwrap_or(0) as f64;
-        let rounds = (merges as f64 / fragments).max(1.0);
-        (steps / rounds).max(self.steps_between_calls as f64 * fragments)
-    }
+/// Under a syncer, the steps of the fastest learner between two merges of a fragment, on average.
+pub(crate) fn real_round(strategy: &dyn Strategy, fleet: &Fleet) -> Option<f64> {
+    let syncer = strategy.syncer()?;
+    let fragments = syncer.fragment_widths(&fleet.layout).len() as f64;
+    let merges: u64 = fleet.roster.syncer.iter().flat_map(|state| &state.versions).sum();
+    let steps = fleet.roster.nodes.iter().map(|node| node.steps).max().unwrap_or(0) as f64;
+    let rounds = (merges as f64 / fragments).max(1.0);
+    Some((steps / rounds).max(syncer.steps_between_calls().max(1) as f64 * fragments))
 }
 
 /// One call of [`Schedule::advance`] or [`Schedule::finish`].

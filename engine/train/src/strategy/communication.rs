@@ -1,0 +1,156 @@
+use std::ops::Range;
+
+use manynode_base::Result;
+use manynode_base::settings::Description;
+use manynode_comm::Collectives;
+
+use super::Strategy;
+use crate::{Cohort, Fleet};
+
+/// An exchange that follows the nodes' local optimizer step, on a timing of its own.
+///
+/// Each one is a [`Strategy`] by itself, and [`then`](Self::then) puts several in a row.
+pub trait Communication: Send + Sync {
+    /// As [`Strategy::start`].
+    fn prepare(&self, _fleet: &mut Fleet) -> Result<()> {
+        Ok(())
+    }
+
+    /// May change the gradients before each local step.
+    fn before_local_step(&self, _fleet: &mut Fleet) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether it runs after step number `step`, counted from 1.
+    fn is_due(&self, step: u64) -> bool;
+
+    /// Does the exchange.
+    fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()>;
+
+    /// As [`Strategy::finish`].
+    fn conclude(&self, _fleet: &mut Fleet, _network: &mut dyn Collectives) -> Result<()> {
+        Ok(())
+    }
+
+    /// As [`Strategy::describe`].
+    fn description(&self) -> Description {
+        Description::unknown()
+    }
+
+    /// As [`Strategy::state_rows`].
+    fn kept_rows(&self, _nodes: usize) -> usize {
+        0
+    }
+
+    /// As [`Strategy::cohort`].
+    fn round_cohort(&self) -> Option<Cohort> {
+        None
+    }
+
+    /// As `Strategy::all_exchanged_by`.
+    #[doc(hidden)]
+    fn all_due_by(&self, mut steps: Range<u64>) -> Option<u64> {
+        steps.find(|&step| self.is_due(step))
+    }
+
+    /// This exchange followed by `next`, each when it is due.
+    fn then<Next: Communication>(self, next: Next) -> Chain<Self, Next>
+    where
+        Self: Sized,
+    {
+        Chain(self, next)
+    }
+}
+
+impl<C: Communication> Strategy for C {
+    fn describe(&self) -> Description {
+        self.description()
+    }
+
+    fn exchanges_after(&self, step: u64) -> bool {
+        self.is_due(step)
+    }
+
+    fn all_exchanged_by(&self, steps: Range<u64>) -> Option<u64> {
+        self.all_due_by(steps)
+    }
+
+    fn state_rows(&self, nodes: usize) -> usize {
+        self.kept_rows(nodes)
+    }
+
+    fn cohort(&self) -> Option<Cohort> {
+        self.round_cohort()
+    }
+
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
+        self.prepare(fleet)
+    }
+
+    fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        self.before_local_step(fleet)?;
+        fleet.local_step()?;
+        communicate_if_due(self, fleet, network)
+    }
+
+    fn finish(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        self.conclude(fleet, network)
+    }
+}
+
+fn communicate_if_due(
+    module: &impl Communication,
+    fleet: &mut Fleet,
+    network: &mut dyn Collectives,
+) -> Result<()> {
+    let is_due = !fleet.has_local_steps_left() && module.is_due(fleet.step());
+    if is_due { module.communicate(fleet, network) } else { Ok(()) }
+}
+
+/// Two exchanges in a row; see [`Communication::then`].
+#[derive(Clone, Debug)]
+pub struct Chain<First, Second>(First, Second);
+
+impl<First: Communication, Second: Communication> Communication for Chain<First, Second> {
+    fn description(&self) -> Description {
+        Description::new("chain")
+            .part("first", self.0.description())
+            .part("second", self.1.description())
+    }
+
+    fn before_local_step(&self, fleet: &mut Fleet) -> Result<()> {
+        self.0.before_local_step(fleet)?;
+        self.1.before_local_step(fleet)
+    }
+
+    fn kept_rows(&self, nodes: usize) -> usize {
+        self.0.kept_rows(nodes) + self.1.kept_rows(nodes)
+    }
+
+    fn round_cohort(&self) -> Option<Cohort> {
+        self.0.round_cohort().or(self.1.round_cohort())
+    }
+
+    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+        self.0.prepare(fleet)?;
+        self.1.prepare(fleet)
+    }
+
+    fn is_due(&self, step: u64) -> bool {
+        self.0.is_due(step) || self.1.is_due(step)
+    }
+
+    fn all_due_by(&self, steps: Range<u64>) -> Option<u64> {
+        self.0.all_due_by(steps.clone()).max(self.1.all_due_by(steps))
+    }
+
+    fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        communicate_if_due(&self.0, fleet, network)?;
+        communicate_if_due(&self.1, fleet, network)
+    }
+
+    fn conclude(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        self.0.conclude(fleet, network)?;
+        self.1.conclude(fleet, network)
+    }
+}
