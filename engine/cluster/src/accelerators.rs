@@ -60,6 +60,7 @@ pub(super) struct Accelerators {
 impl Accelerators {
     /// `None` if `accelerator` is not set.
     pub(super) fn read(section: &mut Section) -> Option<Self> {
+        section.displaces("accelerator", &["step_time"]);
         let Some(names) = one_or_each::<String>(section, "accelerator") else {
             for key in ["accelerators_per_node", "mfu", "accelerator_tflops", "accelerator_memory"]
             {

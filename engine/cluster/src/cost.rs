@@ -255,7 +255,7 @@ impl Cluster {
     }
 
     fn goes_through_store(&self, members: &[usize]) -> bool {
-        self.has_object_store && self.inner_link(members).is_none()
+        self.object_store && self.inner_link(members).is_none()
     }
 
     /// A store only keeps what it is given, so each member fetches every payload that it needs.

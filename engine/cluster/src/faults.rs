@@ -1,7 +1,9 @@
 use std::collections::BTreeMap;
 
-use manynode_base::{Key, Result, require};
+use manynode_base::settings::{Section, Setting, Settings, check, no_key};
+use manynode_base::{Key, Result, require, settings};
 use serde::{Deserialize, Serialize};
+use toml::{Table, Value};
 
 use super::Cluster;
 
@@ -26,6 +28,30 @@ impl Failure {
     }
 }
 
+impl Setting for Failure {
+    fn expected() -> String {
+        "a table such as { node = 1, step = 100, rejoin = 200 }, in which `rejoin` may be left out"
+            .into()
+    }
+
+    fn from_toml(value: &Value) -> Option<Self> {
+        let table = value.as_table().filter(|table| {
+            table.keys().all(|key| ["node", "step", "rejoin"].contains(&key.as_str()))
+        })?;
+        Some(Self {
+            node: usize::from_toml(table.get("node")?)?,
+            step: u64::from_toml(table.get("step")?)?,
+            rejoin: table.get("rejoin").map_or(Some(u64::MAX), u64::from_toml)?,
+        })
+    }
+
+    fn to_toml(&self) -> Value {
+        let entries = [("node", self.node as u64), ("step", self.step), ("rejoin", self.rejoin)];
+        let given = entries.into_iter().filter(|&(_, value)| value != u64::MAX);
+        Table::from_iter(given.map(|(key, value)| (key.to_owned(), value.to_toml()))).into()
+    }
+}
+
 /// What a faulty node sends in place of its contribution.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -36,17 +62,22 @@ pub enum Corruption {
     Scaled(f64),
 }
 
-/// What makes nodes slower than planned, takes them down, or spoils what they send.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Faults {
-    jitter: f64,
-    straggler_probability: f64,
-    straggler_slowdown: Option<f64>,
-    script: Vec<Failure>,
-    failure_rate: f64,
-    downtime: u64,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    faulty: BTreeMap<usize, Corruption>,
+settings! {
+    #[open]
+    /// What makes nodes slower than planned, takes them down, or spoils what they send.
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    pub(super) struct Faults {
+        jitter: f64 = 0.0, check |key, it| require((0.0..=3.0).contains(&it), key, "from 0 to 3", it);
+        straggler_probability: f64 = 0.0, key "straggler_rate", check check::share;
+        straggler_slowdown: Option<f64> = None, check check::if_set(|key, it| {
+            require((1.0..=1e6).contains(&it), key, "from 1 to a million", it)
+        });
+        script: Vec<Failure> = Vec::new(), read no_key;
+        failure_rate: f64 = 0.0, check check::share;
+        downtime: u64 = 0;
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        faulty: BTreeMap<usize, Corruption> = BTreeMap::new(), read no_key;
+    }
 }
 
 impl Cluster {
@@ -168,25 +199,33 @@ impl Cluster {
 }
 
 impl Faults {
+    /// Reads the keys of the faults that strike at random.
+    pub(super) fn read_rates(section: &mut Section) -> Self {
+        Self { straggler_slowdown: Some(5.0), downtime: 50, ..Self::default() }
+            .read_settings(section)
+    }
+
+    /// Reads the keys of those that strike the nodes which they name.
+    pub(super) fn read_script(mut self, section: &mut Section) -> Self {
+        self.script = section.get("failures", self.script);
+        let Some(nodes) = section.optional::<Vec<usize>>("faulty_nodes") else { return self };
+        let is_noise =
+            section.choice("faulty_sends", "noise", &[("noise", true), ("scaled", false)]);
+        let corruption = if is_noise {
+            Corruption::Noise(section.get("faulty_scale", 100.0))
+        } else {
+            Corruption::Scaled(section.get("faulty_scale", -10.0))
+        };
+        self.faulty.extend(nodes.into_iter().map(|node| (node, corruption)));
+        self
+    }
+
     pub(super) fn is_scripted(&self) -> bool {
         !self.script.is_empty()
     }
 
     pub(super) fn check(&self, nodes: usize) -> Result<()> {
-        let slowdown = self.straggler_slowdown.unwrap_or(1.0);
-        require((0.0..=3.0).contains(&self.jitter), "cluster.jitter", "from 0 to 3", self.jitter)?;
-        require(
-            (1.0..=1e6).contains(&slowdown),
-            "cluster.straggler_slowdown",
-            "from 1 to a million",
-            slowdown,
-        )?;
-        for (key, rate) in [
-            ("cluster.straggler_rate", self.straggler_probability),
-            ("cluster.failure_rate", self.failure_rate),
-        ] {
-            require((0.0..=1.0).contains(&rate), key, "from 0 to 1", rate)?;
-        }
+        self.check_settings("cluster")?;
         for (&node, &corruption) in &self.faulty {
             let allowed = format!("from 0 to {}", nodes - 1);
             require(node < nodes, "cluster.faulty_nodes", allowed, node)?;

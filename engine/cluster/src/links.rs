@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use serde::{Deserialize, Serialize};
 
-use super::Cluster;
+use super::{Cluster, Overheads};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Link {
@@ -51,25 +51,6 @@ impl OwnLinks {
             bandwidth: if self.bandwidth { own.bandwidth } else { Link::PERFECT.bandwidth },
             latency: if self.latency { own.latency } else { Link::PERFECT.latency },
         }
-    }
-}
-
-/// What a real network costs beyond the formulas. `manynode calibrate` fits these to measurements.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Overheads {
-    /// The seconds that each collective takes whatever its size.
-    pub seconds: f64,
-    /// Bytes take this many times as long as the bandwidth says.
-    pub transfer_factor: f64,
-    /// In bytes per second. On a link of bandwidth B, that factor grows by `congestion / B`.
-    pub congestion: f64,
-}
-
-impl Default for Overheads {
-    /// None at all.
-    fn default() -> Self {
-        Self { seconds: 0.0, transfer_factor: 1.0, congestion: 0.0 }
     }
 }
 

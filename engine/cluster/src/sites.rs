@@ -26,6 +26,9 @@ impl Sites {
         let regions = section.optional::<Vec<String>>("regions");
         let bandwidths = section.optional::<QuantityMatrix<Rate>>("bandwidth_matrix");
         let latencies = section.optional::<QuantityMatrix<Time>>("latency_matrix");
+        section.displaces("regions", &["bandwidth", "latency"]);
+        section.displaces("bandwidth_matrix", &["bandwidth"]);
+        section.displaces("latency_matrix", &["latency"]);
         let counts = [
             ("regions", regions.as_ref().map(Vec::len)),
             ("bandwidth_matrix", bandwidths.as_ref().map(|matrix| matrix.values.len())),

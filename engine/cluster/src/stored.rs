@@ -1,5 +1,7 @@
 //! The clusters of stored runs.
 
+use manynode_base::settings::Description;
+
 use super::{Cluster, OwnLinks};
 
 impl Cluster {
@@ -32,4 +34,26 @@ impl Cluster {
         }
         self
     }
+}
+
+/// Every field as a checkpoint stores it, in bytes and seconds.
+pub fn describe_cluster(cluster: &Cluster) -> Description {
+    let mut json = serde_json::json!(cluster);
+    // Older runs numbered the sites of regions in another way, so the names must differ from theirs.
+    if cluster.site_links.is_some() {
+        json["linked_sites"] = serde_json::json!([json["sites"].take(), json["site_links"].take()]);
+        if let Some(fields) = json.as_object_mut() {
+            fields.retain(|key, _| !["sites", "site_links"].contains(&key.as_str()));
+        }
+    }
+    describe_json(&json)
+}
+
+fn describe_json(json: &serde_json::Value) -> Description {
+    let Some(fields) = json.as_object() else { return Description::value(json) };
+    let mut description = Description::default();
+    for (key, value) in fields {
+        description = description.part(key, describe_json(value));
+    }
+    description
 }

@@ -28,17 +28,8 @@ manynode_base::choices!(Shape {
 });
 
 impl Field for Schedule {
-    fn read(mut self, section: &mut Section, key: &'static str) -> Self {
-        section.section(key, |section| {
-            self.shape = section.field("kind", self.shape);
-            if self.shape != Shape::Constant {
-                self.min_factor = section.get("min_factor", self.min_factor);
-            }
-            if self.shape == Shape::Wsd {
-                self.decay_steps = section.field("decay_steps", self.decay_steps);
-            }
-            self.warmup_steps(section.get("warmup_steps", self.warmup_steps))
-        })
+    fn read(self, section: &mut Section, key: &'static str) -> Self {
+        section.section(key, |section| self.read_keys(section))
     }
 
     fn describe(&self) -> Description {
@@ -56,6 +47,18 @@ impl Field for Schedule {
 }
 
 impl Schedule {
+    /// Reads the keys of its table.
+    pub(crate) fn read_keys(mut self, section: &mut Section) -> Self {
+        self.shape = section.field("kind", self.shape);
+        if self.shape != Shape::Constant {
+            self.min_factor = section.get("min_factor", self.min_factor);
+        }
+        if self.shape == Shape::Wsd {
+            self.decay_steps = section.field("decay_steps", self.decay_steps);
+        }
+        self.warmup_steps(section.get("warmup_steps", self.warmup_steps))
+    }
+
     /// No decay.
     pub fn constant() -> Self {
         Self::default()

@@ -62,7 +62,7 @@ impl Registry {
         defaults: impl Strategy + Settings + 'static,
     ) -> Self {
         let read = move |section: &mut Section, _: &mut InnerOptimizer| -> Arc<dyn Strategy> {
-            Arc::new(read_checked(&defaults, section, "strategy"))
+            Arc::new(read_checked(&defaults, section))
         };
         self.strategies.insert(kind, Arc::new(read));
         self
@@ -70,9 +70,7 @@ impl Registry {
 
     /// Adds a `model.kind`, whose settings are the other keys of `[model]`.
     pub fn model(mut self, kind: &'static str, defaults: impl ModelKind) -> Self {
-        let read = move |section: &mut Section| {
-            ModelConfig::new(read_checked(&defaults, section, "model"))
-        };
+        let read = move |section: &mut Section| ModelConfig::new(read_checked(&defaults, section));
         self.models.insert(kind, Arc::new(read));
         self
     }
@@ -80,7 +78,7 @@ impl Registry {
     /// Adds a `data.kind`, whose settings are keys of `[data]`.
     pub fn data(mut self, kind: &'static str, defaults: impl DataKind) -> Self {
         let read = move |section: &mut Section, _: &ModelConfig| {
-            DataConfig::new(read_checked(&defaults, section, "data"))
+            DataConfig::new(read_checked(&defaults, section))
         };
         self.data.insert(kind, Arc::new(read));
         self
@@ -118,9 +116,10 @@ pub fn strategy_names(registry: &Registry) -> Vec<&'static str> {
     registry.strategies.0.iter().map(|&(name, _)| name).collect()
 }
 
-fn read_checked<S: Settings>(defaults: &S, section: &mut Section, table: &str) -> S {
+/// Reads the keys of a table, and keeps what is wrong with their values for the end.
+pub(crate) fn read_checked<S: Settings>(defaults: &S, section: &mut Section) -> S {
     let settings = defaults.clone().read_settings(section);
-    section.keep_error(settings.check_settings(table));
+    section.keep_error(settings.check_settings(section.dotted("").trim_end_matches('.')));
     settings
 }
 

@@ -250,7 +250,7 @@ impl Workflow for Evolving {
         it.problem
             .describe()
             .part("optimizer", it.search.describe())
-            .part("cluster", it.cluster.describe())
+            .part("cluster", manynode_cluster::describe_cluster(&it.cluster))
             .with("objectives", &objectives)
             .with("reference", &it.reference)
             .with("eval.every", &it.eval_every)

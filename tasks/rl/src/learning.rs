@@ -38,7 +38,7 @@ settings! {
         pub(crate) strategy: Arc<dyn Strategy> = Arc::new(Ddp::new()), read no_key;
         // A file's optimizer step is quicker than a training run's, whose cluster a program gets.
         pub(crate) cluster: Cluster = Cluster::default(),
-            in "cluster", read |_, section, _| Cluster::read(section, learners, "10 ms");
+            in "cluster", read |_, section, _| manynode_cluster::read_cluster(section, learners, "10 ms");
         pub(crate) env_step_time: f64 = 1e-4, in "cluster",
             read |_, section, key| section.get(key, Quantity::<Time>::literal(ENV_STEP_TIME)).value;
     }

@@ -1,6 +1,7 @@
 //! The description of a training run, as a program builds it.
 
 mod settings;
+mod shards;
 
 use std::sync::Arc;
 
@@ -9,13 +10,9 @@ use burn::tensor::Device;
 pub use self::settings::{Length, Settings};
 use manynode_base::Result;
 use manynode_base::settings::Description;
-use manynode_cluster::Cluster;
-use manynode_kernels::Precision;
 
-use crate::memory::Reserve;
 use crate::{
-    Dataset, Model, Optimizer, OptimizerDefaults, Outcome, Partition, Placement, Run, Schedule,
-    Strategy, count_clients,
+    Dataset, Model, Optimizer, OptimizerDefaults, Outcome, Partition, Run, Strategy, count_clients,
 };
 
 pub(crate) type SharedData<Batch> = Arc<dyn Dataset<Batch = Batch>>;
@@ -39,17 +36,6 @@ pub struct Trainer<M: Model> {
 pub(crate) enum Source<Batch> {
     Shared(SharedData<Batch>),
     PerNode(Box<dyn Fn(usize) -> SharedData<Batch> + Send>),
-}
-
-/// Defines a builder method for each named setting.
-macro_rules! setters {
-    ($($(#[$doc:meta])+ $field:ident: $type:ty,)+) => {$(
-        $(#[$doc])+
-        pub fn $field(mut self, $field: $type) -> Self {
-            self.settings.$field = $field.into();
-            self
-        }
-    )+};
 }
 
 impl<M: Model> Trainer<M> {
@@ -119,78 +105,6 @@ impl<M: Model> Trainer<M> {
     pub fn device(mut self, device: &Device) -> Self {
         self.device = Some(device.clone());
         self
-    }
-
-    /// Trains for this many steps on each node.
-    pub fn steps(mut self, steps: u64) -> Self {
-        self.settings.length = Length::Steps(steps);
-        self
-    }
-
-    /// Trains until the nodes together have drawn this many times the data, rounded up to a step. Work
-    /// that a failure or a deadline throws away is made up for.
-    pub fn epochs(mut self, epochs: f64) -> Self {
-        self.settings.length = Length::Epochs(epochs);
-        self
-    }
-
-    /// Trains a language model until the nodes together have seen this many tokens, counted as
-    /// [`epochs`](Self::epochs) are.
-    pub fn tokens(mut self, tokens: u64) -> Self {
-        self.settings.length = Length::Tokens(tokens);
-        self
-    }
-
-    /// Cuts each batch into as few equal parts as fit in memory, going by [`Model::activations`].
-    pub fn auto_micro_batches(mut self) -> Self {
-        self.settings.micro_batches = None;
-        self
-    }
-
-    /// Counts `bytes` of the host's memory that the caller will take beside the run. `advice` names the
-    /// caller's settings that make those and the batches smaller.
-    #[doc(hidden)]
-    pub fn reserve(mut self, bytes: u64, advice: &'static str) -> Self {
-        self.settings.reserve = Reserve { bytes, advice };
-        self
-    }
-
-    setters! {
-        /// Sets the bytes that the run may use; by default, what the device has.
-        memory: u64,
-        /// Sets the type that passes compute in.
-        precision: Precision,
-        /// Sets whether the backward pass computes the activations of each block again, in place of
-        /// keeping them. That takes about a third more time and far less memory, and needs a model
-        /// that uses [`Pass::recomputable`](crate::Pass::recomputable), as the built-in transformers do.
-        recompute: bool,
-        /// Sets where the optimizer keeps its state.
-        optimizer_state: Placement,
-        /// Sets whether a step with a NaN or infinite loss or gradient is skipped on all nodes, or,
-        /// by default, ends the run.
-        skip_non_finite: bool,
-        /// Sets the number of simulated nodes.
-        nodes: usize,
-        /// Sets the seed of every random choice, and of parameters that are still uninitialised.
-        seed: u64,
-        /// Sets the examples that each node takes in a step.
-        batch_size: usize,
-        /// Cuts each batch into this many equal parts, whose gradients are averaged.
-        micro_batches: usize,
-        /// Sets how a shared data set is dealt out to the nodes.
-        partition: Partition,
-        /// Sets whether each node reads its shard in a new order each epoch, or always in order.
-        shuffle: bool,
-        /// Scales a node's gradient down to this norm, taken over all its parameters.
-        clip_norm: f64,
-        /// Sets the schedule of the inner learning rate.
-        schedule: Schedule,
-        /// Sets the machines and network that simulated time follows from.
-        cluster: Cluster,
-        /// Records every this many steps (by default 10), besides evaluated steps and the last.
-        log_every: u64,
-        /// Evaluates every this many steps; with 0, the default, only at the end.
-        eval_every: u64,
     }
 
     /// Checks the settings and sets up the nodes, without taking a step.

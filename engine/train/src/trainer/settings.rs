@@ -1,42 +1,142 @@
 //! The settings of a training run that belong to none of its parts: their defaults, keys and checks.
 
-use manynode_base::settings::{Auto, Description, Either, Field, Quantity, Section, Size};
-use manynode_base::{Error, Key, Result, require};
-use manynode_cluster::{Cluster, DEFAULT_STEP_TIME, USUAL_CARD, USUAL_SPEED};
+use manynode_base::settings::{
+    Auto, Description, Either, Field, Quantity, Section, Settings as _, Size, check, if_given,
+    no_key,
+};
+use manynode_base::{Error, Result, require, settings};
+use manynode_cluster::{
+    Cluster, DEFAULT_STEP_TIME, USUAL_CARD, USUAL_SPEED, describe_cluster, read_cluster,
+};
 use manynode_kernels::{Precision, Rows};
 
-use super::{SharedData, Source};
-use crate::data::{Population, Sampler, Shard, shards_of_clients};
+use super::Trainer;
 use crate::memory::Reserve;
-use crate::{Dataset, Partition, Placement, Quota, Schedule, Strategy};
+use crate::{Model, Partition, Placement, Schedule, Strategy};
 
-const DEFAULT_STEPS: u64 = 600;
+settings! {
+    #[open]
+    /// What a [`Trainer`] and a file can both set.
+    #[derive(Debug)]
+    #[allow(missing_docs, reason = "the fields are those of the trainer's builder methods")]
+    pub struct Settings {
+        pub nodes: usize = 4, check up_to(Rows::MAX_ROWS);
+        pub length: Length = Length::Steps(600),
+            check |_, it: Length| it.check(), read |own: Length, top, _| own.read(top);
+        pub seed: u64 = 0;
+        pub precision: Precision = Precision::F32;
+        pub recompute: bool = false, read if_given;
+        pub skip_non_finite: bool = false, key "on_non_finite",
+            read |own, top, key| top.choice_or(key, own, &[("stop", false), ("skip", true)]);
+        pub memory: Option<u64> = None, read |own, top, _| Self::read_memory(top).or(own);
+        pub(crate) reserve: Reserve = Reserve::default(), read no_key;
 
-/// What a [`Trainer`](crate::Trainer) and a file can both set.
-#[derive(Clone, Debug)]
-#[expect(missing_docs, reason = "the fields are those of the trainer's builder methods")]
-pub struct Settings {
-    pub nodes: usize,
-    pub length: Length,
-    pub seed: u64,
-    pub batch_size: usize,
-    /// `None` for as few as fit in memory.
-    pub micro_batches: Option<usize>,
-    pub memory: Option<u64>,
-    pub(crate) reserve: Reserve,
-    pub precision: Precision,
-    pub recompute: bool,
-    pub optimizer_state: Placement,
-    pub skip_non_finite: bool,
-    pub partition: Partition,
-    pub shuffle: bool,
-    pub clip_norm: Option<f64>,
-    pub schedule: Schedule,
-    pub cluster: Cluster,
-    /// Whether a configuration gives neither the time of a step nor an accelerator.
-    pub(crate) assumes_step_time: bool,
-    pub log_every: u64,
-    pub eval_every: u64,
+        pub partition: Partition = Partition::Iid, in "data", read read_partition;
+        pub shuffle: bool = true, in "data";
+        pub batch_size: usize = 32, in "data", check up_to(1 << 24);
+        /// `None` for as few as fit in memory.
+        pub micro_batches: Option<usize> = Some(1), in "data", read read_count_or_auto;
+
+        pub optimizer_state: Placement = Placement::Device, in "optimizer", key "state";
+        pub clip_norm: Option<f64> = None, in "optimizer", check check::if_set(|key, it: f64| {
+            require((it as f32).is_normal() && it > 0.0, key, "above 0 and finite", it)
+        });
+        pub schedule: Schedule = Schedule::constant(), in "schedule", key "",
+            check |key, it: Schedule| it.check(key), read |own: Schedule, table, _| own.read_keys(table);
+
+        /// Whether a configuration gives neither the time of a step nor an accelerator.
+        pub(crate) assumes_step_time: bool = false, in "cluster",
+            read |_, table, _| !table.was_given("step_time") && !table.was_given("accelerator");
+        pub cluster: Cluster = Cluster::default(), in "cluster",
+            read |_, table, _| read_cluster(table, nodes, DEFAULT_STEP_TIME);
+        pub log_every: u64 = 10, in "log", key "every";
+        pub eval_every: u64 = 0, in "eval", key "every";
+    }
+}
+
+/// Defines a builder method for each named setting.
+macro_rules! setters {
+    ($($(#[$doc:meta])+ $field:ident: $type:ty,)+) => {$(
+        $(#[$doc])+
+        pub fn $field(mut self, $field: $type) -> Self {
+            self.settings.$field = $field.into();
+            self
+        }
+    )+};
+}
+
+impl<M: Model> Trainer<M> {
+    /// Trains for this many steps on each node.
+    pub fn steps(mut self, steps: u64) -> Self {
+        self.settings.length = Length::Steps(steps);
+        self
+    }
+
+    /// Trains until the nodes together have drawn this many times the data, rounded up to a step. Work
+    /// that a failure or a deadline throws away is made up for.
+    pub fn epochs(mut self, epochs: f64) -> Self {
+        self.settings.length = Length::Epochs(epochs);
+        self
+    }
+
+    /// Trains a language model until the nodes together have seen this many tokens, counted as
+    /// [`epochs`](Self::epochs) are.
+    pub fn tokens(mut self, tokens: u64) -> Self {
+        self.settings.length = Length::Tokens(tokens);
+        self
+    }
+
+    /// Cuts each batch into as few equal parts as fit in memory, going by [`Model::activations`].
+    pub fn auto_micro_batches(mut self) -> Self {
+        self.settings.micro_batches = None;
+        self
+    }
+
+    /// Counts `bytes` of the host's memory that the caller will take beside the run. `advice` names the
+    /// caller's settings that make those and the batches smaller.
+    #[doc(hidden)]
+    pub fn reserve(mut self, bytes: u64, advice: &'static str) -> Self {
+        self.settings.reserve = Reserve { bytes, advice };
+        self
+    }
+
+    setters! {
+        /// Sets the bytes that the run may use; by default, what the device has.
+        memory: u64,
+        /// Sets the type that passes compute in.
+        precision: Precision,
+        /// Sets whether the backward pass computes the activations of each block again, in place of
+        /// keeping them. That takes about a third more time and far less memory, and needs a model
+        /// that uses [`Pass::recomputable`](crate::Pass::recomputable), as the built-in transformers do.
+        recompute: bool,
+        /// Sets where the optimizer keeps its state.
+        optimizer_state: Placement,
+        /// Sets whether a step with a NaN or infinite loss or gradient is skipped on all nodes, or,
+        /// by default, ends the run.
+        skip_non_finite: bool,
+        /// Sets the number of simulated nodes.
+        nodes: usize,
+        /// Sets the seed of every random choice, and of parameters that are still uninitialised.
+        seed: u64,
+        /// Sets the examples that each node takes in a step.
+        batch_size: usize,
+        /// Cuts each batch into this many equal parts, whose gradients are averaged.
+        micro_batches: usize,
+        /// Sets how a shared data set is dealt out to the nodes.
+        partition: Partition,
+        /// Sets whether each node reads its shard in a new order each epoch, or always in order.
+        shuffle: bool,
+        /// Scales a node's gradient down to this norm, taken over all its parameters.
+        clip_norm: f64,
+        /// Sets the schedule of the inner learning rate.
+        schedule: Schedule,
+        /// Sets the machines and network that simulated time follows from.
+        cluster: Cluster,
+        /// Records every this many steps (by default 10), besides evaluated steps and the last.
+        log_every: u64,
+        /// Evaluates every this many steps; with 0, the default, only at the end.
+        eval_every: u64,
+    }
 }
 
 /// How long a run trains.
@@ -53,88 +153,79 @@ pub enum Length {
 impl Length {
     /// The keys that give it, of which only one may be set.
     pub const KEYS: [&str; 3] = manynode_store::LENGTH_KEYS;
-}
 
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            nodes: 4,
-            length: Length::Steps(DEFAULT_STEPS),
-            seed: 0,
-            batch_size: 32,
-            micro_batches: Some(1),
-            memory: None,
-            reserve: Reserve::default(),
-            precision: Precision::F32,
-            recompute: false,
-            optimizer_state: Placement::Device,
-            skip_non_finite: false,
-            partition: Partition::Iid,
-            shuffle: true,
-            clip_norm: None,
-            schedule: Schedule::constant(),
-            cluster: Cluster::default(),
-            assumes_step_time: false,
-            log_every: 10,
-            eval_every: 0,
+    fn read(self, top: &mut Section) -> Self {
+        for key in Self::KEYS {
+            top.displaces(
+                key,
+                &Vec::from_iter(Self::KEYS.into_iter().filter(|other| *other != key)),
+            );
+        }
+        let given: Vec<_> = Self::KEYS.into_iter().filter(|key| top.peek(key).is_some()).collect();
+        if let [first, second, ..] = given[..] {
+            top.refuse(second, format!("cannot be set together with `{first}`"));
+        }
+        let epochs = top.optional("epochs").map(Self::Epochs);
+        let tokens = top.optional("tokens").map(Self::Tokens);
+        match epochs.or(tokens).unwrap_or(self) {
+            Self::Steps(steps) => Self::Steps(top.get("steps", steps)),
+            other => {
+                // It is a known key all the same.
+                top.optional::<u64>("steps");
+                other
+            }
+        }
+    }
+
+    fn check(self) -> Result<()> {
+        match self {
+            Self::Steps(steps) => check::at_least_one("steps", steps),
+            Self::Tokens(tokens) => check::at_least_one("tokens", tokens),
+            Self::Epochs(epochs) => {
+                require(epochs.is_finite() && epochs > 0.0, "epochs", "above 0", epochs)
+            }
         }
     }
 }
 
-/// The keys lie in several tables, which they share with other parts of a run.
+fn up_to(most: usize) -> impl FnOnce(&str, usize) -> Result<()> {
+    move |key, count| require((1..=most).contains(&count), key, format!("from 1 to {most}"), count)
+}
+
+fn read_partition(default: Partition, data: &mut Section, key: &'static str) -> Partition {
+    let partitions = [
+        ("iid", Partition::Iid),
+        ("contiguous", Partition::Contiguous),
+        ("dirichlet", Partition::Dirichlet(0.5)),
+        ("clients", Partition::Clients),
+    ];
+    match data.choice_or(key, default, &partitions) {
+        Partition::Dirichlet(alpha) => Partition::Dirichlet(data.get("alpha", alpha)),
+        other => other,
+    }
+}
+
+fn read_count_or_auto(
+    default: Option<usize>,
+    data: &mut Section,
+    key: &'static str,
+) -> Option<usize> {
+    match data.get(key, default.map_or(Either::Second(Auto), Either::First)) {
+        Either::First(count) => Some(count),
+        Either::Second(Auto) => None,
+    }
+}
+
 impl Settings {
-    /// Reads the keys that stand before any table.
-    pub fn read_top(&mut self, top: &mut Section) {
-        self.nodes = top.get("nodes", self.nodes);
-        self.length = read_length(top);
-        self.seed = top.get("seed", self.seed);
-        self.precision = top.field("precision", self.precision);
-        self.recompute = top.optional("recompute").unwrap_or(self.recompute);
-        let responses = [("stop", false), ("skip", true)];
-        self.skip_non_finite = top.choice_or("on_non_finite", self.skip_non_finite, &responses);
-        self.memory = Self::read_memory(top);
+    /// Reads the keys that lie in this table, which they may share with other parts of a run.
+    pub fn read(&mut self, section: &mut Section) {
+        let table = section.dotted("");
+        *self = self.clone().read_settings_in(section, table.trim_end_matches('.'));
     }
 
     /// Reads `memory`, which every kind of run has.
     pub fn read_memory(top: &mut Section) -> Option<u64> {
         top.optional::<Quantity<Size>>("memory").map(|size| size.value as u64)
-    }
-
-    /// Reads the keys of `[data]` that say how examples reach the nodes.
-    pub fn read_data(&mut self, data: &mut Section) {
-        let partitions = [
-            ("iid", Partition::Iid),
-            ("contiguous", Partition::Contiguous),
-            ("dirichlet", Partition::Dirichlet(0.5)),
-            ("clients", Partition::Clients),
-        ];
-        self.partition = data.choice_or("partition", self.partition, &partitions);
-        if let Partition::Dirichlet(alpha) = self.partition {
-            self.partition = Partition::Dirichlet(data.get("alpha", alpha));
-        }
-        self.shuffle = data.get("shuffle", self.shuffle);
-        self.batch_size = data.get("batch_size", self.batch_size);
-        let parts = self.micro_batches.map_or(Either::Second(Auto), Either::First);
-        self.micro_batches = match data.get("micro_batches", parts) {
-            Either::First(parts) => Some(parts),
-            Either::Second(Auto) => None,
-        };
-    }
-
-    /// Reads the keys of `[optimizer]` that every kind of optimizer has.
-    pub fn read_optimizer(&mut self, optimizer: &mut Section) {
-        self.optimizer_state = optimizer.field("state", self.optimizer_state);
-        self.clip_norm = optimizer.field("clip_norm", self.clip_norm);
-    }
-
-    /// Reads `[cluster]`, `[log]` and `[eval]`.
-    pub fn read_tables(&mut self, top: &mut Section) {
-        self.assumes_step_time =
-            ["cluster.step_time", "cluster.accelerator"].iter().all(|key| top.peek(key).is_none());
-        self.cluster =
-            top.section("cluster", |it| Cluster::read(it, self.nodes, DEFAULT_STEP_TIME));
-        self.log_every = top.section("log", |it| it.get("every", self.log_every));
-        self.eval_every = top.section("eval", |it| it.get("every", self.eval_every));
     }
 
     /// The settings that change the result.
@@ -178,28 +269,11 @@ impl Settings {
             .with("optimizer.state", optimizer_state)
             .with("optimizer.clip_norm", clip_norm)
             .with("schedule", schedule)
-            .part("cluster", cluster.describe())
+            .part("cluster", describe_cluster(cluster))
             .with("log.every", log_every)
             .with("eval.every", eval_every)
     }
-}
 
-fn read_length(top: &mut Section) -> Length {
-    let given: Vec<_> = Length::KEYS.into_iter().filter(|key| top.peek(key).is_some()).collect();
-    if let [first, second, ..] = given[..] {
-        top.refuse(second, format!("cannot be set together with `{first}`"));
-    }
-    let epochs = top.optional("epochs").map(Length::Epochs);
-    let tokens = top.optional("tokens").map(Length::Tokens);
-    let Some(length) = epochs.or(tokens) else {
-        return Length::Steps(top.get("steps", DEFAULT_STEPS));
-    };
-    // It is a known key all the same.
-    top.optional::<u64>("steps");
-    length
-}
-
-impl Settings {
     /// The nodes that hold weights under this strategy: all, or the clients of one round.
     pub fn held_nodes(&self, strategy: &dyn Strategy) -> usize {
         strategy.cohort().map_or(self.nodes, |cohort| cohort.seats(self.nodes))
@@ -242,106 +316,16 @@ impl Settings {
             );
             return Err(Error::setting("data.client", problem));
         }
-        Self { nodes, ..self.clone() }.check()
-    }
-
-    fn check(&self) -> Result<()> {
-        let Self { nodes, batch_size, .. } = *self;
-        let micro_batches = self.micro_batches.unwrap_or(1);
-        let most = Rows::MAX_ROWS;
-        require((1..=most).contains(&nodes), "nodes", format!("from 1 to {most}"), nodes)?;
-        match self.length {
-            Length::Steps(steps) => require(steps > 0, "steps", "1 or more", steps)?,
-            Length::Tokens(tokens) => require(tokens > 0, "tokens", "1 or more", tokens)?,
-            Length::Epochs(epochs) => {
-                require(epochs.is_finite() && epochs > 0.0, "epochs", "above 0", epochs)?
-            }
-        }
-        require(
-            (1..=1 << 24).contains(&batch_size),
-            "data.batch_size",
-            "from 1 to 16777216",
-            batch_size,
-        )?;
-        let divides = micro_batches > 0 && batch_size.is_multiple_of(micro_batches);
+        Self { nodes, ..self.clone() }.check_settings("")?;
+        let batch_size = self.batch_size;
+        let parts = self.micro_batches.unwrap_or(1);
         let allowed = format!("a divisor of `data.batch_size`, which is {batch_size}");
-        require(divides, "data.micro_batches", allowed, micro_batches)?;
-        if let Some(norm) = self.clip_norm {
-            require(
-                (norm as f32).is_normal() && norm > 0.0,
-                "optimizer.clip_norm",
-                "above 0 and finite",
-                norm,
-            )?;
-        }
-        self.schedule.check("schedule")?;
+        require(
+            parts > 0 && batch_size.is_multiple_of(parts),
+            "data.micro_batches",
+            allowed,
+            parts,
+        )?;
         self.cluster.check(nodes)
-    }
-
-    /// The examples that all nodes together take in a step on average, on shards of these sizes. Clients
-    /// may take turns, and have smaller batches.
-    pub fn examples_per_step(&self, shard_sizes: Vec<usize>, strategy: &dyn Strategy) -> f64 {
-        self.population(shard_sizes, strategy).examples_per_step()
-    }
-
-    /// Its length, on this many training examples with this many tokens in each.
-    pub fn quota(
-        &self,
-        examples_per_step: f64,
-        examples: usize,
-        tokens_per_example: Option<usize>,
-    ) -> Result<Quota> {
-        Ok(match self.length {
-            Length::Steps(steps) => Quota::of_steps(steps),
-            Length::Epochs(epochs) => Quota::of_work(epochs * examples as f64 / examples_per_step),
-            Length::Tokens(tokens) => {
-                let problem = "is for language models; give `steps` or `epochs`";
-                let length = tokens_per_example.ok_or_else(|| Error::setting("tokens", problem))?;
-                Quota::of_work(tokens as f64 / (examples_per_step * length.max(1) as f64))
-            }
-        })
-    }
-
-    /// The examples that each node, or each client, has of `data`.
-    pub fn shard_sizes<D: Dataset + ?Sized>(&self, data: &D) -> Result<Vec<usize>> {
-        Ok(self.shards(data)?.iter().map(Shard::len).collect())
-    }
-
-    fn shards<D: Dataset + ?Sized>(&self, data: &D) -> Result<Vec<Shard>> {
-        if self.partition == Partition::Clients {
-            return shards_of_clients(data, self.nodes);
-        }
-        let key = Key::new(self.seed).with("partition");
-        self.partition.shards(data.examples(), |at| data.class(at), self.nodes, key)
-    }
-
-    fn population(&self, shard_sizes: Vec<usize>, strategy: &dyn Strategy) -> Population {
-        let population = Population::new(shard_sizes, self.batch_size, self.seed);
-        let cohort = strategy.cohort();
-        let are_clients = cohort.is_some() || self.partition == Partition::Clients;
-        if are_clients { population.of_clients(cohort) } else { population }
-    }
-
-    /// The data sets (one, or one for each node) and the nodes' shards of them.
-    pub(crate) fn deal<Batch>(
-        &self,
-        source: Source<Batch>,
-        strategy: &dyn Strategy,
-    ) -> Result<(Vec<SharedData<Batch>>, Sampler)> {
-        let (data, shards): (_, Vec<_>) = match source {
-            Source::Shared(data) => {
-                let shards = self.shards(&*data)?;
-                (vec![data], shards)
-            }
-            Source::PerNode(factory) => {
-                let data: Vec<_> = (0..self.nodes).map(factory).collect();
-                let shards =
-                    data.iter().map(|data| Shard::whole(data.examples())).collect::<Result<_>>()?;
-                (data, shards)
-            }
-        };
-        let population = self.population(shards.iter().map(Shard::len).collect(), strategy);
-        let shuffle = self.shuffle.then(|| Key::new(self.seed).with("shuffle"));
-        Ok((data, Sampler { shards, shuffle, seats: population.seats(1), population }))
     }
 }

@@ -19,6 +19,7 @@ use manynode_train::{
 use self::clients::Census;
 use self::prices::Prices;
 use crate::kinds::{DataConfig, ModelConfig, Standardisation};
+use crate::registry::read_checked;
 use crate::{Command, Registry, Resolved, Source};
 
 /// A file's run is evaluated along the way, which a program's is not unless it asks.
@@ -74,7 +75,7 @@ impl Training {
         let device = top.get("device", "auto".to_owned());
         let mut trainer = TrainerSettings::default();
         trainer.eval_every = EVAL_EVERY;
-        trainer.read_top(top);
+        trainer.read(top);
 
         let default_model = if has_tokens(top) { "gpt" } else { "mlp" };
         let mut init = None;
@@ -85,19 +86,21 @@ impl Training {
         });
         let (data, standardisation) = top.section("data", |section| {
             let data = registry.read_data(section, &model);
-            trainer.read_data(section);
+            trainer.read(section);
             (data, Standardisation::read(section))
         });
         let defaults = OptimizerDefaults::default().needing_muon(Registry::needed_muon(top));
         let mut inner = top.section("optimizer", |section| {
             let inner = defaults.read(section);
-            trainer.read_optimizer(section);
+            trainer.read(section);
             inner
         });
-        trainer.schedule = top.field("schedule", trainer.schedule);
+        top.section("schedule", |section| trainer.read(section));
         let (strategy_name, strategy) = top
             .section("strategy", |section| registry.read_strategy(section, "diloco", &mut inner));
-        trainer.read_tables(top);
+        for table in ["cluster", "log", "eval"] {
+            top.section(table, |section| trainer.read(section));
+        }
         Self {
             device,
             trainer,
@@ -108,7 +111,7 @@ impl Training {
             optimizer: inner.optimizer,
             strategy_name,
             strategy,
-            prices: top.section("price", Prices::read),
+            prices: top.section("price", |section| read_checked(&Prices::default(), section)),
         }
     }
 

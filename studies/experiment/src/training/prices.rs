@@ -1,28 +1,24 @@
 //! The table `[price]`.
 
-use manynode_base::settings::Section;
+use manynode_base::settings::check;
+use manynode_base::{Result, require, settings};
 use manynode_train::{Cluster, Estimate};
 
-/// In any one currency.
-#[derive(Clone, Copy)]
-pub(crate) struct Prices {
-    accelerator_hour: Option<f64>,
-    /// Of traffic between sites.
-    gigabyte: Option<f64>,
+settings! {
+    /// In any one currency.
+    #[derive(Copy)]
+    pub(crate) struct Prices {
+        accelerator_hour: Option<f64> = None, check check::if_set(check_price);
+        /// Of traffic between sites.
+        gigabyte: Option<f64> = None, check check::if_set(check_price);
+    }
+}
+
+fn check_price(key: &str, price: f64) -> Result<()> {
+    require(price.is_finite() && price >= 0.0, key, "finite and 0 or more", price)
 }
 
 impl Prices {
-    pub(crate) fn read(section: &mut Section) -> Self {
-        let mut price = |key| {
-            let price = section.optional::<f64>(key)?;
-            if !(price.is_finite() && price >= 0.0) {
-                section.refuse(key, format!("must be finite and 0 or more, not {price}"));
-            }
-            Some(price)
-        };
-        Self { accelerator_hour: price("accelerator_hour"), gigabyte: price("gigabyte") }
-    }
-
     /// What a run costs, if any price is known. Accelerators are paid for while they wait or are down.
     pub(crate) fn of(self, cluster: &Cluster, nodes: usize, estimate: &Estimate) -> Option<f64> {
         let in_node = |node| cluster.hardware(node).map_or(1.0, |it| it.accelerators as f64);

@@ -101,7 +101,9 @@ impl WorkflowConfig for Evolve {
             model,
             init,
             search,
-            cluster: top.section("cluster", |section| Cluster::read(section, nodes, "100 us")),
+            cluster: top.section("cluster", |section| {
+                manynode_cluster::read_cluster(section, nodes, "100 us")
+            }),
             eval_every: top.section("eval", |section| section.get("every", defaults::EVAL_EVERY)),
             memory: TrainerSettings::read_memory(top),
         }

@@ -1,0 +1,76 @@
+//! How a run's settings deal its data out, and how long that makes it.
+
+use manynode_base::{Error, Key, Result};
+
+use super::{Length, Settings, SharedData, Source};
+use crate::data::{Population, Sampler, Shard, shards_of_clients};
+use crate::{Dataset, Partition, Quota, Strategy};
+
+impl Settings {
+    /// The examples that all nodes together take in a step on average, on shards of these sizes. Clients
+    /// may take turns, and have smaller batches.
+    pub fn examples_per_step(&self, shard_sizes: Vec<usize>, strategy: &dyn Strategy) -> f64 {
+        self.population(shard_sizes, strategy).examples_per_step()
+    }
+
+    /// Its length, on this many training examples with this many tokens in each.
+    pub fn quota(
+        &self,
+        examples_per_step: f64,
+        examples: usize,
+        tokens_per_example: Option<usize>,
+    ) -> Result<Quota> {
+        Ok(match self.length {
+            Length::Steps(steps) => Quota::of_steps(steps),
+            Length::Epochs(epochs) => Quota::of_work(epochs * examples as f64 / examples_per_step),
+            Length::Tokens(tokens) => {
+                let problem = "is for language models; give `steps` or `epochs`";
+                let length = tokens_per_example.ok_or_else(|| Error::setting("tokens", problem))?;
+                Quota::of_work(tokens as f64 / (examples_per_step * length.max(1) as f64))
+            }
+        })
+    }
+
+    /// The examples that each node, or each client, has of `data`.
+    pub fn shard_sizes<D: Dataset + ?Sized>(&self, data: &D) -> Result<Vec<usize>> {
+        Ok(self.shards(data)?.iter().map(Shard::len).collect())
+    }
+
+    fn shards<D: Dataset + ?Sized>(&self, data: &D) -> Result<Vec<Shard>> {
+        if self.partition == Partition::Clients {
+            return shards_of_clients(data, self.nodes);
+        }
+        let key = Key::new(self.seed).with("partition");
+        self.partition.shards(data.examples(), |at| data.class(at), self.nodes, key)
+    }
+
+    fn population(&self, shard_sizes: Vec<usize>, strategy: &dyn Strategy) -> Population {
+        let population = Population::new(shard_sizes, self.batch_size, self.seed);
+        let cohort = strategy.cohort();
+        let are_clients = cohort.is_some() || self.partition == Partition::Clients;
+        if are_clients { population.of_clients(cohort) } else { population }
+    }
+
+    /// The data sets (one, or one for each node) and the nodes' shards of them.
+    pub(crate) fn deal<Batch>(
+        &self,
+        source: Source<Batch>,
+        strategy: &dyn Strategy,
+    ) -> Result<(Vec<SharedData<Batch>>, Sampler)> {
+        let (data, shards): (_, Vec<_>) = match source {
+            Source::Shared(data) => {
+                let shards = self.shards(&*data)?;
+                (vec![data], shards)
+            }
+            Source::PerNode(factory) => {
+                let data: Vec<_> = (0..self.nodes).map(factory).collect();
+                let shards =
+                    data.iter().map(|data| Shard::whole(data.examples())).collect::<Result<_>>()?;
+                (data, shards)
+            }
+        };
+        let population = self.population(shards.iter().map(Shard::len).collect(), strategy);
+        let shuffle = self.shuffle.then(|| Key::new(self.seed).with("shuffle"));
+        Ok((data, Sampler { shards, shuffle, seats: population.seats(1), population }))
+    }
+}
