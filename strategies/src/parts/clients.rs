@@ -17,6 +17,8 @@ pub(crate) struct Clients {
 
 /// Reads `sync_every`, which local epochs take the place of.
 pub(crate) fn read_sync_every(default: u64, section: &mut Section, key: &'static str) -> u64 {
+    section.displaces(key, &["local_epochs"]);
+    section.displaces("local_epochs", &[key]);
     if section.peek("local_epochs").is_none() {
         section.tune(key, round_lengths());
         return section.get(key, default);

@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use manynode_base::settings::table::{DEEPEST, is_deeper_than, lookup, merge, nest};
+use manynode_base::settings::table::{
+    DEEPEST, flatten, is_deeper_than, lookup, merge, nest, remove,
+};
 use manynode_base::{Error, Result};
 use manynode_data::{hub, read_text_within};
 use manynode_store::Folder;
@@ -31,6 +33,8 @@ pub struct Source {
     overrides: Table,
     /// What `model.init` says of its model, which counts where neither of those says anything.
     pub(crate) implied: Table,
+    /// The keys of the file that give way to others of the command line.
+    pub displaced: Vec<String>,
     /// Whether the file is a run's `config.toml`, which says all that there is to say.
     pub(crate) is_of_run: bool,
 }
@@ -110,10 +114,7 @@ impl Source {
 
     /// The keys that the command line sets.
     pub fn overridden_keys(&self) -> Vec<String> {
-        manynode_base::settings::table::flatten(&self.overrides)
-            .into_iter()
-            .map(|(key, _)| key)
-            .collect()
+        flatten(&self.overrides).into_iter().map(|(key, _)| key).collect()
     }
 
     /// Adds an override, `KEY=VALUE`. A value that is not TOML is text.
@@ -135,27 +136,17 @@ impl Source {
 
     /// Forgets what the file and the command line say of this key.
     pub fn remove(&mut self, key: &str) {
-        fn remove_from(table: &mut Table, key: &str) {
-            let Some((outer, rest)) = key.split_once('.') else { return drop(table.remove(key)) };
-            if let Some(Value::Table(inner)) = table.get_mut(outer) {
-                remove_from(inner, rest);
-                if inner.is_empty() {
-                    table.remove(outer);
-                }
-            }
-        }
-        remove_from(&mut self.file, key);
-        remove_from(&mut self.overrides, key);
+        remove(&mut self.file, key);
+        remove(&mut self.overrides, key);
     }
 
-    /// Removes these keys, each of which lies in a table.
-    pub(crate) fn without(mut self, keys: &[&str]) -> Self {
-        for (section, key) in keys.iter().filter_map(|key| key.split_once('.')) {
-            for table in [&mut self.file, &mut self.overrides] {
-                table.get_mut(section).and_then(Value::as_table_mut).map(|it| it.remove(key));
-            }
-        }
-        self
+    /// Passes over the file's key `displaced` if the command line sets `key`. Says whether that is a change.
+    pub(crate) fn displace(&mut self, key: &str, displaced: &str) -> bool {
+        let gives_way = self.overridden(key).is_some()
+            && lookup(&self.file, displaced).is_some()
+            && !self.displaced.iter().any(|other| other == displaced);
+        self.displaced.extend(gives_way.then(|| displaced.into()));
+        gives_way
     }
 
     /// Adds an override whose value is this text, whatever it looks like.
@@ -181,38 +172,7 @@ impl Source {
     /// All settings, as a reader is given them.
     pub fn merged(&self) -> Table {
         let mut table = self.file.clone();
-        let displacing = [
-            ("steps", "epochs"),
-            ("steps", "tokens"),
-            ("epochs", "steps"),
-            ("epochs", "tokens"),
-            ("tokens", "steps"),
-            ("tokens", "epochs"),
-            ("data.client", "nodes"),
-            ("data.client", "data.partition"),
-            ("strategy.local_epochs", "strategy.sync_every"),
-            ("strategy.sync_every", "strategy.local_epochs"),
-            ("checkpoint.every", "checkpoint.interval"),
-            ("checkpoint.interval", "checkpoint.every"),
-            ("cluster.preset", "cluster.bandwidth"),
-            ("cluster.preset", "cluster.latency"),
-            ("cluster.accelerator", "cluster.step_time"),
-            ("cluster.regions", "cluster.bandwidth"),
-            ("cluster.regions", "cluster.latency"),
-            ("cluster.bandwidth_matrix", "cluster.bandwidth"),
-            ("cluster.latency_matrix", "cluster.latency"),
-        ];
-        for (_, displaced) in
-            displacing.into_iter().filter(|(given, _)| self.overridden(given).is_some())
-        {
-            match displaced.split_once('.') {
-                Some((section, key)) => table
-                    .get_mut(section)
-                    .and_then(Value::as_table_mut)
-                    .and_then(|it| it.remove(key)),
-                None => table.remove(displaced),
-            };
-        }
+        self.displaced.iter().for_each(|key| remove(&mut table, key));
         let mut merged = self.implied.clone();
         merge(&mut merged, table);
         merge(&mut merged, self.overrides.clone());

@@ -42,10 +42,12 @@ pub(super) fn for_plan(source: &Source, is_stand_in: bool) -> Result<Source> {
     if !(is_published || is_language(&settings)) || !reads_tokens || source.has("data.path") {
         return Ok(source);
     }
-    if settings.contains_key("epochs") {
+    if source.overridden("epochs").is_some() || (source.has("epochs") && !source.overrides_length())
+    {
         return Err(Error::setting("epochs", "needs `data.path`; give `tokens` or `steps`"));
     }
-    let mut source = source.with("data.kind=synthetic")?.without(&READING_KEYS);
+    let mut source = source.with("data.kind=synthetic")?;
+    READING_KEYS.iter().for_each(|key| source.remove(key));
     if vocab_in(&settings).is_none()
         && let Some(vocab) = vocab_of_tokenizer(&settings)?
     {

@@ -25,7 +25,7 @@ impl<T> Resolved<T> {
         controls: Controls,
     ) -> Result<RunWriter> {
         let is_any_on_gpu = manynode_train::World::of_process().any(device != "cpu")?;
-        let cadence = self.checkpoints.cadence.or_default(is_any_on_gpu);
+        let cadence = self.checkpoints.cadence().or_default(is_any_on_gpu);
         let mut writer = RunWriter {
             settings: self.with_cadence(cadence),
             has_every_setting: true,
@@ -61,7 +61,7 @@ impl<T> Resolved<T> {
     /// The resolved settings with the default of `[checkpoint]`, which is known only with the device.
     fn with_cadence(&self, cadence: Cadence) -> toml::Table {
         let mut resolved = self.resolved.clone();
-        if cadence == self.checkpoints.cadence {
+        if cadence == self.checkpoints.cadence() {
             return resolved;
         }
         if let Some(steps) = cadence.every {

@@ -8,35 +8,50 @@ use std::time::Duration;
 
 use manynode_base::settings::table::{flatten, lookup, merge};
 use manynode_base::settings::{
-    Findings, Quantity, Reading, SearchRange, Section, Time, UnknownKey,
+    Findings, Quantity, Reading, SearchRange, Section, Time, UnknownKey, check,
 };
-use manynode_base::{Error, Result};
+use manynode_base::{Error, Result, settings};
 use manynode_runs::RunWriter;
 use manynode_train::Cadence;
 use toml::Table;
 
+use crate::registry::read_checked;
 use crate::source::GRID;
 use crate::{Command, Source};
 
 /// What a command's reader made of the settings, which it dereferences to, and what is kept of them in the run's folder.
 pub struct Resolved<T> {
     run: T,
-    pub(crate) checkpoints: CheckpointSettings,
+    checkpoints: CheckpointSettings,
     /// Every setting, with the defaults filled in.
     pub resolved: Table,
     /// The keys that have no default and were not set.
     pub(crate) absent: Vec<String>,
     /// The keys that were set.
     pub chosen: BTreeSet<String>,
+    /// The keys of the file that gave way to others of the command line.
+    pub displaced: Vec<String>,
     /// What `tune` may search, by dotted key.
     pub ranges: BTreeMap<String, SearchRange>,
 }
 
-/// The table `[checkpoint]`.
-#[derive(Clone, Copy)]
-pub(crate) struct CheckpointSettings {
-    pub(crate) cadence: Cadence,
-    pub(crate) keep: usize,
+settings! {
+    /// The table `[checkpoint]`.
+    struct CheckpointSettings {
+        every: Option<u64> = None, displaces ["interval"];
+        /// In seconds.
+        interval: Option<f64> = None,
+            read |_, section, key| section.optional::<Quantity<Time>>(key).map(|time| time.value),
+            displaces ["every"];
+        keep: usize = RunWriter::KEEP, check check::at_least_one;
+    }
+}
+
+impl CheckpointSettings {
+    fn cadence(&self) -> Cadence {
+        let duration = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+        Cadence { every: self.every, interval: self.interval.map(duration) }
+    }
 }
 
 impl<T> Deref for Resolved<T> {
@@ -69,20 +84,34 @@ impl<T> Resolved<T> {
                 format!("is \"{other}\": only the settings or runs of `{name}` can be used here");
             return Err(Error::setting("command", problem));
         }
-        let (runs, findings): (Vec<_>, Vec<_>) =
-            sources.iter().map(|source| Self::read_source(source, command, &read)).unzip();
+        let read_all = |top: &mut Section| {
+            top.choice("command", name, &[(name, ())]);
+            let defaults = CheckpointSettings::default();
+            (read(top), top.section("checkpoint", |section| read_checked(&defaults, section)))
+        };
+        let read_each = |source: &Source| Self::read_source(source, command, &read_all);
+        let (runs, findings): (Vec<_>, Vec<_>) = sources.iter().map(read_each).unzip();
+
+        // Only a reading shows which keys displace others. Where any do, the settings are read again.
+        let declared = findings.iter().flat_map(|it| &it.displacements);
+        let pairs = BTreeSet::from_iter(declared.map(|it| (&it.key, &it.displaced)));
+        let mut sources = sources.to_vec();
+        let mut has_changed = false;
+        for source in &mut sources {
+            for (key, displaced) in &pairs {
+                has_changed |= source.displace(key, displaced);
+            }
+        }
+        let (runs, findings) =
+            if has_changed { sources.iter().map(read_each).unzip() } else { (runs, findings) };
         first_error(findings).map_or(Ok(runs), Err)
     }
 
     fn read_source(
         source: &Source,
         command: Command,
-        read: &impl Fn(&mut Section) -> T,
+        read_all: &impl Fn(&mut Section) -> (T, CheckpointSettings),
     ) -> (Self, Findings) {
-        let read_all = |top: &mut Section| {
-            top.choice("command", command.name(), &[(command.name(), ())]);
-            (read(top), read_checkpoints(top))
-        };
         let Reading { value: (run, checkpoints), resolved, mut findings } =
             Section::read(source.merged(), read_all);
 
@@ -108,7 +137,8 @@ impl<T> Resolved<T> {
         let absent = std::mem::take(&mut findings.absent);
         let chosen = flatten(&source.merged()).into_iter().map(|(key, _)| key).collect();
         let ranges = std::mem::take(&mut findings.ranges);
-        (Self { run, checkpoints, resolved, absent, chosen, ranges }, findings)
+        let displaced = source.displaced.clone();
+        (Self { run, checkpoints, resolved, absent, chosen, displaced, ranges }, findings)
     }
 }
 
@@ -133,18 +163,4 @@ fn first_error(runs: Vec<Findings>) -> Option<Error> {
 /// Whether `key` is `outer` or lies in the table `outer`.
 fn is_within(key: &str, outer: &str) -> bool {
     key.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-}
-
-fn read_checkpoints(top: &mut Section) -> CheckpointSettings {
-    top.section("checkpoint", |section| {
-        let every = section.optional("every");
-        let interval = section
-            .optional::<Quantity<Time>>("interval")
-            .map(|time| Duration::try_from_secs_f64(time.value).unwrap_or(Duration::MAX));
-        let keep = section.get("keep", RunWriter::KEEP);
-        if keep == 0 {
-            section.refuse("keep", "must be 1 or more, not 0");
-        }
-        CheckpointSettings { cadence: Cadence { every, interval }, keep }
-    })
 }

@@ -33,6 +33,8 @@ impl<'a> Census<'a> {
         if !source.has("data.client") && !source.has("data.partition") {
             return Ok(source);
         }
+        source.displace("data.client", "nodes");
+        source.displace("data.client", "data.partition");
         let given = source.merged();
         let reading = Section::read(given.clone(), |top| Training::read(top, self.registry));
         let config = reading.value;

@@ -167,6 +167,7 @@ impl Tuning {
         };
 
         let first = Config::compared(&under_each(&source)?, registry)?.swap_remove(0);
+        source.displaced.clone_from(&first.displaced);
         let job = Job::load(&first)?;
         if job.data.validation_examples == 0 {
             return Err(Error::setting(
