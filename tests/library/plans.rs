@@ -78,7 +78,7 @@ fn a_language_model_lists_the_tensors_that_it_is_built_with(device: &Device) {
     fn check<Kind: ModelKind<Model: Model<Batch = Sequences>>>(kind: &Kind, device: &Device) {
         let data = data::synthetic_tokens(4, 11, kind.context().unwrap(), 0.0, device).unwrap();
         let model = kind.build(&data.schema, 0, device).unwrap();
-        let size = kind.size(11).unwrap().unwrap();
+        let size = manynode_models::decoder::model_size(kind.family().unwrap(), 11).unwrap();
         assert_eq!(size.layout.width() + size.frozen_values, model.num_params());
         let run =
             Trainer::new(model, data.train, Ddp::new()).nodes(1).batch_size(1).start().unwrap();

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use burn::tensor::TensorData;
 use manynode_base::{Error, Result, host_memory, require};
+use manynode_models::decoder::merge_adapters;
 use manynode_store::Folder;
 use manynode_train::weights::Weights;
 use serde::Serialize;
@@ -62,7 +63,7 @@ fn read_merged(path: &Path) -> Result<Weights> {
     if let Some(mut note) = ModelNote::of(&weights)
         && let Some(lora) = note.lora()
     {
-        lora.merge(&mut weights)?;
+        merge_adapters(&lora, &mut weights)?;
         note.model.remove("lora");
         weights.note = serde_json::to_string(&note).ok();
     }

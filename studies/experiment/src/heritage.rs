@@ -6,7 +6,7 @@ use burn::tensor::TensorData;
 use manynode_base::Result;
 use manynode_data::{Tokenizer, hub};
 use manynode_models::hugging_face::{self, Base};
-use manynode_models::{GptConfig, LlamaConfig, Lora};
+use manynode_models::{GptConfig, Lora};
 use manynode_train::weights::{self, Weights};
 
 use crate::Training;
@@ -22,16 +22,17 @@ pub(crate) struct Heritage {
 }
 
 impl Heritage {
-    /// From the `weights` of the run's `model.init`. Only a GPT and a Llama have any.
+    /// From the `weights` of the run's `model.init`. Only a decoder has any.
     pub(crate) fn of(
         config: &Training,
         weights: &Weights,
         tokenizer: Option<&Tokenizer>,
     ) -> Result<Option<Self>> {
         let gpt = config.model.as_kind::<GptConfig>();
-        let llama = config.model.as_kind::<LlamaConfig>();
-        let lora = gpt.map(|it| it.lora.as_ref()).or(llama.map(|it| it.lora.as_ref()));
-        let (Some(init), Some(lora)) = (&config.init, lora) else { return Ok(None) };
+        let (Some(init), Some(family)) = (&config.init, config.model.family()) else {
+            return Ok(None);
+        };
+        let lora = family.adapters();
         let base = match ModelNote::of(weights) {
             Some(note) => of_run(note, lora),
             None => {

@@ -7,6 +7,7 @@ use burn::tensor::Device;
 use manynode_base::settings::table::{lookup, merge, nest};
 use manynode_base::{Error, Result, listener};
 use manynode_data::{DataRequest, Tokenizer};
+use manynode_models::decoder::merge_adapters;
 use manynode_runs::{AnyRun, RunWriter};
 use manynode_store::OutputFolder;
 use manynode_train::device::{DeviceInfo, gpu_memory, is_cpu};
@@ -189,7 +190,7 @@ impl Job {
         if let Some(lora) = theirs.as_ref().and_then(ModelNote::lora)
             && ours.lora().as_ref() != Some(&lora)
         {
-            lora.merge(&mut weights)?;
+            merge_adapters(&lora, &mut weights)?;
         }
         if theirs.is_some_and(|theirs| theirs.data.mean.is_empty() != ours.data.mean.is_empty()) {
             return Err(Error::input(

@@ -7,6 +7,7 @@ use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result};
 use manynode_data::hub::{self, Part};
 use manynode_data::{Schema, Tokenizer};
+use manynode_models::decoder::merge_adapters;
 use manynode_models::hugging_face::Shape;
 use manynode_train::weights::{self, Weights};
 
@@ -62,7 +63,7 @@ impl LanguageModel {
         }
         if let Some(lora) = note.lora().filter(|_| lookup(&config.resolved, "model.lora").is_none())
         {
-            lora.merge(&mut weights)?;
+            merge_adapters(&lora, &mut weights)?;
         }
         let schema = note.data;
         let tokenizer = match schema.tokenizer.as_deref() {

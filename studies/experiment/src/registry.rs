@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use manynode_base::settings::{Section, Settings};
 use manynode_data::{CsvConfig, DataKind, kinds};
-use manynode_models::{CnnConfig, GptConfig, LlamaConfig, MlpConfig, ModelKind};
+use manynode_models::families::Families;
+use manynode_models::{CnnConfig, Family, MlpConfig, ModelKind};
 use manynode_train::{InnerOptimizer, Muon, Strategy};
 
 use crate::kinds::{DataConfig, ModelConfig};
@@ -38,12 +39,10 @@ impl Default for Registry {
         for &(kind, read) in manynode_strategies::KINDS {
             registry.strategies.insert(kind, Arc::new(read));
         }
-        // The sizes that are 0 here are taken from the data.
         let mut registry = registry
-            .model("mlp", MlpConfig::new(0, &[64], 0))
-            .model("cnn", CnnConfig::new([0; 3], 0))
-            .model("gpt", GptConfig::new(0))
-            .model("llama", LlamaConfig::new(0))
+            .model("mlp", MlpConfig::default())
+            .model("cnn", CnnConfig::default())
+            .with_all_families()
             .data("digits", kinds::Digits::default())
             .data("csv", CsvConfig::new(""))
             .data("idx", kinds::Idx::default())
@@ -114,6 +113,12 @@ impl Registry {
 /// Every `strategy.kind` that `registry` has.
 pub fn strategy_names(registry: &Registry) -> Vec<&'static str> {
     registry.strategies.0.iter().map(|&(name, _)| name).collect()
+}
+
+impl Families for Registry {
+    fn with_family(self, defaults: impl Family + Settings) -> Self {
+        self.model(defaults.kind(), defaults)
+    }
 }
 
 /// Reads the keys of a table, and keeps what is wrong with their values for the end.

@@ -3,28 +3,33 @@ use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, PaddingConfig2d};
 use burn::tensor::{Device, Tensor, activation};
-use manynode_base::settings::{Description, Section, Settings};
-use manynode_base::{Error, Key, Result, require};
+use manynode_base::settings::{Description, Settings, check, no_key};
+use manynode_base::{Error, Key, Result, require, settings};
 use manynode_data::{Examples, Schema, TargetScale};
 use manynode_train::weights::Weights;
 use manynode_train::{Model, Pass, PassMemory, Score};
 
-use super::{Activation, ModelKind, check_dropout, check_sizes, init, mlp};
+use crate::activation::Activation;
+use crate::kind::ModelKind;
+use crate::{check_sizes, init, mlp};
 
-/// Describes a [`Cnn`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct CnnConfig {
-    /// The channels, height and width of an image.
-    pub image: [usize; 3],
-    /// The channels after each convolution.
-    pub channels: Vec<usize>,
-    /// The widths of the hidden layers that follow.
-    pub hidden: Vec<usize>,
-    /// The number of classes.
-    pub outputs: usize,
-    /// The probability of dropout before each linear layer.
-    pub dropout: f64,
+settings! {
+    #[open]
+    /// Describes a [`Cnn`].
+    #[derive(Debug)]
+    #[non_exhaustive]
+    pub struct CnnConfig {
+        /// The channels, height and width of an image.
+        pub image: [usize; 3] = [0; 3], read no_key;
+        /// The channels after each convolution.
+        pub channels: Vec<usize> = vec![16, 32], check check_sizes;
+        /// The widths of the hidden layers that follow.
+        pub hidden: Vec<usize> = vec![64], check check_sizes;
+        /// The number of classes.
+        pub outputs: usize = 0, read no_key;
+        /// The probability of dropout before each linear layer.
+        pub dropout: f64 = 0.0, check check::below_one;
+    }
 }
 
 /// Stages of 3x3 convolution, BatchNorm, ReLU and 2x2 max-pooling, followed by an MLP.
@@ -44,15 +49,13 @@ pub struct Cnn {
 impl CnnConfig {
     /// Two stages of 16 and 32 channels, a hidden layer of 64, and no dropout.
     pub fn new(image: [usize; 3], outputs: usize) -> Self {
-        Self { image, channels: vec![16, 32], hidden: vec![64], outputs, dropout: 0.0 }
+        Self { image, outputs, ..Self::default() }
     }
 
     /// The number of parameters that it will have, if the sizes can work.
     pub fn params(&self) -> Result<usize> {
-        check_sizes("model.channels", &self.channels)?;
-        check_sizes("model.hidden", &self.hidden)?;
-        check_sizes("data", &[&self.image[..], &[self.outputs]].concat())?;
-        check_dropout(self.dropout)?;
+        self.check_settings("model")?;
+        check_sizes("data", [&self.image[..], &[self.outputs]].concat())?;
         let [_, height, width] = self.image;
         let stages = self.channels.len();
         let most = height.min(width).ilog2() as usize;
@@ -85,7 +88,6 @@ impl CnnConfig {
         })
     }
 
-    /// The channels into and out of each convolution.
     /// Rows that are not known to be images are taken for square ones.
     fn sized_for(&self, data: &Schema) -> Result<Self> {
         let Schema { inputs, outputs, image, .. } = *data;
@@ -99,6 +101,7 @@ impl CnnConfig {
         Ok(Self { image, outputs, ..self.clone() })
     }
 
+    /// The channels into and out of each convolution.
     fn stages(&self) -> impl Iterator<Item = [usize; 2]> {
         let inputs = [&self.image[0]].into_iter().chain(&self.channels);
         inputs.zip(&self.channels).map(|(&inputs, &outputs)| [inputs, outputs])
@@ -110,15 +113,6 @@ impl CnnConfig {
         let features =
             self.channels[stages - 1].saturating_mul((height >> stages) * (width >> stages));
         [&[features], self.hidden.as_slice(), &[self.outputs]].concat()
-    }
-}
-
-impl Settings for CnnConfig {
-    fn read_settings(mut self, section: &mut Section) -> Self {
-        self.channels = section.field("channels", self.channels);
-        self.hidden = section.field("hidden", self.hidden);
-        self.dropout = section.field("dropout", self.dropout);
-        self
     }
 }
 

@@ -6,7 +6,8 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use manynode_base::Key;
 use rayon::prelude::*;
 
-fn param<const D: usize>(
+/// The tensor whose value at each index is `draw` of that.
+pub(crate) fn param<const D: usize>(
     dims: [usize; D],
     device: &Device,
     draw: impl Fn(u64) -> f64 + Sync,
@@ -16,7 +17,7 @@ fn param<const D: usize>(
     Param::from_tensor(Tensor::from_data(TensorData::new(values, dims), (device, DType::F32)))
 }
 
-pub(super) fn normal<const D: usize>(
+pub(crate) fn normal<const D: usize>(
     dims: [usize; D],
     deviation: f64,
     key: Key,
@@ -26,7 +27,7 @@ pub(super) fn normal<const D: usize>(
 }
 
 /// PyTorch's default for a layer with `inputs` inputs: uniform within `±1/√inputs`.
-pub(super) fn uniform<const D: usize>(
+pub(crate) fn uniform<const D: usize>(
     dims: [usize; D],
     inputs: usize,
     key: Key,
@@ -36,7 +37,7 @@ pub(super) fn uniform<const D: usize>(
 }
 
 /// Linear layers from each of `sizes` to the next.
-pub(super) fn linear_layers(sizes: &[usize], key: Key, device: &Device) -> Vec<Linear> {
+pub(crate) fn linear_layers(sizes: &[usize], key: Key, device: &Device) -> Vec<Linear> {
     let layer = |(index, sizes): (usize, &[usize])| {
         let inputs = sizes[0];
         let outputs = sizes[1];
@@ -50,6 +51,6 @@ pub(super) fn linear_layers(sizes: &[usize], key: Key, device: &Device) -> Vec<L
 }
 
 /// The number of parameters in [`linear_layers`].
-pub(super) fn linear_params(sizes: &[usize]) -> usize {
+pub(crate) fn linear_params(sizes: &[usize]) -> usize {
     sizes.windows(2).map(|it| (it[0] + 1).saturating_mul(it[1])).fold(0, usize::saturating_add)
 }

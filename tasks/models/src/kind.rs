@@ -2,12 +2,12 @@
 
 use burn::tensor::Device;
 use manynode_base::settings::Settings;
-use manynode_base::{Error, Result};
+use manynode_base::{Error, Result, host_memory};
 use manynode_data::Schema;
+use manynode_train::Model;
 use manynode_train::weights::Weights;
-use manynode_train::{Model, ModelSize};
 
-use super::Sampling;
+use crate::decoder::{self, Decoder, Family, Sampling};
 
 /// The settings of one `model.kind`, from which a model is made once the data is known.
 pub trait ModelKind: Settings + Send + Sync + 'static {
@@ -22,9 +22,8 @@ pub trait ModelKind: Settings + Send + Sync + 'static {
         Ok(None)
     }
 
-    /// Its tensors for a vocabulary of this size, if it is a language model that need not be built to be planned.
-    #[doc(hidden)]
-    fn size(&self, _vocab: usize) -> Option<Result<ModelSize>> {
+    /// Its family, if it is a [`Decoder`]. That is planned without being built, and can be exported.
+    fn family(&self) -> Option<&dyn Family> {
         None
     }
 
@@ -46,5 +45,44 @@ pub trait ModelKind: Settings + Send + Sync + 'static {
         _sampling: &Sampling,
     ) -> Result<Vec<u32>> {
         Err(Error::setting("model.kind", "is a model that does not generate text"))
+    }
+}
+
+impl<F: Family + Settings> ModelKind for F {
+    type Model = Decoder;
+
+    fn build(&self, data: &Schema, seed: u64, device: &Device) -> Result<Decoder> {
+        Decoder::new(self, data.outputs, seed, device)
+    }
+
+    /// Under LoRA, those of the adapters. The base is there once, and must fit too.
+    fn count_params(&self, data: &Schema) -> Result<Option<usize>> {
+        let size = decoder::model_size(self, data.outputs)?;
+        if size.frozen_values > 0 {
+            let bytes = (size.frozen_values + size.layout.width()) * size_of::<f32>();
+            host_memory::require_for_run(bytes as u64, None, "use a smaller model")?;
+        }
+        Ok(Some(size.layout.width()))
+    }
+
+    fn family(&self) -> Option<&dyn Family> {
+        Some(self)
+    }
+
+    fn context(&self) -> Option<usize> {
+        Some(self.context_length())
+    }
+
+    fn load(model: Decoder, weights: Weights) -> Result<Decoder> {
+        model.load_tensors(weights)
+    }
+
+    fn generate(
+        model: &Decoder,
+        prompt: &[u32],
+        count: usize,
+        sampling: &Sampling,
+    ) -> Result<Vec<u32>> {
+        model.sample(prompt, count, sampling)
     }
 }

@@ -1,61 +1,25 @@
 //! Built-in models. Their initial weights follow from a seed and are the same on every device.
 
+mod activation;
 mod cnn;
-mod decoder;
-mod gpt;
-#[doc(hidden)]
+mod config_file;
+pub mod decoder;
+pub mod families;
 pub mod hugging_face;
 mod init;
 mod kind;
-mod llama;
-mod lora;
 mod mlp;
-mod sample;
 
+pub use activation::Activation;
 pub use cnn::{Cnn, CnnConfig};
-pub use gpt::{Gpt, GptConfig};
+pub use config_file::ConfigFile;
+pub use decoder::{Decoder, Family, Lora, Sampling};
+pub use families::{Gpt, GptConfig, Llama, LlamaConfig, RopeScaling};
 pub use kind::ModelKind;
-pub use llama::{Llama, LlamaConfig, RopeScaling};
-pub use lora::Lora;
 pub use mlp::{Mlp, MlpConfig};
-pub use sample::Sampling;
 
-use burn::tensor::Tensor;
 use manynode_base::settings::{Section, Settings};
 use manynode_base::{Result, require};
-use manynode_train::layers;
-
-/// The function between two layers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Activation {
-    /// `max(0, x)`
-    Relu,
-    /// The hyperbolic tangent.
-    Tanh,
-    /// The exact GELU.
-    Gelu,
-    /// GELU's approximation by `tanh`, which GPT-2 was trained with.
-    GeluTanh,
-}
-
-manynode_base::choices!(Activation {
-    "relu" => Relu,
-    "tanh" => Tanh,
-    "gelu" => Gelu,
-    "gelu-tanh" => GeluTanh,
-});
-
-impl Activation {
-    fn apply<const D: usize>(self, input: Tensor<D>) -> Tensor<D> {
-        match self {
-            Self::Relu => layers::relu(input),
-            Self::Tanh => layers::tanh(input),
-            Self::Gelu => layers::gelu(input),
-            Self::GeluTanh => layers::gelu_tanh(input),
-        }
-    }
-}
 
 /// Reads a table that turns something on by being there, if it is not `on` already.
 fn read_optional<S: Settings + Default>(
@@ -67,19 +31,12 @@ fn read_optional<S: Settings + Default>(
     section.section(key, |table| defaults.map(|defaults| defaults.read_settings(table)))
 }
 
-fn check_dropout(probability: f64) -> Result<()> {
-    require(
-        (0.0..1.0).contains(&probability),
-        "model.dropout",
-        "at least 0 and below 1",
-        probability,
-    )
+/// Refuses a size of 0, and one so large that its product with another could overflow.
+fn check_size(key: &str, size: usize) -> Result<()> {
+    const LARGEST: usize = 1 << 24;
+    require((1..=LARGEST).contains(&size), key, format!("from 1 to {LARGEST}"), size)
 }
 
-/// The largest size of any one dimension, so that no product of two overflows.
-const LARGEST: usize = 1 << 24;
-
-fn check_sizes(key: &str, sizes: &[usize]) -> Result<()> {
-    let allowed = format!("from 1 to {LARGEST}");
-    sizes.iter().try_for_each(|&size| require((1..=LARGEST).contains(&size), key, &allowed, size))
+fn check_sizes(key: &str, sizes: Vec<usize>) -> Result<()> {
+    sizes.into_iter().try_for_each(|size| check_size(key, size))
 }

@@ -1,28 +1,33 @@
 use burn::module::{Module, Param};
 use burn::nn::Linear;
 use burn::tensor::{Device, Tensor};
-use manynode_base::settings::{Description, Section, Settings};
-use manynode_base::{Key, Result};
+use manynode_base::settings::{Description, Settings, check, no_key};
+use manynode_base::{Key, Result, settings};
 use manynode_data::{Examples, Schema, TargetScale};
 use manynode_train::weights::Weights;
 use manynode_train::{Model, Pass, PassMemory, Score};
 
-use super::{Activation, ModelKind, check_dropout, check_sizes, init};
+use crate::activation::Activation;
+use crate::kind::ModelKind;
+use crate::{check_sizes, init};
 
-/// Describes an [`Mlp`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct MlpConfig {
-    /// The number of features.
-    pub inputs: usize,
-    /// The widths of the hidden layers.
-    pub hidden: Vec<usize>,
-    /// The number of classes, or of values to predict.
-    pub outputs: usize,
-    /// The function after each hidden layer.
-    pub activation: Activation,
-    /// The probability of dropout after each hidden layer.
-    pub dropout: f64,
+settings! {
+    #[open]
+    /// Describes an [`Mlp`].
+    #[derive(Debug)]
+    #[non_exhaustive]
+    pub struct MlpConfig {
+        /// The number of features.
+        pub inputs: usize = 0, read no_key;
+        /// The widths of the hidden layers.
+        pub hidden: Vec<usize> = vec![64], check check_sizes;
+        /// The number of classes, or of values to predict.
+        pub outputs: usize = 0, read no_key;
+        /// The function after each hidden layer.
+        pub activation: Activation = Activation::Relu;
+        /// The probability of dropout after each hidden layer.
+        pub dropout: f64 = 0.0, check check::below_one;
+    }
 }
 
 /// A multilayer perceptron, for classification or regression.
@@ -39,20 +44,13 @@ pub struct Mlp {
 impl MlpConfig {
     /// An MLP with ReLU and no dropout.
     pub fn new(inputs: usize, hidden: &[usize], outputs: usize) -> Self {
-        Self {
-            inputs,
-            hidden: hidden.to_vec(),
-            outputs,
-            activation: Activation::Relu,
-            dropout: 0.0,
-        }
+        Self { inputs, hidden: hidden.to_vec(), outputs, ..Self::default() }
     }
 
     /// The number of parameters that it will have, if the sizes can work.
     pub fn params(&self) -> Result<usize> {
-        check_sizes("model.hidden", &self.hidden)?;
-        check_sizes("data", &[self.inputs, self.outputs])?;
-        check_dropout(self.dropout)?;
+        self.check_settings("model")?;
+        check_sizes("data", vec![self.inputs, self.outputs])?;
         Ok(init::linear_params(&self.sizes()))
     }
 
@@ -69,15 +67,6 @@ impl MlpConfig {
 
     fn sizes(&self) -> Vec<usize> {
         [&[self.inputs], self.hidden.as_slice(), &[self.outputs]].concat()
-    }
-}
-
-impl Settings for MlpConfig {
-    fn read_settings(mut self, section: &mut Section) -> Self {
-        self.hidden = section.field("hidden", self.hidden);
-        self.activation = section.field("activation", self.activation);
-        self.dropout = section.field("dropout", self.dropout);
-        self
     }
 }
 

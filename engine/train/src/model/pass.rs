@@ -43,7 +43,6 @@ impl Pass {
     }
 
     /// The same for a module whose tensors have this precision.
-    #[doc(hidden)]
     pub fn inference_at(precision: Precision) -> Self {
         Self { precisions: Precisions::both(precision), ..Self::default() }
     }

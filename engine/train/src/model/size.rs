@@ -3,7 +3,6 @@
 use super::{Blueprint, Layout, Model};
 
 /// The tensors of a model, and what a pass through it takes.
-#[doc(hidden)]
 #[derive(Clone, Debug, Default)]
 pub struct ModelSize {
     /// Of the tensors that are trained.

@@ -5,7 +5,7 @@ mod folder;
 use std::path::Path;
 
 use manynode_base::{Error, Result};
-use manynode_models::hugging_face::{Base, Family, Published, tokenizer_files};
+use manynode_models::hugging_face::{Base, Exporter, Published, tokenizer_files, without_adapters};
 use manynode_store::Folder;
 use manynode_train::setters;
 use manynode_train::weights::Weights;
@@ -115,28 +115,28 @@ struct Contents {
 }
 
 impl Writer<'_> {
-    fn family(&self) -> Result<Family<'_>> {
-        let kind = &self.model.config.model;
-        let family = kind.as_kind().map(Family::Gpt).or(kind.as_kind().map(Family::Llama));
-        family.ok_or_else(|| Error::setting("model.kind", "must be gpt or llama for an export"))
+    fn exporter(&self) -> Result<Exporter<'_>> {
+        let Some(family) = self.model.config.model.family() else {
+            return Err(Error::setting("model.kind", "must be a family of decoders for an export"));
+        };
+        Exporter::new(family, self.model.schema.outputs)
     }
 
     fn whole_model(&self, weights: Weights) -> Result<Contents> {
-        let LanguageModel { schema, tokenizer, .. } = self.model;
-        let model = self.family()?.model(weights, schema.outputs, tokenizer.as_ref(), self.base)?;
+        let model = self.exporter()?.model(weights, self.model.tokenizer.as_ref(), self.base)?;
         self.contents(model, MODEL)
     }
 
     /// An adapter is right on one model only. If that is nowhere to be loaded from, it comes along.
     fn adapter(&self, weights: Weights) -> Result<Contents> {
         if let Some(name) = &self.base.name {
-            return self.contents(self.family()?.adapter(weights, name)?, ADAPTER);
+            return self.contents(self.exporter()?.adapter(weights, name)?, ADAPTER);
         }
         let out = std::path::absolute(self.out).map_err(|error| Error::input(self.out, error))?;
         let adapter =
-            self.family()?.adapter(weights.clone(), &out.join(OWN_BASE).to_string_lossy())?;
+            self.exporter()?.adapter(weights.clone(), &out.join(OWN_BASE).to_string_lossy())?;
         let mut contents = self.contents(adapter, ADAPTER)?;
-        let base = self.whole_model(Family::without_adapters(weights))?.files;
+        let base = self.whole_model(without_adapters(weights))?.files;
         contents
             .files
             .extend(base.into_iter().map(|(name, file)| (format!("{OWN_BASE}/{name}"), file)));

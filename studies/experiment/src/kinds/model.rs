@@ -7,7 +7,8 @@ use burn::module::Module;
 use burn::tensor::Device;
 use manynode_base::Result;
 use manynode_data::Schema;
-use manynode_models::{ModelKind, Sampling};
+use manynode_models::decoder::model_size;
+use manynode_models::{Family, ModelKind, Sampling};
 use manynode_runs::AnyRun;
 use manynode_train::weights::Weights;
 use manynode_train::{
@@ -34,7 +35,7 @@ pub(crate) type Generator = Box<dyn Fn(&[u32], usize, &Sampling) -> Result<Vec<u
 
 trait AnyKind: Any + Send + Sync {
     fn tokens_in_example(&self) -> Option<usize>;
-    fn size_for(&self, vocab: usize) -> Option<Result<ModelSize>>;
+    fn as_family(&self) -> Option<&dyn Family>;
     fn start(&self, data: &Data, weights: Option<Weights>, setup: Setup)
     -> Result<Box<dyn AnyRun>>;
     fn generator(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Generator>;
@@ -52,7 +53,12 @@ impl ModelConfig {
 
     /// Its size with this vocabulary, if that is known without building it.
     pub(crate) fn size(&self, vocab: usize) -> Option<Result<ModelSize>> {
-        self.0.size_for(vocab)
+        Some(model_size(self.family()?, vocab))
+    }
+
+    /// Its settings, if it is a decoder.
+    pub(crate) fn family(&self) -> Option<&dyn Family> {
+        self.0.as_family()
     }
 
     /// Its settings, if they are of this type.
@@ -85,8 +91,8 @@ impl<Kind: ModelKind> AnyKind for Kind {
         self.context()
     }
 
-    fn size_for(&self, vocab: usize) -> Option<Result<ModelSize>> {
-        self.size(vocab)
+    fn as_family(&self) -> Option<&dyn Family> {
+        self.family()
     }
 
     fn start(

@@ -6,12 +6,11 @@ use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result, listener};
 use manynode_data::Tokenizer;
 use manynode_data::hub::{self, Part};
-use manynode_models::hugging_face::Shape;
+use manynode_models::hugging_face::{Shape, is_family};
 use manynode_train::weights;
 
 use super::model::{USUAL_CONTEXT, vocab_in};
 use crate::Source;
-use crate::training::init::is_language_model;
 
 /// Models that allow longer contexts are trained on about this many tokens, and stretched afterwards.
 const LONGEST_CONTEXT: usize = 8192;
@@ -129,7 +128,7 @@ fn starts_from_published(source: &Source) -> Result<bool> {
 
 fn is_language(settings: &toml::Table) -> bool {
     match lookup(settings, "model.kind").and_then(|kind| kind.as_str()) {
-        Some(kind) => is_language_model(&kind.trim().to_lowercase()),
+        Some(kind) => is_family(&kind.trim().to_lowercase()),
         None => lookup(settings, "data.vocab").is_some(),
     }
 }

@@ -10,7 +10,7 @@ use manynode_base::{Error, Result};
 use manynode_data::hub::{self, Part};
 use manynode_data::{Schema, kind_of_data};
 use manynode_models::GptConfig;
-use manynode_models::hugging_face::{Shape, embedded_tokens};
+use manynode_models::hugging_face::{Shape, embedded_tokens, is_family};
 use manynode_train::weights::{self, Weights};
 use toml::{Table, Value};
 
@@ -21,8 +21,6 @@ use crate::model_note::ModelNote;
 /// The context of a published model, unless it is set or the model's is shorter. Memory and time grow
 /// with it, and models are made for many thousands.
 const PRETRAINED_CONTEXT: usize = 256;
-
-const LANGUAGE_MODELS: [&str; 2] = ["gpt", "llama"];
 
 /// The keys of a saved model that say how it was trained, and not what it is.
 const OF_TRAINING: [&str; 2] = ["dropout", "lora"];
@@ -79,10 +77,6 @@ impl Source {
     }
 }
 
-pub(crate) fn is_language_model(kind: &str) -> bool {
-    LANGUAGE_MODELS.contains(&kind)
-}
-
 /// The settings that the user gave.
 struct Given(Table);
 
@@ -112,14 +106,14 @@ impl Given {
         let path = self.path("data.path").filter(|_| !self.has("data.kind"))?;
         match (kind_of_data(path), self.word("model.kind").as_deref()) {
             (Some("text") | None, Some("mlp" | "cnn")) if path.is_file() => Some("csv"),
-            (Some("csv") | None, Some(kind)) if is_language_model(kind) => Some("text"),
+            (Some("csv") | None, Some(kind)) if is_family(kind) => Some("text"),
             (kind, _) => kind,
         }
     }
 
     fn implied_by_init(&self) -> Result<Table> {
         let Some(init) = self.path("model.init") else { return Ok(Table::new()) };
-        if self.word("model.kind").is_some_and(|kind| !is_language_model(&kind)) {
+        if self.word("model.kind").is_some_and(|kind| !is_family(&kind)) {
             let note = weights::file_in(init).ok().and_then(|file| ModelNote::in_file(&file));
             return Ok(note.map(|note| self.standardisation(note.data)).unwrap_or_default());
         }
@@ -157,7 +151,7 @@ impl Given {
     fn implied_by_note(&self, note: ModelNote, file: PathBuf) -> Table {
         let ModelNote { mut model, data, .. } = note;
         let kind = model.get("kind").and_then(Value::as_str).unwrap_or_default();
-        if !is_language_model(kind) || self.word("model.kind").is_some_and(|given| given != kind) {
+        if !is_family(kind) || self.word("model.kind").is_some_and(|given| given != kind) {
             return Table::new();
         }
         model.retain(|key, _| !OF_TRAINING.contains(&key));

@@ -1,9 +1,10 @@
+use burn::module::Module;
 use burn::tensor::{Int, Tensor, TensorData};
 use manynode_base::{Error, Key, Result, require};
 use manynode_train::Pass;
 use manynode_train::layers::KeyValueCache;
 
-use super::decoder::{Decoder, Sizes};
+use super::Decoder;
 
 /// How the next token is drawn.
 #[derive(Clone, Debug)]
@@ -23,46 +24,44 @@ impl Default for Sampling {
     }
 }
 
-/// Draws `count` tokens that follow `prompt`.
-pub(super) fn sample(
-    model: &impl Decoder,
-    prompt: &[u32],
-    count: usize,
-    sampling: &Sampling,
-) -> Result<Vec<u32>> {
-    let Sampling { temperature, top_k, seed } = *sampling;
-    let Sizes { vocab, window, layers, .. } = model.sizes();
-    require(
-        temperature.is_finite() && temperature >= 0.0,
-        "temperature",
-        "0 or more",
-        temperature,
-    )?;
-    require(top_k != Some(0), "top-k", "1 or more", 0)?;
-    require(!prompt.is_empty(), "prompt", "at least one token", "empty")?;
-    for token in prompt {
-        require((*token as usize) < vocab, "prompt", format!("tokens below {vocab}"), token)?;
-    }
-    let model = model.valid();
-    let pass = Pass::inference();
-    let device = model.devices().remove(0);
-    let mut tokens = prompt.to_vec();
-    let mut caches = vec![KeyValueCache::default(); layers];
-    for index in 0..count {
-        // Once the window moves, every token has a new position and other tokens before it.
-        let first = tokens.len().saturating_sub(window);
-        if first > 0 {
-            caches.fill(KeyValueCache::default());
+impl Decoder {
+    /// Draws `count` tokens that follow `prompt`.
+    pub fn sample(&self, prompt: &[u32], count: usize, sampling: &Sampling) -> Result<Vec<u32>> {
+        let Sampling { temperature, top_k, seed } = *sampling;
+        let architecture = &self.design.architecture;
+        let vocab = architecture.tokens().inputs;
+        require(
+            temperature.is_finite() && temperature >= 0.0,
+            "temperature",
+            "0 or more",
+            temperature,
+        )?;
+        require(top_k != Some(0), "top-k", "1 or more", 0)?;
+        require(!prompt.is_empty(), "prompt", "at least one token", "empty")?;
+        for token in prompt {
+            require((*token as usize) < vocab, "prompt", format!("tokens below {vocab}"), token)?;
         }
-        let unseen = &tokens[first + caches[0].tokens()..];
-        let input = TensorData::new(unseen.to_vec(), [1, unseen.len()]);
-        let features =
-            model.features_after(Tensor::<2, Int>::from_data(input, &device), &mut caches);
-        let logits = model.logits(features.narrow(1, unseen.len() - 1, 1), &pass);
-        let logits: Vec<f32> = logits.try_into_vec_as().map_err(Error::device)?;
-        tokens.push(draw(&logits, sampling, Key::new(seed).with("sample").at(index as u64)));
+        let model = self.valid();
+        let pass = Pass::inference();
+        let device = model.devices().remove(0);
+        let mut tokens = prompt.to_vec();
+        let mut caches = vec![KeyValueCache::default(); architecture.blocks.len()];
+        for index in 0..count {
+            // Once the window moves, every token has a new position and other tokens before it.
+            let first = tokens.len().saturating_sub(architecture.max_context);
+            if first > 0 {
+                caches.fill(KeyValueCache::default());
+            }
+            let unseen = &tokens[first + caches[0].tokens()..];
+            let input = TensorData::new(unseen.to_vec(), [1, unseen.len()]);
+            let features =
+                model.features_after(Tensor::<2, Int>::from_data(input, &device), &mut caches);
+            let logits = model.logits(features.narrow(1, unseen.len() - 1, 1), &pass);
+            let logits: Vec<f32> = logits.try_into_vec_as().map_err(Error::device)?;
+            tokens.push(draw(&logits, sampling, Key::new(seed).with("sample").at(index as u64)));
+        }
+        Ok(tokens.split_off(prompt.len()))
     }
-    Ok(tokens.split_off(prompt.len()))
 }
 
 /// The Gumbel-max trick: the largest of the logits plus noise is a draw from their softmax.

@@ -2,16 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use manynode_base::settings::Setting;
 use manynode_base::settings::table::{lookup, merge, nest, plain};
 use manynode_base::settings::toml::{Table, Value};
-use manynode_base::settings::{Section, Setting, Settings};
 use manynode_base::{Error, Result};
 use manynode_data::read_text_within;
-use manynode_train::weights::{self, Weights};
+use manynode_train::weights;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value as Json};
-
-use super::families;
+use serde_json::{Map, Value as Json, json};
 
 /// The most bytes in a `config.json`.
 const LARGEST_FILE: u64 = 16 << 20;
@@ -37,39 +35,14 @@ struct Stated {
 }
 
 impl Shape {
-    /// Reads the shape of the model in a file or folder: from a checkpoint of nanoGPT, or else from the
-    /// `config.json` beside the weights. It is `None` if nothing there describes a transformer.
-    pub fn of(model: &Path) -> Result<Option<Self>> {
-        let file = weights::file_in(model).unwrap_or_else(|_| model.join("model.safetensors"));
-        if let Some(values) = weights::read_model_args(&file).filter(|it| it.contains_key("n_head"))
-        {
-            return families::nanogpt(Reader::new(file, values)).map(Some);
-        }
-        let file = file.with_file_name("config.json");
-        if model.as_os_str().is_empty() || !file.is_file() {
-            return Ok(None);
-        }
-        let values = serde_json::from_str(&read_text_within(&file, LARGEST_FILE)?)
-            .map_err(|error| Error::input(&file, format!("is no JSON object ({error})")))?;
-        families::any(Reader::new(file, values))
-    }
-
-    /// Refuses a model of this kind and these settings, if `weights` come with another shape.
-    pub(crate) fn require_of(
-        weights: &Weights,
-        kind: &str,
-        settings: &impl Settings,
-    ) -> Result<()> {
-        let shape = if weights.note.is_some() { None } else { Self::of(weights.origin())? };
-        let Some(shape) = shape else { return Ok(()) };
-        let read = |section: &mut Section| settings.clone().read_settings(section);
-        let mut model = Section::read(Table::new(), read).resolved;
-        model.insert("kind".into(), kind.into());
-        if model.contains_key("rope_scaling") != shape.has("model.rope_scaling.factor") {
-            let problem = format!("must be as {} has it", shape.file.display());
+    /// Refuses a model that has been built with other `settings`, which are all of its `[model]`.
+    pub(crate) fn require_of_built(&self, settings: &Table) -> Result<()> {
+        let is_scaled = self.stated.iter().any(|it| it.key.starts_with("model.rope_scaling."));
+        if settings.contains_key("rope_scaling") != is_scaled {
+            let problem = format!("must be as {} has it", self.file.display());
             return Err(Error::setting("model.rope_scaling", problem));
         }
-        shape.require_agreement(&nest("model", model.into()))
+        self.require_agreement(&nest("model", settings.clone().into()))
     }
 
     /// The settings that it decides.
@@ -103,24 +76,6 @@ impl Shape {
         }
         Ok(())
     }
-
-    /// Its file, if that gives all four projections of a Llama's attention a bias.
-    pub(crate) fn file_with_attention_bias(&self) -> Option<&Path> {
-        let is_on =
-            |it: &Stated| it.their_key == "attention_bias" && it.value.as_bool() == Some(true);
-        self.stated.iter().any(is_on).then_some(&self.file)
-    }
-
-    fn has(&self, key: &str) -> bool {
-        self.stated.iter().any(|stated| stated.key == key)
-    }
-}
-
-/// The rows of the token embedding in a file of weights, if it has one.
-pub fn embedded_tokens(file: &Path) -> Option<usize> {
-    let endings = ["wte.weight", "tokens.weight", "lm_head.weight"];
-    let is_table = |name: &str| endings.iter().any(|ending| name.ends_with(ending));
-    weights::read_shapes(file).into_iter().find(|(name, _)| is_table(name))?.1.first().copied()
 }
 
 fn is_same(given: &Value, stated: &Value) -> bool {
@@ -130,44 +85,79 @@ fn is_same(given: &Value, stated: &Value) -> bool {
     }
 }
 
-/// Takes settings from the keys of a file. A key with a dot lies in a nested object.
-pub(super) struct Reader {
-    file: PathBuf,
+/// A published model's `config.json`, from which a family takes its settings. A key with a dot lies in a
+/// nested object.
+pub struct ConfigFile {
+    pub(crate) path: PathBuf,
+    /// Whether these are the `model_args` of a checkpoint of nanoGPT.
+    pub(crate) is_nanogpt: bool,
     values: Json,
     stated: Vec<Stated>,
 }
 
-impl Reader {
-    fn new(file: PathBuf, values: Map<String, Json>) -> Self {
-        Self { file, values: values.into(), stated: Vec::new() }
+impl ConfigFile {
+    /// That of the model in a file or folder. It is `None` if nothing there describes a transformer.
+    pub(crate) fn of(model: &Path) -> Result<Option<Self>> {
+        let new = |path, is_nanogpt, values: Map<String, Json>| Self {
+            path,
+            is_nanogpt,
+            values: values.into(),
+            stated: Vec::new(),
+        };
+        let path = weights::file_in(model).unwrap_or_else(|_| model.join("model.safetensors"));
+        if let Some(args) = weights::read_model_args(&path).filter(|it| it.contains_key("n_head")) {
+            return Ok(Some(new(path, true, args)));
+        }
+        let path = path.with_file_name("config.json");
+        if model.as_os_str().is_empty() || !path.is_file() {
+            return Ok(None);
+        }
+        let values = serde_json::from_str(&read_text_within(&path, LARGEST_FILE)?)
+            .map_err(|error| Error::input(&path, format!("is no JSON object ({error})")))?;
+        let config = new(path, false, values);
+        if ["model_type", "n_head", "num_attention_heads"].iter().all(|it| config.get(it).is_none())
+        {
+            return Ok(None);
+        }
+        config.require("quantization_config", Json::Null)?;
+        config.require("auto_map", Json::Null)?;
+        config.require("pruned_heads", json!({}))?;
+        config.require("add_cross_attention", false)?;
+        config.require("is_causal", true)?;
+        Ok(Some(config))
+    }
+
+    /// Its `model_type`, which the first files of GPT-2 leave out.
+    pub fn model_type(&self) -> Result<String> {
+        self.read("model_type", self.get("n_head").map(|_| "gpt2".to_owned()))
+    }
+
+    /// `preferred` if it has that key, and otherwise `other`.
+    pub fn either<'a>(&self, preferred: &'a str, other: &'a str) -> &'a str {
+        if self.get(preferred).is_some() { preferred } else { other }
     }
 
     /// `None` also for `null`.
-    pub(super) fn get(&self, key: &str) -> Option<&Json> {
+    pub fn get(&self, key: &str) -> Option<&Json> {
         let value = key.split('.').try_fold(&self.values, |outer, part| outer.get(part));
         value.filter(|value| !value.is_null())
     }
 
     /// The value of a key, which is needed unless it has a default.
-    pub(super) fn read<T>(&self, key: &str, default: Option<T>) -> Result<T>
+    pub fn read<T>(&self, key: &str, default: Option<T>) -> Result<T>
     where
         T: Setting + DeserializeOwned,
     {
         let Some(value) = self.get(key) else {
-            return default.ok_or_else(|| Error::input(&self.file, format!("lacks `{key}`")));
+            return default.ok_or_else(|| Error::input(&self.path, format!("lacks `{key}`")));
         };
         T::deserialize(value).map_err(|_| {
-            Error::input(&self.file, format!("`{key}` must be {}, not {value}", T::expected()))
+            Error::input(&self.path, format!("`{key}` must be {}, not {value}", T::expected()))
         })
     }
 
     /// Reads a key that gives one of our settings as it is.
-    pub(super) fn take<T>(
-        &mut self,
-        key: &'static str,
-        their_key: &str,
-        default: Option<T>,
-    ) -> Result<T>
+    pub fn take<T>(&mut self, key: &'static str, their_key: &str, default: Option<T>) -> Result<T>
     where
         T: Setting + DeserializeOwned,
     {
@@ -176,12 +166,13 @@ impl Reader {
         Ok(value)
     }
 
-    pub(super) fn state(&mut self, key: &'static str, value: impl Into<Value>, their_key: &str) {
+    /// Gives our `key` a value, which follows from theirs.
+    pub fn state(&mut self, key: &'static str, value: impl Into<Value>, their_key: &str) {
         self.stated.push(Stated { key, value: value.into(), their_key: their_key.into() });
     }
 
     /// Refuses an option that is there with another value than the one that we implement.
-    pub(super) fn require(&self, key: &str, implemented: impl Into<Json>) -> Result<()> {
+    pub fn require(&self, key: &str, implemented: impl Into<Json>) -> Result<()> {
         let implemented: Json = implemented.into();
         let is_same_number =
             |value: &Json| value.is_number() && value.as_f64() == implemented.as_f64();
@@ -193,13 +184,15 @@ impl Reader {
         }
     }
 
-    pub(super) fn unsupported(&self, key: &str, implemented: impl std::fmt::Display) -> Error {
+    /// The error for an option whose value is none of those that are `implemented`.
+    pub fn unsupported(&self, key: &str, implemented: impl std::fmt::Display) -> Error {
         let value = self.get(key).unwrap_or(&Json::Null);
         let problem = format!("has `{key}` = {value}, and manynode implements only {implemented}");
-        Error::input(&self.file, problem)
+        Error::input(&self.path, problem)
     }
 
-    pub(super) fn finish(self, max_context: usize) -> Shape {
-        Shape { file: self.file, stated: self.stated, max_context }
+    /// The shape of a model that takes sequences up to this length.
+    pub fn finish(self, max_context: usize) -> Shape {
+        Shape { file: self.path, stated: self.stated, max_context }
     }
 }

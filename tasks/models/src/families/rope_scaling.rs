@@ -4,6 +4,9 @@ use std::f32::consts::TAU;
 
 use manynode_base::settings::check;
 use manynode_base::{Result, require, settings};
+use serde_json::{Value as Json, json};
+
+use crate::config_file::ConfigFile;
 
 settings! {
     /// Llama 3's scaling of rotary positions. The defaults are those of Llama 3.1.
@@ -40,8 +43,8 @@ impl RopeScaling {
     }
 
     /// As Hugging Face's `config.json` has it.
-    pub(crate) fn to_json(&self) -> serde_json::Value {
-        serde_json::json!({
+    pub(super) fn to_json(&self) -> Json {
+        json!({
             "rope_type": "llama3",
             "factor": self.factor,
             "low_freq_factor": self.low_freq_factor,
@@ -49,4 +52,37 @@ impl RopeScaling {
             "original_max_position_embeddings": self.original_context,
         })
     }
+}
+
+/// Version 5 of `transformers` keeps them all in `rope_parameters`. Earlier ones have `rope_scaling`,
+/// with `rope_theta` beside it.
+pub(super) fn read_rotary_positions(config: &mut ConfigFile) -> Result<()> {
+    let has_scaling = config.get("rope_scaling").is_some_and(|scaling| *scaling != json!({}));
+    let table = if has_scaling { "rope_scaling" } else { "rope_parameters" };
+    let within = |key: &str| format!("{table}.{key}");
+    config.take(
+        "model.rope_theta",
+        config.either(&within("rope_theta"), "rope_theta"),
+        Some(10_000.0),
+    )?;
+    config
+        .require(config.either(&within("partial_rotary_factor"), "partial_rotary_factor"), 1.0)?;
+
+    let type_key = config.either(&within("rope_type"), &within("type")).to_owned();
+    match config.read(&type_key, Some("default".to_owned()))?.as_str() {
+        "default" => return Ok(()),
+        "llama3" => {}
+        _ => return Err(config.unsupported(&type_key, "default and llama3")),
+    }
+    config.take::<f64>("model.rope_scaling.factor", &within("factor"), None)?;
+    config.take::<f64>("model.rope_scaling.low_freq_factor", &within("low_freq_factor"), None)?;
+    config.take::<f64>("model.rope_scaling.high_freq_factor", &within("high_freq_factor"), None)?;
+    // For this key alone, the outer one counts first.
+    let outer = "original_max_position_embeddings";
+    config.take::<usize>(
+        "model.rope_scaling.original_context",
+        config.either(outer, &within(outer)),
+        None,
+    )?;
+    Ok(())
 }

@@ -1,0 +1,102 @@
+//! What a decoder takes, in memory and in operations, without building it.
+
+use manynode_base::{Key, Result, require};
+use manynode_train::{Layout, ModelSize, PassMemory};
+
+use super::tensors::TensorList;
+use super::{Architecture, Block, Family, Layer, Role};
+
+/// What one example takes.
+#[derive(Debug)]
+pub(super) struct Sizes {
+    /// The values that a pass holds.
+    pub(super) activations: usize,
+    pub(super) pass_memory: PassMemory,
+    /// Forward and backward, as torchtitan counts them.
+    pub(super) flops: f64,
+}
+
+impl Sizes {
+    pub(super) fn of(architecture: &Architecture) -> Self {
+        let Architecture { context, heads, head_width, ref blocks, ref lora, .. } = *architecture;
+        let Layer { inputs: vocab, outputs: width, .. } = *architecture.tokens();
+        let widths: Vec<_> = blocks.iter().map(Widths::of).collect();
+        let widest = widths.iter().map(|it| it.qkv.max(it.widened)).max().unwrap_or(0);
+
+        // The gradients on their way through a block, and the layers at both ends, take about as much
+        // as one whole block.
+        let kept =
+            widths.iter().map(|it| 4 * width + it.qkv + it.attended + it.widened + it.activated);
+        let largest_block = kept.clone().max().unwrap_or(0);
+        let activations = context.saturating_mul(kept.sum::<usize>() + largest_block);
+        let recomputed = context.saturating_mul(blocks.len() * width + 2 * largest_block);
+
+        let mut memory = PassMemory::new("the widest layer of a block", context * widest);
+        memory.chunked_logits = context * vocab;
+        memory.recomputed_activations = Some(recomputed);
+        memory.largest_joined_weight = if lora.is_none() { widest * width } else { 0 };
+        let pass_memory = memory.with_attention(blocks.len(), heads, head_width, context);
+
+        // A frozen weight needs no gradient, which spares one of its three products.
+        let per_weight = if lora.is_none() { 6.0 } else { 4.0 };
+        let of_layer = |layer: &Layer| {
+            let rank = lora.as_ref().and_then(|lora| lora.rank_beside(layer)).unwrap_or(0);
+            per_weight * layer.inputs as f64 * layer.outputs as f64
+                + 6.0 * rank as f64 * (layer.inputs + layer.outputs) as f64
+        };
+        let of_blocks: f64 = architecture.linear_layers().map(of_layer).sum();
+        let of_head = per_weight * (vocab * width) as f64;
+        let of_attention: f64 =
+            widths.iter().map(|it| 12.0 * it.attended as f64 * context as f64).sum();
+        Self {
+            activations,
+            pass_memory,
+            flops: context as f64 * (of_blocks + of_head + of_attention),
+        }
+    }
+}
+
+/// The values of one token at each stage of a block.
+struct Widths {
+    qkv: usize,
+    attended: usize,
+    widened: usize,
+    activated: usize,
+}
+
+impl Widths {
+    fn of(block: &Block) -> Self {
+        let with_role = |role| block.layers.iter().filter(move |layer| layer.role == role);
+        Self {
+            qkv: with_role(Role::AttentionInput).map(|it| it.outputs).sum(),
+            attended: with_role(Role::AttentionOutput).map(|it| it.inputs).sum(),
+            widened: with_role(Role::MlpInput).map(|it| it.outputs).sum(),
+            activated: with_role(Role::MlpOutput).map(|it| it.inputs).sum(),
+        }
+    }
+}
+
+/// The parameters of a family's model for `vocab` different tokens, with its adapters.
+pub fn params(family: &dyn Family, vocab: usize) -> Result<usize> {
+    let architecture = family.architecture(vocab)?;
+    architecture.check()?;
+    Ok(TensorList::new(&architecture, Key::new(0)).params())
+}
+
+/// The tensors of that model, and what a pass through it takes.
+pub fn model_size(family: &dyn Family, vocab: usize) -> Result<ModelSize> {
+    let params = params(family, vocab)?;
+    require(params <= 1 << 50, "model", "of at most 1e15 parameters", params)?;
+    let architecture = family.architecture(vocab)?;
+    let layout = Layout::of_spans(TensorList::new(&architecture, Key::new(0)).trained());
+    let sizes = Sizes::of(&architecture);
+    Ok(ModelSize {
+        frozen_values: params - layout.width(),
+        layout,
+        buffer_values: 0,
+        activations: Some(sizes.activations),
+        recomputed_activations: sizes.pass_memory.recomputed_activations,
+        flops_per_example: Some(sizes.flops),
+        tokens_per_example: Some(architecture.context),
+    })
+}
