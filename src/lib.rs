@@ -42,7 +42,6 @@ pub use manynode_base::{DeviceError, Error, Key, Result, choices, require, setti
 pub use manynode_control::{Normaliser, environments, games};
 pub use manynode_evolution as evolution;
 pub use manynode_experiment::{Experiment, Registry, SavedRun};
-pub use manynode_models as models;
 pub use manynode_report::{Report, Standing};
 pub use manynode_rl as rl;
 pub use manynode_rl::server;
@@ -82,6 +81,16 @@ pub mod experiment {
     pub use manynode_search::{
         CalibratedRow, Calibration, Compared, ComparedRun, Errors, Tuned, TunedStrategy, calibrate,
         report, report_for_params,
+    };
+}
+
+/// Built-in models. Their initial weights follow from a seed and are the same on every device.
+pub mod models {
+    pub use manynode_models::decoder::{Architecture, Block, Form, Hidden, Layer, Role};
+    pub use manynode_models::hugging_face::Shape;
+    pub use manynode_models::{
+        Activation, Cnn, CnnConfig, ConfigFile, Decoder, Family, Gpt, GptConfig, Llama,
+        LlamaConfig, Lora, Mlp, MlpConfig, ModelKind, RopeScaling, Sampling,
     };
 }
 
