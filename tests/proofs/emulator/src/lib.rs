@@ -16,7 +16,6 @@
 
 mod arithmetic;
 mod driver;
-mod matrices;
 mod memory;
 mod number;
 mod opcode;

@@ -1,10 +1,10 @@
 //! The instructions on matrices that a warp holds together, after NVIDIA's manual of PTX.
 
+use super::Warp;
 use crate::memory::{self, Memory};
 use crate::number::{Rounding, Type};
 use crate::opcode::Opcode;
 use crate::program::{Instruction, Operand};
-use crate::workgroup::Warp;
 use crate::{Result, WARP};
 
 pub(crate) fn execute(

@@ -1,10 +1,12 @@
 //! Runs a kernel: one workgroup after another, and each of its warps in turn up to the next barrier.
 
+mod matrices;
+
 use std::collections::VecDeque;
 
 use crate::memory::{self, Memory};
 use crate::program::{Instruction, Operand, Program};
-use crate::{Result, WARP, matrices};
+use crate::{Result, WARP};
 
 /// Where a thread is once it has returned.
 const ENDED: usize = usize::MAX;
