@@ -8,7 +8,7 @@ use burn::tensor::{DType, Tensor};
 use rayon::prelude::*;
 
 use crate::cpu::borrowed_tensor;
-use crate::device::is_cpu;
+use crate::hardware::is_cpu;
 use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices, Target};
 use crate::rows::Segment;

@@ -9,10 +9,11 @@ use std::sync::{LazyLock, Mutex, PoisonError, RwLock};
 
 use burn::tensor::Device;
 
+use crate::fragments::Cores;
 use crate::note::note;
-use crate::{Precision, Result, device};
+use crate::{Precision, Result, hardware};
 
-const VARIABLE: &str = "MANYNODE_KERNELS";
+pub(crate) const VARIABLE: &str = "MANYNODE_KERNELS";
 
 static FORCED: LazyLock<RwLock<Option<KernelFamily>>> =
     LazyLock::new(|| RwLock::new(KernelFamily::named_by_variable().ok().flatten()));
@@ -56,17 +57,6 @@ impl KernelFamily {
         }
     }
 
-    /// Those that `device` has for this precision, fastest first. The CPU has none.
-    pub fn on(device: &Device, precision: Precision) -> Vec<Self> {
-        let is_there = |family: &Self| crate::ops::product::has_family(*family, device, precision);
-        Self::ALL.into_iter().filter(is_there).collect()
-    }
-
-    /// The one that multiplies large matrices on `device`.
-    pub fn for_products(device: &Device, precision: Precision) -> Option<Self> {
-        device::is_gpu(device).then(|| crate::ops::product::family_of_large(device, precision))
-    }
-
     /// Makes the whole process take this family wherever it can, and later ones elsewhere. Nothing
     /// is proved first, so that a check sees the family's own results. Returns the setting before.
     pub fn force(family: Option<Self>) -> Option<Self> {
@@ -78,28 +68,13 @@ impl KernelFamily {
         *FORCED.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn named_by_variable() -> std::result::Result<Option<Self>, String> {
+    /// The error has a name that no family has.
+    pub(crate) fn named_by_variable() -> std::result::Result<Option<Self>, String> {
         let Some(name) = std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) else {
             return Ok(None);
         };
         let found = Self::ALL.into_iter().find(|family| name.eq_ignore_ascii_case(family.name()));
         found.map(Some).ok_or_else(|| name.to_string_lossy().escape_debug().to_string())
-    }
-
-    /// Why a GPU cannot do as `MANYNODE_KERNELS` says, if it cannot.
-    pub(crate) fn refusal(device: &Device) -> Option<String> {
-        let named = Self::named_by_variable().transpose()?;
-        let mut present: Vec<_> =
-            Precision::ALL.iter().flat_map(|&precision| Self::on(device, precision)).collect();
-        present.sort();
-        present.dedup();
-        let asked = match named {
-            Ok(family) if present.contains(&family) => return None,
-            Ok(family) => family.name().into(),
-            Err(unknown) => unknown,
-        };
-        let names = present.iter().map(|family| family.name()).collect::<Vec<_>>().join(", ");
-        Some(format!("has no kernels `{asked}`, which {VARIABLE} names; it has {names}"))
     }
 }
 
@@ -129,7 +104,7 @@ pub(crate) trait Work: Hash {
         let precision = self.precision();
         if family == KernelFamily::Plain && precision != Precision::F32 && forced != Some(family) {
             let has_f16 =
-                precision != Precision::F16 && KernelFamily::on(device, Precision::F16).len() > 1;
+                precision != Precision::F16 && Cores::find(device, Precision::F16).is_some();
             let advice = if has_f16 { "; `f16` has them" } else { "" };
             let name = precision.name();
             note(format!("{} in `{name}` uses no tensor cores on this device{advice}", Self::NAME));
@@ -147,7 +122,7 @@ fn proves<W: Work + ?Sized>(
 ) -> bool {
     static VERDICTS: Mutex<BTreeMap<u64, bool>> = Mutex::new(BTreeMap::new());
     let verdicts = || VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
-    let Some(properties) = device::properties(device) else { return false };
+    let Some(properties) = hardware::properties(device) else { return false };
     let card = &properties.identity;
     let mut hasher = DefaultHasher::new();
     (W::NAME, work, plan, &card.name, &card.fingerprint).hash(&mut hasher);

@@ -4,11 +4,11 @@
 //! pick the size of subgroups, a crew is as large as the largest, and smaller ones share its columns.
 
 use burn::tensor::Device;
-use cubecl::ir::{ElemType, FloatKind, PciVendor};
+use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::*;
 
 use crate::Precision;
-use crate::device;
+use crate::hardware::{self, Fragment};
 use crate::launch::{LANES, Lanes};
 
 /// Tensor cores load from addresses that are multiples of this many bytes.
@@ -17,30 +17,7 @@ pub(crate) const FRAGMENT_ALIGNMENT: usize = 32;
 pub(crate) const SPARE_BYTES: usize = 16;
 const F32: ElemType = ElemType::Float(FloatKind::F32);
 
-/// A product of `[m, k]` and `[k, n]` that tensor cores take in one instruction.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Fragment {
-    pub(crate) m: usize,
-    pub(crate) n: usize,
-    pub(crate) k: usize,
-}
-
 impl Fragment {
-    /// The largest whose sides are 8 or 16, with factors of this type and sums in `f32`.
-    pub(crate) fn find(device: &Device, factors: ElemType) -> Option<Self> {
-        let properties = device::properties(device)?;
-        let vendor = properties.identity.physical.as_ref().and_then(|card| card.vendor);
-        // Intel's cards before Xe2 have subgroups of 8, and are reported to be slower with fragments.
-        if vendor == Some(PciVendor::Intel) && properties.hardware.plane_size_min < 16 {
-            return None;
-        }
-        (properties.features.matmul.cmma.iter())
-            .filter(|it| [it.a_type, it.b_type, it.cd_type] == [factors, factors, F32])
-            .filter(|it| [it.m, it.n, it.k].iter().all(|side| [8, 16].contains(side)))
-            .map(|it| Self { m: it.m as usize, n: it.n as usize, k: it.k as usize })
-            .max_by_key(|it| (it.m * it.n * it.k, it.m, it.n))
-    }
-
     pub(crate) fn vectors(self) -> usize {
         self.m * self.n / LANES
     }
@@ -62,7 +39,7 @@ impl Cores {
     pub(crate) fn find(device: &Device, precision: Precision) -> Option<Self> {
         let with = |factors| Some((factors, Fragment::find(device, factors)?));
         let (factors, fragment) = with(precision.factors()).or_else(|| with(F32))?;
-        let hardware = &device::properties(device)?.hardware;
+        let hardware = &hardware::properties(device)?.hardware;
         let smallest_subgroup = hardware.plane_size_min as usize;
         let largest_subgroup = hardware.plane_size_max.max(32) as usize;
         Some(Self {

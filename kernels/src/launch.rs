@@ -10,7 +10,7 @@ use burn_cubecl::{CubeBackend, kernel::into_contiguous, tensor::CubeTensor};
 use cubecl::{calculate_cube_count_elemwise, client::Client, ir::ElemType, prelude::*};
 
 use crate::cpu::Floats;
-use crate::device::is_cpu;
+use crate::hardware::is_cpu;
 use crate::{Error, Result};
 
 /// Floats in one vector load on a GPU.
@@ -101,7 +101,8 @@ impl InPlace for Flex {
         reads: [FlexTensor; READS],
     ) -> [FlexTensor; WRITES] {
         #[cfg(feature = "stand-in")]
-        if crate::stand_in::launch(&*kernel, &writes, &reads) {
+        if let Some(client) = crate::stand_in::client() {
+            launch_on_stand_in(&*kernel, client, &writes, &reads);
             return writes;
         }
         with_slices(writes, reads, |writes, reads| kernel.cpu(writes, reads))
@@ -114,6 +115,23 @@ impl InPlace for Flex {
         floats.copy_from_slice(bits);
         floats.into_tensor([bits.len()])
     }
+}
+
+#[cfg(feature = "stand-in")]
+fn launch_on_stand_in<const WRITES: usize, const READS: usize>(
+    kernel: &impl Kernel<WRITES, READS>,
+    client: Client,
+    writes: &[FlexTensor; WRITES],
+    reads: &[FlexTensor; READS],
+) {
+    let bind = |tensor: &FlexTensor| {
+        let len = burn::backend::TensorMetadata::shape(tensor).num_elements();
+        // SAFETY: the handle has room for this many values.
+        unsafe { BufferArg::from_raw_parts(client.empty(len * tensor.dtype().size()), len) }
+    };
+    let types = writes.iter().chain(reads).map(|it| dtype_to_storage_type(it.dtype())).collect();
+    let gpu = Gpu { client: client.clone(), types };
+    kernel.gpu(&gpu, writes.each_ref().map(bind), reads.each_ref().map(bind));
 }
 
 /// Shows `work` the tensors as slices of `f32`, and gives those that it has written their type back.

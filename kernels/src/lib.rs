@@ -12,6 +12,7 @@ mod cpu;
 pub mod device;
 mod family;
 mod fragments;
+mod hardware;
 mod lanes;
 mod launch;
 pub mod layers;

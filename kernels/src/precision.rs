@@ -3,8 +3,7 @@ use cubecl::ir::{ElemType, FloatKind};
 use manynode_base::settings::{Description, Field, Section};
 
 use crate::cpu::matmul::Factors;
-use crate::device::lacks_bf16_arithmetic;
-use crate::fragments::Fragment;
+use crate::hardware::{Fragment, lacks_bf16_arithmetic};
 
 /// The type that matrix products are computed in.
 ///

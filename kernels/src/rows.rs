@@ -5,7 +5,7 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use crate::cpu::ALIGNMENT;
 use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices};
-use crate::{Error, Result, device};
+use crate::{Error, Result, hardware};
 
 /// Segments start at a multiple of this where they can, so that no run of a codec crosses two.
 const SEGMENT_ALIGNMENT: usize = 4096;
@@ -46,7 +46,7 @@ impl Rows {
 
     /// A buffer of zeros.
     pub fn zeros(rows: usize, width: usize, device: &Device) -> Result<Self> {
-        Self::zeros_within(rows, width, device::binding_limit(device) / size_of::<f32>(), device)
+        Self::zeros_within(rows, width, hardware::binding_limit(device) / size_of::<f32>(), device)
     }
 
     /// A buffer of zeros whose segments hold at most `limit` floats, as on a smaller device.
@@ -136,12 +136,12 @@ impl Rows {
             let expected = format!("1 to {} rows of at most {}", Self::MAX_ROWS, Self::MAX_WIDTH);
             return Err(Error::mismatch("allocate", expected, format!("{rows} rows of {width}")));
         }
-        let alignment = ALIGNMENT.max(device::alignment(device) / size_of::<f32>());
+        let alignment = ALIGNMENT.max(hardware::alignment(device) / size_of::<f32>());
         let segment = |start: usize| {
             let columns = start..width.min(start.saturating_add(segment_width));
             let stride = columns.len().next_multiple_of(alignment);
             let bytes = rows * stride * size_of::<f32>();
-            let limit = device::binding_limit(device);
+            let limit = hardware::binding_limit(device);
             if bytes > limit {
                 return Err(Error::mismatch("allocate", format!("at most {limit} bytes"), bytes));
             }

@@ -5,11 +5,7 @@
 
 use std::sync::{PoisonError, RwLock};
 
-use burn::backend::{TensorMetadata, cubecl::dtype_to_storage_type, flex::FlexTensor};
 use cubecl::client::Client;
-use cubecl::prelude::BufferArg;
-
-use crate::launch::{Gpu, Kernel};
 
 static CLIENT: RwLock<Option<Client>> = RwLock::new(None);
 
@@ -20,22 +16,4 @@ pub fn set(client: Client) {
 
 pub(crate) fn client() -> Option<Client> {
     CLIENT.read().unwrap_or_else(PoisonError::into_inner).clone()
-}
-
-/// Returns false, and does nothing, if no stand-in is set.
-pub(crate) fn launch<const WRITES: usize, const READS: usize>(
-    kernel: &impl Kernel<WRITES, READS>,
-    writes: &[FlexTensor; WRITES],
-    reads: &[FlexTensor; READS],
-) -> bool {
-    let Some(client) = client() else { return false };
-    let bind = |tensor: &FlexTensor| {
-        let len = tensor.shape().num_elements();
-        // SAFETY: the handle has room for this many values.
-        unsafe { BufferArg::from_raw_parts(client.empty(len * tensor.dtype().size()), len) }
-    };
-    let types = writes.iter().chain(reads).map(|it| dtype_to_storage_type(it.dtype())).collect();
-    let gpu = Gpu { client: client.clone(), types };
-    kernel.gpu(&gpu, writes.each_ref().map(bind), reads.each_ref().map(bind));
-    true
 }

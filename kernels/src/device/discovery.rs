@@ -5,8 +5,9 @@ use std::sync::{Mutex, PoisonError};
 use burn::tensor::wgpu::{WgpuBackend, wgpu};
 use burn::tensor::{Device, DeviceKind};
 
+use crate::family::VARIABLE;
 use crate::note::note;
-use crate::{Error, KernelFamily, Result};
+use crate::{Error, KernelFamily, Precision, Result};
 
 const NAMES: &str = "auto, cpu, wgpu, vulkan, metal or cuda, with `:N` for an index";
 /// Of Mesa.
@@ -107,7 +108,7 @@ impl DeviceInfo {
     /// Starts the device, or returns it if it has been started before.
     pub fn open(&self) -> Result<Device> {
         let device = self.start()?;
-        match KernelFamily::refusal(&device).filter(|_| self.source != Source::Cpu) {
+        match refusal(&device).filter(|_| self.source != Source::Cpu) {
             Some(reason) => Err(Error::unavailable(&self.name, reason)),
             None => Ok(device),
         }
@@ -160,6 +161,22 @@ impl DeviceInfo {
             source: Source::Cpu,
         }
     }
+}
+
+/// Why a GPU cannot do as `MANYNODE_KERNELS` says, if it cannot.
+fn refusal(device: &Device) -> Option<String> {
+    let named = KernelFamily::named_by_variable().transpose()?;
+    let mut present: Vec<_> =
+        Precision::ALL.iter().flat_map(|&precision| KernelFamily::on(device, precision)).collect();
+    present.sort();
+    present.dedup();
+    let asked = match named {
+        Ok(family) if present.contains(&family) => return None,
+        Ok(family) => family.name().into(),
+        Err(unknown) => unknown,
+    };
+    let names = present.iter().map(|family| family.name()).collect::<Vec<_>>().join(", ");
+    Some(format!("has no kernels `{asked}`, which {VARIABLE} names; it has {names}"))
 }
 
 fn wgpu_adapters() -> Vec<DeviceInfo> {

@@ -14,7 +14,7 @@ use burn::tensor::{DType, GradientCheckpointingStrategy, Shape, Tensor};
 
 use super::weight::{Source, Weight};
 use crate::Block;
-use crate::device::is_cpu;
+use crate::hardware::is_cpu;
 use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices, Target};
 

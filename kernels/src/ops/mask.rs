@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::reduction::{HEADER, as_cells};
 use crate::cpu::{TASK, strips, vectorised};
-use crate::device::is_cpu;
+use crate::hardware::is_cpu;
 use crate::launch::{Gpu, Kernel, launch, thread};
 use crate::random::{device_draw, device_permute, draw, threshold};
 use crate::{Error, Permutation, Reduction, Result, Rows};

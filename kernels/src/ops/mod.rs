@@ -20,5 +20,4 @@ pub(crate) mod reduction;
 mod rescale;
 pub(crate) mod scale;
 pub(crate) mod tiling;
-mod transfer;
 pub(crate) mod trimmed_mean;

@@ -3,12 +3,14 @@
 use burn::tensor::Tensor;
 use rayon::prelude::*;
 
+use super::product::Product;
+use crate::Precision;
 use crate::cpu::matmul::{Matrix, gram, matmul};
 use crate::cpu::transpose::transpose;
 use crate::cpu::{Floats, vectorised};
-use crate::device::is_gpu;
+use crate::hardware::is_gpu;
 use crate::launch::{Buffer, on_host};
-use crate::layers::{self, Weight};
+use crate::matrices::{Grid, Matrices};
 
 /// Takes one iteration for each `[a, b, c]` of `coefficients`. `G` is taken along the shorter side.
 ///
@@ -71,6 +73,13 @@ fn iterate_on_gpu(x: Tensor<3>, &[a, b, c]: &[f32; 3]) -> Tensor<3> {
 
 /// The product of each pair of matrices. It is ours, since Burn's would use TF32 on CUDA.
 fn multiply(left: Tensor<3>, right: Tensor<3>) -> Tensor<3> {
-    let [_, inner, columns] = right.dims();
-    layers::linear(left, Weight::stack(right.flatten(1, 2), &[inner, columns]), None)
+    let shape @ [count, rows, columns] = [left.dims()[0], left.dims()[1], right.dims()[2]];
+    let mut out =
+        Matrices::scratch(Grid::dense(count, rows, columns), left.dtype(), &left.device());
+    let [left, right] = [left, right].map(|factor| {
+        let [count, rows, columns] = factor.dims();
+        Matrices::new(Buffer::flat(factor), Grid::dense(count, rows, columns))
+    });
+    Product::new(left.factor(), right.factor(), Precision::F32).write(out.target());
+    out.buffer.take().reshape(shape)
 }

@@ -32,7 +32,7 @@ pub(crate) use self::ring::{Barrier, Ring};
 pub(crate) use self::sums::{Halves, Sums, halves, own_column, own_row, row_of};
 pub(crate) use self::thread_copies::{Region, commit_copies, wait_for_copies};
 pub(crate) use self::wgmma::{finish_products, start_products, wait_for_products};
-use crate::device;
+use crate::hardware;
 
 pub(crate) const WARP: usize = 32;
 pub(crate) const WARPGROUP: usize = 4 * WARP;
@@ -55,7 +55,7 @@ pub(crate) enum Generation {
 impl Generation {
     /// Whether its kernels can multiply this type on `device`.
     pub(crate) fn multiplies(self, device: &Device, dtype: DType) -> bool {
-        let capability = device::cuda_capability(device);
+        let capability = hardware::cuda_capability(device);
         let is_there = match self {
             Self::Ampere => capability >= Some(80),
             // Later generations have dropped `wgmma` again.

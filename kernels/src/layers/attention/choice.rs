@@ -14,7 +14,7 @@ use crate::family::{KernelFamily, Work};
 use crate::fragments::Cores;
 use crate::launch::Buffer;
 use crate::ptx::Generation;
-use crate::{Precision, Result, device};
+use crate::{Precision, Result, hardware};
 
 #[derive(Clone, Copy, Hash)]
 pub(super) enum Plan {
@@ -49,12 +49,12 @@ impl Hash for Attention {
 
 impl Attention {
     fn portable(&self, cores: Option<Cores>, device: &Device) -> Option<Plan> {
-        let hardware = &device::properties(device)?.hardware;
+        let hardware = &hardware::properties(device)?.hardware;
         let dtype = dtype_to_storage_type(self.dtype);
         let forward = Tiles::largest(self.sizes, dtype, cores, 1, hardware)?;
         let backward = Tiles::largest(self.sizes, dtype, cores, 2, hardware)?;
         // A software adapter would end the loops early, with no error.
-        let is_too_long = device::is_software(device) && backward.loop_turns(self.sizes) > 60_000;
+        let is_too_long = hardware::is_software(device) && backward.loop_turns(self.sizes) > 60_000;
         (!is_too_long).then_some(Plan::Portable { forward, backward })
     }
 

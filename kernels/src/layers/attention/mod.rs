@@ -20,7 +20,7 @@ use self::passes::Passes;
 use super::tape::Tape;
 use crate::Precision;
 use crate::cpu::matmul::Factors;
-use crate::device::is_gpu;
+use crate::hardware::is_gpu;
 
 /// How many heads of queries there are, and how many of keys and values they share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

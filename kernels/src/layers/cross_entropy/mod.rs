@@ -8,7 +8,7 @@ use burn::tensor::{DType, Device, Int, Tensor};
 use self::kernels::{Outcomes, Softmax, sum_of_each_node};
 use super::Weight;
 use super::tape::Tape;
-use crate::device::{binding_limit, is_gpu};
+use crate::hardware::{binding_limit, is_gpu};
 use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices};
 use crate::ops::product::{ALIGNED, Product};

@@ -15,7 +15,7 @@ use super::compress::keep_largest_in_tiles;
 use super::tiling::{Axis, Tiling};
 use crate::cpu::lookahead::{self, Region};
 use crate::cpu::{Floats, TASK, vectorised};
-use crate::device::is_gpu;
+use crate::hardware::is_gpu;
 use crate::launch::{Buffer, Gpu, Kernel, launch, on_host, thread};
 use crate::{Result, Rows};
 

@@ -8,7 +8,7 @@ use crate::family::{KernelFamily, Work};
 use crate::fragments::Cores;
 use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices, Target};
-use crate::{Precision, Result, device, ptx};
+use crate::{Precision, Result, hardware, ptx};
 
 /// A product with a shorter side than this would leave tensor cores mostly idle.
 const SHORTEST_FOR_TENSOR_CORES: usize = 16;
@@ -27,7 +27,7 @@ impl Product<'_> {
         let left = &self.left.matrices.buffer;
         let device = left.device();
         let sides = [target.grid.rows, self.left.placed().columns(), target.grid.columns];
-        if !device::is_gpu(&device) || sides.iter().any(|&it| it < SHORTEST_FOR_TENSOR_CORES) {
+        if !hardware::is_gpu(&device) || sides.iter().any(|&it| it < SHORTEST_FOR_TENSOR_CORES) {
             return Method::Plain;
         }
         let kind = Kind {
@@ -43,12 +43,17 @@ impl Product<'_> {
     }
 }
 
-pub(crate) fn has_family(family: KernelFamily, device: &Device, precision: Precision) -> bool {
-    Kind::large(device, precision).plan(family, device).is_some()
-}
+impl KernelFamily {
+    /// Those that multiply on `device` at this precision, fastest first. The CPU has none.
+    pub fn on(device: &Device, precision: Precision) -> Vec<Self> {
+        let large = Kind::large(device, precision);
+        Self::ALL.into_iter().filter(|&family| large.plan(family, device).is_some()).collect()
+    }
 
-pub(crate) fn family_of_large(device: &Device, precision: Precision) -> KernelFamily {
-    Kind::large(device, precision).choose(device).map_or(KernelFamily::Plain, |(family, _)| family)
+    /// The one that multiplies large matrices on `device`. The CPU has none.
+    pub fn for_products(device: &Device, precision: Precision) -> Option<Self> {
+        Kind::large(device, precision).choose(device).map(|(family, _)| family)
+    }
 }
 
 /// What a product's kernel is compiled for.
@@ -119,7 +124,7 @@ impl Work for Kind {
             KernelFamily::Fragments => {
                 fragments::cores(device, self.precision).map(Method::Fragments)
             }
-            KernelFamily::Plain => device::is_gpu(device).then_some(Method::Plain),
+            KernelFamily::Plain => hardware::is_gpu(device).then_some(Method::Plain),
         }
     }
 

@@ -13,7 +13,7 @@ use super::results::Results;
 use crate::fragments::*;
 use crate::launch::{Gpu, LANES, Lanes, again};
 use crate::matrices::Grid;
-use crate::{Precision, device};
+use crate::{Precision, hardware};
 
 const CREWS: usize = 4;
 /// What a step takes of each row of the left factor.
@@ -25,11 +25,11 @@ const LARGEST_STAGE_BYTES: usize = 2 * LARGE_SIDE * (DEPTH_BYTES + SPARE_BYTES);
 /// None unless the device has the threads and the shared memory that the kernel needs.
 pub(super) fn cores(device: &Device, precision: Precision) -> Option<Cores> {
     let mut cores = Cores::find(device, precision)?;
-    if device::cuda_capability(device).is_some() {
+    if hardware::cuda_capability(device).is_some() {
         // There a subgroup's quarter of the larger tile leaves too few registers for the loads.
         cores = cores.with_twice_the_crew();
     }
-    let hardware = &device::properties(device)?.hardware;
+    let hardware = &hardware::properties(device)?.hardware;
     let has_threads = CREWS * cores.crew <= hardware.max_units_per_cube as usize;
     let least_bytes = window_bytes(cores) + LARGEST_STAGE_BYTES;
     (has_threads && least_bytes <= hardware.max_shared_memory_size).then_some(cores)

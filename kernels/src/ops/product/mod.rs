@@ -12,7 +12,6 @@ mod tensor_cores;
 use cubecl::prelude::*;
 
 use self::choice::Method;
-pub(crate) use self::choice::{family_of_large, has_family};
 pub(crate) use self::tensor_cores::ALIGNED;
 use crate::Precision;
 use crate::cpu::lookahead::{self, Region};

@@ -6,7 +6,7 @@ use burn::tensor::Device;
 use cubecl::ir::DeviceProperties;
 
 use self::kernel::HEIGHT;
-use crate::device;
+use crate::hardware;
 use crate::matrices::Grid;
 use crate::ptx::PANEL;
 
@@ -36,7 +36,7 @@ struct Estimate {
 
 /// The number of pieces, up to `most`, in which the sums of one matrix finish first.
 pub(super) fn pieces(out: Grid, inner: usize, most: usize, device: &Device) -> usize {
-    let processors = device::properties(device).map_or(1, |it| processors(&it));
+    let processors = hardware::properties(device).map_or(1, |it| processors(&it));
     let steps = inner.div_ceil(PANEL);
     let cycles = |&pieces: &usize| {
         let of_jobs = best_width(Grid { nodes: pieces, ..out }, steps.div_ceil(pieces), processors);

@@ -3,10 +3,10 @@
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
+use super::{Grid, Matrices, Target};
 use crate::cpu::vectorised;
 use crate::lanes::{load, store, vector_size};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch, thread};
-use crate::matrices::{Grid, Matrices, Target};
 
 impl Target<'_> {
     /// Writes or adds `source`, which is cut or filled up with zeros to this shape.

@@ -1,5 +1,7 @@
 //! One matrix for each node, wherever in a buffer they lie.
 
+mod transfer;
+
 use std::ops::Range;
 
 use burn::tensor::{DType, Device};
