@@ -14,7 +14,6 @@ pub(crate) mod optimizer;
 pub(crate) mod outer;
 pub(crate) mod product;
 pub(crate) mod quantise;
-mod rates;
 pub(crate) mod reduce;
 pub(crate) mod reduction;
 mod rescale;

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::reduction::{Form, Grid, Plan, TILE, gather, locate, scatter};
 use crate::cpu::{strips, vectorised};
-use crate::launch::{Gpu, Kernel, Lanes, launch};
+use crate::launch::{Gpu, Kernel, LANES, Lanes, launch};
 use crate::{Error, Reduction, Result, Rows};
 
 /// The outer optimizer that [`outer_step`] applies.
@@ -37,6 +37,9 @@ pub fn outer_step(
     }
     rows.check_like(OPERATION, shared, 1)?;
     rows.check_like(OPERATION, velocity, 1)?;
+    let OuterSgd { lr, momentum, nesterov, weight_decay } = sgd;
+    let [of_gradient, of_velocity] = if nesterov { [1.0, momentum] } else { [0.0, 1.0] };
+    let sgd = Coefficients { lr, momentum, weight_decay, of_gradient, of_velocity };
     let state = shared.segments.iter_mut().zip(&mut velocity.segments);
     for (segment, (shared, velocity)) in rows.segments.iter_mut().zip(state) {
         let kernel = OuterStep { mean: mean.clone(), stride: segment.stride, sgd };
@@ -48,34 +51,43 @@ pub fn outer_step(
 struct OuterStep {
     mean: Reduction,
     stride: usize,
-    sgd: OuterSgd,
+    sgd: Coefficients,
 }
 
-impl OuterSgd {
+#[derive(Clone, Copy, CubeLaunch, CubeType)]
+struct Coefficients {
+    lr: f32,
+    momentum: f32,
+    weight_decay: f32,
     /// How much of the gradient and of the velocity make up the step's direction.
-    fn direction(self) -> (f32, f32) {
-        if self.nesterov { (1.0, self.momentum) } else { (0.0, 1.0) }
-    }
+    of_gradient: f32,
+    of_velocity: f32,
+}
+
+/// A shared weight and its velocity after the step. It is compiled both as plain Rust and by CubeCL.
+#[cube]
+#[inline(always)]
+fn descend(shared: f32, velocity: f32, mean: f32, sgd: &Coefficients) -> (f32, f32) {
+    let gradient = (shared - mean) + sgd.weight_decay * shared;
+    let velocity = sgd.momentum * velocity + gradient;
+    (shared - sgd.lr * (sgd.of_gradient * gradient + sgd.of_velocity * velocity), velocity)
 }
 
 impl Kernel<3, 0> for OuterStep {
     fn cpu(&self, [data, shared, velocity]: [&mut [f32]; 3], []: [&[f32]; 0]) {
-        let OuterSgd { lr, momentum, weight_decay, .. } = self.sgd;
-        let (of_gradient, of_velocity) = self.sgd.direction();
         let strips = strips(data, self.stride);
         let width = strips[0].1[0].len();
         let state = shared.par_chunks_mut(width).zip(velocity.par_chunks_mut(width));
         strips.into_par_iter().zip(state).for_each(|((_, mut rows), (shared, velocity))| {
             vectorised!({
+                let sgd = self.sgd;
                 self.mean.groups[0].apply(
                     &mut rows,
                     #[inline(always)]
                     |start, tile| {
                         let state = shared[start..][..TILE].iter_mut().zip(&mut velocity[start..]);
                         for (mean, (shared, velocity)) in tile.iter_mut().zip(state) {
-                            let gradient = (*shared - *mean) + weight_decay * *shared;
-                            *velocity = momentum * *velocity + gradient;
-                            *shared -= lr * (of_gradient * gradient + of_velocity * *velocity);
+                            (*shared, *velocity) = descend(*shared, *velocity, *mean, &sgd);
                             *mean = *shared;
                         }
                     },
@@ -86,8 +98,7 @@ impl Kernel<3, 0> for OuterStep {
 
     fn gpu(&self, gpu: &Gpu, [data, shared, velocity]: [BufferArg; 3], []: [BufferArg; 0]) {
         let Plan { count, dim, grid, form } = self.mean.plan(gpu, self.stride);
-        let OuterSgd { lr, momentum, weight_decay, .. } = self.sgd;
-        let (of_gradient, of_velocity) = self.sgd.direction();
+        let Coefficients { lr, momentum, weight_decay, of_gradient, of_velocity } = self.sgd;
         let sgd = CoefficientsLaunch::new(lr, momentum, weight_decay, of_gradient, of_velocity);
         let table = self.mean.table(gpu);
         // SAFETY: the group was checked against the rows, `locate` bounds the columns, and the
@@ -109,15 +120,6 @@ impl Kernel<3, 0> for OuterStep {
     }
 }
 
-#[derive(CubeLaunch, CubeType)]
-struct Coefficients {
-    lr: f32,
-    momentum: f32,
-    weight_decay: f32,
-    of_gradient: f32,
-    of_velocity: f32,
-}
-
 #[cube(launch_unchecked)]
 fn outer_step_kernel(
     data: &mut [Lanes],
@@ -132,11 +134,14 @@ fn outer_step_kernel(
     let mut value = gather(&*data, table, grid, &place, form);
     if place.is_inside && place.member == 0 {
         let before = shared[place.column];
-        let gradient = (before - value) + Lanes::new(sgd.weight_decay) * before;
-        let velocity = Lanes::new(sgd.momentum) * velocities[place.column] + gradient;
-        let direction =
-            Lanes::new(sgd.of_gradient) * gradient + Lanes::new(sgd.of_velocity) * velocity;
-        value = before - Lanes::new(sgd.lr) * direction;
+        let mut velocity = velocities[place.column];
+        #[unroll]
+        for lane in 0..LANES {
+            let (after, kept) =
+                descend(before.extract(lane), velocity.extract(lane), value.extract(lane), sgd);
+            value.insert(lane, after);
+            velocity.insert(lane, kept);
+        }
         velocities[place.column] = velocity;
         shared[place.column] = value;
     }

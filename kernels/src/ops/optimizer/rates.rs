@@ -4,9 +4,9 @@
 use burn::tensor::Device;
 use cubecl::prelude::*;
 
-use super::guard::SKIPPED;
-use super::optimizer::{RowStep, Rule, Step};
+use super::{RowStep, Rule, Step};
 use crate::launch::{Buffer, Gpu, Kernel, launch, thread};
+use crate::ops::guard::SKIPPED;
 
 pub(super) fn rates(step: &Step, device: &Device) -> Buffer {
     let betas = match step.rule {
