@@ -4,6 +4,7 @@
 use cubecl::prelude::*;
 use manynode_base::Key;
 
+use crate::cpu::line::LINE;
 use crate::cpu::vectorised;
 
 /// The largest draw that counts as a hit of the given probability, which must be above zero.
@@ -72,8 +73,8 @@ impl Permutation {
         let len = self.len.max(1);
         indices.iter_mut().filter(|index| **index >= len).for_each(|index| *index %= len);
         vectorised!({
-            for indices in indices.chunks_mut(16) {
-                let mut items = [0; 16];
+            for indices in indices.chunks_mut(LINE) {
+                let mut items = [0; LINE];
                 items[..indices.len()].copy_from_slice(indices);
                 let mut least_pending = 0;
                 while items.iter().fold(0, |largest, &item| item.max(largest)) >= least_pending {

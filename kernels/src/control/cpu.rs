@@ -12,7 +12,7 @@ use super::{
 };
 use crate::cpu::{math, vectorised};
 
-const LANES: usize = 16;
+const LANES: usize = crate::cpu::line::LINE;
 /// Outputs that are summed at once, to hide the latency of each sum.
 const OUTPUTS: usize = 8;
 
@@ -120,7 +120,7 @@ fn episodes(control: Control, policy: &Perceptron, params: &[Lanes], fields: &mu
                 }
             },
         );
-        if math::dot(&fields[IS_OVER].0.map(|it| f32::from(it == 0.0)), &[1.0; LANES]) == 0.0 {
+        if fields[IS_OVER].0.iter().all(|&ending| ending != 0.0) {
             break;
         }
     }

@@ -85,6 +85,16 @@ impl<S: Simd> Lines<S> {
         }
         line
     }
+
+    /// The sum of the products of `left` and `right`, which have one length.
+    #[inline(always)]
+    pub(crate) fn dot(self, left: &[f32], right: &[f32]) -> f32 {
+        let mut sums = self.splat(0.0);
+        for_lines!(at in left.len() => {
+            sums = self.read(&left[at]).mul_add(self.read(&right[at]), sums);
+        });
+        sums.sum()
+    }
 }
 
 /// Applies an expression to the vectors of some lines, which it knows by the lines' names.

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 
 use super::line::LINE;
-use super::prefetch_at;
+use super::prefetch_run;
 
 const MOST_REGIONS: usize = 8;
 
@@ -76,13 +76,12 @@ fn fetch_pending(lines: usize) {
     REGIONS.with(|slots| {
         let slot = &slots[PENDING.get() - 1];
         let mut region = slot.get();
-        let lines_of_row = region.width.div_ceil(LINE);
         let mut asked = 0;
         while asked < lines && region.rows > 0 {
-            (0..lines_of_row).for_each(|line| prefetch_at(region.start.wrapping_add(line * LINE)));
+            prefetch_run(region.start, region.width);
             region.start = region.start.wrapping_add(region.stride);
             region.rows -= 1;
-            asked += lines_of_row;
+            asked += region.width.div_ceil(LINE);
         }
         slot.set(region);
         PENDING.set(PENDING.get() - usize::from(region.rows == 0));

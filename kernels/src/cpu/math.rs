@@ -1,28 +1,5 @@
 //! Arithmetic without branches or library calls, which the compiler can vectorise.
 
-use super::line::LINE;
-
-/// The sum of the products of `left` and `right`, in the same order on every instruction set.
-#[inline(always)]
-pub(crate) fn dot(left: &[f32], right: &[f32]) -> f32 {
-    let (left, left_rest) = left.as_chunks::<LINE>();
-    let (right, right_rest) = right.as_chunks::<LINE>();
-    let mut lanes = [0.0; LINE];
-    for (left, right) in left.iter().zip(right) {
-        for lane in 0..LINE {
-            lanes[lane] = left[lane].mul_add(right[lane], lanes[lane]);
-        }
-    }
-    // Seeing the sums below, the compiler would narrow the loop above to two lanes.
-    let mut lanes = std::hint::black_box(lanes);
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] += lanes[lane + half];
-        }
-    }
-    left_rest.iter().zip(right_rest).fold(lanes[0], |sum, (left, &right)| left.mul_add(right, sum))
-}
-
 /// `e^x` for `x <= 0`, within two units in the last place. Below `e^-87` it is zero.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {

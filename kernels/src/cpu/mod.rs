@@ -1,12 +1,12 @@
 //! What the CPU versions of the kernels and layers share.
 
+pub(crate) mod copy;
 mod floats;
 pub(crate) mod instructions;
 pub(crate) mod line;
 pub(crate) mod lookahead;
 pub(crate) mod math;
 pub(crate) mod matmul;
-pub(crate) mod transpose;
 
 pub(crate) use floats::{Floats, borrowed_tensor};
 
@@ -68,16 +68,10 @@ pub(crate) fn prefetch_at(_address: *const f32) {
     }
 }
 
-/// Asks for the cache line that lies `ahead` floats past the start of `values`.
+/// The same for the lines of `len` floats from `start` on.
 #[inline(always)]
-pub(crate) fn prefetch(values: &[f32], ahead: usize) {
-    prefetch_at(values.as_ptr().wrapping_add(ahead));
-}
-
-/// The same for the lines of `len` floats from there on.
-#[inline(always)]
-pub(crate) fn prefetch_run(values: &[f32], ahead: usize, len: usize) {
-    for line in 0..len.div_ceil(16) {
-        prefetch(values, ahead + 16 * line);
+pub(crate) fn prefetch_run(start: *const f32, len: usize) {
+    for at in 0..len.div_ceil(line::LINE) {
+        prefetch_at(start.wrapping_add(at * line::LINE));
     }
 }

@@ -5,8 +5,8 @@ use rayon::prelude::*;
 
 use super::product::Product;
 use crate::Precision;
+use crate::cpu::copy::transpose;
 use crate::cpu::matmul::{Matrix, gram, matmul};
-use crate::cpu::transpose::transpose;
 use crate::cpu::{Floats, vectorised};
 use crate::hardware::is_gpu;
 use crate::launch::{Buffer, on_host};
@@ -48,7 +48,7 @@ fn on_cpu(matrix: &mut [f32], [height, width]: [usize; 2], coefficients: &[[f32;
         gram(&mut factor, Matrix::new(&g, short, short));
         vectorised!({ factor.iter_mut().zip(&*g).for_each(|(it, g)| *it = c * *it + b * g) });
         factor.iter_mut().step_by(short + 1).for_each(|diagonal| *diagonal += a);
-        matmul(&mut next, short, upright, Matrix::new(&factor, short, short), false);
+        matmul(&mut next, short, upright, Matrix::new(&factor, short, short));
         std::mem::swap(&mut x, &mut next);
     }
     if height < width {

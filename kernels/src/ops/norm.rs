@@ -3,7 +3,8 @@
 use cubecl::prelude::*;
 use rayon::prelude::*;
 
-use crate::cpu::{TASK, math, vectorised};
+use crate::cpu::TASK;
+use crate::cpu::line::{LINE, with_lines};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch};
 use crate::{Error, Result, Rows};
 
@@ -59,14 +60,14 @@ struct SumSquares {
 
 impl Kernel<1, 1> for SumSquares {
     fn cpu(&self, [squares]: [&mut [f32]; 1], [data]: [&[f32]; 1]) {
-        let len = self.stride.div_ceil(self.parts).next_multiple_of(16);
+        let len = self.stride.div_ceil(self.parts).next_multiple_of(LINE);
         squares.par_iter_mut().enumerate().with_min_len(TASK / len).for_each(|(index, out)| {
             let row = &data[index / self.parts * self.stride..][..self.stride];
             let part = row.chunks(len).nth(index % self.parts).unwrap_or_default();
             let mut sum = if self.add { f64::from(*out) } else { 0.0 };
-            vectorised!({
+            with_lines!(|lines| {
                 for run in part.chunks(4096) {
-                    sum += f64::from(math::dot(run, run));
+                    sum += f64::from(lines.dot(run, run));
                 }
             });
             *out = sum as f32;

@@ -76,7 +76,8 @@ impl<S: Simd> Arithmetic for Rounded<S> {
         let stored = if factor.is_row_major() { factor } else { factor.transpose() };
         let [rows, columns] = stored.shape;
         for (row, words) in space.chunks_exact_mut(columns).take(rows).enumerate() {
-            prefetch_run(stored.row(row), ROWS_AHEAD * stored.strides[0], columns);
+            let later = stored.row(row).as_ptr().wrapping_add(ROWS_AHEAD * stored.strides[0]);
+            prefetch_run(later, columns);
             for (word, &value) in words.iter_mut().zip(stored.row(row)) {
                 *word = round_to_bf16(value);
             }

@@ -9,8 +9,8 @@ use pulp::Simd;
 use super::arithmetic::Arithmetic;
 use super::tile::{self, Origin, Panels, Tiles};
 use super::{Matrix, Onto, Product, Share};
+use crate::cpu::copy::transpose;
 use crate::cpu::line::{LINE, Lines, for_lines};
-use crate::cpu::transpose::transpose;
 use crate::cpu::{Floats, lookahead, prefetch_run};
 
 /// The words in a block of the right factor: 256 KiB.
@@ -184,7 +184,7 @@ fn pack_rows<A: Arithmetic>(arithmetic: A, panel: &mut [f32], stride: usize, row
     for row in 0..rows.shape[0] {
         let words = rows.row(row);
         let out = &mut panel[row * stride..][..stride];
-        prefetch_run(words, PACKED_AT_ONCE * rows.strides[0], width);
+        prefetch_run(words.as_ptr().wrapping_add(PACKED_AT_ONCE * rows.strides[0]), width);
         for_lines!(at in words.len().min(width) => {
             let line = Lines(arithmetic.simd()).read(&words[at]);
             line.write(&mut out[at.start..stride.min(at.start + LINE)]);

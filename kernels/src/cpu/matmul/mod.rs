@@ -16,8 +16,8 @@ use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
 use self::arithmetic::{Exact, Rounded};
+use super::copy::transpose;
 use super::lookahead::Region;
-use super::transpose::transpose;
 use super::{Floats, instructions};
 
 /// Multiplications below which a product is not worth sharing between threads.
@@ -133,9 +133,9 @@ pub(crate) struct Product<'a> {
     pub(crate) triangle: Option<Triangle>,
 }
 
-/// Writes `left * right` to `out`, whose rows start `stride` floats apart, or adds it.
-pub(crate) fn matmul(out: &mut [f32], stride: usize, left: Matrix, right: Matrix, add: bool) {
-    let onto = Onto::itself_if(add);
+/// Writes `left * right` to `out`, whose rows start `stride` floats apart.
+pub(crate) fn matmul(out: &mut [f32], stride: usize, left: Matrix, right: Matrix) {
+    let onto = Onto::Zeros;
     Factors::Exact.multiply(Product { out, stride, left, right, onto, triangle: None });
 }
 

@@ -171,7 +171,7 @@ fn a_gram_matrix_has_the_bits_of_the_whole_product() {
         let matrix = Matrix::new(&values, rows, side);
         let mut whole = vec![0.0; side * side];
         let mut mirrored = whole.clone();
-        matmul(&mut whole, side, matrix.transpose(), matrix, false);
+        matmul(&mut whole, side, matrix.transpose(), matrix);
         gram(&mut mirrored, matrix);
         assert!(mirrored == whole, "{rows} x {side}");
     }

@@ -7,7 +7,7 @@ use pulp::Simd;
 
 use super::arithmetic::{Arithmetic, Vector};
 use super::{Matrix, Onto, Triangle};
-use crate::cpu::{lookahead, prefetch_at};
+use crate::cpu::{lookahead, prefetch_at, prefetch_run};
 
 /// The most rows of a tile.
 pub(super) const ROWS: usize = 6;
@@ -242,7 +242,7 @@ impl Band {
             for at in 0..HEIGHT {
                 // The next tile is the one to the right.
                 let next = self.out.wrapping_add(row_at(at) * self.stride + column + width);
-                (0..VECTORS * lanes).step_by(16).for_each(|it| prefetch_at(next.wrapping_add(it)));
+                prefetch_run(next, VECTORS * lanes);
             }
             let panel = column / width * self.panel_stride + column % width;
             let mut right = self.right.wrapping_add(panel);

@@ -2,9 +2,9 @@
 
 use pulp::Simd;
 
+use crate::cpu::copy::transpose;
 use crate::cpu::host_index;
 use crate::cpu::line::{LINE, Lines, for_lines, with_lines};
-use crate::cpu::transpose::transpose;
 
 /// With no more classes than this, a line holds one class of sixteen rows.
 const FEW_CLASSES: usize = 32;

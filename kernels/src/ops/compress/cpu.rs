@@ -4,6 +4,7 @@ use super::{
     Codec, Compress, F16_STEPS_IN_ONE, LARGEST_BF16, LARGEST_F16, MAGNITUDE, MiniFloat, Rounding,
     SMALLEST_NORMAL_F16,
 };
+use crate::cpu::line::LINE;
 use crate::cpu::{Floats, TASK, vectorised};
 use crate::ops::tiling::Runs;
 
@@ -125,7 +126,7 @@ fn compress_run(codec: Codec, run: &mut [f32]) {
 /// In lanes, which vectorises and has the same order on every instruction set.
 #[inline(always)]
 fn sum_of_magnitudes(run: &[f32]) -> f32 {
-    let mut sums = [0.0; 16];
+    let mut sums = [0.0; LINE];
     for values in run.chunks(sums.len()) {
         for (sum, value) in sums.iter_mut().zip(values) {
             *sum += value.abs();

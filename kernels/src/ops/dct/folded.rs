@@ -6,9 +6,9 @@
 
 use super::basis;
 use crate::cpu::Floats;
+use crate::cpu::copy::{copy_rows, transpose};
 use crate::cpu::line::{LINE, for_lines, with_lines};
 use crate::cpu::matmul::{Matrix, matmul};
-use crate::cpu::transpose::transpose;
 use crate::ops::tiling::Axis;
 
 /// The lines that are transformed at once.
@@ -85,10 +85,12 @@ impl AlongAxis {
                 let count = BATCH.min(stride - column);
                 let start = block + column;
                 let source = &input.unwrap_or(values)[start..];
-                copy_lines(&mut lines, BATCH, source, stride, [side, count]);
+                copy_rows(&mut lines, BATCH, source, stride, [side, count], |_| 1.0);
                 if self.is_inverse {
                     self.inverse(&mut results, &lines, count);
-                    copy_lines(&mut values[start..], stride, &results, BATCH, [side, count]);
+                    copy_rows(&mut values[start..], stride, &results, BATCH, [side, count], |_| {
+                        1.0
+                    });
                 } else {
                     self.forward(&mut values[start..], stride, &mut lines, count);
                 }
@@ -125,7 +127,7 @@ impl AlongAxis {
             let folded =
                 Matrix::strided(&lines[part.first_place * BATCH..], part.side, count, BATCH);
             let out = &mut out[part.first_frequency * stride..];
-            matmul(out, part.frequency_step * stride, part.basis, folded, false);
+            matmul(out, part.frequency_step * stride, part.basis, folded);
         }
     }
 
@@ -136,7 +138,7 @@ impl AlongAxis {
             let coefficients =
                 Matrix::strided(first, part.side, count, part.frequency_step * BATCH);
             let out = &mut results[part.first_place * BATCH..];
-            matmul(out, BATCH, part.basis.transpose(), coefficients, false);
+            matmul(out, BATCH, part.basis.transpose(), coefficients);
         }
         for fold in (0..self.folds()).rev() {
             butterflies(&mut results[..(self.axis.side >> fold) * BATCH], count);
@@ -164,24 +166,6 @@ fn butterflies(rows: &mut [f32], count: usize) {
                 let [first, second] = [vectors.read(&upper[at]), vectors.read(&lower[at])];
                 (first + second).write(&mut upper[at]);
                 (first - second).write(&mut lower[at]);
-            });
-        }
-    });
-}
-
-fn copy_lines(
-    out: &mut [f32],
-    out_stride: usize,
-    values: &[f32],
-    stride: usize,
-    [rows, count]: [usize; 2],
-) {
-    with_lines!(|vectors| {
-        for row in 0..rows {
-            let out = &mut out[row * out_stride..][..count];
-            let values = &values[row * stride..][..count];
-            for_lines!(at in count => {
-                vectors.read(&values[at]).write(&mut out[at]);
             });
         }
     });

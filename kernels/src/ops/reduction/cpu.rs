@@ -2,7 +2,7 @@
 
 use super::{Group, as_cells};
 use crate::cpu::line::LINE;
-use crate::cpu::prefetch;
+use crate::cpu::prefetch_run;
 
 /// Columns that the CPU sums in registers. Every strip is a multiple of it.
 pub(in crate::ops) const TILE: usize = crate::cpu::ALIGNMENT;
@@ -42,9 +42,7 @@ impl Group {
                 out.copy_from_slice(&tile);
                 // These writes hit the cache, so the memory is free to fetch what comes next; the
                 // processor does not follow this many streams on its own.
-                for line in (0..TILE).step_by(16) {
-                    prefetch(out, 2 * TILE + line);
-                }
+                prefetch_run(out.as_ptr().wrapping_add(2 * TILE), TILE);
             }
         }
     }

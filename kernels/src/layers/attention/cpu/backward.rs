@@ -1,9 +1,9 @@
 use pulp::Simd;
 use rayon::prelude::*;
 
-use super::{BothWays, KeysAndValues, OfQueries, QueryBlock, SIDE, Sizes, Spaced, Tile};
-use super::{block_scratch, scatter_rows};
-use crate::cpu::line::{Lines, for_lines, with_lines};
+use super::{BothWays, KeysAndValues, OfQueries, QueryBlock, SIDE, Sizes, Tile, block_scratch};
+use crate::cpu::copy::copy_rows;
+use crate::cpu::line::{Lines, with_lines};
 use crate::cpu::matmul::{Factors, Onto, Product, Triangle};
 use crate::cpu::{Floats, lookahead};
 
@@ -34,12 +34,13 @@ pub(in crate::layers::attention) fn backward(
         let mut pass = BackwardPass::new(sizes, factors);
         for kv_head in 0..sizes.kv_heads {
             QueryBlock::all(sizes, kv_head).for_each(|block| pass.add(&block, recorded, gradient));
-            let KeysAndValues { keys, values } = &pass.of_head;
-            let spaced = Spaced::in_qkv(sizes);
+            let mut put = |start: usize, head: &[f32], factor: f32| {
+                let shape @ [_, width] = [sizes.length, sizes.head_width];
+                copy_rows(&mut gradient[start..], sizes.columns(), head, width, shape, |_| factor);
+            };
             // The keys' gradient was made of queries that were multiplied by log₂e.
-            let to_base_e = |_| std::f32::consts::LN_2;
-            scatter_rows(&mut gradient[sizes.keys_start(0, kv_head)..], keys, spaced, to_base_e);
-            scatter_rows(&mut gradient[sizes.values_start(0, kv_head)..], values, spaced, |_| 1.0);
+            put(sizes.keys_start(0, kv_head), &pass.of_head.keys, std::f32::consts::LN_2);
+            put(sizes.values_start(0, kv_head), &pass.of_head.values, 1.0);
         }
     });
 }
@@ -101,9 +102,9 @@ impl BackwardPass {
             of_values,
         ]);
         block.tiles().for_each(|tile| self.add_tile(block, &tile, &softmax));
-        let of_queries = &self.of_queries[..block.queries.len() * sizes.head_width];
+        let shape @ [_, width] = block.shape();
         let out = &mut gradient[block.queries_start()..];
-        scatter_rows(out, of_queries, Spaced::in_qkv(sizes), |_| sizes.scale);
+        copy_rows(out, sizes.columns(), &self.of_queries, width, shape, |_| sizes.scale);
     }
 
     fn add_tile(&mut self, block: &QueryBlock, tile: &Tile, softmax: &Softmax) {
@@ -163,11 +164,7 @@ impl Softmax {
                 let start = block.output_start() + query * block.sizes.width();
                 let output = &recorded.output[start..start + head_width];
                 let upstream = &recorded.upstream[start..start + head_width];
-                let mut sums = lines.splat(0.0);
-                for_lines!(at in head_width => {
-                    sums = lines.read(&output[at]).mul_add(lines.read(&upstream[at]), sums);
-                });
-                *mean = sums.sum();
+                *mean = lines.dot(output, upstream);
             }
         });
         Self { log_sums, mean_slopes }

@@ -1,8 +1,8 @@
 use pulp::Simd;
 use rayon::prelude::*;
 
-use super::{BothWays, KeysAndValues, OfQueries, QueryBlock, SIDE, Sizes, Spaced, Tile};
-use super::{block_scratch, scatter_rows};
+use super::{BothWays, KeysAndValues, OfQueries, QueryBlock, SIDE, Sizes, Tile, block_scratch};
+use crate::cpu::copy::copy_rows;
 use crate::cpu::line::{Lines, for_lines, with_lines};
 use crate::cpu::matmul::{Factors, Onto, Product, Triangle};
 use crate::cpu::{Floats, lookahead, math, vectorised};
@@ -80,8 +80,8 @@ impl ForwardPass {
             });
         }
         let RunningSoftmax { largest, sums } = softmax;
-        let spaced = Spaced { width, stride: block.sizes.width() };
-        scatter_rows(&mut output[block.output_start()..], mixed, spaced, |row| 1.0 / sums[row]);
+        let out = &mut output[block.output_start()..];
+        copy_rows(out, block.sizes.width(), mixed, width, block.shape(), |row| 1.0 / sums[row]);
         vectorised!({
             for ((out, largest), sum) in
                 log_sums[block.statistics()].iter_mut().zip(largest).zip(sums)

@@ -15,10 +15,10 @@ pub(super) use self::backward::{Recorded, backward};
 pub(super) use self::forward::forward;
 use super::{LARGEST_SIDE, Sizes};
 use crate::cpu::Floats;
-use crate::cpu::line::{LINE, Line, Lines, Span, for_lines, with_lines};
+use crate::cpu::copy::{copy_rows, transpose};
+use crate::cpu::line::{LINE, Line, Lines, Span};
 use crate::cpu::lookahead::Region;
 use crate::cpu::matmul::{Matrix, Triangle};
-use crate::cpu::transpose::transpose;
 
 /// The most queries in a block, and the most keys in a tile.
 const SIDE: usize = LARGEST_SIDE;
@@ -70,11 +70,6 @@ impl QueryBlock {
             .map(|start| start + self.queries.start * self.sizes.columns())
     }
 
-    /// Its positions in `[length, head_width]`.
-    fn in_head(&self) -> Range<usize> {
-        self.queries.start * self.sizes.head_width..self.queries.end * self.sizes.head_width
-    }
-
     /// Whether no earlier head shares its keys and values.
     fn leads_group(&self) -> bool {
         self.head.is_multiple_of(self.sizes.group())
@@ -86,12 +81,26 @@ impl QueryBlock {
     }
 
     /// The block that is worked on after it, which may lie in the next sequence.
-    fn next(&self) -> NextBlock {
+    fn next(&self) -> Self {
         let Sizes { length, heads, .. } = self.sizes;
-        let is_last = self.queries.end == length;
-        let head = self.head + usize::from(is_last);
+        let head = self.head + usize::from(self.queries.end == length);
         let first = if head == heads { length } else { self.queries.end % length };
-        NextBlock { sizes: self.sizes, head: head % heads, first }
+        Self { head: head % heads, queries: first..first + SIDE.min(length), ..*self }
+    }
+
+    /// Where its queries lie, and the keys and values at the same positions.
+    fn in_qkv(&self, qkv: &[f32]) -> [Region; 3] {
+        let [keys, values] = self.keys_and_values_starts();
+        [self.queries_start(), keys, values]
+            .map(|start| Region::rows(qkv, start, self.shape(), self.sizes.columns()))
+    }
+
+    fn in_output(&self, output: &[f32]) -> Region {
+        Region::rows(output, self.output_start(), self.shape(), self.sizes.width())
+    }
+
+    fn shape(&self) -> [usize; 2] {
+        [self.queries.len(), self.sizes.head_width]
     }
 
     /// Copies its queries, times the factor that makes their products with keys the scores.
@@ -105,7 +114,7 @@ impl QueryBlock {
         let width = self.sizes.head_width;
         let rows = &mut copy.rows[..self.columns * width];
         let (used, padding) = rows.split_at_mut(self.queries.len() * width);
-        gather_rows(used, values, Spaced { width, stride }, factor);
+        copy_rows(used, width, values, stride, self.shape(), |_| factor);
         padding.fill(0.0);
         transpose(&mut copy.columns, SIDE, rows, width, [self.columns, width]);
     }
@@ -118,33 +127,6 @@ impl QueryBlock {
     /// `[head_width, columns]`
     fn columns_of<'a>(&self, copy: &'a BothWays) -> Matrix<'a> {
         Matrix::strided(&copy.columns, self.sizes.head_width, self.columns, SIDE)
-    }
-}
-
-/// Says which memory a block needs.
-struct NextBlock {
-    sizes: Sizes,
-    head: usize,
-    /// Its first position.
-    first: usize,
-}
-
-impl NextBlock {
-    fn region(&self, values: &[f32], head_start: usize, stride: usize) -> Region {
-        let shape = [SIDE.min(self.sizes.length), self.sizes.head_width];
-        Region::rows(values, head_start + self.first * stride, shape, stride)
-    }
-
-    /// Its queries, and the keys and values at the same positions.
-    fn in_qkv(&self, qkv: &[f32]) -> [Region; 3] {
-        let Self { sizes, head, .. } = *self;
-        let kv_head = head / sizes.group();
-        [sizes.queries_start(0, head), sizes.keys_start(0, kv_head), sizes.values_start(0, kv_head)]
-            .map(|start| self.region(qkv, start, sizes.columns()))
-    }
-
-    fn in_output(&self, output: &[f32]) -> Region {
-        self.region(output, self.sizes.output_start(0, self.head), self.sizes.width())
     }
 }
 
@@ -232,50 +214,11 @@ impl KeysAndValues {
 
     /// Copies those at the positions of a block.
     fn gather(&mut self, block: &QueryBlock, qkv: &[f32]) {
-        let [keys, values] = block.keys_and_values_starts();
-        let spaced = Spaced::in_qkv(block.sizes);
-        gather_rows(&mut self.keys[block.in_head()], &qkv[keys..], spaced, 1.0);
-        gather_rows(&mut self.values[block.in_head()], &qkv[values..], spaced, 1.0);
-    }
-}
-
-/// How the rows of one head lie among those of the others.
-#[derive(Clone, Copy)]
-struct Spaced {
-    width: usize,
-    stride: usize,
-}
-
-impl Spaced {
-    fn in_qkv(sizes: Sizes) -> Self {
-        Self { width: sizes.head_width, stride: sizes.columns() }
-    }
-}
-
-/// Fills `dense` with rows of `values`, times `factor`.
-fn gather_rows(dense: &mut [f32], values: &[f32], spaced: Spaced, factor: f32) {
-    with_lines!(|lines| {
-        for (row, out) in dense.chunks_exact_mut(spaced.width).enumerate() {
-            let values = &values[row * spaced.stride..];
-            scale_row(lines, out, values, factor);
+        let width = block.sizes.head_width;
+        let copies = [&mut self.keys, &mut self.values];
+        for (copy, start) in copies.into_iter().zip(block.keys_and_values_starts()) {
+            let out = &mut copy[block.queries.start * width..];
+            copy_rows(out, width, &qkv[start..], block.sizes.columns(), block.shape(), |_| 1.0);
         }
-    });
-}
-
-/// Writes all rows of `dense` to `out`, each times its factor.
-fn scatter_rows(out: &mut [f32], dense: &[f32], spaced: Spaced, factor: impl Fn(usize) -> f32) {
-    with_lines!(|lines| {
-        for (row, values) in dense.chunks_exact(spaced.width).enumerate() {
-            let out = &mut out[row * spaced.stride..][..spaced.width];
-            scale_row(lines, out, values, factor(row));
-        }
-    });
-}
-
-#[inline(always)]
-fn scale_row<S: Simd>(lines: Lines<S>, out: &mut [f32], values: &[f32], factor: f32) {
-    let values = &values[..out.len()];
-    for_lines!(at in out.len() => {
-        (lines.read(&values[at]) * lines.splat(factor)).write(&mut out[at]);
-    });
+    }
 }

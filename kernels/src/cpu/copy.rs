@@ -1,6 +1,28 @@
-//! Turns rows into columns, a square of vectors at a time.
+//! Copies a matrix out from among other values, as it is or with its rows as columns.
 
 use super::instructions;
+use super::line::{for_lines, with_lines};
+
+/// Sets `out[row * out_stride + column]` to `values[row * stride + column]` times the row's `factor`.
+pub(crate) fn copy_rows(
+    out: &mut [f32],
+    out_stride: usize,
+    values: &[f32],
+    stride: usize,
+    [rows, columns]: [usize; 2],
+    factor: impl Fn(usize) -> f32,
+) {
+    with_lines!(|lines| {
+        for row in 0..rows {
+            let out = &mut out[row * out_stride..][..columns];
+            let values = &values[row * stride..][..columns];
+            let factor = lines.splat(factor(row));
+            for_lines!(at in columns => {
+                (lines.read(&values[at]) * factor).write(&mut out[at]);
+            });
+        }
+    });
+}
 
 /// Sets `out[column * out_stride + row]` to `values[row * stride + column]`.
 pub(crate) fn transpose(
