@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 use manynode_base::Key;
 use rayon::prelude::*;
 
-use super::reduction::{HEADER, as_cells};
+use super::reduction::{HEADER, Strip};
 use crate::cpu::{TASK, strips, vectorised};
 use crate::hardware::is_cpu;
 use crate::launch::{Gpu, Kernel, launch, thread};
@@ -192,15 +192,15 @@ struct MaskedReduce {
 impl Kernel<1, 0> for MaskedReduce {
     fn cpu(&self, [data]: [&mut [f32]; 1], []: [&[f32]; 0]) {
         let positions = self.mask.list(self.width);
-        strips(data, self.stride).into_par_iter().for_each(|(start, mut rows)| {
+        strips(data, self.stride).into_par_iter().for_each(|(start, rows)| {
             let first = self.columns.start + start;
             let below = |end: usize| positions.partition_point(|&it| (it as usize) < end);
             let inside = &positions[below(first)..below(first + rows[0].len())];
-            let rows = as_cells(&mut rows);
+            let mut strip = Strip::new(rows);
             let column_of = |place: usize| inside[place] as usize - first;
             for group in self.reduction.groups.iter().filter(|_| !inside.is_empty()) {
                 vectorised!({
-                    group.apply_in_runs::<1>(&rows, inside.len(), column_of, |_, _| ())
+                    group.apply_in_runs::<1>(&mut strip, inside.len(), column_of, |_, _| ())
                 });
             }
         });

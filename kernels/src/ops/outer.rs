@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use rayon::prelude::*;
 
-use super::reduction::{Form, Grid, Plan, TILE, gather, locate, scatter};
+use super::reduction::{Form, Grid, Plan, Strip, TILE, gather, locate, scatter};
 use crate::cpu::{strips, vectorised};
 use crate::launch::{Gpu, Kernel, LANES, Lanes, launch};
 use crate::{Error, Reduction, Result, Rows};
@@ -78,11 +78,11 @@ impl Kernel<3, 0> for OuterStep {
         let strips = strips(data, self.stride);
         let width = strips[0].1[0].len();
         let state = shared.par_chunks_mut(width).zip(velocity.par_chunks_mut(width));
-        strips.into_par_iter().zip(state).for_each(|((_, mut rows), (shared, velocity))| {
+        strips.into_par_iter().zip(state).for_each(|((_, rows), (shared, velocity))| {
             vectorised!({
                 let sgd = self.sgd;
                 self.mean.groups[0].apply(
-                    &mut rows,
+                    &mut Strip::new(rows),
                     #[inline(always)]
                     |start, tile| {
                         let state = shared[start..][..TILE].iter_mut().zip(&mut velocity[start..]);

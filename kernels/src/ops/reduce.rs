@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use rayon::prelude::*;
 
-use super::reduction::{Form, Grid, Plan, TILE, gather, locate, scatter};
+use super::reduction::{Form, Grid, Plan, Strip, TILE, gather, locate, scatter};
 use crate::cpu::{TASK, strips, vectorised};
 use crate::launch::{Gpu, Kernel, Lanes, launch};
 use crate::{Reduction, Result, Rows};
@@ -45,9 +45,10 @@ struct AllReduce {
 
 impl Kernel<1, 0> for AllReduce {
     fn cpu(&self, [data]: [&mut [f32]; 1], []: [&[f32]; 0]) {
-        strips(data, self.stride).into_par_iter().for_each(|(_, mut rows)| {
+        strips(data, self.stride).into_par_iter().for_each(|(_, rows)| {
+            let mut strip = Strip::new(rows);
             for group in self.reduction.groups.iter() {
-                vectorised!({ group.apply(&mut rows, |_, _| ()) });
+                vectorised!({ group.apply(&mut strip, |_, _| ()) });
             }
         });
     }

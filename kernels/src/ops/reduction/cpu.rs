@@ -1,6 +1,7 @@
 //! How the CPU reduces a whole strip of rows.
 
-use super::{Group, as_cells};
+use super::runs::place_at;
+use super::{Group, Strip};
 use crate::cpu::line::LINE;
 use crate::cpu::prefetch_run;
 
@@ -11,19 +12,19 @@ pub(in crate::ops) const TILE: usize = crate::cpu::ALIGNMENT;
 const FEW_SOURCES: usize = 16;
 
 impl Group {
-    /// Reduces a strip of `rows` a tile at a time, lets `finish` change each result, given its
+    /// Reduces a strip a tile at a time, lets `finish` change each result, given its
     /// first column within the strip, and writes it to the targets.
     #[inline(always)]
     pub(in crate::ops) fn apply(
         &self,
-        rows: &mut [&mut [f32]],
+        strip: &mut Strip,
         mut finish: impl FnMut(usize, &mut [f32; TILE]),
     ) {
+        let width = strip.rows[0].len();
         if self.sources.len() > FEW_SOURCES && !self.is_sparse {
-            let lines = rows[0].len() / LINE;
             return self.apply_in_runs::<LINE>(
-                &as_cells(rows),
-                lines,
+                strip,
+                width / LINE,
                 |line| line * LINE,
                 #[inline(always)]
                 |first, results| {
@@ -34,15 +35,16 @@ impl Group {
                 },
             );
         }
-        for start in (0..rows[0].len()).step_by(TILE) {
-            let mut tile = self.tile(|row| &rows[row][start..]);
+        for start in (0..width).step_by(TILE) {
+            let tile_of = |row: usize| place_at::<TILE>(strip.rows[row], start);
+            // SAFETY: nothing is written while the sources are read.
+            let mut tile = self.tile(|row| unsafe { &*tile_of(row).as_ptr() });
             finish(start, &mut tile);
             for &row in &self.targets {
-                let out = &mut rows[row][start..start + TILE];
-                out.copy_from_slice(&tile);
+                tile_of(row).set(tile);
                 // These writes hit the cache, so the memory is free to fetch what comes next; the
                 // processor does not follow this many streams on its own.
-                prefetch_run(out.as_ptr().wrapping_add(2 * TILE), TILE);
+                prefetch_run(tile_of(row).as_ptr().wrapping_add(2).cast(), TILE);
             }
         }
     }

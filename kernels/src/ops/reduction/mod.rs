@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cubecl::prelude::*;
 
 pub(super) use self::cpu::TILE;
-pub(super) use self::runs::as_cells;
+pub(super) use self::runs::Strip;
 use crate::launch::{BUSY_THREADS, Gpu, LANES, Lanes, THREADS};
 use crate::{Error, Result};
 

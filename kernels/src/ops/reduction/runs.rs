@@ -15,10 +15,21 @@ const AT_ONCE: usize = 4;
 const RUN: usize = 16;
 
 /// A row may be read and written in the same loop.
-pub(in crate::ops) type Row<'a> = &'a [Cell<f32>];
+type Row<'a> = &'a [Cell<f32>];
 
-pub(in crate::ops) fn as_cells<'a>(rows: &'a mut [&mut [f32]]) -> Vec<Row<'a>> {
-    rows.iter_mut().map(|row| Cell::from_mut(&mut **row).as_slice_of_cells()).collect()
+/// Some columns of all rows, which one thread reduces group by group.
+pub(in crate::ops) struct Strip<'a> {
+    pub(super) rows: Vec<Row<'a>>,
+    /// Those of the latest group. They are kept for their memory.
+    sources: Vec<Source<'a>>,
+    targets: Vec<Row<'a>>,
+}
+
+impl<'a> Strip<'a> {
+    pub(in crate::ops) fn new(rows: Vec<&'a mut [f32]>) -> Self {
+        let rows = rows.into_iter().map(|row| Cell::from_mut(row).as_slice_of_cells()).collect();
+        Self { rows, sources: Vec::new(), targets: Vec::new() }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -40,14 +51,15 @@ impl Group {
     #[inline(always)]
     pub(in crate::ops) fn apply_in_runs<const WIDTH: usize>(
         &self,
-        rows: &[Row],
+        Strip { rows, sources, targets }: &mut Strip,
         places: usize,
         column_of: impl Fn(usize) -> usize,
         mut finish: impl FnMut(usize, &mut [[f32; WIDTH]]),
     ) {
-        let sources = self.sources.iter().map(|&(row, weight)| Source { row: rows[row], weight });
-        let sources: Vec<_> = sources.collect();
-        let targets: Vec<_> = self.targets.iter().map(|&row| rows[row]).collect();
+        sources.clear();
+        sources.extend(self.sources.iter().map(|&(row, weight)| Source { row: rows[row], weight }));
+        targets.clear();
+        targets.extend(self.targets.iter().map(|&row| rows[row]));
         let run_at = |first: usize| {
             let mut run = Run { len: places.saturating_sub(first).min(RUN), ..Run::default() };
             (0..run.len).for_each(|place| run.columns[place] = column_of(first + place));
@@ -62,11 +74,11 @@ impl Group {
             for index in (0..sources.len().max(targets.len())).step_by(AT_ONCE) {
                 let is_last = index + AT_ONCE >= sources.len();
                 let turn = Turn {
-                    sources: few_from(&sources, index),
+                    sources: few_from(sources, index),
                     to_read: &to_read,
-                    targets: few_from(&targets, index),
+                    targets: few_from(targets, index),
                     to_write: &to_write,
-                    later_sources: few_from(&sources, if is_last { 0 } else { index + AT_ONCE }),
+                    later_sources: few_from(sources, if is_last { 0 } else { index + AT_ONCE }),
                     to_read_later: if is_last { &next } else { &to_read },
                 };
                 turn.take(&mut sums, &results);
@@ -156,7 +168,7 @@ impl Turn<'_> {
 }
 
 #[inline(always)]
-fn place_at<const WIDTH: usize>(row: Row<'_>, column: usize) -> &Cell<[f32; WIDTH]> {
+pub(super) fn place_at<const WIDTH: usize>(row: Row<'_>, column: usize) -> &Cell<[f32; WIDTH]> {
     // SAFETY: cells in a row have the layout of one cell with all their values.
     unsafe { &*row[column..column + WIDTH].as_ptr().cast() }
 }
