@@ -97,17 +97,13 @@ fn ptx_query_gradient_kernel<C: Copies, E: Float, N: Size>(
     let place = tile_at(tile.sequence, tile.head, tile.first_query);
 
     let tile_bytes = comptime!(form.tile_bytes());
-    let pair_bytes = comptime!(2 * tile_bytes);
-    let queries = shared_memory(comptime!(pair_bytes + Ring::bytes(STAGES, pair_bytes)));
-    let upstreams = queries + tile_bytes;
-    let ring = Ring::new(queries + pair_bytes, STAGES, pair_bytes, 1usize, form.generation);
-    if ring.fills_here() {
-        load_tile::<C>(queries, qkv, &place, &ring.filled(0usize), form);
-        load_tile::<C>(upstreams, upstream_heads, &place, &ring.filled(0usize), form);
-    }
+    let memory = Memory::new(2usize, 0usize, form);
+    let ring = &memory.ring;
+    let queries = memory.load_own::<C>(0usize, qkv, &place);
+    let upstreams = memory.load_own::<C>(1usize, upstream_heads, &place);
     #[unroll]
     for turn in 0..STAGES {
-        load_keys_and_values::<C>(&ring, qkv, &place, turn, sizes, form);
+        load_keys_and_values::<C>(ring, qkv, &place, turn, sizes, form);
     }
 
     let statistics = sizes.statistics_start(tile.sequence, tile.head) + tile.first_query;
@@ -154,7 +150,7 @@ fn ptx_query_gradient_kernel<C: Copies, E: Float, N: Size>(
         wait_for_products(0usize, form.generation);
 
         sync_cube();
-        load_keys_and_values::<C>(&ring, qkv, &place, turn + STAGES, sizes, form);
+        load_keys_and_values::<C>(ring, qkv, &place, turn + STAGES, sizes, form);
     }
     of_queries.scale_rows(&for_both_rows(sizes.scale));
     C::store(gradient, &place, &of_queries.values(), queries, form.width, form.dtype);
@@ -228,26 +224,20 @@ fn ptx_key_gradient_kernel<C: Copies>(
     let value_place = tile_at(tile.sequence, key_head + sizes.kv_heads, tile.first_key);
 
     let tile_bytes = comptime!(form.tile_bytes());
-    let pair_bytes = comptime!(2 * tile_bytes);
-    let stage_bytes =
-        comptime!((pair_bytes + 2 * STATISTIC_BYTES).next_multiple_of(PANEL_ALIGNMENT));
-    let keys = shared_memory(comptime!(pair_bytes + Ring::bytes(STAGES, stage_bytes)));
-    let values = keys + tile_bytes;
-    let ring = Ring::new(keys + pair_bytes, STAGES, stage_bytes, 1usize, form.generation);
-    if ring.fills_here() {
-        load_tile::<C>(keys, qkv, &key_place, &ring.filled(0usize), form);
-        load_tile::<C>(values, qkv, &value_place, &ring.filled(0usize), form);
-    }
+    let memory = Memory::new(2usize, comptime!(2 * STATISTIC_BYTES), form);
+    let ring = &memory.ring;
+    let keys = memory.load_own::<C>(0usize, qkv, &key_place);
+    let values = memory.load_own::<C>(1usize, qkv, &value_place);
     #[unroll]
     for turn in 0..STAGES {
-        load_queries::<C>(&ring, qkv, upstream, log_sums, deltas, &tile, turn, sizes, form);
+        load_queries::<C>(ring, qkv, upstream, log_sums, deltas, &tile, turn, sizes, form);
     }
 
     let mut diagonal = 0usize;
     for turn in 0..tile.turns {
         let queries = ring.stage(turn);
         let upstreams = queries + tile_bytes;
-        let statistics = queries + pair_bytes;
+        let statistics = upstreams + tile_bytes;
         ring.wait_until_filled(turn);
         start_products(form.generation);
         score(&scores, keys, queries, form);
@@ -285,17 +275,7 @@ fn ptx_key_gradient_kernel<C: Copies>(
         wait_for_products(0usize, form.generation);
 
         sync_cube();
-        load_queries::<C>(
-            &ring,
-            qkv,
-            upstream,
-            log_sums,
-            deltas,
-            &tile,
-            turn + STAGES,
-            sizes,
-            form,
-        );
+        load_queries::<C>(ring, qkv, upstream, log_sums, deltas, &tile, turn + STAGES, sizes, form);
     }
     of_keys.scale_rows(&for_both_rows(sizes.scale));
     C::store(gradient, &key_place, &of_keys.values(), keys, form.width, form.dtype);

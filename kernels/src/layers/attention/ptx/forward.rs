@@ -81,15 +81,12 @@ fn ptx_attention_kernel<C: Copies>(
     let place = tile_at(tile.sequence, tile.head, tile.first_query);
 
     let tile_bytes = comptime!(form.tile_bytes());
-    let queries = shared_memory(comptime!(tile_bytes + Ring::bytes(STAGES, 2 * tile_bytes)));
-    let ring =
-        Ring::new(queries + tile_bytes, STAGES, comptime!(2 * tile_bytes), 1usize, form.generation);
-    if ring.fills_here() {
-        load_tile::<C>(queries, qkv, &place, &ring.filled(0usize), form);
-    }
+    let memory = Memory::new(1usize, 0usize, form);
+    let ring = &memory.ring;
+    let queries = memory.load_own::<C>(0usize, qkv, &place);
     #[unroll]
     for turn in 0..STAGES {
-        load_keys_and_values::<C>(&ring, qkv, &place, turn, sizes, form);
+        load_keys_and_values::<C>(ring, qkv, &place, turn, sizes, form);
     }
 
     let mut softmax = Softmax { largest: for_both_rows(LOWEST), totals: for_both_rows(0.0f32) };
@@ -113,7 +110,7 @@ fn ptx_attention_kernel<C: Copies>(
         wait_for_products(0usize, form.generation);
 
         sync_cube();
-        load_keys_and_values::<C>(&ring, qkv, &place, turn + STAGES, sizes, form);
+        load_keys_and_values::<C>(ring, qkv, &place, turn + STAGES, sizes, form);
     }
 
     let statistics = sizes.statistics_start(tile.sequence, tile.head) + tile.first_query;

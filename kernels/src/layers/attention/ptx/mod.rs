@@ -111,6 +111,41 @@ fn load_tile<C: Copies>(
     }
 }
 
+/// A workgroup's shared memory: its own tiles, and then stages for the pairs of tiles that they meet.
+#[derive(CubeType)]
+struct Memory {
+    own: usize,
+    ring: Ring,
+    #[cube(comptime)]
+    form: Form,
+}
+
+#[cube]
+impl Memory {
+    /// Each stage has `spare_bytes` after its tiles.
+    fn new(
+        #[comptime] own_tiles: usize,
+        #[comptime] spare_bytes: usize,
+        #[comptime] form: Form,
+    ) -> Memory {
+        let own_bytes = comptime!(own_tiles * form.tile_bytes());
+        let stage_bytes =
+            comptime!((2 * form.tile_bytes() + spare_bytes).next_multiple_of(PANEL_ALIGNMENT));
+        let own = shared_memory(comptime!(own_bytes + Ring::bytes(STAGES, stage_bytes)));
+        let ring = Ring::new(own + own_bytes, STAGES, stage_bytes, 1usize, form.generation);
+        Memory { own, ring, form }
+    }
+
+    /// Begins to load own tile number `at`, which arrives with the first stage. Returns its address.
+    fn load_own<C: Copies>(&self, #[comptime] at: usize, heads: &C, place: &Place) -> usize {
+        let address = self.own + comptime!(at * self.form.tile_bytes());
+        if self.ring.fills_here() {
+            load_tile::<C>(address, heads, place, &self.ring.filled(0usize), self.form);
+        }
+        address
+    }
+}
+
 /// Fills a turn's stage with the keys and then the values that `queries` meet in it, if there are any.
 #[cube]
 fn load_keys_and_values<C: Copies>(
@@ -128,14 +163,9 @@ fn load_keys_and_values<C: Copies>(
         let keys = tile_at(queries.matrix, key_head, first_key);
         let values = tile_at(queries.matrix, key_head + sizes.kv_heads, first_key);
         let filled = ring.filled(turn);
-        load_tile::<C>(ring.stage(turn), qkv, &keys, &filled, form);
-        load_tile::<C>(
-            ring.stage(turn) + comptime!(form.tile_bytes()),
-            qkv,
-            &values,
-            &filled,
-            form,
-        );
+        let stage = ring.stage(turn);
+        load_tile::<C>(stage, qkv, &keys, &filled, form);
+        load_tile::<C>(stage + comptime!(form.tile_bytes()), qkv, &values, &filled, form);
     }
     ring.finish_filling(turn, copies);
 }
