@@ -142,32 +142,34 @@ impl Memory {
     }
 }
 
-impl Rows {
-    /// Calls `job` on each of `blocks`, which must rise and not overlap, and returns its results in
+impl Block {
+    /// Calls `job` on each of `blocks` of `buffer`, which must rise and not overlap, and returns its results in
     /// order. Other rows stay as they are. On the CPU the jobs run at the same time if `parallel` is set.
-    #[doc(hidden)]
-    pub fn fill_blocks<T: Send, E: From<Error> + Send>(
-        &mut self,
+    pub fn fill_each<T: Send, E: From<Error> + Send>(
+        buffer: &mut Rows,
         blocks: &[Range<usize>],
         parallel: bool,
         job: impl Fn(&Block) -> Result<T, E> + Sync,
     ) -> Result<Vec<T>, E> {
-        assert!(blocks.iter().all(|rows| rows.end <= self.rows()), "blocks lie inside the rows");
-        if parallel && is_cpu(self.device()) && self.segments.len() == 1 {
-            return self.fill_in_parallel(blocks, job);
+        assert!(blocks.iter().all(|rows| rows.end <= buffer.rows()), "blocks lie inside the rows");
+        if parallel
+            && is_cpu(buffer.device())
+            && let [segment] = &mut buffer.segments[..]
+        {
+            return Self::fill_in_parallel(segment, blocks, job);
         }
-        let fill =
-            |rows: &Range<usize>| Block::fill(rows.clone(), &mut self.segments, rows.clone(), &job);
+        let fill = |rows: &Range<usize>| {
+            Block::fill(rows.clone(), &mut buffer.segments, rows.clone(), &job)
+        };
         blocks.iter().map(fill).collect()
     }
 
-    /// Gives each job a buffer of its own that is a part of this one's memory.
+    /// Gives each job a buffer of its own that is a part of the segment's memory.
     fn fill_in_parallel<T: Send, E: Send>(
-        &mut self,
+        Segment { buffer, columns, stride }: &mut Segment,
         blocks: &[Range<usize>],
         job: impl Fn(&Block) -> Result<T, E> + Sync,
     ) -> Result<Vec<T>, E> {
-        let Segment { buffer, columns, stride } = &mut self.segments[0];
         let stride = *stride;
         let mut tensor = buffer.take().try_into_primitive::<Flex>().expect("on the CPU");
         let mut parts = Vec::new();

@@ -64,7 +64,6 @@ impl Precision {
 
     /// That of the activations on `device`. Where Burn's operations cannot compute in `bf16`, they
     /// keep `f32`, and only the factors of products are rounded.
-    #[doc(hidden)]
     pub fn stored_on(self, device: &Device) -> Self {
         if self == Self::Bf16 && lacks_bf16_arithmetic(device) { Self::F32 } else { self }
     }
@@ -85,7 +84,6 @@ impl Precision {
 
     /// By how much a kernel may differ from the CPU's `f32`, as a share of the largest value. That of
     /// `f32` is far below what TF32 would reach, so a device that rounds its factors misses it.
-    #[doc(hidden)]
     pub fn tolerance(self) -> f64 {
         match self {
             Self::F32 => 2e-5,
@@ -105,7 +103,6 @@ impl Precision {
     }
 
     /// The type that activations are stored in.
-    #[doc(hidden)]
     pub fn dtype(self) -> DType {
         match self {
             Self::F32 | Self::Tf32 => DType::F32,
@@ -115,7 +112,6 @@ impl Precision {
     }
 
     /// The tensor in the type that activations have on its device.
-    #[doc(hidden)]
     pub fn cast<const D: usize>(self, tensor: Tensor<D>) -> Tensor<D> {
         if self.dtype() == tensor.dtype() {
             return tensor;

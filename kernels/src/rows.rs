@@ -50,7 +50,6 @@ impl Rows {
     }
 
     /// A buffer of zeros whose segments hold at most `limit` floats, as on a smaller device.
-    #[doc(hidden)]
     pub fn zeros_within(rows: usize, width: usize, limit: usize, device: &Device) -> Result<Self> {
         let columns = limit / rows.max(1);
         let multiple = if columns >= SEGMENT_ALIGNMENT { SEGMENT_ALIGNMENT } else { ALIGNMENT };
@@ -59,7 +58,6 @@ impl Rows {
     }
 
     /// A buffer that has a shape, of any width, and [no values](Self::has_values).
-    #[doc(hidden)]
     pub fn without_values(rows: usize, width: usize) -> Result<Self> {
         if !(1..=Self::MAX_ROWS).contains(&rows) {
             let expected = format!("1 to {} rows", Self::MAX_ROWS);
@@ -174,7 +172,6 @@ impl Rows {
     }
 
     /// Refuses a buffer that has only a shape.
-    #[doc(hidden)]
     pub fn require_values(&self, operation: &'static str) -> Result<()> {
         if self.has_values { Ok(()) } else { Err(Error::no_values(operation)) }
     }

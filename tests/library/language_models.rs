@@ -1,10 +1,10 @@
 //! The GPT and the Llama: against `transformers`, in every precision, and within a device's limits.
 
 use manynode::data::{self, Windows};
-use manynode::layers::{Heads, KeyValueCache, Rotary, grouped_causal_attention};
 use manynode::models::{Activation, GptConfig, Llama, LlamaConfig, Lora};
 use manynode::prelude::*;
 use manynode::{Precision, Weights};
+use manynode_kernels::layers::{Heads, KeyValueCache, Rotary, grouped_causal_attention};
 use manynode_testkit::{Test, assert_close, tests, values};
 
 use crate::checkpoints::check_resume;

@@ -9,7 +9,6 @@ use crate::{Block, Rows};
 
 /// The rows of some nodes during one pass. Layers read weights where they lie in these rows, and
 /// write their gradients straight into the block.
-#[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct Parameters {
     pub(super) values: Arc<Rows>,

@@ -44,7 +44,6 @@ impl Weight {
     }
 
     /// One frozen tensor, which all of `nodes` nodes use.
-    #[doc(hidden)]
     pub fn shared<const D: usize>(tensor: Tensor<D>, nodes: usize) -> Self {
         Self { nodes, ..tensor.without_autodiff().into() }
     }
@@ -78,7 +77,6 @@ impl Weight {
 
     /// The same, with layers that keep their results at the precision `stored`. A product then
     /// rounds `f32` to `bf16` as it reads it.
-    #[doc(hidden)]
     #[must_use]
     pub fn stored_at(self, stored: Precision) -> Self {
         let precision = self.precision;

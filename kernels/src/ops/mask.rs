@@ -62,7 +62,6 @@ impl Mask {
     }
 
     /// How many positions it selects in a row of `width`, on average over its keys and slices.
-    #[doc(hidden)]
     pub fn mean_count(&self, width: usize) -> f64 {
         match self.0 {
             Source::Random { probability, .. } => probability.min(1.0) * width as f64,
@@ -72,7 +71,6 @@ impl Mask {
     }
 
     /// Whether counting its positions takes a draw for each position of a row.
-    #[doc(hidden)]
     pub fn is_random(&self) -> bool {
         matches!(self.0, Source::Random { .. })
     }

@@ -1,6 +1,6 @@
 use burn::tensor::{Device, Tensor};
 use manynode_base::Key;
-use manynode_kernels::{Error, Mask, Reduction, Rows, masked_reduce, reduce, scale};
+use manynode_kernels::{Block, Error, Mask, Reduction, Rows, masked_reduce, reduce, scale};
 use manynode_testkit::{Test, tests};
 
 use crate::fleets::{Fleet, Size, for_many_sizes};
@@ -51,7 +51,7 @@ fn a_write_leaves_clones_and_views_as_they_were(device: &Device) {
 fn blocks_add_up_their_runs_and_zero_the_rest(device: &Device) {
     for limit in [None, Some(5 * 64)] {
         let mut fleet = Size { limit, ..Size::new(5, 100) }.fleet(0, device);
-        let firsts = fleet.rows.fill_blocks(&[0..2, 3..4, 4..5], true, |block| {
+        let firsts = Block::fill_each(&mut fleet.rows, &[0..2, 3..4, 4..5], true, |block| {
             for _ in 0..2 {
                 block.add(
                     60,

@@ -1,7 +1,7 @@
 //! Each family of kernels that a GPU has, by itself.
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use manynode_kernels::layers::{self, Heads};
+use manynode_kernels::layers::{Attention, Heads};
 use manynode_kernels::{KernelFamily, Precision};
 use manynode_testkit::{Test, assert_close, tests, values};
 
@@ -54,8 +54,7 @@ fn attend(length: usize, width: usize, precision: Precision, device: &Device) ->
         Tensor::<3>::from_data(TensorData::new::<f32, _>(grown, [2, length, columns]), device)
     };
     let qkv = tensor(0, 8 * width, 4).autodiff().require_grad();
-    let output =
-        layers::causal_attention_at(precision.cast(qkv.clone()), Heads::new(4, 2), precision);
+    let output = Attention::new(Heads::new(4, 2)).at(precision).apply(precision.cast(qkv.clone()));
     let output = output.cast(DType::F32);
     let gradients = (output.clone() * tensor(1, 4 * width, 0)).backward();
     [read(output), read(qkv.grad(&gradients).unwrap())]

@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use manynode_kernels::layers::{Parameters, Weight};
-use manynode_kernels::{Error, Precision, Rows, device};
+use manynode_kernels::{Block, Error, Precision, Rows, device};
 use manynode_testkit::{assert_close, values};
 
 use crate::exact::Exact;
@@ -157,12 +157,13 @@ impl Case<'_> {
         }
         let mut gradients = params.zeros_like(NODES + 2).unwrap();
         gradients.write(&vec![7.0; (NODES + 2) * width]).unwrap();
-        let results = gradients.fill_blocks(std::slice::from_ref(&rows), true, |block| {
-            let parameters = Parameters::new(&params, block);
-            let weights =
-                ends.iter().zip(self.weights).map(|(&at, dims)| parameters.weight(at, dims));
-            Ok::<_, Error>(differentiate(weights.collect(), &[]))
-        });
+        let results =
+            Block::fill_each(&mut gradients, std::slice::from_ref(&rows), true, |block| {
+                let parameters = Parameters::new(&params, block);
+                let weights =
+                    ends.iter().zip(self.weights).map(|(&at, dims)| parameters.weight(at, dims));
+                Ok::<_, Error>(differentiate(weights.collect(), &[]))
+            });
         let all = gradients.to_vec().unwrap();
         let all: Vec<_> = all.chunks(width).collect();
         assert!([all[0], all[NODES + 1]].concat().iter().all(|&it| it == 7.0), "other rows");

@@ -115,7 +115,7 @@ impl Pass {
 
     /// [`layers::grouped_causal_attention`], at the precision of this pass.
     pub fn causal_attention(&self, qkv: Tensor<3>, heads: Heads) -> Tensor<3> {
-        layers::causal_attention_at(qkv, heads, self.precisions.products)
+        layers::Attention::new(heads).at(self.precisions.products).apply(qkv)
     }
 
     /// Dropout whose mask follows from the run's seed, the node and the step. Outside training it

@@ -57,7 +57,9 @@ impl PassMemory {
             return 0;
         };
         // Evaluation is in `f32`, whose tiles are the larger.
-        let stored = |at: Precision| heads.stored_scores(length, head_width, at.dtype(), device);
+        let attention = crate::layers::Attention::new(heads);
+        let stored =
+            |at: Precision| attention.stored_scores(length, head_width, at.dtype(), device);
         if stored(Precision::F32) > self.largest {
             self.largest = stored(Precision::F32);
             self.largest_name = "the matrix of attention scores";

@@ -105,11 +105,8 @@ impl<M: Model> Workers<M> {
             let batches = Batches { parts: vec![(batch, vec![1.0])], terms };
             self.run_group(block, &turn, &inputs, batches)
         };
-        fleet
-            .params
-            .zeros_like(1)?
-            .fill_blocks(std::slice::from_ref(&(0..1)), false, rehearsal)
-            .map(drop)
+        let mut gradients = fleet.params.zeros_like(1)?;
+        Block::fill_each(&mut gradients, std::slice::from_ref(&(0..1)), false, rehearsal).map(drop)
     }
 
     /// Fills the gradients and losses of `nodes`, which are in rising order, and updates their buffers.
@@ -142,7 +139,7 @@ impl<M: Model> Workers<M> {
             }
             self.run_group(block, &turn, &inputs, batches)
         };
-        let mut run_all = || gradients.fill_blocks(&groups, !self.uses_global_rng, run_group);
+        let mut run_all = || Block::fill_each(gradients, &groups, !self.uses_global_rng, run_group);
 
         let mut next = HashMap::new();
         let results = rayon::in_place_scope(|scope| {

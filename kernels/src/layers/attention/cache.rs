@@ -6,7 +6,6 @@ use super::{Heads, grouped_causal_attention};
 use crate::layers::{Weight, linear, linear_transposed};
 
 /// The keys and values of the tokens that one layer of attention has seen of one sequence.
-#[doc(hidden)]
 #[derive(Clone, Debug, Default)]
 pub struct KeyValueCache {
     /// `[2 * kv_heads, tokens, head_width]`: the keys, and then the values.

@@ -30,24 +30,25 @@ impl Plan {
         precision: Precision,
         device: &Device,
     ) -> Option<Self> {
-        let attention = Attention { sizes, dtype, precision: precision.with_factors_in(dtype) };
-        attention.choose(device).map(|(_, plan)| plan)
+        let case = Case { sizes, dtype, precision: precision.with_factors_in(dtype) };
+        case.choose(device).map(|(_, plan)| plan)
     }
 }
 
-struct Attention {
+/// What attention's kernels are compiled for.
+struct Case {
     sizes: Sizes,
     dtype: DType,
     precision: Precision,
 }
 
-impl Hash for Attention {
+impl Hash for Case {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         (self.sizes.head_width, self.dtype, self.precision).hash(hasher);
     }
 }
 
-impl Attention {
+impl Case {
     fn portable(&self, cores: Option<Cores>, device: &Device) -> Option<Plan> {
         let hardware = &hardware::properties(device)?.hardware;
         let dtype = dtype_to_storage_type(self.dtype);
@@ -83,7 +84,7 @@ impl Attention {
     }
 }
 
-impl Work for Attention {
+impl Work for Case {
     const NAME: &str = "attention";
     type Plan = Plan;
 

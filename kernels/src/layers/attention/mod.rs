@@ -39,25 +39,6 @@ impl Heads {
         Self { queries: heads, keys: kv_heads }
     }
 
-    /// The scores of one sequence that attention must store on `device`: none, unless no tile fits there.
-    #[doc(hidden)]
-    pub fn stored_scores(
-        self,
-        length: usize,
-        head_width: usize,
-        dtype: DType,
-        device: &Device,
-    ) -> usize {
-        let sizes = self.sizes(1, length, head_width);
-        let has_tiles = Plan::new(sizes, dtype, Precision::F32, device).is_some();
-        if has_tiles || !is_gpu(device) { 0 } else { self.queries.saturating_mul(length * length) }
-    }
-
-    fn sizes(self, sequences: usize, length: usize, head_width: usize) -> Sizes {
-        let scale = 1.0 / (head_width as f32).sqrt();
-        Sizes { sequences, length, heads: self.queries, kv_heads: self.keys, head_width, scale }
-    }
-
     /// The width of a head, if `columns` hold all queries, keys and values.
     pub(super) fn width_in(self, columns: usize) -> usize {
         let all = self.queries + 2 * self.keys;
@@ -69,44 +50,73 @@ impl Heads {
     }
 }
 
+/// [`grouped_causal_attention`] with options.
+#[derive(Clone, Debug)]
+pub struct Attention {
+    heads: Heads,
+    precision: Precision,
+}
+
+impl Attention {
+    /// With these heads, whose width follows from the input.
+    pub fn new(heads: Heads) -> Self {
+        Self { heads, precision: Precision::F32 }
+    }
+
+    /// A device that is faster at `precision` rounds the factors of its products to that.
+    #[must_use]
+    pub fn at(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Each query's weighted mean of the values, in the shapes of [`grouped_causal_attention`].
+    pub fn apply(&self, qkv: Tensor<3>) -> Tensor<3> {
+        let [sequences, length, columns] = qkv.dims();
+        let sizes = self.sizes(sequences, length, self.heads.width_in(columns));
+        let device = qkv.device().without_autodiff();
+        let plan = Plan::new(sizes, qkv.dtype(), self.precision, &device);
+        if plan.is_none() && is_gpu(&device) {
+            return composed::attention(qkv, sizes, self.precision);
+        }
+
+        let passes = Passes { sizes, factors: Factors::from(self.precision).if_faster(), plan };
+        let mut tape = Tape::default();
+        let qkv = tape.input(qkv);
+        let attended = passes.forward(&qkv.values);
+        let shape = [sequences, length, sizes.width()];
+        tape.finish(attended.output.clone(), shape, move |upstream, gradients| {
+            gradients.of_input(qkv.gradient, || passes.backward(&qkv.values, &attended, &upstream));
+        })
+    }
+
+    /// The scores of one sequence that it must store on `device`: none, unless no tile fits there.
+    pub fn stored_scores(
+        &self,
+        length: usize,
+        head_width: usize,
+        dtype: DType,
+        device: &Device,
+    ) -> usize {
+        let sizes = self.sizes(1, length, head_width);
+        let has_tiles = Plan::new(sizes, dtype, self.precision, device).is_some();
+        if has_tiles || !is_gpu(device) { 0 } else { sizes.heads.saturating_mul(length * length) }
+    }
+
+    fn sizes(&self, sequences: usize, length: usize, head_width: usize) -> Sizes {
+        let Heads { queries: heads, keys: kv_heads } = self.heads;
+        let scale = 1.0 / (head_width as f32).sqrt();
+        Sizes { sequences, length, heads, kv_heads, head_width, scale }
+    }
+}
+
 /// Scaled dot-product attention in which each position sees itself and those before it.
 ///
 /// # Shapes
-/// - `qkv`: `[sequences, length, 3 * width]`: queries, keys and values, each with its heads side by side
-/// - result: `[sequences, length, width]`
-pub fn causal_attention(qkv: Tensor<3>, heads: usize) -> Tensor<3> {
-    grouped_causal_attention(qkv, Heads::new(heads, heads))
-}
-
-/// As [`causal_attention`], with heads of queries that share keys and values.
-///
-/// # Shapes
-/// - `qkv`: `[sequences, length, (heads + 2 * kv_heads) * head_width]`: queries, keys and values
+/// - `qkv`: `[sequences, length, (heads + 2 * kv_heads) * head_width]`: queries, keys and values,
+///   each with its heads side by side
 /// - result: `[sequences, length, heads * head_width]`
 pub fn grouped_causal_attention(qkv: Tensor<3>, heads: Heads) -> Tensor<3> {
-    causal_attention_at(qkv, heads, Precision::F32)
-}
-
-/// As [`grouped_causal_attention`]. A device that is faster at `precision` rounds the factors of its products to that.
-#[doc(hidden)]
-pub fn causal_attention_at(qkv: Tensor<3>, heads: Heads, precision: Precision) -> Tensor<3> {
-    let factors = Factors::from(precision).if_faster();
-    let [sequences, length, columns] = qkv.dims();
-    let sizes = heads.sizes(sequences, length, heads.width_in(columns));
-    let device = qkv.device().without_autodiff();
-    let plan = Plan::new(sizes, qkv.dtype(), precision, &device);
-    if plan.is_none() && is_gpu(&device) {
-        return composed::attention(qkv, sizes, precision);
-    }
-
-    let passes = Passes { sizes, factors, plan };
-    let mut tape = Tape::default();
-    let qkv = tape.input(qkv);
-    let attended = passes.forward(&qkv.values);
-    let shape = [sequences, length, sizes.width()];
-    tape.finish(attended.output.clone(), shape, move |upstream, gradients| {
-        gradients.of_input(qkv.gradient, || passes.backward(&qkv.values, &attended, &upstream));
-    })
+    Attention::new(heads).apply(qkv)
 }
 
 /// The side of the largest tile, and the queries that the CPU takes at a time.

@@ -66,7 +66,6 @@ impl Predictions {
 }
 
 /// The most logits of a node that [`linear_cross_entropy`] holds at once on `device`.
-#[doc(hidden)]
 pub fn logits_held(device: &Device) -> usize {
     // Each chunk reads the weight and adds to its gradient, so chunks should not be small.
     let bytes = if is_gpu(device) { binding_limit(device) / 4 } else { 64 << 20 };
@@ -90,7 +89,6 @@ pub fn linear_cross_entropy(
 }
 
 /// As [`linear_cross_entropy`], with at most `held` logits of each node at once.
-#[doc(hidden)]
 pub fn linear_cross_entropy_within(
     input: Tensor<2>,
     weight: Weight,

@@ -1,8 +1,8 @@
 //! Each layer's result and gradients, on two nodes, in round shapes and in awkward ones.
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
-use manynode::layers::{self, Heads, Norm, Residual, Rotary, Weight};
 use manynode::{Error, Key, Precision, Result};
+use manynode_kernels::layers::{self, Attention, Heads, Norm, Residual, Rotary, Weight};
 
 use super::{Case, Results, random_values};
 
@@ -130,7 +130,7 @@ fn attention(length: usize, head_width: usize, device: &Device, at: Precision) -
     let mut operands = Operands::new(device, at);
     let qkv = operands.input(length, 8 * head_width) * 2.0;
     let turned = Rotary::new(head_width, 1e4).apply(qkv, heads);
-    operands.results(layers::causal_attention_at(turned, heads, at))
+    operands.results(Attention::new(heads).at(at).apply(turned))
 }
 
 fn output_layer(device: &Device, at: Precision) -> Result<Results> {
