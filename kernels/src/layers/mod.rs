@@ -35,3 +35,5 @@ pub use residual::Residual;
 pub use rotary::Rotary;
 pub use swiglu::swiglu;
 pub use weight::Weight;
+
+pub use crate::ops::product::product_scratch;

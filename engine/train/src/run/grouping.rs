@@ -131,7 +131,8 @@ struct PassNeeds {
     example_bytes: u64,
     param_bytes: u64,
     largest_param_bytes: u64,
-    /// What each node's weights take once more: rounded copies, and the output layer's gradient.
+    /// What each node's weights take once more: rounded copies, the output layer's gradient, and the
+    /// pieces in which tensor cores sum a gradient.
     copy_bytes: u64,
     logits_held: u64,
 }
@@ -158,12 +159,13 @@ impl PassNeeds {
         let head_copies = if device::is_cpu(device) { 1 } else { 2 };
         let head_bytes =
             if memory.chunked_logits > 0 { head_copies * largest_param_bytes } else { 0 };
+        let piece_bytes = layers::product_scratch(largest_param_bytes, blueprint.precision, device);
         Self {
             memory,
             example_bytes,
             param_bytes,
             largest_param_bytes,
-            copy_bytes: rounded_bytes + head_bytes,
+            copy_bytes: rounded_bytes + head_bytes + piece_bytes,
             logits_held: layers::logits_held(device) as u64,
         }
     }

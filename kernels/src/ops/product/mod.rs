@@ -13,6 +13,7 @@ use cubecl::prelude::*;
 
 use self::choice::Method;
 pub(crate) use self::tensor_cores::ALIGNED;
+pub use self::tensor_cores::product_scratch;
 use crate::Precision;
 use crate::cpu::lookahead::{self, Region};
 use crate::cpu::matmul::{self, Factors, Matrix, Onto};

@@ -1,15 +1,25 @@
 //! What all kernels for tensor cores need done first: matrices that are read 16 bytes at a time,
 //! and long sums cut into pieces.
 
-use burn::tensor::DType;
+use burn::tensor::{DType, Device};
 
 use super::{Factor, Method, Product};
+use crate::Precision;
+use crate::fragments::Cores;
 use crate::matrices::{Grid, Matrices, Target};
 use crate::ops::column_sums::column_sums;
 
 /// Rows start and end at multiples of this, so that half-precision values load 16 bytes at a time.
 pub(crate) const ALIGNED: usize = 8;
 const MOST_PIECES: usize = 16;
+/// Sums are cut only until a card is busy, which takes about this many bytes of tiles.
+const MOST_BYTES_OF_PIECES: u64 = 16 << 20;
+
+/// About the most bytes that a node's product takes on `device` beside its result of `result_bytes`.
+pub fn product_scratch(result_bytes: u64, precision: Precision, device: &Device) -> u64 {
+    let pieces = if Cores::find(device, precision).is_some() { MOST_PIECES as u64 } else { 0 };
+    result_bytes.saturating_mul(pieces).min(MOST_BYTES_OF_PIECES)
+}
 
 fn is_aligned(grid: Grid) -> bool {
     grid.sizes().into_iter().all(|size| size.is_multiple_of(ALIGNED))
