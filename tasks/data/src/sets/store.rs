@@ -4,6 +4,8 @@ use manynode_train::device;
 
 /// The values that are brought into the cache at once.
 const WARMED: usize = 4096;
+/// The processor fetches ahead in a wider row by itself.
+const WIDEST_WARMED: usize = 256;
 
 /// Rows of equal width. They live on the device if they fit in one of its buffers, and otherwise on
 /// the host, from where each batch is copied.
@@ -50,7 +52,9 @@ impl<K: Basic, E: Element> Store<K, E> {
                 let mut gathered = Vec::with_capacity(rows.len() * width);
                 let row_at = |row: &usize| &values[row * width..][..*width];
                 for rows in rows.chunks((WARMED / width).max(1)) {
-                    rows.iter().map(row_at).for_each(warm);
+                    if *width <= WIDEST_WARMED {
+                        rows.iter().map(row_at).for_each(warm);
+                    }
                     rows.iter().for_each(|row| gathered.extend_from_slice(row_at(row)));
                 }
                 Tensor::from_data(TensorData::new(gathered, [rows.len(), *width]), &plain)
