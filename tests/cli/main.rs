@@ -43,7 +43,7 @@ fn main() -> std::process::ExitCode {
     if std::env::var_os(as_library::AS_OWN_COMMAND).is_some() {
         return as_library::own_command::main();
     }
-    manynode_testkit::run([
+    let together = [
         main_job::tests(),
         language_models::tests(),
         bad_input::tests(),
@@ -80,5 +80,6 @@ fn main() -> std::process::ExitCode {
         as_library::tests(),
         #[cfg(feature = "mpi")]
         ranks::tests(),
-    ])
+    ];
+    manynode_testkit::run(&together, &[])
 }

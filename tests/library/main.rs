@@ -44,7 +44,7 @@ fn main() -> std::process::ExitCode {
     if ranks::serve_as_rank() {
         return std::process::ExitCode::SUCCESS;
     }
-    manynode_testkit::run([
+    let together = [
         recordings::tests(),
         identities::tests(),
         methods::tests(),
@@ -54,14 +54,11 @@ fn main() -> std::process::ExitCode {
         collectives::tests(),
         clients::tests(),
         clusters::tests(),
-        own_parts::tests(),
         own_kinds::tests(),
-        repeatability::tests(),
         models::tests(),
         language_models::tests(),
         failures::tests(),
         checkpoints::tests(),
-        launches::tests(),
         placement::tests(),
         plans::tests(),
         properties::tests(),
@@ -80,5 +77,13 @@ fn main() -> std::process::ExitCode {
         manual::tests(),
         #[cfg(feature = "mpi")]
         ranks::tests(),
-    ])
+    ];
+    let alone = [
+        // Launches are counted for the whole process.
+        launches::tests(),
+        // Burn has one random generator, which these seed.
+        repeatability::tests(),
+        own_parts::tests(),
+    ];
+    manynode_testkit::run(&together, &alone)
 }

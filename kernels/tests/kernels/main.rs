@@ -16,7 +16,7 @@ mod reductions;
 mod robust;
 
 fn main() -> std::process::ExitCode {
-    manynode_testkit::run([
+    let together = [
         buffers::tests(),
         reductions::tests(),
         robust::tests(),
@@ -25,8 +25,8 @@ fn main() -> std::process::ExitCode {
         guard::tests(),
         compression::tests(),
         layers::tests(),
-        products::tests(),
-        families::tests(),
         evolution::tests(),
-    ])
+    ];
+    // These force a family of kernels on the whole process.
+    manynode_testkit::run(&together, &[products::tests(), families::tests()])
 }

@@ -4,6 +4,7 @@
 //! which case they fail. `MANYNODE_TEST_GPU` names the device, and is `wgpu` by default.
 
 use std::process::ExitCode;
+use std::sync::{PoisonError, RwLock};
 
 use burn::tensor::Device;
 use libtest_mimic::{Arguments, Trial};
@@ -52,14 +53,17 @@ pub fn gpu_name() -> String {
     std::env::var("MANYNODE_TEST_GPU").unwrap_or_else(|_| "wgpu".into())
 }
 
-/// Runs the tests as `cargo test` would, taking the same arguments.
-pub fn run(tests: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
+/// Runs the tests as `cargo test` would, taking the same arguments. Those in `alone` come last, and
+/// each has the process to itself.
+pub fn run(together: &[Vec<Test>], alone: &[Vec<Test>]) -> ExitCode {
+    static PROCESS: RwLock<()> = RwLock::new(());
     let gpu = gpu_name();
     let has_gpu = DeviceInfo::find(&gpu).is_ok_and(|info| info.problem.is_none());
     let skip_gpu = std::env::var_os("MANYNODE_REQUIRE_GPU").is_none() && !has_gpu;
     let has_strace = std::process::Command::new("strace").arg("-V").output().is_ok();
     let mut trials = Vec::new();
-    for test in tests.into_iter().flatten() {
+    let together = together.iter().flatten().map(|test| (test, false));
+    for (test, is_alone) in together.chain(alone.iter().flatten().map(|test| (test, true))) {
         for (on, device) in [(On::Cpu, "cpu".to_owned()), (On::Gpu, gpu.clone())] {
             let runs_there = match test.on {
                 On::Cpu | On::Strace => on == On::Cpu,
@@ -72,6 +76,11 @@ pub fn run(tests: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
             let name = test.name.split_once("::").map_or(&*test.name, |(_crate, rest)| rest);
             let body = test.body.clone();
             let trial = Trial::test(format!("{name}::{device}"), move || {
+                // A failed test poisons the lock, which guards no data.
+                let _whole =
+                    is_alone.then(|| PROCESS.write().unwrap_or_else(PoisonError::into_inner));
+                let _share =
+                    (!is_alone).then(|| PROCESS.read().unwrap_or_else(PoisonError::into_inner));
                 body(&DeviceInfo::find(&device)?.open()?);
                 Ok(())
             });
@@ -81,10 +90,7 @@ pub fn run(tests: impl IntoIterator<Item = Vec<Test>>) -> ExitCode {
             trials.push(trial.with_ignored_flag(lacks_something));
         }
     }
-    let mut arguments = Arguments::from_args();
-    // Tests that count a device's launches need it to themselves.
-    arguments.test_threads.get_or_insert(1);
-    libtest_mimic::run(&arguments, trials).exit_code()
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
 
 /// A command that starts `program` on this many ranks of this machine, and ends them after two minutes.
