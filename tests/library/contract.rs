@@ -26,6 +26,19 @@ pub(crate) struct Entry {
     pub(crate) optimizer: Arc<dyn Optimizer>,
     /// What 20 steps of that model send on `n` nodes, if there are several.
     bytes: fn(u64, &Fleet) -> u64,
+    /// By how much a weight may differ from the CPU's on a GPU, and from one process's on several ranks.
+    gpu_tolerance: f64,
+    #[cfg_attr(not(feature = "mpi"), expect(dead_code))]
+    pub(crate) rank_tolerance: f64,
+}
+
+/// For sums that are taken in another order.
+pub(crate) const REORDERED: f64 = 1e-5;
+/// A value on the edge between two levels may fall either way, which moves it by one level.
+pub(crate) const ROUNDED: f64 = 1e-3;
+
+fn rounded(entry: Entry) -> Entry {
+    Entry { gpu_tolerance: ROUNDED, rank_tolerance: ROUNDED, ..entry }
 }
 
 fn entry(
@@ -33,7 +46,14 @@ fn entry(
     strategy: impl Strategy + 'static,
     bytes: fn(u64, &Fleet) -> u64,
 ) -> Entry {
-    Entry { name, strategy: Arc::new(strategy), optimizer: Arc::new(Adam::decoupled(3e-3)), bytes }
+    Entry {
+        name,
+        strategy: Arc::new(strategy),
+        optimizer: Arc::new(Adam::decoupled(3e-3)),
+        bytes,
+        gpu_tolerance: REORDERED,
+        rank_tolerance: REORDERED,
+    }
 }
 
 fn ring(n: u64, payload: u64) -> u64 {
@@ -57,30 +77,30 @@ pub(crate) fn entries() -> Vec<Entry> {
     let (muloco, muon) = muloco(5);
     vec![
         entry("ddp", Ddp::new(), |n, _| 20 * ring(n, S)),
-        entry("ddp-int2", Ddp::new().compression(Compression::bits(2).error_feedback(1.0)), |n, _| 20 * ring(n, 1203 + 19 * 8)),
+        rounded(entry("ddp-int2", Ddp::new().compression(Compression::bits(2).error_feedback(1.0)), |n, _| 20 * ring(n, 1203 + 19 * 8))),
         entry("ddp-top-k", Ddp::new().compression(top_k.error_feedback(1.0)), |n, _| 20 * gather(n, 4 * 482 + 615 + 90)),
         entry("fedavg", FedAvg::new(5), |n, _| 4 * ring(n, S)),
-        entry("fedavg-int8", FedAvg::new(5).compression(Compression::bits(8)), |n, _| 4 * ring(n, 4810 + 19 * 8)),
+        rounded(entry("fedavg-int8", FedAvg::new(5).compression(Compression::bits(8)), |n, _| 4 * ring(n, 4810 + 19 * 8))),
         entry("islands", FedAvg::new(5).grouping(Islands::of(2)), |n, _| 4 * (n / 2) * ring(2, S)),
         entry("sampled-fedprox", FedAvg::new(5).participation(0.5).proximal(0.01), |n, _| 4 * 2 * n.div_ceil(2) * S),
         entry("fedadam", FedAdam::new(5), |n, _| 4 * ring(n, S)),
         entry("diloco", Diloco::new(5), |n, _| 4 * ring(n, S)),
-        entry("diloco-bf16", Diloco::new(5).compression(Compression::bf16()), |n, _| 4 * ring(n, S / 2)),
-        entry("diloco-fp4", Diloco::new(5).compression(Compression::fp4().error_feedback(1.0)), |n, _| 4 * ring(n, 2405 + 151)),
-        entry("ddp-sign", Ddp::new().compression(Compression::sign().error_feedback(1.0)), |n, _| 20 * ring(n, 602 + 19 * 4)),
+        rounded(entry("diloco-bf16", Diloco::new(5).compression(Compression::bf16()), |n, _| 4 * ring(n, S / 2))),
+        Entry { gpu_tolerance: ROUNDED, ..entry("diloco-fp4", Diloco::new(5).compression(Compression::fp4().error_feedback(1.0)), |n, _| 4 * ring(n, 2405 + 151)) },
+        Entry { gpu_tolerance: ROUNDED, ..entry("ddp-sign", Ddp::new().compression(Compression::sign().error_feedback(1.0)), |n, _| 20 * ring(n, 602 + 19 * 4)) },
         entry("diloco-median", Diloco::new(5).aggregation(Aggregation::Median), |n, _| 4 * gather(n, S)),
         entry("ddp-clipped", Ddp::new().aggregation(Aggregation::ClippedMean(None)), |n, _| 20 * gather(n, S)),
         entry("sparta", sparta(), masked),
         entry("sparta-diloco", sparta().then(Diloco::new(5)), |n, fleet| masked(n, fleet) + 4 * ring(n, S)),
         entry("streaming-diloco", StreamingDiloco::new(10, 2).delay(2).mix(0.5), |n, _| 4 * ring(n, S / 2)),
         entry("streaming-by-layers", StreamingDiloco::new(4, 2).split(Split::Strided).delay(1), |n, _| 5 * ring(n, S)),
-        entry("sparse-loco", sparse_loco(5, top_k.value_bits(2), 0.95, 1.0), |n, _| 4 * gather(n, (103 + 20 + 615) + (16 + 20 + 80) + (2 + 20 + 5) + (1 + 20 + 1))),
+        rounded(entry("sparse-loco", sparse_loco(5, top_k.value_bits(2), 0.95, 1.0), |n, _| 4 * gather(n, (103 + 20 + 615) + (16 + 20 + 80) + (2 + 20 + 5) + (1 + 20 + 1)))),
         Entry { optimizer: Arc::new(muon), ..entry("muloco", muloco, |n, _| 4 * ring(n, S)) },
         entry("demo", Demo::new(), |n, _| 20 * gather(n, (128 + 48) + (128 + 40) + (128 + 24) + 40)),
         entry("power-sgd", PowerSgd::new(2), |n, _| 20 * ring(n, 4 * (2 * (128 + 74) + 74))),
         entry("power-sgd-late", PowerSgd::new(2).start_after(7), |n, _| 7 * ring(n, S) + 13 * ring(n, 4 * (2 * (128 + 74) + 74))),
         entry("gossip-ring", Gossip::new(Topology::Ring), |n, _| 20 * n * 2 * S),
-        entry("gossip-exponential", Gossip::new(Topology::Exponential).compression(Compression::f16()), |n, _| 20 * n * S / 2),
+        rounded(entry("gossip-exponential", Gossip::new(Topology::Exponential).compression(Compression::f16()), |n, _| 20 * n * S / 2)),
         entry("gossip-pairs", Gossip::new(Topology::Pairs).sync_every(2), |n, _| 10 * 2 * (n / 2) * S),
         entry("noloco", Noloco::new(5), |n, _| 4 * 2 * (n / 2) * S),
         entry("async-diloco", AsyncDiloco::new(5), |n, _| 4 * n * 2 * S),
@@ -195,14 +215,5 @@ fn matches_the_cpu(entry: &Entry, device: &Device) {
         (gpu.last.bytes_sent, gpu.last.sim_seconds),
         (cpu.last.bytes_sent, cpu.last.sim_seconds)
     );
-    // A value on the edge between two levels may fall either way, which moves it by one level.
-    let is_rounded = ["int", "f16", "fp4", "sign", "exponential", "sparse"]
-        .iter()
-        .any(|it| entry.name.contains(it));
-    assert_close(
-        "params",
-        &flat_params(&gpu.model),
-        &flat_params(&cpu.model),
-        if is_rounded { 1e-3 } else { 1e-5 },
-    );
+    assert_close("params", &flat_params(&gpu.model), &flat_params(&cpu.model), entry.gpu_tolerance);
 }

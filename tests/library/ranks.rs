@@ -13,7 +13,7 @@ use manynode::{
 use manynode_testkit::{Test, assert_close, mpirun, tests};
 
 use crate::clients::federation;
-use crate::contract::{entries, rough_cluster};
+use crate::contract::{REORDERED, ROUNDED, entries, rough_cluster};
 use crate::fixtures::{assert_refused, regression, trainer};
 use crate::{evolution, recordings, rl};
 
@@ -104,53 +104,85 @@ fn a_rank_goes_on_while_its_reduction_waits_and_a_reduce_scatter_brings_its_shar
     spread(3, tempfile::tempdir().unwrap().path(), "probe");
 }
 
-fn trainers(device: &Device) -> Vec<(String, Trainer<Mlp>)> {
+struct Case {
+    name: String,
+    trainer: Trainer<Mlp>,
+    tolerance: f64,
+}
+
+/// A run's folder, and by how much its weights may differ. Without a tolerance, its files are the same.
+struct Filed {
+    folder: PathBuf,
+    tolerance: Option<f64>,
+}
+
+fn cases(device: &Device) -> Vec<Case> {
     let synchronous =
         || entries().into_iter().filter(|entry| entry.strategy.asynchronous().is_none());
-    let rough = synchronous()
-        .map(|entry| (entry.name.to_owned(), entry.on_regression(device).cluster(rough_cluster())));
-    let wide = synchronous()
-        .map(|entry| (format!("{}-of-seven", entry.name), entry.on_regression(device).nodes(7)));
+    let rough = synchronous().map(|entry| Case {
+        name: entry.name.into(),
+        trainer: entry.on_regression(device).cluster(rough_cluster()),
+        tolerance: entry.rank_tolerance,
+    });
+    let wide = synchronous().map(|entry| Case {
+        name: format!("{}-of-seven", entry.name),
+        trainer: entry.on_regression(device).nodes(7),
+        tolerance: entry.rank_tolerance,
+    });
+    let case = |name: &str, tolerance, trainer| Case { name: name.into(), trainer, tolerance };
     let special = [
-        ("sharded", trainer(Ddp::new(), device).optimizer_state(Placement::Sharded).clip_norm(0.3)),
-        (
+        case(
+            "sharded",
+            REORDERED,
+            trainer(Ddp::new(), device).optimizer_state(Placement::Sharded).clip_norm(0.3),
+        ),
+        case(
             "sharded-int8",
+            ROUNDED,
             trainer(Ddp::new().compression(Compression::bits(8)), device)
                 .optimizer_state(Placement::Sharded)
                 .nodes(7),
         ),
-        (
+        case(
             "streaming-int8",
+            ROUNDED,
             trainer(StreamingDiloco::new(6, 2).delay(2).compression(Compression::bits(8)), device),
         ),
-        (
+        case(
             "cohort",
+            REORDERED,
             federation(FedAvg::new(3).clients_per_round(5), device)
                 .cluster(Cluster::default().failure_rate(0.1, 50)),
         ),
-        ("epochs", federation(FedAdam::default().clients_per_round(3).local_epochs(2), device)),
-        (
+        case(
+            "epochs",
+            REORDERED,
+            federation(FedAdam::default().clients_per_round(3).local_epochs(2), device),
+        ),
+        case(
             "quorum",
+            REORDERED,
             trainer(Diloco::new(3), device).cluster(Cluster::default().jitter(0.5).quorum(2)),
         ),
-        (
+        case(
             "overflowing",
+            REORDERED,
             trainer(FedAvg::new(12), device).precision(Precision::F16).optimizer(Sgd::new(3.0)),
         ),
     ];
-    rough.chain(wide).chain(special.map(|(name, trainer)| (name.to_owned(), trainer))).collect()
+    rough.chain(wide).chain(special).collect()
 }
 
 /// Takes every kind of run to the end of its `part`-th quarter, and returns their folders.
-fn advance_all(root: &Path, part: u64) -> Vec<PathBuf> {
+fn advance_all(root: &Path, part: u64) -> Vec<Filed> {
     let device = Device::flex();
     let mut folders = Vec::new();
-    let mut folder = |name: &str, stops: [u64; 4]| {
-        folders.push(root.join(name));
+    let mut folder = |name: &str, stops: [u64; 4], tolerance| {
+        folders.push(Filed { folder: root.join(name), tolerance });
         RunFolder::new(root.join(name)).stop_after(stops[part as usize - 1])
     };
-    for (name, trainer) in trainers(&device) {
-        folder(&name, [2, 4, 8, 12])
+    for Case { name, trainer, tolerance } in cases(&device) {
+        folder(&name, [2, 4, 8, 12], Some(tolerance))
             .train(&name, trainer.validation(regression(60..70, &device)).eval_every(3), &mut [])
             .unwrap();
     }
@@ -159,12 +191,14 @@ fn advance_all(root: &Path, part: u64) -> Vec<PathBuf> {
         data::digits(0.0, &device).unwrap().train,
         Diloco::new(3),
     );
-    folder("statistics", [1, 2, 4, 5])
+    folder("statistics", [1, 2, 4, 5], Some(REORDERED))
         .train("cnn", cnn.nodes(3).steps(5).optimizer(Sgd::new(0.01)), &mut [])
         .unwrap();
-    folder("rl", [1, 2, 3, 4]).run(&mut rl::small(SimpleSpread).start().unwrap()).unwrap();
+    folder("rl", [1, 2, 3, 4], Some(REORDERED))
+        .run(&mut rl::small(SimpleSpread).start().unwrap())
+        .unwrap();
     for (at, search) in evolution::searches().iter().enumerate() {
-        folder(&format!("evolution-{at}"), [1, 3, 5, 6])
+        folder(&format!("evolution-{at}"), [1, 3, 5, 6], None)
             .run(&mut evolution::small(search).nodes(8).start().unwrap())
             .unwrap();
     }
@@ -181,14 +215,14 @@ fn every_run_matches_one_process_and_resumes_on_any_number_of_ranks(_: &Device) 
     spread(3, mixed.path(), "3");
     advance_all(mixed.path(), 4);
 
-    for (expected, root) in
+    for (Filed { folder: expected, tolerance }, root) in
         expected.iter().flat_map(|it| [&on_two, &on_three, &mixed].map(|root| (it, root)))
     {
         let name = expected.file_name().unwrap().to_str().unwrap();
         let read = |file: &str| {
             [expected, &root.path().join(name)].map(|folder| fs::read(folder.join(file)).unwrap())
         };
-        if name.starts_with("evolution") {
+        let Some(tolerance) = *tolerance else {
             assert!(
                 ["model.safetensors", "best.safetensors", "metrics.csv"]
                     .map(read)
@@ -197,14 +231,7 @@ fn every_run_matches_one_process_and_resumes_on_any_number_of_ranks(_: &Device) 
                 "{name}"
             );
             continue;
-        }
-        // A value on the edge between two levels may fall either way, which moves it by one level.
-        let tolerance =
-            if ["int", "f16", "exponential", "sparse"].iter().any(|it| name.contains(it)) {
-                1e-3
-            } else {
-                1e-5
-            };
+        };
         let values = |folder: &Path| {
             Vec::from_iter(
                 Weights::read(folder.join("model.safetensors"))
