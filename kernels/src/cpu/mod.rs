@@ -8,7 +8,9 @@ pub(crate) mod lookahead;
 pub(crate) mod math;
 pub(crate) mod matmul;
 
-pub(crate) use floats::{Floats, borrowed_tensor};
+use rayon::prelude::*;
+
+pub(crate) use self::floats::{Floats, borrowed_tensor};
 
 /// Floats below which a task is not worth handing to another thread.
 pub(crate) const TASK: usize = 1 << 14;
@@ -32,6 +34,13 @@ pub(crate) use vectorised;
 #[inline(always)]
 pub(crate) fn dispatch<T>(body: impl FnOnce() -> T) -> T {
     instructions::best().dispatch(body)
+}
+
+/// Multiplies every value by `factor`, on all threads.
+pub(crate) fn scale(values: &mut [f32], factor: f32) {
+    values.par_chunks_mut(TASK).for_each(|values| {
+        vectorised!({ values.iter_mut().for_each(|value| *value *= factor) });
+    });
 }
 
 /// A value of a buffer of indices, which must be below `limit`.

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use rayon::prelude::*;
 
 use super::norm::{Squares, norm, squared_norm};
-use crate::cpu::{TASK, vectorised};
+use crate::cpu::{self, TASK};
 use crate::launch::{Gpu, Kernel, LANES, Lanes, launch, thread};
 use crate::{Error, Result, Rows};
 
@@ -114,10 +114,7 @@ impl Kernel<1, 2> for Rescale {
             if norm == 0.0 || !norm.is_finite() {
                 return row.fill(0.0);
             }
-            let factor = target[0] / norm;
-            row.par_chunks_mut(TASK).for_each(|values| {
-                vectorised!({ values.iter_mut().for_each(|value| *value *= factor) });
-            });
+            cpu::scale(row, target[0] / norm);
         });
     }
 

@@ -1,11 +1,9 @@
 //! The plainest in-place pass: the yardstick for the other kernels' bandwidth.
 
 use cubecl::prelude::*;
-use rayon::prelude::*;
 
-use crate::Rows;
-use crate::cpu::{TASK, vectorised};
 use crate::launch::{Gpu, Kernel, LANES, Lanes, launch, thread};
+use crate::{Rows, cpu};
 
 /// Multiplies every value by `factor`, which must be finite, reading and writing each once.
 pub fn scale(rows: &mut Rows, factor: f32) {
@@ -22,10 +20,7 @@ struct Scale {
 
 impl Kernel<1, 0> for Scale {
     fn cpu(&self, [data]: [&mut [f32]; 1], []: [&[f32]; 0]) {
-        let factor = self.factor;
-        data.par_chunks_mut(TASK).for_each(|values| {
-            vectorised!({ values.iter_mut().for_each(|value| *value *= factor) });
-        });
+        cpu::scale(data, self.factor);
     }
 
     fn gpu(&self, gpu: &Gpu, [data]: [BufferArg; 1], []: [BufferArg; 0]) {

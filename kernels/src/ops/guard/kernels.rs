@@ -1,48 +1,75 @@
 use cubecl::prelude::*;
-use rayon::prelude::*;
 
 use super::{
     FAULT_ROW, FAULT_STEP, GROWTH_STREAK, HELD, LARGEST_SCALE, LOSS_SCALE, Policy, SKIPPED, STREAK,
     UNSCALE,
 };
-use crate::cpu::{TASK, vectorised};
+use crate::cpu;
 use crate::launch::{Gpu, Kernel, LANES, Lanes, THREADS, thread};
 use crate::ops::norm::{norm, squared_norm};
 
 /// Takes the norms, decides whether the step is held back, and updates the status.
 pub(super) struct Judge {
+    pub(super) case: Case,
+    pub(super) policy: Policy,
+}
+
+#[derive(Clone, Copy, CubeLaunch, CubeType)]
+pub(super) struct Case {
     pub(super) rows: usize,
     pub(super) parts: usize,
     pub(super) loss_stride: usize,
-    pub(super) step: [f32; 2],
-    pub(super) policy: Policy,
+    pub(super) step_low: f32,
+    pub(super) step_high: f32,
+}
+
+/// Updates the status, and gives the factor on all rows. `bad_loss` is the first row whose loss is not
+/// finite, and `bad_row` the first whose loss or norm is not; each is the number of rows if there is none.
+#[cube]
+fn decide(
+    status: &mut [f32],
+    bad_loss: usize,
+    bad_row: usize,
+    case: &Case,
+    #[comptime] policy: Policy,
+) -> f32 {
+    let scale = status[LOSS_SCALE];
+    if bad_row < case.rows {
+        if bad_loss == case.rows && scale > 1.0f32 {
+            status[LOSS_SCALE] = scale / 2.0f32;
+            status[STREAK] = 0.0f32;
+        } else if comptime!(!policy.skips) {
+            let is_first = status[FAULT_ROW] == 0.0f32;
+            if is_first {
+                status[FAULT_ROW] = (select(scale > 1.0f32, bad_loss, bad_row) + 1) as f32;
+                status[FAULT_STEP] = case.step_low;
+                status[FAULT_STEP + 1] = case.step_high;
+            }
+        }
+        status[SKIPPED] += 1.0f32;
+    } else if comptime!(policy.scales_loss) {
+        status[STREAK] += 1.0f32;
+        if status[STREAK] >= GROWTH_STREAK {
+            status[LOSS_SCALE] = (scale * 2.0f32).min(LARGEST_SCALE);
+            status[STREAK] = 0.0f32;
+        }
+    }
+    let is_held = bad_row < case.rows || status[FAULT_ROW] != 0.0f32;
+    status[UNSCALE] = select(is_held, 0.0f32, 1.0f32 / scale);
+    select(is_held, HELD, 1.0f32)
 }
 
 impl Kernel<3, 2> for Judge {
     fn cpu(&self, [factors, norms, status]: [&mut [f32]; 3], [sums, losses]: [&[f32]; 2]) {
+        let Case { rows, parts, loss_stride, .. } = self.case;
         let scale = status[LOSS_SCALE];
-        for (out, parts) in norms.iter_mut().zip(sums.chunks_exact(self.parts)) {
+        for (out, parts) in norms.iter_mut().zip(sums.chunks_exact(parts)) {
             *out = norm(parts) / scale;
         }
-        let bad_loss = (0..self.rows).find(|row| !losses[row * self.loss_stride].is_finite());
-        let bad_row = bad_loss.into_iter().chain(norms.iter().position(|it| !it.is_finite())).min();
-        if let Some(row) = bad_row {
-            if bad_loss.is_none() && scale > 1.0 {
-                (status[LOSS_SCALE], status[STREAK]) = (scale / 2.0, 0.0);
-            } else if !self.policy.skips && status[FAULT_ROW] == 0.0 {
-                status[FAULT_ROW] = (bad_loss.filter(|_| scale > 1.0).unwrap_or(row) + 1) as f32;
-                status[FAULT_STEP..][..2].copy_from_slice(&self.step);
-            }
-            status[SKIPPED] += 1.0;
-        } else if self.policy.scales_loss {
-            status[STREAK] += 1.0;
-            if status[STREAK] >= GROWTH_STREAK {
-                (status[LOSS_SCALE], status[STREAK]) = ((scale * 2.0).min(LARGEST_SCALE), 0.0);
-            }
-        }
-        let is_held = bad_row.is_some() || status[FAULT_ROW] != 0.0;
-        status[UNSCALE] = if is_held { 0.0 } else { 1.0 / scale };
-        factors.fill(if is_held { HELD } else { 1.0 });
+        let bad_loss = (0..rows).find(|row| !losses[row * loss_stride].is_finite());
+        let bad_loss = bad_loss.unwrap_or(rows);
+        let bad_norm = norms.iter().position(|it| !it.is_finite()).unwrap_or(rows);
+        factors.fill(decide(status, bad_loss, bad_norm.min(bad_loss), &self.case, self.policy));
     }
 
     fn gpu(
@@ -51,8 +78,8 @@ impl Kernel<3, 2> for Judge {
         [factors, norms, status]: [BufferArg; 3],
         [sums, losses]: [BufferArg; 2],
     ) {
-        let Self { rows, parts, loss_stride, step: [low, high], policy } = *self;
-        let case = CaseLaunch::new(rows, parts, loss_stride, low, high);
+        let Self { case: Case { rows, parts, loss_stride, step_low, step_high }, policy } = *self;
+        let case = CaseLaunch::new(rows, parts, loss_stride, step_low, step_high);
         let (count, dim) = gpu.threads(1);
         // SAFETY: the kernel stays below `rows` and `parts`, by which the buffers were sized.
         unsafe {
@@ -70,15 +97,6 @@ impl Kernel<3, 2> for Judge {
             );
         }
     }
-}
-
-#[derive(CubeLaunch, CubeType)]
-struct Case {
-    rows: usize,
-    parts: usize,
-    loss_stride: usize,
-    step_low: f32,
-    step_high: f32,
 }
 
 /// Under fast-math a compiler may take any float for finite, and so fold a test of its bits away.
@@ -131,29 +149,7 @@ fn judge_kernel(
             bad_loss = bad_loss.min(found[other]);
             bad_row = bad_row.min(found[THREADS + other]);
         }
-        if bad_row < case.rows {
-            if bad_loss == case.rows && scale > 1.0f32 {
-                status[LOSS_SCALE] = scale / 2.0f32;
-                status[STREAK] = 0.0f32;
-            } else if comptime!(!policy.skips) {
-                let is_first = status[FAULT_ROW] == 0.0f32;
-                if is_first {
-                    status[FAULT_ROW] = (select(scale > 1.0f32, bad_loss, bad_row) + 1) as f32;
-                    status[FAULT_STEP] = case.step_low;
-                    status[FAULT_STEP + 1] = case.step_high;
-                }
-            }
-            status[SKIPPED] += 1.0f32;
-        } else if comptime!(policy.scales_loss) {
-            status[STREAK] += 1.0f32;
-            if status[STREAK] >= GROWTH_STREAK {
-                status[LOSS_SCALE] = (scale * 2.0f32).min(LARGEST_SCALE);
-                status[STREAK] = 0.0f32;
-            }
-        }
-        let is_held = bad_row < case.rows || status[FAULT_ROW] != 0.0f32;
-        status[UNSCALE] = select(is_held, 0.0f32, 1.0f32 / scale);
-        *factor = select(is_held, HELD, 1.0f32);
+        *factor = decide(status, bad_loss, bad_row, case, policy);
     }
     sync_cube();
     for row in range_stepped(unit, case.rows, THREADS) {
@@ -229,9 +225,7 @@ impl Kernel<1, 1> for Unscale {
         if factor == 0.0 {
             gradients.fill(0.0);
         } else if factor != 1.0 {
-            gradients.par_chunks_mut(TASK).for_each(|values| {
-                vectorised!({ values.iter_mut().for_each(|value| *value *= factor) });
-            });
+            cpu::scale(gradients, factor);
         }
     }
 

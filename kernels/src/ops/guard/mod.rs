@@ -4,7 +4,7 @@ mod kernels;
 
 use burn::tensor::{Device, Tensor};
 
-use self::kernels::{Clip, Judge, Unscale};
+use self::kernels::{Case, Clip, Judge, Unscale};
 use super::norm::Squares;
 use crate::launch::{Buffer, launch};
 use crate::{Error, Result, Rows};
@@ -119,13 +119,16 @@ impl Guard {
         }
         let squares = Squares::of(gradients, self.rows)?;
         let losses = &losses.segments[0];
-        let kernel = Judge {
+        let [step_low, step_high] =
+            [step % (1 << EXACT_BITS), step >> EXACT_BITS].map(|half| half as f32);
+        let case = Case {
             rows: self.rows,
             parts: squares.parts,
             loss_stride: losses.stride,
-            step: [step % (1 << EXACT_BITS), step >> EXACT_BITS].map(|half| half as f32),
-            policy: self.policy,
+            step_low,
+            step_high,
         };
+        let kernel = Judge { case, policy: self.policy };
         launch(
             kernel,
             [&mut self.factors, &mut self.norms, &mut self.status],
