@@ -49,7 +49,7 @@ impl DesLoc {
 }
 
 impl Communication for DesLoc {
-    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.check_settings("strategy")?;
         // These refuse an optimizer that lacks the moment.
         fleet.moment(Moment::First)?;
@@ -84,7 +84,7 @@ impl Communication for DesLoc {
         self.describe_settings("des-loc")
     }
 
-    fn all_due_by(&self, steps: Range<u64>) -> Option<u64> {
+    fn all_exchanged_by(&self, steps: Range<u64>) -> Option<u64> {
         all_ended_by(&self.periods(), steps)
     }
 }

@@ -43,7 +43,7 @@ impl Diloco {
 }
 
 impl Communication for Diloco {
-    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.check_settings("strategy")?;
         SharedWeights::create(NAME, fleet, self.compression)
     }

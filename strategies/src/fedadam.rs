@@ -65,7 +65,7 @@ impl FedAdam {
 }
 
 impl Communication for FedAdam {
-    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.check_settings("strategy")?;
         self.clients().check(&self.compression)?;
         fleet.state.put(THETA, fleet.initial_params()?);

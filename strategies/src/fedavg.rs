@@ -109,7 +109,7 @@ impl FedAvg {
 }
 
 impl Communication for FedAvg {
-    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.check_settings("strategy")?;
         self.clients().check(&self.compression)?;
         if let Some(grouping) = &self.grouping.0 {

@@ -65,7 +65,7 @@ impl Gossip {
 }
 
 impl Communication for Gossip {
-    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.check_settings("strategy")?;
         refuse_deadline(fleet, "gossip")
     }

@@ -88,7 +88,7 @@ impl MtDao {
 }
 
 impl Communication for MtDao {
-    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.check_settings("strategy")?;
         fleet.use_timescales(self.timescales()?)?;
         refuse_deadline(fleet, "MT-DAO")
@@ -127,7 +127,7 @@ impl Communication for MtDao {
         self.betas.len().saturating_sub(1) * nodes
     }
 
-    fn all_due_by(&self, steps: Range<u64>) -> Option<u64> {
+    fn all_exchanged_by(&self, steps: Range<u64>) -> Option<u64> {
         all_ended_by(&self.periods(), steps)
     }
 }

@@ -41,7 +41,7 @@ impl Noloco {
 }
 
 impl Communication for Noloco {
-    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.check_settings("strategy")?;
         fleet.state.put(SLOW, fleet.params.clone());
         refuse_deadline(fleet, "NoLoCo")

@@ -82,7 +82,7 @@ impl OverlappedDiloco {
 }
 
 impl Communication for OverlappedDiloco {
-    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.check_settings("strategy")?;
         fleet.state.put(ORIGINS, fleet.params.clone());
         fleet.state.put(MEAN, fleet.params.zeros_like(1)?);
@@ -120,7 +120,7 @@ impl Communication for OverlappedDiloco {
     }
 
     /// Under delayed updates, no node has anything of the last round yet. Each keeps its steps since.
-    fn conclude(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+    fn finish(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let round = fleet.step() / self.sync_every;
         if self.is_eager || round == 0 {
             return Ok(());

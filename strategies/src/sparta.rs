@@ -85,7 +85,7 @@ impl Sparta {
 }
 
 impl Communication for Sparta {
-    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.selector.check()?;
         if fleet.has_faulty_nodes() {
             let problem = "cannot be set under SPARTA, which exchanges only some positions";

@@ -90,7 +90,7 @@ impl StreamingDiloco {
 }
 
 impl Communication for StreamingDiloco {
-    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.check_settings("strategy")?;
         self.parts().check(self.sync_every, &fleet.layout())?;
         let interval = self.sync_every / self.fragments;

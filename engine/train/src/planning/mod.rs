@@ -97,7 +97,6 @@ pub struct Estimate {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub round_steps: Option<f64>,
     /// What such a round is meant to be, and whose link decides it.
-    #[doc(hidden)]
     #[serde(skip)]
     pub pace: Option<Pace>,
 }
@@ -136,7 +135,6 @@ impl Plan {
     }
 
     /// Sets its length, which may be an amount of work.
-    #[doc(hidden)]
     pub fn quota(self, quota: Quota) -> Self {
         Self { quota, ..self }
     }
@@ -162,7 +160,6 @@ impl Plan {
     }
 
     /// Takes the tensors of a model: those that are trained, those that are frozen, and running statistics.
-    #[doc(hidden)]
     pub fn model(self, size: &ModelSize) -> Self {
         Self {
             frozen_values: size.frozen_values,
@@ -231,7 +228,6 @@ impl Plan {
     }
 
     /// The record of collectives that training would leave, if a step takes `step_flops`.
-    #[doc(hidden)]
     pub fn ledger(&self, strategy: &dyn Strategy, step_flops: Option<f64>) -> Result<Ledger> {
         let plan = self.for_cohort(strategy)?.unwrap_or_else(|| self.clone());
         plan.check(strategy)?;

@@ -12,7 +12,7 @@ use crate::{Cohort, Fleet};
 /// Each one is a [`Strategy`] by itself, and [`then`](Self::then) puts several in a row.
 pub trait Communication: Send + Sync {
     /// As [`Strategy::start`].
-    fn prepare(&self, _fleet: &mut Fleet) -> Result<()> {
+    fn start(&self, _fleet: &mut Fleet) -> Result<()> {
         Ok(())
     }
 
@@ -28,7 +28,7 @@ pub trait Communication: Send + Sync {
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()>;
 
     /// As [`Strategy::finish`].
-    fn conclude(&self, _fleet: &mut Fleet, _network: &mut dyn Collectives) -> Result<()> {
+    fn finish(&self, _fleet: &mut Fleet, _network: &mut dyn Collectives) -> Result<()> {
         Ok(())
     }
 
@@ -47,9 +47,8 @@ pub trait Communication: Send + Sync {
         None
     }
 
-    /// As `Strategy::all_exchanged_by`.
-    #[doc(hidden)]
-    fn all_due_by(&self, mut steps: Range<u64>) -> Option<u64> {
+    /// As [`Strategy::all_exchanged_by`].
+    fn all_exchanged_by(&self, mut steps: Range<u64>) -> Option<u64> {
         steps.find(|&step| self.is_due(step))
     }
 
@@ -72,7 +71,7 @@ impl<C: Communication> Strategy for C {
     }
 
     fn all_exchanged_by(&self, steps: Range<u64>) -> Option<u64> {
-        self.all_due_by(steps)
+        Communication::all_exchanged_by(self, steps)
     }
 
     fn state_rows(&self, nodes: usize) -> usize {
@@ -84,7 +83,7 @@ impl<C: Communication> Strategy for C {
     }
 
     fn start(&self, fleet: &mut Fleet) -> Result<()> {
-        self.prepare(fleet)
+        Communication::start(self, fleet)
     }
 
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
@@ -94,7 +93,7 @@ impl<C: Communication> Strategy for C {
     }
 
     fn finish(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        self.conclude(fleet, network)
+        Communication::finish(self, fleet, network)
     }
 }
 
@@ -131,17 +130,18 @@ impl<First: Communication, Second: Communication> Communication for Chain<First,
         self.0.round_cohort().or(self.1.round_cohort())
     }
 
-    fn prepare(&self, fleet: &mut Fleet) -> Result<()> {
-        self.0.prepare(fleet)?;
-        self.1.prepare(fleet)
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
+        Communication::start(&self.0, fleet)?;
+        Communication::start(&self.1, fleet)
     }
 
     fn is_due(&self, step: u64) -> bool {
         self.0.is_due(step) || self.1.is_due(step)
     }
 
-    fn all_due_by(&self, steps: Range<u64>) -> Option<u64> {
-        self.0.all_due_by(steps.clone()).max(self.1.all_due_by(steps))
+    fn all_exchanged_by(&self, steps: Range<u64>) -> Option<u64> {
+        let first = Communication::all_exchanged_by(&self.0, steps.clone());
+        first.max(Communication::all_exchanged_by(&self.1, steps))
     }
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
@@ -149,8 +149,8 @@ impl<First: Communication, Second: Communication> Communication for Chain<First,
         communicate_if_due(&self.1, fleet, network)
     }
 
-    fn conclude(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        self.0.conclude(fleet, network)?;
-        self.1.conclude(fleet, network)
+    fn finish(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
+        Communication::finish(&self.0, fleet, network)?;
+        Communication::finish(&self.1, fleet, network)
     }
 }

@@ -52,7 +52,6 @@ pub trait Strategy: Send + Sync {
 
     /// The first of `steps` by which each of its parts that exchanges in them has done so. A long plan
     /// must play that far to see a part that is seldom due.
-    #[doc(hidden)]
     fn all_exchanged_by(&self, mut steps: Range<u64>) -> Option<u64> {
         steps.find(|&step| self.exchanges_after(step))
     }
