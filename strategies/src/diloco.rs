@@ -1,7 +1,7 @@
 use manynode_base::settings::{Description, Settings, check};
 use manynode_base::{Result, settings};
 use manynode_train::{
-    Aggregation, Collectives, Communication, Compression, Fleet, Optimizer, OuterOptimizer,
+    Aggregation, Collectives, Communication, Compression, Fleet, Optimizer, OuterOptimizer, Sgd,
 };
 
 use crate::parts::{DeltaCompression, SharedWeights, nesterov, round_lengths};
@@ -40,6 +40,11 @@ impl Diloco {
     pub(crate) fn compressing(self, compression: DeltaCompression) -> Self {
         Self { compression, ..self }
     }
+
+    /// The outer optimizer, if one kernel can do all three lines of a round.
+    fn fusable_sgd(&self) -> Option<&Sgd> {
+        self.outer.as_sgd().filter(|_| self.compression.is_none() && self.aggregation.is_mean())
+    }
 }
 
 impl Communication for Diloco {
@@ -56,10 +61,11 @@ impl Communication for Diloco {
         // An outer Adam corrects its bias by the number of the round.
         let round = fleet.step() / self.sync_every;
         let mut theta = SharedWeights::of(NAME, fleet, network);
-
-        // Δ ← mean (θ − θₖ);  θ ← OuterOpt(θ, Δ)
-        theta.step_with_mean_delta(&self.outer, self.compression, self.aggregation, round)?;
-        // θₖ ← θ
+        if let Some(sgd) = self.fusable_sgd() {
+            return theta.fused_round(sgd);
+        }
+        let delta = theta.mean_delta(self.compression, self.aggregation)?;
+        theta.outer_step(&self.outer, &delta, round)?;
         theta.copy_to_nodes()
     }
 

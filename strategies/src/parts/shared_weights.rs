@@ -3,11 +3,9 @@
 use manynode_base::Result;
 use manynode_base::settings::{Description, Field, Section};
 use manynode_train::{
-    Aggregation, Collectives, Compression, Exchange, Fleet, Optimizer, OuterOptimizer, Rows,
+    Aggregation, Collectives, Compression, Exchange, Fleet, Optimizer, OuterOptimizer, Rows, Sgd,
     TileCompression, Update,
 };
-
-use super::Compressor;
 
 /// The form in which each `θ − θₖ` travels. A [`Compression`] converts into it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,7 +20,6 @@ pub struct SharedWeights<'a> {
     name: &'a str,
     fleet: &'a mut Fleet,
     network: &'a mut dyn Collectives,
-    is_on_nodes: bool,
 }
 
 impl From<Compression> for DeltaCompression {
@@ -37,28 +34,9 @@ impl DeltaCompression {
         Self { flat, tiles: TileCompression::of(&flat) }
     }
 
-    /// `mean (θ − θₖ)`, with each part in this form. It overwrites the nodes' weights.
-    fn mean_delta(
-        self,
-        aggregation: Aggregation,
-        name: &str,
-        theta: &Rows,
-        fleet: &mut Fleet,
-        network: &mut dyn Collectives,
-    ) -> Result<Rows> {
-        let Self { flat, tiles } = self;
-        let residual = tile_residual_of(name);
-        // A checkpoint of version 0.1.0 has no residual of tiles, and goes on without them.
-        let Some(tiles) = tiles.filter(|_| fleet.state.get(&residual).is_ok()) else {
-            let live = fleet.live_nodes();
-            let compressor = Compressor::new(&flat, &live, fleet.state.scope(name));
-            let everyone = Exchange::everyone().aggregated(aggregation);
-            return compressor.mean_delta(&mut fleet.params, theta, network, everyone);
-        };
-        let layout = fleet.layout();
-        fleet.params.combine(-1.0, 1.0, theta)?;
-        tiles.apply(&mut fleet.params, fleet.state.get_mut(&residual)?, &layout)?;
-        network.reduced(&fleet.params, &tiles.exchange(&layout).aggregated(aggregation))
+    /// Whether values travel as they are.
+    pub(crate) fn is_none(self) -> bool {
+        self.flat.is_none()
     }
 }
 
@@ -108,56 +86,81 @@ impl<'a> SharedWeights<'a> {
 
     /// Those that were created under `name`.
     pub fn of(name: &'a str, fleet: &'a mut Fleet, network: &'a mut dyn Collectives) -> Self {
-        Self { name, fleet, network, is_on_nodes: false }
+        Self { name, fleet, network }
     }
 
-    /// `θ ← OuterOpt(θ, mean (θ − θₖ))` in round number `round`, counted from 1. The nodes' own weights
-    /// are unspecified afterwards, until [`copy_to_nodes`](Self::copy_to_nodes).
-    pub fn step_with_mean_delta(
+    /// `Δ ← mean (θ − θₖ)`, with each `θ − θₖ` compressed. The nodes' own weights are unspecified
+    /// afterwards, until [`copy_to_nodes`](Self::copy_to_nodes).
+    pub fn mean_delta(
         &mut self,
-        outer: &OuterOptimizer,
         compression: impl Into<DeltaCompression>,
         aggregation: Aggregation,
-        round: u64,
-    ) -> Result<()> {
-        let compression = compression.into();
-        let name = self.name;
-        let network = &mut *self.network;
-        let scope = format!("{name}.outer");
-        // Under plain SGD, one pass over memory takes the mean, steps θ and copies it to the nodes.
-        let fused = outer.as_sgd().filter(|_| compression.flat.is_none() && aggregation.is_mean());
-        self.fleet.with_state(&theta_of(name), |fleet, theta| {
-            if let Some(sgd) = fused {
-                let state = fleet.state.scope(&scope);
-                let everyone = Exchange::everyone();
-                return network.outer_step(
-                    &mut fleet.params,
-                    theta,
-                    sgd.as_outer(),
-                    state,
-                    &everyone,
-                );
-            }
-            let delta = compression.mean_delta(aggregation, name, theta, fleet, network)?;
+    ) -> Result<Rows> {
+        let Self { name, fleet, network } = self;
+        let DeltaCompression { flat, tiles } = compression.into();
+        fleet.params.combine(-1.0, 1.0, fleet.state.get(&theta_of(name))?)?;
+        // A checkpoint of version 0.1.0 has no residual of tiles, and goes on without them.
+        let residual = fleet.state.get(&tile_residual_of(name)).ok();
+        let exchange = if let Some(tiles) = tiles.filter(|_| residual.is_some()) {
             let layout = fleet.layout();
-            let state = fleet.state.scope(&scope);
-            let update = Update::new(theta, &delta, state, outer.learning_rate(), round);
-            outer.step(update.of_model(&layout))
-        })?;
-        self.is_on_nodes = fused.is_some();
+            tiles.apply(
+                &mut fleet.params,
+                fleet.state.get_mut(&tile_residual_of(name))?,
+                &layout,
+            )?;
+            tiles.exchange(&layout).aggregated(aggregation)
+        } else {
+            let live = fleet.live_nodes();
+            let everyone = Exchange::everyone().aggregated(aggregation);
+            flat.apply(&mut fleet.params, &live, fleet.state.scope(name), everyone)?
+        };
+        network.reduced(&fleet.params, &exchange)
+    }
+
+    /// `θ ← OuterOpt(θ, Δ)` in round number `round`, counted from 1.
+    pub fn outer_step(&mut self, outer: &OuterOptimizer, delta: &Rows, round: u64) -> Result<()> {
+        let scope = outer_scope_of(self.name);
+        let layout = self.fleet.layout();
         self.fleet.note_outer_update();
-        Ok(())
+        self.fleet.with_state(&theta_of(self.name), |fleet, theta| {
+            let state = fleet.state.scope(&scope);
+            let update = Update::new(theta, delta, state, outer.learning_rate(), round);
+            outer.step(update.of_model(&layout))
+        })
     }
 
     /// `θₖ ← θ`. Running statistics, such as BatchNorm's, are averaged with it.
     pub fn copy_to_nodes(self) -> Result<()> {
-        let Self { name, fleet, network, is_on_nodes } = self;
-        if !is_on_nodes {
-            fleet.params.copy_from(fleet.state.get(&theta_of(name))?)?;
-        }
-        fleet.note_equal_weights();
-        fleet.average_buffers(network, &Exchange::everyone())
+        self.fleet.params.copy_from(self.fleet.state.get(&theta_of(self.name))?)?;
+        self.end_round()
     }
+
+    /// All three in one pass over memory, for a plain mean of whole values and an outer SGD.
+    pub fn fused_round(self, sgd: &Sgd) -> Result<()> {
+        let scope = outer_scope_of(self.name);
+        let network = &mut *self.network;
+        self.fleet.note_outer_update();
+        self.fleet.with_state(&theta_of(self.name), |fleet, theta| {
+            let state = fleet.state.scope(&scope);
+            network.outer_step(
+                &mut fleet.params,
+                theta,
+                sgd.as_outer(),
+                state,
+                &Exchange::everyone(),
+            )
+        })?;
+        self.end_round()
+    }
+
+    fn end_round(self) -> Result<()> {
+        self.fleet.note_equal_weights();
+        self.fleet.average_buffers(self.network, &Exchange::everyone())
+    }
+}
+
+fn outer_scope_of(name: &str) -> String {
+    format!("{name}.outer")
 }
 
 fn theta_of(name: &str) -> String {
