@@ -48,19 +48,17 @@ pub use manynode_rl::server;
 pub use manynode_runs::workflow::Workflow;
 pub use manynode_runs::{RunFolder, Summary, Sweep};
 pub use manynode_search::{Comparison, Tuning};
-pub use manynode_strategies as strategies;
 pub use manynode_train::device::DeviceInfo;
 pub use manynode_train::weights::Weights;
 pub use manynode_train::world::Ranks;
 pub use manynode_train::{
     Adagrad, Adam, Aggregation, AllGather, AllReduce, Asynchronous, Chain, Checkpoints, Cluster,
-    Cohort, Collectives, Columns, Communication, Compression, Corruption, Dataset, Decay, Estimate,
+    Cohort, Collectives, Communication, Compression, Corruption, Dataset, Decay, Estimate,
     Evaluation, Exchange, Failure, Fleet, History, Layout, Mask, Measured, Model, Moment, Muon,
     MuonMatrices, MuonPolynomial, MuonScale, NodeTime, Observer, Optimizer, Outcome,
-    OuterOptimizer, Overheads, Partition, Pass, PassMemory, PerNode, Permutation, Placement, Plan,
-    Precision, Probe, Record, Resumed, RmsProp, Route, Rows, Run, Schedule, Scope, Score, Sgd,
-    Span, Spread, State, Strategy, Syncer, Tiling, Timescale, Trainer, Update, layers, row_blocks,
-    setters,
+    OuterOptimizer, Overheads, Partition, Pass, PassMemory, PerNode, Placement, Plan, Precision,
+    Probe, Record, Resumed, RmsProp, Rows, Run, Schedule, Scope, Score, Sgd, Span, Spread, State,
+    Strategy, Syncer, Timescale, Trainer, Update, layers,
 };
 
 /// The built-in data sets, the readers of files, and what a kind of data of your own implements.
@@ -70,6 +68,20 @@ pub mod data {
         StartOfText, Table, TargetScale, Targets, Task, TokenType, Tokenizer, Validation, Windows,
         digits, read_characters, read_idx, read_tokens, synthetic_classes, synthetic_tokens,
     };
+}
+
+/// The built-in strategies.
+pub mod strategies {
+    pub use manynode_strategies::{
+        AsyncDiloco, Consistency, Ddp, DecoupledDiloco, Demo, DesLoc, Diloco, FedAdam, FedAvg,
+        Gossip, Grouping, Islands, MtDao, Noloco, OverlappedDiloco, PowerSgd, Selection, Selector,
+        ServerSgd, Sparta, Split, StreamingDiloco, Topology, muloco, sparse_loco,
+    };
+
+    /// What the built-in strategies share, and yours may use too.
+    pub mod parts {
+        pub use manynode_strategies::{Compressor, DeltaCompression, Participation, SharedWeights};
+    }
 }
 
 /// The rest of what the command line does, and the results of [`Experiment`] and its kin.

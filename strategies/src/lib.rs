@@ -1,5 +1,4 @@
-//! Training strategies, one to a file, written against the engine's public API. Only MuLoCo and
-//! SparseLoCo use items that it hides.
+//! Training strategies, one to a file, written against the engine's public API.
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
@@ -17,7 +16,7 @@ mod muloco;
 mod noloco;
 mod overlapped_diloco;
 mod parameter_server;
-pub mod parts;
+mod parts;
 mod power_sgd;
 mod sparse_loco;
 mod sparta;
@@ -43,6 +42,7 @@ pub use noloco::Noloco;
 pub use overlapped_diloco::OverlappedDiloco;
 pub use parameter_server::{Consistency, ServerSgd};
 pub use parts::fragments::Split;
+pub use parts::{Compressor, DeltaCompression, Participation, SharedWeights};
 pub use power_sgd::PowerSgd;
 pub use sparse_loco::sparse_loco;
 pub use sparta::{Selection, Selector, Sparta};

@@ -59,7 +59,7 @@ impl<'a> Compressor<'a> {
 }
 
 /// Compresses the live nodes' gradients, and returns `exchange` with their cost.
-pub fn compress_gradients(
+pub(crate) fn compress_gradients(
     fleet: &mut Fleet,
     compression: &Compression,
     exchange: Exchange,

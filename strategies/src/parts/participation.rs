@@ -40,7 +40,7 @@ impl Participation {
     }
 
     /// How compressed values travel: sampled nodes talk to a server.
-    pub fn route(self) -> Route {
+    pub(crate) fn route(self) -> Route {
         if self.0 < 1.0 { Route::Direct } else { Route::AllReduce }
     }
 

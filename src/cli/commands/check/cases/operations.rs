@@ -1,9 +1,11 @@
 //! The kernels that work on the nodes' rows.
 
 use burn::tensor::Device;
-use manynode::{Error, Key, Mask, Precision, Result, Rows, Tiling};
+use manynode::{Error, Key, Mask, Precision, Result, Rows};
 use manynode_kernels::control::{Control, OBSERVATIONS, Perceptron, roll_out};
-use manynode_kernels::{self as kernels, Codec, Feedback, Guard, OuterSgd, Policy, Reduction};
+use manynode_kernels::{
+    self as kernels, Codec, Feedback, Guard, OuterSgd, Policy, Reduction, Tiling,
+};
 use manynode_kernels::{MiniFloat, Rounding, RowStep, Rule, Step};
 
 use super::{Case, Results, random_values};
