@@ -1,7 +1,8 @@
-use manynode_base::settings::{Description, SearchRange, Settings, check, no_key};
+use manynode_base::settings::{Description, SearchRange, Section, Settings, check, no_key};
 use manynode_base::{Result, require, settings};
 use manynode_train::{
-    Collectives, Compression, Exchange, Fleet, Layout, Rows, Span, Strategy, Tiling, row_blocks,
+    Collectives, Compression, Exchange, Fleet, InnerOptimizer, Layout, Rows, Span, Strategy,
+    Tiling, row_blocks,
 };
 
 const RESIDUAL: &str = "demo.residual";
@@ -31,6 +32,11 @@ settings! {
         /// Sets the weight decay. In a file it is `optimizer.weight_decay`.
         pub weight_decay: f64 = 0.0, read no_key;
     }
+}
+
+/// The weight decay is that of `[optimizer]`.
+pub(crate) fn read(section: &mut Section, inner: &InnerOptimizer) -> Demo {
+    Demo::new().weight_decay(inner.weight_decay).read_settings(section)
 }
 
 impl Demo {

@@ -25,7 +25,7 @@ mod streaming_diloco;
 use std::sync::Arc;
 
 use manynode_base::settings::{Section, Settings};
-use manynode_train::{Communication, InnerOptimizer, Muon, Strategy};
+use manynode_train::{InnerOptimizer, Muon, Strategy};
 
 pub use async_diloco::AsyncDiloco;
 pub use ddp::Ddp;
@@ -48,43 +48,49 @@ pub use sparse_loco::sparse_loco;
 pub use sparta::{Selection, Selector, Sparta};
 pub use streaming_diloco::StreamingDiloco;
 
-/// Reads the keys of one `strategy.kind`. It may draw on the inner optimizer, or replace it.
-type Read = fn(&mut Section, &mut InnerOptimizer) -> Arc<dyn Strategy>;
+/// A value of `strategy.kind`.
+pub struct Kind {
+    /// That value.
+    pub name: &'static str,
+    /// Reads the other keys of `[strategy]`.
+    pub read: Read,
+    /// The Muon that it needs for the matrices, whatever `optimizer.kind` is.
+    pub muon: Option<fn() -> Muon>,
+}
 
-/// The built-in strategies, by their `strategy.kind`.
-#[doc(hidden)]
-pub const KINDS: &[(&str, Read)] = &[
-    ("ddp", read::<Ddp>),
-    ("fedavg", read::<FedAvg>),
-    ("diloco", read::<Diloco>),
-    ("sparta", |it, _| Arc::new(Sparta::read(it))),
-    ("sparta-diloco", |it, _| Arc::new(Sparta::read(it).then(Diloco::default().read_settings(it)))),
-    ("demo", |it, inner| Arc::new(Demo::new().weight_decay(inner.weight_decay).read_settings(it))),
-    ("streaming-diloco", read::<StreamingDiloco>),
-    ("sparse-loco", |it, _| Arc::new(sparse_loco::read(it))),
-    (muloco::KIND, |it, inner| Arc::new(muloco::read(it, inner))),
-    ("power-sgd", read::<PowerSgd>),
-    ("gossip", read::<Gossip>),
-    ("noloco", read::<Noloco>),
-    ("fedadam", read::<FedAdam>),
-    ("async-diloco", read::<AsyncDiloco>),
-    ("parameter-server", read::<ServerSgd>),
-    ("des-loc", read::<DesLoc>),
-    ("mt-dao", read::<MtDao>),
-    ("decoupled-diloco", read::<DecoupledDiloco>),
-    ("eager-diloco", read::<OverlappedDiloco>),
-    ("delayed-diloco", |it, _| Arc::new(OverlappedDiloco::delayed(20).read_settings(it))),
+type Read = fn(&mut Section, &InnerOptimizer) -> Arc<dyn Strategy>;
+
+/// The built-in strategies.
+pub const KINDS: &[Kind] = &[
+    kind("ddp", read::<Ddp>),
+    kind("fedavg", read::<FedAvg>),
+    kind("diloco", read::<Diloco>),
+    kind("sparta", |it, _| Arc::new(Sparta::read(it))),
+    kind("sparta-diloco", |it, _| Arc::new(sparta::read_with_diloco(it))),
+    kind("demo", |it, inner| Arc::new(demo::read(it, inner))),
+    kind("streaming-diloco", read::<StreamingDiloco>),
+    kind("sparse-loco", |it, _| Arc::new(sparse_loco::read(it))),
+    Kind { muon: Some(muloco::muon), ..kind("muloco", |it, _| Arc::new(muloco::read(it))) },
+    kind("power-sgd", read::<PowerSgd>),
+    kind("gossip", read::<Gossip>),
+    kind("noloco", read::<Noloco>),
+    kind("fedadam", read::<FedAdam>),
+    kind("async-diloco", read::<AsyncDiloco>),
+    kind("parameter-server", read::<ServerSgd>),
+    kind("des-loc", read::<DesLoc>),
+    kind("mt-dao", read::<MtDao>),
+    kind("decoupled-diloco", read::<DecoupledDiloco>),
+    kind("eager-diloco", read::<OverlappedDiloco>),
+    kind("delayed-diloco", |it, _| Arc::new(OverlappedDiloco::delayed(20).read_settings(it))),
 ];
 
-fn read<S>(section: &mut Section, _: &mut InnerOptimizer) -> Arc<dyn Strategy>
+const fn kind(name: &'static str, read: Read) -> Kind {
+    Kind { name, read, muon: None }
+}
+
+fn read<S>(section: &mut Section, _: &InnerOptimizer) -> Arc<dyn Strategy>
 where
     S: Strategy + Settings + Default + 'static,
 {
     Arc::new(S::default().read_settings(section))
-}
-
-/// The Muon that a kind of strategy needs inside, on which the keys of `[optimizer]` depend.
-#[doc(hidden)]
-pub fn needed_muon(kind: &str) -> Option<Muon> {
-    kind.trim().eq_ignore_ascii_case(muloco::KIND).then(muloco::muon)
 }

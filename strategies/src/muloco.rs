@@ -1,10 +1,8 @@
 use manynode_base::settings::{Section, Settings};
-use manynode_train::{InnerOptimizer, Muon, MuonMatrices, MuonPolynomial, MuonScale};
+use manynode_train::{Muon, MuonMatrices, MuonPolynomial, MuonScale};
 
 use crate::Diloco;
 use crate::parts::nesterov;
-
-pub(crate) const KIND: &str = "muloco";
 
 /// MuLoCo (Thérien et al., arXiv 2505.23725): DiLoCo with Muon inside for the hidden matrices, and
 /// AdamW for the rest. Muon has the form of the authors' code:
@@ -27,8 +25,7 @@ pub(crate) fn muon() -> Muon {
         .polynomial(MuonPolynomial::Tuned)
 }
 
-pub(crate) fn read(section: &mut Section, inner: &mut InnerOptimizer) -> Diloco {
-    inner.add_missing_muon(section);
+pub(crate) fn read(section: &mut Section) -> Diloco {
     let (defaults, _) = muloco(30);
     defaults.read_settings(section)
 }

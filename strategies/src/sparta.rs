@@ -1,9 +1,11 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use manynode_base::settings::{Description, SearchRange, Section, check};
+use manynode_base::settings::{Description, SearchRange, Section, Settings, check};
 use manynode_base::{Error, Key, Result};
-use manynode_train::{Collectives, Communication, Exchange, Fleet, Mask, Rows};
+use manynode_train::{Chain, Collectives, Communication, Exchange, Fleet, Mask, Rows};
+
+use crate::Diloco;
 
 /// The purpose of the key from which masks are drawn.
 const MASKS: &str = "sparta";
@@ -113,6 +115,10 @@ impl Communication for Sparta {
     fn description(&self) -> Description {
         Description::new("sparta").part("selector", self.selector.describe())
     }
+}
+
+pub(crate) fn read_with_diloco(section: &mut Section) -> Chain<Sparta, Diloco> {
+    Sparta::read(section).then(Diloco::default().read_settings(section))
 }
 
 /// The margin keeps rounding from turning a share of exactly 1/n into n + 1 slices.

@@ -10,7 +10,7 @@ use manynode_train::{InnerOptimizer, Muon, Strategy};
 
 use crate::kinds::{DataConfig, ModelConfig};
 
-type ReadStrategy = dyn Fn(&mut Section, &mut InnerOptimizer) -> Arc<dyn Strategy> + Send + Sync;
+type ReadStrategy = dyn Fn(&mut Section, &InnerOptimizer) -> Arc<dyn Strategy> + Send + Sync;
 type ReadModel = dyn Fn(&mut Section) -> ModelConfig + Send + Sync;
 type ReadData = dyn Fn(&mut Section, &ModelConfig) -> DataConfig + Send + Sync;
 
@@ -21,9 +21,14 @@ type ReadData = dyn Fn(&mut Section, &ModelConfig) -> DataConfig + Send + Sync;
 #[derive(Clone)]
 #[must_use]
 pub struct Registry {
-    strategies: Kinds<ReadStrategy>,
+    strategies: Kinds<StrategyKind>,
     models: Kinds<ReadModel>,
     data: Kinds<ReadData>,
+}
+
+struct StrategyKind {
+    read: Box<ReadStrategy>,
+    muon: Option<Muon>,
 }
 
 /// Each kind's name, with the function that reads its keys.
@@ -36,8 +41,10 @@ impl Default for Registry {
             models: Kinds(Vec::new()),
             data: Kinds(Vec::new()),
         };
-        for &(kind, read) in manynode_strategies::KINDS {
-            registry.strategies.insert(kind, Arc::new(read));
+        for kind in manynode_strategies::KINDS {
+            let muon = kind.muon.map(|muon| muon());
+            let entry = StrategyKind { read: Box::new(kind.read), muon };
+            registry.strategies.insert(kind.name, Arc::new(entry));
         }
         let mut registry = registry
             .model("mlp", MlpConfig::default())
@@ -56,14 +63,34 @@ impl Default for Registry {
 impl Registry {
     /// Adds a `strategy.kind`, whose settings are the other keys of `[strategy]`.
     pub fn strategy(
-        mut self,
+        self,
         kind: &'static str,
         defaults: impl Strategy + Settings + 'static,
     ) -> Self {
-        let read = move |section: &mut Section, _: &mut InnerOptimizer| -> Arc<dyn Strategy> {
+        self.add_strategy(kind, defaults, None)
+    }
+
+    /// The same for a strategy whose nodes step their matrices with this Muon, as MuLoCo's do. Its rate is
+    /// then the key `strategy.muon_lr`, unless `optimizer.kind` is `muon`.
+    pub fn strategy_with_muon(
+        self,
+        kind: &'static str,
+        defaults: impl Strategy + Settings + 'static,
+        muon: Muon,
+    ) -> Self {
+        self.add_strategy(kind, defaults, Some(muon))
+    }
+
+    fn add_strategy(
+        mut self,
+        kind: &'static str,
+        defaults: impl Strategy + Settings + 'static,
+        muon: Option<Muon>,
+    ) -> Self {
+        let read = move |section: &mut Section, _: &InnerOptimizer| -> Arc<dyn Strategy> {
             Arc::new(read_checked(&defaults, section))
         };
-        self.strategies.insert(kind, Arc::new(read));
+        self.strategies.insert(kind, Arc::new(StrategyKind { read: Box::new(read), muon }));
         self
     }
 
@@ -84,8 +111,11 @@ impl Registry {
     }
 
     /// The Muon that the configured strategy needs. `[optimizer]` depends on it, and is read first.
-    pub(crate) fn needed_muon(top: &Section) -> Option<Muon> {
-        manynode_strategies::needed_muon(top.peek("strategy.kind")?.as_str()?)
+    pub(crate) fn needed_muon(&self, top: &Section) -> Option<Muon> {
+        let wanted = top.peek("strategy.kind")?.as_str()?.trim();
+        let (_, kind) =
+            self.strategies.0.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
+        kind.muon.clone()
     }
 
     /// Reads `[strategy]`, and also gives the name of its kind.
@@ -95,8 +125,9 @@ impl Registry {
         default: &str,
         inner: &mut InnerOptimizer,
     ) -> (&'static str, Arc<dyn Strategy>) {
-        let (name, read) = self.strategies.choose(section, default);
-        (name, read(section, inner))
+        let (name, kind) = self.strategies.choose(section, default);
+        inner.add_missing_muon(section);
+        (name, (kind.read)(section, inner))
     }
 
     pub(crate) fn read_model(&self, section: &mut Section, default: &str) -> ModelConfig {

@@ -89,7 +89,7 @@ impl Training {
             trainer.read(section);
             (data, Standardisation::read(section))
         });
-        let defaults = OptimizerDefaults::default().needing_muon(Registry::needed_muon(top));
+        let defaults = OptimizerDefaults::default().needing_muon(registry.needed_muon(top));
         let mut inner = top.section("optimizer", |section| {
             let inner = defaults.read(section);
             trainer.read(section);

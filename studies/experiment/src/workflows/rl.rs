@@ -117,7 +117,7 @@ pub(super) fn read_learning(
     top: &mut Section,
     registry: &Registry,
 ) -> Learning {
-    let muon = Registry::needed_muon(top);
+    let muon = registry.needed_muon(top);
     defaults.read(top, muon, |section, inner| {
         let (_, strategy) = registry.read_strategy(section, "ddp", inner);
         strategy
