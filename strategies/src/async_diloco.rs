@@ -1,11 +1,12 @@
 use manynode_base::settings::{Description, SearchRange, Settings, check};
 use manynode_base::{Result, settings};
 use manynode_train::{
-    Asynchronous, Collectives, Compression, Exchange, Fleet, Route, Rows, Strategy,
+    Asynchronous, Collectives, Compression, Exchange, Fleet, Route, Rows, StateKind, Strategy,
 };
 
 use crate::parts::{refuse_deadline, round_lengths};
 
+const NAME: &str = "async";
 const THETA: &str = "async.theta";
 /// The weights that each node's round started from.
 const ORIGINS: &str = "async.origins";
@@ -54,7 +55,7 @@ impl AsyncDiloco {
         }
         // Residuals have a row for each node, so Δ takes the node's row until the reply overwrites it.
         fleet.params.copy_into(&[node], &delta)?;
-        let residuals = fleet.state.scope("async");
+        let residuals = fleet.state.scope(NAME);
         self.compression.apply(&mut fleet.params, &[node], residuals, Exchange::everyone())?;
         Ok(fleet.params.row(node)?)
     }
@@ -63,8 +64,9 @@ impl AsyncDiloco {
 impl Strategy for AsyncDiloco {
     fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.check_settings("strategy")?;
+        fleet.state.declare(NAME, StateKind::Shared);
         fleet.state.put(THETA, fleet.initial_params()?);
-        fleet.state.put(ORIGINS, fleet.params.clone());
+        fleet.state.create(ORIGINS, StateKind::PerNode, fleet.params.clone());
         refuse_deadline(fleet, "asynchronous DiLoCo")
     }
 
@@ -104,7 +106,7 @@ impl Asynchronous for AsyncDiloco {
         let lr = self.lr as f32;
         let momentum = self.momentum as f32;
         let share = (1.0 / count as f64) as f32;
-        let mut state = fleet.state.scope("async");
+        let mut state = fleet.state.scope(NAME);
         let [theta, buffer, velocity] = state.buffers(["theta", "buffer", "velocity"], &delta)?;
         buffer.combine(1.0, 1.0, &delta)?;
         theta.combine(1.0, -lr * share, &delta)?;

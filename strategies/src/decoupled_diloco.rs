@@ -2,7 +2,7 @@ use manynode_base::settings::{Description, SearchRange, Settings, check};
 use manynode_base::{Result, require, settings};
 use manynode_train::{
     Collectives, Compression, Exchange, Fleet, Layout, Optimizer, OuterOptimizer, Route, Rows,
-    Strategy, Syncer,
+    StateKind, Strategy, Syncer,
 };
 
 use crate::Split;
@@ -140,6 +140,9 @@ impl Strategy for DecoupledDiloco {
         require((1..=nodes).contains(&self.quorum), "strategy.quorum", allowed, self.quorum)?;
         self.parts().check(self.sync_every, &fleet.layout())?;
         self.parts().create(fleet)?;
+        for fragment in self.parts().all(&fleet.layout()) {
+            fleet.state.declare(&format!("{}.{ANSWERS}", fragment.name), StateKind::PerNode);
+        }
         refuse_deadline(fleet, "Decoupled DiLoCo, whose own quorum is `strategy.quorum`,")
     }
 

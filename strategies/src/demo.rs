@@ -1,8 +1,8 @@
 use manynode_base::settings::{Description, SearchRange, Section, Settings, check, no_key};
 use manynode_base::{Result, require, settings};
 use manynode_train::{
-    Collectives, Compression, Exchange, Fleet, InnerOptimizer, Layout, Rows, Span, Strategy,
-    Tiling, row_blocks,
+    Collectives, Compression, Exchange, Fleet, InnerOptimizer, Layout, Rows, Span, StateKind,
+    Strategy, Tiling, row_blocks,
 };
 
 const RESIDUAL: &str = "demo.residual";
@@ -100,7 +100,11 @@ impl Strategy for Demo {
             );
             require(len <= most, "strategy.chunk", allowed, self.chunk)?;
         }
-        fleet.state.put(RESIDUAL, fleet.params.zeros_like(fleet.params.rows())?);
+        fleet.state.create(
+            RESIDUAL,
+            StateKind::Residual,
+            fleet.params.zeros_like(fleet.params.rows())?,
+        );
         Ok(())
     }
 

@@ -1,11 +1,13 @@
 use manynode_base::settings::{Description, Field, SearchRange, Section, Settings, check};
 use manynode_base::{Result, settings};
 use manynode_train::{
-    Adam, Aggregation, Cohort, Collectives, Communication, Compression, Fleet, Optimizer, Update,
+    Adam, Aggregation, Cohort, Collectives, Communication, Compression, Fleet, Optimizer,
+    StateKind, Update,
 };
 
 use crate::parts::{Clients, Compressor, Participation, read_sync_every, weighted_by_shard};
 
+const NAME: &str = "fedadam";
 const THETA: &str = "fedadam.theta";
 /// After this many steps Adam's own bias corrections are 1. FedAdam's, if it has any, scale the rate.
 const UNCORRECTED: u64 = u64::MAX;
@@ -68,6 +70,7 @@ impl Communication for FedAdam {
     fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.check_settings("strategy")?;
         self.clients().check(&self.compression)?;
+        fleet.state.declare(NAME, StateKind::Shared);
         fleet.state.put(THETA, fleet.initial_params()?);
         self.participation.sample(fleet)
     }
@@ -87,7 +90,7 @@ impl Communication for FedAdam {
 
         fleet.with_state(THETA, |fleet, theta| {
             let exchange = exchange.clone().aggregated(self.aggregation);
-            let delta = Compressor::new(&self.compression, &senders, fleet.state.scope("fedadam"))
+            let delta = Compressor::new(&self.compression, &senders, fleet.state.scope(NAME))
                 .mean_delta(&mut fleet.params, theta, network, exchange)?;
             let moments = fleet.state.scope("fedadam.server");
             self.server.0.update(Update::new(theta, &delta, moments, lr, UNCORRECTED))?;
@@ -101,7 +104,7 @@ impl Communication for FedAdam {
     }
 
     fn description(&self) -> Description {
-        self.describe_settings("fedadam")
+        self.describe_settings(NAME)
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use manynode_base::settings::{Description, Field, Section, Settings, check};
 use manynode_base::{Error, Key, Result, require, settings};
 use manynode_train::{
-    Aggregation, Cohort, Collectives, Communication, Compression, Exchange, Fleet,
+    Aggregation, Cohort, Collectives, Communication, Compression, Exchange, Fleet, StateKind,
 };
 
 use crate::parts::{
@@ -102,7 +102,9 @@ impl FedAvg {
 
     fn start_round(&self, fleet: &mut Fleet) -> Result<()> {
         if self.proximal > 0.0 || self.sends_changes(fleet.has_faulty_nodes()) {
-            fleet.state.put(ORIGIN, fleet.params.clone());
+            // The old origins go first, so that memory is not planned for both.
+            drop(fleet.state.take(ORIGIN));
+            fleet.state.create(ORIGIN, StateKind::PerNode, fleet.params.clone());
         }
         self.participation.sample(fleet)
     }

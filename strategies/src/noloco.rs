@@ -1,9 +1,10 @@
 use manynode_base::settings::{Description, SearchRange, Settings, check};
 use manynode_base::{Result, settings};
-use manynode_train::{Collectives, Communication, Compression, Exchange, Fleet, Route};
+use manynode_train::{Collectives, Communication, Compression, Exchange, Fleet, Route, StateKind};
 
 use crate::parts::{Compressor, random_pairs, refuse_deadline, round_lengths};
 
+const NAME: &str = "noloco";
 const SLOW: &str = "noloco.slow";
 /// The purpose of the key from which pairs are drawn.
 const PAIRS: &str = "noloco";
@@ -43,6 +44,7 @@ impl Noloco {
 impl Communication for Noloco {
     fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.check_settings("strategy")?;
+        fleet.state.declare(NAME, StateKind::PerNode);
         fleet.state.put(SLOW, fleet.params.clone());
         refuse_deadline(fleet, "NoLoCo")
     }
@@ -61,13 +63,13 @@ impl Communication for Noloco {
             // The nodes' weights start anew below, so their buffer carries the message.
             let message = &mut fleet.params;
             message.combine(lr, pull - lr, slow)?;
-            let compressor = Compressor::new(&self.compression, &live, fleet.state.scope("noloco"));
+            let compressor = Compressor::new(&self.compression, &live, fleet.state.scope(NAME));
             compressor.mix(message, Exchange::everyone(), |rows, exchange| {
                 network.gossip(rows, &partners, exchange)
             })?;
             message.combine(1.0, -pull, slow)?;
 
-            let mut state = fleet.state.scope("noloco");
+            let mut state = fleet.state.scope(NAME);
             let [velocity] = state.buffers(["velocity"], slow)?;
             velocity.combine(self.momentum as f32, 1.0, message)?;
             slow.combine(1.0, 1.0, velocity)?;
@@ -82,7 +84,7 @@ impl Communication for Noloco {
     }
 
     fn description(&self) -> Description {
-        self.describe_settings("noloco")
+        self.describe_settings(NAME)
     }
 
     fn kept_rows(&self, nodes: usize) -> usize {

@@ -2,7 +2,7 @@ use manynode_base::settings::{Description, Settings, check, no_key};
 use manynode_base::{Result, settings};
 use manynode_train::{
     Collectives, Communication, Compression, Exchange, Fleet, Optimizer, OuterOptimizer, Rows,
-    Update,
+    StateKind, Update,
 };
 
 use crate::parts::{nesterov, refuse_deadline, round_lengths};
@@ -84,8 +84,9 @@ impl OverlappedDiloco {
 impl Communication for OverlappedDiloco {
     fn start(&self, fleet: &mut Fleet) -> Result<()> {
         self.check_settings("strategy")?;
+        fleet.state.declare(NAME, StateKind::PerNode);
         fleet.state.put(ORIGINS, fleet.params.clone());
-        fleet.state.put(MEAN, fleet.params.zeros_like(1)?);
+        fleet.state.create(MEAN, StateKind::Shared, fleet.params.zeros_like(1)?);
         refuse_deadline(fleet, "DiLoCo with eager or delayed updates")
     }
 

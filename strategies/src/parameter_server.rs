@@ -1,7 +1,7 @@
 use manynode_base::settings::{Description, Field, Section, Settings};
 use manynode_base::{Result, settings};
 use manynode_train::{
-    Asynchronous, Collectives, Compression, Exchange, Fleet, Route, Rows, Strategy,
+    Asynchronous, Collectives, Compression, Exchange, Fleet, Route, Rows, StateKind, Strategy,
 };
 
 use crate::parts::{Compressor, compress_gradients, refuse_deadline};
@@ -71,8 +71,12 @@ impl Strategy for ServerSgd {
         if self.is_synchronous() {
             return Ok(());
         }
-        fleet.state.put(THETA, fleet.initial_params()?);
-        fleet.state.put(PUSHED, fleet.params.zeros_like(fleet.params.rows())?);
+        fleet.state.create(THETA, StateKind::Shared, fleet.initial_params()?);
+        fleet.state.create(
+            PUSHED,
+            StateKind::PerNode,
+            fleet.params.zeros_like(fleet.params.rows())?,
+        );
         refuse_deadline(fleet, "an asynchronous parameter server")
     }
 

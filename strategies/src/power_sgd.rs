@@ -4,7 +4,7 @@ use burn::tensor::{Tensor, TensorData};
 use manynode_base::settings::{Description, SearchRange, Settings, check};
 use manynode_base::{Result, settings};
 use manynode_train::layers::{Weight, linear, linear_transposed};
-use manynode_train::{Collectives, Exchange, Fleet, Rows, Strategy, row_blocks};
+use manynode_train::{Collectives, Exchange, Fleet, Rows, StateKind, Strategy, row_blocks};
 
 const RESIDUAL: &str = "power-sgd.residual";
 /// Every matrix's `Qᵀ`, end to end in one row.
@@ -48,8 +48,12 @@ impl Strategy for PowerSgd {
             let values = TensorData::new(values, [1, width]);
             q.assign(0, 0, Tensor::from_data(values, fleet.params.device()))?;
         }
-        fleet.state.put(Q, q);
-        fleet.state.put(RESIDUAL, fleet.params.zeros_like(fleet.params.rows())?);
+        fleet.state.create(Q, StateKind::Shared, q);
+        fleet.state.create(
+            RESIDUAL,
+            StateKind::Residual,
+            fleet.params.zeros_like(fleet.params.rows())?,
+        );
         Ok(())
     }
 

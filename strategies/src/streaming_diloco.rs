@@ -9,7 +9,7 @@ use crate::Split;
 use crate::parts::fragments::{Fragments, fragmented_round_lengths};
 use crate::parts::{Compressor, nesterov, refuse_deadline};
 
-/// The one mean that can be in flight.
+/// The one mean that can be in flight. It is shared, as all state of the fragments is.
 const DELTA: &str = "streaming.delta";
 
 settings! {

@@ -11,5 +11,5 @@ pub mod world;
 pub use aggregation::Aggregation;
 pub use collectives::{Collectives, Exchange, Faulty, Measured, Network, Outline, Shares, packing};
 pub use compression::{Compression, Route};
-pub use state::{Scope, State};
+pub use state::{Scope, State, StateKind};
 pub use world::World;

@@ -1,27 +1,74 @@
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use manynode_base::{Error, Result};
 use manynode_kernels::Rows;
+
+/// The name of a [`Scope`]'s own residual.
+const RESIDUAL: &str = "residual";
 
 /// The named buffers that strategies and optimizers keep between steps.
 ///
 /// Whatever is kept here is checkpointed, so a strategy needs no code for that.
 #[derive(Clone, Debug, Default)]
 pub struct State {
-    /// By name.
-    pub buffers: BTreeMap<String, Rows>,
-    /// The node that has row 0.
-    pub first_node: usize,
+    buffers: BTreeMap<String, Rows>,
+    /// By the names of buffers and of scopes.
+    kinds: BTreeMap<String, StateKind>,
+    /// The nodes that have rows here, if those are not all.
+    held_nodes: Option<Range<usize>>,
+}
+
+/// Whose a buffer of the [`State`] is. It decides what the buffer costs in memory, and what a node that
+/// returns from a failure gets of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StateKind {
+    /// Each node has a row. One that returns copies that of a live node.
+    PerNode,
+    /// All nodes have the same of it, so a process keeps it once. A node that returns is charged for all of it.
+    Shared,
+    /// Each node has a row of what it has failed to send. One that returns starts from zero.
+    Residual,
 }
 
 impl State {
-    /// A buffer whose name ends with this holds what a node has failed to send. A node that returns
-    /// from a failure starts it from zero, and fetches all others from a live node.
-    pub const RESIDUAL: &str = "residual";
+    /// The state of a process that holds only these of the nodes.
+    pub fn of_nodes(nodes: Range<usize>) -> Self {
+        Self { held_nodes: Some(nodes), ..Self::default() }
+    }
+
+    /// Says whose the buffer with this name is, and all in the [`scope`](Self::scope) with this name that
+    /// are not declared themselves. Do so when the strategy starts, which it also does before a resume.
+    ///
+    /// A buffer that is never declared counts as per node if it has a row for each node, and else as shared.
+    pub fn declare(&mut self, name: &str, kind: StateKind) {
+        self.kinds.insert(name.to_owned(), kind);
+    }
+
+    /// What has been declared for this buffer, or for the nearest scope that it lies in.
+    pub fn kind(&self, name: &str) -> Option<StateKind> {
+        let scopes = name.rmatch_indices('.').map(|(dot, _)| &name[..dot]);
+        std::iter::once(name).chain(scopes).find_map(|name| self.kinds.get(name).copied())
+    }
+
+    /// [Declares](Self::declare) a buffer and stores it.
+    pub fn create(&mut self, name: &str, kind: StateKind, rows: Rows) {
+        self.declare(name, kind);
+        self.put(name, rows);
+    }
 
     /// Stores a buffer, in place of any that has this name.
     pub fn put(&mut self, name: &str, rows: Rows) {
         self.buffers.insert(name.to_owned(), rows);
+    }
+
+    /// Stores a checkpoint's buffer that the strategy did not make at its start. A checkpoint has no kinds,
+    /// so the residual of a [`Scope`], which is declared only when it is used, is declared here.
+    pub fn put_saved(&mut self, name: &str, rows: Rows) {
+        if name.rsplit_once('.').is_some_and(|(_, last)| last == RESIDUAL) {
+            self.declare(name, StateKind::Residual);
+        }
+        self.put(name, rows);
     }
 
     /// Removes a buffer, to be changed and [`put`](Self::put) back.
@@ -39,7 +86,12 @@ impl State {
         self.buffers.get_mut(name).ok_or_else(|| missing(name))
     }
 
-    /// Removes and returns all buffers.
+    /// All buffers, in the order of their names.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Rows)> {
+        self.buffers.iter().map(|(name, rows)| (name.as_str(), rows))
+    }
+
+    /// Removes and returns all buffers. What has been declared stays.
     pub fn clear(&mut self) -> BTreeMap<String, Rows> {
         std::mem::take(&mut self.buffers)
     }
@@ -72,15 +124,28 @@ impl Scope<'_> {
         Ok(found.try_into().expect("one buffer for each name"))
     }
 
+    /// What each node has failed to send of values shaped like `like`.
+    pub(crate) fn residual(&mut self, like: &Rows) -> Result<&mut Rows> {
+        self.state.declare(&format!("{}.{RESIDUAL}", self.prefix), StateKind::Residual);
+        let [residual] = self.buffers([RESIDUAL], like)?;
+        Ok(residual)
+    }
+
+    /// Removes all its buffers.
+    pub fn clear(&mut self) {
+        let start = format!("{}.", self.prefix);
+        self.state.buffers.retain(|name, _| !name.starts_with(&start));
+    }
+
     /// Whether a buffer has this name.
     pub fn contains(&self, name: &str) -> bool {
         self.state.buffers.contains_key(&format!("{}.{name}", self.prefix))
     }
 
-    /// The rows of `like` that those of `nodes` have which this process holds.
-    pub fn rows_of(&self, nodes: &[usize], like: &Rows) -> Vec<usize> {
-        let rows = nodes.iter().filter_map(|node| node.checked_sub(self.state.first_node));
-        rows.filter(|&row| row < like.rows() || crate::world::count() == 1).collect()
+    /// The rows of those of `nodes` that this process holds.
+    pub(crate) fn rows_of(&self, nodes: &[usize]) -> Vec<usize> {
+        let Some(held) = &self.state.held_nodes else { return nodes.to_vec() };
+        nodes.iter().filter(|node| held.contains(node)).map(|node| node - held.start).collect()
     }
 
     /// As [`buffers`](Self::buffers), for any number of names.

@@ -33,7 +33,7 @@ pub use manynode_cluster::{
 pub use manynode_comm::Aggregation;
 pub use manynode_comm::{Collectives, Exchange, Measured, Network};
 pub use manynode_comm::{Compression, Route};
-pub use manynode_comm::{Scope, State};
+pub use manynode_comm::{Scope, State, StateKind};
 pub use manynode_comm::{World, world};
 pub use manynode_kernels::{
     Mask, Permutation, Precision, Rows, Tiling, control, device, layers, perturb, recombine,

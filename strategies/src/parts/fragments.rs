@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use manynode_base::settings::SearchRange;
 use manynode_base::{Result, choices, require};
-use manynode_train::{Columns, Fleet, Layout, OuterOptimizer, Rows, Span, Update};
+use manynode_train::{Columns, Fleet, Layout, OuterOptimizer, Rows, Span, StateKind, Update};
 
 /// How a model is cut into fragments.
 ///
@@ -63,6 +63,7 @@ impl Fragments {
 
     /// Creates each one's θ from the initial weights.
     pub(crate) fn create(self, fleet: &mut Fleet) -> Result<()> {
+        fleet.state.declare(self.name, StateKind::Shared);
         let initial = fleet.initial_params()?;
         for fragment in self.all(&fleet.layout()) {
             fleet.state.put(&fragment.theta_name(), fragment.columns.gather(&initial)?);

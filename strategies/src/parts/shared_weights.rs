@@ -4,7 +4,7 @@ use manynode_base::Result;
 use manynode_base::settings::{Description, Field, Section};
 use manynode_train::{
     Aggregation, Collectives, Compression, Exchange, Fleet, Optimizer, OuterOptimizer, Rows, Sgd,
-    TileCompression, Update,
+    StateKind, TileCompression, Update,
 };
 
 /// The form in which each `θ − θₖ` travels. A [`Compression`] converts into it.
@@ -67,8 +67,13 @@ impl<'a> SharedWeights<'a> {
         fleet: &mut Fleet,
         compression: impl Into<DeltaCompression>,
     ) -> Result<()> {
+        fleet.state.declare(name, StateKind::Shared);
         if compression.into().tiles.is_some() {
-            fleet.state.put(&tile_residual_of(name), fleet.params.zeros_like(fleet.params.rows())?);
+            fleet.state.create(
+                &tile_residual_of(name),
+                StateKind::Residual,
+                fleet.params.zeros_like(fleet.params.rows())?,
+            );
         }
         fleet.state.put(&theta_of(name), fleet.initial_params()?);
         Ok(())

@@ -15,10 +15,10 @@ pub struct Exchange {
     /// What takes the place of `combine`, unless it is the mean.
     pub(super) aggregation: Aggregation,
     /// The positions that travel, unless all do.
-    pub mask: Option<Mask>,
+    pub(super) mask: Option<Mask>,
     payload: Option<u64>,
     /// The name under which it runs beside the steps.
-    pub background: Option<String>,
+    pub(super) background: Option<String>,
     /// Whether it carries gradients, which can leave during the backward pass.
     pub has_gradients: bool,
     /// What the values have been through, so that real ranks can send them in that form.

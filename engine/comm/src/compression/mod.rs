@@ -190,12 +190,11 @@ impl Compression {
         if self.is_none() {
             return Ok(exchange);
         }
-        let rows = state.rows_of(nodes, values);
-        let residual =
-            self.feedback.map(|_| state.buffers([crate::State::RESIDUAL], values)).transpose()?;
+        let rows = state.rows_of(nodes);
+        let residual = self.feedback.map(|_| state.residual(values)).transpose()?;
         let feedback = residual
             .zip(self.feedback)
-            .map(|([residual], decay)| Feedback { residual, decay: decay as f32 });
+            .map(|(residual, decay)| Feedback { residual, decay: decay as f32 });
         compress(values, &rows, self.codec, feedback)?;
         Ok(self.charge(values.width(), exchange))
     }

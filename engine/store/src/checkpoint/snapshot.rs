@@ -88,7 +88,7 @@ impl Snapshot {
 
     /// Adds every buffer of a state that is the same on all ranks.
     pub fn state(&mut self, prefix: &str, state: &State) {
-        state.buffers.iter().for_each(|(name, rows)| self.rows(&format!("{prefix}{name}"), rows));
+        state.iter().for_each(|(name, rows)| self.rows(&format!("{prefix}{name}"), rows));
     }
 
     /// Adds a network's clock, timeline and ledger.

@@ -2,7 +2,6 @@
 
 use burn::tensor::Tensor;
 use manynode_base::{Error, Result};
-use manynode_comm::world;
 use manynode_kernels::{Guard, Policy, Rows, Status};
 
 use crate::Fleet;
@@ -27,7 +26,7 @@ impl Fleet {
         if !self.gradients.has_values() {
             return Ok(());
         }
-        let shared = (world::count() > 1 && self.guard.policy().may_skip())
+        let shared = (!self.world.is_alone() && self.guard.policy().may_skip())
             .then(|| self.share_faults())
             .transpose()?;
         self.guard.inspect(
@@ -49,11 +48,11 @@ impl Fleet {
         let mut losses = self.losses.clone();
         let mut probe = Guard::new(self.gradients.rows(), Policy::default(), self.params.device());
         probe.clip(&self.gradients, 1.0)?;
-        let first_bad = |values: Vec<f32>| {
-            world::gather(&values).concat().iter().position(|it| !it.is_finite())
+        let first_bad = |values: Vec<f32>| -> Result<_> {
+            Ok(self.world.gather(&values)?.concat().iter().position(|it| !it.is_finite()))
         };
         let fault = Tensor::full([1, 1], f32::INFINITY, self.params.device());
-        match (first_bad(self.losses()?), first_bad(probe.norms()?)) {
+        match (first_bad(self.losses()?)?, first_bad(probe.norms()?)?) {
             (Some(node), _) if !self.guard.policy().skips => {
                 return Err(Error::diverged(node, self.step, None));
             }
@@ -86,7 +85,7 @@ impl Fleet {
     /// Given this rank's fault, as a step and a row, reports the earliest of all ranks'.
     fn fail_at_first(&self, own: Option<(u64, usize)>) -> Result<()> {
         let own = own.map(|(step, row)| [step, (self.local_nodes().start + row) as u64]);
-        let first = world::gather(own.as_slice()).concat().into_iter().min();
+        let first = self.world.gather(own.as_slice())?.concat().into_iter().min();
         first.map_or(Ok(()), |[step, node]| Err(Error::diverged(node as usize, step, None)))
     }
 }

@@ -10,11 +10,11 @@ use manynode_comm::{Collectives, Exchange, Shares, State};
 use manynode_kernels::{Guard, RowStep, Rows, device};
 
 use crate::optimizer::plan_state;
-use crate::{Fleet, Layout, Moment, Optimizer, Span, Strategy, Update};
+use crate::{Fleet, Layout, Moment, Optimizer, Span, Update};
 
 /// The scope of the inner optimizer's state.
 pub(crate) const INNER: &str = "inner";
-const OF_SERVER: &str = "inner.server";
+pub(super) const OF_SERVER: &str = "inner.server";
 
 /// Where the inner optimizer's state is kept. The update is the same in each case.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,13 +33,13 @@ pub enum Placement {
 manynode_base::choices!(Placement { "device" => Device, "host" => Host, "sharded" => Sharded });
 
 impl Placement {
-    pub(crate) fn check(self, strategy: &dyn Strategy, cluster: &Cluster) -> Result<()> {
+    pub(crate) fn check(self, steps_with_mean: bool, cluster: &Cluster) -> Result<()> {
         if self != Self::Sharded {
             return Ok(());
         }
         let problem =
             "can be \"sharded\" only if all nodes step with the mean gradient, as under `ddp`";
-        if strategy.steps_with_mean() {
+        if steps_with_mean {
             cluster.require_steady("sharded optimizer state")
         } else {
             Err(Error::setting("optimizer.state", problem))
@@ -382,11 +382,13 @@ impl Fleet {
 
         let Some((params, state)) = before else { return Ok(()) };
         self.params.copy_into(&idle, &params)?;
-        let own = |(name, rows): &(&String, &mut Rows)| {
-            name.starts_with(INNER) && rows.rows() == params.rows()
-        };
-        for (name, rows) in self.state.buffers.iter_mut().filter(own) {
-            let old = state.get(name).cloned().or_else(|_| rows.zeros_like(1))?;
+        let own = self
+            .state
+            .iter()
+            .filter(|(name, rows)| name.starts_with(INNER) && rows.rows() == params.rows());
+        for name in Vec::from_iter(own.map(|(name, _)| name.to_owned())) {
+            let rows = self.state.get_mut(&name)?;
+            let old = state.get(&name).cloned().or_else(|_| rows.zeros_like(1))?;
             rows.copy_into(&idle, &old)?;
         }
         Ok(())

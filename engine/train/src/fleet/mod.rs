@@ -12,12 +12,12 @@ use manynode_kernels::{Guard, Policy};
 
 use self::agreement::Agreed;
 pub(crate) use self::agreement::Differences;
+use self::inner::OF_SERVER;
 pub use self::inner::Placement;
 pub(crate) use self::inner::{INNER, Inner};
 pub use self::timescales::Timescale;
 use manynode_base::{Key, Result};
-use manynode_cluster::Cluster;
-use manynode_comm::{Collectives, Exchange, State, world};
+use manynode_comm::{Collectives, Exchange, Network, State, StateKind, World};
 use manynode_kernels::Rows;
 
 use crate::roster::Roster;
@@ -39,6 +39,9 @@ pub struct Fleet {
     /// `[nodes, 1]`
     pub(crate) losses: Rows,
     pub(crate) guard: Guard,
+    pub(crate) world: World,
+    /// The node that has row 0.
+    first_node: usize,
     pub(crate) layout: Arc<Layout>,
     pub(crate) inner: Inner,
     pub(crate) shard_sizes: Vec<usize>,
@@ -66,15 +69,23 @@ impl Fleet {
         inner: Inner,
         shard_sizes: Vec<usize>,
         policy: Policy,
-        cluster: &Cluster,
+        network: &Network,
         seed: u64,
     ) -> Result<Self> {
         let rows = params.rows();
         let device = params.device();
         let nodes = shard_sizes.len();
+        let Network { world, timing, .. } = network;
+        let local = network.local_nodes();
+        let mut state =
+            if world.is_alone() { State::default() } else { State::of_nodes(local.clone()) };
+        state.declare(INNER, StateKind::PerNode);
+        state.declare(OF_SERVER, StateKind::Shared);
         Ok(Self {
             gradients: params.zeros_like(rows)?,
-            state: State { first_node: world::local_nodes(nodes)?.start, ..State::default() },
+            state,
+            world: *world,
+            first_node: local.start,
             buffers: Rows::zeros(rows, 0, device)?,
             losses: if params.has_values() {
                 Rows::zeros(rows, 1, device)?
@@ -91,8 +102,8 @@ impl Fleet {
             cohort: None,
             has_local_steps_left: false,
             roster: Roster::new(nodes),
-            closes_rounds: cluster.closes_rounds(),
-            has_faulty_nodes: !cluster.faulty_nodes().is_empty(),
+            closes_rounds: timing.cluster.closes_rounds(),
+            has_faulty_nodes: !timing.cluster.faulty_nodes().is_empty(),
             key: Key::new(seed),
             step: 0,
             lr_factor: 1.0,
@@ -108,7 +119,7 @@ impl Fleet {
 
     /// The nodes whose rows this process holds.
     pub fn local_nodes(&self) -> Range<usize> {
-        self.state.first_node..self.state.first_node + self.params.rows()
+        self.first_node..self.first_node + self.params.rows()
     }
 
     /// The rows of those of `nodes` that this process holds.
@@ -145,7 +156,7 @@ impl Fleet {
 
     /// Gives every node a fresh optimizer.
     pub(crate) fn reset_optimizers(&mut self) -> Result<()> {
-        self.state.buffers.retain(|name, _| name.split('.').next() != Some(INNER));
+        self.state.scope(INNER).clear();
         // An optimizer counts a node's steps less all that were ever skipped.
         let skipped = if self.guard.policy().may_skip() { self.guard.status()?.skipped } else { 0 };
         for status in &mut self.roster.nodes {
@@ -246,6 +257,32 @@ impl Fleet {
     /// A copy of the weights that all nodes start from, as one row. For [`crate::Strategy::start`].
     pub fn initial_params(&self) -> Result<Rows> {
         Ok(self.params.row(0)?)
+    }
+
+    /// Stores a checkpoint's buffer that the strategy did not make at its start.
+    pub(crate) fn put_saved_state(&mut self, name: &str, rows: Rows) -> Result<()> {
+        self.state.put_saved(name, rows);
+        // Ranks with one node each save equal rows as one.
+        let has_row_for_each = self.state.kind(name).is_some_and(|kind| kind != StateKind::Shared);
+        let rows = self.state.get_mut(name)?;
+        if has_row_for_each && rows.rows() < self.params.rows() {
+            let saved = std::mem::replace(rows, rows.zeros_like(self.params.rows())?);
+            rows.copy_from(&saved)?;
+        }
+        Ok(())
+    }
+
+    /// The names of the state's buffers, each with its kind.
+    pub(crate) fn state_kinds(&self) -> Result<Vec<(String, StateKind)>> {
+        let kind_of = |(name, rows): (&str, &Rows)| {
+            let kind = match self.state.kind(name) {
+                Some(declared) => declared,
+                None if self.world.any(rows.rows() != self.params.rows())? => StateKind::Shared,
+                None => StateKind::PerNode,
+            };
+            Ok((name.to_owned(), kind))
+        };
+        self.state.iter().map(kind_of).collect()
     }
 
     /// Lets `work` change the buffer of [`state`](Self::state) with this name while it also uses the fleet.

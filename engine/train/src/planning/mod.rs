@@ -298,7 +298,7 @@ impl Plan {
         )?;
         require(steps > 0, "steps", "1 or more", steps)?;
         self.network()?;
-        self.placement.check(strategy, &self.cluster)
+        self.placement.check(strategy.steps_with_mean(), &self.cluster)
     }
 
     /// Among MPI ranks, each makes the whole plan.
@@ -314,17 +314,16 @@ impl Plan {
     }
 
     /// All its nodes, with these weights.
-    fn fleet(&self, params: Rows) -> Result<Fleet> {
-        let Self { nodes, cluster, seed, layout, .. } = self;
+    fn fleet(&self, params: Rows, network: &Network) -> Result<Fleet> {
+        let Self { nodes, seed, layout, .. } = self;
         let clip_norm = self.clips.then_some(1.0);
         let inner = Inner::new(self.optimizer.clone(), &[], self.placement, clip_norm, layout)?;
         let shard_sizes = vec![1; *nodes];
         let policy = Policy::default();
         let mut fleet =
-            Fleet::new(params, layout.clone().into(), inner, shard_sizes, policy, cluster, *seed)?;
+            Fleet::new(params, layout.clone().into(), inner, shard_sizes, policy, network, *seed)?;
         fleet.buffers = fleet.params.zeros_shaped(*nodes, self.buffer_values)?;
         fleet.cohort = self.population.as_ref().and_then(|population| population.cohort);
-        fleet.state.first_node = 0;
         Ok(fleet)
     }
 }

@@ -70,7 +70,8 @@ impl<'a> Rehearsal<'a> {
             Some(gradients) => gradients.zeros_like(plan.nodes)?,
             None => Rows::without_values(plan.nodes, plan.layout.width())?,
         };
-        let mut fleet = plan.fleet(params)?;
+        let network = plan.network()?;
+        let mut fleet = plan.fleet(params, &network)?;
         strategy.start(&mut fleet)?;
         let passes = NoPasses {
             plan,
@@ -83,7 +84,7 @@ impl<'a> Rehearsal<'a> {
             plan,
             strategy,
             fleet,
-            network: plan.network()?,
+            network,
             passes,
             timetable: Timetable::default(),
             meter: Meter::default(),
@@ -143,7 +144,7 @@ impl<'a> Rehearsal<'a> {
 
     /// A node holds its own row of a buffer that has one for each node, and the whole of any other.
     fn state_values_of_node(&self) -> usize {
-        let buffers = self.fleet.state.buffers.iter();
+        let buffers = self.fleet.state.iter();
         let own = buffers.filter(|(name, _)| !name.starts_with(crate::fleet::INNER));
         let values = own.map(|(_, rows)| {
             let height = if rows.rows() == self.plan.nodes { 1 } else { rows.rows() };

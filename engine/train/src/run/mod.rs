@@ -149,7 +149,8 @@ impl<M: Model> Run<M> {
             settings.clip_norm,
             &blueprint.params,
         )?;
-        let mut fleet = fleet_of(&blueprint, inner, sampler.shard_sizes(), &settings, &device)?;
+        let mut fleet =
+            fleet_of(&blueprint, inner, sampler.shard_sizes(), &settings, &network, &device)?;
         fleet.has_clients = population.are_clients;
         fleet.cohort = population.cohort;
         network.timing.ledger.model_values = Some(fleet.model_values());
@@ -344,17 +345,17 @@ fn fleet_of<M: Model>(
     inner: Inner,
     shard_sizes: Vec<usize>,
     settings: &Settings,
+    network: &Network,
     device: &Device,
 ) -> Result<Fleet> {
-    let Settings { nodes, cluster, seed, .. } = settings;
     let policy = Policy {
         skips: settings.skip_non_finite,
         scales_loss: settings.precision == Precision::F16,
     };
-    let rows = world::local_nodes(*nodes)?.len();
+    let rows = network.local_nodes().len();
     let layout = blueprint.params.clone();
     let params = blueprint.rows(&layout, rows, device)?;
-    let mut fleet = Fleet::new(params, layout, inner, shard_sizes, policy, cluster, *seed)?;
+    let mut fleet = Fleet::new(params, layout, inner, shard_sizes, policy, network, settings.seed)?;
     fleet.buffers = blueprint.rows(&blueprint.buffers, rows, device)?;
     Ok(fleet)
 }

@@ -151,7 +151,7 @@ impl<M: Model> Run<M> {
         for (name, rows) in own {
             snapshot.rows_of_nodes(name, rows, fleet.nodes())?;
         }
-        for (name, rows) in &fleet.state.buffers {
+        for (name, rows) in fleet.state.iter() {
             let rows = self.network.settled(name, rows)?;
             snapshot.rows_of_nodes(&format!("{STATE_PREFIX}{name}"), &rows, fleet.nodes())?;
         }
@@ -200,13 +200,15 @@ impl<M: Model> Run<M> {
         let host = fleet.inner.host(&fleet.params)?;
         for name in stored.names(STATE_PREFIX)? {
             let like = host.as_ref().filter(|_| name.starts_with(INNER)).unwrap_or(&fleet.params);
-            let rows = stored.rows_of_nodes(
-                &format!("{STATE_PREFIX}{name}"),
-                nodes,
-                fresh.remove(&name),
-                like,
-            )?;
-            fleet.state.put(&name, rows);
+            let started = fresh.remove(&name);
+            let is_from_start = started.is_some();
+            let rows =
+                stored.rows_of_nodes(&format!("{STATE_PREFIX}{name}"), nodes, started, like)?;
+            if is_from_start {
+                fleet.state.put(&name, rows);
+            } else {
+                fleet.put_saved_state(&name, rows)?;
+            }
         }
         fleet.step = step;
         fleet.roster = roster;

@@ -2,8 +2,7 @@
 
 use manynode_base::{Error, Key, Result};
 use manynode_cluster::{Collective, Event, Messages, Nodes};
-use manynode_comm::{Exchange, State, world};
-use manynode_kernels::Rows;
+use manynode_comm::{Exchange, StateKind};
 
 use super::{Simulation, arrivals};
 use crate::fleet::INNER;
@@ -72,27 +71,19 @@ impl Simulation<'_> {
     /// Gives `node` the state of `donor`, and charges for all of it. Residuals start again from zero.
     fn rejoin(&mut self, node: usize, donor: usize) -> Result<()> {
         let fleet = &mut *self.fleet;
-        let mut values = 0;
-        let height = fleet.params.rows();
         let own_row = fleet.rows_of(&[node]);
-        let state = fleet
-            .state
-            .buffers
-            .iter_mut()
-            .map(|(name, rows)| (name.ends_with(State::RESIDUAL), rows));
-        let buffers: Vec<(_, &mut Rows)> =
-            [(false, &mut fleet.params), (false, &mut fleet.buffers)]
-                .into_iter()
-                .chain(state)
-                .collect();
-        for (is_residual, rows) in buffers {
-            if world::any(rows.rows() != height) {
-                values += rows.width() * rows.rows();
-            } else if is_residual {
-                rows.copy_into(&own_row, &rows.zeros_like(1)?)?;
-            } else {
-                values += rows.width();
-                self.network.copy(rows, donor, node)?;
+        let mut values = fleet.model_values();
+        self.network.copy(&mut fleet.params, donor, node)?;
+        self.network.copy(&mut fleet.buffers, donor, node)?;
+        for (name, kind) in fleet.state_kinds()? {
+            let rows = fleet.state.get_mut(&name)?;
+            match kind {
+                StateKind::PerNode => {
+                    values += rows.width();
+                    self.network.copy(rows, donor, node)?;
+                }
+                StateKind::Shared => values += rows.rows() * rows.width(),
+                StateKind::Residual => rows.copy_into(&own_row, &rows.zeros_like(1)?)?,
             }
         }
         let statuses = &mut fleet.roster.nodes;
@@ -127,7 +118,7 @@ impl Simulation<'_> {
         }
         // A learner needs none of the syncer's own state, and the donor steps on meanwhile.
         let Fleet { params, buffers, state, .. } = &*self.fleet;
-        let moments = state.buffers.iter().filter(|(name, _)| name.starts_with(INNER));
+        let moments = state.iter().filter(|(name, _)| name.starts_with(INNER));
         let values =
             params.width() + buffers.width() + moments.map(|(_, it)| it.width()).sum::<usize>();
         self.network.timing.message(node, Messages::pull(everyone.payload(values)));

@@ -111,7 +111,9 @@ impl<M: Model> Trainer<M> {
     pub fn start(self) -> Result<Run<M>> {
         self.settings.check_for(&*self.strategy)?;
         self.optimizer.check("optimizer")?;
-        self.settings.optimizer_state.check(&*self.strategy, &self.settings.cluster)?;
+        self.settings
+            .optimizer_state
+            .check(self.strategy.steps_with_mean(), &self.settings.cluster)?;
         if self.strategy.asynchronous().is_some() {
             self.settings.cluster.require_honest("an asynchronous strategy")?;
             manynode_comm::world::require_alone(
