@@ -58,7 +58,7 @@ pub use manynode_train::{
     MuonMatrices, MuonPolynomial, MuonScale, NodeTime, Observer, Optimizer, Outcome,
     OuterOptimizer, Overheads, Partition, Pass, PassMemory, PerNode, Placement, Plan, Precision,
     Probe, Record, Resumed, RmsProp, Rows, Run, Schedule, Scope, Score, Sgd, Span, Spread, State,
-    Strategy, Syncer, Timescale, Trainer, Update, layers,
+    StateKind, Strategy, Syncer, Timescale, Trainer, Update, layers,
 };
 
 /// The built-in data sets, the readers of files, and what a kind of data of your own implements.

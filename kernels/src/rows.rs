@@ -5,6 +5,7 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use crate::cpu::ALIGNMENT;
 use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices};
+use crate::tally::Claim;
 use crate::{Error, Result, hardware};
 
 /// Segments start at a multiple of this where they can, so that no run of a codec crosses two.
@@ -24,7 +25,8 @@ pub struct Rows {
     width: usize,
     segment_width: usize,
     device: Device,
-    has_values: bool,
+    /// Only a buffer without values has one.
+    claim: Option<Claim>,
     /// Without values there are none, so that no kernel is launched.
     pub(crate) segments: Vec<Segment>,
 }
@@ -68,7 +70,7 @@ impl Rows {
             width,
             segment_width: usize::MAX,
             device: Device::flex(),
-            has_values: false,
+            claim: Some(Claim::first(rows, width)),
             segments: Vec::new(),
         })
     }
@@ -81,8 +83,9 @@ impl Rows {
 
     /// As [`zeros_like`](Self::zeros_like), with another width.
     pub fn zeros_shaped(&self, rows: usize, width: usize) -> Result<Self> {
-        if !self.has_values {
-            return Self::without_values(rows, width);
+        if let Some(claim) = &self.claim {
+            let claim = Some(claim.another(rows, width));
+            return Ok(Self { claim, ..Self::without_values(rows, width)? });
         }
         Self::allocate(rows, width, self.segment_width, &self.device)
     }
@@ -95,8 +98,8 @@ impl Rows {
 
     /// The same values on the device of `like`, cut into the same segments.
     pub fn beside(&self, like: &Self) -> Result<Self> {
-        if !like.has_values {
-            return Self::without_values(self.rows, self.width);
+        if !like.has_values() {
+            return like.zeros_shaped(self.rows, self.width);
         }
         self.require_values("move")?;
         if (&self.device, self.segment_width) == (&like.device, like.segment_width) {
@@ -120,7 +123,7 @@ impl Rows {
 
     /// Overwrites the columns from `column` on with `part`.
     pub fn set_columns(&mut self, column: usize, part: &Self) -> Result<()> {
-        if self.has_values {
+        if self.has_values() {
             part.require_values("set columns")?;
         }
         for Segment { columns, .. } in &part.segments {
@@ -146,7 +149,7 @@ impl Rows {
             Ok(Segment { buffer: Buffer::zeros(rows * stride, device), columns, stride })
         };
         let segments = (0..width).step_by(segment_width).map(segment).collect::<Result<_>>()?;
-        Ok(Self { rows, width, segment_width, device: device.clone(), has_values: true, segments })
+        Ok(Self { rows, width, segment_width, device: device.clone(), claim: None, segments })
     }
 
     /// The number of rows.
@@ -168,12 +171,18 @@ impl Rows {
     /// such a buffer does nothing, and whatever would show its values is an error:
     /// [`view`](Self::view), [`map`](Self::map), [`read`](Self::read) and their like.
     pub fn has_values(&self) -> bool {
-        self.has_values
+        self.claim.is_none()
+    }
+
+    /// Without values: the most columns that it, and the buffers with as many rows that were made from it,
+    /// have had at one time.
+    pub fn most_columns_held(&self) -> Option<usize> {
+        self.claim.as_ref().map(Claim::peak)
     }
 
     /// Refuses a buffer that has only a shape.
     pub fn require_values(&self, operation: &'static str) -> Result<()> {
-        if self.has_values { Ok(()) } else { Err(Error::no_values(operation)) }
+        if self.has_values() { Ok(()) } else { Err(Error::no_values(operation)) }
     }
 
     /// A rectangle of the buffer. It shares the buffer's memory where it can, and a write to the
@@ -326,7 +335,7 @@ impl Rows {
         other: &Self,
         rows: usize,
     ) -> Result<()> {
-        if self.has_values != other.has_values {
+        if self.has_values() != other.has_values() {
             return Err(Error::no_values(operation));
         }
         let first = |it: &Self| it.segment_width.min(it.width);

@@ -78,10 +78,6 @@ impl Strategy for AsyncDiloco {
         self.describe_settings("async-diloco")
     }
 
-    fn state_rows(&self, nodes: usize) -> usize {
-        3 + nodes + self.compression.state_rows(nodes)
-    }
-
     fn asynchronous(&self) -> Option<&dyn Asynchronous> {
         Some(self)
     }

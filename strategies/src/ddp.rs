@@ -46,8 +46,4 @@ impl Strategy for Ddp {
     fn describe(&self) -> Description {
         self.describe_settings("ddp")
     }
-
-    fn state_rows(&self, nodes: usize) -> usize {
-        self.compression.state_rows(nodes) + self.aggregation.scratch_rows(nodes)
-    }
 }

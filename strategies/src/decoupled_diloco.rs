@@ -154,10 +154,6 @@ impl Strategy for DecoupledDiloco {
         self.describe_settings("decoupled-diloco")
     }
 
-    fn state_rows(&self, nodes: usize) -> usize {
-        3 + nodes + self.parts().copy_rows(nodes) + self.compression.state_rows(nodes)
-    }
-
     fn syncer(&self) -> Option<&dyn Syncer> {
         Some(self)
     }

@@ -131,8 +131,4 @@ impl Strategy for Demo {
     fn describe(&self) -> Description {
         self.describe_settings("demo")
     }
-
-    fn state_rows(&self, nodes: usize) -> usize {
-        nodes + 2
-    }
 }

@@ -72,10 +72,4 @@ impl Communication for Diloco {
     fn description(&self) -> Description {
         self.describe_settings(NAME)
     }
-
-    /// The memory to set aside, in copies of the model: θ, the outer moments and any residuals.
-    fn kept_rows(&self, nodes: usize) -> usize {
-        SharedWeights::state_rows(&*self.outer, self.compression, nodes)
-            + self.aggregation.scratch_rows(nodes)
-    }
 }

@@ -106,10 +106,6 @@ impl Communication for FedAdam {
     fn description(&self) -> Description {
         self.describe_settings(NAME)
     }
-
-    fn kept_rows(&self, nodes: usize) -> usize {
-        3 + self.compression.state_rows(nodes) + self.aggregation.scratch_rows(nodes)
-    }
 }
 
 /// The server's Adam, whose keys stand in `[strategy]` itself.

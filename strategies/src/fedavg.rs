@@ -181,15 +181,6 @@ impl Communication for FedAvg {
     fn description(&self) -> Description {
         self.describe_settings("fedavg")
     }
-
-    fn kept_rows(&self, nodes: usize) -> usize {
-        let origins = if self.proximal > 0.0 || self.sends_changes(false) { nodes } else { 0 };
-        if self.sends_changes(false) {
-            origins + self.compression.state_rows(nodes) + self.aggregation.scratch_rows(nodes)
-        } else {
-            origins + Compressor::mixing_rows(&self.compression, nodes)
-        }
-    }
 }
 
 impl Islands {

@@ -90,9 +90,4 @@ impl Communication for Gossip {
     fn description(&self) -> Description {
         self.describe_settings("gossip")
     }
-
-    fn kept_rows(&self, nodes: usize) -> usize {
-        // The means are made beside the weights.
-        nodes + Compressor::mixing_rows(&self.compression, nodes)
-    }
 }

@@ -122,11 +122,6 @@ impl Communication for MtDao {
         self.describe_settings("mt-dao")
     }
 
-    /// Adam's own first moment is counted already.
-    fn kept_rows(&self, nodes: usize) -> usize {
-        self.betas.len().saturating_sub(1) * nodes
-    }
-
     fn all_exchanged_by(&self, steps: Range<u64>) -> Option<u64> {
         all_ended_by(&self.periods(), steps)
     }

@@ -86,8 +86,4 @@ impl Communication for Noloco {
     fn description(&self) -> Description {
         self.describe_settings(NAME)
     }
-
-    fn kept_rows(&self, nodes: usize) -> usize {
-        3 * nodes + Compressor::mixing_rows(&self.compression, nodes)
-    }
 }

@@ -136,11 +136,4 @@ impl Communication for OverlappedDiloco {
     fn description(&self) -> Description {
         self.describe_settings(if self.is_eager { "eager-diloco" } else { "delayed-diloco" })
     }
-
-    /// Each node has φₖ, Δₖ, the outer moments and, if it is eager, its last share.
-    fn kept_rows(&self, nodes: usize) -> usize {
-        let outer_moments = if self.outer.as_sgd().is_some() { 1 } else { 2 };
-        let of_node = 2 + outer_moments + usize::from(self.is_eager);
-        1 + of_node * nodes + self.compression.state_rows(nodes)
-    }
 }

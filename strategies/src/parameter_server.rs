@@ -98,10 +98,6 @@ impl Strategy for ServerSgd {
         self.describe_settings("parameter-server")
     }
 
-    fn state_rows(&self, nodes: usize) -> usize {
-        self.compression.state_rows(nodes) + if self.is_synchronous() { 0 } else { 1 + nodes }
-    }
-
     fn asynchronous(&self) -> Option<&dyn Asynchronous> {
         (!self.is_synchronous()).then_some(self)
     }

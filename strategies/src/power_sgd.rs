@@ -90,11 +90,6 @@ impl Strategy for PowerSgd {
     fn describe(&self) -> Description {
         self.describe_settings("power-sgd")
     }
-
-    fn state_rows(&self, nodes: usize) -> usize {
-        // The residuals, and the messages, which at a high rank are as wide as the model.
-        2 * nodes
-    }
 }
 
 /// Where each tensor's factors lie in the two messages.

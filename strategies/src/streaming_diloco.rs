@@ -114,9 +114,4 @@ impl Communication for StreamingDiloco {
     fn description(&self) -> Description {
         self.describe_settings("streaming-diloco")
     }
-
-    fn kept_rows(&self, nodes: usize) -> usize {
-        let copies = nodes + self.aggregation.scratch_rows(nodes);
-        3 + self.parts().copy_rows(copies) + self.compression.state_rows(nodes)
-    }
 }

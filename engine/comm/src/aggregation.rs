@@ -30,11 +30,6 @@ impl Aggregation {
         self == Self::Mean
     }
 
-    /// The rows that it needs while it works.
-    pub fn scratch_rows(self, nodes: usize) -> usize {
-        if let Self::ClippedMean(_) = self { nodes } else { 0 }
-    }
-
     /// Combines the rows of `members` into one.
     pub fn of(self, rows: &Rows, members: &[usize]) -> Result<Rows> {
         let mut weights = vec![0.0; rows.rows()];

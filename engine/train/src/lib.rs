@@ -41,7 +41,7 @@ pub use manynode_kernels::{
 pub use manynode_store::History;
 pub use manynode_store::weights;
 pub use manynode_store::{Cadence, Checkpoints, Resumed, Snapshot, Stored};
-pub use memory::Footprint;
+pub use memory::{Footprint, StrategyMemory};
 pub use metrics::{Evaluation, Record};
 pub use model::{
     Binding, Layout, Model, ModelSize, Pass, PassMemory, Score, Span, cast, require_bindable,
@@ -53,7 +53,7 @@ pub use optimizer::{
 };
 pub use optimizer::{Muon, MuonMatrices, MuonPolynomial, MuonScale};
 pub use pieces::{Columns, row_blocks};
-pub use planning::{Estimate, Pace, Plan};
+pub use planning::{Estimate, Pace, Plan, strategy_memory};
 pub use run::{Costs, Outcome, Run, RunInternals};
 pub use schedule::Schedule;
 pub use spread::Spread;

@@ -2,13 +2,16 @@
 
 use burn::tensor::Device;
 use manynode_base::{Error, Result, format_bytes, host_memory};
-use manynode_comm::world;
+use manynode_comm::World;
 use manynode_kernels::device;
 
 use crate::pieces::{CPU_PIECE, piece_len};
-use crate::run::{CPU_PASSES, PASS_VALUES};
-use crate::{Layout, Optimizer, Placement, Strategy};
+use crate::{Layout, Optimizer, Placement};
 
+/// The CPU is planned for as if it ran this many passes at once.
+pub(crate) const CPU_PASSES: usize = 8;
+/// Values that one evaluation pass may hold, where the model says how many an example takes.
+pub(crate) const PASS_VALUES: usize = 1 << 22;
 /// The most temporaries at one time, each as large as a block of rows. Muon's iteration has the most.
 const TEMPORARIES: u64 = 8;
 /// An evaluation sums two rows in `f64`, and copies each row twice as it reads it. Saving takes less.
@@ -32,8 +35,7 @@ pub struct Footprint {
     kept_values: usize,
     /// The values that each node holds only during a step.
     pub(crate) scratch_values: usize,
-    /// Further rows that the strategy keeps.
-    other_rows: usize,
+    strategy: StrategyMemory,
     /// The copies of the weights that a pass on the CPU makes.
     pub(crate) pass_rows: usize,
     /// The activations of the whole validation set.
@@ -41,6 +43,15 @@ pub struct Footprint {
     pub(crate) reserve: Reserve,
     /// Those that share a GPU's memory.
     ranks_on_card: usize,
+}
+
+/// The values that a strategy holds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StrategyMemory {
+    /// Each node's state, with the most that it copies during an exchange.
+    pub(crate) per_node: usize,
+    /// The state that all nodes have alike.
+    pub(crate) shared: usize,
 }
 
 /// What the owner of a run takes beside it.
@@ -66,7 +77,7 @@ impl Footprint {
         params: usize,
         optimizer: &dyn Optimizer,
         placement: Placement,
-        strategy: &dyn Strategy,
+        world: World,
     ) -> Self {
         let needs = optimizer.needs(params, None);
         let kept_values = match placement {
@@ -74,7 +85,7 @@ impl Footprint {
             Placement::Host => 0,
             Placement::Sharded => optimizer.needs(params.div_ceil(nodes.max(1)), None).state,
         };
-        let nodes = nodes.div_ceil(world::count());
+        let nodes = nodes.div_ceil(world.count());
         Self {
             nodes,
             params,
@@ -84,7 +95,7 @@ impl Footprint {
             optimizer_values: needs.state,
             kept_values,
             scratch_values: needs.scratch,
-            other_rows: strategy.state_rows(nodes),
+            strategy: StrategyMemory::default(),
             pass_rows: 0,
             validation_bytes: 0,
             reserve: Reserve::default(),
@@ -98,9 +109,9 @@ impl Footprint {
         layout: &Layout,
         optimizer: &dyn Optimizer,
         placement: Placement,
-        strategy: &dyn Strategy,
+        world: World,
     ) -> Self {
-        let mut footprint = Self::new(nodes, layout.width(), optimizer, placement, strategy);
+        let mut footprint = Self::new(nodes, layout.width(), optimizer, placement, world);
         let needs = optimizer.needs(layout.width(), Some(layout));
         let lens = layout.spans().iter().map(|span| span.columns.len());
         footprint.largest_tensor = lens.max().unwrap_or(0);
@@ -116,6 +127,17 @@ impl Footprint {
     #[must_use]
     pub fn with_frozen_values(self, frozen_values: usize) -> Self {
         Self { frozen_values, ..self }
+    }
+
+    /// The same under a strategy that holds this much.
+    #[must_use]
+    pub fn with_strategy(self, strategy: StrategyMemory) -> Self {
+        Self { strategy, ..self }
+    }
+
+    /// Whether the room for temporaries is enough for a strategy's state too, so that it need not be measured.
+    pub(crate) fn is_small(&self) -> bool {
+        self.nodes.saturating_mul(self.params) <= CPU_PIECE
     }
 
     /// The same on a GPU that this many ranks share.
@@ -141,6 +163,17 @@ impl Footprint {
     /// The bytes of one node's weights, gradients and optimizer state.
     pub fn bytes_per_node(&self) -> u64 {
         floats(2, self.params).saturating_add(self.optimizer_bytes())
+    }
+
+    /// The same with the strategy's state and the frozen values, on a machine that shares nothing.
+    pub(crate) fn bytes_of_lone_node(&self) -> u64 {
+        let StrategyMemory { per_node, shared } = self.strategy;
+        sum([
+            self.bytes_per_node(),
+            floats(1, per_node),
+            floats(1, shared),
+            floats(1, self.frozen_values),
+        ])
     }
 
     /// The bytes of all nodes on the CPU, with the strategy's state and the room to work in.
@@ -204,8 +237,11 @@ impl Footprint {
 
     /// The rows of the nodes and the strategy, with the initial model, the mean one, and what is frozen.
     fn device_bytes(&self) -> u64 {
-        let of_node = sum([self.bytes_per_node(), floats(1, self.scratch_values)]);
-        let shared = sum([floats(self.other_rows + 2, self.params), floats(1, self.frozen_values)]);
+        let StrategyMemory { per_node, shared } = self.strategy;
+        let of_node =
+            sum([self.bytes_per_node(), floats(1, self.scratch_values), floats(1, per_node)]);
+        let shared =
+            sum([floats(2, self.params), floats(1, shared), floats(1, self.frozen_values)]);
         sum([of_node.saturating_mul(self.nodes as u64), shared])
     }
 

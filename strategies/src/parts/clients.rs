@@ -64,7 +64,7 @@ impl Clients {
             let problem = "cannot be set together with `strategy.clients_per_round`";
             return Err(Error::setting("strategy.participation", problem));
         }
-        if compression.state_rows(1) > 0 {
+        if compression.has_error_feedback() {
             let problem = "needs clients that keep their residuals, and under `strategy.clients_per_round` they keep nothing; use `strategy.participation`";
             return Err(Error::setting("strategy.compression.error_feedback", problem));
         }

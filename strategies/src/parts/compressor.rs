@@ -51,11 +51,6 @@ impl<'a> Compressor<'a> {
         mix(&mut sent, &exchange)?;
         Ok(weights.combine(1.0, 1.0, &sent)?)
     }
-
-    /// The rows that [`mix`](Self::mix) takes: a copy of what is sent, and any residuals.
-    pub fn mixing_rows(compression: &Compression, nodes: usize) -> usize {
-        if compression.is_none() { 0 } else { nodes + compression.state_rows(nodes) }
-    }
 }
 
 /// Compresses the live nodes' gradients, and returns `exchange` with their cost.
@@ -65,7 +60,7 @@ pub(crate) fn compress_gradients(
     exchange: Exchange,
 ) -> Result<Exchange> {
     // In a skipped step, a residual would be sent and then thrown away.
-    let keeps_residuals = compression.state_rows(1) > 0 && fleet.is_step_skipped()?;
+    let keeps_residuals = compression.has_error_feedback() && fleet.is_step_skipped()?;
     let senders = if keeps_residuals { Vec::new() } else { fleet.live_nodes() };
     compression.apply(&mut fleet.gradients, &senders, fleet.state.scope("gradients"), exchange)
 }

@@ -88,13 +88,6 @@ impl Fragments {
         Fragment { name: format!("{}.{index}", self.name), columns: self.columns(index, layout) }
     }
 
-    /// The rows that a copy of one fragment for each node takes. By layers, one may be nearly the whole
-    /// model.
-    pub(crate) fn copy_rows(self, nodes: usize) -> usize {
-        let equal_parts = if self.split == Split::Equal { self.count.max(1) } else { 1 };
-        nodes.div_ceil(equal_parts as usize)
-    }
-
     fn columns(self, index: u64, layout: &Layout) -> Columns {
         let share = |len: usize| {
             let edge = |index: u64| (len as u64 * index / self.count) as usize;

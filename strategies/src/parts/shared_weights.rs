@@ -3,8 +3,8 @@
 use manynode_base::Result;
 use manynode_base::settings::{Description, Field, Section};
 use manynode_train::{
-    Aggregation, Collectives, Compression, Exchange, Fleet, Optimizer, OuterOptimizer, Rows, Sgd,
-    StateKind, TileCompression, Update,
+    Aggregation, Collectives, Compression, Exchange, Fleet, OuterOptimizer, Rows, Sgd, StateKind,
+    TileCompression, Update,
 };
 
 /// The form in which each `θ − θₖ` travels. A [`Compression`] converts into it.
@@ -77,16 +77,6 @@ impl<'a> SharedWeights<'a> {
         }
         fleet.state.put(&theta_of(name), fleet.initial_params()?);
         Ok(())
-    }
-
-    /// The rows of state that they take with this outer optimizer and compression.
-    pub fn state_rows(
-        outer: &dyn Optimizer,
-        compression: impl Into<DeltaCompression>,
-        nodes: usize,
-    ) -> usize {
-        let outer_moments = if outer.as_sgd().is_some() { 1 } else { 2 };
-        1 + outer_moments + compression.into().flat.state_rows(nodes)
     }
 
     /// Those that were created under `name`.

@@ -7,6 +7,7 @@ use manynode_base::Result;
 use manynode_runs::workflow::Workflow;
 use manynode_train::Footprint;
 use manynode_train::weights::Weights;
+use manynode_train::{World, strategy_memory};
 use serde::Serialize;
 
 use crate::job::Job;
@@ -72,8 +73,14 @@ impl Request {
             &run.layout(),
             &config.optimizer,
             config.trainer.optimizer_state,
-            &config.strategy,
+            World::of_process(),
         )
+        .with_strategy(strategy_memory(
+            &config.strategy,
+            config.held_nodes(),
+            &run.layout(),
+            config.optimizer.clone(),
+        ))
         .with_frozen_values(run.footprint().frozen_values());
         let training = TrainingFacts {
             trainable_params: run.params(),

@@ -122,9 +122,9 @@ impl Compression {
         !self.is_sparse && self.codec.rounding == Rounding::Exact
     }
 
-    /// The rows of residuals that it keeps.
-    pub fn state_rows(&self, nodes: usize) -> usize {
-        if self.feedback.is_some() { nodes } else { 0 }
+    /// Whether nodes keep what they fail to send.
+    pub fn has_error_feedback(&self) -> bool {
+        self.feedback.is_some()
     }
 
     /// Refuses settings that cannot work. Keys in errors start with `section`.

@@ -32,7 +32,6 @@ pub(super) fn rehearse(
         totals: course.totals,
         // The server has the weights, but not the nodes' running statistics.
         collection: plan.cluster.collection(live, plan.buffer_values),
-        state_values: 0,
         round_steps,
         ledger: None,
     };

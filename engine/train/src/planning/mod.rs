@@ -2,6 +2,7 @@
 
 mod asynchronous;
 mod clients;
+mod memory;
 mod meter;
 mod pace;
 mod rehearsal;
@@ -17,12 +18,13 @@ use manynode_kernels::Policy;
 use serde::Serialize;
 
 use self::clients::Shards;
+pub use self::memory::strategy_memory;
 use self::meter::Totals;
 pub use self::pace::Pace;
 use self::rehearsal::{LARGEST_BUFFER, too_large_for_values};
 use manynode_base::{DeviceError, Error, Key, Result, require};
 use manynode_cluster::{Cluster, Collection, Ledger};
-use manynode_comm::Network;
+use manynode_comm::{Network, World};
 use manynode_kernels::Rows;
 
 use crate::data::Population;
@@ -56,8 +58,6 @@ struct Findings {
     steps: u64,
     totals: Totals,
     collection: Collection,
-    /// The most values of the strategy's state that one node has held.
-    state_values: usize,
     round_steps: Option<f64>,
     ledger: Option<Ledger>,
 }
@@ -194,21 +194,8 @@ impl Plan {
             return plan.estimate(strategy);
         }
         self.check(strategy)?;
-        let Findings { steps, totals, collection, state_values, round_steps, .. } =
-            self.rehearse(strategy)?;
+        let Findings { steps, totals, collection, round_steps, .. } = self.rehearse(strategy)?;
         let Totals { bytes, seconds, computing, cross_site_bytes, .. } = totals;
-        let width = self.layout.width();
-        let footprint = Footprint::of_layout(
-            self.nodes,
-            &self.layout,
-            &*self.optimizer,
-            self.placement,
-            strategy,
-        );
-        // Only the strategy knows of the copies that it makes during an exchange.
-        let state_values = state_values.max(strategy.state_rows(1).saturating_mul(width));
-        let state =
-            state_values.saturating_add(self.frozen_values).saturating_mul(size_of::<f32>()) as u64;
         Ok(Estimate {
             bytes_sent: bytes,
             cross_site_bytes,
@@ -216,7 +203,7 @@ impl Plan {
             sync_seconds: self.sync_seconds(strategy, totals)?,
             sim_seconds: seconds,
             utilisation: (seconds > 0.0).then(|| computing / seconds),
-            memory_per_node_bytes: footprint.bytes_per_node().saturating_add(state),
+            memory_per_node_bytes: self.memory_per_node(strategy),
             collection_seconds: collection.seconds,
             collection_bytes: collection.bytes as f64,
             collection_cross_site_bytes: collection.cross_site_bytes as f64,
@@ -241,6 +228,13 @@ impl Plan {
         let mut ledger = findings.ledger.ok_or_else(no_ledger)?;
         ledger.step_flops = step_flops;
         Ok(ledger)
+    }
+
+    fn memory_per_node(&self, strategy: &dyn Strategy) -> u64 {
+        let Self { nodes, layout, optimizer, placement, .. } = self;
+        let footprint = Footprint::of_layout(*nodes, layout, optimizer, *placement, World::ALONE)
+            .with_strategy(strategy_memory(strategy, *nodes, layout, optimizer.clone()));
+        footprint.with_frozen_values(self.frozen_values).bytes_of_lone_node()
     }
 
     fn sync_seconds(&self, strategy: &dyn Strategy, mut totals: Totals) -> Result<f64> {
@@ -303,7 +297,7 @@ impl Plan {
 
     /// Among MPI ranks, each makes the whole plan.
     fn network(&self) -> Result<Network> {
-        let mut network = Network::alone(&self.cluster, self.nodes, self.seed)?;
+        let mut network = Network::new(&self.cluster, self.nodes, self.seed, World::ALONE)?;
         let ledger = &mut network.timing.ledger;
         if !self.keeps_ledger {
             ledger.give_up("it is a plan");

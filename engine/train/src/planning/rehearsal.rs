@@ -22,8 +22,6 @@ pub(super) struct Rehearsal<'a> {
     pub(super) passes: NoPasses<'a>,
     timetable: Timetable,
     meter: Meter,
-    /// The most values of the strategy's state that one node has held.
-    pub(super) state_values: usize,
 }
 
 /// Stands in for a model and its data.
@@ -80,7 +78,7 @@ impl<'a> Rehearsal<'a> {
             skips_local_steps: false,
             runs_strategy: true,
         };
-        let mut rehearsal = Self {
+        Ok(Self {
             plan,
             strategy,
             fleet,
@@ -88,10 +86,7 @@ impl<'a> Rehearsal<'a> {
             passes,
             timetable: Timetable::default(),
             meter: Meter::default(),
-            state_values: 0,
-        };
-        rehearsal.state_values = rehearsal.state_values_of_node();
-        Ok(rehearsal)
+        })
     }
 
     /// The steps that have been played or skipped.
@@ -114,9 +109,6 @@ impl<'a> Rehearsal<'a> {
         }
         let (mut simulation, passes) = self.simulation();
         simulation.take_step(passes)?;
-        if !self.strategy.is_asynchronous() {
-            self.state_values = self.state_values.max(self.state_values_of_node());
-        }
         Ok(self.network.outline.take().map_or(0, |outline| outline.hash()))
     }
 
@@ -140,17 +132,6 @@ impl<'a> Rehearsal<'a> {
     fn simulation(&mut self) -> (Simulation<'_>, &mut NoPasses<'a>) {
         let Self { fleet, network, strategy, timetable, passes, .. } = self;
         (Simulation { fleet, network, strategy: *strategy, timetable }, passes)
-    }
-
-    /// A node holds its own row of a buffer that has one for each node, and the whole of any other.
-    fn state_values_of_node(&self) -> usize {
-        let buffers = self.fleet.state.iter();
-        let own = buffers.filter(|(name, _)| !name.starts_with(crate::fleet::INNER));
-        let values = own.map(|(_, rows)| {
-            let height = if rows.rows() == self.plan.nodes { 1 } else { rows.rows() };
-            rows.width().saturating_mul(height)
-        });
-        values.fold(0, usize::saturating_add)
     }
 }
 

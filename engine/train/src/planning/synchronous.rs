@@ -30,7 +30,7 @@ pub(super) fn rehearse(
 }
 
 fn findings(rehearsal: Rehearsal, Course { steps, totals }: Course) -> Findings {
-    let Rehearsal { strategy, fleet, network, state_values, .. } = rehearsal;
+    let Rehearsal { strategy, fleet, network, .. } = rehearsal;
     // If the last step was not played, the last round that was stands for it.
     let mut differences = fleet.noted_differences();
     differences.weights |= !strategy.exchanges_after(steps);
@@ -38,7 +38,6 @@ fn findings(rehearsal: Rehearsal, Course { steps, totals }: Course) -> Findings 
         steps,
         totals,
         collection: network.timing.collection(fleet.values_to_collect(differences, false)),
-        state_values,
         round_steps: None,
         ledger: Some(network.timing.ledger),
     }

@@ -7,11 +7,9 @@ use super::client_accuracy::ClientTally;
 use super::global_rng;
 use super::gradients::Workers;
 use crate::data::examples_by_client;
+use crate::memory::PASS_VALUES;
 use crate::trainer::SharedData;
 use crate::{Model, Pass, Score, Spread};
-
-/// Values that one evaluation pass may hold, where the model says how many an example takes.
-pub(crate) const PASS_VALUES: usize = 1 << 22;
 
 /// Scores models on a fixed validation set, in which each example counts once.
 pub(super) struct Evaluator<Batch> {

@@ -2,14 +2,13 @@ use burn::tensor::{DType, Device};
 use manynode_base::{Error, Result, format_bytes, require};
 use manynode_kernels::{device, layers};
 
+use crate::memory::CPU_PASSES;
 use crate::model::Blueprint;
 use crate::trainer::Settings;
 use crate::{Footprint, Model, PassMemory};
 
 /// On the CPU, nodes are stacked while one pass still fits a core's own cache, or twice that in a large fleet.
 const CPU_GROUP_BYTES: u64 = 1 << 20;
-/// The CPU is planned for as if it ran this many passes at once.
-pub(crate) const CPU_PASSES: usize = 8;
 /// The least that makes a pass's fixed cost small, and the most that is of use.
 const CPU_GROUP_NODES: [usize; 2] = [8, 64];
 /// On a GPU, nodes are stacked until a pass holds a quarter of its memory, and at least this

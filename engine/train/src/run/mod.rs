@@ -21,15 +21,13 @@ use burn::tensor::Device;
 use manynode_kernels::Policy;
 
 use self::evaluate::Evaluator;
-pub(crate) use self::evaluate::PASS_VALUES;
 use self::gradients::Workers;
-pub(crate) use self::grouping::CPU_PASSES;
 use self::grouping::Grouping;
 pub use self::internals::{Costs, RunInternals};
 use manynode_base::settings::Description;
 use manynode_base::{Key, Result, require};
 use manynode_cluster::{Ledger, NodeTime};
-use manynode_comm::{Measured, Network, world};
+use manynode_comm::{Measured, Network, World, world};
 use manynode_kernels::{Precision, device};
 use manynode_store::{Checkpoints, History, Snapshot};
 
@@ -135,10 +133,25 @@ impl<M: Model> Run<M> {
 
         let blueprint = blueprint_of(model, &settings, &device)?;
         let placement = settings.optimizer_state;
-        let footprint =
-            Footprint::of_layout(nodes, &blueprint.params, &*optimizer, placement, &*strategy)
-                .with_passes(&blueprint, validation.as_ref().map_or(0, |data| data.examples()))
-                .with_settings(&settings, !special_optimizers.is_empty());
+        let footprint = Footprint::of_layout(
+            nodes,
+            &blueprint.params,
+            &*optimizer,
+            placement,
+            World::of_process(),
+        )
+        .with_passes(&blueprint, validation.as_ref().map_or(0, |data| data.examples()))
+        .with_settings(&settings, !special_optimizers.is_empty());
+        let footprint = if footprint.is_small() {
+            footprint
+        } else {
+            footprint.with_strategy(crate::strategy_memory(
+                &*strategy,
+                nodes,
+                &blueprint.params,
+                optimizer.clone(),
+            ))
+        };
         let grouping = Grouping::new(&blueprint, data.len() == 1, &settings, &footprint, &device)?;
         let mut network = network_for(&settings, &*strategy, step_flops)?;
         network.timing.ledger.is_of_cohort = population.is_drawn();

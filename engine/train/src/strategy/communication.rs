@@ -37,11 +37,6 @@ pub trait Communication: Send + Sync {
         Description::unknown()
     }
 
-    /// As [`Strategy::state_rows`].
-    fn kept_rows(&self, _nodes: usize) -> usize {
-        0
-    }
-
     /// As [`Strategy::cohort`].
     fn round_cohort(&self) -> Option<Cohort> {
         None
@@ -72,10 +67,6 @@ impl<C: Communication> Strategy for C {
 
     fn all_exchanged_by(&self, steps: Range<u64>) -> Option<u64> {
         Communication::all_exchanged_by(self, steps)
-    }
-
-    fn state_rows(&self, nodes: usize) -> usize {
-        self.kept_rows(nodes)
     }
 
     fn cohort(&self) -> Option<Cohort> {
@@ -120,10 +111,6 @@ impl<First: Communication, Second: Communication> Communication for Chain<First,
     fn before_local_step(&self, fleet: &mut Fleet) -> Result<()> {
         self.0.before_local_step(fleet)?;
         self.1.before_local_step(fleet)
-    }
-
-    fn kept_rows(&self, nodes: usize) -> usize {
-        self.0.kept_rows(nodes) + self.1.kept_rows(nodes)
     }
 
     fn round_cohort(&self) -> Option<Cohort> {

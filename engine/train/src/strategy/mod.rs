@@ -19,6 +19,9 @@ use crate::{Cohort, Fleet};
 ///
 /// It has no mutable state of its own. What it must remember goes in [`Fleet::state`], and whatever
 /// crosses between nodes goes through the [`Collectives`], which charge for it.
+///
+/// A plan runs it on rows [without values](crate::Rows::has_values). So does a large run for a few
+/// exchanges before it allocates anything, to find the memory that the strategy takes.
 pub trait Strategy: Send + Sync {
     /// Refuses settings that cannot work, and creates state. All nodes still have the same weights.
     fn start(&self, _fleet: &mut Fleet) -> Result<()> {
@@ -37,11 +40,6 @@ pub trait Strategy: Send + Sync {
     /// Its settings, by which a folder tells its run from another.
     fn describe(&self) -> Description {
         Description::unknown()
-    }
-
-    /// About how many rows of the model's width it keeps in all, from which memory is planned.
-    fn state_rows(&self, _nodes: usize) -> usize {
-        0
     }
 
     /// Whether nodes may exchange anything after step number `step`. A node that fails loses its work
@@ -111,10 +109,6 @@ impl Strategy for Arc<dyn Strategy> {
 
     fn syncer(&self) -> Option<&dyn Syncer> {
         (**self).syncer()
-    }
-
-    fn state_rows(&self, nodes: usize) -> usize {
-        (**self).state_rows(nodes)
     }
 
     fn start(&self, fleet: &mut Fleet) -> Result<()> {

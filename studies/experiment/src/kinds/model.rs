@@ -13,7 +13,7 @@ use manynode_runs::AnyRun;
 use manynode_train::weights::Weights;
 use manynode_train::{
     Footprint, Model, ModelSize, Optimizer, RunInternals, Strategy, Trainer, TrainerSettings,
-    require_bindable,
+    World, require_bindable,
 };
 
 use super::data::Data;
@@ -106,7 +106,7 @@ impl<Kind: ModelKind> AnyKind for Kind {
         settings.check_for(&**strategy)?;
         if let Some(params) = self.count_params(&data.schema)? {
             let nodes = settings.held_nodes(&**strategy);
-            Footprint::new(nodes, params, optimizer, settings.optimizer_state, strategy)
+            Footprint::new(nodes, params, optimizer, settings.optimizer_state, World::of_process())
                 .require_room(0, settings.memory, device)?;
         }
         // The trainer moves the model to the device, once it has seen that each tensor fits there.
