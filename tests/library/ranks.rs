@@ -49,7 +49,7 @@ pub(crate) fn serve_as_rank() -> bool {
         Err(_) => {
             recordings::replay_all(ranks.count());
             let asynchronous =
-                entries().into_iter().filter(|entry| entry.strategy.asynchronous().is_some());
+                entries().into_iter().filter(|entry| entry.strategy.is_asynchronous());
             asynchronous.for_each(|entry| {
                 assert_refused(
                     entry.on_regression(&Device::flex()).start(),
@@ -117,8 +117,7 @@ struct Filed {
 }
 
 fn cases(device: &Device) -> Vec<Case> {
-    let synchronous =
-        || entries().into_iter().filter(|entry| entry.strategy.asynchronous().is_none());
+    let synchronous = || entries().into_iter().filter(|entry| !entry.strategy.is_asynchronous());
     let rough = synchronous().map(|entry| Case {
         name: entry.name.into(),
         trainer: entry.on_regression(device).cluster(rough_cluster()),
