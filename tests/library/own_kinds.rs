@@ -10,7 +10,7 @@ use manynode_testkit::{Test, assert_close, tests};
 use crate::fixtures::{INPUTS, OUTPUTS, assert_refused, final_params, regression, trainer};
 
 pub(crate) fn tests() -> Vec<Test> {
-    tests![Cpu: own_models_and_data_take_keys_and_resume, a_strategy_reaches_the_moments_by_type]
+    tests![Cpu: own_models_and_data_take_keys_and_resume, an_own_key_that_is_set_displaces_one_of_the_file, a_strategy_reaches_the_moments_by_type]
 }
 
 manynode::settings! {
@@ -30,6 +30,7 @@ impl ModelKind for Deep {
 manynode::settings! {
     struct Random {
         rows: u64 = 40;
+        dozens: Option<u64> = None, displaces ["rows"];
     }
 }
 
@@ -40,7 +41,7 @@ impl DataKind for Random {
         let mut schema = Schema::default();
         schema.inputs = INPUTS;
         schema.outputs = OUTPUTS;
-        let train = regression(0..self.rows, &run.device);
+        let train = regression(0..self.dozens.map_or(self.rows, |it| 12 * it), &run.device);
         Ok(Loaded::new(train, Some(regression(90..99, &run.device)), schema))
     }
 }
@@ -70,6 +71,17 @@ fn own_models_and_data_take_keys_and_resume(_: &Device) {
     assert_refused(read("kind = 'deep'\ndepth = 0"), "`model.depth` must be 1 or more");
     assert_refused(read("kind = 'deep'\ndept = 2"), "did you mean `model.depth`");
     assert_refused(read("kind = 'gpt'").unwrap().inspect(), "does not fit `data.kind`");
+}
+
+fn an_own_key_that_is_set_displaces_one_of_the_file(_: &Device) {
+    let registry = Registry::default().data("random", Random::default());
+    let read = |more| {
+        Experiment::from_toml_with(&format!("[data]\nkind = 'random'\nrows = 7\n{more}"), &registry)
+            .unwrap()
+    };
+    let rows = |experiment: Experiment| experiment.settings().unwrap()["data"]["rows"].as_integer();
+    assert_eq!(rows(read("dozens = 2")), Some(7));
+    assert_eq!(rows(read("").set("data.dozens=2").unwrap()), Some(40));
 }
 
 fn a_strategy_reaches_the_moments_by_type(device: &Device) {
