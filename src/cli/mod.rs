@@ -11,7 +11,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use manynode_base::Result;
 use manynode_experiment::{Command as Kind, Registry, job};
-use manynode_train::world::{self, Ranks};
+use manynode_train::World;
+use manynode_train::world::Ranks;
 
 use self::args::{Args, Command};
 use self::commands::{
@@ -58,7 +59,7 @@ pub fn main_with(registry: Registry) -> ExitCode {
         };
     };
     let status = if error.is_bad_input() { BAD_INPUT } else { FAILED };
-    match world::rank() {
+    match World::of_process().rank() {
         0 => output::alarm(format!("error: {error}")),
         rank => {
             // If all ranks have this error, rank 0 says so and ends the others in the meantime.
@@ -77,7 +78,7 @@ fn dispatch(command: Command, registry: &Registry, json: bool) -> Result<()> {
         command,
         Command::Train(_) | Command::Resume(_) | Command::Evolve(_) | Command::Rl(_)
     ) {
-        world::require_alone(
+        World::of_process().require_alone(
             "manynode",
             "only its commands `train`, `evolve`, `rl` and `resume` have work to share out",
         )?;

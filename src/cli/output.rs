@@ -6,12 +6,12 @@ use std::io::{self, Write};
 use manynode::{Error, Result};
 pub(super) use manynode_figures::format::{duration, loss, percent, table};
 pub(super) use manynode_figures::row;
-use manynode_train::world;
+use manynode_train::World;
 use serde::Serialize;
 
 /// Writes a line to standard error, unless another MPI rank speaks for all.
 pub(super) fn note(line: impl Display) {
-    if world::is_first() {
+    if World::of_process().is_first() {
         alarm(line);
     }
 }
@@ -27,7 +27,7 @@ pub(super) fn result<T: Serialize>(
     json: bool,
     describe: impl FnOnce(&T) -> String,
 ) -> Result<()> {
-    if !world::is_first() {
+    if !World::of_process().is_first() {
         return Ok(());
     }
     let failed = |error: &dyn Display| Error::output("standard output", error);

@@ -9,7 +9,7 @@ use manynode_base::{Error, Result};
 use manynode_data::{hub, read_text_within};
 use manynode_store::Folder;
 use manynode_store::migrations::complete_settings;
-use manynode_train::{Length, world};
+use manynode_train::{Length, World};
 use toml::{Table, Value};
 
 use crate::Command;
@@ -69,11 +69,11 @@ impl Source {
 
     /// The settings of a run, which only MPI rank 0 needs to be able to read.
     pub fn of_run(folder: &Folder, overrides: &[String]) -> Result<Self> {
-        let own =
-            world::is_first().then(|| read_file(&folder.config())).transpose()?.unwrap_or_default();
-        let text =
-            String::from_utf8_lossy(&world::from_first(own.to_string().as_bytes())).into_owned();
-        let mut file = text.parse().map_err(|error| Error::input(folder.config(), error))?;
+        let world = World::of_process();
+        let own = world.is_first().then(|| read_file(&folder.config())).transpose()?;
+        let bytes = world.of_first(own.unwrap_or_default().to_string().as_bytes())?;
+        let mut file =
+            toml::from_slice(&bytes).map_err(|error| Error::input(folder.config(), error))?;
         let source = Self::new(None, overrides)?;
         // The run's checkpoints do not know these keys, so they cannot notice a change.
         for (key, was) in complete_settings(&mut file) {
