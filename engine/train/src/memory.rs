@@ -22,8 +22,10 @@ const NODE_BYTES: u64 = 4096;
 /// What the nodes of a run hold, apart from the passes of the moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
-    nodes: usize,
-    pub(crate) params: usize,
+    pub(crate) world: World,
+    /// Those of this process.
+    pub(crate) nodes: usize,
+    params: usize,
     /// The values of the parameters that are not trained, which all nodes share.
     pub(crate) frozen_values: usize,
     /// The values of the largest tensor, which is the least that a block holds.
@@ -87,6 +89,7 @@ impl Footprint {
         };
         let nodes = nodes.div_ceil(world.count());
         Self {
+            world,
             nodes,
             params,
             frozen_values: 0,

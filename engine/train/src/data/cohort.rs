@@ -86,9 +86,6 @@ impl Cohort {
         let largest = clients.min(Rows::MAX_ROWS);
         let allowed = format!("from 1 to {largest}, with {clients} clients");
         require((1..=largest).contains(&size), "strategy.clients_per_round", allowed, size)?;
-        let ranks = manynode_comm::world::count();
-        let allowed = format!("at least the number of ranks, {ranks}");
-        require(size >= ranks, "strategy.clients_per_round", allowed, size)?;
         cluster.require_alike("`strategy.clients_per_round`")
     }
 }

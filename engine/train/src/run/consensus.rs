@@ -1,13 +1,13 @@
 //! How far the nodes have drifted apart. It is measured on the host in `f64`, at evaluations only.
 
 use manynode_base::{Error, Result};
-use manynode_comm::world;
+use manynode_comm::World;
 use manynode_kernels::Rows;
 
 use crate::Evaluation;
 
 /// An evaluation with only the consensus distance and the correlation filled in.
-pub(super) fn measure(params: &Rows, is_live: &[bool]) -> Result<Evaluation> {
+pub(super) fn measure(params: &Rows, is_live: &[bool], world: World) -> Result<Evaluation> {
     let width = params.width();
     let mut is_live = is_live.iter();
     let mut means = vec![0.0; width];
@@ -33,18 +33,18 @@ pub(super) fn measure(params: &Rows, is_live: &[bool]) -> Result<Evaluation> {
         Ok::<_, Error>(())
     })?;
     let mut totals = [seen, squared_distances];
-    if world::count() > 1 {
+    if !world.is_alone() {
         // A rank's rows are further from the mean of all by as much as their own mean is.
         let mut sums: Vec<_> = means.iter().map(|mean| mean * seen).chain([seen]).collect();
-        world::sum_doubles(&mut sums);
+        world.sum_doubles(&mut sums)?;
         totals[1] += seen
             * means
                 .iter()
                 .zip(&sums)
                 .map(|(own, sum)| (own - sum / sums[width]).powi(2))
                 .sum::<f64>();
-        world::sum_doubles(&mut totals);
-        world::sum_doubles(&mut directions);
+        world.sum_doubles(&mut totals)?;
+        world.sum_doubles(&mut directions)?;
     }
     let [nodes, squared_distances] = totals;
     // For unit vectors u, the sum of uᵢ·uⱼ over all pairs i ≠ j is |Σu|² − K.
@@ -66,7 +66,7 @@ mod tests {
     fn measured(rows: usize, values: &[f32]) -> Evaluation {
         let mut params = Rows::zeros(rows, values.len() / rows, &Device::flex()).unwrap();
         params.write(values).unwrap();
-        measure(&params, &vec![true; rows]).unwrap()
+        measure(&params, &vec![true; rows], World::ALONE).unwrap()
     }
 
     #[test]

@@ -52,9 +52,9 @@ impl Grouping {
         let allowed = "false for this model, which has no blocks to compute again";
         require(can_recompute || !settings.recompute, "recompute", allowed, true)?;
 
-        let nodes = settings.nodes.div_ceil(manynode_comm::world::count());
+        let nodes = footprint.nodes;
         let is_cpu = device::is_cpu(device);
-        let ranks = manynode_comm::world::most_ranks_on_a_card(device);
+        let ranks = footprint.world.most_ranks_on_a_card(device)?;
         let footprint = footprint.on_card_of(ranks);
         let with_parts = |micro_batches: usize| {
             let micro_batch_size = settings.batch_size / micro_batches;

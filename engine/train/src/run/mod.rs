@@ -5,7 +5,6 @@ mod clients;
 mod consensus;
 mod divergence;
 mod evaluate;
-mod footprint;
 mod global_rng;
 mod gradients;
 mod grouping;
@@ -13,33 +12,25 @@ mod internals;
 mod length;
 mod observe;
 mod resume;
+mod start;
 mod stopwatch;
 
 use std::sync::Arc;
 
-use burn::tensor::Device;
-use manynode_kernels::Policy;
-
 use self::evaluate::Evaluator;
 use self::gradients::Workers;
-use self::grouping::Grouping;
 pub use self::internals::{Costs, RunInternals};
+use manynode_base::Result;
 use manynode_base::settings::Description;
-use manynode_base::{Key, Result, require};
-use manynode_cluster::{Ledger, NodeTime};
-use manynode_comm::{Measured, Network, World, world};
-use manynode_kernels::{Precision, device};
+use manynode_cluster::NodeTime;
+use manynode_comm::{Measured, Network};
+use manynode_kernels::device;
 use manynode_store::{Checkpoints, History, Snapshot};
 
 use self::stopwatch::Stopwatch;
-use crate::fleet::Inner;
-use crate::model::Blueprint;
-use crate::model::precision::{self, Precisions};
 use crate::step::{self, Simulation, Timetable};
 use crate::trainer::{Settings, SharedData};
-use crate::{
-    Fleet, Footprint, Model, Observer, Quota, Record, Strategy, Trainer, require_bindable,
-};
+use crate::{Fleet, Footprint, Model, Observer, Quota, Record, Strategy};
 
 /// A run that has been set up, and can be taken to its end or a step at a time.
 pub struct Run<M: Model> {
@@ -103,101 +94,6 @@ pub struct Outcome<M> {
 }
 
 impl<M: Model> Run<M> {
-    pub(crate) fn new(mut trainer: Trainer<M>) -> Result<Self> {
-        let step_flops = trainer.settings.step_flops(trainer.model.flops_per_example());
-        let assumed_card = trainer.settings.assumed_card(step_flops);
-        trainer.settings.cluster = trainer.settings.cluster_with_assumed_step(step_flops);
-        let description = trainer.describe();
-        let Trainer {
-            model,
-            source,
-            validation,
-            strategy,
-            optimizer,
-            special_optimizers,
-            device,
-            mut settings,
-        } = trainer;
-        let device = device.or_else(|| model.devices().into_iter().next());
-        let device = device.unwrap_or_else(Device::flex).without_autodiff();
-        precision::check(settings.precision, &device)?;
-        require_bindable(&model, &device)?;
-        let (data, sampler) = settings.deal(source, &*strategy)?;
-        let population = &sampler.population;
-        let examples = population.sizes.iter().sum();
-        let quota =
-            settings.quota(population.examples_per_step(), examples, model.tokens_per_example())?;
-        // From here on, the nodes are those that hold weights.
-        let nodes = population.nodes();
-        settings.nodes = nodes;
-
-        let blueprint = blueprint_of(model, &settings, &device)?;
-        let placement = settings.optimizer_state;
-        let footprint = Footprint::of_layout(
-            nodes,
-            &blueprint.params,
-            &*optimizer,
-            placement,
-            World::of_process(),
-        )
-        .with_passes(&blueprint, validation.as_ref().map_or(0, |data| data.examples()))
-        .with_settings(&settings, !special_optimizers.is_empty());
-        let footprint = if footprint.is_small() {
-            footprint
-        } else {
-            footprint.with_strategy(crate::strategy_memory(
-                &*strategy,
-                nodes,
-                &blueprint.params,
-                optimizer.clone(),
-            ))
-        };
-        let grouping = Grouping::new(&blueprint, data.len() == 1, &settings, &footprint, &device)?;
-        let mut network = network_for(&settings, &*strategy, step_flops)?;
-        network.timing.ledger.is_of_cohort = population.is_drawn();
-        let inner = Inner::new(
-            optimizer,
-            &special_optimizers,
-            placement,
-            settings.clip_norm,
-            &blueprint.params,
-        )?;
-        let mut fleet =
-            fleet_of(&blueprint, inner, sampler.shard_sizes(), &settings, &network, &device)?;
-        fleet.has_clients = population.are_clients;
-        fleet.cohort = population.cohort;
-        network.timing.ledger.model_values = Some(fleet.model_values());
-        strategy.start(&mut fleet)?;
-
-        let data_sets = data.iter().chain(&validation).cloned().collect();
-        let workers = Workers::new(blueprint, data, sampler, grouping, settings.precision, &fleet)?;
-        let evaluator = validation.map(|data| Evaluator::new(data, &workers)).transpose()?;
-        let run = Self {
-            settings,
-            description,
-            assumed_card,
-            quota,
-            steps: quota.steps,
-            has_ended: false,
-            before_ending: None,
-            fleet,
-            footprint,
-            network,
-            timetable: Timetable::default(),
-            strategy,
-            workers,
-            evaluator,
-            data_sets,
-            history: Vec::new(),
-            history_table: History::with_columns(Record::COLUMNS),
-            distance_before_exchange: None,
-            checkpoints: None,
-            saved_step: 0,
-        };
-        run.require_same_on_all_ranks()?;
-        Ok(run)
-    }
-
     /// The steps that each node takes in the whole run. With a length in tokens or epochs, they grow as
     /// work is lost.
     pub fn steps(&self) -> u64 {
@@ -266,7 +162,7 @@ impl<M: Model> Run<M> {
                     self.add_evaluation(&mut record, self.evaluate_or_fail()?)?;
                 }
                 let is_asked_to_stop = self.run_observers(&mut record, observers)?;
-                is_stopping = world::any(is_asked_to_stop);
+                is_stopping = self.network.world.any(is_asked_to_stop)?;
                 self.history_table.push(record.figures());
                 self.history.push(record);
             }
@@ -317,58 +213,4 @@ impl<M: Model> Run<M> {
             last,
         })
     }
-}
-
-/// Finds the model's tensors.
-fn blueprint_of<M: Model>(model: M, settings: &Settings, device: &Device) -> Result<Blueprint<M>> {
-    let blueprint = global_rng::exclusively(device, || {
-        // Burn draws a parameter's initial values when it is first used, which is here.
-        for device in model.devices() {
-            device.seed(Key::new(settings.seed).with("initial weights").bits());
-        }
-        let stored = Precisions::of(settings.precision, &model, device).stored;
-        Blueprint::new(model, stored, device)
-    });
-    let has_params = blueprint.params.width() > 0;
-    require(has_params, "model", "a module with trainable parameters", "one with none")?;
-    Ok(blueprint)
-}
-
-fn network_for(
-    settings: &Settings,
-    strategy: &dyn Strategy,
-    step_flops: Option<f64>,
-) -> Result<Network> {
-    let cluster = settings.cluster.for_step_of(step_flops)?;
-    let mut network =
-        Network::new(&cluster, settings.nodes, settings.seed, crate::World::of_process())?;
-    network.timing.ledger.step_flops = step_flops;
-    if strategy.is_asynchronous() {
-        cluster.require_honest("an asynchronous strategy")?;
-        let why = "it is asynchronous, and its order of arrivals exists only in simulated time";
-        network.world.require_alone("strategy", why)?;
-        network.timing.ledger.give_up(Ledger::ASYNCHRONOUS);
-    }
-    Ok(network)
-}
-
-/// This process's nodes, each with a copy of the model.
-fn fleet_of<M: Model>(
-    blueprint: &Blueprint<M>,
-    inner: Inner,
-    shard_sizes: Vec<usize>,
-    settings: &Settings,
-    network: &Network,
-    device: &Device,
-) -> Result<Fleet> {
-    let policy = Policy {
-        skips: settings.skip_non_finite,
-        scales_loss: settings.precision == Precision::F16,
-    };
-    let rows = network.local_nodes().len();
-    let layout = blueprint.params.clone();
-    let params = blueprint.rows(&layout, rows, device)?;
-    let mut fleet = Fleet::new(params, layout, inner, shard_sizes, policy, network, settings.seed)?;
-    fleet.buffers = blueprint.rows(&blueprint.buffers, rows, device)?;
-    Ok(fleet)
 }

@@ -4,7 +4,6 @@ use std::any::Any;
 
 use manynode_base::{Error, Result};
 use manynode_cluster::Collection;
-use manynode_comm::world;
 use manynode_kernels::Rows;
 
 use super::stopwatch::Stopwatch;
@@ -26,17 +25,17 @@ impl<M: Model> Run<M> {
         let status = self.status()?;
         let roster = &self.fleet.roster;
         let stepping = self.fleet.stepping_nodes();
-        let mean = |local: Vec<f32>| {
-            let values = world::gather(&local).concat();
-            stepping.iter().map(|&node| f64::from(values[node])).sum::<f64>()
-                / stepping.len() as f64
+        let mean = |local: Vec<f32>| -> Result<f64> {
+            let values = self.network.world.gather(&local)?.concat();
+            let sum = stepping.iter().map(|&node| f64::from(values[node])).sum::<f64>();
+            Ok(sum / stepping.len() as f64)
         };
         let collection = self.collection(self.fleet.noted_differences());
         Ok(Record {
             step: self.fleet.step,
-            train_loss: mean(self.fleet.losses()?),
+            train_loss: mean(self.fleet.losses()?)?,
             lr: self.fleet.learning_rate(),
-            grad_norm: mean(self.fleet.gradient_norms()?),
+            grad_norm: mean(self.fleet.gradient_norms()?)?,
             bytes_sent: self.network.bytes_sent(),
             sim_seconds: self.sim_seconds(),
             collection_seconds: collection.seconds,
@@ -101,7 +100,11 @@ impl<M: Model> Run<M> {
     }
 
     fn consensus_of(&self, rows: &Rows) -> Result<Evaluation> {
-        consensus::measure(rows, &self.network.timing.is_live[self.fleet.local_nodes()])
+        consensus::measure(
+            rows,
+            &self.network.timing.is_live[self.fleet.local_nodes()],
+            self.network.world,
+        )
     }
 
     /// Measures how far the nodes are apart, if the next step ends with the last exchange before an

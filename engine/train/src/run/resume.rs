@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use manynode_base::{Error, Result, require};
-use manynode_comm::world;
 use manynode_kernels::device;
 use manynode_store::{Checkpoints, History, Resumed, Snapshot, Stored};
 
@@ -99,7 +98,7 @@ impl<M: Model> Run<M> {
     }
 
     pub(super) fn require_same_on_all_ranks(&self) -> Result<()> {
-        if world::count() == 1 {
+        if self.network.world.is_alone() {
             return Ok(());
         }
         let mut identity = self.identity();
@@ -116,7 +115,7 @@ impl<M: Model> Run<M> {
         let intervals =
             [("log.every", self.settings.log_every), ("eval.every", self.settings.eval_every)];
         identity.extend(intervals.map(|(key, steps)| (key.into(), steps.to_string())));
-        world::require_same(&identity)
+        self.network.world.require_same(&identity)
     }
 
     /// Writes a checkpoint, unless this step has one, or the run has no folder for it.
@@ -144,8 +143,10 @@ impl<M: Model> Run<M> {
 
         let (status, norms) = fleet.guard.save()?;
         snapshot.doubles("guard", status.into_iter().map(f64::from).collect());
-        snapshot
-            .doubles("norms", world::gather(&norms).concat().into_iter().map(f64::from).collect());
+        snapshot.doubles(
+            "norms",
+            self.network.world.gather(&norms)?.concat().into_iter().map(f64::from).collect(),
+        );
         let own =
             [("params", &fleet.params), ("buffers", &fleet.buffers), ("losses", &fleet.losses)];
         for (name, rows) in own {

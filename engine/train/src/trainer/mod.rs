@@ -8,12 +8,9 @@ use std::sync::Arc;
 use burn::tensor::Device;
 
 pub use self::settings::{Length, Settings};
-use manynode_base::Result;
 use manynode_base::settings::Description;
 
-use crate::{
-    Dataset, Model, Optimizer, OptimizerDefaults, Outcome, Partition, Run, Strategy, count_clients,
-};
+use crate::{Dataset, Model, Optimizer, OptimizerDefaults, Partition, Strategy, count_clients};
 
 pub(crate) type SharedData<Batch> = Arc<dyn Dataset<Batch = Batch>>;
 
@@ -107,23 +104,6 @@ impl<M: Model> Trainer<M> {
         self
     }
 
-    /// Checks the settings and sets up the nodes, without taking a step.
-    pub fn start(self) -> Result<Run<M>> {
-        self.settings.check_for(&*self.strategy)?;
-        self.optimizer.check("optimizer")?;
-        self.settings
-            .optimizer_state
-            .check(self.strategy.steps_with_mean(), &self.settings.cluster)?;
-        if self.strategy.asynchronous().is_some() {
-            self.settings.cluster.require_honest("an asynchronous strategy")?;
-            manynode_comm::world::require_alone(
-                "strategy",
-                "it is asynchronous, and its order of arrivals exists only in simulated time",
-            )?;
-        }
-        Run::new(self)
-    }
-
     /// Every setting that changes the result, but for the number of steps.
     pub(crate) fn describe(&self) -> Description {
         let modules: Vec<_> =
@@ -140,10 +120,5 @@ impl<M: Model> Trainer<M> {
                 description.part(&format!("optimizer_for.{module}"), optimizer.describe());
         }
         description
-    }
-
-    /// Trains to the end.
-    pub fn train(self) -> Result<Outcome<M>> {
-        self.start()?.train(&mut [])
     }
 }

@@ -1,0 +1,228 @@
+//! Sets up the run that a [`Trainer`] describes.
+
+use std::sync::Arc;
+
+use burn::tensor::Device;
+use manynode_base::{Key, Result, require};
+use manynode_cluster::Ledger;
+use manynode_comm::{Network, World};
+use manynode_kernels::{Policy, Precision};
+use manynode_store::History;
+
+use super::evaluate::Evaluator;
+use super::gradients::Workers;
+use super::grouping::Grouping;
+use super::{Outcome, Run, global_rng};
+use crate::data::Sampler;
+use crate::fleet::Inner;
+use crate::model::Blueprint;
+use crate::model::precision::{self, Precisions};
+use crate::step::Timetable;
+use crate::trainer::Settings;
+use crate::{
+    Fleet, Footprint, Model, Optimizer, Record, Strategy, Trainer, require_bindable,
+    strategy_memory,
+};
+
+/// What every part of a run is made from.
+struct Setup {
+    /// Their `nodes` are those that hold weights.
+    settings: Settings,
+    strategy: Arc<dyn Strategy>,
+    optimizer: Arc<dyn Optimizer>,
+    special_optimizers: Vec<(String, Arc<dyn Optimizer>)>,
+    device: Device,
+    world: World,
+}
+
+impl<M: Model> Trainer<M> {
+    /// Trains to the end.
+    pub fn train(self) -> Result<Outcome<M>> {
+        self.start()?.train(&mut [])
+    }
+
+    /// Checks the settings and sets up the nodes, without taking a step.
+    pub fn start(mut self) -> Result<Run<M>> {
+        let world = World::of_process();
+        self.check(world)?;
+        let device = self.checked_device()?;
+        let step_flops = self.settings.step_flops(self.model.flops_per_example());
+        let assumed_card = self.settings.assumed_card(step_flops);
+        self.settings.cluster = self.settings.cluster_with_assumed_step(step_flops);
+        let description = self.describe();
+
+        let Self { model, source, validation, strategy, optimizer, special_optimizers, .. } = self;
+        let mut settings = self.settings;
+        let (data, sampler) = settings.deal(source, &*strategy)?;
+        let population = &sampler.population;
+        let examples = population.sizes.iter().sum();
+        let quota =
+            settings.quota(population.examples_per_step(), examples, model.tokens_per_example())?;
+        settings.nodes = population.nodes();
+        let setup = Setup { settings, strategy, optimizer, special_optimizers, device, world };
+
+        let blueprint = setup.blueprint(model)?;
+        let footprint =
+            setup.footprint(&blueprint, validation.as_ref().map_or(0, |it| it.examples()));
+        let Setup { settings, device, .. } = &setup;
+        let grouping = Grouping::new(&blueprint, data.len() == 1, settings, &footprint, device)?;
+        let network = setup.network(&blueprint, &sampler, step_flops)?;
+        let fleet = setup.fleet(&blueprint, &sampler, &network)?;
+        let data_sets = data.iter().chain(&validation).cloned().collect();
+        let workers = Workers::new(blueprint, data, sampler, grouping, settings.precision, &fleet)?;
+        let evaluator = validation.map(|data| Evaluator::new(data, &workers)).transpose()?;
+
+        let run = Run {
+            settings: setup.settings,
+            description,
+            assumed_card,
+            quota,
+            steps: quota.steps,
+            has_ended: false,
+            before_ending: None,
+            fleet,
+            footprint,
+            network,
+            timetable: Timetable::default(),
+            strategy: setup.strategy,
+            workers,
+            evaluator,
+            data_sets,
+            history: Vec::new(),
+            history_table: History::with_columns(Record::COLUMNS),
+            distance_before_exchange: None,
+            checkpoints: None,
+            saved_step: 0,
+        };
+        run.require_same_on_all_ranks()?;
+        Ok(run)
+    }
+
+    fn check(&self, world: World) -> Result<()> {
+        let Self { settings, strategy, .. } = self;
+        settings.check_for(&**strategy)?;
+        self.optimizer.check("optimizer")?;
+        settings.optimizer_state.check(strategy.steps_with_mean(), &settings.cluster)?;
+        if let Some(seats) = strategy.cohort().and_then(|cohort| cohort.size) {
+            let allowed = format!("at least the number of ranks, {}", world.count());
+            require(seats >= world.count(), "strategy.clients_per_round", allowed, seats)?;
+        }
+        if strategy.is_asynchronous() {
+            settings.cluster.require_honest("an asynchronous strategy")?;
+            let why = "it is asynchronous, and its order of arrivals exists only in simulated time";
+            world.require_alone("strategy", why)?;
+        }
+        Ok(())
+    }
+
+    /// The device that was asked for, or else the model's.
+    fn checked_device(&self) -> Result<Device> {
+        let device = self.device.clone().or_else(|| self.model.devices().into_iter().next());
+        let device = device.unwrap_or_else(Device::flex).without_autodiff();
+        precision::check(self.settings.precision, &device)?;
+        require_bindable(&self.model, &device)?;
+        Ok(device)
+    }
+}
+
+impl Setup {
+    /// Finds the model's tensors.
+    fn blueprint<M: Model>(&self, model: M) -> Result<Blueprint<M>> {
+        let Self { settings, device, .. } = self;
+        let blueprint = global_rng::exclusively(device, || {
+            // Burn draws a parameter's initial values when it is first used, which is here.
+            for device in model.devices() {
+                device.seed(Key::new(settings.seed).with("initial weights").bits());
+            }
+            let stored = Precisions::of(settings.precision, &model, device).stored;
+            Blueprint::new(model, stored, device)
+        });
+        let has_params = blueprint.params.width() > 0;
+        require(has_params, "model", "a module with trainable parameters", "one with none")?;
+        Ok(blueprint)
+    }
+
+    fn footprint<M: Model>(
+        &self,
+        blueprint: &Blueprint<M>,
+        validation_examples: usize,
+    ) -> Footprint {
+        let Self { settings, strategy, optimizer, world, .. } = self;
+        let layout = &blueprint.params;
+        let placement = settings.optimizer_state;
+        let mut footprint =
+            Footprint::of_layout(settings.nodes, layout, optimizer, placement, *world);
+        if !footprint.is_small() {
+            let memory = strategy_memory(strategy, settings.nodes, layout, optimizer.clone());
+            footprint = footprint.with_strategy(memory);
+        }
+        footprint.reserve = settings.reserve;
+        footprint.frozen_values = blueprint.frozen_values;
+        if !self.special_optimizers.is_empty() {
+            // A part's weights and gradients are copied out, by way of a third copy.
+            footprint.scratch_values = footprint.scratch_values.max(3 * layout.width());
+        }
+
+        let module = blueprint.module();
+        // Only the stacked form at full precision works on the rows without copies.
+        let is_in_place =
+            module.stacked_activations().is_some() && blueprint.precision == Precision::F32;
+        footprint.pass_rows = if is_in_place { 0 } else { 3 };
+        let values =
+            module.activations().unwrap_or(0).saturating_add(module.pass_memory().chunked_logits);
+        let example_bytes = values.saturating_mul(size_of::<f32>()) as u64;
+        footprint.validation_bytes = example_bytes.saturating_mul(validation_examples as u64);
+        footprint
+    }
+
+    fn network<M: Model>(
+        &self,
+        blueprint: &Blueprint<M>,
+        sampler: &Sampler,
+        step_flops: Option<f64>,
+    ) -> Result<Network> {
+        let Settings { cluster, nodes, seed, .. } = &self.settings;
+        let mut network =
+            Network::new(&cluster.for_step_of(step_flops)?, *nodes, *seed, self.world)?;
+        let ledger = &mut network.timing.ledger;
+        ledger.step_flops = step_flops;
+        ledger.is_of_cohort = sampler.population.is_drawn();
+        ledger.model_values = Some(blueprint.params.width() + blueprint.buffers.width());
+        if self.strategy.is_asynchronous() {
+            ledger.give_up(Ledger::ASYNCHRONOUS);
+        }
+        Ok(network)
+    }
+
+    /// This process's nodes, each with a copy of the model, and with the strategy started.
+    fn fleet<M: Model>(
+        &self,
+        blueprint: &Blueprint<M>,
+        sampler: &Sampler,
+        network: &Network,
+    ) -> Result<Fleet> {
+        let Self { settings, device, .. } = self;
+        let layout = blueprint.params.clone();
+        let inner = Inner::new(
+            self.optimizer.clone(),
+            &self.special_optimizers,
+            settings.optimizer_state,
+            settings.clip_norm,
+            &layout,
+        )?;
+        let policy = Policy {
+            skips: settings.skip_non_finite,
+            scales_loss: settings.precision == Precision::F16,
+        };
+        let rows = network.local_nodes().len();
+        let params = blueprint.rows(&layout, rows, device)?;
+        let shard_sizes = sampler.shard_sizes();
+        let mut fleet =
+            Fleet::new(params, layout, inner, shard_sizes, policy, network, settings.seed)?;
+        fleet.buffers = blueprint.rows(&blueprint.buffers, rows, device)?;
+        fleet.has_clients = sampler.population.are_clients;
+        fleet.cohort = sampler.population.cohort;
+        self.strategy.start(&mut fleet)?;
+        Ok(fleet)
+    }
+}
