@@ -63,7 +63,7 @@ impl Communication for DesLoc {
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let [weights_every, first_every, second_every] = self.periods();
-        let step = fleet.step();
+        let step = fleet.step_number();
         let everyone = Exchange::everyone();
 
         if step.is_multiple_of(weights_every) {

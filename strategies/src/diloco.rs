@@ -59,7 +59,7 @@ impl Communication for Diloco {
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         // An outer Adam corrects its bias by the number of the round.
-        let round = fleet.step() / self.sync_every;
+        let round = fleet.step_number() / self.sync_every;
         let mut theta = SharedWeights::of(NAME, fleet, network);
         if let Some(sgd) = self.fusable_sgd() {
             return theta.fused_round(sgd);

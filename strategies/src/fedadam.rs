@@ -86,7 +86,7 @@ impl Communication for FedAdam {
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let exchange = weighted_by_shard(self.clients().exchange(fleet), fleet);
         let senders = fleet.working_nodes();
-        let lr = self.rate(fleet.step() / self.clients().period());
+        let lr = self.rate(fleet.step_number() / self.clients().period());
 
         fleet.with_state(THETA, |fleet, theta| {
             let exchange = exchange.clone().aggregated(self.aggregation);

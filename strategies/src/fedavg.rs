@@ -151,7 +151,7 @@ impl Communication for FedAvg {
     }
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        let round = fleet.step() / self.clients().period() - 1;
+        let round = fleet.step_number() / self.clients().period() - 1;
         let grouping = self.grouping.0.as_ref();
         let groups = grouping.map(|it| it.groups(fleet.nodes(), round, fleet.key(ISLANDS)));
         if groups.as_ref().is_none_or(|groups| self.is_one_exact_mean(groups, fleet)) {

@@ -76,7 +76,7 @@ impl Communication for Gossip {
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let live = fleet.live_nodes();
-        let round = fleet.step() / self.sync_every - 1;
+        let round = fleet.step_number() / self.sync_every - 1;
         let hears = self.neighbours(fleet.nodes(), &live, round, fleet.key(PAIRS));
         if live.len() == 2 && self.compression.is_none() {
             fleet.note_equal_weights();

@@ -99,7 +99,7 @@ impl Communication for MtDao {
     }
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        let step = fleet.step();
+        let step = fleet.step_number();
         let everyone = Exchange::everyone();
 
         if step.is_multiple_of(self.sync_every) {

@@ -57,7 +57,7 @@ impl Communication for Noloco {
         let lr = self.lr as f32;
         let pull = self.pull as f32;
         let live = fleet.live_nodes();
-        let partners = random_pairs(fleet.nodes(), &live, fleet.key(PAIRS).at(fleet.step()));
+        let partners = random_pairs(fleet.nodes(), &live, fleet.key(PAIRS).at(fleet.step_number()));
 
         fleet.with_state(SLOW, |fleet, slow| {
             // The nodes' weights start anew below, so their buffer carries the message.

@@ -95,7 +95,7 @@ impl Communication for OverlappedDiloco {
     }
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        let round = fleet.step() / self.sync_every;
+        let round = fleet.step_number() / self.sync_every;
         let live = fleet.live_nodes();
 
         // Δₖᵗ ← φₖ − θₖ
@@ -122,7 +122,7 @@ impl Communication for OverlappedDiloco {
 
     /// Under delayed updates, no node has anything of the last round yet. Each keeps its steps since.
     fn finish(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        let round = fleet.step() / self.sync_every;
+        let round = fleet.step_number() / self.sync_every;
         if self.is_eager || round == 0 {
             return Ok(());
         }

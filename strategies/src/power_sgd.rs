@@ -63,7 +63,7 @@ impl Strategy for PowerSgd {
         if fleet.is_step_skipped()? {
             return Ok(());
         }
-        if fleet.step() <= self.start_after {
+        if fleet.step_number() <= self.start_after {
             return fleet.step_with_mean(network, &everyone);
         }
         let factors = Factors::new(self.rank, fleet);

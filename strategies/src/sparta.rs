@@ -108,7 +108,7 @@ impl Communication for Sparta {
             let mut picked = fleet.params.zeros_shaped(fleet.params.rows(), values)?;
             return network.all_reduce(&mut picked, &Exchange::everyone());
         }
-        let mask = self.selector.mask(fleet.step() - 1, fleet.key(MASKS));
+        let mask = self.selector.mask(fleet.step_number() - 1, fleet.key(MASKS));
         network.all_reduce(&mut fleet.params, &Exchange::everyone().masked(mask))
     }
 

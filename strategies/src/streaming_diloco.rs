@@ -73,7 +73,7 @@ impl StreamingDiloco {
     fn merge(&self, index: u64, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let delta = network.finish_reduced(DELTA, &mut fleet.state)?;
         let fragment = self.parts().get(index, &fleet.layout());
-        let round = fleet.step().div_ceil(self.sync_every);
+        let round = fleet.step_number().div_ceil(self.sync_every);
         let nodes = Vec::from_iter(fleet.local_nodes());
 
         fragment.outer_step(fleet, &self.outer, &delta, round)?;
@@ -105,10 +105,11 @@ impl Communication for StreamingDiloco {
     }
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        if let Some(fragment) = self.due(fleet.step() + self.delay) {
+        if let Some(fragment) = self.due(fleet.step_number() + self.delay) {
             self.send(fragment, fleet, network)?;
         }
-        self.due(fleet.step()).map_or(Ok(()), |fragment| self.merge(fragment, fleet, network))
+        self.due(fleet.step_number())
+            .map_or(Ok(()), |fragment| self.merge(fragment, fleet, network))
     }
 
     fn description(&self) -> Description {

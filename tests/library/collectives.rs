@@ -28,7 +28,7 @@ impl Strategy for Script {
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         let mut rows = Rows::zeros(fleet.nodes(), 250, fleet.params.device())?;
         rows.write(&(1..=fleet.nodes()).flat_map(|value| [value as f32; 250]).collect::<Vec<_>>())?;
-        self.0(&mut rows, network, fleet.step())?;
+        self.0(&mut rows, network, fleet.step_number())?;
         *self.1.lock().unwrap() = rows.to_vec()?.into_iter().step_by(250).collect();
         Ok(())
     }

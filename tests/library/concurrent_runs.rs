@@ -44,7 +44,7 @@ impl Communication for Meeting {
     }
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        if fleet.step() == 1 {
+        if fleet.step_number() == 1 {
             let (room, door) = &*self.room;
             let mut room = room.lock().unwrap();
             room.waiting += 1;

@@ -59,7 +59,7 @@ pub(crate) fn final_val_loss<M: Model>(trainer: Trainer<M>) -> f64 {
 }
 
 pub(crate) fn step_to_end<M: Model>(run: &mut Run<M>) -> Result<()> {
-    (run.fleet().step()..run.steps()).try_for_each(|_| run.step())
+    (run.fleet().step_number()..run.steps()).try_for_each(|_| run.step())
 }
 
 /// Every built-in strategy, with rounds of five steps.

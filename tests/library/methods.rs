@@ -121,7 +121,10 @@ impl<S: Strategy> Strategy for Given<S> {
 
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
         fleet.gradients.write(
-            &fleet.local_nodes().flat_map(|node| self.1(node, fleet.step())).collect::<Vec<_>>(),
+            &fleet
+                .local_nodes()
+                .flat_map(|node| self.1(node, fleet.step_number()))
+                .collect::<Vec<_>>(),
         )?;
         self.0.step(fleet, network)
     }

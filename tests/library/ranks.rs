@@ -81,7 +81,7 @@ impl Strategy for Probe {
         rows.write(&Vec::from_iter(local.clone().flat_map(row)))?;
         let mean = Vec::from_iter((1500..1500 + WIDTH).map(|value| value as f32));
 
-        if fleet.step() == 1 {
+        if fleet.step_number() == 1 {
             // If the first rank waited for the others, as they wait for it, none would ever go on.
             while local.start > 0 && !self.started.exists() {
                 std::thread::sleep(std::time::Duration::from_millis(5));

@@ -203,7 +203,7 @@ impl Strategy for FirstGradients {
     }
 
     fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        if fleet.step() == 1 {
+        if fleet.step_number() == 1 {
             *self.1.lock().unwrap() = fleet.gradients.to_vec()?;
         }
         self.0.step(fleet, network)

@@ -48,7 +48,7 @@ impl Participation {
     pub fn sample(self, fleet: &mut Fleet) -> Result<()> {
         self.check("strategy.participation")?;
         if self.0 < 1.0 {
-            let key = fleet.key("participation").at(fleet.step());
+            let key = fleet.key("participation").at(fleet.step_number());
             let mut chosen = shuffled(&fleet.live_nodes(), key);
             chosen.truncate(((self.0 * fleet.nodes() as f64).round() as usize).max(1));
             fleet.set_working_nodes(&chosen);

@@ -204,7 +204,7 @@ impl Fleet {
     }
 
     /// The number of the step being taken, counted from 1; between steps, of the last one.
-    pub fn step(&self) -> u64 {
+    pub fn step_number(&self) -> u64 {
         self.step
     }
 

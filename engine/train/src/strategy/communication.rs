@@ -93,7 +93,7 @@ fn communicate_if_due(
     fleet: &mut Fleet,
     network: &mut dyn Collectives,
 ) -> Result<()> {
-    let is_due = !fleet.has_local_steps_left() && module.is_due(fleet.step());
+    let is_due = !fleet.has_local_steps_left() && module.is_due(fleet.step_number());
     if is_due { module.communicate(fleet, network) } else { Ok(()) }
 }
 
