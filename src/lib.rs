@@ -41,15 +41,16 @@ pub use manynode_base::listener::{Level, Listener, Message, listen};
 pub use manynode_base::{DeviceError, Error, Key, Result, choices, require, settings};
 pub use manynode_control::{Normaliser, environments, games};
 pub use manynode_evolution as evolution;
+pub use manynode_experiment::RunFolder;
 pub use manynode_experiment::{Experiment, Registry, SavedRun};
 pub use manynode_report::{Report, Standing};
 pub use manynode_rl as rl;
 pub use manynode_rl::server;
-pub use manynode_runs::workflow::Workflow;
-pub use manynode_runs::{RunFolder, Summary, Sweep};
+pub use manynode_search::Sweep;
 pub use manynode_search::{Comparison, Tuning};
 pub use manynode_train::device::DeviceInfo;
 pub use manynode_train::weights::Weights;
+pub use manynode_train::workflow::Summary;
 pub use manynode_train::world::Ranks;
 pub use manynode_train::{
     Adagrad, Adam, Aggregation, AllGather, AllReduce, Asynchronous, Chain, Checkpoints, Cluster,

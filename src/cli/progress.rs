@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use manynode::{History, Listener, Message};
-use manynode_experiment::Controls;
-use manynode_runs::Notice;
+use manynode_experiment::{Controls, Notice};
 use manynode_train::world;
 
 use super::output::{self, escape_controls};

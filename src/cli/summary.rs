@@ -2,30 +2,30 @@
 
 use manynode_base::{Result, format_bytes};
 use manynode_evolution::Evolved;
-use manynode_experiment::Ended;
+use manynode_experiment::{AnyOutcome, Ended};
 use manynode_rl::{ActorCritic, LeagueOutcome, Learned};
-use manynode_runs::Summary;
 use manynode_train::NodeTime;
-use serde_json::Value;
+use manynode_train::workflow::Summary;
 
 use super::output::{self, row};
 
-pub(super) fn print(ended: Ended, json: bool) -> Result<()> {
-    let (rows, summary) = match ended {
-        Ended::Training { summary } => {
-            return output::result(&summary, json, |summary| {
-                table(training_rows(summary), &serde_json::json!(summary))
-            });
-        }
-        Ended::Evolution { outcome, summary } => (evolution_rows(*outcome), summary),
-        Ended::Rl { outcome, summary } => (rl_rows(*outcome), summary),
-        Ended::League { outcome, summary } => (league_rows(*outcome), summary),
+pub(super) fn print(ended: Ended<AnyOutcome>, json: bool) -> Result<()> {
+    let Ended { outcome, summary, file } = ended;
+    let rates = match outcome {
+        AnyOutcome::Training => vec![
+            ("node-steps/s", Some(summary.node_steps_per_second)),
+            ("tokens/s", summary.tokens_per_second),
+        ],
+        _ => vec![("steps/s", summary.metrics.get("env_steps_per_second").copied().flatten())],
     };
-    output::result(&summary, json, |summary| table(rows, summary))
-}
-
-fn table(own_rows: Vec<Vec<String>>, summary: &Value) -> String {
-    output::table(own_rows.into_iter().chain(closing_rows(summary)), 2)
+    let mut rows = match outcome {
+        AnyOutcome::Training => training_rows(&summary),
+        AnyOutcome::Evolution(outcome) => evolution_rows(*outcome),
+        AnyOutcome::Rl(outcome) => rl_rows(*outcome),
+        AnyOutcome::League(outcome) => league_rows(*outcome),
+    };
+    rows.extend(closing_rows(&summary, &rates));
+    output::result(&file, json, |_| output::table(rows, 2))
 }
 
 fn training_rows(summary: &Summary) -> Vec<Vec<String>> {
@@ -113,69 +113,42 @@ fn league_rows(it: LeagueOutcome) -> Vec<Vec<String>> {
     ]
 }
 
-/// What every kind of run says last.
-fn closing_rows(summary: &Value) -> Vec<Vec<String>> {
-    let number = |key: &str| summary[key].as_f64().unwrap_or_default();
-    let text = |key: &str| summary[key].as_str().unwrap_or_default();
-    let node_times: Vec<NodeTime> =
-        serde_json::from_value(summary["node_times"].clone()).unwrap_or_default();
-    let [collection_bytes, collection_seconds] =
-        ["collection_bytes", "collection_seconds"].map(number);
+/// What every kind of run says last. `rates` has its speeds, by their units.
+fn closing_rows(summary: &Summary, rates: &[(&str, Option<f64>)]) -> Vec<Vec<String>> {
+    let Summary { collection_bytes, collection_seconds, .. } = *summary;
+    let Summary { status, folder, node_times, ranks, .. } = summary;
     let mut rows = vec![
-        row!["bytes sent", format_bytes((number("bytes_sent") + collection_bytes) as u64)],
-        row!["simulated time", output::duration(number("sim_seconds") + collection_seconds)],
+        row!["bytes sent", format_bytes(summary.bytes_sent.saturating_add(collection_bytes))],
+        row!["simulated time", output::duration(summary.sim_seconds + collection_seconds)],
     ];
-    rows.extend(
-        (!node_times.is_empty())
-            .then(|| row!["of which", time_shares(&node_times, collection_seconds)]),
-    );
-    if collection_bytes > 0.0 {
-        let [bytes, time] =
-            [format_bytes(collection_bytes as u64), output::duration(collection_seconds)];
-        rows.push(row![
-            "collection",
-            format!("{bytes} and {time} of those form the mean of the nodes")
-        ]);
+    if !node_times.is_empty() {
+        rows.push(row!["of which", time_shares(node_times, collection_seconds)]);
     }
-    if let Some(measured) = summary["measured_communication_seconds"].as_f64() {
-        let [measured, simulated] =
-            [measured, number("sim_communication_seconds")].map(output::duration);
-        rows.push(row![
-            "communication",
-            format!("{measured} measured on {} ranks, {simulated} simulated", summary["ranks"])
-        ]);
+    if collection_bytes > 0 {
+        let bytes = format_bytes(collection_bytes);
+        let time = output::duration(collection_seconds);
+        let text = format!("{bytes} and {time} of those form the mean of the nodes");
+        rows.push(row!["collection", text]);
     }
-    if number("optimizer_bytes_saved_per_node") > 0.0 {
-        let [kept, saved] = ["optimizer_bytes_per_node", "optimizer_bytes_saved_per_node"]
-            .map(|key| format_bytes(number(key) as u64));
-        rows.push(row![
-            "optimizer state",
-            format!("{kept} on each node's device, which saves {saved}")
-        ]);
+    if let Some(measured) = summary.measured_communication_seconds.map(output::duration) {
+        let simulated = output::duration(summary.sim_communication_seconds);
+        let text = format!("{measured} measured on {ranks} ranks, {simulated} simulated");
+        rows.push(row!["communication", text]);
     }
-    let rates = [
-        ("node_steps_per_second", "node-steps/s"),
-        ("tokens_per_second", "tokens/s"),
-        ("env_steps_per_second", "steps/s"),
-    ];
-    let rate: String = rates
-        .into_iter()
-        .filter_map(|(key, unit)| Some(format!(", {:.0} {unit}", summary[key].as_f64()?)))
-        .collect();
-    rows.extend([
-        row!["real time", output::duration(number("wall_seconds")) + &rate],
-        row!["saved in", text("folder")],
-    ]);
-    rows.extend((text("status") != "finished").then(|| {
-        row![
-            text("status"),
-            format!(
-                "continue with: {} resume {}",
-                output::program(),
-                output::argument(text("folder"))
-            )
-        ]
-    }));
+    if summary.optimizer_bytes_saved_per_node > 0 {
+        let kept = format_bytes(summary.optimizer_bytes_per_node);
+        let saved = format_bytes(summary.optimizer_bytes_saved_per_node);
+        let text = format!("{kept} on each node's device, which saves {saved}");
+        rows.push(row!["optimizer state", text]);
+    }
+    let rates: String =
+        rates.iter().filter_map(|&(unit, rate)| Some(format!(", {:.0} {unit}", rate?))).collect();
+    rows.push(row!["real time", output::duration(summary.wall_seconds) + &rates]);
+    rows.push(row!["saved in", folder]);
+    if status != "finished" {
+        let command = format!("{} resume {}", output::program(), output::argument(folder));
+        rows.push(row![status, format!("continue with: {command}")]);
+    }
     rows
 }
 

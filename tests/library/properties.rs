@@ -12,7 +12,8 @@ use manynode::{
     AllGather, AllReduce, Compression, Failure, NodeTime, Outcome, Overheads, Placement, Plan,
 };
 use manynode_testkit::{Test, assert_close, tests};
-use manynode_train::RunInternals;
+use manynode_train::internals::network;
+use manynode_train::workflow::{Supervision, Workflow};
 
 use crate::dice::Dice;
 use crate::fixtures::{INPUTS, OUTPUTS, step_to_end, trainer};
@@ -229,9 +230,10 @@ fn timing_again_equals_training(device: &Device) {
         let failures = case.failures(dice);
         let first = with_failures(cluster(dice, case.nodes), &failures);
         let second = with_failures(cluster(dice, case.nodes), &failures);
-        let mut run = RunInternals(case.trainer(&first, device).start().unwrap());
-        run.train(&mut []).unwrap();
-        let retimed = run.costs().ledger.retime(&second, &Vec::from_iter(1..=case.steps));
+        let mut run = case.trainer(&first, device).start().unwrap();
+        let watch = &mut |_, _: &_| Ok(false);
+        run.advance(Supervision { checkpoints: None, observers: &mut [], watch }).unwrap();
+        let retimed = network(&run).timing.ledger.retime(&second, &Vec::from_iter(1..=case.steps));
         if case.strategy.is_asynchronous() {
             assert!(retimed.is_err(), "case {number}");
             continue;

@@ -10,6 +10,6 @@ pub mod weights;
 mod written;
 
 pub use checkpoint::{Cadence, Checkpoints, LENGTH_KEYS, Resumed, Snapshot, Stored};
-pub use folder::{Folder, Identity, OutputFolder};
+pub use folder::{Folder, Identity, OutputFolder, RunWriter};
 pub use history::History;
 pub use written::Written;

@@ -21,6 +21,7 @@ mod strategy;
 mod tile_compression;
 mod trainer;
 mod work;
+pub mod workflow;
 
 pub use data::{Cohort, Dataset, Partition, count_clients};
 pub use fleet::Timescale;
@@ -54,7 +55,7 @@ pub use optimizer::{
 pub use optimizer::{Muon, MuonMatrices, MuonPolynomial, MuonScale};
 pub use pieces::{Columns, row_blocks};
 pub use planning::{Estimate, Pace, Plan, strategy_memory};
-pub use run::{Costs, Outcome, Run, RunInternals};
+pub use run::{Outcome, Run, TrainingRun, internals};
 pub use schedule::Schedule;
 pub use spread::Spread;
 pub use strategy::{Asynchronous, Chain, Communication, Strategy, Syncer};

@@ -1,8 +1,8 @@
 //! How a run is stopped and watched.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use manynode_runs::Notice;
+use manynode_store::{History, Resumed};
 
 /// How a run is stopped and watched. None of it changes the result.
 #[derive(Clone, Copy, Default)]
@@ -15,4 +15,31 @@ pub struct Controls {
     pub watch: Option<fn(&str) -> Listener>,
 }
 
-type Listener = Box<dyn FnMut(Notice)>;
+pub(crate) type Listener = Box<dyn FnMut(Notice)>;
+
+/// Something that a progress bar would show.
+pub enum Notice<'a> {
+    /// The run is about to go on.
+    Started {
+        /// Where it goes on from.
+        resumed: &'a Resumed,
+        /// The steps that it will have taken at its end.
+        steps: u64,
+    },
+    /// It has taken this many steps.
+    Stepped(u64),
+    /// It has logged a row.
+    Logged(&'a History),
+}
+
+impl Controls {
+    /// Whether the run has been told to stop.
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupt.is_some_and(|flag| flag.load(Ordering::Relaxed))
+    }
+
+    /// What hears how the run with this label is going.
+    pub fn listener(&self, label: &str) -> Listener {
+        self.watch.map_or_else(|| Box::new(|_: Notice| ()) as _, |watch| watch(label))
+    }
+}

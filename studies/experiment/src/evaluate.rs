@@ -59,7 +59,7 @@ impl SavedRun {
             let standardisation = Standardisation { mean: data.mean, deviation: data.deviation };
             job.data.standardise(&standardisation, &job.device)?;
         }
-        let evaluation = job.start(&config.for_one_node(), Some(weights))?.evaluate()?;
+        let evaluation = job.evaluate(&config.for_one_node(), weights)?;
         Ok(Scores::Training {
             examples,
             val_loss: evaluation.val_loss,

@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
 use manynode_base::Result;
-use manynode_runs::Summary;
+use manynode_train::workflow::Summary;
 
 use crate::launch::Launch;
-use crate::{Controls, Destination, Ended, Registry, Request, Source};
+use crate::{AnyOutcome, Controls, Destination, Ended, Registry, Request, Source};
 
 /// A run as a configuration describes it. It does what the command line does with the same settings,
 /// to the bit.
@@ -69,7 +69,7 @@ impl Experiment {
     /// For evolution, RL and leagues, the figures that training lacks, such as `eval_return`, are among
     /// the summary's `metrics`.
     pub fn run_in(&self, folder: impl Into<PathBuf>) -> Result<Summary> {
-        Launch::new(&self.0, Destination::NewOrSame(folder.into())).run()?.into_summary()
+        Ok(Launch::new(&self.0, Destination::NewOrSame(folder.into())).run()?.summary)
     }
 }
 
@@ -85,7 +85,7 @@ impl Request {
     }
 
     /// Runs to the end, and gives all that the command line prints.
-    pub fn launch(&self, destination: Destination) -> Result<Ended> {
+    pub fn launch(&self, destination: Destination) -> Result<Ended<AnyOutcome>> {
         Launch::new(self, destination).run()
     }
 }

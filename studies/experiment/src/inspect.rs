@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use burn::tensor::Device;
 use manynode_base::Result;
-use manynode_runs::workflow::Workflow;
-use manynode_train::Footprint;
 use manynode_train::weights::Weights;
-use manynode_train::{World, strategy_memory};
+use manynode_train::workflow::Workflow;
+use manynode_train::{Footprint, World, strategy_memory};
 use serde::Serialize;
 
 use crate::job::Job;
@@ -70,7 +69,7 @@ impl Request {
         let (job, run) = Job::miniature(&config)?;
         let footprint = Footprint::of_layout(
             config.held_nodes(),
-            &run.layout(),
+            &run.model_size.layout,
             &config.optimizer,
             config.trainer.optimizer_state,
             World::of_process(),
@@ -78,13 +77,13 @@ impl Request {
         .with_strategy(strategy_memory(
             &config.strategy,
             config.held_nodes(),
-            &run.layout(),
+            &run.model_size.layout,
             config.optimizer.clone(),
         ))
-        .with_frozen_values(run.footprint().frozen_values());
+        .with_frozen_values(run.footprint.frozen_values());
         let training = TrainingFacts {
-            trainable_params: run.params(),
-            layers: run.layers()?,
+            trainable_params: run.model_size.layout.width(),
+            layers: run.layers,
             train_examples: job.data.train_examples,
             validation_examples: job.data.validation_examples,
             memory_per_node_bytes: footprint.bytes_per_node(),
@@ -92,7 +91,7 @@ impl Request {
         };
         Ok(Inspection {
             training: Some(training),
-            ..Inspection::new(config.resolved, Some(&run.weights()?))
+            ..Inspection::new(config.resolved, Some(&run.workflow.weights()?))
         })
     }
 

@@ -8,11 +8,10 @@ use manynode_base::settings::table::{lookup, merge, nest};
 use manynode_base::{Error, Result, listener};
 use manynode_data::{DataRequest, Tokenizer};
 use manynode_models::decoder::merge_adapters;
-use manynode_runs::{AnyRun, RunWriter};
-use manynode_store::OutputFolder;
+use manynode_store::{OutputFolder, RunWriter};
 use manynode_train::device::{DeviceInfo, gpu_memory, is_cpu};
 use manynode_train::weights::Weights;
-use manynode_train::{Rows, world};
+use manynode_train::{Evaluation, Rows, TrainingRun, world};
 
 use crate::heritage::Heritage;
 use crate::initial_weights::read_weights;
@@ -88,7 +87,7 @@ impl Job {
     }
 
     /// Loads the data on the CPU, and sets up one node with the model, for looking at them.
-    pub(crate) fn miniature(config: &Training) -> Result<(Self, Box<dyn AnyRun>)> {
+    pub(crate) fn miniature(config: &Training) -> Result<(Self, TrainingRun)> {
         let job = Self::load(&Training { device: "cpu".into(), ..config.clone() })?;
         let run = job.start(&config.for_one_node(), None)?;
         Ok((job, run))
@@ -139,13 +138,17 @@ impl Job {
     }
 
     /// Adds what is known only once the data has been read and the run set up.
-    pub fn add_identity(&self, writer: &mut RunWriter, config: &Config, run: &dyn AnyRun) {
-        let parts = run.micro_batches();
+    pub fn add_identity(&self, writer: &mut RunWriter, config: &Config, run: &TrainingRun) {
+        let parts = run.micro_batches;
         merge(&mut writer.settings, nest("data.micro_batches", (parts as i64).into()));
         let settings = &mut writer.identity.settings;
         settings.insert("data.micro_batches".into(), parts.to_string());
         settings.insert(DATA_CHECKSUM.into(), self.data_checksum());
-        writer.identity.description = run.describe();
+        writer.identity.description = run.workflow.describe();
+        if config.trainer.micro_batches.is_none() {
+            // A resume takes the number from the folder's settings, and so no longer says "auto".
+            writer.identity.description = run.workflow.describe().without("data.micro_batches");
+        }
         writer.model_note = serde_json::to_string(&self.note(config)).ok();
         if let Some(scale) = self.data.schema.target_scale.clone() {
             writer.convert_model = Some(Box::new(move |weights| scale.fold_into(weights)));
@@ -155,7 +158,7 @@ impl Job {
         }
         // A large model's step takes longer than the default, and the folder says what was charged.
         let cluster = &config.trainer.cluster;
-        let seconds = run.costs().ledger.cluster().longest_step();
+        let seconds = run.step_seconds;
         if !cluster.needs_step_flops() && seconds != cluster.longest_step() {
             let time = toml::Value::from(format!("{seconds} s"));
             writer.identity.settings.insert("cluster.step_time".into(), time.to_string());
@@ -164,16 +167,16 @@ impl Job {
     }
 
     /// Sets up a run from its first step, which checks every setting.
-    pub fn start_anew(&self, config: &Config) -> Result<Box<dyn AnyRun>> {
+    pub fn start_anew(&self, config: &Config) -> Result<TrainingRun> {
         let run = self.start_from_init(config)?;
-        if let Some(warning) = config.trainer.schedule.warning(run.steps()) {
+        if let Some(warning) = config.trainer.schedule.warning(run.workflow.steps_in_all()) {
             listener::warn(warning);
         }
         Ok(run)
     }
 
     /// The same without a warning about the schedule, which many trials would repeat.
-    pub fn start_from_init(&self, config: &Config) -> Result<Box<dyn AnyRun>> {
+    pub fn start_from_init(&self, config: &Config) -> Result<TrainingRun> {
         let weights = config.init.as_ref().map(|path| self.initial_weights(path, config));
         self.start(config, weights.transpose()?)
     }
@@ -202,13 +205,21 @@ impl Job {
     }
 
     /// Sets up a run, whose model starts from `weights` or else from the seed.
-    pub fn start(&self, config: &Training, weights: Option<Weights>) -> Result<Box<dyn AnyRun>> {
-        let setup = Setup {
+    pub fn start(&self, config: &Training, weights: Option<Weights>) -> Result<TrainingRun> {
+        config.model.start(&self.data, weights, self.setup(config))
+    }
+
+    /// Scores these weights on the validation set.
+    pub(crate) fn evaluate(&self, config: &Training, weights: Weights) -> Result<Evaluation> {
+        config.model.evaluate(&self.data, weights, self.setup(config))
+    }
+
+    fn setup<'a>(&'a self, config: &'a Training) -> Setup<'a> {
+        Setup {
             settings: &config.trainer,
             strategy: &config.strategy,
             optimizer: &config.optimizer,
             device: &self.device,
-        };
-        config.model.start(&self.data, weights, setup)
+        }
     }
 }

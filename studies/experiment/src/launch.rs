@@ -4,14 +4,13 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use manynode_base::{Result, listener};
-use manynode_runs::workflow::Workflow;
-use manynode_runs::{AnyRun, RunWriter};
-use manynode_store::OutputFolder;
-use manynode_train::{Checkpoints, world};
+use manynode_store::{OutputFolder, RunWriter};
+use manynode_train::workflow::Workflow;
+use manynode_train::{Checkpoints, TrainingRun, world};
 
 use crate::job::{Job, open_device};
 use crate::workflows::{Evolve, LeagueConfig, Rl, WorkflowConfig};
-use crate::{Command, Config, Ended, Request, Resolved};
+use crate::{AnyOutcome, Command, Config, Driver, Ended, Request, Resolved};
 
 /// The folder that a run goes to.
 pub enum Destination {
@@ -56,7 +55,7 @@ impl<'a> Launch<'a> {
         Self { resumed: Some(lock), has_checkpoint, reads_init, ..Self::new(request, destination) }
     }
 
-    pub(crate) fn run(self) -> Result<Ended> {
+    pub(crate) fn run(self) -> Result<Ended<AnyOutcome>> {
         match self.request.command {
             Command::Train => self.train(),
             Command::Evolve => self.run_workflow::<Evolve>(),
@@ -65,31 +64,30 @@ impl<'a> Launch<'a> {
         }
     }
 
-    fn train(mut self) -> Result<Ended> {
+    fn train(mut self) -> Result<Ended<AnyOutcome>> {
         let config = Config::new(&self.request.source, &self.request.registry)?;
         self.require_room(&config)?;
         let job = Job::load(&config)?;
         let mut run = self.start(&job, &config)?;
-        let mut writer = self.writer(config.strategy_name, &config, &job.device_info.name)?;
+        let mut driver = self.driver(config.strategy_name, &config, &job.device_info.name)?;
+        let writer = &mut driver.writer;
         // A crash in an extension may leave the folder with two lengths, of which that in its settings counts.
         let is_extended = self.has_checkpoint || self.request.source.overrides_length();
         writer.is_extendable = self.resumed.is_some() && is_extended;
         if self.resumed.is_some() {
             job.recall_heritage(&writer.folder);
         }
-        job.add_identity(&mut writer, &config, &*run);
-        let checkpoints = self.take_folder(&writer)?;
-        let result = writer.train(&mut *run, checkpoints, &mut []);
-        let summary = close(writer, result)?;
-        config.warn_about(&summary);
-        Ok(Ended::Training { summary: Box::new(summary) })
+        job.add_identity(writer, &config, &run);
+        let ended = self.drive(driver, &mut *run.workflow, |()| AnyOutcome::Training)?;
+        config.warn_about(&ended.summary);
+        Ok(ended)
     }
 
     /// Reads `model.init` unless a checkpoint will replace all of its weights.
-    fn start(&mut self, job: &Job, config: &Config) -> Result<Box<dyn AnyRun>> {
+    fn start(&mut self, job: &Job, config: &Config) -> Result<TrainingRun> {
         if !self.reads_init {
             let run = job.start(config, None)?;
-            if config.init.is_none() || run.footprint().frozen_values() == 0 {
+            if config.init.is_none() || run.footprint.frozen_values() == 0 {
                 return Ok(run);
             }
             self.reads_init = true;
@@ -97,18 +95,35 @@ impl<'a> Launch<'a> {
         job.start_anew(config)
     }
 
-    fn run_workflow<Kind: WorkflowConfig>(self) -> Result<Ended> {
+    fn run_workflow<Kind: WorkflowConfig>(self) -> Result<Ended<AnyOutcome>> {
         let config = Kind::resolve(&self.request.source, &self.request.registry)?;
         self.require_room(&config)?;
         let (info, device) = open_device(config.device())?;
         let init = config.init().filter(|_| self.reads_init);
         let mut workflow = config.start(device, init)?;
-        let mut writer = self.writer(Kind::COMMAND.name(), &config, &info.name)?;
-        writer.identity.description = workflow.describe();
-        let checkpoints = self.take_folder(&writer)?;
-        let result = writer.run(&mut workflow, checkpoints);
-        let (outcome, summary) = close(writer, result)?;
-        Ok(Kind::ended(outcome, summary))
+        let mut driver = self.driver(Kind::COMMAND.name(), &config, &info.name)?;
+        driver.writer.identity.description = workflow.describe();
+        self.drive(driver, &mut workflow, Kind::any_outcome)
+    }
+
+    /// After a failure, it says where the run can go on from.
+    fn drive<W: Workflow + ?Sized>(
+        self,
+        mut driver: Driver,
+        run: &mut W,
+        any_outcome: fn(W::Outcome) -> AnyOutcome,
+    ) -> Result<Ended<AnyOutcome>> {
+        let checkpoints = self.take_folder(&driver.writer)?;
+        let result = driver.drive(run, checkpoints, &mut []);
+        let folder = driver.writer.folder.clone();
+        // That ends the display of progress.
+        drop(driver);
+        if let (Err(_), Some(step)) = (&result, folder.checkpoint_steps().last()) {
+            let path = folder.path().display();
+            listener::status(format!("{path}: the last good checkpoint is that of step {step}"));
+        }
+        let Ended { outcome, summary, file } = result?;
+        Ok(Ended { outcome: any_outcome(outcome), summary, file })
     }
 
     /// Refuses a folder that is taken, before any work is done.
@@ -125,7 +140,7 @@ impl<'a> Launch<'a> {
     }
 
     /// A new folder under `runs/` is called after `name`.
-    fn writer<T>(&self, name: &str, config: &Resolved<T>, device: &str) -> Result<RunWriter> {
+    fn driver<T>(&self, name: &str, config: &Resolved<T>, device: &str) -> Result<Driver> {
         // Loading may have taken long, so the folder is looked at again.
         self.require_room(config)?;
         let checksums = if self.reads_init { config.init_checksum()? } else { Default::default() };
@@ -135,13 +150,11 @@ impl<'a> Launch<'a> {
                 OutputFolder::at(path)
             }
         };
-        let mut writer = config.writer(folder, name, device, self.request.controls)?;
-        writer.identity.checksums = checksums;
-        writer.started = self.started;
-        if self.resumed.is_some() {
-            writer.chosen_keys = None;
-        }
-        Ok(writer)
+        let mut driver = config.driver(folder, name, device, self.request.controls)?;
+        driver.writer.identity.checksums = checksums;
+        driver.writer.is_resumed = self.resumed.is_some();
+        driver.started = self.started;
+        Ok(driver)
     }
 
     fn take_folder(self, writer: &RunWriter) -> Result<Checkpoints> {
@@ -160,17 +173,4 @@ impl<'a> Launch<'a> {
             _ => writer.folder.lock_and_clear(),
         }
     }
-}
-
-/// Ends the progress display, and after a failure says where the run can go on from.
-fn close<T>(writer: RunWriter, result: Result<T>) -> Result<T> {
-    let folder = writer.folder.clone();
-    drop(writer);
-    if let (Err(_), Some(step)) = (&result, folder.checkpoint_steps().last()) {
-        listener::status(format!(
-            "{}: the last good checkpoint is that of step {step}",
-            folder.path().display()
-        ));
-    }
-    result
 }

@@ -4,10 +4,11 @@
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
+mod any_outcome;
 mod average;
 mod command;
 mod controls;
-mod ended;
+mod driver;
 mod evaluate;
 mod experiment;
 mod export;
@@ -23,6 +24,7 @@ pub mod plan;
 mod registry;
 mod request;
 mod resolved;
+mod run_folder;
 mod sample;
 mod saved_run;
 mod scores;
@@ -30,10 +32,11 @@ mod source;
 mod training;
 mod workflows;
 
+pub use any_outcome::AnyOutcome;
 pub use average::{Averaged, average};
 pub use command::{Command, PROGRAM};
-pub use controls::Controls;
-pub use ended::Ended;
+pub use controls::{Controls, Notice};
+pub use driver::{Driver, Ended, SummaryFile};
 pub use experiment::Experiment;
 pub use export::{Export, Exported};
 pub use inspect::{Inspection, TrainingFacts};
@@ -44,6 +47,7 @@ pub use plan::{NodeMemory, Planned, Plans};
 pub use registry::{Registry, strategy_names};
 pub use request::Request;
 pub use resolved::Resolved;
+pub use run_folder::{RunFolder, start_in};
 pub use sample::Sample;
 pub use saved_run::{SavedRun, resume};
 pub use scores::Scores;

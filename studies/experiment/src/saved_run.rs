@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use manynode_base::{Error, Result};
-use manynode_runs::Summary;
 use manynode_store::{Folder, OutputFolder};
 use manynode_train::weights::Weights;
+use manynode_train::workflow::Summary;
 
 use crate::launch::Launch;
-use crate::{Command, Controls, Ended, PROGRAM, Registry, Request, Source};
+use crate::{AnyOutcome, Command, Controls, Ended, PROGRAM, Registry, Request, Source};
 
 /// A run in its folder, to be resumed, evaluated, inspected or sampled from.
 #[derive(Clone)]
@@ -35,7 +35,7 @@ impl SavedRun {
 
     /// Takes it from its newest checkpoint to its end, as `manynode resume` does.
     pub fn resume(&self) -> Result<Summary> {
-        resume(self, Controls::default())?.into_summary()
+        Ok(resume(self, Controls::default())?.summary)
     }
 
     /// Writes the policy of a run of `rl` without its critic, to a file that must not exist yet.
@@ -63,7 +63,7 @@ impl SavedRun {
 }
 
 /// As [`SavedRun::resume`], giving all that the command line prints.
-pub fn resume(run: &SavedRun, controls: Controls) -> Result<Ended> {
+pub fn resume(run: &SavedRun, controls: Controls) -> Result<Ended<AnyOutcome>> {
     let folder = OutputFolder::at(run.folder.path());
     folder.require_resumable()?;
     let checkpoints = folder.lock()?;

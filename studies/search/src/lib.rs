@@ -7,10 +7,12 @@ mod calibration;
 mod comparison;
 mod concurrent;
 mod retime;
+mod sweep;
 mod tuning;
 mod unfinished;
 
 pub use calibration::{CalibratedRow, Calibration, Errors, calibrate};
 pub use comparison::{Compared, ComparedRun, Comparison, compare};
 pub use retime::{report, report_for_params};
+pub use sweep::Sweep;
 pub use tuning::{Tuned, TunedStrategy, Tuning, tune};

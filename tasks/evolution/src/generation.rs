@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use manynode_base::{Error, Key, Result, require};
 use manynode_control::{Normaliser, empty_tally, merge_tallies};
-use manynode_runs::workflow::{Pace, Workflow};
+use manynode_train::workflow::{Pace, Workflow};
 use manynode_train::{History, Network, Rows, State, world};
 use serde::{Deserialize, Serialize};
 

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 
 use manynode_base::Result;
 use manynode_base::settings::Description;
+use manynode_cluster::Timeline;
 use manynode_control::Normaliser;
 use manynode_figures::format::{csv, inert};
 use manynode_figures::plots::{Chart, Line, Unit};
-use manynode_runs::workflow::{Conclusion, OutputFile, Workflow};
+use manynode_store::folder::OutputFile;
 use manynode_train::weights::Weights;
+use manynode_train::workflow::{Conclusion, Ranking, Supervision, Workflow, summary_of_rounds};
 use manynode_train::{History, Snapshot, Stored};
 use serde::Serialize;
 
@@ -214,16 +216,12 @@ impl Evolving {
 impl Workflow for Evolving {
     type Outcome = Evolved;
 
-    fn rounds_taken(&self) -> u64 {
+    fn steps_taken(&self) -> u64 {
         self.lineage.generation
     }
 
-    fn rounds_in_all(&self) -> u64 {
+    fn steps_in_all(&self) -> u64 {
         self.settings.generations
-    }
-
-    fn advance(&mut self) -> Result<()> {
-        self.step()
     }
 
     fn logged(&self) -> &History {
@@ -311,20 +309,39 @@ impl Workflow for Evolving {
         self.weights_of(&self.centre()?, self.progress.normaliser.as_ref())
     }
 
-    fn conclude(&self) -> Result<Conclusion<Evolved>> {
-        let outcome = self.outcome()?;
-        let mut files =
-            if outcome.front.is_empty() { Vec::new() } else { self.front_files(&outcome.front) };
+    fn advance(&mut self, supervision: Supervision) -> Result<Conclusion<Evolved>> {
+        supervision.take_rounds(self, Self::step)?;
+        let it = self.outcome()?;
+        let more_is_better = it.objectives[0].direction == Direction::Maximise;
+        let ranking = Ranking { measure: "centre_fitness", more_is_better };
+        let metrics = [
+            ("population", it.population as f64),
+            ("generations", it.generations as f64),
+            ("eval_return", it.eval_return.unwrap_or(f64::NAN)),
+            ("hypervolume", it.hypervolume.unwrap_or(f64::NAN)),
+            ("nan_members", it.nan_members as f64),
+            ("episodes", it.episodes as f64),
+            ("env_steps", it.env_steps as f64),
+            ("env_steps_per_second", it.env_steps_per_second),
+        ];
+        let mut summary = summary_of_rounds(Some(&self.network), &metrics);
+        summary.seed = self.settings.seed;
+        summary.nodes = it.nodes;
+        summary.params = it.params;
+        Ok(Conclusion { outcome: it, summary, ranking: Some(ranking) })
+    }
+
+    fn timeline(&self) -> Timeline {
+        self.network.times(self.network.seconds()).1
+    }
+
+    fn files(&self) -> Result<Vec<OutputFile>> {
+        let front = self.front();
+        let mut files = if front.is_empty() { Vec::new() } else { self.front_files(&front) };
         if let Some(best) = &self.best {
             let weights = self.weights_of(&best.params, best.normaliser.as_ref())?;
             files.push(OutputFile { name: BEST, bytes: weights.bytes(BEST.as_ref())? });
         }
-        Ok(Conclusion {
-            outcome,
-            measure: "centre_fitness",
-            more_is_better: self.lineage.objectives[0].direction == Direction::Maximise,
-            network_use: (&self.network).into(),
-            files,
-        })
+        Ok(files)
     }
 }

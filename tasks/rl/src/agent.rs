@@ -7,9 +7,10 @@ use std::time::Instant;
 use manynode_base::{Error, Key, Result};
 use manynode_control::environments::Worlds;
 use manynode_control::{Normaliser, merge_tallies};
-use manynode_runs::workflow::{self, Pace, Workflow};
+use manynode_train::internals::{self, model_of_row, network, network_mut};
 use manynode_train::weights::Weights;
-use manynode_train::{History, Precision, RunInternals, world};
+use manynode_train::workflow::{self, Pace, Workflow};
+use manynode_train::{History, Precision, Run, world};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +39,7 @@ const COLUMNS: [&str; 11] = [
 /// Learners and their actors, set up and ready to be taken an update at a time.
 pub struct Agent<N: Networks> {
     pub(crate) ppo: Ppo<N>,
-    pub(crate) run: RunInternals<Learner<N>>,
+    pub(crate) run: Run<Learner<N>>,
     samples: Arc<Samples>,
     /// A table for each local learner, from which its actor pulls.
     server: ParameterServer,
@@ -70,9 +71,9 @@ impl<N: Networks> Ppo<N> {
 impl<N: Networks> Agent<N> {
     fn new(ppo: Ppo<N>) -> Result<Self> {
         let Learners { run, samples, updates } = ppo.learners_run()?;
-        let local = run.network().local_nodes();
+        let local = network(&run).local_nodes();
         let settings = &ppo.learning.settings;
-        let server = ParameterServer::new(run.0.fleet().params.device());
+        let server = ParameterServer::new(run.fleet().params.device());
         let spec = PolicySpec::new(
             "learners",
             local.clone().map(|node| (node.to_string(), 1.0 / local.len() as f64)),
@@ -82,7 +83,7 @@ impl<N: Networks> Agent<N> {
                 (0..settings.envs as u64)
                     .map(|at| Key::new(ppo.seed).with("worlds").at(node as u64).at(at)),
             );
-            let actor = Actor::new(run.model_of_row(0)?.networks, ppo.learning.actor_precision);
+            let actor = Actor::new(model_of_row(&run, 0)?.networks, ppo.learning.actor_precision);
             Ok(RolloutWorker {
                 actor,
                 worlds: Worlds::new(ppo.environment.clone(), &keys)?,
@@ -119,7 +120,7 @@ impl<N: Networks> Agent<N> {
 
     /// The mean of the learners' networks.
     pub fn networks(&self) -> Result<N> {
-        Ok(self.run.0.mean_model()?.networks)
+        Ok(self.run.mean_model()?.networks)
     }
 
     /// Lets every actor pull its learner's weights and play, and the learners train on that.
@@ -127,10 +128,10 @@ impl<N: Networks> Agent<N> {
         let started = Instant::now();
         let mut pulled = Vec::new();
         for (row, (table, worker)) in self.tables.iter().zip(&mut self.workers).enumerate() {
-            self.server.set(table, &Weights::of(&self.run.model_of_row(row)?.networks)?)?;
+            self.server.set(table, &Weights::of(&model_of_row(&self.run, row)?.networks)?)?;
             pulled.push(worker.actor.pull(&self.server, table)?);
         }
-        let first = self.run.network().local_nodes().start;
+        let first = network(&self.run).local_nodes().start;
         let key = Key::new(self.ppo.seed).with("play").at(self.progress.updates);
         let rules = self.progress.rules(&self.ppo);
         let play = |(row, worker): (usize, &mut RolloutWorker<N>)| {
@@ -148,8 +149,8 @@ impl<N: Networks> Agent<N> {
         }
 
         let settings = &self.ppo.learning.settings;
-        (0..settings.epochs * settings.minibatches as u64).try_for_each(|_| self.run.0.step())?;
-        let record = self.run.0.record()?;
+        (0..settings.epochs * settings.minibatches as u64).try_for_each(|_| self.run.step())?;
+        let record = self.run.record()?;
         let progress = &mut self.progress;
         progress.updates += 1;
         progress.env_steps += steps as u64;
@@ -182,7 +183,7 @@ impl<N: Networks> Agent<N> {
         };
         let of_actors =
             world::gather(&Vec::from_iter(collected.iter().zip(pulled).map(figures))).concat();
-        let network = self.run.network_mut();
+        let network = network_mut(&mut self.run);
         for (node, &[steps, _, _, pulled, sent]) in of_actors.iter().enumerate() {
             network.message(node, pulled as u64);
             network.work(node, steps * self.ppo.learning.env_step_time);
@@ -197,8 +198,11 @@ impl<N: Networks> Agent<N> {
         let [split, width] = [collected[0].tallies[0].len(), collected[0].tallies.concat().len()];
         if width > 0 {
             let own: Vec<_> = collected.iter().flat_map(|it| it.tallies.concat()).collect();
-            let all =
-                self.run.network_mut().gather_values(&own, width * size_of::<f64>(), |_, _| ())?;
+            let all = network_mut(&mut self.run).gather_values(
+                &own,
+                width * size_of::<f64>(),
+                |_, _| (),
+            )?;
             if let Some(normaliser) = &mut self.progress.observations {
                 merge_tallies(normaliser, all.chunks(width).map(|tallies| &tallies[..split]));
             }
@@ -239,7 +243,8 @@ impl<N: Networks> Agent<N> {
             );
             return Err(Error::input(path, problem));
         }
-        self.run.set_model(self.ppo.learner(file.load_into(self.networks()?)?))?;
+        let learner = self.ppo.learner(file.load_into(self.networks()?)?);
+        internals::set_model(&mut self.run, learner)?;
         for (own, theirs) in [
             (&mut self.progress.observations, file.observations),
             (&mut self.progress.values, file.values),

@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use burn::tensor::Device;
 use manynode_base::Result;
 use manynode_base::settings::{Description, Settings};
+use manynode_cluster::Timeline;
 use manynode_control::Normaliser;
-use manynode_runs::workflow::{Conclusion, Workflow};
 use manynode_store::folder::UNKNOWN_CHECKSUM;
+use manynode_train::internals::{self, network};
 use manynode_train::weights::Weights;
+use manynode_train::workflow::{Conclusion, Ranking, Supervision, Workflow, summary_of_rounds};
 use manynode_train::{History, Rows, Snapshot, Stored};
 use serde::Serialize;
 
@@ -74,20 +76,20 @@ impl<N: Networks> Agent<N> {
     /// Evaluates the mean of the learners, and sums up the run so far.
     pub fn outcome(&self) -> Result<Learned<N>> {
         let progress = &self.progress;
-        let footprint = self.run.footprint();
-        let collection = self.run.collection()?;
+        let footprint = internals::footprint(&self.run);
+        let collection = internals::collection(&self.run)?;
         Ok(Learned {
             networks: self.networks()?,
             normaliser: progress.observations.clone(),
             history: self.history.clone(),
             nodes: self.ppo.learning.learners,
-            params: self.run.0.fleet().params.width(),
+            params: self.run.fleet().params.width(),
             updates: progress.updates,
             eval_return: self.evaluate(FINAL_EPISODES)?,
             episodes: progress.episodes,
             env_steps: progress.env_steps,
             env_steps_per_second: self.pace.steps_per_second(),
-            bytes_sent: self.run.network().bytes_sent(),
+            bytes_sent: network(&self.run).bytes_sent(),
             actor_bytes: progress.actor_bytes,
             sim_seconds: self.history.last("sim_seconds").unwrap_or_default(),
             collection_seconds: collection.seconds,
@@ -108,16 +110,12 @@ impl<N: Networks> Agent<N> {
 impl<N: Networks> Workflow for Agent<N> {
     type Outcome = Learned<N>;
 
-    fn rounds_taken(&self) -> u64 {
+    fn steps_taken(&self) -> u64 {
         self.progress.updates
     }
 
-    fn rounds_in_all(&self) -> u64 {
+    fn steps_in_all(&self) -> u64 {
         self.updates
-    }
-
-    fn advance(&mut self) -> Result<()> {
-        self.update()
     }
 
     fn logged(&self) -> &History {
@@ -159,7 +157,7 @@ impl<N: Networks> Workflow for Agent<N> {
     }
 
     fn is_on_gpu(&self) -> bool {
-        !manynode_train::device::is_cpu(self.run.0.fleet().params.device())
+        self.run.is_on_gpu()
     }
 
     fn snapshot(&self) -> Result<Snapshot> {
@@ -177,7 +175,7 @@ impl<N: Networks> Workflow for Agent<N> {
         let worlds = stored
             .rows_of_nodes("worlds", self.ppo.learning.learners, Some(fresh.clone()), &fresh)?
             .to_vec()?;
-        self.run.restore(stored)?;
+        internals::restore(&mut self.run, stored)?;
         for (worker, row) in self.workers.iter_mut().zip(worlds.chunks(fresh.width())) {
             let (states, earned) = row.split_at(worker.worlds.states().len());
             worker.worlds.states_mut().copy_from_slice(states);
@@ -194,13 +192,32 @@ impl<N: Networks> Workflow for Agent<N> {
         Ok(weights)
     }
 
-    fn conclude(&self) -> Result<Conclusion<Learned<N>>> {
-        Ok(Conclusion {
-            outcome: self.outcome()?,
-            measure: "episode_return",
-            more_is_better: true,
-            network_use: self.run.network().into(),
-            files: Vec::new(),
-        })
+    fn advance(&mut self, supervision: Supervision) -> Result<Conclusion<Learned<N>>> {
+        supervision.take_rounds(self, Self::update)?;
+        let it = self.outcome()?;
+        let ranking = Ranking { measure: "episode_return", more_is_better: true };
+        let metrics = [
+            ("updates", it.updates as f64),
+            ("eval_return", it.eval_return),
+            ("episodes", it.episodes as f64),
+            ("env_steps", it.env_steps as f64),
+            ("env_steps_per_second", it.env_steps_per_second),
+            ("actor_bytes", it.actor_bytes as f64),
+        ];
+        let mut summary = summary_of_rounds(Some(network(&self.run)), &metrics);
+        summary.seed = self.ppo.seed;
+        summary.nodes = it.nodes;
+        summary.params = it.params;
+        summary.sim_seconds = it.sim_seconds;
+        summary.collection_seconds = it.collection_seconds;
+        summary.collection_bytes = it.collection_bytes;
+        summary.optimizer_bytes_per_node = it.optimizer_bytes_per_node;
+        summary.optimizer_bytes_saved_per_node = it.optimizer_bytes_saved_per_node;
+        Ok(Conclusion { outcome: it, summary, ranking: Some(ranking) })
+    }
+
+    fn timeline(&self) -> Timeline {
+        let network = network(&self.run);
+        network.times(network.seconds()).1
     }
 }

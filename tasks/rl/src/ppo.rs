@@ -5,10 +5,11 @@ use burn::tensor::Device;
 use manynode_base::settings::Settings;
 use manynode_base::{Result, require};
 use manynode_control::environments::{Actions, Environment};
+use manynode_train::internals::network_mut;
 use manynode_train::weights::Weights;
 use manynode_train::{
-    Cluster, Optimizer, Partition, Placement, Precision, RunInternals, Schedule, Strategy, Trainer,
-    setters, world,
+    Cluster, Optimizer, Partition, Placement, Precision, Run, Schedule, Strategy, Trainer, setters,
+    world,
 };
 
 use crate::loss::Learner;
@@ -33,7 +34,7 @@ pub struct Ppo<N> {
 
 /// The learners of a [`Ppo`] before their first update.
 pub(crate) struct Learners<N: Networks> {
-    pub(crate) run: RunInternals<Learner<N>>,
+    pub(crate) run: Run<Learner<N>>,
     /// Their data, which the actors refill.
     pub(crate) samples: Arc<Samples>,
     pub(crate) updates: u64,
@@ -152,8 +153,8 @@ impl<N: Networks> Ppo<N> {
             self.learning.learners,
             per_learner,
         ));
-        let mut run = RunInternals(self.trainer(&samples, updates).start()?);
-        run.network_mut().require_steady("RL")?;
+        let mut run = self.trainer(&samples, updates).start()?;
+        network_mut(&mut run).require_steady("RL")?;
         Ok(Learners { run, samples, updates })
     }
 

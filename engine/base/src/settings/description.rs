@@ -56,6 +56,12 @@ impl Description {
         self.part("", other)
     }
 
+    /// Leaves out one setting.
+    pub fn without(mut self, key: &str) -> Self {
+        self.values.remove(key);
+        self
+    }
+
     /// Each dotted key with its value.
     pub fn values(&self) -> &BTreeMap<String, String> {
         &self.values

@@ -22,24 +22,21 @@ pub struct Identity {
 }
 
 /// One thing in which a run differs from an earlier one.
-pub struct Change {
-    /// Its key.
-    pub name: String,
-    /// The earlier value.
-    pub was: String,
-    /// The present one.
-    pub now: String,
+pub(super) struct Change {
+    pub(super) name: String,
+    pub(super) was: String,
+    pub(super) now: String,
 }
 
 impl Identity {
-    pub(crate) fn add_to(&self, inventory: &mut Inventory) {
+    pub(super) fn add_to(&self, inventory: &mut Inventory) {
         inventory.identity.extend(self.settings.clone());
         inventory.identity.extend(self.checksums.clone());
         inventory.description.extend(self.description.values().clone());
     }
 
     /// The most telling difference from the run that has left `earlier`.
-    pub fn change_since(&self, earlier: &Inventory) -> Option<Change> {
+    pub(super) fn change_since(&self, earlier: &Inventory) -> Option<Change> {
         let changes = changes(&earlier.identity, &self.settings)
             .chain(changes(&earlier.description, self.description.values()))
             .chain(changes(&earlier.identity, &self.checksums));
@@ -48,7 +45,7 @@ impl Identity {
     }
 
     /// Why a change since the run that has left `earlier` could go unnoticed.
-    pub fn blind_spots(&self, earlier: &Inventory) -> Vec<String> {
+    pub(super) fn blind_spots(&self, earlier: &Inventory) -> Vec<String> {
         let mut notes = Vec::new();
         if earlier.description.is_empty() {
             notes.push(

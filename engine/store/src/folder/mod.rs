@@ -4,6 +4,7 @@ mod identity;
 mod inventory;
 mod output;
 mod trace;
+mod writer;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,10 +16,11 @@ use serde_json::Value;
 
 use crate::Checkpoints;
 
-pub use self::identity::{Change, Identity, UNKNOWN_CHECKSUM};
+pub use self::identity::{Identity, UNKNOWN_CHECKSUM};
 pub use self::inventory::{INVENTORY, Inventory, RUN_FILES, files_of};
 pub use self::output::OutputFolder;
 pub use self::trace::Trace;
+pub use self::writer::{OutputFile, RunWriter};
 
 /// Every setting.
 pub const CONFIG: &str = "config.toml";

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use manynode_base::durable::{create_folder, sync_folder, write_atomically};
 use manynode_base::{Error, Result, text};
 use manynode_comm::world;
-use serde::Serialize;
 
 use super::{
     CHECKPOINTS, CONFIG, Folder, INVENTORY, Identity, Inventory, METRICS, MODEL, RUN_FILES,
@@ -158,7 +157,7 @@ impl OutputFolder {
     }
 
     /// Lists files that the run is about to write. The folder must be locked.
-    pub fn claim(&self, names: &[&str]) -> Result<()> {
+    pub(super) fn claim(&self, names: &[&str]) -> Result<()> {
         if !world::is_first() {
             return Ok(());
         }
@@ -173,7 +172,7 @@ impl OutputFolder {
 
     /// Notes what the run started from, and the keys that were chosen unless it has some. The folder must
     /// be locked.
-    pub fn note_origin(
+    pub(super) fn note_origin(
         &self,
         identity: &Identity,
         chosen_keys: Option<BTreeSet<String>>,
@@ -210,7 +209,7 @@ impl OutputFolder {
 
     /// Deletes the results of a run that goes on, so that a crash leaves no stale ones. Its model stays
     /// until there is a newer one.
-    pub fn remove_results(&self) -> Result<()> {
+    pub(super) fn remove_results(&self) -> Result<()> {
         let results = RUN_FILES.into_iter().filter(|name| ![CONFIG, METRICS, MODEL].contains(name));
         if world::is_first() { self.remove(&Vec::from_iter(results)) } else { Ok(()) }
     }
@@ -237,13 +236,13 @@ impl OutputFolder {
     }
 
     /// Writes one of its files.
-    pub fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
+    pub(super) fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         self.claim(&[name])?;
         if world::is_first() { write_atomically(&self.path().join(name), bytes) } else { Ok(()) }
     }
 
     /// A file that has these settings stays as it is, with any comments that it has been given.
-    pub fn write_config(&self, settings: &toml::Table) -> Result<()> {
+    pub(super) fn write_config(&self, settings: &toml::Table) -> Result<()> {
         let earlier = text::read(&self.config(), u64::MAX).ok().and_then(|text| text.parse().ok());
         if earlier.as_ref() == Some(settings) {
             return Ok(());
@@ -252,7 +251,7 @@ impl OutputFolder {
     }
 
     /// Keeps the [`heritage`](Self::heritage).
-    pub fn write_heritage(&self, heritage: &Weights) -> Result<()> {
+    pub(super) fn write_heritage(&self, heritage: &Weights) -> Result<()> {
         if world::is_first() { heritage.write(self.path().join(HERITAGE)) } else { Ok(()) }
     }
 
@@ -261,19 +260,8 @@ impl OutputFolder {
         Weights::read(self.path().join(HERITAGE)).ok()
     }
 
-    /// Writes a file of compact JSON.
-    pub fn write_json(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        self.write(
-            name,
-            &serde_json::to_vec(value)
-                .map_err(|error| Error::output(self.path().join(name), error))?,
-        )
-    }
-
     /// Writes `summary.json`.
-    pub fn write_summary(&self, summary: &impl Serialize) -> Result<()> {
-        let json = serde_json::to_string_pretty(summary)
-            .map_err(|error| Error::output(self.summary(), error))?;
+    pub fn write_summary(&self, json: &str) -> Result<()> {
         self.write(SUMMARY, format!("{json}\n").as_bytes())
     }
 }

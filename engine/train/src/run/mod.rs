@@ -8,18 +8,20 @@ mod evaluate;
 mod global_rng;
 mod gradients;
 mod grouping;
-mod internals;
+pub mod internals;
 mod length;
 mod observe;
 mod resume;
 mod start;
 mod stopwatch;
+mod training_run;
+mod workflow;
 
 use std::sync::Arc;
 
 use self::evaluate::Evaluator;
 use self::gradients::Workers;
-pub use self::internals::{Costs, RunInternals};
+pub use self::training_run::TrainingRun;
 use manynode_base::Result;
 use manynode_base::settings::Description;
 use manynode_cluster::NodeTime;
@@ -30,6 +32,7 @@ use manynode_store::{Checkpoints, History, Snapshot};
 use self::stopwatch::Stopwatch;
 use crate::step::{self, Simulation, Timetable};
 use crate::trainer::{Settings, SharedData};
+use crate::workflow::Supervision;
 use crate::{Fleet, Footprint, Model, Observer, Quota, Record, Strategy};
 
 /// A run that has been set up, and can be taken to its end or a step at a time.
@@ -133,10 +136,13 @@ impl<M: Model> Run<M> {
     /// Trains to the end, or until an observer asks to stop, and then saves a checkpoint. At the end, the
     /// work that is still under way reaches the model first.
     pub fn train(mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<M>> {
-        self.train_in_place(observers)
+        let checkpoints = self.checkpoints.take();
+        let watch = &mut |_, _: &_| Ok(false);
+        self.train_in_place(Supervision { checkpoints: checkpoints.as_ref(), observers, watch })
     }
 
-    fn train_in_place(&mut self, observers: &mut [&mut dyn Observer]) -> Result<Outcome<M>> {
+    fn train_in_place(&mut self, supervision: Supervision) -> Result<Outcome<M>> {
+        let Supervision { checkpoints, observers, watch } = supervision;
         let Settings { log_every, eval_every, .. } = self.settings;
         let mut stopwatch =
             Stopwatch::new(self.steps.saturating_sub(self.fleet.step), &self.workers.device);
@@ -166,13 +172,14 @@ impl<M: Model> Run<M> {
                 self.history_table.push(record.figures());
                 self.history.push(record);
             }
+            is_stopping |= watch(step, &self.history_table)?;
             for observer in observers.iter_mut() {
                 is_stopping |= observer.after_step(step).is_break();
             }
             let is_last = is_stopping || step == self.steps;
-            if is_last || self.checkpoints.as_ref().map_or(Ok(false), |it| it.is_due(step))? {
+            if is_last || checkpoints.map_or(Ok(false), |it| it.is_due(step))? {
                 stopwatch.pause()?;
-                self.save(is_last)?;
+                self.save(checkpoints, is_last)?;
             }
         }
         self.end_if_due()?;

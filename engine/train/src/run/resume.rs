@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use manynode_base::{Error, Result, require};
-use manynode_kernels::device;
 use manynode_store::{Checkpoints, History, Resumed, Snapshot, Stored};
 
 use super::Run;
 use crate::fleet::INNER;
 use crate::step::{Passes, Timetable};
-use crate::{Model, Record};
+use crate::{Model, Record, workflow};
 
 const STATE_PREFIX: &str = "state.";
 const LR_FACTOR: &str = "lr_factor";
@@ -32,25 +31,14 @@ impl<M: Model> Run<M> {
     /// The run must have been set up as the first one was, on any device. On the same device it
     /// then gives the same bits as if it had never stopped.
     pub fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed> {
-        let mut checkpoints =
-            checkpoints.for_device(!device::is_cpu(self.fleet.params.device()))?;
-        for (name, value) in self.identity() {
-            checkpoints = checkpoints.pin(name, value);
-        }
-        let (newest, mut resumed) = Stored::newest(&checkpoints)?;
-        if let Some(stored) = newest {
-            let history = stored.history()?;
-            self.restore(&stored)?;
-            resumed.warning = self.check_new_length(&stored)?;
-            self.restore_history(history);
-        }
+        let (checkpoints, resumed) = workflow::resume(self, checkpoints)?;
         self.checkpoints = Some(checkpoints);
         self.saved_step = self.fleet.step;
         Ok(resumed)
     }
 
     /// A run that is made longer forgets the record of an ending that it now does not have.
-    fn restore_history(&mut self, mut history: History) {
+    pub(super) fn restore_history(&mut self, mut history: History) {
         let is_of_ending = history.last("step") == Some(self.fleet.step as f64)
             && history.last("sim_seconds").is_some_and(|time| time > self.sim_seconds());
         if is_of_ending && self.fleet.step < self.steps && self.fleet.roster.work.is_counted() {
@@ -61,7 +49,7 @@ impl<M: Model> Run<M> {
     }
 
     /// Refuses a length that leaves no step to take, and warns of one that changes the schedule's past.
-    fn check_new_length(&self, stored: &Stored) -> Result<Option<String>> {
+    pub(super) fn check_new_length(&self, stored: &Stored) -> Result<Option<String>> {
         let steps = self.quota.steps;
         let Some(planned) = stored.planned_steps().filter(|&planned| planned != steps) else {
             return Ok(None);
@@ -79,7 +67,7 @@ impl<M: Model> Run<M> {
         }))
     }
 
-    pub(super) fn identity(&self) -> BTreeMap<String, String> {
+    pub(super) fn pinned_settings(&self) -> BTreeMap<String, String> {
         let checksum = |words: Vec<usize>| {
             let words: Vec<_> = words.into_iter().map(|word| word as u64).collect();
             format!("{:08x}", crc32fast::hash(bytemuck::cast_slice(&words)))
@@ -101,7 +89,7 @@ impl<M: Model> Run<M> {
         if self.network.world.is_alone() {
             return Ok(());
         }
-        let mut identity = self.identity();
+        let mut identity = self.pinned_settings();
         let weights = self.fleet.params.read(0..1)?;
         let cluster = serde_json::to_vec(&self.settings.cluster).unwrap_or_default();
         for (name, bytes) in
@@ -119,10 +107,8 @@ impl<M: Model> Run<M> {
     }
 
     /// Writes a checkpoint, unless this step has one, or the run has no folder for it.
-    pub(super) fn save(&mut self, is_last: bool) -> Result<()> {
-        if let Some(checkpoints) =
-            self.checkpoints.as_ref().filter(|_| self.saved_step != self.fleet.step)
-        {
+    pub(super) fn save(&mut self, checkpoints: Option<&Checkpoints>, is_last: bool) -> Result<()> {
+        if let Some(checkpoints) = checkpoints.filter(|_| self.saved_step != self.fleet.step) {
             let mut snapshot = self.before_ending.take().map_or_else(|| self.snapshot(), Ok)?;
             snapshot.history(&self.history_table);
             if is_last {

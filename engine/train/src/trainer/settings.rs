@@ -256,7 +256,7 @@ impl Settings {
             eval_every,
         } = self;
         // A number that is chosen to fit the memory may differ on another device.
-        let parts = micro_batches.map_or_else(Description::default, Description::value);
+        let parts = micro_batches.map_or(Description::value("auto"), Description::value);
         Description::default()
             .part("data.micro_batches", parts)
             .with("nodes", nodes)

@@ -237,5 +237,5 @@ fn time_rounds(job: &Job, config: &Config, budget: Duration) -> Result<Rounds> {
     }])?;
     let node_steps = (config.trainer.nodes as u64 * config.trainer.log_every) as f64;
     let rates = ends.windows(2).map(|round| node_steps / (round[1] - round[0]).as_secs_f64());
-    Ok(Rounds { params: run.params(), rates: rates.collect() })
+    Ok(Rounds { params: run.model_size.layout.width(), rates: rates.collect() })
 }

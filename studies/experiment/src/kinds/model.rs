@@ -9,11 +9,10 @@ use manynode_base::Result;
 use manynode_data::Schema;
 use manynode_models::decoder::model_size;
 use manynode_models::{Family, ModelKind, Sampling};
-use manynode_runs::AnyRun;
 use manynode_train::weights::Weights;
 use manynode_train::{
-    Footprint, Model, ModelSize, Optimizer, RunInternals, Strategy, Trainer, TrainerSettings,
-    World, require_bindable,
+    Evaluation, Footprint, Model, ModelSize, Optimizer, Run, Strategy, Trainer, TrainerSettings,
+    TrainingRun, World, require_bindable,
 };
 
 use super::data::Data;
@@ -36,8 +35,8 @@ pub(crate) type Generator = Box<dyn Fn(&[u32], usize, &Sampling) -> Result<Vec<u
 trait AnyKind: Any + Send + Sync {
     fn tokens_in_example(&self) -> Option<usize>;
     fn as_family(&self) -> Option<&dyn Family>;
-    fn start(&self, data: &Data, weights: Option<Weights>, setup: Setup)
-    -> Result<Box<dyn AnyRun>>;
+    fn start(&self, data: &Data, weights: Option<Weights>, setup: Setup) -> Result<TrainingRun>;
+    fn evaluate(&self, data: &Data, weights: Weights, setup: Setup) -> Result<Evaluation>;
     fn generator(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Generator>;
 }
 
@@ -72,8 +71,17 @@ impl ModelConfig {
         data: &Data,
         weights: Option<Weights>,
         setup: Setup,
-    ) -> Result<Box<dyn AnyRun>> {
+    ) -> Result<TrainingRun> {
         self.0.start(data, weights, setup)
+    }
+
+    pub(crate) fn evaluate(
+        &self,
+        data: &Data,
+        weights: Weights,
+        setup: Setup,
+    ) -> Result<Evaluation> {
+        self.0.evaluate(data, weights, setup)
     }
 
     pub(crate) fn generator(
@@ -95,33 +103,12 @@ impl<Kind: ModelKind> AnyKind for Kind {
         self.family()
     }
 
-    fn start(
-        &self,
-        data: &Data,
-        weights: Option<Weights>,
-        setup: Setup,
-    ) -> Result<Box<dyn AnyRun>> {
-        let sets = data.sets::<<Kind::Model as Model>::Batch>()?;
-        let Setup { settings, strategy, optimizer, device } = setup;
-        settings.check_for(&**strategy)?;
-        if let Some(params) = self.count_params(&data.schema)? {
-            let nodes = settings.held_nodes(&**strategy);
-            Footprint::new(nodes, params, optimizer, settings.optimizer_state, World::of_process())
-                .require_room(0, settings.memory, device)?;
-        }
-        // The trainer moves the model to the device, once it has seen that each tensor fits there.
-        let mut model = self.build(&data.schema, settings.seed, &Device::flex())?;
-        if let Some(weights) = weights {
-            model = Kind::load(model, weights)?;
-        }
-        let mut trainer = Trainer::new(model, sets.train.clone(), strategy.clone())
-            .with_settings(settings.clone())
-            .optimizer(optimizer.clone())
-            .device(device);
-        if let Some(validation) = &sets.validation {
-            trainer = trainer.validation(validation.clone());
-        }
-        Ok(Box::new(RunInternals(trainer.start()?)))
+    fn start(&self, data: &Data, weights: Option<Weights>, setup: Setup) -> Result<TrainingRun> {
+        Ok(run_of(self, data, weights, setup)?.into())
+    }
+
+    fn evaluate(&self, data: &Data, weights: Weights, setup: Setup) -> Result<Evaluation> {
+        run_of(self, data, Some(weights), setup)?.evaluate()
     }
 
     fn generator(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Generator> {
@@ -130,4 +117,33 @@ impl<Kind: ModelKind> AnyKind for Kind {
         let model = model.valid().to_device(device);
         Ok(Box::new(move |prompt, count, sampling| Kind::generate(&model, prompt, count, sampling)))
     }
+}
+
+fn run_of<Kind: ModelKind>(
+    kind: &Kind,
+    data: &Data,
+    weights: Option<Weights>,
+    setup: Setup,
+) -> Result<Run<Kind::Model>> {
+    let sets = data.sets::<<Kind::Model as Model>::Batch>()?;
+    let Setup { settings, strategy, optimizer, device } = setup;
+    settings.check_for(&**strategy)?;
+    if let Some(params) = kind.count_params(&data.schema)? {
+        let nodes = settings.held_nodes(&**strategy);
+        Footprint::new(nodes, params, optimizer, settings.optimizer_state, World::of_process())
+            .require_room(0, settings.memory, device)?;
+    }
+    // The trainer moves the model to the device, once it has seen that each tensor fits there.
+    let mut model = kind.build(&data.schema, settings.seed, &Device::flex())?;
+    if let Some(weights) = weights {
+        model = Kind::load(model, weights)?;
+    }
+    let mut trainer = Trainer::new(model, sets.train.clone(), strategy.clone())
+        .with_settings(settings.clone())
+        .optimizer(optimizer.clone())
+        .device(device);
+    if let Some(validation) = &sets.validation {
+        trainer = trainer.validation(validation.clone());
+    }
+    trainer.start()
 }

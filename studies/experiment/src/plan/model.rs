@@ -111,7 +111,7 @@ pub fn configured_size(config: &Config) -> Result<ModelSize> {
         }
     }
     let (_, run) = Job::miniature(config)?;
-    Ok(run.model_size())
+    Ok(run.model_size)
 }
 
 /// A published model keeps its vocabulary, whatever text is named beside it.

@@ -4,26 +4,25 @@ use std::collections::BTreeMap;
 
 use manynode_base::settings::table::{flatten, is_incidental, lookup, merge, nest};
 use manynode_base::{Error, Result};
-use manynode_runs::RunWriter;
-use manynode_store::OutputFolder;
+use manynode_store::{OutputFolder, RunWriter};
 use manynode_train::Cadence;
 
 use super::Resolved;
-use crate::Controls;
 use crate::initial_weights::{INIT_CHECKSUM, read_weights};
 use crate::source::PATH_KEYS;
+use crate::{Controls, Driver};
 
 const NOT_SET: &str = "not set";
 
 impl<T> Resolved<T> {
     /// Ties the folder to every setting that affects the result. Progress is shown under `label`.
-    pub fn writer(
+    pub fn driver(
         &self,
         folder: OutputFolder,
         label: &str,
         device: &str,
         controls: Controls,
-    ) -> Result<RunWriter> {
+    ) -> Result<Driver> {
         let is_any_on_gpu = manynode_train::World::of_process().any(device != "cpu")?;
         let cadence = self.checkpoints.cadence().or_default(is_any_on_gpu);
         let mut writer = RunWriter {
@@ -32,16 +31,10 @@ impl<T> Resolved<T> {
             chosen_keys: Some(self.chosen.clone()),
             cadence,
             keep: self.checkpoints.keep,
-            stop_after: controls.stop_after,
-            interrupt: controls.interrupt,
-            device: device.into(),
             ..RunWriter::new(folder)
         };
         writer.identity.settings = self.deciding_settings();
-        if let Some(watch) = controls.watch {
-            writer.listener = watch(label);
-        }
-        Ok(writer)
+        Ok(Driver::new(writer, controls, label, device))
     }
 
     /// Those that the result depends on. A file may move, so its content counts and its path does not.

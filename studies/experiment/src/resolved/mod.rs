@@ -11,7 +11,7 @@ use manynode_base::settings::{
     Findings, Quantity, Reading, SearchRange, Section, Time, UnknownKey, check,
 };
 use manynode_base::{Error, Result, settings};
-use manynode_runs::RunWriter;
+use manynode_store::RunWriter;
 use manynode_train::Cadence;
 use toml::Table;
 

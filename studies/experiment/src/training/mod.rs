@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use manynode_base::settings::Section;
 use manynode_base::{Error, Result, listener};
-use manynode_runs::Summary;
 use manynode_strategies::Ddp;
+use manynode_train::workflow::Summary;
 use manynode_train::{
     Cluster, Optimizer, OptimizerDefaults, Partition, Placement, Precision, Sgd, Strategy,
     TrainerSettings,

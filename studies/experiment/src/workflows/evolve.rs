@@ -15,10 +15,9 @@ use manynode_evolution::{
 use manynode_models::{Activation, Mlp, MlpConfig};
 use manynode_train::weights::Weights;
 use manynode_train::{Cluster, TrainerSettings};
-use serde_json::Value;
 
 use super::WorkflowConfig;
-use crate::{Command, Ended, Registry, Scores};
+use crate::{AnyOutcome, Command, Registry, Scores};
 
 pub(crate) struct Evolve {
     device: String,
@@ -140,8 +139,8 @@ impl WorkflowConfig for Evolve {
         evolution.start()
     }
 
-    fn ended(outcome: Evolved, summary: Value) -> Ended {
-        Ended::Evolution { outcome: Box::new(outcome), summary }
+    fn any_outcome(outcome: Evolved) -> AnyOutcome {
+        AnyOutcome::Evolution(Box::new(outcome))
     }
 
     fn score(&self, device: Device, model: &Path) -> Result<Scores> {

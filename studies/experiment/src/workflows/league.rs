@@ -9,11 +9,10 @@ use manynode_control::games::Kuhn;
 use manynode_rl::{
     League, LeagueOutcome, LeagueRun, LeagueScore, LeagueSettings, Learning, Oracle,
 };
-use serde_json::Value;
 
 use super::WorkflowConfig;
 use super::rl::read_learning;
-use crate::{Command, Ended, Registry, Scores};
+use crate::{AnyOutcome, Command, Registry, Scores};
 
 pub(crate) struct LeagueConfig {
     device: String,
@@ -54,8 +53,8 @@ impl WorkflowConfig for LeagueConfig {
         self.settings.clone().league(&Kuhn)?.oracle(oracle).start()
     }
 
-    fn ended(outcome: LeagueOutcome, summary: Value) -> Ended {
-        Ended::League { outcome: Box::new(outcome), summary }
+    fn any_outcome(outcome: LeagueOutcome) -> AnyOutcome {
+        AnyOutcome::League(Box::new(outcome))
     }
 
     fn score(&self, _: Device, model: &Path) -> Result<Scores> {

@@ -9,13 +9,12 @@ use std::path::Path;
 use burn::tensor::Device;
 use manynode_base::Result;
 use manynode_base::settings::Section;
-use manynode_runs::workflow::Workflow;
-use serde_json::Value;
+use manynode_train::workflow::Workflow;
 
 pub(crate) use self::evolve::Evolve;
 pub(crate) use self::league::LeagueConfig;
 pub(crate) use self::rl::Rl;
-use crate::{Command, Ended, Registry, Resolved, Scores, Source};
+use crate::{AnyOutcome, Command, Registry, Resolved, Scores, Source};
 
 /// The settings of one such kind.
 pub(crate) trait WorkflowConfig: Sized {
@@ -28,7 +27,7 @@ pub(crate) trait WorkflowConfig: Sized {
     fn init(&self) -> Option<&Path>;
     /// Sets up the run, from the weights in `init` if there are any.
     fn start(&self, device: Device, init: Option<&Path>) -> Result<Self::Run>;
-    fn ended(outcome: <Self::Run as Workflow>::Outcome, summary: Value) -> Ended;
+    fn any_outcome(outcome: <Self::Run as Workflow>::Outcome) -> AnyOutcome;
     /// Scores the model that such a run has saved.
     fn score(&self, device: Device, model: &Path) -> Result<Scores>;
 

@@ -11,10 +11,9 @@ use manynode_rl::{
     ActorCritic, ActorCriticConfig, Agent, FINAL_EPISODES, Learned, Learning, Ppo, PpoSettings,
 };
 use manynode_strategies::Ddp;
-use serde_json::Value;
 
 use super::WorkflowConfig;
-use crate::{Command, Ended, Registry, Scores};
+use crate::{AnyOutcome, Command, Registry, Scores};
 
 /// `None` is the task for several players.
 const ENVS: [(&str, Option<Classic>); 5] = [
@@ -91,8 +90,8 @@ impl WorkflowConfig for Rl {
         Ok(agent)
     }
 
-    fn ended(outcome: Learned<ActorCritic>, summary: Value) -> Ended {
-        Ended::Rl { outcome: Box::new(outcome), summary }
+    fn any_outcome(outcome: Learned<ActorCritic>) -> AnyOutcome {
+        AnyOutcome::Rl(Box::new(outcome))
     }
 
     fn score(&self, device: Device, model: &Path) -> Result<Scores> {

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use manynode_base::{Error, Result};
 use manynode_data::{KnownColumn, Record, read_records};
 use manynode_experiment::{Config, Registry, Source};
-use manynode_runs::Summary;
 use manynode_store::Folder;
 use manynode_store::folder::LEDGER;
+use manynode_train::workflow::Summary;
 use manynode_train::{Cluster, Ledger, ModelSize, Overheads, Plan};
 
 use super::MBIT;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use manynode_base::listener;
 use manynode_base::settings::table::lookup;
 use manynode_experiment::GRID;
-use manynode_runs::Summary;
+use manynode_train::workflow::Summary;
 
 use super::cases::Case;
 

@@ -12,13 +12,14 @@ use std::path::{Path, PathBuf};
 use manynode_base::{Error, Result, listener};
 use manynode_experiment::{Experiment, Request};
 use manynode_report::Report;
-use manynode_runs::{PAGE, Summary, Trained};
 use manynode_store::{Folder, OutputFolder};
+use manynode_train::workflow::Summary;
 use manynode_train::{setters, world};
 use serde::Serialize;
 
 use self::cases::{Case, cases};
 use self::trainer::CaseTrainer;
+use crate::sweep::{PAGE, Trained};
 use crate::unfinished;
 
 /// Trains an [`Experiment`] under several strategies, settings and seeds, as `manynode compare` does.
@@ -184,7 +185,7 @@ impl Comparison {
             if let Some(path) = taken {
                 let mut started = trainer.start(case, &path)?;
                 if self.overwrite {
-                    let writer = &started.writer;
+                    let writer = &started.driver.writer;
                     readers.iter().try_for_each(|it| it.config.spare_inputs(&writer.folder))?;
                     writer.folder.require_writable(&writer.settings)?;
                 } else {

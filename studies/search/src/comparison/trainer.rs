@@ -5,11 +5,11 @@ use std::path::Path;
 use manynode_base::Result;
 use manynode_experiment::job::Job;
 use manynode_experiment::{Config, Controls};
-use manynode_runs::Trained;
 use manynode_store::OutputFolder;
 
 use super::cases::Case;
 use crate::concurrent::map_concurrently;
+use crate::sweep::Trained;
 
 pub(super) struct CaseTrainer {
     controls: Controls,
@@ -22,7 +22,7 @@ impl CaseTrainer {
         Self { controls, last: None }
     }
 
-    pub(super) fn start(&mut self, case: &Case, folder: &Path) -> Result<manynode_runs::Case> {
+    pub(super) fn start(&mut self, case: &Case, folder: &Path) -> Result<crate::sweep::Case> {
         let controls = self.controls;
         start(self.job(&case.config)?, case, folder, controls)
     }
@@ -63,15 +63,15 @@ impl CaseTrainer {
     }
 }
 
-fn start(job: &Job, case: &Case, folder: &Path, controls: Controls) -> Result<manynode_runs::Case> {
+fn start(job: &Job, case: &Case, folder: &Path, controls: Controls) -> Result<crate::sweep::Case> {
     let config = &case.config;
     let run = job.start_anew(config)?;
     let folder = OutputFolder::at(folder);
-    let mut writer = config.writer(folder, &case.label, &job.device_info.name, controls)?;
-    writer.label = Some(case.label.clone());
-    writer.identity.checksums = config.init_checksum()?;
-    job.add_identity(&mut writer, config, &*run);
-    Ok(manynode_runs::Case { writer, run })
+    let mut driver = config.driver(folder, &case.label, &job.device_info.name, controls)?;
+    driver.label = Some(case.label.clone());
+    driver.writer.identity.checksums = config.init_checksum()?;
+    job.add_identity(&mut driver.writer, config, &run);
+    Ok(crate::sweep::Case { driver, run })
 }
 
 /// The cases that share their data, in the order in which each group first appears.
@@ -96,7 +96,7 @@ fn fitting_runs(job: &Job, cases: &[&Case]) -> Result<usize> {
     let mut most = cases.len().min(rayon::current_num_threads());
     for case in cases.iter().filter(|case| case.config.trainer.seed == seed) {
         if most > 1 {
-            most = most.min(job.start(&case.config, None)?.fitting_runs());
+            most = most.min(job.start(&case.config, None)?.fitting_runs);
         }
     }
     Ok(most)

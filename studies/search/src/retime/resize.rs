@@ -4,8 +4,8 @@ use manynode_base::{Error, Result};
 use manynode_experiment::plan::{LazyData, STEP_TIME, USUAL_CONTEXT, stand_in_size};
 use manynode_experiment::{Config, Registry, Source};
 use manynode_figures::format::{count, duration};
-use manynode_runs::Summary;
 use manynode_store::Folder;
+use manynode_train::workflow::Summary;
 use manynode_train::{Cluster, Ledger, Quota};
 
 /// Besides those of `[cluster]`, the keys that may be set for the larger model. They decide its step's time.

@@ -2,19 +2,18 @@
 
 use manynode_base::Result;
 use manynode_experiment::Config;
-use manynode_runs::AnyRun;
-use manynode_train::Quota;
+use manynode_train::{Quota, TrainingRun};
 
 use super::objective::Budget;
 
 impl Budget {
     /// The most steps of `run` that fit together with the collection, if any do. They end with an exchange.
-    pub(super) fn fitting_steps(self, config: &Config, run: &dyn AnyRun) -> Result<Option<u64>> {
-        let size = run.model_size();
-        let cluster = config.cluster_for(&size)?;
+    pub(super) fn fitting_steps(self, config: &Config, run: &TrainingRun) -> Result<Option<u64>> {
+        let size = &run.model_size;
+        let cluster = config.cluster_for(size)?;
         let fits = |steps: u64| -> Result<bool> {
             let plan =
-                config.plan(&size, Quota::of_steps(steps), cluster.clone(), run.shard_sizes());
+                config.plan(size, Quota::of_steps(steps), cluster.clone(), run.shard_sizes.clone());
             let cost = plan.estimate(&config.strategy)?;
             // A sum of step times is not exact.
             Ok(cost.total_seconds() <= self.seconds * (1.0 + 1e-9)
@@ -22,7 +21,7 @@ impl Budget {
         };
         let mut best = None;
         let mut tried = 0;
-        let mut too_many = run.steps().saturating_add(1);
+        let mut too_many = run.workflow.steps_in_all().saturating_add(1);
         while too_many - tried > 1 {
             let middle = tried.midpoint(too_many);
             match (tried + 1..=middle).rev().find(|&step| config.strategy.exchanges_after(step)) {

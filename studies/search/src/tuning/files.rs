@@ -9,12 +9,12 @@ use manynode_experiment::{GRID, Source};
 use manynode_figures::format::{csv, inert, printable};
 use manynode_figures::row;
 use manynode_report::Report;
-use manynode_runs::PAGE;
 use manynode_store::{Folder, OutputFolder, Written};
 use toml::{Table, Value};
 
 use super::journal::Journal;
 use super::search::Search;
+use crate::sweep::PAGE;
 
 const TRIALS: &str = "trials.csv";
 const COMPARISON: &str = "compare.toml";

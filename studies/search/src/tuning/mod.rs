@@ -176,8 +176,8 @@ impl Tuning {
             ));
         }
         let run = job.start_anew(&first)?;
-        let steps = run.steps();
-        let device = AssumedDevice::of(&first, &run.model_size());
+        let steps = run.workflow.steps_in_all();
+        let device = AssumedDevice::of(&first, &run.model_size);
         drop(run);
         if first.trainer.partition == Partition::Clients {
             // Otherwise the data would be read for every trial, to count its clients.

@@ -1,12 +1,10 @@
 //! Trains a trial, and stops it once it has reached the target or has fallen behind.
 
 use std::ops::ControlFlow;
-use std::sync::atomic::Ordering;
 
 use manynode_base::{Error, Result};
-use manynode_experiment::Controls;
-use manynode_runs::{AnyRun, Notice};
-use manynode_train::{Observer, Record, Resumed};
+use manynode_experiment::{Controls, Notice};
+use manynode_train::{Observer, Record, Resumed, TrainingRun};
 
 use super::objective::Objective;
 use super::trial::{Outcome, Reading, Status, Trial, winner};
@@ -16,14 +14,14 @@ const GRACE: f64 = 1.0 / 3.0;
 
 /// Trains `run`, and judges it by the `earlier` trials of its search. `None` if it was interrupted.
 pub(super) fn train(
-    run: &mut dyn AnyRun,
+    run: &mut TrainingRun,
     label: &str,
     objective: Objective,
     earlier: &[Trial],
     controls: Controls,
 ) -> Result<Option<Outcome>> {
-    let steps = run.steps();
-    let mut listener = controls.watch.map_or_else(|| Box::new(|_: Notice| ()) as _, |it| it(label));
+    let steps = run.workflow.steps_in_all();
+    let mut listener = controls.listener(label);
     listener(Notice::Started { resumed: &Resumed::default(), steps });
     let mut referee = Referee {
         objective,
@@ -38,7 +36,7 @@ pub(super) fn train(
     };
     let status = match run.train(&mut [&mut referee]) {
         // A run that makes up for lost work has more steps than it began with.
-        Ok(outcome) if outcome.last.step == run.steps() => {
+        Ok(summary) if summary.steps == run.workflow.steps_in_all() => {
             referee.verdict.filter(|it| *it != Status::StoppedEarly).or(Some(Status::Finished))
         }
         Ok(_) => referee.verdict,
@@ -130,8 +128,7 @@ impl Observer for Referee<'_> {
 
     fn after_step(&mut self, step: u64) -> ControlFlow<()> {
         (self.listener)(Notice::Stepped(step));
-        let is_interrupted = self.controls.interrupt.is_some_and(|it| it.load(Ordering::Relaxed));
-        if is_interrupted || self.verdict.is_some() {
+        if self.controls.is_interrupted() || self.verdict.is_some() {
             ControlFlow::Break(())
         } else {
             ControlFlow::Continue(())

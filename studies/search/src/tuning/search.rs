@@ -8,7 +8,7 @@ use manynode_base::{Error, Result};
 use manynode_experiment::job::Job;
 use manynode_experiment::plan::{AssumedDevice, STEP_TIME};
 use manynode_experiment::{Config, Registry, Source};
-use manynode_runs::AnyRun;
+use manynode_train::TrainingRun;
 use toml::Table;
 
 use super::dimension::{Dimension, sample_value};
@@ -78,12 +78,12 @@ impl<'a> Search<'a> {
     pub(super) fn check(&self) -> Result<usize> {
         let first = self.first_settings();
         self.trial(first.clone())?;
-        let mut most = self.start(&first)?.1.fitting_runs();
+        let mut most = self.start(&first)?.1.fitting_runs;
         for dimension in self.dimensions.iter().filter(|dimension| dimension.is_given) {
             for value in dimension.extremes() {
                 let mut settings = first.clone();
                 settings.insert(dimension.key.clone(), value);
-                most = most.min(self.start(&settings)?.1.fitting_runs());
+                most = most.min(self.start(&settings)?.1.fitting_runs);
             }
             // The sizes of a model and a batch multiply, so no single extreme is the largest run.
             if dimension.key.starts_with("model.") || dimension.key.starts_with("data.") {
@@ -146,7 +146,7 @@ impl<'a> Search<'a> {
     fn trial(&self, mut settings: Table) -> Result<Trial> {
         let (mut config, run) = self.start(&settings)?;
         if let Some(device) = self.ground.device
-            && let Some(time) = device.step_time(&config, &run.model_size())?
+            && let Some(time) = device.step_time(&config, &run.model_size)?
         {
             settings.insert(STEP_TIME.into(), time.into());
             config = self.config_with(&settings)?;
@@ -154,7 +154,7 @@ impl<'a> Search<'a> {
         let Objective::LossWithin(budget) = self.ground.objective else {
             return Ok(Trial { settings, outcome: None });
         };
-        let Some(steps) = budget.fitting_steps(&config, &*run)? else {
+        let Some(steps) = budget.fitting_steps(&config, &run)? else {
             let outcome = Outcome { status: Status::OverBudget, curve: Vec::new() };
             return Ok(Trial { settings, outcome: Some(outcome) });
         };
@@ -178,7 +178,7 @@ impl<'a> Search<'a> {
             let mut seeded = settings.clone();
             seeded.insert("seed".into(), (seed as i64).into());
             let (config, run) = self.start(&seeded)?;
-            match budget.fitting_steps(&config, &*run) {
+            match budget.fitting_steps(&config, &run) {
                 Ok(Some(steps)) => settings = self.with_steps(settings, steps),
                 // Its confirming run shows what becomes of it.
                 Ok(None) | Err(Error::NoNodeLeft { .. }) => {}
@@ -197,7 +197,7 @@ impl<'a> Search<'a> {
         self.ground.config(source)
     }
 
-    pub(super) fn start(&self, settings: &Table) -> Result<(Config, Box<dyn AnyRun>)> {
+    pub(super) fn start(&self, settings: &Table) -> Result<(Config, TrainingRun)> {
         let config = self.config_with(settings)?;
         let run = if Job::key(&config) == self.ground.job_key {
             self.ground.job.start_from_init(&config)?

@@ -89,8 +89,7 @@ impl<'a> Waves<'a> {
         let train = |Pending { search, number, trial, earlier }: &Pending| {
             let (_, mut run) = search.start(&trial.settings)?;
             let label = format!("{}, trial {}", search.strategy(), number + 1);
-            let outcome =
-                referee::train(&mut *run, &label, self.objective, earlier, self.controls)?;
+            let outcome = referee::train(&mut run, &label, self.objective, earlier, self.controls)?;
             let has_ended = outcome.is_some();
             let mut journal = journal.lock().unwrap_or_else(PoisonError::into_inner);
             let trial = Trial { settings: trial.settings.clone(), outcome };

@@ -4,8 +4,9 @@ use burn::tensor::{Device, TensorData};
 use manynode_base::settings::Description;
 use manynode_base::{Key, Result, require};
 use manynode_figures::format::csv;
-use manynode_runs::workflow::{Conclusion, NetworkUse, OutputFile, Workflow};
+use manynode_store::folder::OutputFile;
 use manynode_train::weights::Weights;
+use manynode_train::workflow::{Conclusion, Ranking, Supervision, Workflow, summary_of_rounds};
 use manynode_train::{History, Snapshot, Stored, world};
 use serde::{Deserialize, Serialize};
 
@@ -80,7 +81,7 @@ impl LeagueRun {
         (0..2).try_for_each(|seat| run.enter(seat, &uniform))?;
         if let Some(adjust) = &run.league.oracle.0 {
             let agent = Oracle::ppo(adjust, run.seat(0)?, 0)?.start()?;
-            let learned = Description::new("learned").with("updates", &agent.rounds_in_all());
+            let learned = Description::new("learned").with("updates", &agent.steps_in_all());
             run.oracle = learned.and(agent.describe());
         }
         run.solve().map(|()| run)
@@ -212,16 +213,12 @@ impl LeagueRun {
 impl Workflow for LeagueRun {
     type Outcome = LeagueOutcome;
 
-    fn rounds_taken(&self) -> u64 {
+    fn steps_taken(&self) -> u64 {
         self.progress.rounds
     }
 
-    fn rounds_in_all(&self) -> u64 {
+    fn steps_in_all(&self) -> u64 {
         self.league.settings.rounds
-    }
-
-    fn advance(&mut self) -> Result<()> {
-        self.step()
     }
 
     fn logged(&self) -> &History {
@@ -279,20 +276,30 @@ impl Workflow for LeagueRun {
         Ok(all)
     }
 
-    fn conclude(&self) -> Result<Conclusion<LeagueOutcome>> {
+    fn advance(&mut self, supervision: Supervision) -> Result<Conclusion<LeagueOutcome>> {
+        supervision.take_rounds(self, Self::step)?;
+        let it = self.outcome()?;
+        let ranking = Ranking { measure: "nash_conv", more_is_better: false };
+        let metrics = [
+            ("rounds", it.rounds as f64),
+            ("nash_conv", it.nash_conv),
+            ("value", it.value),
+            ("env_steps", it.env_steps as f64),
+        ];
+        let mut summary = summary_of_rounds(None, &metrics);
+        summary.seed = self.league.settings.seed;
+        summary.bytes_sent = it.bytes_sent;
+        summary.sim_seconds = it.sim_seconds;
+        Ok(Conclusion { outcome: it, summary, ranking: Some(ranking) })
+    }
+
+    fn files(&self) -> Result<Vec<OutputFile>> {
         let cells = |row: &Vec<Option<f64>>| {
             row.iter().map(|cell| cell.map(|it| it.to_string()).unwrap_or_default()).collect()
         };
         let header =
             (0..self.progress.weights[1].len()).map(|column| format!("against_{column}")).collect();
         let rows = [header].into_iter().chain(self.progress.payoffs.iter().map(cells));
-        let files = vec![OutputFile { name: "payoffs.csv", bytes: csv(rows) }];
-        Ok(Conclusion {
-            outcome: self.outcome()?,
-            measure: "nash_conv",
-            more_is_better: false,
-            network_use: NetworkUse::default(),
-            files,
-        })
+        Ok(vec![OutputFile { name: "payoffs.csv", bytes: csv(rows) }])
     }
 }

@@ -3,16 +3,17 @@
 use std::path::PathBuf;
 
 use manynode_base::{Error, Result, listener, require};
+use manynode_comm::world;
+use manynode_experiment::{Driver, RunFolder, start_in};
 use manynode_report::Report;
 use manynode_store::OutputFolder;
-use manynode_train::{Model, Trainer, world};
-
-use crate::{AnyRun, RunFolder, RunWriter, Summary};
+use manynode_train::workflow::{self, Summary};
+use manynode_train::{Model, Trainer, TrainingRun};
 
 /// The name of a sweep's page.
-pub const PAGE: &str = "report.html";
+pub(crate) const PAGE: &str = "report.html";
 
-type Start<'a> = Box<dyn Fn(RunFolder, u64) -> Result<Case> + 'a>;
+type Start<'a> = Box<dyn Fn(RunFolder, u64) -> Result<(Driver, TrainingRun)> + 'a>;
 
 /// Trains several cases for several seeds, each in a folder of its own. Run again, it goes on where it
 /// stopped, and refuses a case that has changed, as a [`RunFolder`] does. A run that diverges is marked,
@@ -51,7 +52,7 @@ impl<'a> Sweep<'a> {
         let label = label.into();
         self.cases.push((
             label.clone(),
-            Box::new(move |folder, seed| folder.start(&label, trainer(seed)?.seed(seed))),
+            Box::new(move |folder, seed| start_in(folder, &label, trainer(seed)?.seed(seed))),
         ));
         self
     }
@@ -83,9 +84,9 @@ impl<'a> Sweep<'a> {
         let start = |seed: u64, index: usize| -> Result<Case> {
             let (label, start) = &self.cases[index];
             let path = self.folder.join(&names[index]).join(format!("seed-{seed}"));
-            let mut case = start((self.prepare)(RunFolder::new(path)), seed)?;
-            case.writer.label = Some(label.clone());
-            Ok(case)
+            let (mut driver, run) = start((self.prepare)(RunFolder::new(path)), seed)?;
+            driver.label = Some(label.clone());
+            Ok(Case { driver, run })
         };
         let count = self.cases.len();
         let mut runs = Vec::new();
@@ -105,19 +106,19 @@ impl<'a> Sweep<'a> {
 }
 
 /// One run of a sweep, set up and with its folder.
-pub struct Case {
+pub(crate) struct Case {
     /// Its folder and identity.
-    pub writer: RunWriter,
+    pub(crate) driver: Driver,
     /// At its first step.
-    pub run: Box<dyn AnyRun>,
+    pub(crate) run: TrainingRun,
 }
 
 /// What one run of a sweep has come to.
-pub struct Trained {
+pub(crate) struct Trained {
     /// Its result.
-    pub summary: Summary,
+    pub(crate) summary: Summary,
     /// Whether it was told to stop, so that no further run should start.
-    pub is_interrupted: bool,
+    pub(crate) is_interrupted: bool,
     folder: PathBuf,
     /// What could not be compared with the run that its folder held.
     notes: Vec<String>,
@@ -125,7 +126,7 @@ pub struct Trained {
 
 impl Trained {
     /// These runs side by side. Their notes are also told.
-    pub fn report<'a>(runs: impl IntoIterator<Item = &'a Self>) -> Result<Report> {
+    pub(crate) fn report<'a>(runs: impl IntoIterator<Item = &'a Self>) -> Result<Report> {
         let mut folders = Vec::new();
         let mut notes = Vec::new();
         for run in runs {
@@ -143,42 +144,48 @@ impl Trained {
 
 impl Case {
     /// Refuses a folder that holds another run, whether that shows in its settings or its checkpoints.
-    pub fn check(&mut self) -> Result<()> {
-        let checkpoints = self.writer.configure(self.writer.reopen()?);
-        self.run.resume_from(checkpoints).map(drop)
+    pub(crate) fn check(&mut self) -> Result<()> {
+        let writer = &self.driver.writer;
+        workflow::resume(&mut *self.run.workflow, writer.configure(writer.reopen()?)).map(drop)
     }
 
     /// Trains what is left of it.
-    pub fn train(mut self) -> Result<Trained> {
-        let label = self.writer.label.clone().unwrap_or_default();
-        let notes =
-            self.writer.blind_spots().into_iter().map(|it| format!("{label}: {it}")).collect();
+    pub(crate) fn train(mut self) -> Result<Trained> {
+        let label = self.driver.label.clone().unwrap_or_default();
+        let notes = self
+            .driver
+            .writer
+            .blind_spots()
+            .into_iter()
+            .map(|it| format!("{label}: {it}"))
+            .collect();
         Ok(Trained {
             summary: self.summary_at_end()?,
-            is_interrupted: self.writer.is_interrupted(),
-            folder: self.writer.folder.path().to_owned(),
+            is_interrupted: self.driver.controls.is_interrupted(),
+            folder: self.driver.writer.folder.path().to_owned(),
             notes,
         })
     }
 
     /// A run that fails by its own settings is marked, and not tried again.
     fn summary_at_end(&mut self) -> Result<Summary> {
-        let Self { writer, run } = self;
+        let Self { driver, run } = self;
+        let writer = &driver.writer;
         let checkpoints = writer.reopen()?;
         if let Some(earlier) = writer.folder.read_summary::<Summary>().unwrap_or_default() {
             // A folder that does not say what its run started from cannot vouch for a failure.
             let has_failed = earlier.error.is_some() && !writer.folder.identity().is_empty();
             let has_stopped =
-                earlier.status == "stopped" && Some(earlier.steps) == writer.stop_after;
+                earlier.status == "stopped" && Some(earlier.steps) == driver.controls.stop_after;
             if has_failed || has_stopped {
                 return Ok(earlier);
             }
         }
-        match writer.train(&mut **run, checkpoints, &mut []) {
+        match driver.drive(&mut *run.workflow, checkpoints, &mut []) {
             Err(failure @ (Error::Diverged { .. } | Error::NoNodeLeft { .. })) => {
-                writer.folder.read_summary()?.ok_or(failure)
+                driver.writer.folder.read_summary()?.ok_or(failure)
             }
-            other => other,
+            other => Ok(other?.summary),
         }
     }
 }

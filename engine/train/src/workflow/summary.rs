@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use manynode_train::{NodeTime, Spread};
-use serde::de::DeserializeOwned;
+use manynode_cluster::NodeTime;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use crate::RunWriter;
+use crate::Spread;
 
-/// `summary.json` of a training run; `docs/files.md` explains the fields.
+/// `summary.json` of a training run; `docs/files.md` explains the fields. For another kind of run, the
+/// figures that have no field here are among the `metrics`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -70,45 +69,4 @@ pub struct Summary {
     pub tokens_per_second: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peak_device_bytes: Option<u64>,
-}
-
-/// What the driver needs of a summary: a [`Summary`] for training, and plain JSON for other runs.
-pub(crate) trait RunSummary: Serialize + DeserializeOwned {
-    fn is_finished(&self) -> bool;
-    fn label(&self) -> Option<String>;
-    /// The same figures, for a run that may have moved or got another label.
-    fn kept_by(self, writer: &RunWriter) -> Self;
-}
-
-impl RunSummary for Summary {
-    fn is_finished(&self) -> bool {
-        self.status == "finished"
-    }
-
-    fn label(&self) -> Option<String> {
-        self.label.clone()
-    }
-
-    fn kept_by(self, writer: &RunWriter) -> Self {
-        Self {
-            folder: writer.folder.path().display().to_string(),
-            label: writer.label.clone(),
-            ..self
-        }
-    }
-}
-
-impl RunSummary for Value {
-    fn is_finished(&self) -> bool {
-        self["status"] == "finished"
-    }
-
-    fn label(&self) -> Option<String> {
-        None
-    }
-
-    fn kept_by(mut self, writer: &RunWriter) -> Self {
-        self["folder"] = writer.folder.path().display().to_string().into();
-        self
-    }
 }

@@ -1,17 +1,24 @@
 //! One process's hold on one run's folder.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
 
 use manynode_base::settings::table::{flatten, is_incidental, lookup};
 use manynode_base::{Error, Result};
-use manynode_store::folder::Change;
-use manynode_store::{Identity, OutputFolder};
-use manynode_train::weights::Weights;
-use manynode_train::{Cadence, Checkpoints, Length, world};
+use manynode_cluster::Timeline;
+use manynode_comm::world;
 
-use crate::Notice;
+use super::identity::Change;
+use super::{CONFIG, Identity, METRICS, MODEL, OutputFolder, SUMMARY, TIMELINE, Trace};
+use crate::weights::Weights;
+use crate::{Cadence, Checkpoints, LENGTH_KEYS};
+
+/// A file that only some kinds of run write.
+pub struct OutputFile {
+    /// Its name in the run's folder.
+    pub name: &'static str,
+    /// Its content.
+    pub bytes: Vec<u8>,
+}
 
 type ConvertModel = Box<dyn Fn(&mut Weights)>;
 
@@ -23,8 +30,10 @@ pub struct RunWriter {
     pub settings: toml::Table,
     /// Whether the whole run follows from those, as it does from a file and not from a program.
     pub has_every_setting: bool,
-    /// The keys that the user set, unless the settings come from the folder itself.
+    /// The keys that the user set.
     pub chosen_keys: Option<BTreeSet<String>>,
+    /// Whether the settings come from the folder itself, which is then not [reopened](Self::reopen).
+    pub is_resumed: bool,
     /// What must not change before the run goes on.
     pub identity: Identity,
     /// Whether a training run may have another length than the folder's.
@@ -33,24 +42,12 @@ pub struct RunWriter {
     pub cadence: Cadence,
     /// How many of them are kept.
     pub keep: usize,
-    /// The step after which to stop.
-    pub stop_after: Option<u64>,
-    /// Once it is set, the run saves and stops.
-    pub interrupt: Option<&'static AtomicBool>,
-    /// The name of the device.
-    pub device: String,
-    /// What a report calls the run.
-    pub label: Option<String>,
     /// Text to keep with a trained model.
     pub model_note: Option<String>,
     /// What the saved model takes over from the one that it started from, which a resume may not find again.
     pub heritage: Option<Weights>,
     /// Turns the weights that were trained into those that are saved.
     pub convert_model: Option<ConvertModel>,
-    /// Hears how the run is going.
-    pub listener: Box<dyn FnMut(Notice)>,
-    /// When the process turned to this run.
-    pub started: Instant,
 }
 
 impl RunWriter {
@@ -64,19 +61,14 @@ impl RunWriter {
             settings: toml::Table::new(),
             has_every_setting: false,
             chosen_keys: None,
+            is_resumed: false,
             identity: Identity::default(),
             is_extendable: false,
             cadence: Cadence::default(),
             keep: Self::KEEP,
-            stop_after: None,
-            interrupt: None,
-            device: String::new(),
-            label: None,
             model_note: None,
             heritage: None,
             convert_model: None,
-            listener: Box::new(|_| ()),
-            started: Instant::now(),
         }
     }
 
@@ -121,7 +113,7 @@ impl RunWriter {
     }
 
     /// Refuses a folder whose run started from other settings, data or weights.
-    pub(crate) fn require_same_identity(&self) -> Result<()> {
+    fn require_same_identity(&self) -> Result<()> {
         if !world::is_first() {
             return Ok(());
         }
@@ -135,11 +127,11 @@ impl RunWriter {
     }
 
     fn may_change(&self, key: &str) -> bool {
-        self.is_extendable && Length::KEYS.contains(&key)
+        self.is_extendable && LENGTH_KEYS.contains(&key)
     }
 
     /// What cannot be compared with the run that the folder holds, if it holds one.
-    pub(crate) fn blind_spots(&self) -> Vec<String> {
+    pub fn blind_spots(&self) -> Vec<String> {
         if self.has_every_setting || !world::is_first() || !self.folder.holds_run() {
             return Vec::new();
         }
@@ -154,7 +146,7 @@ impl RunWriter {
     }
 
     /// Gives the checkpoints their cadence, and ties them to the run's settings.
-    pub(crate) fn configure(&self, checkpoints: Checkpoints) -> Checkpoints {
+    pub fn configure(&self, checkpoints: Checkpoints) -> Checkpoints {
         let mut checkpoints = checkpoints.cadence(self.cadence).keep(self.keep);
         for (key, value) in &self.identity.settings {
             checkpoints = checkpoints.pin(key, value);
@@ -162,18 +154,47 @@ impl RunWriter {
         checkpoints
     }
 
-    pub(crate) fn is_interrupted(&self) -> bool {
-        self.interrupt.is_some_and(|flag| flag.load(Ordering::Relaxed))
+    /// Makes the folder that of a run which has taken `step` steps. One that `keeps_results` has them until
+    /// it has new ones.
+    pub fn begin(&self, step: u64, keeps_results: bool) -> Result<()> {
+        // Its checkpoint has had the first word, since that names the step which no longer fits.
+        if self.is_resumed {
+            self.folder.require_writable(&self.settings)?;
+            self.require_same_identity()?;
+        }
+        self.folder.claim(&[CONFIG, METRICS])?;
+        // A program cannot vouch for the settings of steps whose run recorded none.
+        let mut identity = self.identity.clone();
+        let is_described = self.folder.inventory().is_some_and(|it| !it.description.is_empty());
+        if step > 0 && !is_described && !self.has_every_setting {
+            identity.description = Default::default();
+        }
+        let chosen_keys = self.chosen_keys.clone().filter(|_| !self.is_resumed);
+        self.folder.note_origin(&identity, chosen_keys)?;
+        if let Some(heritage) = &self.heritage {
+            self.folder.write_heritage(heritage)?;
+        }
+        self.folder.write_config(&self.settings)?;
+        if keeps_results { Ok(()) } else { self.folder.remove_results() }
     }
 
-    /// The `status` of a run that has ended after `step` of `steps`.
-    pub(crate) fn status(&self, step: u64, steps: u64) -> &'static str {
-        if step == steps {
-            "finished"
-        } else if self.is_interrupted() {
-            "interrupted"
-        } else {
-            "stopped"
+    /// Writes all results but the summary, which comes last.
+    pub fn write_results(
+        &self,
+        mut weights: Weights,
+        timeline: &Timeline,
+        files: &[OutputFile],
+    ) -> Result<()> {
+        self.folder.claim(&[MODEL, TIMELINE, SUMMARY])?;
+        if let Some(convert) = &self.convert_model {
+            convert(&mut weights);
         }
+        weights.note = self.model_note.clone().or(weights.note);
+        if world::is_first() {
+            weights.write(self.folder.model())?;
+        }
+        let trace = serde_json::to_vec(&Trace::from(timeline));
+        self.folder.write(TIMELINE, &trace.map_err(|error| Error::output(TIMELINE, error))?)?;
+        files.iter().try_for_each(|file| self.folder.write(file.name, &file.bytes))
     }
 }

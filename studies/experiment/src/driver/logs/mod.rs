@@ -14,20 +14,29 @@ use self::events::EventLog;
 use self::metrics::MetricsLog;
 
 /// `metrics.csv` and TensorBoard's events; nothing on MPI ranks other than the first.
-pub(crate) struct Logs(Option<(MetricsLog, EventLog)>);
+pub(crate) struct Logs {
+    files: Option<(MetricsLog, EventLog)>,
+    /// The rows of the history so far.
+    rows: usize,
+}
 
 impl Logs {
     pub(crate) fn create(folder: &Folder, settings: &toml::Table, model: &Weights) -> Result<Self> {
         if !world::is_first() {
-            return Ok(Self(None));
+            return Ok(Self { files: None, rows: 0 });
         }
         let events = EventLog::create(folder, settings, &tensor_table(model))?;
-        Ok(Self(Some((MetricsLog::new(folder), events))))
+        Ok(Self { files: Some((MetricsLog::new(folder), events)), rows: 0 })
+    }
+
+    pub(crate) fn is_behind(&self, history: &History) -> bool {
+        self.rows < history.len()
     }
 
     /// Writes the rows that are new.
     pub(crate) fn catch_up(&mut self, history: &History) -> Result<()> {
-        let Some((metrics, events)) = &mut self.0 else { return Ok(()) };
+        self.rows = history.len();
+        let Some((metrics, events)) = &mut self.files else { return Ok(()) };
         metrics.catch_up(history)?;
         events.catch_up(history)
     }
