@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use manynode_base::{Error, Result, listener, require};
 use manynode_comm::world;
 use manynode_experiment::{Driver, RunFolder, start_in};
-use manynode_report::Report;
+use manynode_report::{Report, tailor};
 use manynode_store::OutputFolder;
 use manynode_train::workflow::{self, Summary};
 use manynode_train::{Model, Trainer, TrainingRun};
@@ -80,7 +80,7 @@ impl<'a> Sweep<'a> {
             ));
         }
         let page = self.folder.join(PAGE);
-        Report::require_writable(&page)?;
+        tailor::require_writable(&page)?;
         let start = |seed: u64, index: usize| -> Result<Case> {
             let (label, start) = &self.cases[index];
             let path = self.folder.join(&names[index]).join(format!("seed-{seed}"));
@@ -138,7 +138,7 @@ impl Trained {
                 }
             }
         }
-        Ok(Report::of(&folders)?.with_notes(notes))
+        Ok(tailor::with_notes(Report::of(&folders)?, notes))
     }
 }
 

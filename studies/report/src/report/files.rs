@@ -7,22 +7,17 @@ use std::path::{Path, PathBuf};
 use manynode_base::Result;
 use manynode_store::Written;
 
-use super::Report;
-
 pub(super) const TITLE: &str = "manynode report";
 pub(super) const TABLE: &str = "table.csv";
 const TABLE_START: &str = "label,status,seeds,loss,loss_deviation,";
 
-impl Report {
-    /// Refuses to write a report as `page` if that would replace a file which is not as a report wrote it.
-    #[doc(hidden)]
-    pub fn require_writable(page: impl AsRef<Path>) -> Result<()> {
-        let page = page.as_ref();
-        let folder = folder_beside(page);
-        let written = written_beside(page)?;
-        let mut files = [page.to_owned(), folder.join(TABLE)].into_iter().chain(plots_in(&folder));
-        files.try_for_each(|path| written.require_own(&path))
-    }
+/// Refuses to write a report as `page` if that would replace a file which is not as a report wrote it.
+pub fn require_writable(page: impl AsRef<Path>) -> Result<()> {
+    let page = page.as_ref();
+    let folder = folder_beside(page);
+    let written = written_beside(page)?;
+    let mut files = [page.to_owned(), folder.join(TABLE)].into_iter().chain(plots_in(&folder));
+    files.try_for_each(|path| written.require_own(&path))
 }
 
 /// What reports have written as `page`, and in its folder.

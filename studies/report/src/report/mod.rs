@@ -11,8 +11,9 @@ mod retiming;
 mod saved;
 mod sizes;
 mod standing;
+pub mod tailor;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use manynode_base::{Error, Result};
@@ -218,49 +219,9 @@ impl Report {
         Self { target: Some(loss), is_target_chosen: true, shares_budget: false, ..self }
     }
 
-    /// Says that all runs had the same budget, so that the best loss wins.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn sharing_a_budget(self) -> Self {
-        Self { shares_budget: true, ..self }
-    }
-
-    /// Keeps one of the rows whose labels have the same family: the quickest to a target that was
-    /// chosen, or else the one with the best loss.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn best_of_each(mut self, families: &BTreeMap<String, String>) -> Self {
-        let target = self.target.filter(|_| self.is_target_chosen);
-        let seconds = |group: &Group| {
-            let seconds = Standing::of(group, &self.measure, target).seconds_to_target;
-            seconds.filter(|_| !group.has_failure()).unwrap_or(f64::INFINITY)
-        };
-        // Groups are in the order of their losses, which decides between equal times.
-        let mut best = BTreeMap::<&str, &Group>::new();
-        for group in &self.groups {
-            let family = families.get(&group.label).unwrap_or(&group.label);
-            let leader = best.entry(family).or_insert(group);
-            if seconds(group) < seconds(leader) {
-                *leader = group;
-            }
-        }
-        let kept: BTreeSet<_> = best.into_values().map(|group| group.label.clone()).collect();
-        self.beaten = self.groups.extract_if(.., |group| !kept.contains(&group.label)).collect();
-        self.target = target.or_else(|| self.default_target());
-        self
-    }
-
     /// The rows of its table, the best first.
     pub fn standings(&self) -> Vec<Standing> {
         self.groups.iter().map(|group| Standing::of(group, &self.measure, self.target)).collect()
-    }
-
-    /// Adds to its [`notes`](Self::notes).
-    #[doc(hidden)]
-    #[must_use]
-    pub fn with_notes(mut self, notes: Vec<String>) -> Self {
-        self.notes.extend(notes);
-        self
     }
 
     /// Which runs were left out as repeats, why some could not be timed again, and what a sweep could

@@ -18,43 +18,42 @@ pub struct Retiming {
     pub stand_in: Option<Ledger>,
 }
 
+/// As [`retime`](Report::retime). `change` is also given each run's folder.
+pub fn retime_each(
+    mut report: Report,
+    mut change: impl FnMut(&Path, Cluster) -> Result<Retiming>,
+) -> Result<Report> {
+    report.retime_groups(|run| {
+        if run.has_failed() {
+            return Ok(Some("it has failed".into()));
+        }
+        let ledger = match run.ledger() {
+            Ok(ledger) => ledger,
+            Err(why) => return Ok(Some(why)),
+        };
+        let Retiming { cluster, settings, stand_in } =
+            change(run.folder.path(), run.cluster(&ledger).clone())?;
+        run.settings.extend(settings);
+        run.replay(&ledger, stand_in, cluster).map(|()| None)
+    })?;
+    if report.groups.is_empty() {
+        let key = if report.params.is_some() { "--params" } else { "cluster" };
+        let problem =
+            format!("cannot be changed without training again: {}", report.notes.join("; "));
+        return Err(Error::setting(key, problem));
+    }
+    // On this cluster the runs would not have fitted one budget.
+    Ok(Report { is_retimed: true, shares_budget: false, ..report })
+}
+
 impl Report {
     /// Times every run again on the cluster that `change` makes of its own, without training. A run whose
     /// result depends on its timing leaves the table and the plots, and the [`notes`](Self::notes) say why; it
     /// is an error if that is so for all.
     pub fn retime(self, change: impl Fn(Cluster) -> Cluster) -> Result<Self> {
-        self.retime_each(|_, cluster| {
+        retime_each(self, |_, cluster| {
             Ok(Retiming { cluster: change(cluster), settings: Vec::new(), stand_in: None })
         })
-    }
-
-    /// As [`retime`](Self::retime). `change` is also given each run's folder.
-    #[doc(hidden)]
-    pub fn retime_each(
-        mut self,
-        mut change: impl FnMut(&Path, Cluster) -> Result<Retiming>,
-    ) -> Result<Self> {
-        self.retime_groups(|run| {
-            if run.has_failed() {
-                return Ok(Some("it has failed".into()));
-            }
-            let ledger = match run.ledger() {
-                Ok(ledger) => ledger,
-                Err(why) => return Ok(Some(why)),
-            };
-            let Retiming { cluster, settings, stand_in } =
-                change(run.folder.path(), run.cluster(&ledger).clone())?;
-            run.settings.extend(settings);
-            run.replay(&ledger, stand_in, cluster).map(|()| None)
-        })?;
-        if self.groups.is_empty() {
-            let key = if self.params.is_some() { "--params" } else { "cluster" };
-            let problem =
-                format!("cannot be changed without training again: {}", self.notes.join("; "));
-            return Err(Error::setting(key, problem));
-        }
-        // On this cluster the runs would not have fitted one budget.
-        Ok(Self { is_retimed: true, shares_budget: false, ..self })
     }
 
     /// Calls `retime` for each run, which may say why it cannot be timed again. Its group is then kept
@@ -91,20 +90,6 @@ impl Report {
             printable(&format!("{} (not re-timed) is left out: {why}.{ends}", group.label))
         };
         self.apart.iter().map(sentence).collect()
-    }
-
-    /// Says that its runs are timed for a model of this many parameters.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn for_params(self, params: usize) -> Self {
-        Self { params: Some(params), ..self }
-    }
-
-    /// Sets its [`caveats`](Self::caveats).
-    #[doc(hidden)]
-    #[must_use]
-    pub fn with_caveats(self, caveats: Vec<String>) -> Self {
-        Self { caveats, ..self }
     }
 
     /// If its runs were timed for a larger model, sentences on what was assumed and what does not carry over.

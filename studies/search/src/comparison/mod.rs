@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use manynode_base::{Error, Result, listener};
 use manynode_experiment::{Experiment, Request};
-use manynode_report::Report;
+use manynode_report::{Report, tailor};
 use manynode_store::{Folder, OutputFolder};
 use manynode_train::workflow::Summary;
 use manynode_train::{setters, world};
@@ -163,10 +163,10 @@ impl Comparison {
             report = report.target_loss(loss);
         }
         if self.shares_budget {
-            report = report.sharing_a_budget();
+            report = tailor::sharing_a_budget(report);
         }
         let families = trained.iter().map(|(case, _)| (case.label.clone(), case.family.clone()));
-        Ok(report.best_of_each(&families.collect()))
+        Ok(tailor::best_of_each(report, &families.collect()))
     }
 
     /// A bad setting or a taken folder of the last run must show before the first one trains.
@@ -175,7 +175,7 @@ impl Comparison {
             if Folder::at(root).config().exists() {
                 return Err(Error::input(root, "holds a single run; choose another --out"));
             }
-            Report::require_writable(root.join(PAGE))?;
+            tailor::require_writable(root.join(PAGE))?;
         }
         let mut seen = HashSet::new();
         let readers: Vec<_> =

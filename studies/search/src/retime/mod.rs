@@ -10,7 +10,7 @@ use manynode_base::{Error, Result, listener, require};
 use manynode_experiment::plan::STEP_TIME;
 use manynode_experiment::{Config, PROGRAM, Registry, Source};
 use manynode_figures::format::duration;
-use manynode_report::{Report, Retiming};
+use manynode_report::{Report, Retiming, tailor};
 use manynode_store::Folder;
 
 use self::resize::{Resized, STEP_KEYS, resize};
@@ -24,7 +24,7 @@ pub fn report(folders: &[PathBuf], overrides: &[String], registry: &Registry) ->
     if overrides.is_empty() {
         return Ok(report);
     }
-    report.retime_each(|path, own| {
+    tailor::retime_each(report, |path, own| {
         let mut source = changed_source(&Folder::at(path), overrides)?;
         let mut config = Config::new(&source, registry)?;
         // Among runs of several sizes, the report may have given it another step than its folder has.
@@ -50,17 +50,18 @@ pub fn report_for_params(
     require_only_timing(overrides, &STEP_KEYS)?;
     let mut caveats = Vec::new();
     let mut seen = HashSet::new();
-    let report = read(folders)?.for_params(params).retime_each(|path, original| {
-        let folder = Folder::at(path);
-        let source = changed_source(&folder, overrides)?;
-        let Resized { config, cluster, ledger, caveats: own } =
-            resize(&folder, original, source, params, registry)?;
-        caveats.extend(own.into_iter().filter(|caveat| seen.insert(caveat.clone())));
-        let Retiming { mut settings, .. } = retiming(&config);
-        settings.push((STEP_TIME.into(), duration(cluster.longest_step())));
-        Ok(Retiming { cluster, settings, stand_in: Some(ledger) })
-    })?;
-    Ok(report.with_caveats(caveats))
+    let report =
+        tailor::retime_each(tailor::for_params(read(folders)?, params), |path, original| {
+            let folder = Folder::at(path);
+            let source = changed_source(&folder, overrides)?;
+            let Resized { config, cluster, ledger, caveats: own } =
+                resize(&folder, original, source, params, registry)?;
+            caveats.extend(own.into_iter().filter(|caveat| seen.insert(caveat.clone())));
+            let Retiming { mut settings, .. } = retiming(&config);
+            settings.push((STEP_TIME.into(), duration(cluster.longest_step())));
+            Ok(Retiming { cluster, settings, stand_in: Some(ledger) })
+        })?;
+    Ok(tailor::with_caveats(report, caveats))
 }
 
 fn read(folders: &[PathBuf]) -> Result<Report> {

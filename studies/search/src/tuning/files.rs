@@ -8,7 +8,7 @@ use manynode_base::{Error, Result};
 use manynode_experiment::{GRID, Source};
 use manynode_figures::format::{csv, inert, printable};
 use manynode_figures::row;
-use manynode_report::Report;
+use manynode_report::tailor;
 use manynode_store::{Folder, OutputFolder, Written};
 use toml::{Table, Value};
 
@@ -57,7 +57,7 @@ pub(super) fn require_room(
     if Folder::at(root).config().exists() {
         return Err(Error::input(root, "holds a single run; choose another --out"));
     }
-    Report::require_writable(root.join(PAGE))?;
+    tailor::require_writable(root.join(PAGE))?;
     let written = Written::in_folder(root, !journal.is_empty())?;
     own_files(root, searches).iter().try_for_each(|path| written.require_own(path))?;
     for search in searches {

@@ -1,7 +1,7 @@
 //! What a search makes as small as it can.
 
 use manynode_base::{Error, Result, require};
-use manynode_report::Report;
+use manynode_report::{Report, tailor};
 
 /// How the names of two objectives start.
 const TIME_TO: &str = "the time to a loss of ";
@@ -57,7 +57,7 @@ impl Objective {
     pub(super) fn rank_by(name: &str, report: Report) -> Report {
         match name.strip_prefix(TIME_TO).and_then(|loss| loss.parse().ok()) {
             Some(loss) => report.target_loss(loss),
-            None if name.starts_with(LOSS_WITHIN) => report.sharing_a_budget(),
+            None if name.starts_with(LOSS_WITHIN) => tailor::sharing_a_budget(report),
             None => report,
         }
     }

@@ -1,0 +1,56 @@
+//! What a comparison or a search tells its report, and a user does not.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use super::files::require_writable;
+pub use super::retiming::retime_each;
+use super::{Group, Report, Standing};
+
+/// Says that all runs had the same budget, so that the best loss wins.
+#[must_use]
+pub fn sharing_a_budget(report: Report) -> Report {
+    Report { shares_budget: true, ..report }
+}
+
+/// Keeps one of the rows whose labels have the same family: the quickest to a target that was
+/// chosen, or else the one with the best loss.
+#[must_use]
+pub fn best_of_each(mut report: Report, families: &BTreeMap<String, String>) -> Report {
+    let target = report.target.filter(|_| report.is_target_chosen);
+    let seconds = |group: &Group| {
+        let seconds = Standing::of(group, &report.measure, target).seconds_to_target;
+        seconds.filter(|_| !group.has_failure()).unwrap_or(f64::INFINITY)
+    };
+    // Groups are in the order of their losses, which decides between equal times.
+    let mut best = BTreeMap::<&str, &Group>::new();
+    for group in &report.groups {
+        let family = families.get(&group.label).unwrap_or(&group.label);
+        let leader = best.entry(family).or_insert(group);
+        if seconds(group) < seconds(leader) {
+            *leader = group;
+        }
+    }
+    let kept: BTreeSet<_> = best.into_values().map(|group| group.label.clone()).collect();
+    report.beaten = report.groups.extract_if(.., |group| !kept.contains(&group.label)).collect();
+    report.target = target.or_else(|| report.default_target());
+    report
+}
+
+/// Adds to its [`notes`](Report::notes).
+#[must_use]
+pub fn with_notes(mut report: Report, notes: Vec<String>) -> Report {
+    report.notes.extend(notes);
+    report
+}
+
+/// Says that its runs are timed for a model of this many parameters.
+#[must_use]
+pub fn for_params(report: Report, params: usize) -> Report {
+    Report { params: Some(params), ..report }
+}
+
+/// Sets its [`caveats`](Report::caveats).
+#[must_use]
+pub fn with_caveats(report: Report, caveats: Vec<String>) -> Report {
+    Report { caveats, ..report }
+}
