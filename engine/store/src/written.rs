@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use manynode_base::durable::{create_folder, write_atomically};
 use manynode_base::{Error, Key, Result};
 
+use crate::migrations;
+
 const LIST: &str = ".written.json";
-/// Where the files of a version that kept no list go when they are replaced.
-const EARLIER: &str = "earlier";
 
 /// The checksums of the files that were written, by name.
 pub struct Written {
@@ -100,10 +100,7 @@ impl Written {
         paths: &BTreeSet<&PathBuf>,
         new: &BTreeMap<&PathBuf, &[u8]>,
     ) -> Result<()> {
-        let numbered = (2..u64::MAX).map(|number| format!("{EARLIER}-{number}"));
-        let mut folders =
-            [EARLIER.to_owned()].into_iter().chain(numbered).map(|it| self.folder.join(it));
-        let folder = folders.find(|it| it.symlink_metadata().is_err()).unwrap_or_default();
+        let folder = migrations::folder_for_unlisted_files(&self.folder);
         for path in paths.iter().filter(|path| path.exists()) {
             let bytes = fs::read(path).map_err(|error| Error::input(path, error))?;
             if new.get(path) != Some(&&bytes[..]) {

@@ -6,6 +6,7 @@ use manynode_base::settings::table::lookup;
 use serde::{Deserialize, Serialize};
 
 use super::{CONFIG, Folder, LEDGER, METRICS, MODEL, SUMMARY, TIMELINE};
+use crate::migrations;
 
 /// The file that holds the [`Inventory`].
 pub const INVENTORY: &str = "checkpoints/.inventory.json";
@@ -61,11 +62,8 @@ impl Folder {
     /// For a run that lists nothing: one of version 0.1.0, or one whose `checkpoints/` was deleted.
     fn inferred_inventory(&self) -> Option<Inventory> {
         let settings = self.settings().ok()?;
-        let command = settings.get("command")?.as_str()?;
-        // A run writes every setting, and a person hardly ever does.
-        let is_resolved = command == "library" || lookup(&settings, "checkpoint.keep").is_some();
         let present = files_of(&settings).into_iter().filter(|name| self.has(name));
-        (is_resolved && self.has(METRICS)).then(|| Inventory {
+        (migrations::are_of_a_run(&settings) && self.has(METRICS)).then(|| Inventory {
             files: present.map(String::from).collect(),
             ..Inventory::default()
         })

@@ -2,6 +2,7 @@
 
 use manynode_base::Result;
 use manynode_store::folder::LEDGER;
+use manynode_store::migrations;
 use manynode_train::{Cluster, Collection, Ledger, NodeTime, Timeline};
 
 use super::saved::{Mean, Saved};
@@ -94,7 +95,7 @@ impl Saved {
 
     /// An older version has passed over some links and the collection. This charges a run of one for those.
     pub(super) fn charge_what_was_free(&mut self) -> Result<()> {
-        let is_older = self.summary["collection_bytes"].is_null()
+        let is_older = !migrations::counts_collection(&self.summary)
             || self.points.iter().any(|point| point.mean == Mean::Uncounted);
         let ledger = is_older.then(|| self.stored_ledger().ok()).flatten();
         let Some(ledger) = ledger.filter(|_| self.summary.is_object() && !self.has_failed()) else {
