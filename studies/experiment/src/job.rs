@@ -6,12 +6,13 @@ use std::sync::OnceLock;
 use burn::tensor::Device;
 use manynode_base::settings::table::{lookup, merge, nest};
 use manynode_base::{Error, Result, listener};
+use manynode_comm::World;
 use manynode_data::{DataRequest, Tokenizer};
 use manynode_models::decoder::merge_adapters;
 use manynode_store::{OutputFolder, RunWriter};
 use manynode_train::device::{DeviceInfo, gpu_memory, is_cpu};
 use manynode_train::weights::Weights;
-use manynode_train::{Evaluation, Rows, TrainingRun, world};
+use manynode_train::{Evaluation, Rows, TrainingRun};
 
 use crate::heritage::Heritage;
 use crate::initial_weights::read_weights;
@@ -35,7 +36,7 @@ pub struct Job {
 
 /// Finds and starts a device, and says so if it only imitates a GPU.
 pub fn open_device(name: &str) -> Result<(DeviceInfo, Device)> {
-    let info = DeviceInfo::find_in_turn(name, world::rank_on_machine())?;
+    let info = DeviceInfo::find_in_turn(name, World::of_process().rank_on_machine())?;
     if info.is_software {
         listener::note(format!(
             "{} is a software adapter ({}), far slower than `cpu`",

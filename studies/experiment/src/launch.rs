@@ -6,7 +6,7 @@ use std::time::Instant;
 use manynode_base::{Result, listener};
 use manynode_store::{OutputFolder, RunWriter};
 use manynode_train::workflow::Workflow;
-use manynode_train::{Checkpoints, TrainingRun, world};
+use manynode_train::{Checkpoints, TrainingRun};
 
 use crate::job::{Job, open_device};
 use crate::workflows::{Evolve, LeagueConfig, Rl, WorkflowConfig};
@@ -48,11 +48,22 @@ impl<'a> Launch<'a> {
         }
     }
 
-    pub(crate) fn resumed(request: &'a Request, folder: OutputFolder, lock: Checkpoints) -> Self {
-        let has_checkpoint = world::any(world::is_first() && !folder.checkpoint_steps().is_empty());
+    pub(crate) fn resumed(
+        request: &'a Request,
+        folder: OutputFolder,
+        lock: Checkpoints,
+    ) -> Result<Self> {
+        let world = folder.world;
+        let has_checkpoint =
+            world.any(world.is_first() && !folder.checkpoint_steps().is_empty())?;
         let destination = Destination::NewOrSame(folder.path().into());
         let reads_init = !has_checkpoint;
-        Self { resumed: Some(lock), has_checkpoint, reads_init, ..Self::new(request, destination) }
+        Ok(Self {
+            resumed: Some(lock),
+            has_checkpoint,
+            reads_init,
+            ..Self::new(request, destination)
+        })
     }
 
     pub(crate) fn run(self) -> Result<Ended<AnyOutcome>> {

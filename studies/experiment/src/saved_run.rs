@@ -72,5 +72,5 @@ pub fn resume(run: &SavedRun, controls: Controls) -> Result<Ended<AnyOutcome>> {
         let problem = "is no run of `train`, and only those can be extended";
         return Err(Error::input(run.folder.path(), problem));
     }
-    Launch::resumed(&request, folder, checkpoints).run()
+    Launch::resumed(&request, folder, checkpoints)?.run()
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use manynode_base::{Error, Result, listener, require};
-use manynode_comm::world;
+use manynode_comm::World;
 use manynode_experiment::{Driver, RunFolder, start_in};
 use manynode_report::{Report, tailor};
 use manynode_store::OutputFolder;
@@ -64,7 +64,8 @@ impl<'a> Sweep<'a> {
 
     /// Trains what is left, and writes `report.html` into the sweep's folder.
     pub fn run(self) -> Result<Report> {
-        world::require_alone("a sweep", "it is for choosing a strategy; run the chosen one alone")?;
+        World::of_process()
+            .require_alone("a sweep", "it is for choosing a strategy; run the chosen one alone")?;
         require(
             self.seeds > 0 && !self.cases.is_empty(),
             "sweep",

@@ -3,9 +3,10 @@
 use std::time::Instant;
 
 use manynode_base::{Error, Key, Result, require};
+use manynode_comm::{World, world};
 use manynode_control::{Normaliser, empty_tally, merge_tallies};
 use manynode_train::workflow::{Pace, Workflow};
-use manynode_train::{History, Network, Rows, State, world};
+use manynode_train::{History, Network, Rows, State};
 use serde::{Deserialize, Serialize};
 
 use crate::problem::{Scored, Trial};
@@ -104,8 +105,7 @@ impl Evolving {
             .reference
             .as_ref()
             .map(|point| objectives.iter().zip(point).map(|(it, &value)| it.cost(value)).collect());
-        let mut network =
-            Network::new(&settings.cluster, nodes, seed, manynode_train::World::of_process())?;
+        let mut network = Network::new(&settings.cluster, nodes, seed, World::of_process())?;
         network.require_steady("evolution")?;
         settings.require_room(start.len())?;
 
@@ -136,7 +136,7 @@ impl Evolving {
             history: History::with_columns(&COLUMNS),
             pace: Pace::default(),
         };
-        world::require_same(&evolving.identity()).map(|()| evolving)
+        evolving.network.world.require_same(&evolving.identity()).map(|()| evolving)
     }
 
     /// The figures of each generation so far.

@@ -10,7 +10,7 @@ use manynode_control::{Normaliser, merge_tallies};
 use manynode_train::internals::{self, model_of_row, network, network_mut};
 use manynode_train::weights::Weights;
 use manynode_train::workflow::{self, Pace, Workflow};
-use manynode_train::{History, Precision, Run, world};
+use manynode_train::{History, Precision, Run};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -139,7 +139,7 @@ impl<N: Networks> Agent<N> {
         };
         let collected: Vec<_> =
             self.workers.par_iter_mut().enumerate().map(play).collect::<Result<_>>()?;
-        let [steps, episodes, earned] = self.charge(&collected, &pulled);
+        let [steps, episodes, earned] = self.charge(&collected, &pulled)?;
         self.share_tallies(&collected)?;
         for (node, Collected { mut fields, .. }) in (first..).zip(collected) {
             if let Some(normaliser) = &self.progress.values {
@@ -175,22 +175,22 @@ impl<N: Networks> Agent<N> {
 
     /// Charges each learner for its actor's pull, play and samples. Returns the steps, the episodes and
     /// their earnings of all actors.
-    fn charge(&mut self, collected: &[Collected], pulled: &[u64]) -> [f64; 3] {
+    fn charge(&mut self, collected: &[Collected], pulled: &[u64]) -> Result<[f64; 3]> {
         let figures = |(it, &pulled): (&Collected, &u64)| {
             let sent =
                 it.fields.all().iter().map(|field| size_of_val(field.as_slice())).sum::<usize>();
             [it.steps as f64, it.episodes as f64, it.earned, pulled as f64, sent as f64]
         };
-        let of_actors =
-            world::gather(&Vec::from_iter(collected.iter().zip(pulled).map(figures))).concat();
         let network = network_mut(&mut self.run);
+        let own = Vec::from_iter(collected.iter().zip(pulled).map(figures));
+        let of_actors = network.world.gather(&own)?.concat();
         for (node, &[steps, _, _, pulled, sent]) in of_actors.iter().enumerate() {
             network.message(node, pulled as u64);
             network.work(node, steps * self.ppo.learning.env_step_time);
             network.message(node, sent as u64);
             self.progress.actor_bytes += (pulled + sent) as u64;
         }
-        [0, 1, 2].map(|at| of_actors.iter().map(|figures| figures[at]).sum())
+        Ok([0, 1, 2].map(|at| of_actors.iter().map(|figures| figures[at]).sum()))
     }
 
     /// All learners keep the same normalisers, so that their weights mean the same.

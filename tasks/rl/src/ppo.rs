@@ -4,12 +4,12 @@ use burn::module::Module;
 use burn::tensor::Device;
 use manynode_base::settings::Settings;
 use manynode_base::{Result, require};
+use manynode_comm::World;
 use manynode_control::environments::{Actions, Environment};
 use manynode_train::internals::network_mut;
 use manynode_train::weights::Weights;
 use manynode_train::{
     Cluster, Optimizer, Partition, Placement, Precision, Run, Schedule, Strategy, Trainer, setters,
-    world,
 };
 
 use crate::loss::Learner;
@@ -203,7 +203,7 @@ impl<N: Networks> Ppo<N> {
 
     /// The host memory that this process's actors take while they play.
     fn bytes_of_actors(&self, samples: &Samples) -> u64 {
-        let actors = self.learning.learners.div_ceil(world::count());
+        let actors = self.learning.learners.div_ceil(World::of_process().count());
         // The server's table, the actor's own networks, and those that replace them.
         let networks = 3 * Module::num_params(&self.networks);
         // The old samples and the new ones, in lists that grow by doubling, and what they are made from.

@@ -10,7 +10,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use manynode_base::{Error, Result, text};
-use manynode_comm::world;
+use manynode_comm::World;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -49,7 +49,7 @@ impl Folder {
 
     /// A folder that must hold a run.
     pub fn of_run(path: &Path) -> Result<Self> {
-        if world::is_first() && !path.join(CONFIG).is_file() {
+        if World::of_process().is_first() && !path.join(CONFIG).is_file() {
             let problem = format!("is not the folder of a run: it has no {CONFIG}");
             return Err(Error::input(path, problem));
         }

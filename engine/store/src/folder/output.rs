@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use manynode_base::durable::{create_folder, sync_folder, write_atomically};
 use manynode_base::{Error, Result, text};
-use manynode_comm::world;
+use manynode_comm::World;
 
 use super::{
     CHECKPOINTS, CONFIG, Folder, INVENTORY, Identity, Inventory, METRICS, MODEL, RUN_FILES,
@@ -21,25 +21,29 @@ const HERITAGE: &str = "checkpoints/.heritage.safetensors";
 
 /// A [`Folder`] that can be written to. MPI ranks other than the first never touch it.
 #[derive(Clone, Debug)]
-pub struct OutputFolder(Folder);
+pub struct OutputFolder {
+    folder: Folder,
+    /// The processes that share its run.
+    pub world: World,
+}
 
 impl Deref for OutputFolder {
     type Target = Folder;
 
     fn deref(&self) -> &Folder {
-        &self.0
+        &self.folder
     }
 }
 
 impl OutputFolder {
     /// The folder at `path`, whatever it holds.
     pub fn at(path: impl Into<PathBuf>) -> Self {
-        Self(Folder::at(path))
+        Self { folder: Folder::at(path), world: World::of_process() }
     }
 
     /// Creates `runs/NAME-N` for the first N that is free.
     pub fn fresh(name: &str) -> Result<Self> {
-        if !world::is_first() {
+        if !World::of_process().is_first() {
             return Ok(Self::at(name));
         }
         let unusable = |error| {
@@ -90,7 +94,7 @@ impl OutputFolder {
         let can_go_on = self.holds_run()
             && self.path().join(CHECKPOINTS).is_dir()
             && !(has_results && self.checkpoint_steps().is_empty());
-        if world::is_first() && !can_go_on {
+        if self.world.is_first() && !can_go_on {
             return Err(Error::input(self.path(), "has no checkpoint to resume from"));
         }
         Ok(())
@@ -117,7 +121,7 @@ impl OutputFolder {
 
     /// Refuses a folder that holds a run, or any file with a name that runs use.
     pub fn require_vacant(&self) -> Result<()> {
-        if !world::is_first() {
+        if !self.world.is_first() {
             return Ok(());
         }
         let Some(Inventory { files, .. }) = self.inventory() else {
@@ -139,7 +143,7 @@ impl OutputFolder {
 
     /// Refuses a folder in which a run with these settings would replace a file that no run wrote.
     pub fn require_writable(&self, settings: &toml::Table) -> Result<()> {
-        if world::is_first() { self.require_no_foreign(&files_of(settings)) } else { Ok(()) }
+        if self.world.is_first() { self.require_no_foreign(&files_of(settings)) } else { Ok(()) }
     }
 
     /// Whether [`lock_and_clear`](Self::lock_and_clear) would delete this file. A run's folder stands for its model.
@@ -158,7 +162,7 @@ impl OutputFolder {
 
     /// Lists files that the run is about to write. The folder must be locked.
     pub(super) fn claim(&self, names: &[&str]) -> Result<()> {
-        if !world::is_first() {
+        if !self.world.is_first() {
             return Ok(());
         }
         let mut inventory = self.inventory().unwrap_or_default();
@@ -177,7 +181,7 @@ impl OutputFolder {
         identity: &Identity,
         chosen_keys: Option<BTreeSet<String>>,
     ) -> Result<()> {
-        if !world::is_first() {
+        if !self.world.is_first() {
             return Ok(());
         }
         let mut inventory = self.inventory().unwrap_or_default();
@@ -195,7 +199,7 @@ impl OutputFolder {
 
     /// The settings go first, so that what a crash leaves cannot be resumed.
     fn clear(&self, checkpoints: &Checkpoints) -> Result<()> {
-        if !world::is_first() || self.inventory().is_none() {
+        if !self.world.is_first() || self.inventory().is_none() {
             return Ok(());
         }
         self.remove(&RUN_FILES)?;
@@ -211,7 +215,7 @@ impl OutputFolder {
     /// until there is a newer one.
     pub(super) fn remove_results(&self) -> Result<()> {
         let results = RUN_FILES.into_iter().filter(|name| ![CONFIG, METRICS, MODEL].contains(name));
-        if world::is_first() { self.remove(&Vec::from_iter(results)) } else { Ok(()) }
+        if self.world.is_first() { self.remove(&Vec::from_iter(results)) } else { Ok(()) }
     }
 
     /// Deletes those of these files that the run wrote.
@@ -238,7 +242,11 @@ impl OutputFolder {
     /// Writes one of its files.
     pub(super) fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         self.claim(&[name])?;
-        if world::is_first() { write_atomically(&self.path().join(name), bytes) } else { Ok(()) }
+        if self.world.is_first() {
+            write_atomically(&self.path().join(name), bytes)
+        } else {
+            Ok(())
+        }
     }
 
     /// A file that has these settings stays as it is, with any comments that it has been given.
@@ -252,7 +260,7 @@ impl OutputFolder {
 
     /// Keeps the [`heritage`](Self::heritage).
     pub(super) fn write_heritage(&self, heritage: &Weights) -> Result<()> {
-        if world::is_first() { heritage.write(self.path().join(HERITAGE)) } else { Ok(()) }
+        if self.world.is_first() { heritage.write(self.path().join(HERITAGE)) } else { Ok(()) }
     }
 
     /// What its run has kept of the model that it started from, if that is there and whole.

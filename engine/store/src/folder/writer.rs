@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use manynode_base::settings::table::{flatten, is_incidental, lookup};
 use manynode_base::{Error, Result};
 use manynode_cluster::Timeline;
-use manynode_comm::world;
 
 use super::identity::Change;
 use super::{CONFIG, Identity, METRICS, MODEL, OutputFolder, SUMMARY, TIMELINE, Trace};
@@ -74,7 +73,7 @@ impl RunWriter {
 
     /// Locks a folder that is new, or holds this same run.
     pub fn reopen(&self) -> Result<Checkpoints> {
-        if !world::is_first() || !self.folder.holds_run() {
+        if !self.folder.world.is_first() || !self.folder.holds_run() {
             self.folder.require_vacant()?;
             // A run whose files were deleted by hand may have left its inventory.
             return self.folder.lock_and_clear();
@@ -89,7 +88,7 @@ impl RunWriter {
 
     /// Refuses a folder whose `config.toml` has another value for one of the keys that `is_checked`.
     pub fn require_same_settings(&self, is_checked: impl Fn(&str) -> bool) -> Result<()> {
-        if !world::is_first() {
+        if !self.folder.world.is_first() {
             return Ok(());
         }
         let earlier = self.folder.settings()?;
@@ -114,7 +113,7 @@ impl RunWriter {
 
     /// Refuses a folder whose run started from other settings, data or weights.
     fn require_same_identity(&self) -> Result<()> {
-        if !world::is_first() {
+        if !self.folder.world.is_first() {
             return Ok(());
         }
         let Some(mut earlier) = self.folder.inventory() else { return Ok(()) };
@@ -132,7 +131,7 @@ impl RunWriter {
 
     /// What cannot be compared with the run that the folder holds, if it holds one.
     pub fn blind_spots(&self) -> Vec<String> {
-        if self.has_every_setting || !world::is_first() || !self.folder.holds_run() {
+        if self.has_every_setting || !self.folder.world.is_first() || !self.folder.holds_run() {
             return Vec::new();
         }
         self.identity.blind_spots(&self.folder.inventory().unwrap_or_default())
@@ -190,7 +189,7 @@ impl RunWriter {
             convert(&mut weights);
         }
         weights.note = self.model_note.clone().or(weights.note);
-        if world::is_first() {
+        if self.folder.world.is_first() {
             weights.write(self.folder.model())?;
         }
         let trace = serde_json::to_vec(&Trace::from(timeline));

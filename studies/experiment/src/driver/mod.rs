@@ -7,7 +7,6 @@ use std::time::Instant;
 
 use manynode_base::settings::table::{lookup, plain};
 use manynode_base::{Error, Result, listener};
-use manynode_comm::world;
 use manynode_store::{Checkpoints, History, Resumed, RunWriter};
 use manynode_train::Observer;
 use manynode_train::workflow::{self, Conclusion, Summary, Supervision, Workflow};
@@ -125,19 +124,20 @@ impl Driver {
             return Err(Error::setting("--stop-after", problem));
         }
         let stop_after = stop_after.map_or_else(|| "not set".into(), |step| step.to_string());
-        world::require_same(&[("--stop-after".into(), stop_after)].into())
+        self.writer.folder.world.require_same(&[("--stop-after".into(), stop_after)].into())
     }
 
     /// Keeps the logs and the listener up to date. Returns whether the run is to stop.
     fn after_step(&mut self, step: u64, history: &History, logs: &mut Logs) -> Result<bool> {
         (self.listener)(Notice::Stepped(step));
+        let world = self.writer.folder.world;
         let is_interrupted = if logs.is_behind(history) {
             logs.catch_up(history)?;
             (self.listener)(Notice::Logged(history));
-            world::any(self.controls.is_interrupted())
+            world.any(self.controls.is_interrupted())?
         } else {
             // Ranks hear of an interrupt at different steps, so they act on it at a logged one.
-            world::count() == 1 && self.controls.is_interrupted()
+            world.is_alone() && self.controls.is_interrupted()
         };
         Ok(is_interrupted || self.controls.stop_after == Some(step))
     }
@@ -159,7 +159,7 @@ impl Driver {
         summary.folder = self.writer.folder.path().display().to_string();
         summary.label = self.label.clone();
         summary.device = self.device.clone();
-        summary.ranks = world::count();
+        summary.ranks = self.writer.folder.world.count();
         summary
     }
 }

@@ -23,7 +23,7 @@ impl<T> Resolved<T> {
         device: &str,
         controls: Controls,
     ) -> Result<Driver> {
-        let is_any_on_gpu = manynode_train::World::of_process().any(device != "cpu")?;
+        let is_any_on_gpu = folder.world.any(device != "cpu")?;
         let cadence = self.checkpoints.cadence().or_default(is_any_on_gpu);
         let mut writer = RunWriter {
             settings: self.with_cadence(cadence),

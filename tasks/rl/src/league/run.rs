@@ -3,11 +3,12 @@ use std::collections::BTreeMap;
 use burn::tensor::{Device, TensorData};
 use manynode_base::settings::Description;
 use manynode_base::{Key, Result, require};
+use manynode_comm::World;
 use manynode_figures::format::csv;
 use manynode_store::folder::OutputFile;
 use manynode_train::weights::Weights;
 use manynode_train::workflow::{Conclusion, Ranking, Supervision, Workflow, summary_of_rounds};
-use manynode_train::{History, Snapshot, Stored, world};
+use manynode_train::{History, Snapshot, Stored};
 use serde::{Deserialize, Serialize};
 
 use super::{League, Oracle, Seat};
@@ -68,7 +69,7 @@ pub struct LeagueOutcome {
 
 impl LeagueRun {
     pub(super) fn new(league: League) -> Result<Self> {
-        world::require_alone("league", "its responses are too small to share out")?;
+        World::of_process().require_alone("league", "its responses are too small to share out")?;
         require(league.settings.rounds > 0, "rounds", "1 or more", league.settings.rounds)?;
         let uniform = league.tree.policy(|_, legal| Ok(vec![1.0; legal.len()]))?;
         let mut run = Self {

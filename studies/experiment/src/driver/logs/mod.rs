@@ -6,9 +6,9 @@ mod metrics;
 use manynode_base::Result;
 use manynode_figures::format::table;
 use manynode_figures::row;
-use manynode_store::Folder;
+use manynode_store::OutputFolder;
+use manynode_train::History;
 use manynode_train::weights::Weights;
-use manynode_train::{History, world};
 
 use self::events::EventLog;
 use self::metrics::MetricsLog;
@@ -21,8 +21,12 @@ pub(crate) struct Logs {
 }
 
 impl Logs {
-    pub(crate) fn create(folder: &Folder, settings: &toml::Table, model: &Weights) -> Result<Self> {
-        if !world::is_first() {
+    pub(crate) fn create(
+        folder: &OutputFolder,
+        settings: &toml::Table,
+        model: &Weights,
+    ) -> Result<Self> {
+        if !folder.world.is_first() {
             return Ok(Self { files: None, rows: 0 });
         }
         let events = EventLog::create(folder, settings, &tensor_table(model))?;
