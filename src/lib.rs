@@ -39,15 +39,11 @@ pub mod cli;
 pub use burn;
 pub use manynode_base::listener::{Level, Listener, Message, listen};
 pub use manynode_base::{DeviceError, Error, Key, Result, choices, require, settings};
-pub use manynode_control::{Normaliser, environments, games};
-pub use manynode_evolution as evolution;
-pub use manynode_experiment::RunFolder;
-pub use manynode_experiment::{Experiment, Registry, SavedRun};
+pub use manynode_control::Normaliser;
+pub use manynode_experiment::{Experiment, Registry, RunFolder, SavedRun};
 pub use manynode_report::{Report, Standing};
-pub use manynode_rl as rl;
 pub use manynode_rl::server;
-pub use manynode_search::Sweep;
-pub use manynode_search::{Comparison, Tuning};
+pub use manynode_search::{Comparison, Sweep, Tuning};
 pub use manynode_train::device::DeviceInfo;
 pub use manynode_train::weights::Weights;
 pub use manynode_train::workflow::Summary;
@@ -83,6 +79,35 @@ pub mod strategies {
     pub mod parts {
         pub use manynode_strategies::{Compressor, DeltaCompression, Participation, SharedWeights};
     }
+}
+
+/// The built-in environments for evolution and reinforcement learning, and what one of your own implements.
+pub mod environments {
+    pub use manynode_control::environments::{Actions, Classic, Environment, SimpleSpread, Spec};
+}
+
+/// Two-player zero-sum games, for leagues.
+pub mod games {
+    pub use manynode_control::games::{Game, Kuhn, Turn};
+}
+
+/// Evolution across nodes, which exchange nothing but fitness values.
+///
+/// Each generation asks a [`Search`](evolution::Search) for a population, splits it over the nodes, scores
+/// it, gathers the fitness and tells the search. Noise comes from shared seeds, so parameters never travel.
+pub mod evolution {
+    pub use manynode_evolution::{
+        Ars, CmaEs, Direction, Episodes, Evolution, Evolved, Evolving, Fitness, Function, Lineage,
+        Member, Members, Noise, Nsga2, Objective, OpenEs, Policy, Rollout, Search,
+    };
+}
+
+/// Reinforcement learning: actors that play, learners that train under any strategy, and leagues.
+pub mod rl {
+    pub use manynode_rl::{
+        Actor, ActorCritic, ActorCriticConfig, Agent, League, LeagueOutcome, LeagueRun,
+        LeagueScore, Learned, MetaSolver, Networks, Oracle, Ppo, PpoSettings, Solution,
+    };
 }
 
 /// The rest of what the command line does, and the results of [`Experiment`] and its kin.

@@ -1,8 +1,9 @@
 //! The environments against recordings of Gymnasium and MPE.
 
 use manynode::Key;
-use manynode::environments::{Classic, SimpleSpread, Worlds};
+use manynode::environments::{Classic, SimpleSpread};
 use manynode::prelude::*;
+use manynode_control::environments::Worlds;
 use manynode_testkit::{Test, tests};
 use serde_json::Value;
 

@@ -2,9 +2,10 @@
 
 use manynode::games::{Game, Kuhn, Turn};
 use manynode::prelude::*;
-use manynode::rl::{GameTree, League, MetaSolver, Oracle};
+use manynode::rl::{League, MetaSolver, Oracle};
 use manynode::server::ServerError;
 use manynode::{Key, RunFolder};
+use manynode_rl::GameTree;
 use manynode_testkit::{Test, assert_close, tests};
 use serde_json::Value;
 

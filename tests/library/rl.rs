@@ -5,11 +5,10 @@ use std::fs;
 use manynode::burn::nn::{Linear, LinearConfig};
 use manynode::environments::{Actions, Classic, Environment, SimpleSpread, Spec};
 use manynode::prelude::*;
-use manynode::rl::{
-    Actor, ActorCritic, ActorCriticConfig, Agent, Networks, Ppo, PpoSettings, Step, advantages,
-};
+use manynode::rl::{Actor, ActorCritic, ActorCriticConfig, Agent, Networks, Ppo, PpoSettings};
 use manynode::server::{ParameterServer, PolicySpec};
 use manynode::{Key, Placement, Precision, RunFolder, Weights, burn};
+use manynode_rl::{Step, advantages};
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::fixtures::assert_refused;

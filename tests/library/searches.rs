@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use manynode::evolution::{
-    Ars, CmaEs, Evolution, Function, Lineage, Noise, Nsga2, Objective, OpenEs, Search, pareto,
+    Ars, CmaEs, Evolution, Function, Lineage, Noise, Nsga2, Objective, OpenEs, Search,
 };
 use manynode::prelude::*;
 use manynode::{Result, Rows};
+use manynode_evolution::pareto;
 use manynode_testkit::{Test, tests};
 use rayon::prelude::*;
 use serde_json::Value;

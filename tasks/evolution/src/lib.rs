@@ -1,7 +1,6 @@
 //! Evolution across nodes, which exchange nothing but fitness values.
 //!
-//! Each generation asks a [`Search`] for a population, splits it over the nodes, scores it, gathers the
-//! fitness and tells the search. Noise comes from shared seeds, so parameters never travel.
+//! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
 mod ars;
 mod cma_es;

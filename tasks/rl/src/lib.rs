@@ -1,4 +1,6 @@
 //! Reinforcement learning: actors that play, learners that train under any strategy, and leagues.
+//!
+//! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
 /// Defines a builder method for each named field of the field `$part`.
 macro_rules! setters_within {

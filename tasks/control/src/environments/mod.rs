@@ -11,8 +11,8 @@ pub use self::classic::Classic;
 pub use self::spread::SimpleSpread;
 pub use self::worlds::{Transition, Worlds};
 
-/// The rules of an episode. It keeps no state of its own, so any number of episodes can run side by side
-/// in [`Worlds`], and a checkpoint can hold them.
+/// The rules of an episode. It keeps no state of its own, so any number of episodes can run side by side,
+/// and a checkpoint can hold them.
 pub trait Environment: Send + Sync {
     /// Its sizes.
     fn spec(&self) -> Spec;
