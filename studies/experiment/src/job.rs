@@ -34,6 +34,21 @@ pub struct Job {
     heritage: OnceLock<Option<Heritage>>,
 }
 
+/// The job that was loaded last, with its [`Job::key`]. Most runs of a study share it.
+#[derive(Default)]
+pub struct LastJob(Option<(String, Job)>);
+
+impl LastJob {
+    /// That of this run, which `load` makes unless it is the last one.
+    pub fn get(&mut self, config: &Config, load: fn(&Training) -> Result<Job>) -> Result<&Job> {
+        let key = Job::key(config);
+        // The old data is given up before the new is loaded.
+        let kept = self.0.take().filter(|(last, _)| *last == key);
+        let job = kept.map_or_else(|| load(config), |(_, job)| Ok(job))?;
+        Ok(&self.0.insert((key, job)).1)
+    }
+}
+
 /// Finds and starts a device, and says so if it only imitates a GPU.
 pub fn open_device(name: &str) -> Result<(DeviceInfo, Device)> {
     let info = DeviceInfo::find_in_turn(name, World::of_process().rank_on_machine())?;
@@ -62,7 +77,12 @@ impl Job {
         Ok(job)
     }
 
-    /// The same without the reader's remarks.
+    /// The same for looking at the data, whatever the run's device.
+    pub(crate) fn load_on_cpu(config: &Training) -> Result<Self> {
+        Self::load(&Training { device: "cpu".into(), ..config.clone() })
+    }
+
+    /// As [`load`](Self::load), without the reader's remarks.
     pub(crate) fn load_quietly(config: &Training) -> Result<Self> {
         let (device_info, device) = open_device(&config.device)?;
         let nodes = config.trainer.nodes.min(Rows::MAX_ROWS);
@@ -89,7 +109,7 @@ impl Job {
 
     /// Loads the data on the CPU, and sets up one node with the model, for looking at them.
     pub(crate) fn miniature(config: &Training) -> Result<(Self, TrainingRun)> {
-        let job = Self::load(&Training { device: "cpu".into(), ..config.clone() })?;
+        let job = Self::load_on_cpu(config)?;
         let run = job.start(&config.for_one_node(), None)?;
         Ok((job, run))
     }

@@ -82,12 +82,12 @@ impl<'a> Sweep<'a> {
         }
         let page = self.folder.join(PAGE);
         tailor::require_writable(&page)?;
-        let start = |seed: u64, index: usize| -> Result<Case> {
+        let start = |seed: u64, index: usize| -> Result<Started> {
             let (label, start) = &self.cases[index];
             let path = self.folder.join(&names[index]).join(format!("seed-{seed}"));
             let (mut driver, run) = start((self.prepare)(RunFolder::new(path)), seed)?;
             driver.label = Some(label.clone());
-            Ok(Case { driver, run })
+            Ok(Started { driver, run })
         };
         let count = self.cases.len();
         let mut runs = Vec::new();
@@ -107,7 +107,7 @@ impl<'a> Sweep<'a> {
 }
 
 /// One run of a sweep, set up and with its folder.
-pub(crate) struct Case {
+pub(crate) struct Started {
     /// Its folder and identity.
     pub(crate) driver: Driver,
     /// At its first step.
@@ -143,7 +143,7 @@ impl Trained {
     }
 }
 
-impl Case {
+impl Started {
     /// Refuses a folder that holds another run, whether that shows in its settings or its checkpoints.
     pub(crate) fn check(&mut self) -> Result<()> {
         let writer = &self.driver.writer;

@@ -11,9 +11,10 @@ use manynode_train::{Estimate, ModelSize};
 use serde::Serialize;
 
 pub use self::memory::NodeMemory;
-pub use self::model::{LazyData, USUAL_CONTEXT, Workload, configured_size, stand_in_size};
+pub use self::model::{USUAL_CONTEXT, Workload, configured_size, stand_in_size};
 use self::obstacle::Obstacle;
 pub use self::step_time::{AssumedDevice, STEP_TIME};
+use crate::job::LastJob;
 use crate::{Config, Experiment, Request, strategy_names};
 
 /// The costs of an experiment.
@@ -83,12 +84,12 @@ impl Experiment {
             None => configured_size(&configs[0])?,
         };
         let context = size.tokens_per_example.or(params.map(|_| USUAL_CONTEXT));
-        let data = LazyData::default();
+        let mut jobs = LastJob::default();
 
         let mut rows = Vec::new();
         let mut refusals = Vec::new();
         for config in &configs {
-            match cost(&size, &data, config) {
+            match cost(&size, &mut jobs, config) {
                 Ok(row) => rows.push(Planned { context, ..row }),
                 Err(error) if is_chosen => return Err(error),
                 Err(error) => refusals.push((config.strategy_name, error)),
@@ -107,9 +108,9 @@ impl Experiment {
     }
 }
 
-fn cost(size: &ModelSize, data: &LazyData, config: &Config) -> Result<Planned> {
+fn cost(size: &ModelSize, jobs: &mut LastJob, config: &Config) -> Result<Planned> {
     let Workload { quota, examples_per_step, shard_sizes } =
-        data.workload(config, size.tokens_per_example)?;
+        Workload::of(config, size.tokens_per_example, jobs)?;
     let trainer = &config.trainer;
     let plan = config.plan(size, quota, config.cluster_for(size)?, shard_sizes);
     let estimate = plan.estimate(&config.strategy)?;

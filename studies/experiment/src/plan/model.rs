@@ -1,6 +1,5 @@
 //! The model of a plan. A GPT or a Llama is never built, and needs no data.
 
-use std::cell::OnceCell;
 use std::path::Path;
 
 use manynode_base::settings::Setting;
@@ -10,16 +9,11 @@ use manynode_data::hub::{self, Part};
 use manynode_models::hugging_face::Shape;
 use manynode_train::{Cluster, Length, ModelSize, Partition, Plan, Quota};
 
-use crate::job::Job;
-use crate::kinds::Data;
+use crate::job::{Job, LastJob};
 use crate::{Config, Training};
 
 /// Of the transformer that `--params` stands for, unless `model.context` is set.
 pub const USUAL_CONTEXT: usize = 2048;
-
-/// A run's data, which is loaded only if its length depends on that.
-#[derive(Default)]
-pub struct LazyData(OnceCell<Job>);
 
 /// How much a run trains, which under federated clients depends on its strategy.
 pub struct Workload {
@@ -66,9 +60,13 @@ impl Training {
     }
 }
 
-impl LazyData {
-    /// How much this run trains.
-    pub fn workload(&self, config: &Config, tokens_per_example: Option<usize>) -> Result<Workload> {
+impl Workload {
+    /// The run's data is loaded only if its length depends on that.
+    pub fn of(
+        config: &Config,
+        tokens_per_example: Option<usize>,
+        jobs: &mut LastJob,
+    ) -> Result<Self> {
         let trainer = &config.trainer;
         trainer.check_for(&*config.strategy)?;
         let counts_epochs = matches!(trainer.length, Length::Epochs(_));
@@ -77,25 +75,14 @@ impl LazyData {
         let mut shard_sizes = Vec::new();
         let mut examples_per_step = config.held_nodes() as f64 * trainer.batch_size as f64;
         if has_own_batches {
-            shard_sizes = self.data(config)?.train.shard_sizes(trainer)?;
+            shard_sizes = jobs.get(config, Job::load_on_cpu)?.data.train.shard_sizes(trainer)?;
             examples_per_step = trainer.examples_per_step(shard_sizes.clone(), &*config.strategy);
         }
-        let examples = if counts_epochs { self.data(config)?.train_examples } else { 0 };
+        let examples =
+            if counts_epochs { jobs.get(config, Job::load_on_cpu)?.data.train_examples } else { 0 };
         let quota = trainer.quota(examples_per_step, examples, tokens_per_example)?;
-        Ok(Workload { quota, examples_per_step, shard_sizes })
+        Ok(Self { quota, examples_per_step, shard_sizes })
     }
-
-    fn data(&self, config: &Config) -> Result<&Data> {
-        if let Some(job) = self.0.get() {
-            return Ok(&job.data);
-        }
-        let job = load(config)?;
-        Ok(&self.0.get_or_init(|| job).data)
-    }
-}
-
-fn load(config: &Config) -> Result<Job> {
-    Job::load(&Training { device: "cpu".into(), ..Training::clone(config) })
 }
 
 /// The size of the model that the settings describe.
@@ -104,7 +91,7 @@ pub fn configured_size(config: &Config) -> Result<ModelSize> {
         let published = config.init.as_deref().map(published_vocab).transpose()?.flatten();
         let vocab = match published.or_else(|| vocab_in(&config.resolved)) {
             Some(vocab) => vocab,
-            None => load(config)?.data.schema.outputs,
+            None => Job::load_on_cpu(config)?.data.schema.outputs,
         };
         if let Some(size) = config.model.size(vocab) {
             return size;

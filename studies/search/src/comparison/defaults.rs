@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use manynode_base::Result;
-use manynode_experiment::job::Job;
-use manynode_experiment::plan::{AssumedDevice, LazyData, STEP_TIME, configured_size};
+use manynode_experiment::job::{Job, LastJob};
+use manynode_experiment::plan::{AssumedDevice, STEP_TIME, Workload, configured_size};
 use manynode_experiment::{Config, Registry, Source};
 use manynode_train::Length;
 
@@ -18,26 +18,22 @@ pub(super) fn complete(sources: Vec<Source>, registry: &Registry) -> Result<Vec<
     let configs = Config::compared(&sources, registry)?;
     let step_times = step_times(&sources, &configs)?;
     let mut completed = Vec::new();
-    let mut loaded = (String::new(), LazyData::default());
+    let mut jobs = LastJob::default();
     for ((mut source, config), step_time) in sources.into_iter().zip(&configs).zip(step_times) {
-        if !source.has("eval.every") {
-            let key = Job::key(config);
-            if loaded.0 != key {
-                loaded = (key, LazyData::default());
-            }
-            if let steps @ 1..SHORT_RUN = steps(config, &loaded.1)? {
-                source = source.with(&format!("eval.every={}", steps.div_ceil(EVALUATIONS)))?;
-            }
+        if !source.has("eval.every")
+            && let steps @ 1..SHORT_RUN = steps(config, &mut jobs)?
+        {
+            source = source.with(&format!("eval.every={}", steps.div_ceil(EVALUATIONS)))?;
         }
         completed.push(source.with_step_time(step_time.as_deref()));
     }
     Ok(completed)
 }
 
-fn steps(config: &Config, data: &LazyData) -> Result<u64> {
+fn steps(config: &Config, jobs: &mut LastJob) -> Result<u64> {
     match config.trainer.length {
         Length::Steps(steps) => Ok(steps),
-        _ => Ok(data.workload(config, config.model.context())?.quota.steps),
+        _ => Ok(Workload::of(config, config.model.context(), jobs)?.quota.steps),
     }
 }
 

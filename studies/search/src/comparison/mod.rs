@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use manynode_base::{Error, Result, listener};
+use manynode_experiment::job::{Job, LastJob};
 use manynode_experiment::{Experiment, Request};
 use manynode_report::{Report, tailor};
 use manynode_store::{Folder, OutputFolder};
@@ -18,7 +19,6 @@ use manynode_train::{setters, world};
 use serde::Serialize;
 
 use self::cases::{Case, cases};
-use self::trainer::CaseTrainer;
 use crate::sweep::{PAGE, Trained};
 use crate::unfinished;
 
@@ -128,8 +128,8 @@ impl Comparison {
         let settings: String =
             distinct.iter().map(|case| case.config.resolved.to_string()).collect();
         let chosen = out.map(PathBuf::from).or_else(|| unfinished::find(&settings));
-        let mut trainer = CaseTrainer::new(self.request.controls);
-        self.check(&distinct, chosen.as_deref(), &mut trainer)?;
+        let mut jobs = LastJob::default();
+        self.check(&distinct, chosen.as_deref(), &mut jobs)?;
 
         idle_keys::warn_of_unread(&cases);
 
@@ -140,7 +140,7 @@ impl Comparison {
             }
         }
 
-        let trained = trainer.train(&distinct, &root)?;
+        let trained = trainer::train(&distinct, &root, &mut jobs, self.request.controls)?;
         let results: Vec<_> = trained.iter().map(|(case, run)| (*case, &run.summary)).collect();
         results.iter().for_each(|(case, summary)| warn(case, summary));
         idle_keys::warn_of_equal_results(&results);
@@ -170,7 +170,7 @@ impl Comparison {
     }
 
     /// A bad setting or a taken folder of the last run must show before the first one trains.
-    fn check(&self, cases: &[&Case], root: Option<&Path>, trainer: &mut CaseTrainer) -> Result<()> {
+    fn check(&self, cases: &[&Case], root: Option<&Path>, jobs: &mut LastJob) -> Result<()> {
         if let Some(root) = root {
             if Folder::at(root).config().exists() {
                 return Err(Error::input(root, "holds a single run; choose another --out"));
@@ -180,10 +180,13 @@ impl Comparison {
         let mut seen = HashSet::new();
         let readers: Vec<_> =
             cases.iter().filter(|case| seen.insert(case.config.inputs())).collect();
+        let mut start = |case: &Case, folder: &Path| {
+            trainer::start(jobs.get(&case.config, Job::load)?, case, folder, self.request.controls)
+        };
         for case in cases {
             let taken = root.map(|root| root.join(&case.folder)).filter(|path| path.exists());
             if let Some(path) = taken {
-                let mut started = trainer.start(case, &path)?;
+                let mut started = start(case, &path)?;
                 if self.overwrite {
                     let writer = &started.driver.writer;
                     readers.iter().try_for_each(|it| it.config.spare_inputs(&writer.folder))?;
@@ -192,7 +195,7 @@ impl Comparison {
                     started.check()?;
                 }
             } else if case.config.trainer.seed == cases[0].config.trainer.seed {
-                trainer.start(case, &case.folder)?;
+                start(case, &case.folder)?;
             }
         }
         Ok(())

@@ -1,7 +1,8 @@
 //! Lets a small run stand in for the same run with a larger model.
 
 use manynode_base::{Error, Result};
-use manynode_experiment::plan::{LazyData, STEP_TIME, USUAL_CONTEXT, stand_in_size};
+use manynode_experiment::job::LastJob;
+use manynode_experiment::plan::{STEP_TIME, USUAL_CONTEXT, Workload, stand_in_size};
 use manynode_experiment::{Config, Registry, Source};
 use manynode_figures::format::{count, duration};
 use manynode_store::Folder;
@@ -53,8 +54,8 @@ pub(crate) fn resize(
     // Only under local epochs do the steps follow from the data, and then from the run's own batches.
     let has_epochs = config.strategy.cohort().is_some_and(|cohort| cohort.has_epochs());
     let trained = Config::new(&Source::of_run(folder, &[])?, registry)?;
-    let workload =
-        has_epochs.then(|| LazyData::default().workload(&trained, trained.model.context()));
+    let workload = has_epochs
+        .then(|| Workload::of(&trained, trained.model.context(), &mut LastJob::default()));
     let shard_sizes = workload.transpose()?.map(|it| it.shard_sizes).unwrap_or_default();
     let plan = trained.plan(&size, Quota::of_steps(steps), original, shard_sizes);
     let step_flops = config.trainer.step_flops(size.flops_per_example);
