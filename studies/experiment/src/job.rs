@@ -21,7 +21,7 @@ use crate::model_note::ModelNote;
 use crate::training::{Config, Training, init};
 
 /// The name under which a run's identity has the checksum of its data.
-pub(crate) const DATA_CHECKSUM: &str = "checksum of the data";
+pub const DATA_CHECKSUM: &str = "checksum of the data";
 
 /// Data on a device, from which runs can be started.
 pub struct Job {
@@ -145,7 +145,8 @@ impl Job {
         }
     }
 
-    pub(crate) fn data_checksum(&self) -> String {
+    /// As an identity has it.
+    pub fn data_checksum(&self) -> String {
         format!("{:08x}", self.data.checksum)
     }
 

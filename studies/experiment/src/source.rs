@@ -169,6 +169,11 @@ impl Source {
         }
     }
 
+    /// The same settings under each of these kinds of strategy.
+    pub fn under_each(&self, strategies: &[String]) -> Result<Vec<Self>> {
+        strategies.iter().map(|name| self.clone().with(&format!("strategy.kind={name}"))).collect()
+    }
+
     /// All settings, as a reader is given them.
     pub fn merged(&self) -> Table {
         let mut table = self.file.clone();

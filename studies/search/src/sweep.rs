@@ -1,12 +1,12 @@
 //! Several runs, side by side.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use manynode_base::{Error, Result, listener, require};
 use manynode_comm::World;
 use manynode_experiment::{Driver, RunFolder, start_in};
 use manynode_report::{Report, tailor};
-use manynode_store::OutputFolder;
+use manynode_store::{Folder, OutputFolder};
 use manynode_train::workflow::{self, Summary};
 use manynode_train::{Model, Trainer, TrainingRun};
 
@@ -64,8 +64,7 @@ impl<'a> Sweep<'a> {
 
     /// Trains what is left, and writes `report.html` into the sweep's folder.
     pub fn run(self) -> Result<Report> {
-        World::of_process()
-            .require_alone("a sweep", "it is for choosing a strategy; run the chosen one alone")?;
+        require_alone("a sweep")?;
         require(
             self.seeds > 0 && !self.cases.is_empty(),
             "sweep",
@@ -104,6 +103,20 @@ impl<'a> Sweep<'a> {
         report.write(page)?;
         Ok(report)
     }
+}
+
+/// Refuses to run `study` across MPI ranks.
+pub(crate) fn require_alone(study: &str) -> Result<()> {
+    let why = "it is for choosing a strategy; run the chosen one alone";
+    World::of_process().require_alone(study, why)
+}
+
+/// Refuses a folder that cannot take the runs and the page of a study.
+pub(crate) fn require_room(root: &Path) -> Result<()> {
+    if Folder::at(root).config().exists() {
+        return Err(Error::input(root, "holds a single run; choose another --out"));
+    }
+    tailor::require_writable(root.join(PAGE))
 }
 
 /// One run of a sweep, set up and with its folder.

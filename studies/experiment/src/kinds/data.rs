@@ -30,8 +30,7 @@ pub struct Data {
     validation_table: Option<Arc<Table>>,
     /// What its inputs and outputs mean.
     pub schema: Schema,
-    /// Of both sets.
-    pub checksum: u32,
+    pub(crate) checksum: u32,
     pub(crate) notes: Vec<String>,
     pub(crate) warnings: Vec<String>,
     pub(crate) tokenizer: Option<Tokenizer>,

@@ -76,9 +76,7 @@ impl Experiment {
         let is_chosen = !strategies.is_empty() || source.overridden_strategy().is_some();
         let names = source.strategies(strategies, &strategy_names(registry));
         let source = settings::for_plan(source, params.is_some())?;
-        let with_strategy = |name| source.clone().with(&format!("strategy.kind={name}"));
-        let sources = names.iter().map(with_strategy).collect::<Result<Vec<_>>>()?;
-        let configs = Config::compared(&sources, registry)?;
+        let configs = Config::compared(&source.under_each(&names)?, registry)?;
         let size = match params {
             Some(params) => stand_in_size(params, configs[0].model.context())?,
             None => configured_size(&configs[0])?,

@@ -83,8 +83,7 @@ fn variants(comparison: &Comparison) -> Result<Vec<Variant>> {
     let parse = |text: &String| Axis::parse(text, FLAG, "KEY=V1,V2");
     let given = comparison.sweeps.iter().map(parse).collect::<Result<Vec<_>>>()?;
     let in_file = grid::axes_of_file(source, &comparison.request.registry)?;
-    let strategies = grid::strategies(source, &comparison.strategies, &given);
-    require_distinct("--strategies", strategies.iter().map(|name| name.to_lowercase()))?;
+    let strategies = grid::strategies(source, &comparison.strategies, &given)?;
     require_distinct(FLAG, given.iter().map(Axis::name))?;
     given.iter().try_for_each(|axis| axis.require_among(&strategies, FLAG))?;
     let seeds = comparison.seeds;
@@ -98,8 +97,7 @@ fn variants(comparison: &Comparison) -> Result<Vec<Variant>> {
     require(runs <= MOST_RUNS, FLAG, format!("small enough for {MOST_RUNS} runs"), runs)?;
 
     let mut variants = Vec::new();
-    for (name, axes) in strategies.iter().zip(axes) {
-        let source = source.clone().with(&format!("strategy.kind={name}"))?;
+    for (source, axes) in source.under_each(&strategies)?.into_iter().zip(axes) {
         let mut crossed = vec![Variant { source, choices: Vec::new() }];
         for axis in axes {
             let with_values = |variant: &Variant| {

@@ -5,13 +5,13 @@ use manynode_base::{Error, Result};
 use manynode_experiment::{GRID, PATH_KEYS, Registry, Source, strategy_names};
 use toml::Value;
 
-use crate::axis::Axis;
+use crate::axis::{Axis, require_distinct};
 
 const DEFAULT_STRATEGIES: [&str; 5] = ["ddp", "fedavg", "diloco", "sparta", "sparta-diloco"];
 
 /// The strategies that are `listed` or set, or else those that have a grid in the file or among `axes`,
 /// or else the usual five.
-pub(crate) fn strategies(source: &Source, listed: &[String], axes: &[Axis]) -> Vec<String> {
+pub(crate) fn strategies(source: &Source, listed: &[String], axes: &[Axis]) -> Result<Vec<String>> {
     let in_file =
         source.file.get(GRID).and_then(Value::as_table).into_iter().flat_map(|it| it.keys());
     let mut named = Vec::<&str>::new();
@@ -20,7 +20,10 @@ pub(crate) fn strategies(source: &Source, listed: &[String], axes: &[Axis]) -> V
             named.push(name);
         }
     }
-    source.strategies(listed, if named.is_empty() { &DEFAULT_STRATEGIES } else { &named })
+    let strategies =
+        source.strategies(listed, if named.is_empty() { &DEFAULT_STRATEGIES } else { &named });
+    require_distinct("--strategies", strategies.iter().map(|name| name.to_lowercase()))?;
+    Ok(strategies)
 }
 
 /// An axis for each key of each strategy's table, unless the command line sets that key.

@@ -9,17 +9,17 @@ mod trainer;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use manynode_base::{Error, Result, listener};
+use manynode_base::{Result, listener};
 use manynode_experiment::job::{Job, LastJob};
 use manynode_experiment::{Experiment, Request};
 use manynode_report::{Report, tailor};
-use manynode_store::{Folder, OutputFolder};
+use manynode_store::OutputFolder;
+use manynode_train::setters;
 use manynode_train::workflow::Summary;
-use manynode_train::{setters, world};
 use serde::Serialize;
 
 use self::cases::{Case, cases};
-use crate::sweep::{PAGE, Trained};
+use crate::sweep::{self, PAGE, Trained};
 use crate::unfinished;
 
 /// Trains an [`Experiment`] under several strategies, settings and seeds, as `manynode compare` does.
@@ -118,10 +118,7 @@ impl Comparison {
     }
 
     fn run(&self, out: Option<&Path>) -> Result<Compared> {
-        world::require_alone(
-            "a comparison",
-            "it is for choosing a strategy; run the chosen one alone",
-        )?;
+        sweep::require_alone("a comparison")?;
         let cases = cases(self)?;
         let mut seen = HashSet::new();
         let distinct: Vec<_> = cases.iter().filter(|case| seen.insert(&case.folder)).collect();
@@ -171,12 +168,7 @@ impl Comparison {
 
     /// A bad setting or a taken folder of the last run must show before the first one trains.
     fn check(&self, cases: &[&Case], root: Option<&Path>, jobs: &mut LastJob) -> Result<()> {
-        if let Some(root) = root {
-            if Folder::at(root).config().exists() {
-                return Err(Error::input(root, "holds a single run; choose another --out"));
-            }
-            tailor::require_writable(root.join(PAGE))?;
-        }
+        root.map_or(Ok(()), sweep::require_room)?;
         let mut seen = HashSet::new();
         let readers: Vec<_> =
             cases.iter().filter(|case| seen.insert(case.config.inputs())).collect();

@@ -3,18 +3,17 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use manynode_base::Result;
 use manynode_base::settings::table::{merge, nest, plain};
-use manynode_base::{Error, Result};
 use manynode_experiment::{GRID, Source};
 use manynode_figures::format::{csv, inert, printable};
 use manynode_figures::row;
-use manynode_report::tailor;
-use manynode_store::{Folder, OutputFolder, Written};
+use manynode_store::{OutputFolder, Written};
 use toml::{Table, Value};
 
 use super::journal::Journal;
 use super::search::Search;
-use crate::sweep::PAGE;
+use crate::sweep;
 
 const TRIALS: &str = "trials.csv";
 const COMPARISON: &str = "compare.toml";
@@ -54,10 +53,7 @@ pub(super) fn require_room(
     journal: &Journal,
     overwrites: bool,
 ) -> Result<()> {
-    if Folder::at(root).config().exists() {
-        return Err(Error::input(root, "holds a single run; choose another --out"));
-    }
-    tailor::require_writable(root.join(PAGE))?;
+    sweep::require_room(root)?;
     let written = Written::in_folder(root, !journal.is_empty())?;
     own_files(root, searches).iter().try_for_each(|path| written.require_own(path))?;
     for search in searches {

@@ -20,7 +20,7 @@ use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result, listener, require};
 use manynode_experiment::Request;
 use manynode_report::Report;
-use manynode_train::{Partition, setters, world};
+use manynode_train::{Partition, setters};
 use toml::Table;
 
 use self::journal::Journal;
@@ -35,7 +35,7 @@ use self::trial::winner;
 use self::waves::Waves;
 use crate::axis::{Axis, require_distinct};
 use crate::comparison::grid;
-use crate::{Compared, Comparison, unfinished};
+use crate::{Compared, Comparison, sweep, unfinished};
 
 const FLAG: &str = "--range";
 
@@ -113,10 +113,7 @@ impl Tuning {
     }
 
     fn run(&self, out: Option<&Path>) -> Result<Tuned> {
-        world::require_alone(
-            "a search",
-            "it is for choosing a strategy; run the chosen one alone",
-        )?;
+        sweep::require_alone("a search")?;
         require((1..=1000).contains(&self.trials), "--trials", "from 1 to 1000", self.trials)?;
         require((1..=1000).contains(&self.seeds), "--seeds", "from 1 to 1000", self.seeds)?;
         let objective = Objective::new(self.target_loss, self.time_budget, self.byte_budget)?;
@@ -157,16 +154,11 @@ impl Tuning {
     fn ground(&self, objective: Objective, ranges: &[Axis]) -> Result<(Source, Ground<'_>)> {
         let registry = &self.request.registry;
         let mut source = self.request.source.clone();
-        let strategies = grid::strategies(&source, &self.strategies, &[]);
-        require_distinct("--strategies", strategies.iter().map(|name| name.to_lowercase()))?;
+        let strategies = grid::strategies(&source, &self.strategies, &[])?;
         ranges.iter().try_for_each(|axis| axis.require_among(&strategies, FLAG))?;
         source.file.remove(GRID);
-        let under_each = |source: &Source| {
-            let with_kind = |name| source.clone().with(&format!("strategy.kind={name}"));
-            strategies.iter().map(with_kind).collect::<Result<Vec<_>>>()
-        };
 
-        let first = Config::compared(&under_each(&source)?, registry)?.swap_remove(0);
+        let first = Config::compared(&source.under_each(&strategies)?, registry)?.swap_remove(0);
         source.displaced.clone_from(&first.displaced);
         let job = Job::load(&first)?;
         if job.data.validation_examples == 0 {
@@ -187,7 +179,7 @@ impl Tuning {
         if sets_eval_every {
             source = source.with(&format!("eval.every={}", objective.eval_every(steps)))?;
         }
-        let sources = under_each(&source)?;
+        let sources = source.under_each(&strategies)?;
         let job_key = Job::key(&first);
         Ok((source, Ground { registry, objective, sources, job, job_key, sets_eval_every, device }))
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result};
-use manynode_experiment::job::Job;
+use manynode_experiment::job::{DATA_CHECKSUM, Job};
 use manynode_experiment::plan::{AssumedDevice, STEP_TIME};
 use manynode_experiment::{Config, Registry, Source};
 use manynode_train::TrainingRun;
@@ -98,10 +98,7 @@ impl<'a> Search<'a> {
         let ranges: Vec<_> = self.dimensions.iter().map(Dimension::to_string).collect();
         let mut identity = self.config.deciding_settings();
         identity.extend(self.config.init_checksum()?);
-        identity.insert(
-            "checksum of the data".into(),
-            format!("{:08x}", self.ground.job.data.checksum),
-        );
+        identity.insert(DATA_CHECKSUM.into(), self.ground.job.data_checksum());
         identity.insert(OBJECTIVE.into(), self.ground.objective.to_string());
         identity.insert("ranges".into(), ranges.join(" "));
         Ok(identity)
