@@ -13,7 +13,7 @@ use crate::{AnyOutcome, Controls, Destination, Ended, Registry, Request, Source}
 /// to the bit.
 ///
 /// The key `command` says what kind of run it is: `train`, which is the default, `evolve`, `rl` or
-/// `league`. Notes and warnings go to standard error.
+/// `league`.
 #[derive(Clone)]
 #[must_use]
 pub struct Experiment(pub(crate) Request);
@@ -69,7 +69,7 @@ impl Experiment {
     /// For evolution, RL and leagues, the figures that training lacks, such as `eval_return`, are among
     /// the summary's `metrics`.
     pub fn run_in(&self, folder: impl Into<PathBuf>) -> Result<Summary> {
-        Ok(Launch::new(&self.0, Destination::NewOrSame(folder.into())).run()?.summary)
+        Ok(self.0.launch(Destination::NewOrSame(folder.into()))?.summary)
     }
 }
 

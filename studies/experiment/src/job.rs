@@ -228,12 +228,12 @@ impl Job {
 
     /// Sets up a run, whose model starts from `weights` or else from the seed.
     pub fn start(&self, config: &Training, weights: Option<Weights>) -> Result<TrainingRun> {
-        config.model.start(&self.data, weights, self.setup(config))
+        config.model.kind.start(&self.data, weights, self.setup(config))
     }
 
     /// Scores these weights on the validation set.
     pub(crate) fn evaluate(&self, config: &Training, weights: Weights) -> Result<Evaluation> {
-        config.model.evaluate(&self.data, weights, self.setup(config))
+        config.model.kind.evaluate(&self.data, weights, self.setup(config))
     }
 
     fn setup<'a>(&'a self, config: &'a Training) -> Setup<'a> {

@@ -22,17 +22,19 @@ type ReadData = dyn Fn(&mut Section, &ModelConfig) -> DataConfig + Send + Sync;
 #[must_use]
 pub struct Registry {
     strategies: Kinds<StrategyKind>,
-    models: Kinds<ReadModel>,
-    data: Kinds<ReadData>,
+    models: Kinds<Arc<ReadModel>>,
+    data: Kinds<Arc<ReadData>>,
 }
 
+#[derive(Clone)]
 struct StrategyKind {
-    read: Box<ReadStrategy>,
+    read: Arc<ReadStrategy>,
     muon: Option<Muon>,
 }
 
-/// Each kind's name, with the function that reads its keys.
-struct Kinds<Read: ?Sized>(Vec<(&'static str, Arc<Read>)>);
+/// Each kind's name, with what reads its keys.
+#[derive(Clone)]
+struct Kinds<Read>(Vec<(&'static str, Read)>);
 
 impl Default for Registry {
     fn default() -> Self {
@@ -43,8 +45,7 @@ impl Default for Registry {
         };
         for kind in manynode_strategies::KINDS {
             let muon = kind.muon.map(|muon| muon());
-            let entry = StrategyKind { read: Box::new(kind.read), muon };
-            registry.strategies.insert(kind.name, Arc::new(entry));
+            registry.strategies.insert(kind.name, StrategyKind { read: Arc::new(kind.read), muon });
         }
         let mut registry = registry
             .model("mlp", MlpConfig::default())
@@ -90,7 +91,7 @@ impl Registry {
         let read = move |section: &mut Section, _: &InnerOptimizer| -> Arc<dyn Strategy> {
             Arc::new(read_checked(&defaults, section))
         };
-        self.strategies.insert(kind, Arc::new(StrategyKind { read: Box::new(read), muon }));
+        self.strategies.insert(kind, StrategyKind { read: Arc::new(read), muon });
         self
     }
 
@@ -168,20 +169,14 @@ fn read_synthetic(section: &mut Section, model: &ModelConfig) -> DataConfig {
     }
 }
 
-impl<Read: ?Sized> Clone for Kinds<Read> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
-
-impl<Read: ?Sized> Kinds<Read> {
-    fn insert(&mut self, kind: &'static str, read: Arc<Read>) {
+impl<Read> Kinds<Read> {
+    fn insert(&mut self, kind: &'static str, read: Read) {
         self.0.retain(|(name, _)| !name.eq_ignore_ascii_case(kind));
         self.0.push((kind, read));
     }
 
     fn choose(&self, section: &mut Section, default: &str) -> (&'static str, &Read) {
-        let options: Vec<_> = self.0.iter().map(|(name, read)| (*name, &**read)).collect();
+        let options: Vec<_> = self.0.iter().map(|(name, read)| (*name, read)).collect();
         section.named_choice("kind", default, &options)
     }
 }

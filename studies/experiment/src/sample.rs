@@ -40,7 +40,7 @@ impl LanguageModel {
             None => Prompt::of_numbers(prompt)?,
         };
         let (_, device) = open_device(&config.device)?;
-        let generate = config.model.generator(&schema, weights, &device)?;
+        let generate = config.model.kind.generator(&schema, weights, &device)?;
         let tokens =
             generate(&[prompt.hidden.as_slice(), &prompt.shown].concat(), count, sampling)?;
 

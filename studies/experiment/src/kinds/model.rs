@@ -7,19 +7,20 @@ use burn::module::Module;
 use burn::tensor::Device;
 use manynode_base::Result;
 use manynode_data::Schema;
-use manynode_models::decoder::model_size;
 use manynode_models::{Family, ModelKind, Sampling};
 use manynode_train::weights::Weights;
 use manynode_train::{
-    Evaluation, Footprint, Model, ModelSize, Optimizer, Run, Strategy, Trainer, TrainerSettings,
-    TrainingRun, World, require_bindable,
+    Evaluation, Footprint, Model, Optimizer, Run, Strategy, Trainer, TrainerSettings, TrainingRun,
+    World, require_bindable,
 };
 
 use super::data::Data;
 
 /// The settings of `[model]` that belong to its kind. Its sizes at both ends come from the data.
 #[derive(Clone)]
-pub struct ModelConfig(Arc<dyn AnyKind>);
+pub struct ModelConfig {
+    pub(crate) kind: Arc<dyn AnyKind>,
+}
 
 /// What a run needs besides its model and data.
 pub(crate) struct Setup<'a> {
@@ -32,9 +33,11 @@ pub(crate) struct Setup<'a> {
 /// Continues a prompt by this many tokens.
 pub(crate) type Generator = Box<dyn Fn(&[u32], usize, &Sampling) -> Result<Vec<u32>>>;
 
-trait AnyKind: Any + Send + Sync {
+/// What is done with a model whose type is not known.
+pub(crate) trait AnyKind: Any + Send + Sync {
     fn tokens_in_example(&self) -> Option<usize>;
     fn as_family(&self) -> Option<&dyn Family>;
+    /// Sets up a run, whose model starts from `weights` or else from the seed.
     fn start(&self, data: &Data, weights: Option<Weights>, setup: Setup) -> Result<TrainingRun>;
     fn evaluate(&self, data: &Data, weights: Weights, setup: Setup) -> Result<Evaluation>;
     fn generator(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Generator>;
@@ -42,55 +45,22 @@ trait AnyKind: Any + Send + Sync {
 
 impl ModelConfig {
     pub(crate) fn new(kind: impl ModelKind) -> Self {
-        Self(Arc::new(kind))
+        Self { kind: Arc::new(kind) }
     }
 
     /// The tokens in an example, if it is a language model.
     pub fn context(&self) -> Option<usize> {
-        self.0.tokens_in_example()
-    }
-
-    /// Its size with this vocabulary, if that is known without building it.
-    pub(crate) fn size(&self, vocab: usize) -> Option<Result<ModelSize>> {
-        Some(model_size(self.family()?, vocab))
+        self.kind.tokens_in_example()
     }
 
     /// Its settings, if it is a decoder.
     pub(crate) fn family(&self) -> Option<&dyn Family> {
-        self.0.as_family()
+        self.kind.as_family()
     }
 
     /// Its settings, if they are of this type.
     pub fn as_kind<Kind: ModelKind>(&self) -> Option<&Kind> {
-        (&*self.0 as &dyn Any).downcast_ref()
-    }
-
-    /// Sets up a run, whose model starts from `weights` or else from the seed.
-    pub(crate) fn start(
-        &self,
-        data: &Data,
-        weights: Option<Weights>,
-        setup: Setup,
-    ) -> Result<TrainingRun> {
-        self.0.start(data, weights, setup)
-    }
-
-    pub(crate) fn evaluate(
-        &self,
-        data: &Data,
-        weights: Weights,
-        setup: Setup,
-    ) -> Result<Evaluation> {
-        self.0.evaluate(data, weights, setup)
-    }
-
-    pub(crate) fn generator(
-        &self,
-        schema: &Schema,
-        weights: Weights,
-        device: &Device,
-    ) -> Result<Generator> {
-        self.0.generator(schema, weights, device)
+        (&*self.kind as &dyn Any).downcast_ref()
     }
 }
 

@@ -6,6 +6,7 @@ use manynode_base::settings::Setting;
 use manynode_base::settings::table::lookup;
 use manynode_base::{Result, require};
 use manynode_data::hub::{self, Part};
+use manynode_models::decoder::model_size;
 use manynode_models::hugging_face::Shape;
 use manynode_train::{Cluster, Length, ModelSize, Partition, Plan, Quota};
 
@@ -93,8 +94,8 @@ pub fn configured_size(config: &Config) -> Result<ModelSize> {
             Some(vocab) => vocab,
             None => Job::load_on_cpu(config)?.data.schema.outputs,
         };
-        if let Some(size) = config.model.size(vocab) {
-            return size;
+        if let Some(family) = config.model.family() {
+            return model_size(family, vocab);
         }
     }
     let (_, run) = Job::miniature(config)?;

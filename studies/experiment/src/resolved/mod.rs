@@ -63,14 +63,6 @@ impl<T> Deref for Resolved<T> {
 }
 
 impl<T> Resolved<T> {
-    pub(crate) fn one(
-        source: &Source,
-        command: Command,
-        read: impl Fn(&mut Section) -> T,
-    ) -> Result<Self> {
-        Ok(Self::several(std::slice::from_ref(source), command, read)?.remove(0))
-    }
-
     /// The settings of runs that are compared. A key is unknown only if none of them has it.
     pub(crate) fn several(
         sources: &[Source],

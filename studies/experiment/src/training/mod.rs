@@ -50,8 +50,7 @@ pub struct Training {
 impl Config {
     /// Reads the settings of one run.
     pub fn new(source: &Source, registry: &Registry) -> Result<Self> {
-        let source = Census::new(registry).complete(source.with_implied()?)?;
-        Self::one(&source, Command::Train, |top| Training::read(top, registry))
+        Ok(Self::compared(std::slice::from_ref(source), registry)?.remove(0))
     }
 
     /// The settings of runs that are compared. A key is unknown only if none of them has it.

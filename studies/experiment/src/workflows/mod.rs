@@ -32,6 +32,7 @@ pub(crate) trait WorkflowConfig: Sized {
     fn score(&self, device: Device, model: &Path) -> Result<Scores>;
 
     fn resolve(source: &Source, registry: &Registry) -> Result<Resolved<Self>> {
-        Resolved::one(source, Self::COMMAND, |top| Self::read(top, registry))
+        let read = |top: &mut Section| Self::read(top, registry);
+        Ok(Resolved::several(std::slice::from_ref(source), Self::COMMAND, read)?.remove(0))
     }
 }
