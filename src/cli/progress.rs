@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use manynode::{History, Listener, Message};
 use manynode_experiment::{Controls, Notice};
-use manynode_train::world;
+use manynode_train::World;
 
 use super::output::{self, escape_controls};
 
@@ -36,7 +36,7 @@ fn catch_interrupts() {
                 std::process::exit(INTERRUPTED_STATUS.into());
             }
             // Whether it has saved is said once it has.
-            output::note(if world::count() == 1 {
+            output::note(if World::of_process().is_alone() {
                 "interrupted: stopping after this step (interrupt again to quit at once)"
             } else {
                 "interrupted: stopping at the next logged step, unless the launcher ends the ranks first"
@@ -118,7 +118,7 @@ impl Progress {
                 self.bar.set_length(steps);
                 self.bar.set_position(resumed.step);
                 self.bar.reset_eta();
-                if world::count() == 1 {
+                if World::of_process().is_alone() {
                     BARS.add(self.bar.clone());
                 }
             }

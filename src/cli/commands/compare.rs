@@ -24,19 +24,12 @@ pub(in crate::cli) fn run(args: &CompareArgs, registry: &Registry, json: bool) -
 fn comparison(args: &CompareArgs, registry: &Registry) -> Result<Comparison> {
     let source = args.run.settings.source(Command::Train)?;
     let controls = progress::controls(args.run.stop_after);
-    let mut comparison =
+    let comparison =
         Comparison::new(Request::new(Command::Train, source, registry, controls).into_experiment())
             .strategies(&args.strategies)
             .seeds(args.seeds)
+            .total_batch(args.total_batch)
+            .target_loss(args.target.target_loss)
             .overwrite(args.run.overwrite);
-    for values in &args.sweep {
-        comparison = comparison.sweep(values);
-    }
-    if let Some(examples) = args.total_batch {
-        comparison = comparison.total_batch(examples);
-    }
-    if let Some(loss) = args.target.target_loss {
-        comparison = comparison.target_loss(loss);
-    }
-    Ok(comparison)
+    Ok(args.sweep.iter().fold(comparison, |comparison, values| comparison.sweep(values)))
 }

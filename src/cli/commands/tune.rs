@@ -33,24 +33,15 @@ fn tuning(args: &TuneArgs, registry: &Registry) -> Result<Tuning> {
     let source = args.settings.source(Command::Train)?;
     let experiment =
         Request::new(Command::Train, source, registry, progress::controls(None)).into_experiment();
-    let mut tuning = Tuning::new(experiment)
+    let tuning = Tuning::new(experiment)
         .strategies(&args.strategies)
         .trials(args.trials)
         .seeds(args.seeds)
+        .target_loss(args.target_loss)
+        .time_budget(args.time_budget)
+        .byte_budget(args.byte_budget)
         .overwrite(args.overwrite);
-    for range in &args.range {
-        tuning = tuning.range(range);
-    }
-    if let Some(loss) = args.target_loss {
-        tuning = tuning.target_loss(loss);
-    }
-    if let Some(seconds) = args.time_budget {
-        tuning = tuning.time_budget(seconds);
-    }
-    if let Some(bytes) = args.byte_budget {
-        tuning = tuning.byte_budget(bytes);
-    }
-    Ok(tuning)
+    Ok(args.range.iter().fold(tuning, |tuning, range| tuning.range(range)))
 }
 
 /// What each search has found, and how.

@@ -105,9 +105,9 @@ impl Comparison {
         /// Repeats every run for this many seeds, from `seed` on.
         seeds: u64,
         /// Gives the nodes of every run this many examples in a step, together.
-        total_batch: u64,
+        total_batch: impl Into<Option<u64>>,
         /// Sets the loss to which time and bytes are counted.
-        target_loss: f64,
+        target_loss: impl Into<Option<f64>>,
         /// Sets whether runs that the folder holds already are replaced.
         overwrite: bool,
     }

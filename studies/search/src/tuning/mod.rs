@@ -98,11 +98,11 @@ impl Tuning {
         /// Sets on how many further seeds the best settings are confirmed.
         seeds: u64,
         /// Searches for the least simulated time to this validation loss.
-        target_loss: f64,
+        target_loss: impl Into<Option<f64>>,
         /// Searches for the lowest loss within this many simulated seconds.
-        time_budget: f64,
+        time_budget: impl Into<Option<f64>>,
         /// Searches for the lowest loss within this many bytes, sent by all nodes together.
-        byte_budget: f64,
+        byte_budget: impl Into<Option<f64>>,
         /// Sets whether searches that the folder holds already are replaced.
         overwrite: bool,
     }
