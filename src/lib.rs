@@ -55,7 +55,7 @@ pub use manynode_train::{
     MuonMatrices, MuonPolynomial, MuonScale, NodeTime, Observer, Optimizer, Outcome,
     OuterOptimizer, Overheads, Partition, Pass, PassMemory, PerNode, Placement, Plan, Precision,
     Probe, Record, Resumed, RmsProp, Rows, Run, Schedule, Scope, Score, Sgd, Span, Spread, State,
-    StateKind, Strategy, Syncer, Timescale, Trainer, Update, layers,
+    StateKind, Strategy, Syncer, Timescale, Trainer, Update,
 };
 
 /// The built-in data sets, the readers of files, and what a kind of data of your own implements.
@@ -107,6 +107,19 @@ pub mod rl {
     pub use manynode_rl::{
         Actor, ActorCritic, ActorCriticConfig, Agent, League, LeagueOutcome, LeagueRun,
         LeagueScore, Learned, MetaSolver, Networks, Oracle, Ppo, PpoSettings, Solution,
+    };
+}
+
+/// Fused layers that take the weights of many nodes at once.
+///
+/// Each works in any Burn model, with or without autodiff. Given a [`Weight`](layers::Weight) of several
+/// nodes, it splits the rows of its input evenly among them, in order. Sums are taken in `f32` and in a
+/// fixed order. Like Burn's own operations, they panic when shapes do not fit.
+pub mod layers {
+    pub use manynode_kernels::layers::{
+        Heads, Norm, Predictions, Residual, Rotary, Weight, add_positions, cross_entropy,
+        embedding, gelu, gelu_tanh, grouped_causal_attention, layer_norm, linear,
+        linear_cross_entropy, linear_transposed, relu, rms_norm, swiglu, tanh,
     };
 }
 
