@@ -8,13 +8,11 @@ pub struct History {
 
 impl History {
     /// With no rows yet.
-    #[doc(hidden)]
     pub fn with_columns(columns: &[&str]) -> Self {
         Self { columns: columns.iter().map(|&name| name.into()).collect(), rows: Vec::new() }
     }
 
     /// Adds a row, and any columns that are new.
-    #[doc(hidden)]
     pub fn push<'a>(&mut self, figures: impl IntoIterator<Item = (&'a str, Option<f64>)>) {
         let mut row = vec![None; self.columns.len()];
         for (place, (name, value)) in figures.into_iter().enumerate() {

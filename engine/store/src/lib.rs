@@ -9,7 +9,9 @@ pub mod migrations;
 pub mod weights;
 mod written;
 
-pub use checkpoint::{Cadence, Checkpoints, LENGTH_KEYS, Resumed, Snapshot, Stored};
+pub use checkpoint::{
+    Cadence, Checkpoints, LENGTH_KEYS, Resumed, Snapshot, Stored, for_device, is_due,
+};
 pub use folder::{Folder, Identity, OutputFolder, RunWriter};
 pub use history::History;
 pub use written::Written;

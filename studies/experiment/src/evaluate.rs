@@ -4,8 +4,6 @@ use std::path::Path;
 
 use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result};
-use manynode_store::folder::CHECKPOINTS;
-use manynode_train::Checkpoints;
 
 use crate::job::{DATA_CHECKSUM, Job, open_device};
 use crate::kinds::Standardisation;
@@ -78,11 +76,10 @@ impl SavedRun {
         let Some(path) = lookup(&config.resolved, "data.path").and_then(|it| it.as_str()) else {
             return Ok(());
         };
-        let checkpoints = self.folder.path().join(CHECKPOINTS);
         let was = note
             .and_then(|note| note.data_checksum.clone())
             .or_else(|| self.folder.identity().remove(DATA_CHECKSUM))
-            .or_else(|| Checkpoints::identity_in(&checkpoints).remove(DATA_CHECKSUM));
+            .or_else(|| self.folder.checkpoint_identity().remove(DATA_CHECKSUM));
         let now = job.data_checksum();
         let Some(was) = was.filter(|was| *was != now) else { return Ok(()) };
         let problem = format!(

@@ -91,24 +91,6 @@ impl Votes {
     }
 }
 
-/// When the last save ended.
-#[derive(Debug)]
-pub(super) struct LastSave(Mutex<Instant>);
-
-impl LastSave {
-    pub(super) fn now() -> Self {
-        Self(Mutex::new(Instant::now()))
-    }
-
-    pub(super) fn reset(&self) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
-    }
-
-    pub(super) fn elapsed(&self) -> Duration {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).elapsed()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

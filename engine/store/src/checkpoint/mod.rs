@@ -17,10 +17,10 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use self::cadence::Cadence;
-use self::cadence::{LastSave, Votes};
+use self::cadence::Votes;
 use self::journal::{Journal, Logs};
 use self::manifest::Manifest;
 use self::reader::StateFile;
@@ -46,13 +46,14 @@ pub struct Checkpoints {
     folder: PathBuf,
     world: World,
     cadence: Cadence,
-    last_save: LastSave,
+    /// When the last save ended.
+    last_save: Mutex<Instant>,
     votes: Votes,
     /// Those of the last two checkpoints, the older first.
     journals: Mutex<[Option<Journal>; 2]>,
     keep: usize,
     /// What must be the same when the run is resumed.
-    pub identity: BTreeMap<String, String>,
+    identity: BTreeMap<String, String>,
     /// The names in that which a resume may change.
     unpinned: &'static [&'static str],
     /// Absent on all MPI ranks but the first, which never touch the folder.
@@ -106,7 +107,7 @@ impl Checkpoints {
             folder,
             world,
             cadence: Cadence::default(),
-            last_save: LastSave::now(),
+            last_save: Mutex::new(Instant::now()),
             votes: Votes::default(),
             journals: Mutex::default(),
             keep: 2,
@@ -146,16 +147,9 @@ impl Checkpoints {
     }
 
     /// Sets both the steps and the time between checkpoints.
-    #[doc(hidden)]
     #[must_use]
-    pub fn cadence(self, cadence: Cadence) -> Self {
+    pub(crate) fn cadence(self, cadence: Cadence) -> Self {
         Self { cadence, ..self }
-    }
-
-    /// Takes the device's default, unless steps or a time between checkpoints were chosen.
-    #[doc(hidden)]
-    pub fn for_device(self, is_on_gpu: bool) -> Result<Self> {
-        Ok(Self { cadence: self.cadence.or_default(self.world.any(is_on_gpu)?), ..self })
     }
 
     /// Keeps this many checkpoints.
@@ -192,34 +186,25 @@ impl Checkpoints {
     }
 
     /// What the newest checkpoint in `folder` with a whole manifest has pinned. It takes no lock.
-    #[doc(hidden)]
-    pub fn identity_in(folder: &Path) -> BTreeMap<String, String> {
+    pub(crate) fn identity_in(folder: &Path) -> BTreeMap<String, String> {
         let read = |step| Manifest::read(&Self::path_in(folder, step).join(MANIFEST)).ok();
         let newest = Self::steps_in(folder).into_iter().rev().find_map(read);
         newest.map(|manifest| manifest.identity).unwrap_or_default()
     }
 
     /// Where the checkpoint of `step` is in `folder`.
-    #[doc(hidden)]
-    pub fn path_in(folder: &Path, step: u64) -> PathBuf {
+    pub(crate) fn path_in(folder: &Path, step: u64) -> PathBuf {
         folder.join(format!("step-{step:08}"))
     }
 
     /// Whether `folder` holds anything that saving there could replace or delete.
-    #[doc(hidden)]
-    pub fn would_replace_in(folder: impl AsRef<Path>) -> bool {
+    pub(crate) fn would_replace_in(folder: impl AsRef<Path>) -> bool {
         folder.as_ref().join(UNFINISHED).exists() || !Self::steps_in(folder).is_empty()
     }
 
     /// Deletes every checkpoint.
     pub fn clear(&self) -> Result<()> {
         self.steps().into_iter().try_for_each(|step| self.remove(step))
-    }
-
-    /// Whether a checkpoint is due after `step` of a run that goes on. All MPI ranks must ask alike.
-    #[doc(hidden)]
-    pub fn is_due(&self, step: u64) -> Result<bool> {
-        self.cadence.is_due(step, self.last_save.elapsed(), &self.votes, self.world)
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -331,6 +316,19 @@ impl Checkpoints {
             format!("holds no whole checkpoint:\n  {}", reasons.join("\n  ")),
         ))
     }
+}
+
+/// Gives `checkpoints` the device's default cadence, unless steps or a time between them were chosen.
+pub fn for_device(checkpoints: Checkpoints, is_on_gpu: bool) -> Result<Checkpoints> {
+    let cadence = checkpoints.cadence.or_default(checkpoints.world.any(is_on_gpu)?);
+    Ok(checkpoints.cadence(cadence))
+}
+
+/// Whether a checkpoint is due after `step` of a run that goes on. All MPI ranks must ask alike.
+pub fn is_due(checkpoints: &Checkpoints, step: u64) -> Result<bool> {
+    let Checkpoints { cadence, last_save, votes, world, .. } = checkpoints;
+    let since_save = last_save.lock().unwrap_or_else(PoisonError::into_inner).elapsed();
+    cadence.is_due(step, since_save, votes, *world)
 }
 
 /// Windows locks a file only through a handle that may read or write; one that may only append will not do.

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::PoisonError;
+use std::time::Instant;
 
 use manynode_base::{Error, Result};
 use manynode_cluster::{Clock, Ledger, Timing};
@@ -166,7 +168,7 @@ impl Snapshot {
         } else {
             ranks::serve(world, &self.entries)?;
         }
-        checkpoints.last_save.reset();
+        *checkpoints.last_save.lock().unwrap_or_else(PoisonError::into_inner) = Instant::now();
         Ok(())
     }
 }

@@ -6,6 +6,7 @@ mod output;
 mod trace;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -95,6 +96,11 @@ impl Folder {
     /// The steps of its checkpoints, oldest first.
     pub fn checkpoint_steps(&self) -> Vec<u64> {
         Checkpoints::steps_in(self.0.join(CHECKPOINTS))
+    }
+
+    /// What its newest checkpoint with a whole manifest has pinned.
+    pub fn checkpoint_identity(&self) -> BTreeMap<String, String> {
+        Checkpoints::identity_in(&self.0.join(CHECKPOINTS))
     }
 
     /// Its settings.

@@ -13,10 +13,8 @@ use std::path::{Path, PathBuf};
 use burn::tensor::{DType, TensorData};
 use safetensors::tensor::{Dtype, TensorView};
 
-#[doc(hidden)]
 pub use self::formats::{FILE_NAMES, file_in, file_names, read_note, read_shapes, shard_names};
 pub use self::modules::layers_by_type;
-#[doc(hidden)]
 pub use self::pytorch::read_model_args;
 use manynode_base::durable::write_atomically;
 use manynode_base::{Error, Result};
@@ -57,13 +55,11 @@ impl Weights {
     }
 
     /// The file that they came from. It is empty if they came from a module.
-    #[doc(hidden)]
     pub fn origin(&self) -> &Path {
         &self.origin
     }
 
     /// Removes what `torch.compile` and PyTorch's DDP add to the names of a model's tensors.
-    #[doc(hidden)]
     pub fn remove_wrappers(&mut self) {
         self.rename(|name| name.replace("_orig_mod.", ""));
         if self.tensors.keys().all(|name| name.starts_with("module.")) {
@@ -72,7 +68,6 @@ impl Weights {
     }
 
     /// Gives every tensor a new name.
-    #[doc(hidden)]
     pub fn rename(&mut self, new_name: impl Fn(&str) -> String) {
         let tensors = std::mem::take(&mut self.tensors).into_iter();
         self.tensors = tensors.map(|(name, data)| (new_name(&name), data)).collect();
@@ -84,13 +79,11 @@ impl Weights {
     }
 
     /// The content of a file that errors call `path`.
-    #[doc(hidden)]
     pub fn bytes(&self, path: &Path) -> Result<Vec<u8>> {
         self.serialize(self.note.clone().map(|note| HashMap::from([(NOTE.into(), note)])), path)
     }
 
     /// The same with the mark that `transformers` asks for in place of the note.
-    #[doc(hidden)]
     pub fn bytes_for_transformers(&self, path: &Path) -> Result<Vec<u8>> {
         self.serialize(Some([("format".into(), "pt".into())].into()), path)
     }
@@ -109,7 +102,6 @@ impl Weights {
     }
 
     /// A checksum of the tensors and the note, by which a change of either shows.
-    #[doc(hidden)]
     pub fn checksum(&self) -> String {
         let mut checksum = crc32fast::Hasher::new();
         for (name, data) in &self.tensors {

@@ -27,7 +27,7 @@ use manynode_base::settings::Description;
 use manynode_cluster::NodeTime;
 use manynode_comm::{Measured, Network};
 use manynode_kernels::device;
-use manynode_store::{Checkpoints, History, Snapshot};
+use manynode_store::{Checkpoints, History, Snapshot, is_due};
 
 use self::stopwatch::Stopwatch;
 use crate::step::{self, Simulation, Timetable};
@@ -177,7 +177,7 @@ impl<M: Model> Run<M> {
                 is_stopping |= observer.after_step(step).is_break();
             }
             let is_last = is_stopping || step == self.steps;
-            if is_last || checkpoints.map_or(Ok(false), |it| it.is_due(step))? {
+            if is_last || checkpoints.map_or(Ok(false), |it| is_due(it, step))? {
                 stopwatch.pause()?;
                 self.save(checkpoints, is_last)?;
             }

@@ -11,7 +11,7 @@ use manynode_base::{Error, Result};
 use manynode_cluster::Timeline;
 use manynode_store::folder::OutputFile;
 use manynode_store::weights::Weights;
-use manynode_store::{Checkpoints, History, Resumed, Snapshot, Stored};
+use manynode_store::{Checkpoints, History, Resumed, Snapshot, Stored, for_device};
 use serde::Serialize;
 
 pub use self::rounds::{Pace, summary_of_rounds};
@@ -127,7 +127,7 @@ pub fn resume(
     run: &mut (impl Workflow + ?Sized),
     checkpoints: Checkpoints,
 ) -> Result<(Checkpoints, Resumed)> {
-    let checkpoints = pinned(checkpoints, run).for_device(run.is_on_gpu())?;
+    let checkpoints = for_device(pinned(checkpoints, run), run.is_on_gpu())?;
     let (newest, mut resumed) = Stored::newest(&checkpoints)?;
     if let Some(stored) = newest {
         run.go_back_to(&stored)?;

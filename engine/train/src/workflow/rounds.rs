@@ -5,6 +5,7 @@ use std::time::Instant;
 use manynode_base::Result;
 use manynode_cluster::NodeTime;
 use manynode_comm::Network;
+use manynode_store::is_due;
 
 use super::{Summary, Supervision, Workflow, snapshot_with_history};
 
@@ -43,7 +44,7 @@ impl Supervision<'_, '_> {
             let Some(checkpoints) = self.checkpoints else { continue };
             if is_stopping || taken == run.steps_in_all() {
                 snapshot_with_history(run)?.save(checkpoints, taken)?;
-            } else if checkpoints.is_due(taken)? {
+            } else if is_due(checkpoints, taken)? {
                 snapshot_with_history(run)?.save_in_passing(checkpoints, taken)?;
             }
         }

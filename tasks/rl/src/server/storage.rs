@@ -39,8 +39,7 @@ impl ParameterServer {
     }
 
     /// Adds every table to a checkpoint.
-    #[doc(hidden)]
-    pub fn add_to(&self, snapshot: &mut Snapshot) {
+    pub(crate) fn add_to(&self, snapshot: &mut Snapshot) {
         let mut listed = Vec::new();
         for (at, (TableKey { spec, policy }, table)) in self.read().clone().into_iter().enumerate()
         {
@@ -67,8 +66,7 @@ impl ParameterServer {
     }
 
     /// As [`restore`](Self::restore), from a checkpoint that has been read.
-    #[doc(hidden)]
-    pub fn take_from(&self, stored: &Stored) -> Result<()> {
+    pub(crate) fn take_from(&self, stored: &Stored) -> Result<()> {
         let like = Rows::zeros(1, 1, &self.device)?;
         let mut restored = Tables::new();
         for (at, Listed { spec, policy, version, tensors, steps, is_frozen }) in
