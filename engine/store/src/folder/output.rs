@@ -11,7 +11,7 @@ use manynode_comm::World;
 
 use super::{
     CHECKPOINTS, CONFIG, Folder, INVENTORY, Identity, Inventory, METRICS, MODEL, RUN_FILES,
-    SUMMARY, files_of,
+    files_of,
 };
 use crate::Checkpoints;
 use crate::weights::Weights;
@@ -162,9 +162,6 @@ impl OutputFolder {
 
     /// Lists files that the run is about to write. The folder must be locked.
     pub(super) fn claim(&self, names: &[&str]) -> Result<()> {
-        if !self.world.is_first() {
-            return Ok(());
-        }
         let mut inventory = self.inventory().unwrap_or_default();
         if self.has(INVENTORY) && names.iter().all(|name| inventory.files.contains(*name)) {
             return Ok(());
@@ -181,9 +178,6 @@ impl OutputFolder {
         identity: &Identity,
         chosen_keys: Option<BTreeSet<String>>,
     ) -> Result<()> {
-        if !self.world.is_first() {
-            return Ok(());
-        }
         let mut inventory = self.inventory().unwrap_or_default();
         identity.add_to(&mut inventory);
         inventory.chosen_keys = inventory.chosen_keys.or(chosen_keys);
@@ -215,7 +209,7 @@ impl OutputFolder {
     /// until there is a newer one.
     pub(super) fn remove_results(&self) -> Result<()> {
         let results = RUN_FILES.into_iter().filter(|name| ![CONFIG, METRICS, MODEL].contains(name));
-        if self.world.is_first() { self.remove(&Vec::from_iter(results)) } else { Ok(()) }
+        self.remove(&Vec::from_iter(results))
     }
 
     /// Deletes those of these files that the run wrote.
@@ -242,11 +236,7 @@ impl OutputFolder {
     /// Writes one of its files.
     pub(super) fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         self.claim(&[name])?;
-        if self.world.is_first() {
-            write_atomically(&self.path().join(name), bytes)
-        } else {
-            Ok(())
-        }
+        write_atomically(&self.path().join(name), bytes)
     }
 
     /// A file that has these settings stays as it is, with any comments that it has been given.
@@ -260,16 +250,11 @@ impl OutputFolder {
 
     /// Keeps the [`heritage`](Self::heritage).
     pub(super) fn write_heritage(&self, heritage: &Weights) -> Result<()> {
-        if self.world.is_first() { heritage.write(self.path().join(HERITAGE)) } else { Ok(()) }
+        heritage.write(self.path().join(HERITAGE))
     }
 
     /// What its run has kept of the model that it started from, if that is there and whole.
     pub fn heritage(&self) -> Option<Weights> {
         Weights::read(self.path().join(HERITAGE)).ok()
-    }
-
-    /// Writes `summary.json`.
-    pub fn write_summary(&self, json: &str) -> Result<()> {
-        self.write(SUMMARY, format!("{json}\n").as_bytes())
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use manynode_base::settings::table::{flatten, is_incidental, lookup};
 use manynode_base::{Error, Result};
 use manynode_cluster::Timeline;
+use serde::Serialize;
 
 use super::identity::Change;
 use super::{CONFIG, Identity, METRICS, MODEL, OutputFolder, SUMMARY, TIMELINE, Trace};
@@ -113,9 +114,6 @@ impl RunWriter {
 
     /// Refuses a folder whose run started from other settings, data or weights.
     fn require_same_identity(&self) -> Result<()> {
-        if !self.folder.world.is_first() {
-            return Ok(());
-        }
         let Some(mut earlier) = self.folder.inventory() else { return Ok(()) };
         earlier.identity.retain(|key, _| !self.may_change(key));
         earlier.description.retain(|key, _| !self.may_change(key));
@@ -156,6 +154,9 @@ impl RunWriter {
     /// Makes the folder that of a run which has taken `step` steps. One that `keeps_results` has them until
     /// it has new ones.
     pub fn begin(&self, step: u64, keeps_results: bool) -> Result<()> {
+        if !self.folder.world.is_first() {
+            return Ok(());
+        }
         // Its checkpoint has had the first word, since that names the step which no longer fits.
         if self.is_resumed {
             self.folder.require_writable(&self.settings)?;
@@ -184,16 +185,27 @@ impl RunWriter {
         timeline: &Timeline,
         files: &[OutputFile],
     ) -> Result<()> {
+        if !self.folder.world.is_first() {
+            return Ok(());
+        }
         self.folder.claim(&[MODEL, TIMELINE, SUMMARY])?;
         if let Some(convert) = &self.convert_model {
             convert(&mut weights);
         }
         weights.note = self.model_note.clone().or(weights.note);
-        if self.folder.world.is_first() {
-            weights.write(self.folder.model())?;
-        }
+        weights.write(self.folder.model())?;
         let trace = serde_json::to_vec(&Trace::from(timeline));
         self.folder.write(TIMELINE, &trace.map_err(|error| Error::output(TIMELINE, error))?)?;
         files.iter().try_for_each(|file| self.folder.write(file.name, &file.bytes))
+    }
+
+    /// Writes `summary.json`.
+    pub fn write_summary(&self, summary: &impl Serialize) -> Result<()> {
+        if !self.folder.world.is_first() {
+            return Ok(());
+        }
+        let json = serde_json::to_string_pretty(summary);
+        let json = json.map_err(|error| Error::output(self.folder.summary(), error))?;
+        self.folder.write(SUMMARY, format!("{json}\n").as_bytes())
     }
 }

@@ -75,7 +75,7 @@ impl Driver {
             // A failed extension leaves the results of the run that had finished.
             if let Some(summary) = run.summary_of_failure(failure).filter(|_| finished.is_none()) {
                 // The failure is the error to report, even if this is one too.
-                let _ = SummaryFile::of_training(&self.placed(summary)).write(&self.writer);
+                let _ = self.writer.write_summary(&self.placed(summary));
             }
         })?;
         summary.status = self.status(run).into();
@@ -93,7 +93,7 @@ impl Driver {
             }
             (None, None) => SummaryFile::of_training(&summary),
         };
-        file.write(&self.writer)?;
+        self.writer.write_summary(&file)?;
         Ok(Ended { outcome, summary, file })
     }
 

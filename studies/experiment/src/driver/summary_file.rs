@@ -1,7 +1,7 @@
 //! What `summary.json` holds for each kind of run.
 
+use manynode_base::Result;
 use manynode_base::settings::table::lookup;
-use manynode_base::{Error, Result};
 use manynode_store::RunWriter;
 use manynode_train::workflow::{Ranking, Summary};
 use serde::Serialize;
@@ -74,11 +74,6 @@ impl SummaryFile {
         let stored = |name: String| Some((name.clone(), Some(file.get(&name)?.as_f64()?)));
         summary.metrics = fresh.metrics.into_keys().filter_map(stored).collect();
         Ok(Self::Rounds(file))
-    }
-
-    pub(super) fn write(&self, writer: &RunWriter) -> Result<()> {
-        let json = serde_json::to_string_pretty(self);
-        writer.folder.write_summary(&json.map_err(|it| Error::output(writer.folder.summary(), it))?)
     }
 }
 

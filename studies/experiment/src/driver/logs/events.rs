@@ -22,7 +22,6 @@ const STRING: i32 = 7;
 pub(crate) struct EventLog {
     path: PathBuf,
     file: File,
-    rows: usize,
 }
 
 impl EventLog {
@@ -39,11 +38,8 @@ impl EventLog {
             }
         }
         let path = folder.path().join(format!("{PREFIX}{:.0}{SUFFIX}", now()));
-        let mut log = Self {
-            file: File::create(&path).map_err(|error| Error::output(&path, error))?,
-            path,
-            rows: 0,
-        };
+        let mut log =
+            Self { file: File::create(&path).map_err(|error| Error::output(&path, error))?, path };
         log.append(&Event {
             wall_time: now(),
             file_version: Some("brain.Event:2".into()),
@@ -62,9 +58,9 @@ impl EventLog {
         Ok(log)
     }
 
-    /// Appends the rows that are new. The first column is the step.
-    pub(crate) fn catch_up(&mut self, history: &History) -> Result<()> {
-        for row in std::mem::replace(&mut self.rows, history.len())..history.len() {
+    /// Appends the rows from `first` on. The first column is the step.
+    pub(crate) fn catch_up(&mut self, history: &History, first: usize) -> Result<()> {
+        for row in first..history.len() {
             let scalar = |(name, value): (&str, Option<f64>)| {
                 Some(Value {
                     tag: name.into(),

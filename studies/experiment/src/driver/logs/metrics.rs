@@ -18,7 +18,6 @@ pub(crate) struct MetricsLog {
 struct Written {
     file: File,
     columns: usize,
-    rows: usize,
 }
 
 impl MetricsLog {
@@ -26,16 +25,16 @@ impl MetricsLog {
         Self { path: folder.path().join(METRICS), written: None }
     }
 
-    /// Brings the file up to date. It is started anew at first, which drops any rows from after the
+    /// Adds the rows from `first` on. It is started anew at first, which drops any rows from after the
     /// last checkpoint, and whenever a column is added.
-    pub(crate) fn catch_up(&mut self, history: &History) -> Result<()> {
+    pub(crate) fn catch_up(&mut self, history: &History, first: usize) -> Result<()> {
         let failed = |error| Error::output(&self.path, error);
         let columns = history.columns().len();
         let cells = |row| history.row(row).map(|(_, cell)| cell.map(as_text).unwrap_or_default());
         let rows_from = |first| (first..history.len()).map(|row| Vec::from_iter(cells(row)));
         let file = match self.written.take().filter(|written| written.columns == columns) {
-            Some(Written { mut file, rows, .. }) => {
-                file.write_all(&csv(rows_from(rows))).map_err(failed)?;
+            Some(Written { mut file, .. }) => {
+                file.write_all(&csv(rows_from(first))).map_err(failed)?;
                 file
             }
             None => {
@@ -45,7 +44,7 @@ impl MetricsLog {
                 File::options().append(true).open(&self.path).map_err(failed)?
             }
         };
-        self.written = Some(Written { file, columns, rows: history.len() });
+        self.written = Some(Written { file, columns });
         Ok(())
     }
 }

@@ -39,10 +39,10 @@ impl Logs {
 
     /// Writes the rows that are new.
     pub(crate) fn catch_up(&mut self, history: &History) -> Result<()> {
-        self.rows = history.len();
+        let first = std::mem::replace(&mut self.rows, history.len());
         let Some((metrics, events)) = &mut self.files else { return Ok(()) };
-        metrics.catch_up(history)?;
-        events.catch_up(history)
+        metrics.catch_up(history, first)?;
+        events.catch_up(history, first)
     }
 }
 
