@@ -1,5 +1,7 @@
 //! The environments against recordings of Gymnasium and MPE.
 
+use std::sync::Arc;
+
 use manynode::Key;
 use manynode::environments::{Classic, SimpleSpread};
 use manynode::prelude::*;
@@ -33,7 +35,7 @@ fn classic_control_matches_gymnasium(_: &Device) {
     ];
     for (env, name, tolerance) in tasks {
         let recorded = read(&format!("rl/env_{name}"));
-        let mut worlds = Worlds::new(env, &[Key::new(0)]).unwrap();
+        let mut worlds = Worlds::new(Arc::new(env), &[Key::new(0)]).unwrap();
         let step = |worlds: &mut Worlds,
                     state: Vec<f32>,
                     [action, observation, reward, terminated]: [&Value; 4]| {
@@ -83,7 +85,7 @@ fn classic_control_matches_gymnasium(_: &Device) {
 
 fn simple_spread_matches_mpe(_: &Device) {
     for episode in list(&read("rl/env_simple_spread")["episodes"]) {
-        let mut worlds = Worlds::new(SimpleSpread, &[Key::new(0)]).unwrap();
+        let mut worlds = Worlds::new(Arc::new(SimpleSpread), &[Key::new(0)]).unwrap();
         let start =
             [floats(&episode["initial_positions"]), vec![0.0; 6], floats(&episode["landmarks"])]
                 .concat();
@@ -114,7 +116,12 @@ fn an_action_that_does_not_exist_is_refused(_: &Device) {
         (Classic::Pendulum, f32::NAN),
     ] {
         assert_refused(
-            Worlds::new(env, &[Key::new(0)]).unwrap().step(0, &[action], &mut [0.0], Key::new(0)),
+            Worlds::new(Arc::new(env), &[Key::new(0)]).unwrap().step(
+                0,
+                &[action],
+                &mut [0.0],
+                Key::new(0),
+            ),
             "are not actions",
         );
     }

@@ -52,7 +52,7 @@ pub(crate) fn small(search: &Arc<dyn Search>) -> Evolution {
         .unwrap()
         .episodes(2)
         .normalise(!search.keeps_scores());
-    Evolution::new(problem, search.clone()).population(21).generations(6).eval_every(2)
+    Evolution::with_search(problem, search.clone()).population(21).generations(6).eval_every(2)
 }
 
 /// All that must not depend on the nodes.
@@ -160,7 +160,7 @@ fn function(
     score: impl Fn(&[f64]) -> f64 + Send + Sync + 'static,
     search: &Arc<dyn Search>,
 ) -> Evolution {
-    Evolution::new(
+    Evolution::with_search(
         Function::new(vec![0.25; 3], [Objective::minimise("f")], move |x| vec![score(x)]),
         search.clone(),
     )

@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use burn::tensor::Device;
 use manynode_train::{Cluster, setters};
 
@@ -23,7 +25,7 @@ pub mod defaults {
 /// Unless told otherwise it takes 100 generations of 64 members on 4 nodes, on the CPU.
 pub struct Evolution {
     pub(crate) problem: Box<dyn Problem>,
-    pub(crate) search: Box<dyn Search>,
+    pub(crate) search: Arc<dyn Search>,
     pub(crate) nodes: usize,
     pub(crate) population: usize,
     pub(crate) generations: u64,
@@ -38,9 +40,14 @@ pub struct Evolution {
 impl Evolution {
     /// `problem` is a [`Function`](crate::Function) or [`Episodes`](crate::Episodes).
     pub fn new(problem: impl Problem + 'static, search: impl Search + 'static) -> Self {
+        Self::with_search(problem, Arc::new(search))
+    }
+
+    /// The same, for a search whose type is chosen as the program runs.
+    pub fn with_search(problem: impl Problem + 'static, search: Arc<dyn Search>) -> Self {
         Self {
             problem: Box::new(problem),
-            search: Box::new(search),
+            search,
             nodes: defaults::NODES,
             population: defaults::POPULATION,
             generations: 100,

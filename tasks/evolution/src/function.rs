@@ -1,7 +1,6 @@
 use burn::tensor::TensorData;
 use manynode_base::Result;
 use manynode_base::settings::Description;
-use manynode_control::Normaliser;
 use manynode_train::weights::Weights;
 use rayon::prelude::*;
 
@@ -33,10 +32,6 @@ impl<F: Fn(&[f64]) -> Vec<f64> + Send + Sync> Problem for Function<F> {
 
     fn initial(&self) -> Result<Vec<f64>> {
         Ok(self.initial.clone())
-    }
-
-    fn normaliser(&self) -> Option<Normaliser> {
-        None
     }
 
     fn score(&self, members: Members, _: &Trial) -> Result<Vec<Scored>> {

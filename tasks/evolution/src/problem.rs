@@ -16,7 +16,9 @@ pub trait Problem: Send + Sync {
     /// The parameters to start from.
     fn initial(&self) -> Result<Vec<f64>>;
     /// The normaliser to start from, if it has one.
-    fn normaliser(&self) -> Option<Normaliser>;
+    fn normaliser(&self) -> Option<Normaliser> {
+        None
+    }
     /// The episodes that a member plays.
     fn episodes(&self) -> usize {
         0

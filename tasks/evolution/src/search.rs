@@ -1,6 +1,5 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use manynode_base::settings::Description;
 use manynode_base::{Error, Key, Result, require};
@@ -45,40 +44,6 @@ pub trait Search: Send + Sync {
     /// memory is planned.
     fn memory_bytes(&self, _params: usize, _population: usize) -> u64 {
         0
-    }
-}
-
-impl Search for Arc<dyn Search> {
-    fn describe(&self) -> Description {
-        (**self).describe()
-    }
-
-    fn keeps_scores(&self) -> bool {
-        (**self).keeps_scores()
-    }
-
-    fn start(&self, lineage: &mut Lineage) -> Result<()> {
-        (**self).start(lineage)
-    }
-
-    fn ask(&self, lineage: &Lineage, members: Range<usize>) -> Result<Members> {
-        (**self).ask(lineage, members)
-    }
-
-    fn tell(&self, lineage: &mut Lineage, fitness: &Fitness) -> Result<()> {
-        (**self).tell(lineage, fitness)
-    }
-
-    fn centre(&self, lineage: &Lineage) -> Result<Vec<f64>> {
-        (**self).centre(lineage)
-    }
-
-    fn survivors(&self, lineage: &Lineage) -> Vec<(Vec<f64>, Vec<f64>)> {
-        (**self).survivors(lineage)
-    }
-
-    fn memory_bytes(&self, params: usize, population: usize) -> u64 {
-        (**self).memory_bytes(params, population)
     }
 }
 

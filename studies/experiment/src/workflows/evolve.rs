@@ -122,7 +122,7 @@ impl WorkflowConfig for Evolve {
         let problem = self.episodes(init)?.fitness(objectives, move |params, rollouts| {
             aims.iter().map(|aim| aim.score(params, rollouts)).collect()
         });
-        let mut evolution = Evolution::new(problem, self.search.clone())
+        let mut evolution = Evolution::with_search(problem, self.search.clone())
             .nodes(self.nodes)
             .population(self.population)
             .generations(self.generations)

@@ -1,7 +1,6 @@
 //! A run of PPO.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use burn::tensor::Device;
 use manynode_base::Result;
@@ -26,7 +25,8 @@ const ENVS: [(&str, Option<Classic>); 5] = [
 
 pub(crate) struct Rl {
     device: String,
-    env: Arc<dyn Environment>,
+    /// As in [`ENVS`].
+    classic: Option<Classic>,
     seed: u64,
     model: ActorCriticConfig,
     init: Option<PathBuf>,
@@ -67,11 +67,7 @@ impl WorkflowConfig for Rl {
         model.has_central_critic = learning.settings.central_critic;
         let (model, init) = top
             .section("model", |section| (model.read_settings(section), section.optional("init")));
-        let env: Arc<dyn Environment> = match classic {
-            Some(classic) => Arc::new(classic),
-            None => Arc::new(SimpleSpread),
-        };
-        Self { device, env, seed, model, init, learning }
+        Self { device, classic, seed, model, init, learning }
     }
 
     fn device(&self) -> &str {
@@ -105,8 +101,12 @@ impl WorkflowConfig for Rl {
 impl Rl {
     /// One learner with fresh networks.
     fn ppo(&self, device: Device) -> Result<Ppo<ActorCritic>> {
-        let networks = self.model.init(self.env.spec(), self.seed)?;
-        Ok(Ppo::new(self.env.clone(), networks, Ddp::new()).seed(self.seed).device(device))
+        let networks = |spec| self.model.init(spec, self.seed);
+        let ppo = match self.classic {
+            Some(classic) => Ppo::new(classic, networks(classic.spec())?, Ddp::new()),
+            None => Ppo::new(SimpleSpread, networks(SimpleSpread.spec())?, Ddp::new()),
+        };
+        Ok(ppo.seed(self.seed).device(device))
     }
 }
 

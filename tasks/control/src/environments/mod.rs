@@ -41,36 +41,6 @@ pub trait Environment: Send + Sync {
     }
 }
 
-impl Environment for std::sync::Arc<dyn Environment> {
-    fn describe(&self) -> Description {
-        (**self).describe()
-    }
-
-    fn spec(&self) -> Spec {
-        (**self).spec()
-    }
-
-    fn reset(&self, state: &mut [f32], key: Key) {
-        (**self).reset(state, key);
-    }
-
-    fn observe(&self, state: &[f32], observations: &mut [f32]) {
-        (**self).observe(state, observations);
-    }
-
-    fn step(&self, state: &mut [f32], actions: &[f32], rewards: &mut [f32], key: Key) -> bool {
-        (**self).step(state, actions, rewards, key)
-    }
-
-    fn mask(&self, state: &[f32], allowed: &mut [bool]) {
-        (**self).mask(state, allowed);
-    }
-
-    fn as_classic(&self) -> Option<Classic> {
-        (**self).as_classic()
-    }
-}
-
 /// The sizes of an [`Environment`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]

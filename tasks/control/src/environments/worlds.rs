@@ -32,14 +32,11 @@ impl Transition {
 
 impl Worlds {
     /// A world for each key, at the start of an episode.
-    pub fn new(environment: impl Environment + 'static, keys: &[Key]) -> Result<Self> {
+    pub fn new(environment: Arc<dyn Environment>, keys: &[Key]) -> Result<Self> {
         let spec = environment.spec();
         spec.check()?;
-        let mut worlds = Self {
-            environment: Arc::new(environment),
-            spec,
-            states: vec![0.0; keys.len() * (spec.state + 1)],
-        };
+        let mut worlds =
+            Self { environment, spec, states: vec![0.0; keys.len() * (spec.state + 1)] };
         keys.iter().enumerate().for_each(|(world, &key)| worlds.reset(world, key));
         Ok(worlds)
     }
