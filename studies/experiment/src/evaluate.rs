@@ -121,6 +121,6 @@ fn score_workflow<Kind: WorkflowConfig>(request: &Request, model: &Path) -> Resu
         return Err(Error::setting(key.as_str(), "cannot be changed for a saved model"));
     }
     let config = Kind::resolve(&request.source, &request.registry)?;
-    let (_, device) = open_device(config.device())?;
+    let (_, device) = open_device(config.text("device").unwrap_or_default())?;
     config.score(device, model)
 }

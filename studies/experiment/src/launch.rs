@@ -1,6 +1,6 @@
 //! Takes an experiment from its settings to its results in a folder.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use manynode_base::{Result, listener};
@@ -109,8 +109,8 @@ impl<'a> Launch<'a> {
     fn run_workflow<Kind: WorkflowConfig>(self) -> Result<Ended<AnyOutcome>> {
         let config = Kind::resolve(&self.request.source, &self.request.registry)?;
         self.require_room(&config)?;
-        let (info, device) = open_device(config.device())?;
-        let init = config.init().filter(|_| self.reads_init);
+        let (info, device) = open_device(config.text("device").unwrap_or_default())?;
+        let init = config.text("model.init").map(Path::new).filter(|_| self.reads_init);
         let mut workflow = config.start(device, init)?;
         let mut driver = self.driver(Kind::COMMAND.name(), &config, &info.name)?;
         driver.writer.identity.description = workflow.describe();

@@ -69,7 +69,7 @@ impl<T> Resolved<T> {
 
     /// The checksum of the weights in `model.init`, if that is set.
     pub fn init_checksum(&self) -> Result<BTreeMap<String, String>> {
-        let checksum = match self.path("model.init") {
+        let checksum = match self.text("model.init") {
             Some(path) => read_weights(path.as_ref())?.checksum(),
             None => NOT_SET.into(),
         };
@@ -79,7 +79,7 @@ impl<T> Resolved<T> {
     /// Refuses to overwrite a run that wrote one of the files that this one reads.
     pub fn spare_inputs(&self, folder: &OutputFolder) -> Result<()> {
         for key in PATH_KEYS {
-            if let Some(path) = self.path(key).filter(|path| folder.would_delete(path.as_ref())) {
+            if let Some(path) = self.text(key).filter(|path| folder.would_delete(path.as_ref())) {
                 let problem =
                     format!("is `{key}`, and --overwrite would delete it; choose another --out");
                 return Err(Error::input(path, problem));
@@ -88,12 +88,13 @@ impl<T> Resolved<T> {
         Ok(())
     }
 
-    fn path(&self, key: &str) -> Option<&str> {
+    /// The value of a setting that is text, such as a path.
+    pub(crate) fn text(&self, key: &str) -> Option<&str> {
         lookup(&self.resolved, key)?.as_str()
     }
 
     /// The files that it reads, by which runs with the same inputs are known.
     pub fn inputs(&self) -> [Option<&str>; PATH_KEYS.len()] {
-        PATH_KEYS.map(|key| self.path(key))
+        PATH_KEYS.map(|key| self.text(key))
     }
 }

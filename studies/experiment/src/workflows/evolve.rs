@@ -1,6 +1,6 @@
 //! An evolution.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use burn::tensor::Device;
@@ -16,11 +16,10 @@ use manynode_models::{Activation, Mlp, MlpConfig};
 use manynode_train::weights::Weights;
 use manynode_train::{Cluster, TrainerSettings};
 
-use super::WorkflowConfig;
+use super::{WorkflowConfig, allow_init};
 use crate::{AnyOutcome, Command, Registry, Scores};
 
 pub(crate) struct Evolve {
-    device: String,
     env: Classic,
     nodes: usize,
     generations: u64,
@@ -28,22 +27,13 @@ pub(crate) struct Evolve {
     episodes: usize,
     normalise: bool,
     seed: u64,
-    aims: Vec<(&'static str, Aim)>,
+    aims: Vec<Aim>,
     reference: Option<Vec<f64>>,
     model: MlpConfig,
-    init: Option<PathBuf>,
     search: Arc<dyn Search>,
     cluster: Cluster,
     eval_every: u64,
     memory: Option<u64>,
-}
-
-/// What a policy can be scored on.
-#[derive(Clone, Copy)]
-enum Aim {
-    Return,
-    Effort,
-    WeightNorm,
 }
 
 /// What solves one task.
@@ -54,40 +44,60 @@ struct Defaults {
     episodes: usize,
     normalise: bool,
     sigma: f64,
-    lr: f64,
 }
 
 #[rustfmt::skip]
 const ENVS: [(&str, Defaults); 4] = [
-    ("cartpole", Defaults { env: Classic::CartPole, generations: 50, episodes: 1, normalise: false, sigma: 0.1, lr: 0.03 }),
-    ("pendulum", Defaults { env: Classic::Pendulum, generations: 300, episodes: 8, normalise: true, sigma: 0.1, lr: 0.03 }),
-    ("acrobot", Defaults { env: Classic::Acrobot, generations: 100, episodes: 4, normalise: false, sigma: 0.1, lr: 0.03 }),
-    ("mountain-car", Defaults { env: Classic::MountainCar, generations: 100, episodes: 2, normalise: true, sigma: 0.3, lr: 0.03 }),
+    ("cartpole", Defaults { env: Classic::CartPole, generations: 50, episodes: 1, normalise: false, sigma: 0.1 }),
+    ("pendulum", Defaults { env: Classic::Pendulum, generations: 300, episodes: 8, normalise: true, sigma: 0.1 }),
+    ("acrobot", Defaults { env: Classic::Acrobot, generations: 100, episodes: 4, normalise: false, sigma: 0.1 }),
+    ("mountain-car", Defaults { env: Classic::MountainCar, generations: 100, episodes: 2, normalise: true, sigma: 0.3 }),
 ];
-const AIMS: [(&str, Aim); 3] =
-    [("return", Aim::Return), ("effort", Aim::Effort), ("weight-norm", Aim::WeightNorm)];
+
+/// What a policy can be scored on, from its parameters and its episodes.
+#[derive(Clone)]
+struct Aim {
+    objective: Objective,
+    score: fn(&[f32], &[Rollout]) -> f64,
+}
+
+impl Aim {
+    fn named(name: &str) -> Option<Self> {
+        fn mean(rollouts: &[Rollout], figure: fn(&Rollout) -> f64) -> f64 {
+            rollouts.iter().map(figure).sum::<f64>() / rollouts.len() as f64
+        }
+        let score: fn(&[f32], &[Rollout]) -> f64 = match name {
+            "return" => |_, rollouts| mean(rollouts, |it| it.reward),
+            "effort" => |_, rollouts| mean(rollouts, |it| it.effort),
+            "weight-norm" => {
+                |params, _| params.iter().map(|&it| f64::from(it).powi(2)).sum::<f64>().sqrt()
+            }
+            _ => return None,
+        };
+        let objective = if name == "return" { Objective::maximise } else { Objective::minimise };
+        Some(Self { objective: objective(name), score })
+    }
+}
 
 impl WorkflowConfig for Evolve {
     const COMMAND: Command = Command::Evolve;
     type Run = Evolving;
 
     fn read(top: &mut Section, _: &Registry) -> Self {
-        let device = top.get("device", "auto".to_owned());
         let defaults = top.choice("env", "cartpole", &ENVS);
         let nodes = top.get("nodes", defaults::NODES);
         let (kind, search) = top.section("optimizer", |section| read_search(section, defaults));
         let spec = defaults.env.spec();
         let mut model = MlpConfig::new(spec.observations, &[16, 16], spec.actions.outputs());
-        let init = top.section("model", |section| {
+        top.section("model", |section| {
             model.hidden = section.get("hidden", model.hidden.clone());
             model.activation = section.field("activation", Activation::Tanh);
-            section.optional("init")
+            allow_init(section);
         });
         let aims =
             read_aims(top, if kind == "nsga2" { &["return", "weight-norm"] } else { &["return"] });
         let population = if kind.ends_with("cma-es") { defaults::POPULATION } else { 256 };
         Self {
-            device,
             env: defaults.env,
             nodes,
             generations: top.get("generations", defaults.generations),
@@ -98,7 +108,6 @@ impl WorkflowConfig for Evolve {
             aims,
             reference: top.optional("reference"),
             model,
-            init,
             search,
             cluster: top.section("cluster", |section| {
                 manynode_cluster::read_cluster(section, nodes, "100 us")
@@ -108,19 +117,11 @@ impl WorkflowConfig for Evolve {
         }
     }
 
-    fn device(&self) -> &str {
-        &self.device
-    }
-
-    fn init(&self) -> Option<&Path> {
-        self.init.as_deref()
-    }
-
     fn start(&self, device: Device, init: Option<&Path>) -> Result<Evolving> {
-        let objectives: Vec<_> = self.aims.iter().map(|&(name, aim)| aim.objective(name)).collect();
-        let aims: Vec<_> = self.aims.iter().map(|&(_, aim)| aim).collect();
+        let objectives: Vec<_> = self.aims.iter().map(|aim| aim.objective.clone()).collect();
+        let aims = self.aims.clone();
         let problem = self.episodes(init)?.fitness(objectives, move |params, rollouts| {
-            aims.iter().map(|aim| aim.score(params, rollouts)).collect()
+            aims.iter().map(|aim| (aim.score)(params, rollouts)).collect()
         });
         let mut evolution = Evolution::with_search(problem, self.search.clone())
             .nodes(self.nodes)
@@ -186,33 +187,11 @@ impl Evolve {
     }
 }
 
-impl Aim {
-    fn objective(self, name: &str) -> Objective {
-        match self {
-            Self::Return => Objective::maximise(name),
-            Self::Effort | Self::WeightNorm => Objective::minimise(name),
-        }
-    }
-
-    fn score(self, params: &[f32], rollouts: &[Rollout]) -> f64 {
-        let mean = |figure: fn(&Rollout) -> f64| {
-            rollouts.iter().map(figure).sum::<f64>() / rollouts.len() as f64
-        };
-        match self {
-            Self::Return => mean(|rollout| rollout.reward),
-            Self::Effort => mean(|rollout| rollout.effort),
-            Self::WeightNorm => {
-                params.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
-            }
-        }
-    }
-}
-
-fn read_aims(top: &mut Section, defaults: &[&str]) -> Vec<(&'static str, Aim)> {
+fn read_aims(top: &mut Section, defaults: &[&str]) -> Vec<Aim> {
     let mut aims = Vec::new();
     for name in top.get("objectives", Vec::from_iter(defaults.iter().map(|&name| name.to_owned())))
     {
-        match AIMS.into_iter().find(|(known, _)| *known == name) {
+        match Aim::named(&name) {
             Some(aim) => aims.push(aim),
             None => top.refuse(
                 "objectives",
@@ -226,7 +205,7 @@ fn read_aims(top: &mut Section, defaults: &[&str]) -> Vec<(&'static str, Aim)> {
 fn read_search(section: &mut Section, defaults: Defaults) -> (&'static str, Arc<dyn Search>) {
     type Read = fn(&mut Section, Defaults) -> Arc<dyn Search>;
     let kinds: [(_, Read); 5] = [
-        ("open-es", |it, task| Arc::new(OpenEs::new(task.sigma, task.lr).read_settings(it))),
+        ("open-es", |it, task| Arc::new(OpenEs::new(task.sigma, 0.03).read_settings(it))),
         ("ars", |it, task| Arc::new(Ars::new(task.sigma, 0.1).read_settings(it))),
         ("cma-es", |it, task| Arc::new(CmaEs::new(2.0 * task.sigma).read_settings(it))),
         ("sep-cma-es", |it, task| Arc::new(CmaEs::diagonal(2.0 * task.sigma).read_settings(it))),

@@ -15,7 +15,6 @@ use super::rl::read_learning;
 use crate::{AnyOutcome, Command, Registry, Scores};
 
 pub(crate) struct LeagueConfig {
-    device: String,
     settings: LeagueSettings,
     /// Absent if responses are exact.
     learning: Option<Learning>,
@@ -26,21 +25,12 @@ impl WorkflowConfig for LeagueConfig {
     type Run = LeagueRun;
 
     fn read(top: &mut Section, registry: &Registry) -> Self {
-        let device = top.get("device", "auto".to_owned());
         top.choice("game", "kuhn", &[("kuhn", ())]);
         let is_learned = top.choice("oracle", "exact", &[("exact", false), ("learned", true)]);
         let defaults = LeagueSettings::default();
         let settings = if is_learned { defaults.rounds(20) } else { defaults }.read_settings(top);
         let learning = is_learned.then(|| read_learning(Learning::of_response(), top, registry));
-        Self { device, settings, learning }
-    }
-
-    fn device(&self) -> &str {
-        &self.device
-    }
-
-    fn init(&self) -> Option<&Path> {
-        None
+        Self { settings, learning }
     }
 
     fn start(&self, device: Device, _: Option<&Path>) -> Result<LeagueRun> {

@@ -4,7 +4,7 @@ mod evolve;
 mod league;
 mod rl;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
 use manynode_base::Result;
@@ -22,9 +22,6 @@ pub(crate) trait WorkflowConfig: Sized {
     type Run: Workflow;
 
     fn read(top: &mut Section, registry: &Registry) -> Self;
-    fn device(&self) -> &str;
-    /// The value of `model.init`.
-    fn init(&self) -> Option<&Path>;
     /// Sets up the run, from the weights in `init` if there are any.
     fn start(&self, device: Device, init: Option<&Path>) -> Result<Self::Run>;
     fn any_outcome(outcome: <Self::Run as Workflow>::Outcome) -> AnyOutcome;
@@ -32,7 +29,15 @@ pub(crate) trait WorkflowConfig: Sized {
     fn score(&self, device: Device, model: &Path) -> Result<Scores>;
 
     fn resolve(source: &Source, registry: &Registry) -> Result<Resolved<Self>> {
-        let read = |top: &mut Section| Self::read(top, registry);
+        let read = |top: &mut Section| {
+            top.get("device", "auto".to_owned());
+            Self::read(top, registry)
+        };
         Ok(Resolved::several(std::slice::from_ref(source), Self::COMMAND, read)?.remove(0))
     }
+}
+
+/// Makes `model.init` a key. Its value is taken from the resolved settings.
+fn allow_init(model: &mut Section) {
+    model.optional::<PathBuf>("init");
 }

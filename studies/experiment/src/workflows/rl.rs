@@ -1,6 +1,6 @@
 //! A run of PPO.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use burn::tensor::Device;
 use manynode_base::Result;
@@ -11,7 +11,7 @@ use manynode_rl::{
 };
 use manynode_strategies::Ddp;
 
-use super::WorkflowConfig;
+use super::{WorkflowConfig, allow_init};
 use crate::{AnyOutcome, Command, Registry, Scores};
 
 /// `None` is the task for several players.
@@ -24,12 +24,10 @@ const ENVS: [(&str, Option<Classic>); 5] = [
 ];
 
 pub(crate) struct Rl {
-    device: String,
     /// As in [`ENVS`].
     classic: Option<Classic>,
     seed: u64,
     model: ActorCriticConfig,
-    init: Option<PathBuf>,
     learning: Learning,
 }
 
@@ -59,23 +57,17 @@ impl WorkflowConfig for Rl {
     type Run = Agent<ActorCritic>;
 
     fn read(top: &mut Section, registry: &Registry) -> Self {
-        let device = top.get("device", "auto".to_owned());
         let classic = top.choice("env", "cartpole", &ENVS);
         let seed = top.get("seed", 0);
         let learning = read_learning(defaults(classic), top, registry);
         let mut model = ActorCriticConfig::default();
         model.has_central_critic = learning.settings.central_critic;
-        let (model, init) = top
-            .section("model", |section| (model.read_settings(section), section.optional("init")));
-        Self { device, classic, seed, model, init, learning }
-    }
-
-    fn device(&self) -> &str {
-        &self.device
-    }
-
-    fn init(&self) -> Option<&Path> {
-        self.init.as_deref()
+        let model = top.section("model", |section| {
+            let model = model.read_settings(section);
+            allow_init(section);
+            model
+        });
+        Self { classic, seed, model, learning }
     }
 
     fn start(&self, device: Device, init: Option<&Path>) -> Result<Agent<ActorCritic>> {
