@@ -259,6 +259,16 @@ impl Gpu {
     }
 }
 
+/// Starts a CubeCL kernel on `threads`: the number of its workgroups and their size, as from [`Gpu::threads`].
+/// No index is checked, so this needs an `unsafe` block that says why the kernel stays inside its buffers.
+macro_rules! dispatch {
+    ($gpu:expr, $threads:expr, $kernel:ident($($argument:expr),* $(,)?)) => {{
+        let (count, dim) = $threads;
+        $kernel::launch_unchecked(&$gpu.client, count, dim, $($argument),*)
+    }};
+}
+pub(crate) use dispatch;
+
 /// The same buffer, for a further launch.
 pub(crate) fn again(buffer: &BufferArg) -> BufferArg {
     match buffer {

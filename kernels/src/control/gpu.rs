@@ -6,7 +6,7 @@ use super::dynamics::{choose, limit, observe, step};
 use super::{
     Control, EFFORT, IS_OVER, OBSERVATIONS, RECORD, REWARD, Rollout, SQUARES, STEPS, SUMS, TURNS,
 };
-use crate::launch::{Gpu, again, thread};
+use crate::launch::{Gpu, again, dispatch, thread};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Form {
@@ -30,34 +30,22 @@ pub(super) fn play(rollout: &Rollout, gpu: &Gpu, records: BufferArg, members: Bu
     let form = Form { control, widest: policy.widest(), is_relu: policy.is_relu };
     let sizes = gpu.upload(&Vec::from_iter(policy.sizes.iter().map(|&size| size as u32)));
     let normaliser = gpu.upload([policy.shift, policy.scale].as_flattened());
-    let mut left = control.time_limit();
+    let layers = policy.sizes.len() - 1;
     let most = TURNS / policy.turns_per_step();
-    while left > 0 {
-        let (count, dim) = gpu.threads(episodes);
-        let steps = left.min(most);
-        let counts = CountsLaunch::new(
-            episodes,
-            per_member,
-            stride,
-            policy.sizes.len() - 1,
-            policy.weights(),
-            steps,
-        );
+    for done in (0..control.time_limit()).step_by(most) {
+        let steps = most.min(control.time_limit() - done);
+        let counts =
+            CountsLaunch::new(episodes, per_member, stride, layers, policy.weights(), steps);
+        let [records, members, sizes, normaliser] =
+            [&records, &members, &sizes, &normaliser].map(again);
         // SAFETY: the kernel stays below `episodes`, and the sizes were checked against the rows.
         unsafe {
-            rollout_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                again(&records),
-                again(&members),
-                again(&sizes),
-                again(&normaliser),
-                counts,
-                form,
-            );
+            dispatch!(
+                gpu,
+                gpu.threads(episodes),
+                rollout_kernel(records, members, sizes, normaliser, counts, form)
+            )
         }
-        left -= steps;
     }
 }
 

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::tape::Tape;
 use crate::cpu::{TASK, math, vectorised};
 use crate::lanes::{load, sigmoid, store, vector_size};
-use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch, thread};
+use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, dispatch, launch, thread};
 
 /// `x · Φ(x)`: the exact GELU, not its approximation by `tanh`.
 pub fn gelu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
@@ -110,21 +110,15 @@ impl Kernel<2, 0> for Activate {
     }
 
     fn gpu(&self, gpu: &Gpu, [values, slopes]: [BufferArg; 2], []: [BufferArg; 0]) {
-        let (count, dim) = gpu.threads(self.len.div_ceil(LANES));
         let [dtype] = gpu.types();
+        let size = vector_size([self.len]);
         // SAFETY: the kernel stays below `len`, the length of both buffers.
         unsafe {
-            activate_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                vector_size([self.len]),
-                values,
-                slopes,
-                self.len,
-                self.function,
-                dtype,
-            );
+            dispatch!(
+                gpu,
+                gpu.threads(self.len.div_ceil(LANES)),
+                activate_kernel(size, values, slopes, self.len, self.function, dtype)
+            )
         }
     }
 }
@@ -183,20 +177,14 @@ impl Kernel<1, 1> for Multiply {
     }
 
     fn gpu(&self, gpu: &Gpu, [values]: [BufferArg; 1], [factors]: [BufferArg; 1]) {
-        let (count, dim) = gpu.threads(self.len.div_ceil(LANES));
         let [dtype] = gpu.types();
         // SAFETY: the kernel stays below `len`, the length of both buffers.
         unsafe {
-            multiply_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                vector_size([self.len]),
-                values,
-                factors,
-                self.len,
-                dtype,
-            );
+            dispatch!(
+                gpu,
+                gpu.threads(self.len.div_ceil(LANES)),
+                multiply_kernel(vector_size([self.len]), values, factors, self.len, dtype)
+            )
         }
     }
 }

@@ -6,7 +6,9 @@ use super::Weight;
 use super::tape::Tape;
 use crate::cpu::{host_index, vectorised};
 use crate::lanes::{load, store, vector_size};
-use crate::launch::{BUSY_THREADS, Buffer, Gpu, Kernel, LANES, LOOP_TURNS, again, launch, thread};
+use crate::launch::{
+    BUSY_THREADS, Buffer, Gpu, Kernel, LANES, LOOP_TURNS, again, dispatch, launch, thread,
+};
 use crate::matrices::{Grid, Matrices};
 use crate::ops::column_sums::column_sums;
 
@@ -82,21 +84,14 @@ impl Kernel<1, 2> for Gather {
 
     fn gpu(&self, gpu: &Gpu, [output]: [BufferArg; 1], [table, indices]: [BufferArg; 2]) {
         let Self { rows, table: grid } = *self;
-        let (count, dim) = gpu.threads(rows.nodes * rows.rows * rows.columns.div_ceil(LANES));
+        let size = vector_size(grid.sizes());
         // SAFETY: the kernel stays inside both grids, whatever the indices are.
         unsafe {
-            gather_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                vector_size(grid.sizes()),
-                output,
-                table,
-                indices,
-                rows.arg(),
-                grid.arg(),
-                gpu.types(),
-            );
+            dispatch!(
+                gpu,
+                gpu.threads(rows.nodes * rows.rows * rows.columns.div_ceil(LANES)),
+                gather_kernel(size, output, table, indices, rows.arg(), grid.arg(), gpu.types())
+            )
         }
     }
 }

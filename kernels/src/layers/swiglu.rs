@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::tape::Tape;
 use crate::cpu::{TASK, math, vectorised};
 use crate::lanes::{load, sigmoid, store, vector_size};
-use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch, thread};
+use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, dispatch, launch, thread};
 
 /// `gate · sigmoid(gate) · up`, the function in a Llama's MLP.
 ///
@@ -67,23 +67,11 @@ impl Kernel<1, 1> for Forward {
 
     fn gpu(&self, gpu: &Gpu, [output]: [BufferArg; 1], [input]: [BufferArg; 1]) {
         let Sizes { rows, width } = self.0;
-        let (count, dim) = self.0.threads(gpu);
+        let threads = self.0.threads(gpu);
         let [dtype] = gpu.types();
         let size = vector_size([width]);
         // SAFETY: the kernel stays below `rows` and `width`, by which the buffers were sized.
-        unsafe {
-            swiglu_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                size,
-                output,
-                input,
-                rows,
-                width,
-                dtype,
-            );
-        }
+        unsafe { dispatch!(gpu, threads, swiglu_kernel(size, output, input, rows, width, dtype)) }
     }
 }
 
@@ -126,22 +114,15 @@ impl Kernel<1, 1> for Backward {
 
     fn gpu(&self, gpu: &Gpu, [input]: [BufferArg; 1], [upstream]: [BufferArg; 1]) {
         let Sizes { rows, width } = self.0;
-        let (count, dim) = self.0.threads(gpu);
         let [dtype] = gpu.types();
         let size = vector_size([width]);
         // SAFETY: the kernel stays below `rows` and `width`, by which the buffers were sized.
         unsafe {
-            swiglu_gradient_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                size,
-                input,
-                upstream,
-                rows,
-                width,
-                dtype,
-            );
+            dispatch!(
+                gpu,
+                self.0.threads(gpu),
+                swiglu_gradient_kernel(size, input, upstream, rows, width, dtype)
+            )
         }
     }
 }

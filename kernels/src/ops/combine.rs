@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 use rayon::prelude::*;
 
 use crate::cpu::{TASK, vectorised};
-use crate::launch::{Gpu, Kernel, LANES, Lanes, launch, thread};
+use crate::launch::{Gpu, Kernel, LANES, Lanes, dispatch, launch, thread};
 use crate::{Error, Result, Rows};
 
 impl Rows {
@@ -93,23 +93,15 @@ impl Kernel<1, 1> for Combine {
     fn gpu(&self, gpu: &Gpu, [data]: [BufferArg; 1], [other]: [BufferArg; 1]) {
         let rows = self.factors.len();
         let vectors = self.stride / LANES;
-        let (count, dim) = gpu.threads(rows * vectors);
         let factors = gpu.upload(self.factors.as_flattened());
         let other_vectors = self.other_stride / LANES;
         // SAFETY: the kernel stays below `first + rows` and `vectors`, and `other` has a row for each or one.
         unsafe {
-            combine_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                data,
-                other,
-                factors,
-                self.first,
-                rows,
-                vectors,
-                other_vectors,
-            );
+            dispatch!(
+                gpu,
+                gpu.threads(rows * vectors),
+                combine_kernel(data, other, factors, self.first, rows, vectors, other_vectors)
+            )
         }
     }
 }

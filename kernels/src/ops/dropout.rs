@@ -6,7 +6,7 @@ use manynode_base::Key;
 
 use crate::cpu::vectorised;
 use crate::lanes::{load, store, vector_size};
-use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, again, launch, thread};
+use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, again, dispatch, launch, thread};
 use crate::random::{device_draw, draw, threshold};
 
 /// Keys reach a GPU among a kernel's scalars, which saves an upload. This many go into one launch.
@@ -137,20 +137,15 @@ impl Kernel<1, 0> for Masks {
         let [dtype] = gpu.types();
         for first_node in (0..self.nodes()).step_by(KEYS_PER_LAUNCH) {
             let nodes = KEYS_PER_LAUNCH.min(self.nodes() - first_node);
-            let (count, dim) = gpu.threads(nodes * self.len.div_ceil(LANES));
+            let size = vector_size([self.len]);
+            let masks = self.arg(first_node);
             // SAFETY: the kernel stays within these nodes, each of which has `len` values.
             unsafe {
-                dropout_kernel::launch_unchecked(
-                    &gpu.client,
-                    count,
-                    dim,
-                    vector_size([self.len]),
-                    again(&values),
-                    self.arg(first_node),
-                    first_node,
-                    nodes,
-                    dtype,
-                );
+                dispatch!(
+                    gpu,
+                    gpu.threads(nodes * self.len.div_ceil(LANES)),
+                    dropout_kernel(size, again(&values), masks, first_node, nodes, dtype)
+                )
             }
         }
     }

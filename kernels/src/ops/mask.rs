@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::reduction::{HEADER, Strip};
 use crate::cpu::{TASK, strips, vectorised};
 use crate::hardware::is_cpu;
-use crate::launch::{Gpu, Kernel, launch, thread};
+use crate::launch::{Gpu, Kernel, dispatch, launch, thread};
 use crate::random::{device_draw, device_permute, draw, threshold};
 use crate::{Error, Permutation, Reduction, Result, Rows};
 
@@ -222,24 +222,13 @@ impl Kernel<1, 0> for MaskedReduce {
             Source::Listed(ref list) => (Kind::Listed, 0..list.len() as u32, list.to_vec()),
         };
         let groups = self.reduction.groups.len();
-        let (count, dim) = gpu.threads(candidates.len() * groups);
+        let threads = gpu.threads(candidates.len() * groups);
         let span =
             SpanLaunch::new(candidates.start, candidates.len(), start, end, self.stride, groups);
         let table = self.reduction.table(gpu);
         let words = gpu.upload(&words);
         // SAFETY: the groups were checked against the rows, and the kernel bounds the positions.
-        unsafe {
-            masked_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                data,
-                table,
-                words,
-                span,
-                kind,
-            );
-        }
+        unsafe { dispatch!(gpu, threads, masked_kernel(data, table, words, span, kind)) }
     }
 }
 

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use crate::control::sin_cos;
 use crate::cpu::{math, vectorised};
-use crate::launch::{Gpu, Kernel, launch, thread};
+use crate::launch::{Gpu, Kernel, dispatch, launch, thread};
 use crate::random::{device_draw, draw};
 use crate::{Error, Result, Rows};
 
@@ -85,12 +85,11 @@ impl Kernel<1, 0> for AddNoise {
     fn gpu(&self, gpu: &Gpu, [data]: [BufferArg; 1], []: [BufferArg; 0]) {
         let rows = self.terms.len() / self.terms_per_row;
         let width = self.columns.len();
-        let (count, dim) = gpu.threads(rows * width);
         let terms = gpu.upload(self.terms.as_flattened());
         let span =
             SpanLaunch::new(rows, width, self.stride, self.columns.start, self.terms_per_row);
         // SAFETY: the kernel stays below `rows` and `width`, and there are terms for each row.
-        unsafe { add_noise_kernel::launch_unchecked(&gpu.client, count, dim, data, terms, span) }
+        unsafe { dispatch!(gpu, gpu.threads(rows * width), add_noise_kernel(data, terms, span)) }
     }
 }
 

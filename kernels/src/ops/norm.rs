@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use crate::cpu::TASK;
 use crate::cpu::line::{LINE, with_lines};
-use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch};
+use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, dispatch, launch};
 use crate::{Error, Result, Rows};
 
 /// Threads that add up one part of a row.
@@ -76,21 +76,14 @@ impl Kernel<1, 1> for SumSquares {
 
     fn gpu(&self, gpu: &Gpu, [squares]: [BufferArg; 1], [data]: [BufferArg; 1]) {
         let Self { rows, parts, stride, add } = *self;
-        let count = gpu.workgroups(rows * parts);
-        let dim = CubeDim::new_1d(SUMMING_THREADS as u32);
+        let threads = (gpu.workgroups(rows * parts), CubeDim::new_1d(SUMMING_THREADS as u32));
         // SAFETY: the kernel stays below `rows`, `parts` and the vectors of a row.
         unsafe {
-            sum_squares_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                squares,
-                data,
-                rows,
-                parts,
-                stride / LANES,
-                add,
-            );
+            dispatch!(
+                gpu,
+                threads,
+                sum_squares_kernel(squares, data, rows, parts, stride / LANES, add)
+            )
         }
     }
 }

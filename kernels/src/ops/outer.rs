@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::reduction::{Form, Grid, Plan, Strip, TILE, gather, locate, scatter};
 use crate::cpu::{strips, vectorised};
-use crate::launch::{Gpu, Kernel, LANES, Lanes, launch};
+use crate::launch::{Gpu, Kernel, LANES, Lanes, dispatch, launch};
 use crate::{Error, Reduction, Result, Rows};
 
 /// The outer optimizer that [`outer_step`] applies.
@@ -97,25 +97,17 @@ impl Kernel<3, 0> for OuterStep {
     }
 
     fn gpu(&self, gpu: &Gpu, [data, shared, velocity]: [BufferArg; 3], []: [BufferArg; 0]) {
-        let Plan { count, dim, grid, form } = self.mean.plan(gpu, self.stride);
+        let Plan { threads, table, grid, form } = self.mean.plan(gpu, self.stride);
         let Coefficients { lr, momentum, weight_decay, of_gradient, of_velocity } = self.sgd;
         let sgd = CoefficientsLaunch::new(lr, momentum, weight_decay, of_gradient, of_velocity);
-        let table = self.mean.table(gpu);
         // SAFETY: the group was checked against the rows, `locate` bounds the columns, and the
         // state has one row of the same stride.
         unsafe {
-            outer_step_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                data,
-                shared,
-                velocity,
-                table,
-                grid,
-                sgd,
-                form,
-            );
+            dispatch!(
+                gpu,
+                threads,
+                outer_step_kernel(data, shared, velocity, table, grid, sgd, form)
+            )
         }
     }
 }

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use rayon::prelude::*;
 
 use crate::cpu::TASK;
-use crate::launch::{Buffer, Gpu, Kernel, again, launch, thread};
+use crate::launch::{Buffer, Gpu, Kernel, again, dispatch, launch, thread};
 use crate::{Error, Result};
 
 /// Stands for a zero that was sent, because a true zero marks a position that was not.
@@ -58,40 +58,27 @@ impl Kernel<3, 0> for Quantise {
         let sizes = || SizesLaunch::new(rows, width, bins, parts);
         for slot in [VALUES, SQUARES, FIRST_BIN] {
             let sums = if slot == FIRST_BIN { bins } else { 1 };
-            let (count, dim) = gpu.threads(rows * sums * parts);
+            let values = again(&values);
             // SAFETY: the kernel stays below the sizes from which the buffers were made.
             unsafe {
-                sum_parts_kernel::launch_unchecked(
-                    &gpu.client,
-                    count,
-                    dim,
-                    again(&partial),
-                    again(&values),
-                    again(&totals),
-                    sizes(),
-                    sums,
-                    slot,
-                );
+                dispatch!(
+                    gpu,
+                    gpu.threads(rows * sums * parts),
+                    sum_parts_kernel(again(&partial), values, again(&totals), sizes(), sums, slot)
+                )
             }
-            let (count, dim) = gpu.threads(rows * sums);
             // SAFETY: as above.
             unsafe {
-                total_kernel::launch_unchecked(
-                    &gpu.client,
-                    count,
-                    dim,
-                    again(&totals),
-                    again(&partial),
-                    sizes(),
-                    sums,
-                    slot,
-                );
+                dispatch!(
+                    gpu,
+                    gpu.threads(rows * sums),
+                    total_kernel(again(&totals), again(&partial), sizes(), sums, slot)
+                )
             }
         }
-        let (count, dim) = gpu.threads(rows * width);
         // SAFETY: as above.
         unsafe {
-            replace_kernel::launch_unchecked(&gpu.client, count, dim, values, totals, sizes())
+            dispatch!(gpu, gpu.threads(rows * width), replace_kernel(values, totals, sizes()))
         }
     }
 }

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::reduction::{Form, Grid, Plan, Strip, TILE, gather, locate, scatter};
 use crate::cpu::{TASK, strips, vectorised};
-use crate::launch::{Gpu, Kernel, Lanes, launch};
+use crate::launch::{Gpu, Kernel, Lanes, dispatch, launch};
 use crate::{Reduction, Result, Rows};
 
 /// Replaces each group's rows by their reduced value, in place. Other rows stay as they are.
@@ -54,12 +54,9 @@ impl Kernel<1, 0> for AllReduce {
     }
 
     fn gpu(&self, gpu: &Gpu, [data]: [BufferArg; 1], []: [BufferArg; 0]) {
-        let Plan { count, dim, grid, form } = self.reduction.plan(gpu, self.stride);
-        let table = self.reduction.table(gpu);
+        let Plan { threads, table, grid, form } = self.reduction.plan(gpu, self.stride);
         // SAFETY: the groups were checked against the rows, and `locate` bounds the columns.
-        unsafe {
-            all_reduce_kernel::launch_unchecked(&gpu.client, count, dim, data, table, grid, form)
-        }
+        unsafe { dispatch!(gpu, threads, all_reduce_kernel(data, table, grid, form)) }
     }
 }
 
@@ -95,21 +92,9 @@ impl Kernel<1, 1> for Reduce {
     }
 
     fn gpu(&self, gpu: &Gpu, [results]: [BufferArg; 1], [data]: [BufferArg; 1]) {
-        let Plan { count, dim, grid, form } = self.reduction.plan(gpu, self.stride);
-        let table = self.reduction.table(gpu);
+        let Plan { threads, table, grid, form } = self.reduction.plan(gpu, self.stride);
         // SAFETY: as above, and `results` has a row of this stride for each group.
-        unsafe {
-            reduce_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                results,
-                data,
-                table,
-                grid,
-                form,
-            )
-        }
+        unsafe { dispatch!(gpu, threads, reduce_kernel(results, data, table, grid, form)) }
     }
 }
 

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::norm::{Squares, norm, squared_norm};
 use crate::cpu::{self, TASK};
-use crate::launch::{Gpu, Kernel, LANES, Lanes, launch, thread};
+use crate::launch::{Gpu, Kernel, LANES, Lanes, dispatch, launch, thread};
 use crate::{Error, Result, Rows};
 
 /// These bits are all set in a float that is not finite.
@@ -71,20 +71,8 @@ impl Kernel<1, 1> for Norms {
 
     fn gpu(&self, gpu: &Gpu, [norms]: [BufferArg; 1], [sums]: [BufferArg; 1]) {
         let Self { rows, parts, stride } = *self;
-        let (count, dim) = gpu.threads(rows);
         // SAFETY: the kernel stays below `rows`, each of which has `parts` sums and `stride` results.
-        unsafe {
-            norms_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                norms,
-                sums,
-                rows,
-                parts,
-                stride,
-            )
-        }
+        unsafe { dispatch!(gpu, gpu.threads(rows), norms_kernel(norms, sums, rows, parts, stride)) }
     }
 }
 
@@ -119,22 +107,15 @@ impl Kernel<1, 2> for Rescale {
     }
 
     fn gpu(&self, gpu: &Gpu, [data]: [BufferArg; 1], [norms, target]: [BufferArg; 2]) {
-        let vectors = self.stride / LANES;
-        let (count, dim) = gpu.threads(self.rows * vectors);
+        let Self { rows, stride, norm_stride, only_shrinks } = *self;
+        let vectors = stride / LANES;
         // SAFETY: the kernel stays below `rows` and `vectors`, and there is a norm for each row.
         unsafe {
-            rescale_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                data,
-                norms,
-                target,
-                self.rows,
-                vectors,
-                self.norm_stride,
-                self.only_shrinks,
-            );
+            dispatch!(
+                gpu,
+                gpu.threads(rows * vectors),
+                rescale_kernel(data, norms, target, rows, vectors, norm_stride, only_shrinks)
+            )
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use crate::launch::{Gpu, Kernel, LANES, Lanes, launch, thread};
+use crate::launch::{Gpu, Kernel, LANES, Lanes, dispatch, launch, thread};
 use crate::{Rows, cpu};
 
 /// Multiplies every value by `factor`, which must be finite, reading and writing each once.
@@ -25,11 +25,8 @@ impl Kernel<1, 0> for Scale {
 
     fn gpu(&self, gpu: &Gpu, [data]: [BufferArg; 1], []: [BufferArg; 0]) {
         let vectors = self.len / LANES;
-        let (count, dim) = gpu.threads(vectors);
         // SAFETY: the kernel stays below `vectors`, the buffer's length.
-        unsafe {
-            scale_kernel::launch_unchecked(&gpu.client, count, dim, data, vectors, self.factor)
-        }
+        unsafe { dispatch!(gpu, gpu.threads(vectors), scale_kernel(data, vectors, self.factor)) }
     }
 }
 

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::reduction::TILE;
 use crate::cpu::{TASK, vectorised};
-use crate::launch::{Buffer, Gpu, Kernel, again, launch, thread};
+use crate::launch::{Buffer, Gpu, Kernel, again, dispatch, launch, thread};
 use crate::{Reduction, Result, Rows};
 
 const SIGN: u32 = 0x8000_0000;
@@ -63,34 +63,18 @@ impl Kernel<2, 1> for TrimmedMean {
     fn gpu(&self, gpu: &Gpu, [mean, bounds]: [BufferArg; 2], [data]: [BufferArg; 1]) {
         let sizes = || SizesLaunch::new(self.members.len(), self.trim, self.stride);
         let members = gpu.upload(&self.members);
-        let (count, dim) = gpu.threads(self.members.len() * self.stride);
         // SAFETY: the members were checked against the rows, and the kernel stays below their number and
         // the stride. `bounds` has two rows.
         unsafe {
-            bounds_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                again(&bounds),
-                again(&data),
-                again(&members),
-                sizes(),
-            );
+            dispatch!(
+                gpu,
+                gpu.threads(self.members.len() * self.stride),
+                bounds_kernel(again(&bounds), again(&data), again(&members), sizes())
+            )
         }
-        let (count, dim) = gpu.threads(self.stride);
+        let threads = gpu.threads(self.stride);
         // SAFETY: as above.
-        unsafe {
-            mean_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                mean,
-                bounds,
-                data,
-                members,
-                sizes(),
-            );
-        }
+        unsafe { dispatch!(gpu, threads, mean_kernel(mean, bounds, data, members, sizes())) }
     }
 }
 

@@ -6,7 +6,7 @@ use super::mini_float::{EXPONENT, LOWEST_TOP, MiniFloat};
 use super::{
     Compress, F16_STEPS_IN_ONE, LARGEST_BF16, LARGEST_F16, MAGNITUDE, Rounding, SMALLEST_NORMAL_F16,
 };
-use crate::launch::Gpu;
+use crate::launch::{Gpu, dispatch};
 
 pub(super) fn compress(kernel: &Compress, gpu: &Gpu, values: BufferArg, residual: BufferArg) {
     let Compress { codec, decay, width, stride, .. } = *kernel;
@@ -36,24 +36,11 @@ pub(super) fn compress(kernel: &Compress, gpu: &Gpu, values: BufferArg, residual
     );
     let places =
         gpu.upload(&kernel.tiling.as_ref().map_or_else(|| vec![0], |places| places.concat()));
-    let count = gpu.workgroups(chosen.len() * runs);
-    let dim = CubeDim::new_1d(form.threads as u32);
+    let threads = (gpu.workgroups(chosen.len() * runs), CubeDim::new_1d(form.threads as u32));
     let chosen = gpu.upload(&chosen);
     // SAFETY: the chosen rows were checked, runs and tiles lie within the width, and the residual is
     // touched only with feedback, when it has the values' shape.
-    unsafe {
-        compress_kernel::launch_unchecked(
-            &gpu.client,
-            count,
-            dim,
-            values,
-            residual,
-            chosen,
-            places,
-            job,
-            form,
-        )
-    }
+    unsafe { dispatch!(gpu, threads, compress_kernel(values, residual, chosen, places, job, form)) }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -16,7 +16,7 @@ use super::tiling::{Axis, Tiling};
 use crate::cpu::lookahead::{self, Region};
 use crate::cpu::{Floats, TASK, vectorised};
 use crate::hardware::is_gpu;
-use crate::launch::{Buffer, Gpu, Kernel, launch, on_host, thread};
+use crate::launch::{Buffer, Gpu, Kernel, dispatch, launch, on_host, thread};
 use crate::{Result, Rows};
 
 impl Tiling {
@@ -125,12 +125,7 @@ impl Tiling {
         let mut input = Buffer::new(values.flatten(0, 1));
         for &axis in self.axes.iter().filter(|axis| axis.side > 1) {
             let mut output = Buffer::scratch(rows * width, &device);
-            let basis = basis(axis.side, is_inverse);
-            launch(
-                AlongAxis { axis, basis, is_inverse, len: rows * width },
-                [&mut output],
-                [&input],
-            );
+            launch(AlongAxis { axis, is_inverse, len: rows * width }, [&mut output], [&input]);
             input = output;
         }
         Ok(input.take().reshape([rows, width]))
@@ -175,7 +170,6 @@ fn basis(side: usize, is_inverse: bool) -> Vec<f32> {
 /// Multiplies each `[side, stride]` block by the basis.
 struct AlongAxis {
     axis: Axis,
-    basis: Vec<f32>,
     is_inverse: bool,
     len: usize,
 }
@@ -187,22 +181,10 @@ impl Kernel<1, 1> for AlongAxis {
 
     fn gpu(&self, gpu: &Gpu, [output]: [BufferArg; 1], [input]: [BufferArg; 1]) {
         let Axis { side, stride, .. } = self.axis;
-        let (count, dim) = gpu.threads(self.len);
-        let basis = gpu.upload(&self.basis);
+        let threads = gpu.threads(self.len);
+        let basis = gpu.upload(&basis(side, self.is_inverse));
         // SAFETY: the kernel stays below `len`, which is a whole number of blocks.
-        unsafe {
-            dct_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                output,
-                input,
-                basis,
-                self.len,
-                side,
-                stride,
-            )
-        }
+        unsafe { dispatch!(gpu, threads, dct_kernel(output, input, basis, self.len, side, stride)) }
     }
 }
 

@@ -5,7 +5,7 @@ use super::{
     UNSCALE,
 };
 use crate::cpu;
-use crate::launch::{Gpu, Kernel, LANES, Lanes, THREADS, thread};
+use crate::launch::{Gpu, Kernel, LANES, Lanes, THREADS, dispatch, thread};
 use crate::ops::norm::{norm, squared_norm};
 
 /// Takes the norms, decides whether the step is held back, and updates the status.
@@ -80,21 +80,13 @@ impl Kernel<3, 2> for Judge {
     ) {
         let Self { case: Case { rows, parts, loss_stride, step_low, step_high }, policy } = *self;
         let case = CaseLaunch::new(rows, parts, loss_stride, step_low, step_high);
-        let (count, dim) = gpu.threads(1);
         // SAFETY: the kernel stays below `rows` and `parts`, by which the buffers were sized.
         unsafe {
-            judge_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                factors,
-                norms,
-                status,
-                sums,
-                losses,
-                case,
-                policy,
-            );
+            dispatch!(
+                gpu,
+                gpu.threads(1),
+                judge_kernel(factors, norms, status, sums, losses, case, policy)
+            )
         }
     }
 }
@@ -176,21 +168,9 @@ impl Kernel<2, 1> for Clip {
 
     fn gpu(&self, gpu: &Gpu, [factors, norms]: [BufferArg; 2], [sums]: [BufferArg; 1]) {
         let Self { rows, parts, max_norm } = *self;
-        let (count, dim) = gpu.threads(rows);
+        let threads = gpu.threads(rows);
         // SAFETY: the kernel stays below `rows` and `parts`, by which the buffers were sized.
-        unsafe {
-            clip_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                factors,
-                norms,
-                sums,
-                rows,
-                parts,
-                max_norm,
-            )
-        }
+        unsafe { dispatch!(gpu, threads, clip_kernel(factors, norms, sums, rows, parts, max_norm)) }
     }
 }
 
@@ -231,11 +211,8 @@ impl Kernel<1, 1> for Unscale {
 
     fn gpu(&self, gpu: &Gpu, [gradients]: [BufferArg; 1], [status]: [BufferArg; 1]) {
         let vectors = self.len / LANES;
-        let (count, dim) = gpu.threads(vectors);
         // SAFETY: the kernel stays below `vectors`, the buffer's length.
-        unsafe {
-            unscale_kernel::launch_unchecked(&gpu.client, count, dim, gradients, status, vectors)
-        }
+        unsafe { dispatch!(gpu, gpu.threads(vectors), unscale_kernel(gradients, status, vectors)) }
     }
 }
 

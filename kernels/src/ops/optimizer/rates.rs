@@ -5,7 +5,7 @@ use burn::tensor::Device;
 use cubecl::prelude::*;
 
 use super::{RowStep, Rule, Step};
-use crate::launch::{Buffer, Gpu, Kernel, launch, thread};
+use crate::launch::{Buffer, Gpu, Kernel, dispatch, launch, thread};
 use crate::ops::guard::SKIPPED;
 
 pub(super) fn rates(step: &Step, device: &Device) -> Buffer {
@@ -60,18 +60,9 @@ impl Kernel<1, 0> for Repeat {
     }
 
     fn gpu(&self, gpu: &Gpu, [rates]: [BufferArg; 1], []: [BufferArg; 0]) {
-        let (count, dim) = gpu.threads(self.rows);
+        let threads = gpu.threads(self.rows);
         // SAFETY: the kernel stays below `rows`, each of which has four rates.
-        unsafe {
-            repeat_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                rates,
-                self.rates.into(),
-                self.rows,
-            );
-        }
+        unsafe { dispatch!(gpu, threads, repeat_kernel(rates, self.rates.into(), self.rows)) }
     }
 }
 
@@ -102,19 +93,10 @@ impl Kernel<1, 1> for BiasCorrection {
 
     fn gpu(&self, gpu: &Gpu, [rates]: [BufferArg; 1], [status]: [BufferArg; 1]) {
         let [first, second] = self.betas.map(|beta| beta.ln().max(-80.0) as f32);
-        let (count, dim) = gpu.threads(self.rows);
+        let threads = gpu.threads(self.rows);
         // SAFETY: the kernel stays below `rows`, each of which has four rates.
         unsafe {
-            correction_kernel::launch_unchecked(
-                &gpu.client,
-                count,
-                dim,
-                rates,
-                status,
-                self.rows,
-                first,
-                second,
-            );
+            dispatch!(gpu, threads, correction_kernel(rates, status, self.rows, first, second))
         }
     }
 }

@@ -167,8 +167,8 @@ impl Reduction {
             if group.sources.iter().copied().eq((0..group.targets.len()).map(|row| (row, 1.0)))
                 && group.targets.iter().copied().eq(0..group.targets.len()));
         Plan {
-            count: gpu.workgroups(tiles * self.groups.len()),
-            dim: CubeDim::new_1d(THREADS as u32),
+            threads: gpu.threads(tiles * self.groups.len() * THREADS),
+            table: self.table(gpu),
             grid: GridLaunch::new(vectors, tiles, self.groups.len()),
             form: Form { team, is_plain, is_sparse },
         }
@@ -180,8 +180,8 @@ pub(super) const HEADER: usize = 5;
 const LARGEST_TEAM: usize = 16;
 
 pub(super) struct Plan {
-    pub(super) count: CubeCount,
-    pub(super) dim: CubeDim,
+    pub(super) threads: (CubeCount, CubeDim),
+    pub(super) table: BufferArg,
     pub(super) grid: GridLaunch,
     pub(super) form: Form,
 }
