@@ -1,7 +1,7 @@
 //! Refuses settings of a cluster that do not go together, or with its number of nodes.
 
 use manynode_base::settings::Settings;
-use manynode_base::{Result, require};
+use manynode_base::{Error, Result, require};
 
 use crate::links::Link;
 use crate::{AllGather, AllReduce, Cluster};
@@ -16,21 +16,13 @@ impl Cluster {
         self.faults.check(nodes)?;
         self.check_settings("cluster")?;
         let quorum = self.quorum.unwrap_or(1);
-        require(
-            (1..=nodes).contains(&quorum),
-            "cluster.quorum",
-            format!("from 1 to {nodes}"),
-            quorum,
-        )?;
+        let allowed = format!("from 1 to {nodes}");
+        require((1..=nodes).contains(&quorum), "cluster.quorum", allowed, quorum)?;
         let has_levels = self.all_reduce != AllReduce::TwoLevel || self.sites.is_some();
         require(has_levels, "cluster.sites", "set for a two-level all-reduce", "absent")?;
         if let Some((sites, Link { latency, bandwidth })) = &self.sites {
-            require(
-                sites.len() == nodes,
-                "cluster.sites",
-                format!("given for each of {nodes} nodes"),
-                sites.len(),
-            )?;
+            let allowed = format!("given for each of {nodes} nodes");
+            require(sites.len() == nodes, "cluster.sites", allowed, sites.len())?;
             check_bandwidth("cluster.site_bandwidth", *bandwidth)?;
             check_duration("cluster.site_latency", *latency)?;
         }
@@ -59,6 +51,28 @@ impl Cluster {
             check_bandwidth("cluster.bandwidth_matrix", link.bandwidth)?;
             check_duration("cluster.latency_matrix", link.latency)
         })
+    }
+}
+
+impl Cluster {
+    /// Refuses the settings that tell one node from another, for `what`, under which a node stands for
+    /// another client in each round.
+    pub fn require_alike(&self, what: &str) -> Result<()> {
+        let downloads = self.download_bandwidth.as_ref().map_or(0, |rates| rates.0.len());
+        let telling = [
+            ("cluster.bandwidth", self.bandwidth.0.len() > 1),
+            ("cluster.download_bandwidth", downloads > 1),
+            ("cluster.latency", self.latency.0.len() > 1),
+            ("cluster.step_time", self.step_time.0.len() > 1),
+            ("cluster.sites", self.has_sites()),
+            ("cluster.failures", self.faults.is_scripted()),
+            ("cluster.faulty_nodes", !self.faulty_nodes().is_empty()),
+        ];
+        let Some((key, _)) = telling.into_iter().find(|&(_, is_set)| is_set) else { return Ok(()) };
+        let problem = format!(
+            "cannot tell nodes apart under {what}; clients can differ by `cluster.jitter`, `cluster.straggler_rate` and `cluster.failure_rate`"
+        );
+        Err(Error::setting(key, problem))
     }
 }
 

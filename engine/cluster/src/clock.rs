@@ -54,7 +54,7 @@ struct NodeClock {
 }
 
 /// Each node's simulated time, and the bytes sent so far.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Clock {
     nodes: Vec<NodeClock>,
     /// Collectives that run in the background: each member, with when its exchange starts and ends.
@@ -83,17 +83,7 @@ impl Clock {
     pub fn new(nodes: usize) -> Self {
         let timeline = Timeline::new(nodes);
         let nodes = vec![NodeClock::default(); nodes];
-        Self {
-            nodes,
-            in_flight: BTreeMap::new(),
-            bytes_sent: 0,
-            cross_site_bytes: Some(0),
-            server_free: 0.0,
-            last_arrival: 0.0,
-            present: None,
-            recent_rounds: None,
-            timeline,
-        }
+        Self { nodes, timeline, cross_site_bytes: Some(0), ..Self::default() }
     }
 
     /// Lets a node spend its time until `end`, if that is still to come.

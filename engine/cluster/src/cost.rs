@@ -142,16 +142,12 @@ impl Cluster {
     /// A ring inside each site, one between their leaders, and a broadcast inside each site.
     fn two_level_all_reduce(&self, members: &[usize], payload: u64) -> Cost {
         let sites = self.by_site(members);
-        let inside = in_every_site(&sites, |site| {
-            self.flat_cost(Collective::AllReduce, site.into(), payload)
-        });
+        let inside = self.in_every_site(Collective::AllReduce, &sites, |_| payload);
         if sites.len() == 1 {
             return inside;
         }
         let between = self.cost_between_sites(Collective::AllReduce, &sites, payload);
-        let back = in_every_site(&sites, |site| {
-            self.flat_cost(Collective::Broadcast, site.into(), payload)
-        });
+        let back = self.in_every_site(Collective::Broadcast, &sites, |_| payload);
         inside.then(between).then(back)
     }
 
@@ -159,9 +155,7 @@ impl Cluster {
     /// other sites' inside its own. A payload then enters each other site once.
     fn two_level_all_gather(&self, members: &[usize], payload: u64) -> Cost {
         let sites = self.by_site(members);
-        let inside = in_every_site(&sites, |site| {
-            self.flat_cost(Collective::AllGather, site.into(), payload)
-        });
+        let inside = self.in_every_site(Collective::AllGather, &sites, |_| payload);
         if sites.len() == 1 {
             return inside;
         }
@@ -175,10 +169,20 @@ impl Cluster {
             cross_site_bytes: sent(paced.cross_site_bytes),
             ..paced
         };
-        let back = in_every_site(&sites, |site| {
-            self.flat_cost(Collective::Broadcast, site.into(), bundle(members.len() - site.len()))
-        });
+        let of_other_sites = |site: &[usize]| bundle(members.len() - site.len());
+        let back = self.in_every_site(Collective::Broadcast, &sites, of_other_sites);
         inside.then(between).then(back)
+    }
+
+    /// Sites work at the same time.
+    fn in_every_site(
+        &self,
+        collective: Collective,
+        sites: &[Vec<usize>],
+        payload: impl Fn(&[usize]) -> u64,
+    ) -> Cost {
+        let cost = |site: &Vec<usize>| self.flat_cost(collective, site[..].into(), payload(site));
+        sites.iter().map(cost).fold(Cost::default(), Cost::beside)
     }
 
     /// Any node may be its site's leader, so the slowest sets the pace, however the nodes are numbered.
@@ -302,11 +306,6 @@ impl Cluster {
         let of_all = self.seconds_on(self.server_link_inside(), 0.0, cost.bytes as f64);
         Cost { seconds: cost.seconds.max(of_other_sites).max(of_all), ..cost }
     }
-}
-
-/// Sites work at the same time.
-fn in_every_site(sites: &[Vec<usize>], cost: impl Fn(&[usize]) -> Cost) -> Cost {
-    sites.iter().map(|site| cost(site)).fold(Cost::default(), Cost::beside)
 }
 
 /// `part` must be at most `whole`.

@@ -53,12 +53,8 @@ pub struct Nodes(Vec<[usize; 2]>);
 impl Nodes {
     /// The set of these nodes.
     pub fn of(nodes: &[usize]) -> Self {
-        Self(
-            nodes
-                .chunk_by(|node, next| node + 1 == *next)
-                .map(|run| [run[0], run[0] + run.len()])
-                .collect(),
-        )
+        let runs = nodes.chunk_by(|node, next| node + 1 == *next);
+        Self(runs.map(|run| [run[0], run[0] + run.len()]).collect())
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = usize> + Clone {

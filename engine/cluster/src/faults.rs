@@ -178,12 +178,8 @@ impl Cluster {
         self.require_honest(what)?;
         let found = if self.has_failures() { "failures" } else { "a deadline or quorum" };
         let is_steady = !self.has_failures() && !self.closes_rounds();
-        require(
-            is_steady,
-            "cluster",
-            format!("one in which every node always takes part, for {what}"),
-            format!("one with {found}"),
-        )
+        let allowed = format!("one in which every node always takes part, for {what}");
+        require(is_steady, "cluster", allowed, format!("one with {found}"))
     }
 
     /// If `node` fails before `step`, the step before which it returns.
@@ -233,19 +229,11 @@ impl Faults {
             require(scale.abs() <= 1e9, "cluster.faulty_scale", "from -1e9 to 1e9", scale)?;
         }
         for &Failure { node, step, rejoin } in &self.script {
-            require(
-                node < nodes,
-                "cluster.failures",
-                format!("of nodes from 0 to {}", nodes - 1),
-                node,
-            )?;
+            let allowed = format!("of nodes from 0 to {}", nodes - 1);
+            require(node < nodes, "cluster.failures", allowed, node)?;
             let got = format!("step {step} and rejoin {rejoin}");
-            require(
-                step > 0 && rejoin > step,
-                "cluster.failures",
-                "at a step of 1 or more, and rejoin at a later one",
-                got,
-            )?;
+            let allowed = "at a step of 1 or more, and rejoin at a later one";
+            require(step > 0 && rejoin > step, "cluster.failures", allowed, got)?;
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ const LARGEST: usize = 1 << 22;
 const FORMAT: u64 = 1;
 
 /// A run's record of steps and collectives, from which it can be timed again on another cluster.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ledger {
     format: u64,
     /// Why the run cannot be timed again; the record is then empty.
@@ -58,27 +58,14 @@ impl Ledger {
             cluster: cluster.clone(),
             nodes,
             seed,
-            is_of_cohort: false,
-            patterns: Vec::new(),
-            steps: Vec::new(),
-            ending: Vec::new(),
-            size: 0,
             knows_gradients: true,
-            step_flops: None,
-            model_values: None,
-            current: Vec::new(),
-            index: HashMap::new(),
+            ..Self::default()
         }
     }
 
     /// The cluster that the run had.
     pub fn cluster(&self) -> &Cluster {
         &self.cluster
-    }
-
-    /// The operations of one node in a step, if they are known.
-    pub fn step_flops(&self) -> Option<f64> {
-        self.step_flops
     }
 
     /// Gives a record that does not say how large its model is this many values.
@@ -98,13 +85,9 @@ impl Ledger {
 
     /// Why the run cannot be timed again, if it cannot.
     pub fn obstacle(&self) -> Option<&str> {
+        let mut events = self.patterns.iter().flatten().chain(&self.ending);
         let is_whole = (1..=crate::MAX_NODES).contains(&self.nodes)
-            && self
-                .patterns
-                .iter()
-                .flatten()
-                .chain(&self.ending)
-                .all(|event| event.fits(self.nodes))
+            && events.all(|event| event.fits(self.nodes))
             && self.steps.iter().all(|step| step.0 < self.patterns.len());
         let newer =
             (self.format > FORMAT).then_some("its record of collectives has a newer format");

@@ -3,7 +3,6 @@
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
 mod accelerators;
-mod alike;
 mod checks;
 mod clock;
 mod collection;
@@ -23,11 +22,9 @@ mod timeline;
 mod timing;
 
 use accelerators::Accelerators;
-pub use accelerators::NodeHardware;
-pub use accelerators::{USUAL_CARD, USUAL_SPEED};
+pub use accelerators::{NodeHardware, USUAL_CARD, USUAL_SPEED};
 use checks::check_duration;
-pub use clock::Clock;
-pub use clock::NodeTime;
+pub use clock::{Clock, NodeTime};
 pub use collection::Collection;
 pub use cost::{Collective, Cost};
 pub use event::{Event, Nodes};
@@ -197,10 +194,8 @@ fn or_infinite<'de, D: Deserializer<'de>>(json: D) -> std::result::Result<f64, D
 }
 
 fn each_or_infinite<'de, D: Deserializer<'de>>(json: D) -> std::result::Result<Vec<f64>, D::Error> {
-    Ok(Vec::<Option<f64>>::deserialize(json)?
-        .into_iter()
-        .map(|it| it.unwrap_or(f64::INFINITY))
-        .collect())
+    let values = Vec::<Option<f64>>::deserialize(json)?;
+    Ok(values.into_iter().map(|it| it.unwrap_or(f64::INFINITY)).collect())
 }
 
 /// The algorithm by which an all-reduce is charged.

@@ -41,5 +41,5 @@ fn assumed_speed(run: &Saved) -> Option<f64> {
     let is_assumed = run.folder.was_chosen(STEP_TIME) == Some(false)
         && !run.settings.contains_key("cluster.accelerator");
     let ledger = is_assumed.then(|| run.stored_ledger().ok()).flatten()?;
-    Some(ledger.step_flops()? / ledger.cluster().longest_step())
+    Some(ledger.step_flops? / ledger.cluster().longest_step())
 }
