@@ -158,6 +158,15 @@ impl Cnn {
         weights.tensors.retain(|name, _| !name.ends_with(".num_batches_tracked"));
         weights.load_into(self)
     }
+
+    /// For each stage, its pixels times a figure that follows from its channels in and out.
+    fn of_stages(&self, per_pixel: fn(usize, usize) -> usize) -> impl Iterator<Item = usize> {
+        let [_, height, width] = self.image;
+        self.convs.iter().enumerate().map(move |(stage, conv)| {
+            let [outputs, inputs, ..] = conv.weight.dims();
+            per_pixel(inputs, outputs) * (height >> stage) * (width >> stage)
+        })
+    }
 }
 
 impl Model for Cnn {
@@ -184,30 +193,15 @@ impl Model for Cnn {
     }
 
     fn flops_per_example(&self) -> Option<f64> {
-        let [_, height, width] = self.image;
-        let stage = |(stage, conv): (usize, &Conv2d)| {
-            conv.num_params() * (height >> stage) * (width >> stage)
-        };
-        let of_convs: usize = self.convs.iter().enumerate().map(stage).sum();
+        let of_convs: usize = self.of_stages(|inputs, outputs| 9 * inputs * outputs).sum();
         Some(6.0 * (of_convs + self.layers.num_params()) as f64)
     }
 
     fn pass_memory(&self) -> PassMemory {
-        let [_, height, width] = self.image;
-        let stage = |(stage, conv): (usize, &Conv2d)| {
-            let [outputs, inputs, ..] = conv.weight.dims();
-            outputs.max(inputs) * (height >> stage) * (width >> stage)
-        };
-        let largest = self.convs.iter().enumerate().map(stage).max();
-        PassMemory::new("the largest feature map", largest.unwrap_or(0))
+        PassMemory::new("the largest feature map", self.of_stages(usize::max).max().unwrap_or(0))
     }
 
     fn activations(&self) -> Option<usize> {
-        let [_, height, width] = self.image;
-        let stage = |(stage, conv): (usize, &Conv2d)| {
-            let [outputs, inputs, ..] = conv.weight.dims();
-            (9 * inputs + 6 * outputs) * (height >> stage) * (width >> stage)
-        };
-        Some(self.convs.iter().enumerate().map(stage).sum())
+        Some(self.of_stages(|inputs, outputs| 9 * inputs + 6 * outputs).sum())
     }
 }

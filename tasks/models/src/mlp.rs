@@ -177,8 +177,7 @@ impl Model for Mlp {
     }
 
     fn stacked_activations(&self) -> Option<usize> {
-        Some(
-            self.layers.iter().map(|layer| layer.weight.dims()).map(|[it, out]| it + 2 * out).sum(),
-        )
+        let sizes = self.layers.iter().map(|layer| layer.weight.dims());
+        Some(sizes.map(|[inputs, outputs]| inputs + 2 * outputs).sum())
     }
 }

@@ -170,9 +170,8 @@ fn trusted_certificates() -> RootCerts {
         all.extend(rustls_native_certs::load_certs_from_paths(Some(&bundle), None).certs);
     }
     all.extend_from_slice(webpki_root_certs::TLS_SERVER_ROOT_CERTS);
-    RootCerts::new_with_certs(&Vec::from_iter(
-        all.iter().map(|it| Certificate::from_der(it).to_owned()),
-    ))
+    let all = Vec::from_iter(all.iter().map(|it| Certificate::from_der(it).to_owned()));
+    RootCerts::new_with_certs(&all)
 }
 
 /// The scheme, host and port.

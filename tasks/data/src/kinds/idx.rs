@@ -140,19 +140,15 @@ fn read_array<const D: usize>(path: &Path) -> Result<([usize; D], Vec<u8>)> {
         ));
     }
     let values = read_up_to(&mut reader, promised + 1, path)?;
-    match (values.len() as u64).cmp(&promised) {
-        std::cmp::Ordering::Less => refuse(format!(
-            "is cut short: it promises {promised} values and holds {}",
-            values.len()
-        )),
-        std::cmp::Ordering::Greater => {
-            refuse(format!("holds more than the {promised} values that it promises"))
-        }
-        // Each byte becomes a float, and held-out rows are copied.
-        std::cmp::Ordering::Equal => {
-            host_memory::require_for_file(path, 6 * promised).map(|()| (dims, values))
-        }
+    let held = values.len() as u64;
+    if held < promised {
+        return refuse(format!("is cut short: it promises {promised} values and holds {held}"));
     }
+    if held > promised {
+        return refuse(format!("holds more than the {promised} values that it promises"));
+    }
+    // Each byte becomes a float, and held-out rows are copied.
+    host_memory::require_for_file(path, 6 * promised).map(|()| (dims, values))
 }
 
 #[cfg(test)]

@@ -259,10 +259,9 @@ pub(crate) fn moments(values: &[f32], width: usize) -> (Vec<f64>, Vec<f64>) {
     let average = |term: &dyn Fn(usize, f64) -> f64| {
         let mut sums = vec![0.0; width];
         for row in values.chunks_exact(width) {
-            sums.iter_mut()
-                .zip(row)
-                .enumerate()
-                .for_each(|(at, (sum, &it))| *sum += term(at, it.into()));
+            for (at, (sum, &value)) in sums.iter_mut().zip(row).enumerate() {
+                *sum += term(at, value.into());
+            }
         }
         sums.into_iter().map(|sum| sum / (values.len() / width) as f64).collect::<Vec<_>>()
     };

@@ -7,7 +7,7 @@ use manynode_base::{Error, Result, host_memory};
 use super::columns::Columns;
 use super::inputs::{Input, Kind, is_missing};
 use super::labels::{self, Labels};
-use super::sheet::{self, Row, Sheet};
+use super::sheet::{self, Sheet};
 use super::{CsvConfig, Decimal, DecimalMark, Problem, Task, encoding};
 use crate::rules::Remarks;
 use crate::rules::clients::ClientNumbers;
@@ -121,7 +121,7 @@ impl<'a> Reader<'a> {
                 table.inputs.push(shifted as f32);
             }
             for &column in &columns.targets {
-                let read = self.read_target(&row, column, decimal, is_training, &mut table);
+                let read = self.read_target(row.cell(column), decimal, is_training, &mut table);
                 read.map_err(|problem| row.problem(column, problem))?;
             }
             if let Some(column) = columns.client {
@@ -146,13 +146,11 @@ impl<'a> Reader<'a> {
 
     fn read_target(
         &mut self,
-        row: &Row,
-        column: usize,
+        cell: &str,
         decimal: Decimal,
         is_training: bool,
         table: &mut RawTable,
     ) -> std::result::Result<(), Problem> {
-        let cell = row.cell(column);
         if self.config.task == Task::Classification {
             table.classes.push(self.labels.class(cell, is_training)?);
         } else if is_missing(cell) {
