@@ -133,7 +133,6 @@ fn one_or_each<T: manynode_base::settings::Setting>(
 }
 
 /// What one node has.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct NodeHardware {
     /// Its accelerators.
@@ -153,12 +152,6 @@ impl Cluster {
         Self { accelerators: Some(accelerators), ..self }
     }
 
-    /// Whether the time of a step is still to be found from the accelerators.
-    #[doc(hidden)]
-    pub fn needs_step_flops(&self) -> bool {
-        self.accelerators.as_ref().is_some_and(|it| it.mfu.is_some())
-    }
-
     /// The same with the time that its accelerators take for a step of this many operations, unless it
     /// has a step time of its own.
     pub fn for_step_of(&self, flops: Option<f64>) -> Result<Self> {
@@ -173,15 +166,19 @@ impl Cluster {
         let seconds = |node| flops / (count.of(node) * peak.of(node) * mfu.of(node));
         Ok(self.clone().step_time(Vec::from_iter((0..nodes).map(seconds))))
     }
+}
 
-    /// `None` if its accelerators were not named.
-    #[doc(hidden)]
-    pub fn hardware(&self, node: usize) -> Option<NodeHardware> {
-        let Accelerators { count, memory, .. } = self.accelerators.as_ref()?;
-        let accelerators = count.of(node);
-        Some(NodeHardware {
-            accelerators: accelerators as usize,
-            memory: accelerators * memory.of(node),
-        })
-    }
+/// Whether the time of a step is still to be found from the accelerators.
+pub fn needs_step_flops(cluster: &Cluster) -> bool {
+    cluster.accelerators.as_ref().is_some_and(|it| it.mfu.is_some())
+}
+
+/// `None` if its accelerators were not named.
+pub fn node_hardware(cluster: &Cluster, node: usize) -> Option<NodeHardware> {
+    let Accelerators { count, memory, .. } = cluster.accelerators.as_ref()?;
+    let accelerators = count.of(node);
+    Some(NodeHardware {
+        accelerators: accelerators as usize,
+        memory: accelerators * memory.of(node),
+    })
 }

@@ -54,26 +54,24 @@ impl Cluster {
     }
 }
 
-impl Cluster {
-    /// Refuses the settings that tell one node from another, for `what`, under which a node stands for
-    /// another client in each round.
-    pub fn require_alike(&self, what: &str) -> Result<()> {
-        let downloads = self.download_bandwidth.as_ref().map_or(0, |rates| rates.0.len());
-        let telling = [
-            ("cluster.bandwidth", self.bandwidth.0.len() > 1),
-            ("cluster.download_bandwidth", downloads > 1),
-            ("cluster.latency", self.latency.0.len() > 1),
-            ("cluster.step_time", self.step_time.0.len() > 1),
-            ("cluster.sites", self.has_sites()),
-            ("cluster.failures", self.faults.is_scripted()),
-            ("cluster.faulty_nodes", !self.faulty_nodes().is_empty()),
-        ];
-        let Some((key, _)) = telling.into_iter().find(|&(_, is_set)| is_set) else { return Ok(()) };
-        let problem = format!(
-            "cannot tell nodes apart under {what}; clients can differ by `cluster.jitter`, `cluster.straggler_rate` and `cluster.failure_rate`"
-        );
-        Err(Error::setting(key, problem))
-    }
+/// Refuses the settings that tell one node from another, for `what`, under which a node stands for
+/// another client in each round.
+pub fn require_alike(cluster: &Cluster, what: &str) -> Result<()> {
+    let downloads = cluster.download_bandwidth.as_ref().map_or(0, |rates| rates.0.len());
+    let telling = [
+        ("cluster.bandwidth", cluster.bandwidth.0.len() > 1),
+        ("cluster.download_bandwidth", downloads > 1),
+        ("cluster.latency", cluster.latency.0.len() > 1),
+        ("cluster.step_time", cluster.step_time.0.len() > 1),
+        ("cluster.sites", cluster.has_sites()),
+        ("cluster.failures", cluster.faults.is_scripted()),
+        ("cluster.faulty_nodes", !cluster.faulty_nodes().is_empty()),
+    ];
+    let Some((key, _)) = telling.into_iter().find(|&(_, is_set)| is_set) else { return Ok(()) };
+    let problem = format!(
+        "cannot tell nodes apart under {what}; clients can differ by `cluster.jitter`, `cluster.straggler_rate` and `cluster.failure_rate`"
+    );
+    Err(Error::setting(key, problem))
 }
 
 fn check_bandwidth(key: &str, rate: f64) -> Result<()> {

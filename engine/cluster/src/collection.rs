@@ -6,13 +6,11 @@ use super::{Cluster, Collective, Cost};
 /// up by it, but no loss of that model can be had for less.
 pub type Collection = Cost;
 
-impl Cluster {
-    /// The collection of this many values among `nodes`.
-    pub fn collection(&self, nodes: &[usize], values: usize) -> Collection {
-        if values == 0 || nodes.len() < 2 {
-            return Collection::default();
-        }
-        let payload = (values * size_of::<f32>()) as u64;
-        self.cost(Collective::AllReduce, nodes, payload)
+/// The collection of this many values among `nodes`.
+pub fn collection_cost(cluster: &Cluster, nodes: &[usize], values: usize) -> Collection {
+    if values == 0 || nodes.len() < 2 {
+        return Collection::default();
     }
+    let payload = (values * size_of::<f32>()) as u64;
+    cluster.cost(Collective::AllReduce, nodes, payload)
 }

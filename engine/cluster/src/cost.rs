@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AllGather, AllReduce, Cluster, Link, Messages};
+use super::{AllGather, AllReduce, Cluster, Link, Messages, message_seconds, server_bandwidth};
 
 /// The kinds of exchange that have a cost formula.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -118,12 +118,6 @@ impl Cluster {
             ),
             hidden_seconds: 0.0,
         })
-    }
-
-    /// The cost of one node's messages to and from a server.
-    pub fn message_cost(&self, node: usize, messages: Messages) -> Cost {
-        let cost = self.store_cost(&[node], messages);
-        Cost { seconds: cost.seconds + f64::from(messages.count) * self.overheads.seconds, ..cost }
     }
 
     fn with_overhead(&self, cost: Cost) -> Cost {
@@ -269,7 +263,7 @@ impl Cluster {
         let each = |up, down| {
             let messages = Messages::round_trip(up, down);
             Cost {
-                seconds: self.message_seconds(all, messages),
+                seconds: message_seconds(self, all, messages),
                 ..self.store_cost(members, messages)
             }
         };
@@ -292,7 +286,7 @@ impl Cluster {
         Cost {
             bytes: messages.bytes().saturating_mul(members.len() as u64),
             cross_site_bytes: messages.bytes().saturating_mul(far as u64),
-            seconds: self.message_seconds(members, messages),
+            seconds: message_seconds(self, members, messages),
             hidden_seconds: 0.0,
         }
     }
@@ -301,11 +295,17 @@ impl Cluster {
     fn server_cost(&self, members: &[usize], messages: Messages) -> Cost {
         let cost = self.store_cost(members, messages);
         let [up, _] = self.server_links(members);
-        let server = Link { bandwidth: self.server_bandwidth(), ..up };
+        let server = Link { bandwidth: server_bandwidth(self), ..up };
         let of_other_sites = self.seconds_on(server, 2.0, cost.cross_site_bytes as f64);
         let of_all = self.seconds_on(self.server_link_inside(), 0.0, cost.bytes as f64);
         Cost { seconds: cost.seconds.max(of_other_sites).max(of_all), ..cost }
     }
+}
+
+/// The cost of one node's messages to and from a server.
+pub fn message_cost(cluster: &Cluster, node: usize, messages: Messages) -> Cost {
+    let cost = cluster.store_cost(&[node], messages);
+    Cost { seconds: cost.seconds + f64::from(messages.count) * cluster.overheads.seconds, ..cost }
 }
 
 /// `part` must be at most `whole`.

@@ -131,11 +131,20 @@ impl Cluster {
         require(count == 0, "cluster.faulty_nodes", format!("none for {what}"), count)
     }
 
+    /// Refuses failures, faulty nodes, a deadline and a quorum, which `what` cannot follow.
+    pub fn require_steady(&self, what: &str) -> Result<()> {
+        self.require_honest(what)?;
+        let found = if has_failures(self) { "failures" } else { "a deadline or quorum" };
+        let is_steady = !has_failures(self) && !self.closes_rounds();
+        let allowed = format!("one in which every node always takes part, for {what}");
+        require(is_steady, "cluster", allowed, format!("one with {found}"))
+    }
+
     /// The time that a node takes for its step number `count`.
-    pub fn step_seconds(&self, node: usize, count: u64, key: Key) -> f64 {
+    pub(crate) fn step_seconds(&self, node: usize, count: u64, key: Key) -> f64 {
         let Faults { jitter, straggler_probability, .. } = &self.faults;
         let planned = self.step_time.of(node);
-        if !self.has_random_step_times() {
+        if !has_random_step_times(self) {
             return planned;
         }
         let key = key.at(node as u64).at(count);
@@ -144,54 +153,45 @@ impl Cluster {
         planned * (jitter * key.normal() - jitter * jitter / 2.0).exp() * slowdown.unwrap_or(1.0)
     }
 
-    /// The time that a node takes for a step, on average.
-    pub fn mean_step_seconds(&self, node: usize) -> f64 {
-        let Faults { straggler_probability, straggler_slowdown, .. } = self.faults;
-        self.step_time.of(node)
-            * (1.0 + straggler_probability * (straggler_slowdown.unwrap_or(1.0) - 1.0))
-    }
-
-    /// Whether a step's time is drawn anew each time.
-    pub fn has_random_step_times(&self) -> bool {
-        self.faults.jitter != 0.0 || self.faults.straggler_probability != 0.0
-    }
-
-    /// Whether any node can fail.
-    pub fn has_failures(&self) -> bool {
-        self.faults.failure_rate > 0.0 || !self.faults.script.is_empty()
-    }
-
-    /// Whether one long stretch of a run has about the failures of any other.
-    pub fn fails_steadily(&self) -> bool {
-        self.faults.script.is_empty() && self.faults.downtime > 0
-    }
-
     pub(super) fn fails_like(&self, other: &Self) -> bool {
         let plan = |Faults { script, failure_rate, downtime, .. }: &Faults| {
             (script.clone(), (*failure_rate > 0.0).then_some((*failure_rate, *downtime)))
         };
         plan(&self.faults) == plan(&other.faults) && self.faults.faulty == other.faults.faulty
     }
+}
 
-    /// Refuses failures, faulty nodes, a deadline and a quorum, which `what` cannot follow.
-    pub fn require_steady(&self, what: &str) -> Result<()> {
-        self.require_honest(what)?;
-        let found = if self.has_failures() { "failures" } else { "a deadline or quorum" };
-        let is_steady = !self.has_failures() && !self.closes_rounds();
-        let allowed = format!("one in which every node always takes part, for {what}");
-        require(is_steady, "cluster", allowed, format!("one with {found}"))
-    }
+/// The time that a node takes for a step, on average.
+pub fn mean_step_seconds(cluster: &Cluster, node: usize) -> f64 {
+    let Faults { straggler_probability, straggler_slowdown, .. } = cluster.faults;
+    cluster.step_time.of(node)
+        * (1.0 + straggler_probability * (straggler_slowdown.unwrap_or(1.0) - 1.0))
+}
 
-    /// If `node` fails before `step`, the step before which it returns.
-    pub fn fails_until(&self, node: usize, step: u64, key: Key) -> Option<u64> {
-        let Faults { script, failure_rate, downtime, .. } = &self.faults;
-        let scripted =
-            script.iter().filter(|it| it.node == node && (it.step..it.rejoin).contains(&step));
-        let is_unlucky = key.at(node as u64).at(step).uniform() < *failure_rate;
-        let random = is_unlucky
-            .then(|| if *downtime == 0 { u64::MAX } else { step.saturating_add(*downtime) });
-        scripted.map(|failure| failure.rejoin).chain(random).max()
-    }
+/// Whether a step's time is drawn anew each time.
+pub fn has_random_step_times(cluster: &Cluster) -> bool {
+    cluster.faults.jitter != 0.0 || cluster.faults.straggler_probability != 0.0
+}
+
+/// Whether any node can fail.
+pub fn has_failures(cluster: &Cluster) -> bool {
+    cluster.faults.failure_rate > 0.0 || !cluster.faults.script.is_empty()
+}
+
+/// Whether one long stretch of a run has about the failures of any other.
+pub fn fails_steadily(cluster: &Cluster) -> bool {
+    cluster.faults.script.is_empty() && cluster.faults.downtime > 0
+}
+
+/// If `node` fails before `step`, the step before which it returns.
+pub fn fails_until(cluster: &Cluster, node: usize, step: u64, key: Key) -> Option<u64> {
+    let Faults { script, failure_rate, downtime, .. } = &cluster.faults;
+    let scripted =
+        script.iter().filter(|it| it.node == node && (it.step..it.rejoin).contains(&step));
+    let is_unlucky = key.at(node as u64).at(step).uniform() < *failure_rate;
+    let random =
+        is_unlucky.then(|| if *downtime == 0 { u64::MAX } else { step.saturating_add(*downtime) });
+    scripted.map(|failure| failure.rejoin).chain(random).max()
 }
 
 impl Faults {

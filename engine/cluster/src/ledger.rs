@@ -2,7 +2,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, Collection, Event};
+use super::{Cluster, Collection, Event, collection_cost};
 
 /// About the most numbers that a ledger holds.
 const LARGEST: usize = 1 << 22;
@@ -80,7 +80,8 @@ impl Ledger {
         if !is_whole || self.obstacle.as_deref() == Some(Self::ASYNCHRONOUS) {
             return Collection::default();
         }
-        self.cluster.collection(&Vec::from_iter(0..self.nodes), self.model_values.unwrap_or(0))
+        let all = Vec::from_iter(0..self.nodes);
+        collection_cost(&self.cluster, &all, self.model_values.unwrap_or(0))
     }
 
     /// Why the run cannot be timed again, if it cannot.

@@ -22,26 +22,31 @@ mod timeline;
 mod timing;
 
 use accelerators::Accelerators;
-pub use accelerators::{NodeHardware, USUAL_CARD, USUAL_SPEED};
+pub use accelerators::{NodeHardware, USUAL_CARD, USUAL_SPEED, needs_step_flops, node_hardware};
 use checks::check_duration;
+pub use checks::require_alike;
 pub use clock::{Clock, NodeTime};
-pub use collection::Collection;
-pub use cost::{Collective, Cost};
+pub use collection::{Collection, collection_cost};
+pub use cost::{Collective, Cost, message_cost};
 pub use event::{Event, Nodes};
 use faults::Faults;
-pub use faults::{Corruption, Failure};
+pub use faults::{
+    Corruption, Failure, fails_steadily, fails_until, has_failures, has_random_step_times,
+    mean_step_seconds,
+};
 pub use ledger::Ledger;
-pub use links::Messages;
 use links::{Link, OwnLinks};
+pub use links::{Messages, best_sender, message_seconds, server_bandwidth};
 use machines::{DEFAULT_LINK, per_node};
 pub use machines::{DEFAULT_STEP_TIME, read_cluster};
 use manynode_base::settings::{
     Auto, Dimension, Either, Quantity, Rate, Section, Settings, Size, Time, check, if_given, no_key,
 };
 use manynode_base::{Result, require, settings};
+pub use methods::{longest_step, relative_speeds, slowest_link, with_uniform_bandwidth};
 pub use retime::Retimed;
 use serde::{Deserialize, Deserializer, Serialize};
-pub use stored::describe_cluster;
+pub use stored::{counting_every_link, describe_cluster, have_same_machines};
 pub use timeline::{Activity, Timeline};
 pub use timing::Timing;
 

@@ -175,28 +175,6 @@ impl Cluster {
         self.path(&[from, to], own, || self.between_sites(self.site_of(from), self.site_of(to)))
     }
 
-    /// The one of `senders` that brings bytes to `receivers` best: by its link, and then by its speed.
-    pub fn best_sender(&self, senders: &[usize], receivers: &[usize]) -> usize {
-        if !self.counts_every_link {
-            return senders[0];
-        }
-        let sites = self.sites_of(receivers);
-        let rank = |node: usize| {
-            let own = self.slowest_own_link(&[node]);
-            let site = self.site_of(node);
-            [
-                f64::from(sites != [site]),
-                -own.bandwidth,
-                own.latency,
-                self.step_time.of(node),
-                site as f64,
-            ]
-        };
-        let compare =
-            |a: &usize, b: &usize| rank(*a).partial_cmp(&rank(*b)).unwrap_or(Ordering::Equal);
-        senders.iter().copied().min_by(compare).unwrap_or(senders[0])
-    }
-
     /// Whether what a node sends to a server or a store leaves its site.
     pub(super) fn is_far_from_server(&self, node: usize) -> bool {
         self.site_links.is_none() || self.site_of(node) != SERVER_SITE
@@ -219,18 +197,6 @@ impl Cluster {
         [up, down]
     }
 
-    /// The time that the slowest of these nodes takes for its own messages to and from a server or a store.
-    pub fn message_seconds(&self, members: &[usize], messages: Messages) -> f64 {
-        let [up, down] = self.server_links(members);
-        let count = f64::from(messages.count);
-        if up == down {
-            return self.seconds_on(up, count, messages.bytes() as f64);
-        }
-        let sends = f64::from(messages.bytes_up > 0);
-        self.seconds_on(up, sends, messages.bytes_up as f64)
-            + self.seconds_on(down, count - sends, messages.bytes_down as f64)
-    }
-
     /// The link of a server for the bytes that stay in its site.
     pub(super) fn server_link_inside(&self) -> Link {
         self.own_links.inside(Link { latency: 0.0, bandwidth: self.fastest_bandwidth() })
@@ -239,12 +205,45 @@ impl Cluster {
     fn fastest_bandwidth(&self) -> f64 {
         self.bandwidth.0.iter().copied().fold(0.0, f64::max)
     }
+}
 
-    /// A server's link is as fast as the fastest node's, and as the fastest link into its site.
-    pub fn server_bandwidth(&self) -> f64 {
-        let fastest_node = self.fastest_bandwidth();
-        let other_sites = 1..self.site_links.as_ref().map_or(0, Vec::len);
-        let into_site = other_sites.map(|site| self.between_sites(site, SERVER_SITE).bandwidth);
-        into_site.reduce(f64::max).map_or(fastest_node, |fastest| fastest.min(fastest_node))
+/// The one of `senders` that brings bytes to `receivers` best: by its link, and then by its speed.
+pub fn best_sender(cluster: &Cluster, senders: &[usize], receivers: &[usize]) -> usize {
+    if !cluster.counts_every_link {
+        return senders[0];
     }
+    let sites = cluster.sites_of(receivers);
+    let rank = |node: usize| {
+        let own = cluster.slowest_own_link(&[node]);
+        let site = cluster.site_of(node);
+        [
+            f64::from(sites != [site]),
+            -own.bandwidth,
+            own.latency,
+            cluster.step_time.of(node),
+            site as f64,
+        ]
+    };
+    let compare = |a: &usize, b: &usize| rank(*a).partial_cmp(&rank(*b)).unwrap_or(Ordering::Equal);
+    senders.iter().copied().min_by(compare).unwrap_or(senders[0])
+}
+
+/// The time that the slowest of these nodes takes for its own messages to and from a server or a store.
+pub fn message_seconds(cluster: &Cluster, members: &[usize], messages: Messages) -> f64 {
+    let [up, down] = cluster.server_links(members);
+    let count = f64::from(messages.count);
+    if up == down {
+        return cluster.seconds_on(up, count, messages.bytes() as f64);
+    }
+    let sends = f64::from(messages.bytes_up > 0);
+    cluster.seconds_on(up, sends, messages.bytes_up as f64)
+        + cluster.seconds_on(down, count - sends, messages.bytes_down as f64)
+}
+
+/// A server's link is as fast as the fastest node's, and as the fastest link into its site.
+pub fn server_bandwidth(cluster: &Cluster) -> f64 {
+    let fastest_node = cluster.fastest_bandwidth();
+    let other_sites = 1..cluster.site_links.as_ref().map_or(0, Vec::len);
+    let into_site = other_sites.map(|site| cluster.between_sites(site, SERVER_SITE).bandwidth);
+    into_site.reduce(f64::max).map_or(fastest_node, |fastest| fastest.min(fastest_node))
 }

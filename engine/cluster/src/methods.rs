@@ -42,35 +42,11 @@ impl Cluster {
         Self { own_links: OwnLinks::beside(&links), site_links: Some(links), ..self }
     }
 
-    /// Gives every link between sites this bandwidth, both ways, to see what a change of it would do.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn with_uniform_bandwidth(mut self, bytes_per_second: f64) -> Self {
-        let links = self.site_links.iter_mut().flatten().flatten();
-        links.for_each(|link| link.bandwidth = f64::INFINITY);
-        // Nodes that had no link of their own keep the speed inside their sites.
-        self.own_links.bandwidth &= self.bandwidth.0.iter().any(|rate| rate.is_finite());
-        Self { download_bandwidth: None, ..self }.bandwidth(bytes_per_second)
-    }
-
     /// Lets an exchange of gradients run during this last `share` of a step, as DDP's does during the
     /// backward pass. Its last `bucket_bytes` must wait for the end of the step.
     #[must_use]
     pub fn backward_overlap(self, share: f64, bucket_bytes: f64) -> Self {
         Self { backward_overlap: Some(BackwardOverlap { share, bucket_bytes }), ..self }
-    }
-
-    /// The least bytes per second and the longest latency between any two of its nodes.
-    #[doc(hidden)]
-    pub fn slowest_link(&self, nodes: usize) -> [f64; 2] {
-        let link = self.link(&Vec::from_iter(0..nodes));
-        [link.bandwidth, link.latency]
-    }
-
-    /// The seconds that the slowest node is planned to compute in a step.
-    #[doc(hidden)]
-    pub fn longest_step(&self) -> f64 {
-        self.step_time.0.iter().copied().fold(0.0, f64::max)
     }
 
     /// Closes a round this many seconds after its first node is ready. Later nodes give up their
@@ -110,11 +86,32 @@ impl Cluster {
         let by_deadline = self.deadline.and_then(|seconds| Some(ready.first()? + seconds));
         by_quorum.into_iter().chain(by_deadline).fold(f64::INFINITY, f64::min)
     }
+}
 
-    /// Each node's planned speed as a share of the fastest one's.
-    pub fn relative_speeds(&self, nodes: usize) -> impl Iterator<Item = f64> {
-        let fastest = self.step_time.0.iter().copied().fold(f64::INFINITY, f64::min);
-        let step_times = (0..nodes).map(|node| self.step_time.of(node));
-        step_times.map(move |own| if own > 0.0 { fastest / own } else { 1.0 })
-    }
+/// Gives every link between sites this bandwidth, both ways, to see what a change of it would do.
+#[must_use]
+pub fn with_uniform_bandwidth(mut cluster: Cluster, bytes_per_second: f64) -> Cluster {
+    let links = cluster.site_links.iter_mut().flatten().flatten();
+    links.for_each(|link| link.bandwidth = f64::INFINITY);
+    // Nodes that had no link of their own keep the speed inside their sites.
+    cluster.own_links.bandwidth &= cluster.bandwidth.0.iter().any(|rate| rate.is_finite());
+    Cluster { download_bandwidth: None, ..cluster }.bandwidth(bytes_per_second)
+}
+
+/// The least bytes per second and the longest latency between any two of its nodes.
+pub fn slowest_link(cluster: &Cluster, nodes: usize) -> [f64; 2] {
+    let link = cluster.link(&Vec::from_iter(0..nodes));
+    [link.bandwidth, link.latency]
+}
+
+/// The seconds that the slowest node is planned to compute in a step.
+pub fn longest_step(cluster: &Cluster) -> f64 {
+    cluster.step_time.0.iter().copied().fold(0.0, f64::max)
+}
+
+/// Each node's planned speed as a share of the fastest one's.
+pub fn relative_speeds(cluster: &Cluster, nodes: usize) -> impl Iterator<Item = f64> {
+    let fastest = cluster.step_time.0.iter().copied().fold(f64::INFINITY, f64::min);
+    let step_times = (0..nodes).map(|node| cluster.step_time.of(node));
+    step_times.map(move |own| if own > 0.0 { fastest / own } else { 1.0 })
 }

@@ -5,20 +5,6 @@ use manynode_base::settings::Description;
 use super::{Cluster, OwnLinks};
 
 impl Cluster {
-    /// The same machines, timed as a new run would be.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn counting_every_link(self) -> Self {
-        let own_links = self.site_links.as_deref().map(OwnLinks::beside).unwrap_or_default();
-        Self { own_links, counts_every_link: true, ..self }
-    }
-
-    /// Whether a run that was stored with this cluster may go on with `other`.
-    pub fn has_machines_of(&self, other: &Self) -> bool {
-        let plain = |it: &Self| it.clone().without_empty_sites().counting_every_link();
-        plain(self) == plain(other)
-    }
-
     /// A region that was named several times used to leave an empty site for each repeat.
     fn without_empty_sites(mut self) -> Self {
         let (Some((sites, _)), Some(links)) = (&mut self.sites, &mut self.site_links) else {
@@ -34,6 +20,19 @@ impl Cluster {
         }
         self
     }
+}
+
+/// The same machines, timed as a new run would be.
+#[must_use]
+pub fn counting_every_link(cluster: Cluster) -> Cluster {
+    let own_links = cluster.site_links.as_deref().map(OwnLinks::beside).unwrap_or_default();
+    Cluster { own_links, counts_every_link: true, ..cluster }
+}
+
+/// Whether a run that was stored with this cluster may go on with `other`.
+pub fn have_same_machines(cluster: &Cluster, other: &Cluster) -> bool {
+    let plain = |it: &Cluster| counting_every_link(it.clone().without_empty_sites());
+    plain(cluster) == plain(other)
 }
 
 /// Every field as a checkpoint stores it, in bytes and seconds.

@@ -3,7 +3,7 @@ use manynode_base::{Key, Result};
 use super::recent_rounds::lower_median;
 use super::{
     BackwardOverlap, Clock, Cluster, Collection, Cost, Event, Ledger, Messages, NodeTime, Nodes,
-    Timeline,
+    Timeline, collection_cost, message_cost, server_bandwidth,
 };
 
 /// A cluster at work. Training, re-timing and planning all charge through it, and so agree.
@@ -37,13 +37,13 @@ impl Timing {
             ledger,
             left_out: Vec::new(),
             key,
-            server_bandwidth: cluster.server_bandwidth(),
+            server_bandwidth: server_bandwidth(cluster),
         }
     }
 
     /// Times what follows on another cluster.
     pub fn set_cluster(&mut self, cluster: Cluster) {
-        self.server_bandwidth = cluster.server_bandwidth();
+        self.server_bandwidth = server_bandwidth(&cluster);
         self.cluster = cluster;
     }
 
@@ -98,7 +98,7 @@ impl Timing {
 
     /// What the mean of this many values of the live nodes would cost now.
     pub fn collection(&self, values: usize) -> Collection {
-        self.cluster.collection(&self.live(), values)
+        collection_cost(&self.cluster, &self.live(), values)
     }
 
     /// What each node has spent its time on, up to `end`.
@@ -193,7 +193,7 @@ impl Timing {
 
     /// Charges messages between a node and something outside the fleet, such as a server.
     pub fn message(&mut self, node: usize, messages: Messages) {
-        self.clock.charge(&[node], self.cluster.message_cost(node, messages), None);
+        self.clock.charge(&[node], message_cost(&self.cluster, node, messages), None);
     }
 
     /// The same for a server whose link carries one node's at a time. They reach that link `delay` later

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use burn::tensor::Device;
 use manynode_base::settings::table::{lookup, merge, nest};
 use manynode_base::{Error, Result, listener};
+use manynode_cluster::{longest_step, needs_step_flops};
 use manynode_comm::World;
 use manynode_data::{DataRequest, Tokenizer};
 use manynode_models::decoder::merge_adapters;
@@ -181,7 +182,7 @@ impl Job {
         // A large model's step takes longer than the default, and the folder says what was charged.
         let cluster = &config.trainer.cluster;
         let seconds = run.step_seconds;
-        if !cluster.needs_step_flops() && seconds != cluster.longest_step() {
+        if !needs_step_flops(cluster) && seconds != longest_step(cluster) {
             let time = toml::Value::from(format!("{seconds} s"));
             writer.identity.settings.insert("cluster.step_time".into(), time.to_string());
             merge(&mut writer.settings, nest("cluster.step_time", time));

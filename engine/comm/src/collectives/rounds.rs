@@ -1,7 +1,7 @@
 //! Who takes part in a reduction, and what it is charged.
 
 use manynode_base::Result;
-use manynode_cluster::{Collective, Event, Nodes};
+use manynode_cluster::{Collective, Event, Nodes, best_sender};
 use manynode_kernels::Reduction;
 
 use super::exchange::Route;
@@ -118,7 +118,7 @@ impl Network {
             }
             _ => self.charge_collective(
                 Collective::Broadcast,
-                &[&[self.timing.cluster.best_sender(&groups[0], others)], &others[..]].concat(),
+                &[&[best_sender(&self.timing.cluster, &groups[0], others)], &others[..]].concat(),
                 values,
                 &Exchange::everyone(),
             ),

@@ -6,7 +6,7 @@ use std::sync::PoisonError;
 use std::time::Instant;
 
 use manynode_base::{Error, Result};
-use manynode_cluster::{Clock, Ledger, Timing};
+use manynode_cluster::{Clock, Ledger, Timing, have_same_machines};
 use manynode_comm::world::first_difference;
 use manynode_comm::{Network, State, World};
 use manynode_kernels::Rows;
@@ -300,7 +300,7 @@ impl Stored {
         let mut clock: Clock = self.value("clock")?;
         clock.timeline = self.value("timeline")?;
         let ledger: Ledger = self.value("ledger")?;
-        if !ledger.cluster().has_machines_of(&network.timing.cluster) {
+        if !have_same_machines(ledger.cluster(), &network.timing.cluster) {
             return Err(self.misfit("belongs to another run: the cluster has changed"));
         }
         network.restore(clock, ledger);

@@ -1,7 +1,7 @@
 //! What a federated strategy asks of each round.
 
 use manynode_base::{Result, require};
-use manynode_cluster::Cluster;
+use manynode_cluster::{Cluster, require_alike};
 use manynode_kernels::Rows;
 
 /// Makes a strategy's nodes clients that keep nothing from one round to the next: each starts a round with
@@ -86,6 +86,6 @@ impl Cohort {
         let largest = clients.min(Rows::MAX_ROWS);
         let allowed = format!("from 1 to {largest}, with {clients} clients");
         require((1..=largest).contains(&size), "strategy.clients_per_round", allowed, size)?;
-        cluster.require_alike("`strategy.clients_per_round`")
+        require_alike(cluster, "`strategy.clients_per_round`")
     }
 }

@@ -1,7 +1,10 @@
 //! Plays an asynchronous strategy's arrivals through the clock.
 
 use manynode_base::Result;
-use manynode_cluster::{Cost, Messages};
+use manynode_cluster::{
+    Cost, Messages, collection_cost, has_failures, mean_step_seconds, message_cost,
+    relative_speeds, server_bandwidth,
+};
 use manynode_comm::Exchange;
 use manynode_kernels::Rows;
 
@@ -31,11 +34,11 @@ pub(super) fn rehearse(
         steps: course.steps,
         totals: course.totals,
         // The server has the weights, but not the nodes' running statistics.
-        collection: plan.cluster.collection(live, plan.buffer_values),
+        collection: collection_cost(&plan.cluster, live, plan.buffer_values),
         round_steps,
         ledger: None,
     };
-    if !plan.cluster.has_failures() {
+    if !has_failures(&plan.cluster) {
         let run = Rehearsal::new(plan, strategy, gradients)?;
         let (totals, round_steps) = without_failures(run, server)?;
         // A syncer can leave learners behind, whose work the others must then make up for.
@@ -152,13 +155,13 @@ fn steady_step(plan: &Plan, server: Server, pace: Option<Pace>) -> Totals {
             talking.seconds = 0.0;
         }
         let steps = round_steps(server, pace, speed) as f64;
-        Round { steps, step_seconds: cluster.mean_step_seconds(node), talking }
+        Round { steps, step_seconds: mean_step_seconds(cluster, node), talking }
     };
-    let rounds: Vec<_> = cluster.relative_speeds(*nodes).enumerate().map(round).collect();
+    let rounds: Vec<_> = relative_speeds(cluster, *nodes).enumerate().map(round).collect();
     let rates = |wait| rates(&rounds, wait, server.max_lead().is_some());
 
     // The queue grows until the server keeps up, which it does once each waits for all.
-    let bandwidth = cluster.server_bandwidth();
+    let bandwidth = server_bandwidth(cluster);
     let mut wait = 0.0;
     if server.has_queue() && rates(0.0).bytes > bandwidth {
         let mut too_short = 0.0;
@@ -192,7 +195,7 @@ pub(super) fn round_cost(plan: &Plan, server: Server, node: usize) -> Cost {
     let width = plan.layout.width();
     let push = server.upload_bytes(width);
     let pull = Exchange::everyone().payload(width);
-    plan.cluster.message_cost(node, Messages::round_trip(push, pull))
+    message_cost(&plan.cluster, node, Messages::round_trip(push, pull))
 }
 
 /// The rates if each round queues for `wait` seconds.

@@ -23,7 +23,7 @@ use self::meter::Totals;
 pub use self::pace::Pace;
 use self::rehearsal::{LARGEST_BUFFER, too_large_for_values};
 use manynode_base::{DeviceError, Error, Key, Result, require};
-use manynode_cluster::{Cluster, Collection, Ledger};
+use manynode_cluster::{Cluster, Collection, Ledger, longest_step};
 use manynode_comm::{Network, World};
 use manynode_kernels::Rows;
 
@@ -199,7 +199,7 @@ impl Plan {
         Ok(Estimate {
             bytes_sent: bytes,
             cross_site_bytes,
-            step_seconds: self.cluster.longest_step(),
+            step_seconds: longest_step(&self.cluster),
             sync_seconds: self.sync_seconds(strategy, totals)?,
             sim_seconds: seconds,
             utilisation: (seconds > 0.0).then(|| computing / seconds),

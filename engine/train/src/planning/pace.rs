@@ -1,6 +1,6 @@
 //! How often the links let a syncer merge each fragment.
 
-use manynode_cluster::Messages;
+use manynode_cluster::{Messages, mean_step_seconds, message_cost};
 use manynode_comm::Exchange;
 
 use super::Plan;
@@ -23,7 +23,7 @@ impl Pace {
         let fragments = syncer.fragment_widths(layout).len() as f64;
         let interval = syncer.steps_between_calls() as f64;
         let wanted_steps = interval * fragments;
-        let step_times = (0..*nodes).map(|node| cluster.mean_step_seconds(node));
+        let step_times = (0..*nodes).map(|node| mean_step_seconds(cluster, node));
         let step_seconds = step_times.fold(f64::INFINITY, f64::min).max(1e-100);
         let push = Messages::push(syncer.answer_bytes(layout.width()) as u64);
         let pull = Messages::pull(Exchange::everyone().payload(layout.width()));
@@ -32,7 +32,7 @@ impl Pace {
         // A lone learner is its own syncer.
         for node in (0..*nodes).filter(|_| *nodes > 1) {
             let [up, down] =
-                [push, pull].map(|it| cluster.message_cost(node, it).seconds / step_seconds);
+                [push, pull].map(|it| message_cost(cluster, node, it).seconds / step_seconds);
             // Each direction carries all fragments, and a fragment must be back before it is called for.
             let steps = up.max(down).max((up + down) / fragments + interval);
             if steps > pace.steps {

@@ -2,6 +2,7 @@
 //! charged without being taken.
 
 use manynode_base::{Error, Result};
+use manynode_cluster::has_random_step_times;
 
 use super::rehearsal::Rehearsal;
 
@@ -110,7 +111,7 @@ impl<'a> Rounds<'a> {
         let cluster = &plan.cluster;
         // Under a deadline, even the rounding of a sum of steps can decide who is late.
         let is_long = plan.quota.steps.saturating_mul(plan.nodes as u64) > EXACT_NODE_STEPS;
-        let joins_steps = is_long && !cluster.has_random_step_times() && !cluster.closes_rounds();
+        let joins_steps = is_long && !has_random_step_times(cluster) && !cluster.closes_rounds();
         let local_steps = plan.local_steps(fleet.step + 1);
         let working = fleet.working_nodes();
         fleet.roster.work.add(&working, steps - 1);

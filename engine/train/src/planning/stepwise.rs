@@ -1,6 +1,7 @@
 //! Plans a run in which no round can stand for another, because nodes fail or lost work is made up for.
 
 use manynode_base::{Error, Result};
+use manynode_cluster::{fails_steadily, has_failures};
 
 use super::Plan;
 use super::meter::Totals;
@@ -26,7 +27,7 @@ pub(super) fn play(run: &mut Rehearsal) -> Result<Course> {
     let plan = run.plan;
     let Plan { cluster, quota, .. } = plan;
     let nodes = plan.nodes as u64;
-    let is_sampled = !plan.keeps_ledger && (cluster.fails_steadily() || !cluster.has_failures());
+    let is_sampled = !plan.keeps_ledger && (fails_steadily(cluster) || !has_failures(cluster));
     let most = if plan.keeps_ledger { u64::MAX } else { MOST_PLAYED / nodes };
     let mut rounds = 0;
     let mut last = quota.steps;

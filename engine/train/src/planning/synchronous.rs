@@ -1,6 +1,7 @@
 //! Plans a strategy whose nodes wait for each other.
 
 use manynode_base::Result;
+use manynode_cluster::has_failures;
 use manynode_kernels::Rows;
 
 use super::rehearsal::Rehearsal;
@@ -16,7 +17,7 @@ pub(super) fn rehearse(
     strategy: &dyn Strategy,
     gradients: Option<&Rows>,
 ) -> Result<Findings> {
-    if !plan.cluster.has_failures() && !plan.keeps_ledger {
+    if !has_failures(&plan.cluster) && !plan.keeps_ledger {
         let mut player = Rounds::new(Rehearsal::new(plan, strategy, gradients)?);
         let totals = play_to_end(&mut player)?;
         // Skipped rounds are multiplied, so their sum is not exact.

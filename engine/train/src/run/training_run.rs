@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use manynode_base::Result;
+use manynode_cluster::longest_step;
 use manynode_store::weights::layers_by_type;
 
 use super::Run;
@@ -41,7 +42,7 @@ impl<M: Model> From<Run<M>> for TrainingRun {
         Self {
             micro_batches: run.micro_batches(),
             shard_sizes: run.population().sizes.clone(),
-            step_seconds: run.network.timing.ledger.cluster().longest_step(),
+            step_seconds: longest_step(run.network.timing.ledger.cluster()),
             model_size: ModelSize::of(&workers.blueprint),
             layers: layers_by_type(workers.blueprint.module()),
             footprint: *footprint,

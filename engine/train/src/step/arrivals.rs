@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use manynode_base::Result;
-use manynode_cluster::{Cluster, Messages, Timing};
+use manynode_cluster::{Cluster, Messages, Timing, message_cost, relative_speeds};
 use manynode_comm::Exchange;
 
 use crate::roster::{NodeStatus, Roster};
@@ -56,9 +56,9 @@ struct Ending {
 impl Arrivals {
     pub(super) fn new(server: Server, cluster: &Cluster, nodes: usize, width: usize) -> Self {
         let push_bytes = server.upload_bytes(width);
-        let push_time = |node| cluster.message_cost(node, Messages::push(push_bytes)).seconds;
+        let push_time = |node| message_cost(cluster, node, Messages::push(push_bytes)).seconds;
         let quickest_push = || (0..nodes).map(push_time).fold(f64::INFINITY, f64::min);
-        let speeds = cluster.relative_speeds(nodes);
+        let speeds = relative_speeds(cluster, nodes);
         Self {
             round_lengths: speeds.map(|speed| server.round_steps(speed)).collect(),
             push_bytes,
@@ -208,7 +208,7 @@ impl Delivery<'_> {
             self.start_round(node);
             if self.has_server() {
                 pull_time =
-                    self.timing.cluster.message_cost(node, Messages::pull(reply_bytes)).seconds;
+                    message_cost(&self.timing.cluster, node, Messages::pull(reply_bytes)).seconds;
             }
         }
         let clock = &mut self.timing.clock;
@@ -256,7 +256,7 @@ impl Delivery<'_> {
     }
 
     fn push_time(&self, node: usize) -> f64 {
-        self.timing.cluster.message_cost(node, Messages::push(self.rules.push_bytes)).seconds
+        message_cost(&self.timing.cluster, node, Messages::push(self.rules.push_bytes)).seconds
     }
 }
 

@@ -1,7 +1,7 @@
 //! Nodes that fail, and nodes that return.
 
 use manynode_base::{Error, Key, Result};
-use manynode_cluster::{Collective, Event, Messages, Nodes};
+use manynode_cluster::{Collective, Event, Messages, Nodes, fails_until, has_failures};
 use manynode_comm::{Exchange, StateKind};
 
 use super::{Simulation, arrivals};
@@ -19,14 +19,14 @@ impl Simulation<'_> {
     /// If `node` fails before `step`, the step before which it returns. A drawn client that fails drops out
     /// of its round, and the next round has another in its place.
     pub(super) fn fails_until(&self, node: usize, step: u64, key: Key) -> Option<u64> {
-        let until = self.network.timing.cluster.fails_until(node, step, key)?;
+        let until = fails_until(&self.network.timing.cluster, node, step, key)?;
         let drawn = self.fleet.cohort.filter(|cohort| cohort.is_drawn());
         Some(drawn.map_or(until, |cohort| cohort.next_round_start(step)))
     }
 
     /// Brings back the nodes that are due before the step at hand, and takes down those that fail.
     pub(super) fn fail_and_rejoin(&mut self) -> Result<()> {
-        if !self.network.timing.cluster.has_failures() {
+        if !has_failures(&self.network.timing.cluster) {
             return Ok(());
         }
         let step = self.fleet.step;

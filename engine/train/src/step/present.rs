@@ -4,7 +4,7 @@
 //! be late for the round or fail before it, that work is given up, and so must not move the present.
 
 use manynode_base::Result;
-use manynode_cluster::{Event, Nodes, Timing};
+use manynode_cluster::{Event, Nodes, Timing, has_failures};
 
 use super::{Simulation, arrivals};
 use crate::{Fleet, Strategy};
@@ -35,11 +35,11 @@ impl Simulation<'_> {
             return Ok(());
         }
         let cluster = &self.network.timing.cluster;
-        if !cluster.has_failures() && !cluster.closes_rounds() {
+        if !has_failures(cluster) && !cluster.closes_rounds() {
             return Ok(());
         }
         let step = self.fleet.step;
-        if cluster.has_failures() && step > self.timetable.failures.last_step {
+        if has_failures(cluster) && step > self.timetable.failures.last_step {
             self.timetable.failures = self.make_forecast();
         }
         let forecasts = &self.timetable.failures.nodes;

@@ -4,7 +4,9 @@
 //! of its last has been handled, and the ends of steps are handled in the order of time.
 
 use manynode_base::Result;
-use manynode_cluster::{Cluster, Messages, Timing};
+use manynode_cluster::{
+    Cluster, Messages, Timing, mean_step_seconds, message_cost, message_seconds,
+};
 use manynode_comm::Exchange;
 
 use crate::roster::Roster;
@@ -47,7 +49,7 @@ impl Schedule {
         layout: &Layout,
     ) -> Self {
         let widths = syncer.fragment_widths(layout);
-        let step_seconds: f64 = (0..nodes).map(|node| cluster.mean_step_seconds(node)).sum();
+        let step_seconds: f64 = (0..nodes).map(|node| mean_step_seconds(cluster, node)).sum();
         Self {
             answer_bytes: widths.iter().map(|&width| syncer.answer_bytes(width) as u64).collect(),
             result_bytes: widths.iter().map(|&width| Exchange::everyone().payload(width)).collect(),
@@ -355,11 +357,11 @@ fn transmit(
     if timing.is_live.len() == 1 {
         return time;
     }
-    let cost = timing.cluster.message_cost(node, message);
+    let cost = message_cost(&timing.cluster, node, message);
     timing.clock.count(cost);
     let arrival = link_free.max(time) + cost.seconds;
     // The next message can leave while this one is still travelling.
-    let latency = timing.cluster.message_seconds(&[node], Messages::pull(0));
+    let latency = message_seconds(&timing.cluster, &[node], Messages::pull(0));
     *link_free = arrival - latency.min(cost.seconds);
     arrival
 }

@@ -6,7 +6,8 @@ use manynode_base::settings::{
 };
 use manynode_base::{Error, Result, require, settings};
 use manynode_cluster::{
-    Cluster, DEFAULT_STEP_TIME, USUAL_CARD, USUAL_SPEED, describe_cluster, read_cluster,
+    Cluster, DEFAULT_STEP_TIME, USUAL_CARD, USUAL_SPEED, describe_cluster, longest_step,
+    read_cluster,
 };
 use manynode_kernels::{Precision, Rows};
 
@@ -287,7 +288,7 @@ impl Settings {
     /// If nothing says how long a step of so many operations takes, the operations in a second that are
     /// assumed: those of the usual card, or for a small model as many as fill the default step.
     pub fn assumed_speed(&self, step_flops: f64) -> Option<f64> {
-        self.assumes_step_time.then(|| USUAL_SPEED.min(step_flops / self.cluster.longest_step()))
+        self.assumes_step_time.then(|| USUAL_SPEED.min(step_flops / longest_step(&self.cluster)))
     }
 
     /// The card whose speed is assumed for a step of so many operations, if any is.

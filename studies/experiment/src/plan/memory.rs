@@ -1,5 +1,6 @@
 //! Whether a node's accelerators hold the model and its activations.
 
+use manynode_cluster::node_hardware;
 use manynode_train::ModelSize;
 use serde::Serialize;
 
@@ -36,7 +37,7 @@ impl Room {
         let trainer = &config.trainer;
         let limit = trainer.memory.map(|bytes| bytes as f64);
         let of_node = |node| {
-            let hardware = trainer.cluster.hardware(node)?;
+            let hardware = node_hardware(&trainer.cluster, node)?;
             let bytes = hardware.memory * USABLE_SHARE;
             Some(Self { node, bytes, accelerators: hardware.accelerators })
         };

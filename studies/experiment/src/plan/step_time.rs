@@ -1,6 +1,7 @@
 //! Runs that are compared take their steps on one device, so that a larger one takes longer.
 
 use manynode_base::Result;
+use manynode_cluster::longest_step;
 use manynode_train::ModelSize;
 
 use crate::{Config, Source};
@@ -24,7 +25,7 @@ impl AssumedDevice {
     /// The `cluster.step_time` of a run on this device, unless the run has that time anyway.
     pub fn step_time(self, config: &Config, size: &ModelSize) -> Result<Option<String>> {
         let seconds = step_flops(config, size) / self.flops_per_second;
-        let own = config.cluster_for(size)?.longest_step();
+        let own = longest_step(&config.cluster_for(size)?);
         Ok(((seconds - own).abs() > 1e-9 * own).then(|| format!("{seconds} s")))
     }
 }

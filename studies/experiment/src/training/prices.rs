@@ -2,6 +2,7 @@
 
 use manynode_base::settings::check;
 use manynode_base::{Result, require, settings};
+use manynode_cluster::node_hardware;
 use manynode_train::{Cluster, Estimate};
 
 settings! {
@@ -21,7 +22,7 @@ fn check_price(key: &str, price: f64) -> Result<()> {
 impl Prices {
     /// What a run costs, if any price is known. Accelerators are paid for while they wait or are down.
     pub(crate) fn of(self, cluster: &Cluster, nodes: usize, estimate: &Estimate) -> Option<f64> {
-        let in_node = |node| cluster.hardware(node).map_or(1.0, |it| it.accelerators as f64);
+        let in_node = |node| node_hardware(cluster, node).map_or(1.0, |it| it.accelerators as f64);
         let accelerators: f64 = (0..nodes).map(in_node).sum();
         let hours = estimate.total_seconds() / 3600.0;
         let rent = self.accelerator_hour.map(|price| price * accelerators * hours);

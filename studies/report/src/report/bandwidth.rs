@@ -1,6 +1,7 @@
 //! The time to the target loss, had the links been slower or faster.
 
 use manynode_base::Result;
+use manynode_cluster::with_uniform_bandwidth;
 use manynode_figures::plots::Line;
 use manynode_train::{Cluster, Ledger};
 use rayon::prelude::*;
@@ -62,7 +63,7 @@ impl Report {
 /// When the cluster would hold the model of `point`, at each of the [`bandwidths`].
 fn times_to(point: &Point, ledger: &Ledger, cluster: &Cluster) -> Result<Vec<f64>> {
     let time = |bandwidth: f64| {
-        let cluster = cluster.clone().with_uniform_bandwidth(bandwidth);
+        let cluster = with_uniform_bandwidth(cluster.clone(), bandwidth);
         let retimed = ledger.retime(&cluster, &[point.step as u64])?;
         Ok(retimed.totals[0].0 + point.mean.cost(retimed.collections[0]).seconds)
     };

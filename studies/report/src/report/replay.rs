@@ -1,6 +1,7 @@
 //! Gives a run the times and bytes that its record of collectives comes to.
 
 use manynode_base::Result;
+use manynode_cluster::{counting_every_link, slowest_link};
 use manynode_store::folder::LEDGER;
 use manynode_store::migrations;
 use manynode_train::{Cluster, Collection, Ledger, NodeTime, Timeline};
@@ -47,7 +48,7 @@ impl Saved {
 
     /// The bytes per second of the slowest link between its nodes, if it can be timed again.
     pub(super) fn bandwidth(&self) -> Option<f64> {
-        let [bandwidth, _] = self.cluster(&self.ledger().ok()?).slowest_link(self.held_nodes());
+        let [bandwidth, _] = slowest_link(self.cluster(&self.ledger().ok()?), self.held_nodes());
         Some(bandwidth)
     }
 
@@ -101,7 +102,7 @@ impl Saved {
         let Some(ledger) = ledger.filter(|_| self.summary.is_object() && !self.has_failed()) else {
             return Ok(());
         };
-        let cluster = ledger.cluster().clone().counting_every_link();
+        let cluster = counting_every_link(ledger.cluster().clone());
         if ledger.obstacle().is_none() {
             return self.replay(&ledger, None, cluster);
         }

@@ -1,6 +1,7 @@
 //! Runs that were trained apart, differ in size, and all took the default time for a step.
 
 use manynode_base::Result;
+use manynode_cluster::longest_step;
 
 use super::{Report, Saved};
 
@@ -26,7 +27,7 @@ impl Report {
                 Ok(ledger) => ledger,
                 Err(why) => return Ok(Some(format!("its step must follow its size, and {why}"))),
             };
-            let seconds = ledger.cluster().longest_step() * speed / slowest;
+            let seconds = longest_step(ledger.cluster()) * speed / slowest;
             run.settings.insert(STEP_TIME.into(), format!("{seconds} s"));
             let cluster = run.cluster(&ledger).clone().step_time(seconds);
             run.replay(&ledger, None, cluster).map(|()| None)
@@ -41,5 +42,5 @@ fn assumed_speed(run: &Saved) -> Option<f64> {
     let is_assumed = run.folder.was_chosen(STEP_TIME) == Some(false)
         && !run.settings.contains_key("cluster.accelerator");
     let ledger = is_assumed.then(|| run.stored_ledger().ok()).flatten()?;
-    Some(ledger.step_flops? / ledger.cluster().longest_step())
+    Some(ledger.step_flops? / longest_step(ledger.cluster()))
 }

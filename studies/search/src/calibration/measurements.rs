@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use manynode_base::{Error, Result};
+use manynode_cluster::slowest_link;
 use manynode_data::{KnownColumn, Record, read_records};
 use manynode_experiment::{Config, Registry, Source};
 use manynode_store::Folder;
@@ -151,7 +152,7 @@ fn of_run(path: &Path) -> Result<Measurement> {
     }
     let first_step = summary.steps.saturating_sub(summary.measured_steps.unwrap_or(summary.steps));
     let cluster = ledger.cluster().clone().step_time(0.0);
-    let [bandwidth, latency] = cluster.slowest_link(summary.nodes);
+    let [bandwidth, latency] = slowest_link(&cluster, summary.nodes);
     let terms = Terms::of(bandwidth.min(1e15), |overheads| {
         let retimed =
             ledger.retime(&cluster.clone().overheads(overheads), &[first_step, summary.steps])?;

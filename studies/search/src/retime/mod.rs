@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use manynode_base::settings::table::{flatten, lookup, plain};
 use manynode_base::{Error, Result, listener, require};
+use manynode_cluster::longest_step;
 use manynode_experiment::plan::STEP_TIME;
 use manynode_experiment::{Config, PROGRAM, Registry, Source};
 use manynode_figures::format::duration;
@@ -30,8 +31,8 @@ pub fn report(folders: &[PathBuf], overrides: &[String], registry: &Registry) ->
         // Among runs of several sizes, the report may have given it another step than its folder has.
         let keeps_step =
             source.overridden(STEP_TIME).is_none() && !source.has("cluster.accelerator");
-        if keeps_step && config.trainer.cluster.longest_step() != own.longest_step() {
-            source = source.with_step_time(Some(&format!("{} s", own.longest_step())));
+        if keeps_step && longest_step(&config.trainer.cluster) != longest_step(&own) {
+            source = source.with_step_time(Some(&format!("{} s", longest_step(&own))));
             config = Config::new(&source, registry)?;
         }
         Ok(retiming(&config))
@@ -58,7 +59,7 @@ pub fn report_for_params(
                 resize(&folder, original, source, params, registry)?;
             caveats.extend(own.into_iter().filter(|caveat| seen.insert(caveat.clone())));
             let Retiming { mut settings, .. } = retiming(&config);
-            settings.push((STEP_TIME.into(), duration(cluster.longest_step())));
+            settings.push((STEP_TIME.into(), duration(longest_step(&cluster))));
             Ok(Retiming { cluster, settings, stand_in: Some(ledger) })
         })?;
     Ok(tailor::with_caveats(report, caveats))

@@ -1,6 +1,7 @@
 //! Lets a small run stand in for the same run with a larger model.
 
 use manynode_base::{Error, Result};
+use manynode_cluster::{longest_step, needs_step_flops};
 use manynode_experiment::job::LastJob;
 use manynode_experiment::plan::{STEP_TIME, USUAL_CONTEXT, Workload, stand_in_size};
 use manynode_experiment::{Config, Registry, Source};
@@ -40,7 +41,7 @@ pub(crate) fn resize(
         source.overridden(key).is_some() || folder.was_chosen(key) == Some(true)
     };
     let has_default_step = folder.was_chosen(STEP_TIME).is_some()
-        || original.longest_step() == Cluster::default().longest_step();
+        || longest_step(&original) == longest_step(&Cluster::default());
     if !is_chosen(&source, STEP_TIME) && has_default_step {
         source.remove(STEP_TIME);
     }
@@ -61,13 +62,13 @@ pub(crate) fn resize(
     let step_flops = config.trainer.step_flops(size.flops_per_example);
     let ledger = plan.ledger(&trained.strategy, step_flops)?;
 
-    let time = duration(cluster.longest_step());
+    let time = duration(longest_step(&cluster));
     let sequences = format!(
         "{} sequences of {} tokens",
         config.trainer.batch_size,
         context.unwrap_or(USUAL_CONTEXT)
     );
-    let about_step = if config.trainer.cluster.needs_step_flops() {
+    let about_step = if needs_step_flops(&config.trainer.cluster) {
         format!(
             "A step of {sequences} takes a node's accelerators {time}; `data.batch_size` and `model.context` set those."
         )
