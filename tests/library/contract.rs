@@ -177,14 +177,18 @@ fn repeats_and_resumes_exactly(entry: &Entry, device: &Device) {
 
 fn sends_the_bytes_of_its_closed_form(entry: &Entry, device: &Device) {
     for nodes in [1, 3, 16] {
-        let mut run = match entry.on_digits(device).nodes(nodes).steps(20).start() {
+        let mut run = match entry.on_digits(device).nodes(nodes).steps(200).start() {
             Err(refusal) if nodes == 1 && refusal.to_string().contains("island_size") => continue,
             started => started.unwrap(),
         };
-        step_to_end(&mut run).unwrap();
+        (0..20).for_each(|_| run.step().unwrap());
         let expected = if nodes == 1 { 0 } else { (entry.bytes)(nodes as u64, run.fleet()) };
         assert_eq!(run.record().unwrap().bytes_sent, expected, "{nodes} nodes");
-        assert!(run.evaluate().unwrap().val_loss.unwrap() < 2.3, "{nodes} nodes");
+
+        // Guessing gives 0.1. An outer momentum still swings in rounds this short, most of all in the loss.
+        step_to_end(&mut run).unwrap();
+        let accuracy = run.evaluate().unwrap().val_accuracy.unwrap();
+        assert!(accuracy > 0.6, "{accuracy} on {nodes} nodes");
     }
 }
 
