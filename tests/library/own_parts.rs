@@ -1,12 +1,15 @@
-//! A user's own module, data set and optimizer.
+//! A user's own module, data set, optimizer and state.
 
 use std::sync::{Arc, Mutex};
 
 use burn::module::Param;
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
 use manynode::data::Examples;
+use manynode::models::MlpConfig;
 use manynode::prelude::*;
-use manynode::{Optimizer, Result, Update, Weights};
+use manynode::{
+    Experiment, Failure, Muon, Optimizer, Plan, Registry, Result, StateKind, Update, Weights,
+};
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::fixtures::{
@@ -23,6 +26,9 @@ pub(crate) fn tests() -> Vec<Test> {
         unequal_examples_are_weighed_by_their_terms;
         Cpu: every_validation_example_counts_once,
         epochs_are_turned_into_steps,
+        a_returning_node_gets_each_buffer_by_its_declared_kind,
+        an_own_strategy_is_charged_for_its_state_and_its_copies,
+        an_own_strategy_can_ask_for_muon,
         a_model_that_breaks_its_contract_is_told_so,
     ]
 }
@@ -289,4 +295,73 @@ fn a_model_that_breaks_its_contract_is_told_so(device: &Device) {
     let frozen =
         Trainer::new(Scaled::new(0, device).no_grad(), Ragged(4, Arc::default()), Ddp::new());
     assert_refused(frozen.start(), "trainable parameters");
+}
+
+/// Keeps a buffer of each kind, named and shaped so that neither gives the kind away. It exchanges nothing,
+/// but holds a copy of the weights for a moment.
+struct Keeper;
+
+impl Communication for Keeper {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
+        let rows = fleet.params.zeros_shaped(2, 1)?;
+        for (name, kind) in [
+            ("owed", StateKind::Residual),
+            ("own.residual", StateKind::PerNode),
+            ("table", StateKind::Shared),
+        ] {
+            fleet.state.create(name, kind, rows.clone());
+            fleet.state.get_mut(name)?.write(&[1.0, 2.0])?;
+        }
+        Ok(())
+    }
+
+    fn is_due(&self, _: u64) -> bool {
+        true
+    }
+
+    fn communicate(&self, fleet: &mut Fleet, _: &mut dyn Collectives) -> Result<()> {
+        let before = fleet.params.clone();
+        Ok(fleet.params.copy_from(&before)?)
+    }
+}
+
+fn a_returning_node_gets_each_buffer_by_its_declared_kind(device: &Device) {
+    let cluster = Cluster::default().failure(Failure::new(1, 1).rejoin(2));
+    let mut run = trainer(Keeper, device).nodes(2).cluster(cluster).start().unwrap();
+    (0..3).for_each(|_| run.step().unwrap());
+    let values = |name| run.fleet().state.get(name).unwrap().to_vec().unwrap();
+    assert_eq!(["owed", "own.residual", "table"].map(values), [[1., 0.], [1., 1.], [1., 2.]]);
+}
+
+fn an_own_strategy_is_charged_for_its_state_and_its_copies(device: &Device) {
+    let plan = Plan::new(&[vec![1000]], 2, 5, Cluster::default());
+    let bytes = |strategy: &dyn Strategy| plan.estimate(strategy).unwrap().memory_per_node_bytes;
+    assert_eq!(bytes(&Keeper) - bytes(&Ddp::new()), 4 * (1 + 1 + 2 + 1000));
+
+    // The copy takes 4.8 MB, and the limits are 2 MB apart.
+    let least_megabytes = |strategy: Arc<dyn Strategy>| {
+        let model = MlpConfig::new(INPUTS, &[770, 770], OUTPUTS).init(0, device).unwrap();
+        let fits = |megabytes: &u64| {
+            let trainer = Trainer::new(model.clone(), regression(0..8, device), strategy.clone());
+            trainer.nodes(2).memory(megabytes * 1_000_000).start().is_ok()
+        };
+        (20..).step_by(2).find(fits).unwrap()
+    };
+    let more = least_megabytes(Arc::new(Keeper)) - least_megabytes(Arc::new(Ddp::new()));
+    assert!((4..=6).contains(&more), "{more}");
+}
+
+fn an_own_strategy_can_ask_for_muon(_: &Device) {
+    let (diloco, muon): (Diloco, Muon) = manynode::strategies::muloco(30);
+    let registry = Registry::default()
+        .strategy_with_muon("mine", diloco.clone(), muon)
+        .strategy("plain", diloco);
+    let loss = |kind: &str| {
+        let text = format!("device = 'cpu'\nsteps = 4\nstrategy.kind = '{kind}'");
+        let folder = tempfile::tempdir().unwrap();
+        let experiment = Experiment::from_toml_with(&text, &registry).unwrap();
+        experiment.run_in(folder.path().join("run")).unwrap().val_loss
+    };
+    assert_eq!(loss("mine"), loss("muloco"));
+    assert_ne!(loss("plain"), loss("muloco"));
 }
