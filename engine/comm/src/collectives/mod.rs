@@ -83,6 +83,5 @@ pub trait Collectives: sealed::Sealed {
 mod sealed {
     pub trait Sealed {}
 
-    impl Sealed for super::Faulty<'_> {}
     impl Sealed for super::Network {}
 }

@@ -14,7 +14,7 @@ use super::robust;
 use super::rounds::Round;
 use super::transport::{OneDevice, Transport};
 use crate::world::background::Job;
-use crate::{Collectives, Exchange, Outline, Scope, State, World, world};
+use crate::{Collectives, Exchange, Faulty, Outline, Scope, State, World, world};
 
 /// The collectives of a cluster: a transport moves the values, and the timing charges for it.
 #[derive(Debug)]
@@ -25,6 +25,8 @@ pub struct Network {
     pub world: World,
     /// In a plan, notes the calls of the step at hand.
     pub outline: Option<Outline>,
+    /// While it is set, faulty nodes corrupt what they contribute.
+    pub faulty: Option<Faulty>,
     transport: Box<dyn Transport>,
     local: Range<usize>,
     measured: Measured,
@@ -46,18 +48,6 @@ pub struct Measured {
 impl Network {
     /// For `nodes` nodes, of which this process holds its share.
     pub fn new(cluster: &Cluster, nodes: usize, seed: u64, world: World) -> Result<Self> {
-        let mut network = Self::alone(cluster, nodes, seed)?;
-        if !world.is_alone() {
-            network.world = world;
-            network.local = world.local_nodes(nodes)?;
-            network.transport =
-                Box::new(AcrossRanks { world, nodes, local: network.local.clone() });
-        }
-        Ok(network)
-    }
-
-    /// With all nodes in this process, even if that is one of several MPI ranks.
-    pub fn alone(cluster: &Cluster, nodes: usize, seed: u64) -> Result<Self> {
         manynode_base::require(
             (1..=Rows::MAX_ROWS).contains(&nodes),
             "nodes",
@@ -66,12 +56,19 @@ impl Network {
         )?;
         let cluster = &cluster.for_step_of(None)?;
         cluster.check(nodes)?;
+        let local = world.local_nodes(nodes)?;
+        let transport: Box<dyn Transport> = if world.is_alone() {
+            Box::new(OneDevice)
+        } else {
+            Box::new(AcrossRanks { world, nodes, local: local.clone() })
+        };
         Ok(Self {
             timing: Timing::new(cluster, nodes, seed),
-            world: World::ALONE,
+            world,
             outline: None,
-            transport: Box::new(OneDevice),
-            local: 0..nodes,
+            faulty: None,
+            transport,
+            local,
             measured: Measured::default(),
             under_way: BTreeMap::new(),
         })
@@ -201,6 +198,20 @@ impl Network {
         }
     }
 
+    fn reduce_now(&mut self, rows: &Rows, exchange: &Exchange) -> Result<Rows> {
+        let round = self.single_round("`reduced`", rows, exchange)?;
+        let mut result = self.moving(|transport| {
+            let reduction = round.reduction(exchange);
+            if exchange.aggregation.is_mean() {
+                transport.reduce(rows, &reduction, exchange.packing())
+            } else {
+                robust::reduce(transport, rows, &reduction, exchange.aggregation)
+            }
+        })?;
+        exchange.round_result(&mut result, &[0])?;
+        self.charge_round(&round, rows.width(), exchange).map(|()| result)
+    }
+
     fn single_round(&mut self, operation: &str, rows: &Rows, exchange: &Exchange) -> Result<Round> {
         self.members(operation, rows, exchange).and_then(|_| self.round(exchange))
     }
@@ -208,6 +219,7 @@ impl Network {
 
 impl Collectives for Network {
     fn all_reduce(&mut self, rows: &mut Rows, exchange: &Exchange) -> Result<()> {
+        self.corrupt(rows, None, exchange)?;
         self.begin("an all-reduce", rows, exchange)?;
         let round = self.round(exchange)?;
         if round.groups() == 0 {
@@ -240,17 +252,8 @@ impl Collectives for Network {
     }
 
     fn reduced(&mut self, rows: &Rows, exchange: &Exchange) -> Result<Rows> {
-        let round = self.single_round("`reduced`", rows, exchange)?;
-        let mut result = self.moving(|transport| {
-            let reduction = round.reduction(exchange);
-            if exchange.aggregation.is_mean() {
-                transport.reduce(rows, &reduction, exchange.packing())
-            } else {
-                robust::reduce(transport, rows, &reduction, exchange.aggregation)
-            }
-        })?;
-        exchange.round_result(&mut result, &[0])?;
-        self.charge_round(&round, rows.width(), exchange).map(|()| result)
+        let rows = self.sent(rows, exchange)?;
+        self.reduce_now(&rows, exchange)
     }
 
     fn start_reduced(
@@ -260,6 +263,7 @@ impl Collectives for Network {
         exchange: &Exchange,
         state: &mut State,
     ) -> Result<()> {
+        let rows = &*self.sent(rows, exchange)?;
         let exchange = exchange.clone().in_background(name);
         let round = self.single_round("`start_reduced`", rows, &exchange)?;
         let job = self.moving(|transport| {
@@ -270,7 +274,7 @@ impl Collectives for Network {
             transport.start_reduce(rows, &round.reduction(&exchange), exchange.packing())
         })?;
         let Some(job) = job else {
-            state.put(name, self.reduced(rows, &exchange)?);
+            state.put(name, self.reduce_now(rows, &exchange)?);
             return Ok(());
         };
         state.put(name, rows.zeros_like(1)?);
@@ -298,6 +302,7 @@ impl Collectives for Network {
         mut state: Scope,
         exchange: &Exchange,
     ) -> Result<()> {
+        self.corrupt(rows, Some(shared), exchange)?;
         exchange.require_linear("an outer step")?;
         let round = self.single_round("an outer step", rows, exchange)?;
         let [velocity] = state.buffers(["velocity"], shared)?;
@@ -308,6 +313,7 @@ impl Collectives for Network {
     }
 
     fn reduce_scatter(&mut self, rows: &mut Rows, exchange: &Exchange) -> Result<()> {
+        self.corrupt(rows, None, exchange)?;
         exchange.require_linear("a reduce-scatter")?;
         let members = self.members("a reduce-scatter", rows, exchange)?;
         let reduction = exchange.reduction(slice::from_ref(&members));
@@ -321,6 +327,7 @@ impl Collectives for Network {
     }
 
     fn all_gather(&mut self, rows: &Rows, exchange: &Exchange) -> Result<Rows> {
+        let rows = &*self.sent(rows, exchange)?;
         let members = self.members("an all-gather", rows, exchange)?;
         let mut gathered = self.moving(|transport| transport.all_gather(rows))?;
         if members.len() < gathered.rows() {
@@ -355,6 +362,7 @@ impl Collectives for Network {
     }
 
     fn gossip(&mut self, rows: &mut Rows, hears: &[Vec<usize>], exchange: &Exchange) -> Result<()> {
+        self.corrupt(rows, None, exchange)?;
         exchange.require_linear("gossip")?;
         let nodes = self.members("gossip", rows, exchange).map(|_| self.timing.is_live.len())?;
         if hears.len() != nodes || hears.iter().flatten().any(|&node| node >= nodes) {

@@ -61,11 +61,11 @@ impl Simulation<'_> {
 
     fn update_and_exchange(&mut self) -> Result<()> {
         let Self { fleet, network, strategy, .. } = self;
-        if fleet.has_faulty_nodes() && fleet.params.has_values() {
-            let mut corrupting = Faulty::new(network, fleet.key, fleet.step);
-            return strategy.step(fleet, &mut corrupting);
-        }
-        strategy.step(fleet, *network)
+        let is_corrupted = fleet.has_faulty_nodes() && fleet.params.has_values();
+        network.faulty = is_corrupted.then(|| Faulty::new(fleet.key, fleet.step));
+        let result = strategy.step(fleet, *network);
+        network.faulty = None;
+        result
     }
 
     /// Keeps the work that the step's exchanges have taken in. A server has counted its own.
