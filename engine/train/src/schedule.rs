@@ -112,7 +112,6 @@ impl Schedule {
     }
 
     /// What is probably a mistake in a run of `total` steps.
-    #[doc(hidden)]
     pub fn warning(&self, total: u64) -> Option<String> {
         let warmup = self.warmup_steps;
         if warmup >= total {

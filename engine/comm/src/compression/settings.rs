@@ -74,7 +74,6 @@ impl Compression {
     }
 
     /// Reads the keys `density`, `chunk` and `bits` of a top-k, with its own values as the defaults.
-    #[doc(hidden)]
     #[must_use]
     pub fn read_top_k(mut self, section: &mut Section) -> Self {
         self.codec.density = section.get("density", self.codec.density);

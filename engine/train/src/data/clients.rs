@@ -15,7 +15,6 @@ pub(crate) fn examples_by_client<D: Dataset + ?Sized>(data: &D) -> Option<Vec<Ve
 }
 
 /// The number of clients, if the data has any.
-#[doc(hidden)]
 pub fn count_clients<D: Dataset + ?Sized>(data: &D) -> Option<usize> {
     examples_by_client(data).map(|clients| clients.len())
 }

@@ -30,8 +30,8 @@ pub struct Span {
 }
 
 /// For describing a model that is not built. A span gets its columns from [`Layout::of_spans`].
-#[doc(hidden)]
 impl Span {
+    /// A tensor of this shape.
     pub fn new(name: impl Into<String>, dims: &[usize]) -> Self {
         let name = name.into();
         Self { name, dims: dims.to_vec(), columns: 0..0, is_transposed: false, is_embedding: false }
@@ -69,7 +69,6 @@ impl Layout {
     }
 
     /// The layout of these tensors, which are in the module's order.
-    #[doc(hidden)]
     pub fn of_spans(spans: impl IntoIterator<Item = Span>) -> Self {
         Self::new(spans.into_iter().map(|span| (ParamId::new(), span)).collect())
     }

@@ -20,6 +20,7 @@ pub use pass::Pass;
 pub use pass_memory::{PassMemory, require_bindable};
 pub(crate) use roles::hidden_matrices;
 pub use size::ModelSize;
+pub(crate) use size::transformer_shapes;
 
 use manynode_base::settings::Description;
 

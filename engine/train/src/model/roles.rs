@@ -29,7 +29,6 @@ impl Layout {
     ///
     /// A layer is a numbered block, such as `blocks.3`, or else a module with a matrix, such as an
     /// embedding. Vectors outside those, such as a final norm's, belong to the last layer.
-    #[doc(hidden)]
     pub fn layers(&self) -> Vec<Vec<&Span>> {
         let mut places = HashMap::new();
         for span in self.spans().iter().filter(|span| span.dims.len() >= 2) {

@@ -38,7 +38,7 @@ impl ModelSize {
     /// A GPT of `params` parameters that is 128 times as wide as deep. Its passes are known only with
     /// the tokens in an example.
     pub fn of_transformer(params: usize, context: Option<usize>) -> Self {
-        let layout = Layout::of_shapes(&crate::Plan::transformer_shapes(params));
+        let layout = Layout::of_shapes(&transformer_shapes(params));
         let params = params as f64;
         // A block has 12 width² parameters.
         let width = (params * 128.0 / 12.0).cbrt();
@@ -55,4 +55,16 @@ impl ModelSize {
             ..Self::default()
         }
     }
+}
+
+pub(crate) fn transformer_shapes(params: usize) -> Vec<Vec<usize>> {
+    let side = ((params as f64 * 128.0 / 12.0).cbrt() as usize).max(1).next_multiple_of(64);
+    let rest = params % (side * side);
+    let mut shapes = vec![vec![side, side]; params / (side * side)];
+    shapes.extend([
+        vec![rest / side / 64 * 64, side],
+        vec![rest % (64 * side) / 64, 64],
+        vec![rest % 64],
+    ]);
+    shapes
 }

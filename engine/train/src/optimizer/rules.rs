@@ -134,7 +134,6 @@ impl Adam {
     }
 
     /// The betas and eps.
-    #[doc(hidden)]
     pub fn betas_and_eps(&self) -> ([f64; 2], f64) {
         (self.betas, self.eps)
     }

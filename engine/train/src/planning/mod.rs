@@ -142,15 +142,7 @@ impl Plan {
     /// Shapes that stand for a transformer of `params` parameters: square matrices, whose side is the
     /// width of one that is 128 times as wide as deep.
     pub fn transformer_shapes(params: usize) -> Vec<Vec<usize>> {
-        let side = ((params as f64 * 128.0 / 12.0).cbrt() as usize).max(1).next_multiple_of(64);
-        let rest = params % (side * side);
-        let mut shapes = vec![vec![side, side]; params / (side * side)];
-        shapes.extend([
-            vec![rest / side / 64 * 64, side],
-            vec![rest % (64 * side) / 64, 64],
-            vec![rest % 64],
-        ]);
-        shapes
+        crate::model::transformer_shapes(params)
     }
 
     /// Takes the tensors, with their names, from a [`Fleet::layout`]. Shapes alone say only that each
