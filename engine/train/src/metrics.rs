@@ -4,6 +4,30 @@ use manynode_store::History;
 
 use crate::Spread;
 
+type Figure = fn(&Record) -> Option<f64>;
+
+/// The columns that every run has.
+const COLUMNS: &[(&str, Figure)] = &[
+    ("step", |it| Some(it.step as f64)),
+    ("train_loss", |it| Some(it.train_loss)),
+    ("val_loss", |it| it.evaluation.as_ref()?.val_loss),
+    ("val_accuracy", |it| it.evaluation.as_ref()?.val_accuracy),
+    ("local_val_loss", |it| it.evaluation.as_ref()?.local_val_loss),
+    ("local_val_accuracy", |it| it.evaluation.as_ref()?.local_val_accuracy),
+    ("consensus_distance", |it| Some(it.evaluation.as_ref()?.consensus_distance)),
+    ("correlation", |it| it.evaluation.as_ref()?.correlation),
+    ("bytes_sent", |it| Some(it.bytes_sent as f64)),
+    ("sim_seconds", |it| Some(it.sim_seconds)),
+    ("lr", |it| Some(it.lr)),
+    ("grad_norm", |it| Some(it.grad_norm)),
+    ("skipped_steps", |it| Some(it.skipped_steps as f64)),
+    ("loss_scale", |it| it.loss_scale),
+    ("live_nodes", |it| Some(it.live_nodes as f64)),
+    ("staleness", |it| it.staleness),
+    ("distance_before_exchange", |it| it.evaluation.as_ref()?.distance_before_exchange),
+    ("collection_seconds", |it| Some(it.collection_seconds)),
+    ("collection_bytes", |it| Some(it.collection_bytes as f64)),
+];
 /// The columns that only a run with clients has.
 const CLIENT_COLUMNS: [&str; 5] = [
     "client_accuracy_mean",
@@ -74,74 +98,27 @@ pub struct Evaluation {
 }
 
 impl Record {
-    pub(crate) const COLUMNS: &[&str] = &[
-        "step",
-        "train_loss",
-        "val_loss",
-        "val_accuracy",
-        "local_val_loss",
-        "local_val_accuracy",
-        "consensus_distance",
-        "correlation",
-        "bytes_sent",
-        "sim_seconds",
-        "lr",
-        "grad_norm",
-        "skipped_steps",
-        "loss_scale",
-        "live_nodes",
-        "staleness",
-        "distance_before_exchange",
-        "collection_seconds",
-        "collection_bytes",
-    ];
+    /// The names of the columns that every run has.
+    pub(crate) fn columns() -> Vec<&'static str> {
+        COLUMNS.iter().map(|&(name, _)| name).collect()
+    }
 
     /// Its figures under their names in `metrics.csv`, with `None` for those that this step lacks.
     pub fn figures(&self) -> Vec<(&str, Option<f64>)> {
+        let built_in = COLUMNS.iter().map(|&(name, figure)| (name, figure(self)));
         let own = self.metrics.iter().map(|(name, &value)| (name.as_str(), Some(value)));
-        Self::COLUMNS
-            .iter()
-            .copied()
-            .zip(self.values())
-            .chain(self.of_clients())
-            .chain(own)
-            .collect()
+        built_in.chain(self.of_clients()).chain(own).collect()
     }
 
     /// Whether a column of this name is none that an observer has added.
     pub(crate) fn is_built_in(name: &str) -> bool {
-        Self::COLUMNS.contains(&name) || CLIENT_COLUMNS.contains(&name)
+        COLUMNS.iter().any(|&(column, _)| column == name) || CLIENT_COLUMNS.contains(&name)
     }
 
     fn of_clients(&self) -> Vec<(&str, Option<f64>)> {
         let spread = self.evaluation.as_ref().and_then(|it| it.client_accuracy);
         let Some(Spread { mean, std, p10, median, p90 }) = spread else { return Vec::new() };
         CLIENT_COLUMNS.into_iter().zip([mean, std, p10, median, p90].map(Some)).collect()
-    }
-
-    fn values(&self) -> Vec<Option<f64>> {
-        let evaluation = self.evaluation.clone().unwrap_or_default();
-        vec![
-            Some(self.step as f64),
-            Some(self.train_loss),
-            evaluation.val_loss,
-            evaluation.val_accuracy,
-            evaluation.local_val_loss,
-            evaluation.local_val_accuracy,
-            self.evaluation.as_ref().map(|it| it.consensus_distance),
-            evaluation.correlation,
-            Some(self.bytes_sent as f64),
-            Some(self.sim_seconds),
-            Some(self.lr),
-            Some(self.grad_norm),
-            Some(self.skipped_steps as f64),
-            self.loss_scale,
-            Some(self.live_nodes as f64),
-            self.staleness,
-            evaluation.distance_before_exchange,
-            Some(self.collection_seconds),
-            Some(self.collection_bytes as f64),
-        ]
     }
 
     pub(crate) fn from_history(history: &History, row: usize) -> Self {

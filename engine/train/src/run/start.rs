@@ -89,7 +89,7 @@ impl<M: Model> Trainer<M> {
             evaluator,
             data_sets,
             history: Vec::new(),
-            history_table: History::with_columns(Record::COLUMNS),
+            history_table: History::with_columns(&Record::columns()),
             distance_before_exchange: None,
             checkpoints: None,
             saved_step: 0,
