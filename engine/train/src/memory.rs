@@ -72,16 +72,18 @@ impl Default for Reserve {
 }
 
 impl Footprint {
-    /// The footprint of this process's share of `nodes` nodes with `params` parameters each: the least
-    /// that any model of that size has.
+    /// The footprint of this process's share of `nodes` nodes with `params` parameters each. Without their
+    /// `layout`, on which Muon's state depends, it is the least that any model of that size has.
     pub fn new(
         nodes: usize,
         params: usize,
+        layout: Option<&Layout>,
         optimizer: &dyn Optimizer,
         placement: Placement,
         world: World,
     ) -> Self {
-        let needs = optimizer.needs(params, None);
+        let needs = optimizer.needs(params, layout);
+        let tensors = layout.map_or(&[][..], Layout::spans);
         let kept_values = match placement {
             Placement::Device => needs.state,
             Placement::Host => 0,
@@ -93,7 +95,7 @@ impl Footprint {
             nodes,
             params,
             frozen_values: 0,
-            largest_tensor: 0,
+            largest_tensor: tensors.iter().map(|span| span.columns.len()).max().unwrap_or(0),
             placement,
             optimizer_values: needs.state,
             kept_values,
@@ -104,26 +106,6 @@ impl Footprint {
             reserve: Reserve::default(),
             ranks_on_card: 1,
         }
-    }
-
-    /// The same for a model whose tensors are known, on which Muon's state depends.
-    pub fn of_layout(
-        nodes: usize,
-        layout: &Layout,
-        optimizer: &dyn Optimizer,
-        placement: Placement,
-        world: World,
-    ) -> Self {
-        let mut footprint = Self::new(nodes, layout.width(), optimizer, placement, world);
-        let needs = optimizer.needs(layout.width(), Some(layout));
-        let lens = layout.spans().iter().map(|span| span.columns.len());
-        footprint.largest_tensor = lens.max().unwrap_or(0);
-        footprint.optimizer_values = needs.state;
-        footprint.scratch_values = needs.scratch;
-        if placement == Placement::Device {
-            footprint.kept_values = needs.state;
-        }
-        footprint
     }
 
     /// The same for a model that also has this many values which are not trained.

@@ -67,9 +67,11 @@ impl Request {
     fn inspect_training(&self) -> Result<Inspection> {
         let config = Config::new(&self.source, &self.registry)?;
         let (job, run) = Job::miniature(&config)?;
-        let footprint = Footprint::of_layout(
+        let layout = &run.model_size.layout;
+        let footprint = Footprint::new(
             config.held_nodes(),
-            &run.model_size.layout,
+            layout.width(),
+            Some(layout),
             &config.optimizer,
             config.trainer.optimizer_state,
             World::of_process(),
@@ -77,12 +79,12 @@ impl Request {
         .with_strategy(strategy_memory(
             &config.strategy,
             config.held_nodes(),
-            &run.model_size.layout,
+            layout,
             config.optimizer.clone(),
         ))
         .with_frozen_values(run.footprint.frozen_values());
         let training = TrainingFacts {
-            trainable_params: run.model_size.layout.width(),
+            trainable_params: layout.width(),
             layers: run.layers,
             train_examples: job.data.train_examples,
             validation_examples: job.data.validation_examples,

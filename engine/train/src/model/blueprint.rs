@@ -1,5 +1,4 @@
 use std::collections::HashSet;
-use std::ops::Range;
 use std::sync::Arc;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
@@ -79,8 +78,8 @@ impl<M: Module> Blueprint<M> {
 
     /// A replica in inference mode, from the first row of each buffer.
     pub(crate) fn for_inference(&self, params: &Rows, buffers: &Rows) -> Result<M> {
-        let params = views(params, &self.params, 0..1)?;
-        let buffers = views(buffers, &self.buffers, 0..1)?;
+        let params = self.params.views(params, 0..1)?;
+        let buffers = self.buffers.views(buffers, 0..1)?;
         Ok(self
             .original
             .valid()
@@ -95,22 +94,6 @@ impl<M: Module> Blueprint<M> {
             _ => extract(&replica.valid(), &self.buffers),
         }
     }
-
-    pub(crate) fn param_views(&self, params: &Rows, rows: Range<usize>) -> Result<Vec<Tensor<2>>> {
-        views(params, &self.params, rows)
-    }
-
-    pub(crate) fn buffer_views(
-        &self,
-        buffers: &Rows,
-        rows: Range<usize>,
-    ) -> Result<Vec<Tensor<2>>> {
-        views(buffers, &self.buffers, rows)
-    }
-}
-
-fn views(buffer: &Rows, layout: &Layout, rows: Range<usize>) -> Result<Vec<Tensor<2>>> {
-    layout.spans().iter().map(|span| Ok(buffer.view(rows.clone(), span.columns.clone())?)).collect()
 }
 
 /// The module's tensor for each span, as `[1, values]`.

@@ -2,6 +2,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use burn::module::ParamId;
+use burn::tensor::Tensor;
+use manynode_base::Result;
+use manynode_kernels::Rows;
 
 /// Where each tensor of a model lies in a row.
 ///
@@ -96,6 +99,11 @@ impl Layout {
     /// How many leading columns belong to tensors of two or more dimensions.
     pub fn matrix_columns(&self) -> usize {
         self.spans.iter().rfind(|span| span.dims.len() >= 2).map_or(0, |span| span.columns.end)
+    }
+
+    /// For each span, its columns of these `rows` of `buffer`.
+    pub(crate) fn views(&self, buffer: &Rows, rows: Range<usize>) -> Result<Vec<Tensor<2>>> {
+        self.spans.iter().map(|span| Ok(buffer.view(rows.clone(), span.columns.clone())?)).collect()
     }
 
     pub(crate) fn index_of(&self, id: ParamId) -> Option<usize> {

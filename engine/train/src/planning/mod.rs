@@ -224,8 +224,15 @@ impl Plan {
 
     fn memory_per_node(&self, strategy: &dyn Strategy) -> u64 {
         let Self { nodes, layout, optimizer, placement, .. } = self;
-        let footprint = Footprint::of_layout(*nodes, layout, optimizer, *placement, World::ALONE)
-            .with_strategy(strategy_memory(strategy, *nodes, layout, optimizer.clone()));
+        let footprint = Footprint::new(
+            *nodes,
+            layout.width(),
+            Some(layout),
+            optimizer,
+            *placement,
+            World::ALONE,
+        )
+        .with_strategy(strategy_memory(strategy, *nodes, layout, optimizer.clone()));
         footprint.with_frozen_values(self.frozen_values).bytes_of_lone_node()
     }
 

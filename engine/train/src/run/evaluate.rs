@@ -52,23 +52,26 @@ impl<Batch: Send> Evaluator<Batch> {
     }
 
     pub(super) fn score<M: Model<Batch = Batch>>(&self, model: &M) -> Result<MeanScore> {
-        let score_batch = |batch: &Vec<usize>| self.score_batch(model, batch);
-        let score_in_turn = || {
-            let batches = self.batches(model);
-            let scores: Vec<_> = batches.iter().map(score_batch).collect();
-            (batches, scores)
-        };
-        let (batches, scores) = if self.uses_global_rng {
-            global_rng::exclusively(&self.device, || {
-                self.device.seed(0);
-                score_in_turn()
-            })
-        } else if device::is_cpu(&self.device) {
-            let batches = self.batches(model);
-            let scores = batches.par_iter().map(score_batch).collect();
-            (batches, scores)
+        if !self.uses_global_rng {
+            return self.score_all(model, device::is_cpu(&self.device));
+        }
+        global_rng::exclusively(&self.device, || {
+            self.device.seed(0);
+            self.score_all(model, false)
+        })
+    }
+
+    fn score_all<M: Model<Batch = Batch>>(
+        &self,
+        model: &M,
+        in_parallel: bool,
+    ) -> Result<MeanScore> {
+        let batches = self.batches(model);
+        let score = |batch: &Vec<usize>| self.score_batch(model, batch);
+        let scores = if in_parallel {
+            batches.par_iter().map(score).collect()
         } else {
-            score_in_turn()
+            batches.iter().map(score).collect()
         };
         self.add_up(&batches, scores)
     }

@@ -254,9 +254,9 @@ impl<M: Model> Workers<M> {
         let views = if self.grouping.is_stacked {
             Vec::new()
         } else {
-            self.blueprint.param_views(params, rows.clone())?
+            self.blueprint.params.views(params, rows.clone())?
         };
-        let mut statistics = self.blueprint.buffer_views(buffers, rows.clone())?;
+        let mut statistics = self.blueprint.buffers.views(buffers, rows.clone())?;
         let mut parts = Vec::new();
         for (index, (batch, shares)) in batches.parts.into_iter().enumerate() {
             let leaves: Vec<_> =

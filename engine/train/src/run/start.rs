@@ -150,8 +150,14 @@ impl Setup {
         let Self { settings, strategy, optimizer, world, .. } = self;
         let layout = &blueprint.params;
         let placement = settings.optimizer_state;
-        let mut footprint =
-            Footprint::of_layout(settings.nodes, layout, optimizer, placement, *world);
+        let mut footprint = Footprint::new(
+            settings.nodes,
+            layout.width(),
+            Some(layout),
+            optimizer,
+            placement,
+            *world,
+        );
         if !footprint.is_small() {
             let memory = strategy_memory(strategy, settings.nodes, layout, optimizer.clone());
             footprint = footprint.with_strategy(memory);

@@ -100,8 +100,15 @@ fn run_of<Kind: ModelKind>(
     settings.check_for(&**strategy)?;
     if let Some(params) = kind.count_params(&data.schema)? {
         let nodes = settings.held_nodes(&**strategy);
-        Footprint::new(nodes, params, optimizer, settings.optimizer_state, World::of_process())
-            .require_room(0, settings.memory, device)?;
+        Footprint::new(
+            nodes,
+            params,
+            None,
+            optimizer,
+            settings.optimizer_state,
+            World::of_process(),
+        )
+        .require_room(0, settings.memory, device)?;
     }
     // The trainer moves the model to the device, once it has seen that each tensor fits there.
     let mut model = kind.build(&data.schema, settings.seed, &Device::flex())?;
