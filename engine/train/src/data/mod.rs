@@ -7,7 +7,6 @@ mod population;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use burn::tensor::Device;
 
@@ -19,6 +18,7 @@ use manynode_base::{Error, Key, Result, require};
 use manynode_kernels::Permutation;
 
 /// Numbered examples that can be gathered into batches.
+#[auto_impl::auto_impl(Arc)]
 pub trait Dataset: Send + Sync {
     /// What the model takes.
     type Batch;
@@ -56,38 +56,6 @@ pub trait Dataset: Send + Sync {
     /// go on with a run whose data has changed.
     fn checksum(&self) -> Option<u32> {
         None
-    }
-}
-
-impl<D: Dataset + ?Sized> Dataset for Arc<D> {
-    type Batch = D::Batch;
-
-    fn examples(&self) -> usize {
-        (**self).examples()
-    }
-
-    fn batch(&self, examples: &[usize], device: &Device) -> D::Batch {
-        (**self).batch(examples, device)
-    }
-
-    fn terms(&self, examples: &[usize]) -> usize {
-        (**self).terms(examples)
-    }
-
-    fn class(&self, example: usize) -> Option<usize> {
-        (**self).class(example)
-    }
-
-    fn client(&self, example: usize) -> Option<usize> {
-        (**self).client(example)
-    }
-
-    fn is_on_device(&self) -> bool {
-        (**self).is_on_device()
-    }
-
-    fn checksum(&self) -> Option<u32> {
-        (**self).checksum()
     }
 }
 

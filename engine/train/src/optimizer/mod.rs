@@ -5,8 +5,6 @@ mod moments;
 mod muon;
 mod rules;
 
-use std::sync::Arc;
-
 use manynode_kernels::{Guard, RowStep, Rule, Step, optimizer_step};
 
 pub use self::kinds::{InnerOptimizer, OptimizerDefaults, OuterOptimizer};
@@ -22,6 +20,7 @@ use crate::{Layout, Span};
 
 /// Turns gradients into new weights, for all rows at once. It serves as the inner optimizer of the
 /// nodes and as the outer optimizer of DiLoCo.
+#[auto_impl::auto_impl(Arc)]
 pub trait Optimizer: Send + Sync {
     /// The learning rate, before any schedule.
     fn learning_rate(&self) -> f64;
@@ -101,48 +100,6 @@ pub struct Needs {
     pub(crate) state: usize,
     /// Those that it holds only during a step.
     pub(crate) scratch: usize,
-}
-
-impl Optimizer for Arc<dyn Optimizer> {
-    fn learning_rate(&self) -> f64 {
-        (**self).learning_rate()
-    }
-
-    fn update(&self, update: Update) -> Result<()> {
-        (**self).update(update)
-    }
-
-    fn check(&self, section: &str) -> Result<()> {
-        (**self).check(section)
-    }
-
-    fn describe(&self) -> Description {
-        (**self).describe()
-    }
-
-    fn moments(&self) -> &[Moment] {
-        (**self).moments()
-    }
-
-    fn as_sgd(&self) -> Option<&Sgd> {
-        (**self).as_sgd()
-    }
-
-    fn as_adam(&self) -> Option<&Adam> {
-        (**self).as_adam()
-    }
-
-    fn is_fused(&self) -> bool {
-        (**self).is_fused()
-    }
-
-    fn skips_idle_rows(&self) -> bool {
-        (**self).skips_idle_rows()
-    }
-
-    fn needs(&self, params: usize, layout: Option<&Layout>) -> Needs {
-        (**self).needs(params, layout)
-    }
 }
 
 /// What an [`Optimizer`] works on in one step.

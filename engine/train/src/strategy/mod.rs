@@ -4,7 +4,6 @@ mod communication;
 mod server;
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use manynode_base::Result;
 use manynode_base::settings::Description;
@@ -22,6 +21,7 @@ use crate::{Cohort, Fleet};
 ///
 /// A plan runs it on rows [without values](crate::Rows::has_values). So does a large run for a few
 /// exchanges before it allocates anything, to find the memory that the strategy takes.
+#[auto_impl::auto_impl(Arc)]
 pub trait Strategy: Send + Sync {
     /// Refuses settings that cannot work, and creates state. All nodes still have the same weights.
     fn start(&self, _fleet: &mut Fleet) -> Result<()> {
@@ -79,47 +79,5 @@ impl dyn Strategy + '_ {
     /// Whether its nodes do not wait for each other, because it is [`Asynchronous`] or a [`Syncer`].
     pub fn is_asynchronous(&self) -> bool {
         Server::of(self).is_some()
-    }
-}
-
-impl Strategy for Arc<dyn Strategy> {
-    fn describe(&self) -> Description {
-        (**self).describe()
-    }
-
-    fn exchanges_after(&self, step: u64) -> bool {
-        (**self).exchanges_after(step)
-    }
-
-    fn all_exchanged_by(&self, steps: Range<u64>) -> Option<u64> {
-        (**self).all_exchanged_by(steps)
-    }
-
-    fn steps_with_mean(&self) -> bool {
-        (**self).steps_with_mean()
-    }
-
-    fn cohort(&self) -> Option<Cohort> {
-        (**self).cohort()
-    }
-
-    fn asynchronous(&self) -> Option<&dyn Asynchronous> {
-        (**self).asynchronous()
-    }
-
-    fn syncer(&self) -> Option<&dyn Syncer> {
-        (**self).syncer()
-    }
-
-    fn start(&self, fleet: &mut Fleet) -> Result<()> {
-        (**self).start(fleet)
-    }
-
-    fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        (**self).step(fleet, network)
-    }
-
-    fn finish(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {
-        (**self).finish(fleet, network)
     }
 }
