@@ -131,6 +131,11 @@ impl Scope<'_> {
         Ok(residual)
     }
 
+    /// Stores a buffer, in place of any that has this name.
+    pub fn put(&mut self, name: &str, rows: Rows) {
+        self.state.put(&format!("{}.{name}", self.prefix), rows);
+    }
+
     /// Removes all its buffers.
     pub fn clear(&mut self) {
         let start = format!("{}.", self.prefix);

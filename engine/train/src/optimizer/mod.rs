@@ -88,8 +88,11 @@ pub(crate) fn plan_state(
     if !moments.is_empty() {
         return state.buffer_list(&moments, params).map(drop);
     }
-    let values = optimizer.needs(params.width(), layout).state;
-    state.buffers(["planned"], &params.zeros_shaped(params.rows(), values)?).map(drop)
+    if !state.contains("planned") {
+        let values = optimizer.needs(params.width(), layout).state;
+        state.put("planned", params.zeros_shaped(params.rows(), values)?);
+    }
+    Ok(())
 }
 
 /// The values that an optimizer holds for one node.

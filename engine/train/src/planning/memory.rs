@@ -44,18 +44,19 @@ fn measure(plan: &Plan, strategy: &dyn Strategy) -> Result<StrategyMemory> {
     let width = plan.layout.width();
     let mut shared = 0;
     let mut of_optimizer = 0;
+    // The weights and gradients, and shared buffers that happen to have a row for each node.
+    let mut counted_elsewhere = 2 * width;
     for (name, kind) in fleet.state_kinds()? {
         let rows = fleet.state.get(&name)?;
         if kind == StateKind::Shared {
             shared += rows.rows() * rows.width();
+            counted_elsewhere += if rows.rows() == plan.nodes { rows.width() } else { 0 };
         } else if name.starts_with(INNER) {
             of_optimizer += rows.width();
         }
     }
     // Moments that the strategy has added to the optimizer are its own.
-    of_optimizer = of_optimizer.min(plan.optimizer.needs(width, Some(&plan.layout)).state);
-    // With one node, a shared row is as high as the nodes' buffers.
-    let counted_elsewhere = 2 * width + of_optimizer + if plan.nodes == 1 { shared } else { 0 };
+    counted_elsewhere += of_optimizer.min(plan.optimizer.needs(width, Some(&plan.layout)).state);
     let held = fleet.params.most_columns_held().unwrap_or(0);
     Ok(StrategyMemory { per_node: held.saturating_sub(counted_elsewhere), shared })
 }
