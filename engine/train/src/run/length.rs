@@ -39,12 +39,12 @@ impl<M: Model> Run<M> {
 
     /// After the last step, brings the work that is under way to the model. The checkpoint is of the state
     /// before, so that a run which is made longer goes on as if it had not ended.
-    pub(super) fn end_if_due(&mut self) -> Result<()> {
+    pub(super) fn end_if_due(&mut self, will_save: bool) -> Result<()> {
         let is_due = self.fleet.step >= self.steps && self.fleet.roster.work.is_counted();
         if !is_due || self.has_ended {
             return Ok(());
         }
-        if self.checkpoints.is_some() && self.saved_step != self.fleet.step {
+        if will_save && self.saved_step != self.fleet.step {
             self.before_ending = Some(self.snapshot()?);
         }
         self.has_ended = true;

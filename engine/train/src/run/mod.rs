@@ -155,7 +155,7 @@ impl<M: Model> Run<M> {
             let step = self.fleet.step;
             if step == self.steps {
                 stopwatch.pause()?;
-                self.end_if_due()?;
+                self.end_if_due(checkpoints.is_some())?;
             }
             let is_evaluated = step == self.steps || step.is_multiple_of(eval_every);
             if is_evaluated || step.is_multiple_of(log_every) {
@@ -182,7 +182,7 @@ impl<M: Model> Run<M> {
                 self.save(checkpoints, is_last)?;
             }
         }
-        self.end_if_due()?;
+        self.end_if_due(checkpoints.is_some())?;
         self.outcome(stopwatch.steps_per_second(), peak_device_bytes)
     }
 
