@@ -228,49 +228,6 @@ pub(crate) fn add_up(parts: &[Vec<f32>], len: usize) -> Vec<f32> {
     sums
 }
 
-// What follows serves the callers that do not hold a `World` yet.
-pub use self::unconverted::*;
-#[allow(missing_docs)]
-mod unconverted {
-    use super::*;
-    pub fn rank() -> usize {
-        World::of_process().rank()
-    }
-    pub fn count() -> usize {
-        World::of_process().count()
-    }
-    pub fn rank_on_machine() -> usize {
-        World::of_process().rank_on_machine()
-    }
-    pub fn is_first() -> bool {
-        World::of_process().is_first()
-    }
-    pub fn local_nodes(nodes: usize) -> Result<Range<usize>> {
-        World::of_process().local_nodes(nodes)
-    }
-    pub fn require_alone(what: &str, why: &str) -> Result<()> {
-        World::of_process().require_alone(what, why)
-    }
-    pub fn require_same(identity: &BTreeMap<String, String>) -> Result<()> {
-        World::of_process().require_same(identity)
-    }
-    pub fn most_ranks_on_a_card(device: &Device) -> usize {
-        World::of_process().most_ranks_on_a_card(device).expect("MPI runs")
-    }
-    pub fn sum_doubles(values: &mut [f64]) {
-        World::of_process().sum_doubles(values).expect("MPI runs")
-    }
-    pub fn gather<T: Pod>(values: &[T]) -> Vec<Vec<T>> {
-        World::of_process().gather(values).expect("MPI runs")
-    }
-    pub fn from_first<T: Pod>(values: &[T]) -> Vec<T> {
-        World::of_process().of_first(values).expect("MPI runs")
-    }
-    pub fn any(holds: bool) -> bool {
-        World::of_process().any(holds).expect("MPI runs")
-    }
-}
-
 /// A name of `first` that has another value in `second`, with both values. Settings come before
 /// checksums, which say less.
 pub fn first_difference<'a>(
