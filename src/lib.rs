@@ -38,7 +38,7 @@ pub mod cli;
 
 pub use burn;
 pub use manynode_base::listener::{Level, Listener, Message, listen};
-pub use manynode_base::{DeviceError, Error, Key, Result, choices, require, settings};
+pub use manynode_base::{DeviceError, Error, Key, Result, choices, require};
 pub use manynode_control::Normaliser;
 pub use manynode_experiment::{Experiment, Registry, RunFolder, SavedRun};
 pub use manynode_report::{Report, Standing};
@@ -57,6 +57,20 @@ pub use manynode_train::{
     Probe, Record, Resumed, RmsProp, Rows, Run, Schedule, Scope, Score, Sgd, Span, Spread, State,
     StateKind, Strategy, Syncer, Timescale, Trainer, Update,
 };
+
+// A glob brings the macro `settings!`, and leaves the name of the module to the list below.
+pub use self::macros::*;
+mod macros {
+    pub use manynode_base::settings;
+}
+
+/// What [`settings!`] and a part that reads its keys by hand need.
+pub mod settings {
+    pub use manynode_base::settings::{
+        Description, Field, Quantity, Rate, SearchRange, Section, Setting, Settings, Size, Time,
+        check, if_given, no_key, required, toml,
+    };
+}
 
 /// The built-in data sets, the readers of files, and what a kind of data of your own implements.
 pub mod data {
