@@ -73,6 +73,24 @@ pub(crate) fn fill_from(values: Lanes, column: usize, end: usize, filler: f32) -
     filled
 }
 
+/// As [`fill_from`], with `filler` for the columns below `start` too.
+#[cube]
+pub(crate) fn fill_outside(
+    values: Lanes,
+    column: usize,
+    start: usize,
+    end: usize,
+    filler: f32,
+) -> Lanes {
+    let mut filled = values;
+    #[unroll]
+    for lane in 0..LANES {
+        let is_inside = column + lane >= start && column + lane < end;
+        filled.insert(lane, select(is_inside, values.extract(lane), filler));
+    }
+    filled
+}
+
 /// The largest of the four.
 #[cube]
 pub(crate) fn largest(values: Lanes) -> f32 {

@@ -4,7 +4,7 @@ use manynode::data::{self, Windows};
 use manynode::models::{Activation, GptConfig, Llama, LlamaConfig, Lora};
 use manynode::prelude::*;
 use manynode::{Precision, Weights};
-use manynode_kernels::layers::{Heads, KeyValueCache, Rotary, grouped_causal_attention};
+use manynode_kernels::layers::{Attention, Heads, KeyValueCache, Rotary, grouped_causal_attention};
 use manynode_testkit::{Test, assert_close, tests, values};
 
 use crate::checkpoints::check_resume;
@@ -222,7 +222,10 @@ fn cached_attention_continues_as_the_whole_sequence_does(device: &Device) {
     let mut cache = KeyValueCache::default();
     let parts = [7, 1, 1, 1].map(|length| {
         let first = cache.tokens();
-        cache.attend(rotary.apply_from(first, qkv.clone().narrow(1, first, length), heads), heads)
+        cache.attend(
+            rotary.apply_from(first, qkv.clone().narrow(1, first, length), heads),
+            &Attention::new(heads),
+        )
     });
     let [cached, whole] =
         [Tensor::cat(parts.into(), 1), whole].map(|it| it.try_into_vec_as::<f32>().unwrap());

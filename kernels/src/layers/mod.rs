@@ -22,7 +22,7 @@ mod tape;
 mod weight;
 
 pub use activations::{gelu, gelu_tanh, relu, tanh};
-pub use attention::{Attention, Heads, KeyValueCache, grouped_causal_attention};
+pub use attention::{Attention, Heads, KeyValueCache, Packing, grouped_causal_attention};
 pub use cross_entropy::{
     Predictions, cross_entropy, linear_cross_entropy, linear_cross_entropy_within, logits_held,
 };

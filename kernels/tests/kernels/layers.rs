@@ -21,7 +21,6 @@ pub(crate) fn tests() -> Vec<Test> {
         norms_are_exact,
         the_residual_stream_adds_and_drops_inside_its_norms,
         rotary_positions_are_exact,
-        attention_is_exact,
         cross_entropy_is_exact,
         the_output_layer_in_chunks_is_exact,
         the_first_of_the_largest_logits_is_the_guess,
@@ -32,7 +31,7 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 /// The first `quick` of `all`, or all of them where that takes little time.
-fn shapes<T: Copy>(quick: usize, all: &[T], device: &Device) -> Vec<T> {
+pub(crate) fn shapes<T: Copy>(quick: usize, all: &[T], device: &Device) -> Vec<T> {
     all[..if is_thorough(device) { all.len() } else { quick }].to_vec()
 }
 
@@ -286,52 +285,6 @@ fn rotary_positions_are_exact(device: &Device) {
                     value * angle.cos() + partner * angle.sin()
                 };
                 (0..inputs[0].len()).map(turned).collect()
-            },
-        );
-    }
-}
-
-fn attention_is_exact(device: &Device) {
-    // No tile holds the last one's heads, so a GPU takes the form that stores its scores.
-    let all = [
-        [70, 4, 2, 6],
-        [1, 1, 1, 1],
-        [64, 2, 2, 16],
-        [130, 3, 1, 20],
-        [40, 1, 1, 64],
-        [200, 2, 1, 8],
-        [66, 1, 1, 72],
-        [5, 2, 1, 260],
-    ];
-    for [length, heads, kv_heads, width] in shapes(1, &all, device) {
-        let columns = (heads + 2 * kv_heads) * width;
-        Case { inputs: &[[length, columns]], weights: &[] }.compare(
-            device,
-            |qkv, _| {
-                let qkv = qkv[0].clone().reshape([NODES, length, columns]);
-                layers::grouped_causal_attention(qkv, Heads::new(heads, kv_heads)).flatten(0, 1)
-            },
-            |Node { inputs, .. }| {
-                let part = |position: usize, head: usize| {
-                    &inputs[0][position * columns + head * width..][..width]
-                };
-                let attend = |at: usize| {
-                    let query = at / heads;
-                    let head = at % heads;
-                    let key_head = heads + head / (heads / kv_heads);
-                    let score =
-                        |key| dot(part(query, head), part(key, key_head)) / (width as f64).sqrt();
-                    let scores: Vec<_> = (0..=query).map(score).collect();
-                    let log_sum = log_sum_exp(&scores);
-                    let weights: Vec<_> =
-                        scores.iter().map(|&score| (score - log_sum).exp()).collect();
-                    (0..width).map(move |column| {
-                        (0..=query)
-                            .map(|key| weights[key] * part(key, key_head + kv_heads)[column])
-                            .sum()
-                    })
-                };
-                (0..length * heads).flat_map(attend).collect()
             },
         );
     }

@@ -1,5 +1,6 @@
 //! Every kernel and every fused layer against a plain `f64` loop.
 
+mod attention;
 mod buffers;
 mod compression;
 mod evolution;
@@ -25,6 +26,7 @@ fn main() -> std::process::ExitCode {
         guard::tests(),
         compression::tests(),
         layers::tests(),
+        attention::tests(),
         evolution::tests(),
     ];
     // These force a family of kernels on the whole process.

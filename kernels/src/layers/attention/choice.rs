@@ -6,9 +6,10 @@ use burn::backend::cubecl::dtype_to_storage_type;
 use burn::tensor::{DType, Device};
 use manynode_base::Key;
 
+use super::limits::Limits;
 use super::passes::Passes;
 use super::portable::Tiles;
-use super::{Sizes, ptx};
+use super::{Sizes, ptx, usual_scale};
 use crate::cpu::matmul::Factors;
 use crate::family::{KernelFamily, Work};
 use crate::fragments::Cores;
@@ -44,7 +45,7 @@ struct Case {
 
 impl Hash for Case {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        (self.sizes.head_width, self.dtype, self.precision).hash(hasher);
+        (self.sizes.head_width, self.sizes.is_limited, self.dtype, self.precision).hash(hasher);
     }
 }
 
@@ -61,13 +62,21 @@ impl Case {
 
     /// The result and the gradient for two heads that share their keys, over more tiles than a
     /// kernel has stages. Late positions have larger values, so the largest score keeps rising.
+    /// If the sizes are limited, some tiles lie outside its window, and others partly.
     fn small_case(
         &self,
         plan: Option<Plan>,
         dtype: DType,
         device: &Device,
     ) -> Result<[Vec<f32>; 2]> {
-        let sizes = Sizes { sequences: 1, length: 150, heads: 2, kv_heads: 1, ..self.sizes };
+        let sizes = Sizes {
+            sequences: 1,
+            length: 150,
+            heads: 2,
+            kv_heads: 1,
+            scale: usual_scale(self.sizes.head_width),
+            ..self.sizes
+        };
         let exact_in_any_type = |seed, columns: usize| {
             let value = |at: usize| {
                 let sign = (Key::new(seed).at(at as u64).bits() % 3) as f32 - 1.0;
@@ -78,7 +87,7 @@ impl Case {
         };
         let passes = Passes { sizes, factors: Factors::Exact, plan };
         let qkv = exact_in_any_type(0, sizes.columns());
-        let attended = passes.forward(&qkv);
+        let attended = passes.forward(&qkv, &Limits { window: Some(50), packing: None });
         let gradient = passes.backward(&qkv, &attended, &exact_in_any_type(1, sizes.width()));
         Ok([attended.output.read()?, gradient.read()?])
     }

@@ -7,16 +7,21 @@ mod cache;
 mod choice;
 mod composed;
 mod cpu;
+mod limits;
 mod passes;
 mod portable;
 mod ptx;
+mod workgroups;
 
 use burn::tensor::{DType, Device, Tensor};
 use cubecl::prelude::*;
 
 pub use self::cache::KeyValueCache;
 use self::choice::Plan;
+use self::limits::Limits;
+pub use self::limits::Packing;
 use self::passes::Passes;
+use self::workgroups::{KeyTile, QueryTile};
 use super::tape::Tape;
 use crate::Precision;
 use crate::cpu::matmul::Factors;
@@ -55,12 +60,14 @@ impl Heads {
 pub struct Attention {
     heads: Heads,
     precision: Precision,
+    scale: Option<f32>,
+    limits: Limits,
 }
 
 impl Attention {
     /// With these heads, whose width follows from the input.
     pub fn new(heads: Heads) -> Self {
-        Self { heads, precision: Precision::F32 }
+        Self { heads, precision: Precision::F32, scale: None, limits: Limits::default() }
     }
 
     /// A device that is faster at `precision` rounds the factors of its products to that.
@@ -69,20 +76,49 @@ impl Attention {
         Self { precision, ..self }
     }
 
+    /// Multiplies the scores by `scale`, in place of one over the root of a head's width.
+    #[must_use]
+    pub fn with_scale(self, scale: f32) -> Self {
+        assert!(scale.is_finite() && scale > 0.0, "attention: a scale of {scale}");
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Lets a query see only this many keys: its own, and those right before it.
+    #[must_use]
+    pub fn with_window(mut self, window: Option<usize>) -> Self {
+        assert_ne!(window, Some(0), "attention: a window must hold a query's own key");
+        self.limits.window = window;
+        self
+    }
+
+    /// Lets a query see only the keys of its own conversation.
+    #[must_use]
+    pub fn with_packing(mut self, packing: Option<Packing>) -> Self {
+        self.limits.packing = packing;
+        self
+    }
+
     /// Each query's weighted mean of the values, in the shapes of [`grouped_causal_attention`].
     pub fn apply(&self, qkv: Tensor<3>) -> Tensor<3> {
         let [sequences, length, columns] = qkv.dims();
+        if let Some(Packing { positions }) = &self.limits.packing {
+            assert_eq!(
+                positions.dims(),
+                [sequences, length],
+                "attention: a position for each token"
+            );
+        }
         let sizes = self.sizes(sequences, length, self.heads.width_in(columns));
         let device = qkv.device().without_autodiff();
         let plan = Plan::new(sizes, qkv.dtype(), self.precision, &device);
         if plan.is_none() && is_gpu(&device) {
-            return composed::attention(qkv, sizes, self.precision);
+            return composed::attention(qkv, sizes, &self.limits, self.precision);
         }
 
         let passes = Passes { sizes, factors: Factors::from(self.precision).if_faster(), plan };
         let mut tape = Tape::default();
         let qkv = tape.input(qkv);
-        let attended = passes.forward(&qkv.values);
+        let attended = passes.forward(&qkv.values, &self.limits);
         let shape = [sequences, length, sizes.width()];
         tape.finish(attended.output.clone(), shape, move |upstream, gradients| {
             gradients.of_input(qkv.gradient, || passes.backward(&qkv.values, &attended, &upstream));
@@ -104,8 +140,9 @@ impl Attention {
 
     fn sizes(&self, sequences: usize, length: usize, head_width: usize) -> Sizes {
         let Heads { queries: heads, keys: kv_heads } = self.heads;
-        let scale = 1.0 / (head_width as f32).sqrt();
-        Sizes { sequences, length, heads, kv_heads, head_width, scale }
+        let scale = self.scale.unwrap_or_else(|| usual_scale(head_width));
+        let is_limited = self.limits.apply_at(length);
+        Sizes { sequences, length, heads, kv_heads, head_width, scale, is_limited }
     }
 }
 
@@ -119,6 +156,13 @@ pub fn grouped_causal_attention(qkv: Tensor<3>, heads: Heads) -> Tensor<3> {
     Attention::new(heads).apply(qkv)
 }
 
+fn usual_scale(head_width: usize) -> f32 {
+    1.0 / (head_width as f32).sqrt()
+}
+
+/// A query's largest score before it has seen a key. A hidden key's score is far lower still, and so has
+/// no weight even in a tile whose keys are all hidden.
+const BEFORE_ANY_KEY: f32 = -1e15;
 /// The side of the largest tile, and the queries that the CPU takes at a time.
 const LARGEST_SIDE: usize = 64;
 
@@ -131,6 +175,9 @@ struct Sizes {
     head_width: usize,
     /// The factor on the scores.
     scale: f32,
+    /// Whether there is a table of [`limits`].
+    #[cube(comptime)]
+    is_limited: bool,
 }
 
 #[cube]
@@ -167,72 +214,14 @@ impl Sizes {
         sequence * self.length * self.width() + head * self.head_width
     }
 
+    /// With whole tiles.
+    fn padded_length(&self) -> usize {
+        self.length.div_ceil(LARGEST_SIDE) * LARGEST_SIDE
+    }
+
     /// In a buffer with one value for each query of each head. Each head has whole tiles there.
     fn statistics_start(&self, sequence: usize, head: usize) -> usize {
-        (sequence * self.heads + head) * self.length.div_ceil(LARGEST_SIDE) * LARGEST_SIDE
-    }
-}
-
-/// A tile of one head's queries.
-#[derive(CubeType)]
-struct QueryTile {
-    sequence: usize,
-    head: usize,
-    first_query: usize,
-}
-
-#[cube]
-impl QueryTile {
-    /// Late queries see the most keys, so they start first. A workgroup past the last tile ends here.
-    fn of_workgroup(sizes: &Sizes, #[comptime] side: usize) -> QueryTile {
-        let tile_count = sizes.length.div_ceil(side);
-        let from_end = CUBE_POS / sizes.heads / sizes.sequences;
-        if from_end >= tile_count {
-            terminate!();
-        }
-        QueryTile {
-            sequence: CUBE_POS / sizes.heads % sizes.sequences,
-            head: CUBE_POS % sizes.heads,
-            first_query: (tile_count - 1 - from_end) * side,
-        }
-    }
-}
-
-/// A tile of keys, and the tiles of queries that see it: those from it on, of each head in its group.
-#[derive(CubeType)]
-struct KeyTile {
-    sequence: usize,
-    kv_head: usize,
-    first_key: usize,
-    turns_per_head: usize,
-    turns: usize,
-}
-
-#[cube]
-impl KeyTile {
-    /// Its tiles have `keys` and `queries` positions. A workgroup past the last tile ends here.
-    fn of_workgroup(sizes: &Sizes, #[comptime] keys: usize, #[comptime] queries: usize) -> KeyTile {
-        let first_key = CUBE_POS / sizes.kv_heads / sizes.sequences * keys;
-        if first_key >= sizes.length {
-            terminate!();
-        }
-        let turns_per_head = (sizes.length - first_key).div_ceil(queries);
-        KeyTile {
-            sequence: CUBE_POS / sizes.kv_heads % sizes.sequences,
-            kv_head: CUBE_POS % sizes.kv_heads,
-            first_key,
-            turns_per_head,
-            turns: turns_per_head * sizes.group(),
-        }
-    }
-
-    /// Those that it meets in a turn.
-    fn queries(&self, turn: usize, sizes: &Sizes, #[comptime] queries: usize) -> QueryTile {
-        QueryTile {
-            sequence: self.sequence,
-            head: self.kv_head * sizes.group() + turn / self.turns_per_head,
-            first_query: self.first_key + turn % self.turns_per_head * queries,
-        }
+        (sequence * self.heads + head) * self.padded_length()
     }
 }
 
@@ -242,7 +231,7 @@ impl Sizes {
     }
 
     fn arg(self) -> SizesLaunch {
-        let Self { sequences, length, heads, kv_heads, head_width, scale } = self;
-        SizesLaunch::new(sequences, length, heads, kv_heads, head_width, scale)
+        let Self { sequences, length, heads, kv_heads, head_width, scale, is_limited } = self;
+        SizesLaunch::new(sequences, length, heads, kv_heads, head_width, scale, is_limited)
     }
 }

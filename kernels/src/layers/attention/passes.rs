@@ -3,6 +3,7 @@
 use cubecl::prelude::*;
 
 use super::choice::Plan;
+use super::limits::Limits;
 use super::portable::{self, FragmentSums, PlainSums};
 use super::{Sizes, cpu, ptx};
 use crate::cpu::matmul::Factors;
@@ -21,16 +22,21 @@ pub(super) struct Passes {
 /// What the forward pass leaves.
 pub(super) struct Attended {
     pub(super) output: Buffer,
+    /// With the table of limits after them, if there is one.
     log_sums: Buffer,
 }
 
 impl Passes {
-    pub(super) fn forward(self, qkv: &Buffer) -> Attended {
+    pub(super) fn forward(self, qkv: &Buffer, limits: &Limits) -> Attended {
         let Sizes { sequences, length, .. } = self.sizes;
         let device = qkv.device();
         let len = sequences * length * self.sizes.width();
         let mut output = Buffer::scratch_of(len, qkv.dtype(), &device);
-        let mut log_sums = Buffer::scratch(self.sizes.statistics_len(), &device);
+        let tabulated = if self.sizes.is_limited { sequences } else { 0 };
+        let mut log_sums = Buffer::scratch(self.sizes.first_keys_start(tabulated), &device);
+        if self.sizes.is_limited {
+            limits.tabulate(self.sizes, &mut log_sums);
+        }
         launch(Forward(self), [&mut output, &mut log_sums], [qkv]);
         Attended { output, log_sums }
     }
@@ -52,7 +58,8 @@ struct Forward(Passes);
 
 impl Kernel<2, 1> for Forward {
     fn cpu(&self, [output, log_sums]: [&mut [f32]; 2], [qkv]: [&[f32]; 1]) {
-        cpu::forward(self.0.sizes, self.0.factors, output, log_sums, qkv);
+        let (log_sums, limits) = log_sums.split_at_mut(self.0.sizes.statistics_len());
+        cpu::forward(self.0.sizes, self.0.factors, output, log_sums, qkv, limits);
     }
 
     fn gpu(&self, gpu: &Gpu, [output, log_sums]: [BufferArg; 2], [qkv]: [BufferArg; 1]) {
@@ -75,8 +82,9 @@ struct Backward(Passes);
 
 impl Kernel<2, 4> for Backward {
     fn cpu(&self, [gradient, _]: [&mut [f32]; 2], [qkv, output, upstream, log_sums]: [&[f32]; 4]) {
+        let (log_sums, limits) = log_sums.split_at(self.0.sizes.statistics_len());
         let recorded = cpu::Recorded { qkv, output, upstream, log_sums };
-        cpu::backward(self.0.sizes, self.0.factors, gradient, recorded);
+        cpu::backward(self.0.sizes, self.0.factors, gradient, recorded, limits);
     }
 
     fn gpu(

@@ -84,7 +84,7 @@ impl Decoder {
             qkv = rotary.apply_from(cache.as_ref().map_or(0, |it| it.tokens()), qkv, heads);
         }
         let attended = match cache {
-            Some(cache) => cache.attend(qkv, heads),
+            Some(cache) => cache.attend(qkv, &layers::Attention::new(heads)),
             None => pass.causal_attention(qkv, heads),
         };
         pass.add_dropped(&mut stream, block.linear(Role::AttentionOutput, attended), dropout);

@@ -22,6 +22,7 @@ pub(in crate::layers::attention) fn backward(
     factors: Factors,
     gradient: &mut [f32],
     all: Recorded,
+    limits: &[f32],
 ) {
     let gradients = gradient.par_chunks_mut(sizes.queries_start(1, 0));
     gradients.enumerate().for_each(|(sequence, gradient)| {
@@ -33,7 +34,9 @@ pub(in crate::layers::attention) fn backward(
         };
         let mut pass = BackwardPass::new(sizes, factors);
         for kv_head in 0..sizes.kv_heads {
-            QueryBlock::all(sizes, kv_head).for_each(|block| pass.add(&block, recorded, gradient));
+            for block in QueryBlock::all(sizes, limits, sequence, kv_head) {
+                pass.add(&block, recorded, gradient);
+            }
             let mut put = |start: usize, head: &[f32], factor: f32| {
                 let shape @ [_, width] = [sizes.length, sizes.head_width];
                 copy_rows(&mut gradient[start..], sizes.columns(), head, width, shape, |_| factor);
@@ -147,7 +150,7 @@ impl BackwardPass {
             stride: width,
             left: slopes.transpose(),
             right: keys,
-            onto: Onto::itself_if(tile.keys.start > 0),
+            onto: Onto::itself_if(!tile.is_first),
             triangle: tile.if_masked(Triangle::LowerLeft),
         });
     }

@@ -13,11 +13,13 @@ pub(in crate::layers::attention) fn forward(
     output: &mut [f32],
     log_sums: &mut [f32],
     qkv: &[f32],
+    limits: &[f32],
 ) {
     let outputs = output.par_chunks_mut(sizes.output_start(1, 0));
     let log_sums = log_sums.par_chunks_mut(sizes.statistics_start(1, 0));
     let inputs = qkv.par_chunks(sizes.queries_start(1, 0));
-    (outputs, log_sums, inputs).into_par_iter().for_each(|(output, log_sums, qkv)| {
+    let sequences = (0..sizes.sequences, outputs, log_sums, inputs).into_par_iter();
+    sequences.for_each(|(sequence, output, log_sums, qkv)| {
         let mut pass = ForwardPass {
             factors,
             head: KeysAndValues::scratch(sizes),
@@ -26,7 +28,7 @@ pub(in crate::layers::attention) fn forward(
             mixed: block_scratch(sizes),
         };
         for kv_head in 0..sizes.kv_heads {
-            for block in QueryBlock::all(sizes, kv_head) {
+            for block in QueryBlock::all(sizes, limits, sequence, kv_head) {
                 block.gather_queries(qkv, &mut pass.queries);
                 if block.leads_group() {
                     pass.head.gather(&block, qkv);
@@ -53,9 +55,9 @@ impl ForwardPass {
     fn attend(&mut self, block: &QueryBlock, output: &mut [f32], log_sums: &mut [f32]) {
         let width = block.sizes.head_width;
         let mixed = &mut self.mixed[..block.queries.len() * width];
-        let mut softmax = RunningSoftmax { largest: [f32::NEG_INFINITY; SIDE], sums: [0.0; SIDE] };
+        // A finite start keeps a tile of hidden keys from giving NaN.
+        let mut softmax = RunningSoftmax { largest: [f32::MIN; SIDE], sums: [0.0; SIDE] };
         for tile in block.tiles() {
-            let is_first = tile.keys.start == 0;
             self.factors.multiply(Product {
                 out: &mut self.scores,
                 stride: SIDE,
@@ -66,7 +68,7 @@ impl ForwardPass {
             });
             with_lines!(|lines| {
                 let shrinks = softmax.take_in(lines, &tile, &mut self.scores);
-                if !is_first {
+                if !tile.is_first {
                     shrink_rows(lines, mixed, width, &shrinks);
                 }
             });
@@ -75,7 +77,7 @@ impl ForwardPass {
                 stride: width,
                 left: tile.matrix(&self.scores).transpose(),
                 right: tile.rows_of(&self.head.values, width),
-                onto: Onto::itself_if(!is_first),
+                onto: Onto::itself_if(!tile.is_first),
                 triangle: tile.if_masked(Triangle::LowerLeft),
             });
         }

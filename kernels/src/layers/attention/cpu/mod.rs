@@ -27,30 +27,50 @@ const SIDE: usize = LARGEST_SIDE;
 type OfQueries = [f32; SIDE];
 
 /// Some queries of one head, in buffers that hold one sequence.
-struct QueryBlock {
+struct QueryBlock<'a> {
     sizes: Sizes,
+    /// Of all the sequence's queries. It is empty if they see all earlier keys.
+    first_keys: &'a [f32],
     head: usize,
     queries: Range<usize>,
     /// Their number, rounded up to whole lines.
     columns: usize,
 }
 
-impl QueryBlock {
+impl<'a> QueryBlock<'a> {
     /// Those of the heads that share this head of keys and values.
-    fn all(sizes: Sizes, kv_head: usize) -> impl Iterator<Item = Self> {
+    fn all(
+        sizes: Sizes,
+        limits: &'a [f32],
+        sequence: usize,
+        kv_head: usize,
+    ) -> impl Iterator<Item = Self> {
+        let start = sizes.first_keys_start(sequence) - sizes.statistics_len();
+        let first_keys = if sizes.is_limited { &limits[start..] } else { &[] };
         (kv_head * sizes.group()..(kv_head + 1) * sizes.group()).flat_map(move |head| {
             (0..sizes.length).step_by(SIDE).map(move |first| {
                 let queries = first..sizes.length.min(first + SIDE);
-                Self { sizes, head, columns: queries.len().next_multiple_of(LINE), queries }
+                Self {
+                    sizes,
+                    first_keys,
+                    head,
+                    columns: queries.len().next_multiple_of(LINE),
+                    queries,
+                }
             })
         })
     }
 
-    fn tiles(&self) -> impl Iterator<Item = Tile> {
+    /// Those with a key that one of its queries sees.
+    fn tiles(&self) -> impl Iterator<Item = Tile<'a>> {
         let Range { start, end } = self.queries;
-        (0..end).step_by(SIDE).map(move |first| Tile {
-            keys: first..end.min(first + SIDE),
+        let first_keys = self.first_keys.get(start..start + SIDE).unwrap_or_default();
+        let first_key = first_keys.first().map_or(0, |&key| key as usize);
+        (first_key / SIDE * SIDE..end).step_by(SIDE).map(move |first| Tile {
+            keys: first.max(first_key)..end.min(first + SIDE),
             queries: end - start,
+            first_keys,
+            is_first: first <= first_key,
             is_on_diagonal: first == start,
         })
     }
@@ -120,25 +140,29 @@ impl QueryBlock {
     }
 
     /// `[queries, head_width]`
-    fn rows_of<'a>(&self, copy: &'a BothWays) -> Matrix<'a> {
+    fn rows_of<'b>(&self, copy: &'b BothWays) -> Matrix<'b> {
         Matrix::new(&copy.rows, self.queries.len(), self.sizes.head_width)
     }
 
     /// `[head_width, columns]`
-    fn columns_of<'a>(&self, copy: &'a BothWays) -> Matrix<'a> {
+    fn columns_of<'b>(&self, copy: &'b BothWays) -> Matrix<'b> {
         Matrix::strided(&copy.columns, self.sizes.head_width, self.columns, SIDE)
     }
 }
 
 /// Some keys and the queries of a block. The rows of its scores start [`SIDE`] apart.
-struct Tile {
+struct Tile<'a> {
     keys: Range<usize>,
     queries: usize,
+    /// Of those queries, unless they see all earlier keys.
+    first_keys: &'a [f32],
+    /// Whether the block meets no tile before it.
+    is_first: bool,
     /// Whether its keys are at the positions of the queries, so that half of its scores are masked.
     is_on_diagonal: bool,
 }
 
-impl Tile {
+impl Tile<'_> {
     /// `[keys, queries]`
     fn matrix<'a>(&self, scores: &'a [f32]) -> Matrix<'a> {
         Matrix::strided(scores, self.keys.len(), self.queries, SIDE)
@@ -171,13 +195,21 @@ impl Tile {
         scores.as_chunks_mut().0[..keys].split_at_mut(seen)
     }
 
-    /// Gives `masked` to each query of that line, in the rows of the keys that lie ahead of it.
+    /// Gives `masked` to each query of that line, in the rows of the keys that it does not see.
     #[inline(always)]
     fn mask<S: Simd>(&self, lines: Lines<S>, seen: &mut [OfQueries], at: Span, masked: Line<S>) {
         if self.is_on_diagonal {
             for (ahead, row) in seen[at.start..].iter_mut().enumerate() {
                 let line = &mut row[at];
                 masked.first(ahead, lines.read(line)).write(line);
+            }
+        }
+        if !self.first_keys.is_empty() {
+            let first_keys = &self.first_keys[at];
+            for (key, row) in (self.keys.start..first_keys[LINE - 1] as usize).zip(seen) {
+                let line = &mut row[at];
+                let key = lines.splat(key as f32);
+                key.if_below(lines.read(first_keys), masked, lines.read(line)).write(line);
             }
         }
     }

@@ -12,7 +12,7 @@ use super::super::{KeyTile, QueryTile, Sizes};
 use super::loading::{HeadRows, Met, output_rows, own_tile, query_rows};
 use super::workspace::{Workspace, own_column, own_row};
 use super::{HeadSums, Tiles};
-use crate::lanes::{fill_from, load, vector_size};
+use crate::lanes::{fill_outside, load, vector_size};
 use crate::launch::{Gpu, LANES, Lanes, again};
 
 pub(in super::super) fn backward<T: HeadSums>(
@@ -51,8 +51,9 @@ pub(in super::super) fn backward<T: HeadSums>(
             gradient,
             qkv,
             upstream,
-            log_sums,
+            again(&log_sums),
             deltas,
+            log_sums,
             sizes.arg(),
             tiles,
             [dtype, tiles.factors],
@@ -99,9 +100,11 @@ fn query_gradient_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
     let scale = Lanes::new(sizes.scale);
 
     let mut sums = T::zeros(tiles);
+    let own_start = sizes.first_key(log_sums, tile.sequence, query);
+    let start_key = sizes.first_key(log_sums, tile.sequence, tile.first_query);
     let end_key = sizes.length.min(tile.first_query + tiles.own);
-    met.fetch_keys_and_values::<N>(qkv, &tile, 0usize, sizes);
-    for first_key in range_stepped(0usize, end_key, tiles.met) {
+    met.fetch_keys_and_values::<N>(qkv, &tile, start_key, sizes);
+    for first_key in range_stepped(start_key, end_key, tiles.met) {
         met.advance();
         if first_key + tiles.met < end_key {
             met.fetch_keys_and_values::<N>(qkv, &tile, first_key + tiles.met, sizes);
@@ -118,30 +121,16 @@ fn query_gradient_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
         for vector in 0..comptime!(tiles.own_scores()) {
             let weight = (work.own_result(vector) * scale - log_sum).exp();
             let key = first_key + own_column(vector, tiles);
-            work.set_own_weights(
-                vector,
-                fill_from(weight * slopes[vector], key, query + 1, 0.0f32),
-            );
+            let slope = fill_outside(weight * slopes[vector], key, own_start, query + 1, 0.0f32);
+            work.set_own_weights(vector, slope);
         }
         T::add_mixed::<S>(&mut sums, &mut work, &met.first, tiles);
     }
     T::store::<S, E, N>(&sums, &mut work, gradient, &query_rows, sizes, tiles);
 }
 
-/// The values of four queries from `first` on, with zeros for those that do not see `key`.
-#[cube]
-fn if_seeing(values: Lanes, first: usize, key: usize, length: usize) -> Lanes {
-    let mut seeing = values;
-    #[unroll]
-    for lane in 0..LANES {
-        let sees = first + lane >= key && first + lane < length;
-        seeing.insert(lane, select(sees, values.extract(lane), 0.0f32));
-    }
-    seeing
-}
-
 /// A workgroup takes one tile of keys and values through the queries of all heads that share them.
-/// Its tiles of scores have a row for each key.
+/// Its tiles of scores have a row for each key. `limits` is the buffer of `log_sums` again, as single values.
 #[cube(launch_unchecked)]
 fn key_gradient_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
     gradient: &mut [Vector<E, N>],
@@ -149,12 +138,14 @@ fn key_gradient_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
     upstream: &[Vector<E, N>],
     log_sums: &[Lanes],
     deltas: &[Lanes],
+    limits: &[f32],
     sizes: &Sizes,
     #[comptime] tiles: Tiles,
     #[define(E, S)] _types: [ElemType; 2],
 ) {
-    let tile = KeyTile::of_workgroup(sizes, tiles.own, tiles.met);
+    let tile = KeyTile::of_workgroup(sizes, limits, tiles.own, tiles.met);
     let key = tile.first_key + own_row(tiles);
+    let own_end = sizes.query_end(limits, tile.sequence, key);
     let head = sizes.heads + tile.kv_head;
     let key_rows = HeadRows::of_qkv(sizes, tile.sequence, head, tile.first_key);
     let value_rows = HeadRows::of_qkv(sizes, tile.sequence, head + sizes.kv_heads, tile.first_key);
@@ -189,7 +180,7 @@ fn key_gradient_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
             let query = queries.first_query + own_column(vector, tiles);
             let log_sum = log_sums[(statistics + query) / LANES];
             let weight = (work.own_result(vector) * scale - log_sum).exp();
-            weights[vector] = if_seeing(weight, query, key, sizes.length);
+            weights[vector] = fill_outside(weight, query, key, own_end, 0.0f32);
             work.set_own_weights(vector, weights[vector]);
         }
         T::add_mixed::<S>(&mut value_sums, &mut work, &met.second, tiles);

@@ -1,11 +1,11 @@
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
-use super::super::{QueryTile, Sizes};
+use super::super::{BEFORE_ANY_KEY, QueryTile, Sizes};
 use super::loading::{Met, output_rows, own_tile, query_rows};
 use super::workspace::{Workspace, own_column, own_row};
 use super::{HeadSums, Tiles};
-use crate::lanes::{LOWEST, fill_from, largest, vector_size};
+use crate::lanes::{LOWEST, fill_outside, largest, vector_size};
 use crate::launch::{Gpu, Lanes};
 
 /// By how much a score may exceed its row's reference. The weight, e^5, still fits any type.
@@ -55,10 +55,12 @@ fn attention_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
 
     let mut sums = T::zeros(tiles);
     let mut own_total = 0.0f32;
-    let mut reference = LOWEST.runtime();
+    let mut reference = BEFORE_ANY_KEY.runtime();
+    let own_start = sizes.first_key(&*log_sums, tile.sequence, query);
+    let start_key = sizes.first_key(&*log_sums, tile.sequence, tile.first_query);
     let end_key = sizes.length.min(tile.first_query + tiles.own);
-    met.fetch_keys_and_values::<N>(qkv, &tile, 0usize, sizes);
-    for first_key in range_stepped(0usize, end_key, tiles.met) {
+    met.fetch_keys_and_values::<N>(qkv, &tile, start_key, sizes);
+    for first_key in range_stepped(start_key, end_key, tiles.met) {
         met.advance();
         if first_key + tiles.met < end_key {
             met.fetch_keys_and_values::<N>(qkv, &tile, first_key + tiles.met, sizes);
@@ -71,12 +73,12 @@ fn attention_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
         for vector in 0..comptime!(tiles.own_scores()) {
             let scaled = work.own_result(vector) * Lanes::new(sizes.scale);
             let key = first_key + own_column(vector, tiles);
-            scores[vector] = fill_from(scaled, key, query + 1, LOWEST);
+            scores[vector] = fill_outside(scaled, key, own_start, query + 1, LOWEST);
             own_largest = own_largest.max(largest(scores[vector]));
         }
         let row_largest = work.row_max(own_largest);
         let next_reference = select(row_largest > reference + SLACK, row_largest, reference);
-        let shrink = select(first_key == 0, 1.0f32, (reference - next_reference).exp());
+        let shrink = select(first_key == start_key, 1.0f32, (reference - next_reference).exp());
         reference = next_reference;
         own_total *= shrink;
         #[unroll]

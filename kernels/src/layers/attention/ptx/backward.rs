@@ -4,6 +4,7 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::super::{KeyTile, QueryTile, Sizes};
+use super::keys::{Keys, mask_beyond, mask_diagonal};
 use super::*;
 use crate::lanes::load;
 use crate::launch::{Gpu, LANES, Lanes, again};
@@ -95,6 +96,7 @@ fn ptx_query_gradient_kernel<C: Copies, E: Float, N: Size>(
     let of_queries = declare("of_queries", form.width, form);
     let tile = QueryTile::of_workgroup(sizes, PANEL);
     let place = tile_at(tile.sequence, tile.head, tile.first_query);
+    let met = Keys::of(&tile, log_sums, sizes);
 
     let tile_bytes = comptime!(form.tile_bytes());
     let memory = Memory::new(2usize, 0usize, form);
@@ -103,7 +105,7 @@ fn ptx_query_gradient_kernel<C: Copies, E: Float, N: Size>(
     let upstreams = memory.load_own::<C>(1usize, upstream_heads, &place);
     #[unroll]
     for turn in 0..STAGES {
-        load_keys_and_values::<C>(ring, qkv, &place, turn, sizes, form);
+        met.load::<C>(ring, qkv, turn, sizes, form);
     }
 
     let statistics = sizes.statistics_start(tile.sequence, tile.head) + tile.first_query;
@@ -118,8 +120,7 @@ fn ptx_query_gradient_kernel<C: Copies, E: Float, N: Size>(
         }
     }
 
-    let diagonal = tile.first_query / PANEL;
-    for turn in 0..diagonal + 1 {
+    for turn in 0..met.turns {
         let keys = ring.stage(turn);
         ring.wait_until_filled(turn);
         start_products(form.generation);
@@ -128,9 +129,7 @@ fn ptx_query_gradient_kernel<C: Copies, E: Float, N: Size>(
 
         wait_for_products(1usize, form.generation);
         let mut weights = scores.values();
-        if turn == diagonal {
-            mask(&mut weights, true);
-        }
+        met.mask(&mut weights, turn);
         #[unroll]
         for at in 0..SCORES {
             let log_sum = own_log_sums[comptime!(row_of(at))];
@@ -150,7 +149,7 @@ fn ptx_query_gradient_kernel<C: Copies, E: Float, N: Size>(
         wait_for_products(0usize, form.generation);
 
         sync_cube();
-        load_keys_and_values::<C>(ring, qkv, &place, turn + STAGES, sizes, form);
+        met.load::<C>(ring, qkv, turn + STAGES, sizes, form);
     }
     of_queries.scale_rows(&for_both_rows(sizes.scale));
     C::store(gradient, &place, &of_queries.values(), queries, form.width, form.dtype);
@@ -218,7 +217,7 @@ fn ptx_key_gradient_kernel<C: Copies>(
     let of_weights = declare("of_weights", PANEL, form);
     let of_keys = declare("of_keys", form.width, form);
     let of_values = declare("of_values", form.width, form);
-    let tile = KeyTile::of_workgroup(sizes, PANEL, PANEL);
+    let tile = KeyTile::of_workgroup(sizes, log_sums, PANEL, PANEL);
     let key_head = sizes.heads + tile.kv_head;
     let key_place = tile_at(tile.sequence, key_head, tile.first_key);
     let value_place = tile_at(tile.sequence, key_head + sizes.kv_heads, tile.first_key);
@@ -233,6 +232,13 @@ fn ptx_key_gradient_kernel<C: Copies>(
         load_queries::<C>(ring, qkv, upstream, log_sums, deltas, &tile, turn, sizes, form);
     }
 
+    // Only queries from the first key's end on are hidden from any key by a limit.
+    let earliest_end = sizes.query_end(log_sums, tile.sequence, tile.first_key);
+    let mut own_ends = Array::<usize>::new(2usize);
+    #[unroll]
+    for row in 0..2usize {
+        own_ends[row] = sizes.query_end(log_sums, tile.sequence, tile.first_key + own_row(row));
+    }
     let mut diagonal = 0usize;
     for turn in 0..tile.turns {
         let queries = ring.stage(turn);
@@ -246,8 +252,14 @@ fn ptx_key_gradient_kernel<C: Copies>(
         wait_for_products(1usize, form.generation);
         let mut weights = scores.values();
         if turn == diagonal {
-            mask(&mut weights, false);
+            mask_diagonal(&mut weights, false);
             diagonal += tile.turns_per_head;
+        }
+        if comptime!(sizes.is_limited) {
+            let first_query = tile.queries(turn, sizes, PANEL).first_query;
+            if first_query + PANEL > earliest_end {
+                mask_beyond(&mut weights, first_query, &own_ends, false);
+            }
         }
         #[unroll]
         for at in 0..SCORES {

@@ -2,7 +2,8 @@ use std::f32::consts::LOG2_E;
 
 use cubecl::prelude::*;
 
-use super::super::{QueryTile, Sizes};
+use super::super::{BEFORE_ANY_KEY, QueryTile, Sizes};
+use super::keys::Keys;
 use super::*;
 use crate::lanes::LOWEST;
 use crate::launch::Gpu;
@@ -79,6 +80,7 @@ fn ptx_attention_kernel<C: Copies>(
     let results = declare("results", form.width, form);
     let tile = QueryTile::of_workgroup(sizes, PANEL);
     let place = tile_at(tile.sequence, tile.head, tile.first_query);
+    let met = Keys::of(&tile, &*log_sums, sizes);
 
     let tile_bytes = comptime!(form.tile_bytes());
     let memory = Memory::new(1usize, 0usize, form);
@@ -86,12 +88,12 @@ fn ptx_attention_kernel<C: Copies>(
     let queries = memory.load_own::<C>(0usize, qkv, &place);
     #[unroll]
     for turn in 0..STAGES {
-        load_keys_and_values::<C>(ring, qkv, &place, turn, sizes, form);
+        met.load::<C>(ring, qkv, turn, sizes, form);
     }
 
-    let mut softmax = Softmax { largest: for_both_rows(LOWEST), totals: for_both_rows(0.0f32) };
-    let diagonal = tile.first_query / PANEL;
-    for turn in 0..diagonal + 1 {
+    let mut softmax =
+        Softmax { largest: for_both_rows(BEFORE_ANY_KEY), totals: for_both_rows(0.0f32) };
+    for turn in 0..met.turns {
         let keys = ring.stage(turn);
         ring.wait_until_filled(turn);
         start_products(form.generation);
@@ -99,9 +101,7 @@ fn ptx_attention_kernel<C: Copies>(
         wait_for_products(0usize, form.generation);
 
         let mut weights = scores.values();
-        if turn == diagonal {
-            mask(&mut weights, true);
-        }
+        met.mask(&mut weights, turn);
         results.scale_rows(&softmax.weigh(&mut weights, sizes.exponent_scale()));
         let rounded = results.rounded(&weights);
         start_products(form.generation);
@@ -110,7 +110,7 @@ fn ptx_attention_kernel<C: Copies>(
         wait_for_products(0usize, form.generation);
 
         sync_cube();
-        load_keys_and_values::<C>(ring, qkv, &place, turn + STAGES, sizes, form);
+        met.load::<C>(ring, qkv, turn + STAGES, sizes, form);
     }
 
     let statistics = sizes.statistics_start(tile.sequence, tile.head) + tile.first_query;

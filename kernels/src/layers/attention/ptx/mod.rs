@@ -9,6 +9,7 @@
 
 mod backward;
 mod forward;
+mod keys;
 
 use std::f32::consts::LOG2_E;
 
@@ -146,30 +147,6 @@ impl Memory {
     }
 }
 
-/// Fills a turn's stage with the keys and then the values that `queries` meet in it, if there are any.
-#[cube]
-fn load_keys_and_values<C: Copies>(
-    ring: &Ring,
-    qkv: &C,
-    queries: &Place,
-    turn: usize,
-    sizes: &Sizes,
-    #[comptime] form: Form,
-) {
-    let first_key = turn * PANEL;
-    let copies = ring.fills_here() && first_key <= queries.row;
-    if copies {
-        let key_head = sizes.heads + queries.head / sizes.group();
-        let keys = tile_at(queries.matrix, key_head, first_key);
-        let values = tile_at(queries.matrix, key_head + sizes.kv_heads, first_key);
-        let filled = ring.filled(turn);
-        let stage = ring.stage(turn);
-        load_tile::<C>(stage, qkv, &keys, &filled, form);
-        load_tile::<C>(stage + comptime!(form.tile_bytes()), qkv, &values, &filled, form);
-    }
-    ring.finish_filling(turn, copies);
-}
-
 /// Begins `sums = left · rightᵀ` for two tiles, as a batch of its own.
 #[cube]
 fn score(sums: &Sums, left: usize, right: usize, #[comptime] form: Form) {
@@ -219,15 +196,4 @@ fn power_of_two(exponent: f32) -> f32 {
         power = out(_) power, exponent = in(_) exponent, options(pure, nomem),
     );
     power
-}
-
-/// On the diagonal, takes out the scores of keys that come after their query.
-#[cube]
-fn mask(scores: &mut Array<f32>, #[comptime] rows_are_queries: bool) {
-    #[unroll]
-    for at in 0..SCORES {
-        let row = own_row(comptime!(row_of(at)));
-        let is_seen = if rows_are_queries { own_column(at) <= row } else { row <= own_column(at) };
-        scores[at] = select(is_seen, scores[at], crate::lanes::LOWEST);
-    }
 }

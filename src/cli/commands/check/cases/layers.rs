@@ -2,13 +2,13 @@
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use manynode::{Error, Key, Precision, Result};
-use manynode_kernels::layers::{self, Attention, Heads, Norm, Residual, Rotary, Weight};
+use manynode_kernels::layers::{self, Attention, Heads, Norm, Packing, Residual, Rotary, Weight};
 
 use super::{Case, Results, random_values};
 
 const NODES: usize = 2;
 
-pub(super) const MULTIPLYING: [Case; 8] = [
+pub(super) const MULTIPLYING: [Case; 10] = [
     Case {
         name: "linear of many tiles",
         compute: |device, at| linear([2048, 16, 1024], device, at),
@@ -28,6 +28,14 @@ pub(super) const MULTIPLYING: [Case; 8] = [
         compute: |device, at| attention(150, 40, device, at),
     },
     Case { name: "awkward attention", compute: |device, at| attention(75, 10, device, at) },
+    Case {
+        name: "windowed and packed attention with heads of 64",
+        compute: |device, at| limited_attention(200, 64, device, at),
+    },
+    Case {
+        name: "windowed and packed attention with heads of 128",
+        compute: |device, at| limited_attention(150, 128, device, at),
+    },
     Case { name: "output layer and cross-entropy", compute: output_layer },
 ];
 
@@ -131,6 +139,22 @@ fn attention(length: usize, head_width: usize, device: &Device, at: Precision) -
     let qkv = operands.input(length, 8 * head_width) * 2.0;
     let turned = Rotary::new(head_width, 1e4).apply(qkv, heads);
     operands.results(Attention::new(heads).at(at).apply(turned))
+}
+
+/// The second sequence has a conversation of one token, and then one that is longer than the window.
+fn limited_attention(
+    length: usize,
+    head_width: usize,
+    device: &Device,
+    at: Precision,
+) -> Result<Results> {
+    let positions = (0..length).map(|it| it % 45).chain([0]).chain(0..length - 1);
+    let positions = TensorData::new(positions.map(|it| it as i32).collect(), [NODES, length]);
+    let packing = Packing::new(Tensor::from_data(positions, device));
+    let attention = Attention::new(Heads::new(4, 2)).at(at).with_scale(0.1);
+    let mut operands = Operands::new(device, at);
+    let qkv = operands.input(length, 8 * head_width) * 2.0;
+    operands.results(attention.with_window(Some(50)).with_packing(Some(packing)).apply(qkv))
 }
 
 fn output_layer(device: &Device, at: Precision) -> Result<Results> {
