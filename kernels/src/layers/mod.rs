@@ -24,7 +24,8 @@ mod weight;
 pub use activations::{gelu, gelu_tanh, relu, tanh};
 pub use attention::{Attention, Heads, KeyValueCache, Packing, grouped_causal_attention};
 pub use cross_entropy::{
-    Predictions, cross_entropy, linear_cross_entropy, linear_cross_entropy_within, logits_held,
+    IGNORED, Predictions, cross_entropy, linear_cross_entropy, linear_cross_entropy_within,
+    logits_held,
 };
 pub use dropout::dropout;
 pub use embedding::{add_positions, embedding};

@@ -23,7 +23,9 @@ pub(crate) fn tests() -> Vec<Test> {
         rotary_positions_are_exact,
         cross_entropy_is_exact,
         the_output_layer_in_chunks_is_exact,
+        ignored_targets_have_no_loss_and_the_caller_divides,
         the_first_of_the_largest_logits_is_the_guess,
+        an_ignored_row_is_never_a_hit,
         tiny_probabilities_reach_the_gradient_in_f16,
         dropout_is_the_same_on_every_device_and_in_every_grouping,
         layers_work_under_burns_own_checkpointing,
@@ -337,6 +339,49 @@ fn the_output_layer_in_chunks_is_exact(device: &Device) {
             },
         );
     }
+}
+
+fn ignored_targets_have_no_loss_and_the_caller_divides(device: &Device) {
+    let width = 6;
+    let divisors = [0.5, 2.0, 3.0];
+    for [rows, classes] in shapes(1, &[[10, 37], [20, 5]], device) {
+        // The last node has no target at all.
+        let counts = |at: &usize| at % 3 != 1 && *at < (NODES - 1) * rows;
+        let target = |at| if counts(&at) { index(at, classes) as i32 } else { layers::IGNORED };
+        let targets: Vec<_> = (0..NODES * rows).map(target).collect();
+        Case { inputs: &[[rows, width]], weights: &[&[classes, width]] }.compare(
+            device,
+            |input, weights| {
+                let targets = Tensor::from_data(targets.as_slice(), device);
+                let predictions = layers::linear_cross_entropy_within(
+                    input[0].clone(),
+                    weights[0].clone(),
+                    targets,
+                    4 * classes,
+                );
+                predictions.losses_over(Tensor::from_floats(divisors, device)).unsqueeze_dim(1)
+            },
+            |node| {
+                let logits = times_transposed(node.inputs[0], node.weights[0], width);
+                let loss = |(at, logits): (usize, &[Exact])| {
+                    (log_sum_exp(logits) - logits[index(at, classes)]) * f64::from(counts(&at))
+                };
+                let losses = (node.number * rows..).zip(logits.chunks(classes)).map(loss);
+                vec![losses.sum::<Exact>() / divisors[node.number]]
+            },
+        );
+    }
+}
+
+fn an_ignored_row_is_never_a_hit(device: &Device) {
+    // A GPU reads an ignored target as the last class.
+    let weight = Tensor::<2>::from_floats([[0.0], [1.0]], device);
+    let targets = Tensor::from_ints([1, layers::IGNORED, 0], device);
+    let predictions =
+        layers::linear_cross_entropy(Tensor::ones([3, 1], device), weight.into(), targets);
+    assert_eq!(predictions.hits().try_into_vec_as::<i64>().unwrap(), [1]);
+    let log_sum = 1f64.exp().ln_1p();
+    assert_close("losses", &read(predictions.of_rows()), &[log_sum - 1.0, 0.0, log_sum], 1e-6);
 }
 
 fn the_first_of_the_largest_logits_is_the_guess(device: &Device) {

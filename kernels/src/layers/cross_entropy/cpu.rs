@@ -2,6 +2,7 @@
 
 use pulp::Simd;
 
+use super::IGNORED;
 use crate::cpu::copy::transpose;
 use crate::cpu::host_index;
 use crate::cpu::line::{LINE, Lines, for_lines, with_lines};
@@ -29,10 +30,24 @@ impl Rows<'_> {
                 }
             } else {
                 for row in 0..rows {
-                    self.along_row(lines, row);
+                    if !self.is_ignored(row) {
+                        self.along_row(lines, row);
+                    }
                 }
             }
         });
+        for row in 0..rows {
+            if self.is_ignored(row) {
+                self.logits[row * self.classes..][..self.classes].fill(0.0);
+                self.losses[row] = 0.0;
+                self.hits[row] = 0.0;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn is_ignored(&self, row: usize) -> bool {
+        self.targets[row].to_bits().cast_signed() == IGNORED
     }
 
     #[inline(always)]
@@ -95,6 +110,9 @@ impl Rows<'_> {
         let guesses = guesses.values();
         let sums = sums.values();
         for (lane, row) in (first..first + count).enumerate() {
+            if self.is_ignored(row) {
+                continue;
+            }
             let target = self.target(row);
             let logit = self.logits[row * classes + target];
             self.losses[row] = (largest[lane] - logit) + sums[lane].ln();

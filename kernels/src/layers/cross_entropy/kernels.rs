@@ -2,13 +2,14 @@ use burn::tensor::Device;
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
-use super::cpu;
+use super::{IGNORED, cpu};
 use crate::lanes::{LOWEST, fill_from, largest, load, store, vector_size};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, THREADS, launch};
 use crate::matrices::Grid;
 use crate::team::Teams;
 
 /// A value for each row of each node.
+#[derive(Clone, Debug)]
 pub(super) struct Outcomes {
     pub(super) losses: Buffer,
     /// One if the first of the row's largest logits is at the target, and otherwise zero.
@@ -22,7 +23,7 @@ impl Outcomes {
 }
 
 /// Notes the outcome of each row of logits, and replaces the row by the slopes of its loss: the
-/// softmax, less one at the target.
+/// softmax, less one at the target. All are zero if the target is ignored.
 pub(super) struct Softmax {
     /// Dense. Columns from `classes` on are padding, which only a GPU has, and become zero.
     pub(super) grid: Grid,
@@ -81,6 +82,7 @@ impl Kernel<3, 1> for Softmax {
     }
 }
 
+const IGNORED_BITS: u32 = IGNORED.cast_unsigned();
 /// The vectors that a thread reads at once, so that many loads are under way.
 const BATCH: usize = 4;
 
@@ -121,7 +123,9 @@ fn softmax_kernel<E: Float, N: Size>(
     let columns = teams.columns(grid.columns);
     let at = teams.row() / grid.rows * all_rows + first_row + teams.row() % grid.rows;
     let mut target = 0usize;
+    let mut counts = true;
     if columns > 0 {
+        counts = targets[at] != IGNORED_BITS;
         target = (targets[at] as usize).min(classes - 1);
     }
     let target_column = target / LANES * LANES;
@@ -154,12 +158,14 @@ fn softmax_kernel<E: Float, N: Size>(
     let sum = teams.sum(own_sum.vector_sum() * (own_largest - row_largest).exp(), &mut shared);
     let rival = teams.max(before_target, &mut shared);
     if teams.first_column() == 0 && columns > 0 {
-        losses[at] = sum.ln() + (row_largest - target_logit);
-        hits[at] = select(target_logit == row_largest && rival < row_largest, 1.0f32, 0.0f32);
+        losses[at] = select(counts, sum.ln() + (row_largest - target_logit), 0.0f32);
+        let is_hit = counts && target_logit == row_largest && rival < row_largest;
+        hits[at] = select(is_hit, 1.0f32, 0.0f32);
     }
     // The target's logit is overwritten only after the whole team has read it.
     sync_storage();
 
+    let scale = select(counts, scale, 0.0f32);
     let share = Lanes::new(scale / sum);
     let mut at_target = Lanes::new(0.0f32);
     #[unroll]

@@ -13,6 +13,9 @@ use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices};
 use crate::ops::product::{ALIGNED, Product};
 
+/// A target whose row has no loss, no gradient and no hit. The row still counts in a mean.
+pub const IGNORED: i32 = -100;
+
 /// Each node's mean cross-entropy, in nats, over its even share of the rows.
 ///
 /// # Shapes
@@ -48,7 +51,7 @@ pub fn cross_entropy(logits: Tensor<2>, targets: Tensor<1, Int>, nodes: usize) -
 #[derive(Clone, Debug)]
 pub struct Predictions {
     losses: Tensor<1>,
-    hits: Buffer,
+    outcomes: Outcomes,
     rows: usize,
 }
 
@@ -58,10 +61,24 @@ impl Predictions {
         self.losses
     }
 
+    /// Each node's sum of cross-entropies over its divisor, such as the number of its targets that are not
+    /// [`IGNORED`].
+    ///
+    /// # Shapes
+    /// - `divisors` and result: `[nodes]`
+    pub fn losses_over(self, divisors: Tensor<1>) -> Tensor<1> {
+        self.losses * (divisors.recip() * self.rows as f32)
+    }
+
+    /// The cross-entropy of each row of all nodes, without a gradient.
+    pub fn of_rows(&self) -> Tensor<1> {
+        self.outcomes.losses.tensor()
+    }
+
     /// For each node, the number of rows whose largest logit is at the target.
     pub fn hits(&self) -> Tensor<1, Int> {
         let [nodes] = self.losses.dims();
-        sum_of_each_node(&self.hits, nodes, self.rows, 1.0).take().int()
+        sum_of_each_node(&self.outcomes.hits, nodes, self.rows, 1.0).take().int()
     }
 }
 
@@ -160,7 +177,7 @@ pub fn linear_cross_entropy_within(
             });
         }
     });
-    Predictions { losses, hits: outcomes.hits, rows }
+    Predictions { losses, outcomes, rows }
 }
 
 /// Cuts `rows` into nearly equal chunks of at most `most` rows, which suit tensor cores if they can.

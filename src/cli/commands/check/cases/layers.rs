@@ -39,7 +39,7 @@ pub(super) const MULTIPLYING: [Case; 10] = [
     Case { name: "output layer and cross-entropy", compute: output_layer },
 ];
 
-pub(super) const OTHERS: [Case; 7] = [
+pub(super) const OTHERS: [Case; 8] = [
     Case { name: "embedding and positions", compute: embedding },
     Case { name: "GELU", compute: |device, at| pointwise(layers::gelu, device, at) },
     Case { name: "GELU by tanh", compute: |device, at| pointwise(layers::gelu_tanh, device, at) },
@@ -47,6 +47,7 @@ pub(super) const OTHERS: [Case; 7] = [
     Case { name: "tanh", compute: |device, at| pointwise(layers::tanh, device, at) },
     Case { name: "SwiGLU", compute: |device, at| pointwise(layers::swiglu, device, at) },
     Case { name: "norms with residual and dropout", compute: norms },
+    Case { name: "ignored targets", compute: ignored_targets },
 ];
 
 /// Makes a layer's operands, and remembers them for their gradients.
@@ -166,4 +167,15 @@ fn output_layer(device: &Device, at: Precision) -> Result<Results> {
     let two_chunks = rows * classes * 2 / 3;
     operands
         .results(layers::linear_cross_entropy_within(input, weight, targets, two_chunks).losses())
+}
+
+fn ignored_targets(device: &Device, at: Precision) -> Result<Results> {
+    let [rows, width, classes] = [40, 32, 101];
+    let mut operands = Operands::new(device, at);
+    let input = operands.input(rows, width).flatten(0, 1);
+    let weight = operands.weight(&[classes, width]);
+    let targets: Tensor<1, Int> = operands.indices(rows, classes as u64).flatten(0, 1);
+    let targets = targets.clone().mask_fill(targets.lower_elem(50), layers::IGNORED);
+    let predictions = layers::linear_cross_entropy(input, weight, targets);
+    operands.results(predictions.losses_over(Tensor::from_floats([17.0, 23.0], device)))
 }
