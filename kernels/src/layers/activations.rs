@@ -42,8 +42,8 @@ enum Function {
 
 /// The approximation of GELU is `x/2 · (1 + tanh(u))` with `u = ROOT · (x + CUBIC · x³)`. It is
 /// computed as `x · sigmoid(2u)`, which loses fewer digits where `tanh` is near one.
-const ROOT: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-const CUBIC: f32 = 0.044_715;
+pub(super) const ROOT: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+pub(super) const CUBIC: f32 = 0.044_715;
 
 fn activate<const D: usize>(input: Tensor<D>, function: Function) -> Tensor<D> {
     let shape = input.dims();

@@ -30,11 +30,11 @@ pub use cross_entropy::{
 pub use dropout::dropout;
 pub use embedding::{add_positions, embedding};
 pub use linear::{linear, linear_transposed, linear_transposed_with_bias};
-pub use norm::{Norm, layer_norm, rms_norm};
+pub use norm::{Norm, layer_norm, norm_heads, rms_norm};
 pub use parameters::Parameters;
 pub use residual::Residual;
 pub use rotary::Rotary;
-pub use swiglu::swiglu;
+pub use swiglu::{geglu, swiglu};
 pub use weight::Weight;
 
 pub use crate::ops::product::product_scratch;

@@ -17,6 +17,10 @@ use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch, thread};
 #[derive(Clone, Debug)]
 pub struct Rotary {
     frequencies: Arc<[f32]>,
+    /// On the cosines and the sines.
+    factor: f32,
+    /// Whether a head may have more values than are turned.
+    may_be_partial: bool,
     table: Arc<Mutex<Option<Table>>>,
 }
 
@@ -33,14 +37,33 @@ impl Rotary {
         assert!(head_width.is_multiple_of(2), "rotary positions: heads of odd width {head_width}");
         // Published models were trained with frequencies and angles that are rounded to `f32`.
         let frequency = |pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / head_width as f32);
-        Self { frequencies: (0..head_width / 2).map(frequency).collect(), table: Arc::default() }
+        let frequencies = (0..head_width / 2).map(frequency).collect();
+        Self { may_be_partial: false, ..Self::from_frequencies(frequencies) }
+    }
+
+    /// With `n` frequencies, values `i` and `i + n` of a head are turned together. Those from `2n` on stay
+    /// as they are.
+    pub fn from_frequencies(frequencies: Vec<f32>) -> Self {
+        assert!(!frequencies.is_empty(), "rotary positions: no frequencies");
+        Self {
+            frequencies: frequencies.into(),
+            factor: 1.0,
+            may_be_partial: true,
+            table: Arc::default(),
+        }
+    }
+
+    /// The same with the turned values multiplied by `factor`, as YaRN has it.
+    #[must_use]
+    pub fn scaled(&self, factor: f32) -> Self {
+        Self { factor: self.factor * factor, table: Arc::default(), ..self.clone() }
     }
 
     /// The same with each frequency changed, as the ways to lengthen a model's context do.
     #[must_use]
     pub fn map_frequencies(&self, change: impl Fn(f32) -> f32) -> Self {
         let frequencies = self.frequencies.iter().copied().map(change).collect();
-        Self { frequencies, table: Arc::default() }
+        Self { frequencies, table: Arc::default(), ..*self }
     }
 
     /// Turns the queries and keys, and leaves the values as they are.
@@ -55,10 +78,12 @@ impl Rotary {
     pub fn apply_from(&self, first: usize, qkv: Tensor<3>, heads: Heads) -> Tensor<3> {
         let shape @ [sequences, length, columns] = qkv.dims();
         let pairs = self.frequencies.len();
-        assert_eq!(heads.width_in(columns), 2 * pairs, "rotary positions: the width of a head");
+        let width = heads.width_in(columns);
+        let fits = width == 2 * pairs || (self.may_be_partial && width > 2 * pairs);
+        assert!(fits, "rotary positions: {pairs} frequencies for heads of width {width}");
         let heads = heads.queries + heads.keys;
         let rows = sequences * length;
-        let turn = Turn { rows, first, length, columns, heads, pairs, direction: 1.0 };
+        let turn = Turn { rows, first, length, columns, heads, width, pairs, direction: 1.0 };
 
         let mut tape = Tape::default();
         let input = tape.input(qkv);
@@ -82,8 +107,8 @@ impl Rotary {
             let mut values = Vec::new();
             for position in 0..positions {
                 let angles = self.frequencies.iter().map(|it| f64::from(position as f32 * it));
-                values.extend(angles.clone().map(|angle| angle.cos() as f32));
-                values.extend(angles.map(|angle| angle.sin() as f32));
+                values.extend(angles.clone().map(|angle| angle.cos() as f32 * self.factor));
+                values.extend(angles.map(|angle| angle.sin() as f32 * self.factor));
             }
             Table { values: Buffer::from_values(&values, device), positions }
         };
@@ -100,6 +125,8 @@ struct Turn {
     columns: usize,
     /// The heads that are turned.
     heads: usize,
+    /// Of a head.
+    width: usize,
     pairs: usize,
     /// One, or minus one to turn back.
     direction: f32,
@@ -107,14 +134,14 @@ struct Turn {
 
 impl Kernel<1, 1> for Turn {
     fn cpu(&self, [qkv]: [&mut [f32]; 1], [table]: [&[f32]; 1]) {
-        let Self { first: start, length, columns, heads, pairs, direction, .. } = *self;
+        let Self { first: start, length, columns, heads, width, pairs, direction, .. } = *self;
         with_lines!(|lines| {
             for (row, values) in qkv.chunks_exact_mut(columns).enumerate() {
                 let (cosines, sines) = table[(start + row % length) * 2 * pairs..].split_at(pairs);
                 for_lines!(at in pairs => {
                     let cos = lines.read(&cosines[at]);
                     let sin = lines.read(&sines[at]) * lines.splat(direction);
-                    for head in values.chunks_exact_mut(2 * pairs).take(heads) {
+                    for head in values.chunks_exact_mut(width).take(heads) {
                         let (firsts, seconds) = head.split_at_mut(pairs);
                         let first = lines.read(&firsts[at]);
                         let second = lines.read(&seconds[at]);
@@ -127,7 +154,7 @@ impl Kernel<1, 1> for Turn {
     }
 
     fn gpu(&self, gpu: &Gpu, [qkv]: [BufferArg; 1], [table]: [BufferArg; 1]) {
-        let Self { rows, first, length, columns, heads, pairs, direction } = *self;
+        let Self { rows, first, length, columns, heads, width, pairs, direction } = *self;
         let (count, dim) = gpu.threads(rows * heads * pairs.div_ceil(LANES));
         let [dtype] = gpu.types();
         // SAFETY: the kernel stays within the turned heads of each row, and the table has at least
@@ -137,10 +164,10 @@ impl Kernel<1, 1> for Turn {
                 &gpu.client,
                 count,
                 dim,
-                vector_size([pairs]),
+                vector_size([pairs, width]),
                 qkv,
                 table,
-                TurnLaunch::new(rows, first, length, columns, heads, pairs, direction),
+                TurnLaunch::new(rows, first, length, columns, heads, width, pairs, direction),
                 dtype,
             );
         }
@@ -163,7 +190,7 @@ fn rotary_kernel<E: Float, N: Size>(
         let angles = (turn.first + row % turn.length) * 2 * pairs;
         let cos = load(table, angles, pair, pairs);
         let sin = load(table, angles + pairs, pair, pairs) * Lanes::new(turn.direction);
-        let start = row * turn.columns + head * 2 * pairs;
+        let start = row * turn.columns + head * turn.width;
         let first = load(&*qkv, start, pair, pairs);
         let second = load(&*qkv, start + pairs, pair, pairs);
         store(qkv, start, pair, pairs, first * cos - second * sin);

@@ -3,6 +3,7 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 use rayon::prelude::*;
 
+use super::activations::{CUBIC, ROOT};
 use super::tape::Tape;
 use crate::cpu::{TASK, math, vectorised};
 use crate::lanes::{load, sigmoid, store, vector_size};
@@ -14,11 +15,54 @@ use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, dispatch, launch, thread}
 /// - `gate_and_up`: `[.., 2 * width]`: the gates, then the values that they multiply
 /// - result: `[.., width]`
 pub fn swiglu<const D: usize>(gate_and_up: Tensor<D>) -> Tensor<D> {
+    gated(gate_and_up, Gate::Silu)
+}
+
+/// `gelu_tanh(gate) · up`, the function in a Gemma's MLP. The shapes are those of [`swiglu`].
+pub fn geglu<const D: usize>(gate_and_up: Tensor<D>) -> Tensor<D> {
+    gated(gate_and_up, Gate::GeluTanh)
+}
+
+/// Both are `gate · sigmoid(inner(gate))`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Gate {
+    Silu,
+    GeluTanh,
+}
+
+/// The sigmoid's argument, and the slope of that.
+#[cube]
+#[inline(always)]
+fn inner(gate: f32, #[comptime] kind: Gate) -> (f32, f32) {
+    let cubic = CUBIC * gate * gate;
+    match kind {
+        Gate::Silu => (gate, 1.0f32.runtime()),
+        Gate::GeluTanh => {
+            (2.0f32 * ROOT * gate * (1.0f32 + cubic), 2.0f32 * ROOT * (1.0f32 + 3.0f32 * cubic))
+        }
+    }
+}
+
+/// The sigmoids of four gates, and the slopes of their arguments.
+#[cube]
+fn openings(gates: Lanes, #[comptime] kind: Gate) -> (Lanes, Lanes) {
+    let mut arguments = gates;
+    let mut slopes = gates;
+    #[unroll]
+    for lane in 0..LANES {
+        let (argument, slope) = inner(gates.extract(lane), kind);
+        arguments.insert(lane, argument);
+        slopes.insert(lane, slope);
+    }
+    (sigmoid(arguments), slopes)
+}
+
+fn gated<const D: usize>(gate_and_up: Tensor<D>, kind: Gate) -> Tensor<D> {
     let mut shape = gate_and_up.dims();
     let columns = shape[D - 1];
     assert!(
         columns > 0 && columns.is_multiple_of(2),
-        "SwiGLU: {columns} columns are not two halves"
+        "a gated MLP: {columns} columns are not two halves"
     );
     let sizes = Sizes { rows: shape[..D - 1].iter().product(), width: columns / 2 };
     shape[D - 1] = sizes.width;
@@ -27,11 +71,11 @@ pub fn swiglu<const D: usize>(gate_and_up: Tensor<D>) -> Tensor<D> {
     let input = tape.input(gate_and_up);
     let mut values = input.values;
     let mut output = Buffer::scratch_of(sizes.rows * sizes.width, values.dtype(), &values.device());
-    launch(Forward(sizes), [&mut output], [&values]);
+    launch(Forward(sizes, kind), [&mut output], [&values]);
 
     tape.finish(output, shape, move |upstream, gradients| {
         gradients.of_input(input.gradient, || {
-            launch(Backward(sizes), [&mut values], [&upstream]);
+            launch(Backward(sizes, kind), [&mut values], [&upstream]);
             values
         });
     })
@@ -49,29 +93,31 @@ impl Sizes {
     }
 }
 
-struct Forward(Sizes);
+struct Forward(Sizes, Gate);
 
 impl Kernel<1, 1> for Forward {
     fn cpu(&self, [output]: [&mut [f32]; 1], [input]: [&[f32]; 1]) {
-        let width = self.0.width;
+        let Self(Sizes { width, .. }, kind) = *self;
         let rows = output.par_chunks_mut(width).zip(input.par_chunks(2 * width));
         rows.with_min_len(TASK / width).for_each(|(output, input)| {
             let (gates, ups) = input.split_at(width);
             vectorised!({
                 for ((out, &gate), up) in output.iter_mut().zip(gates).zip(ups) {
-                    *out = gate * math::sigmoid(gate) * up;
+                    *out = gate * math::sigmoid(inner(gate, kind).0) * up;
                 }
             });
         });
     }
 
     fn gpu(&self, gpu: &Gpu, [output]: [BufferArg; 1], [input]: [BufferArg; 1]) {
-        let Sizes { rows, width } = self.0;
+        let Self(Sizes { rows, width }, kind) = *self;
         let threads = self.0.threads(gpu);
         let [dtype] = gpu.types();
         let size = vector_size([width]);
         // SAFETY: the kernel stays below `rows` and `width`, by which the buffers were sized.
-        unsafe { dispatch!(gpu, threads, swiglu_kernel(size, output, input, rows, width, dtype)) }
+        unsafe {
+            dispatch!(gpu, threads, swiglu_kernel(size, output, input, rows, width, kind, dtype))
+        }
     }
 }
 
@@ -81,6 +127,7 @@ fn swiglu_kernel<E: Float, N: Size>(
     input: &[Vector<E, N>],
     rows: usize,
     width: usize,
+    #[comptime] kind: Gate,
     #[define(E)] _dtype: ElemType,
 ) {
     let row = thread() / width.div_ceil(LANES);
@@ -88,23 +135,25 @@ fn swiglu_kernel<E: Float, N: Size>(
     if row < rows {
         let gate = load(input, 2 * row * width, column, width);
         let up = load(input, (2 * row + 1) * width, column, width);
-        store(output, row * width, column, width, gate * sigmoid(gate) * up);
+        let (open, _) = openings(gate, kind);
+        store(output, row * width, column, width, gate * open * up);
     }
 }
 
 /// Replaces the input by its gradient.
-struct Backward(Sizes);
+struct Backward(Sizes, Gate);
 
 impl Kernel<1, 1> for Backward {
     fn cpu(&self, [input]: [&mut [f32]; 1], [upstream]: [&[f32]; 1]) {
-        let width = self.0.width;
+        let Self(Sizes { width, .. }, kind) = *self;
         let rows = input.par_chunks_mut(2 * width).zip(upstream.par_chunks(width));
         rows.with_min_len(TASK / width).for_each(|(input, upstream)| {
             let (gates, ups) = input.split_at_mut(width);
             vectorised!({
                 for ((gate, up), upstream) in gates.iter_mut().zip(ups).zip(upstream) {
-                    let open = math::sigmoid(*gate);
-                    let of_gate = upstream * *up * open * (1.0 + *gate * (1.0 - open));
+                    let (argument, slope) = inner(*gate, kind);
+                    let open = math::sigmoid(argument);
+                    let of_gate = upstream * *up * open * (1.0 + *gate * (1.0 - open) * slope);
                     *up = upstream * *gate * open;
                     *gate = of_gate;
                 }
@@ -113,7 +162,7 @@ impl Kernel<1, 1> for Backward {
     }
 
     fn gpu(&self, gpu: &Gpu, [input]: [BufferArg; 1], [upstream]: [BufferArg; 1]) {
-        let Sizes { rows, width } = self.0;
+        let Self(Sizes { rows, width }, kind) = *self;
         let [dtype] = gpu.types();
         let size = vector_size([width]);
         // SAFETY: the kernel stays below `rows` and `width`, by which the buffers were sized.
@@ -121,7 +170,7 @@ impl Kernel<1, 1> for Backward {
             dispatch!(
                 gpu,
                 self.0.threads(gpu),
-                swiglu_gradient_kernel(size, input, upstream, rows, width, dtype)
+                swiglu_gradient_kernel(size, input, upstream, rows, width, kind, dtype)
             )
         }
     }
@@ -133,6 +182,7 @@ fn swiglu_gradient_kernel<E: Float, N: Size>(
     upstream: &[Vector<E, N>],
     rows: usize,
     width: usize,
+    #[comptime] kind: Gate,
     #[define(E)] _dtype: ElemType,
 ) {
     let row = thread() / width.div_ceil(LANES);
@@ -141,9 +191,10 @@ fn swiglu_gradient_kernel<E: Float, N: Size>(
         let one = Lanes::new(1.0f32);
         let gate = load(&*input, 2 * row * width, column, width);
         let up = load(&*input, (2 * row + 1) * width, column, width);
-        let open = sigmoid(gate);
+        let (open, slope) = openings(gate, kind);
         let passed = load(upstream, row * width, column, width) * open;
-        store(input, 2 * row * width, column, width, passed * up * (one + gate * (one - open)));
+        let of_gate = passed * up * (one + gate * (one - open) * slope);
+        store(input, 2 * row * width, column, width, of_gate);
         store(input, (2 * row + 1) * width, column, width, passed * gate);
     }
 }

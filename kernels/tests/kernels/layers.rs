@@ -17,8 +17,9 @@ pub(crate) fn tests() -> Vec<Test> {
         a_weight_that_is_used_twice_gets_both_gradients,
         positions_are_added,
         activations_are_exact,
-        swiglu_is_exact,
+        gated_activations_are_exact,
         norms_are_exact,
+        norms_of_queries_and_keys_are_exact,
         the_residual_stream_adds_and_drops_inside_its_norms,
         rotary_positions_are_exact,
         cross_entropy_is_exact,
@@ -150,10 +151,7 @@ fn activations_are_exact(device: &Device) {
     compare(layers::tanh, Exact::tanh);
     compare(layers::relu, |x| x * f64::from(x.value > 0.0));
     compare(layers::gelu, |x| x * x.normal_cdf());
-    compare(layers::gelu_tanh, |x| {
-        let inner = (x + x * x * x * 0.044715) * std::f64::consts::FRAC_2_PI.sqrt();
-        x * (inner.tanh() + 1.0) * 0.5
-    });
+    compare(layers::gelu_tanh, gelu_tanh);
     let odd =
         read(layers::relu(Tensor::<1>::from_floats([f32::NEG_INFINITY, 0.0, f32::NAN], device)));
     assert!(odd[..2] == [0.0, 0.0] && odd[2].is_nan(), "{odd:?}");
@@ -162,21 +160,29 @@ fn activations_are_exact(device: &Device) {
     assert_close("gelu", &read(layers::gelu_tanh(far)), &[0.0, 1e4], 1e-2);
 }
 
-fn swiglu_is_exact(device: &Device) {
-    for [rows, width] in shapes(1, &[[7, 13], [1, 1], [33, 64]], device) {
-        Case { inputs: &[[rows, 2 * width]], weights: &[] }.compare(
-            device,
-            |input, _| layers::swiglu(input[0].clone() * 4.0),
-            |node| {
-                let value = |gate: Exact, up: Exact| gate * up / ((gate * -1.0).exp() + 1.0);
-                let rows = node.inputs[0].chunks(2 * width);
-                rows.flat_map(|row| {
-                    (0..width).map(|at| value(row[at] * 4.0, row[width + at] * 4.0))
-                })
-                .collect()
-            },
-        );
-    }
+fn gelu_tanh(x: Exact) -> Exact {
+    let inner = (x + x * x * x * 0.044715) * std::f64::consts::FRAC_2_PI.sqrt();
+    x * (inner.tanh() + 1.0) * 0.5
+}
+
+fn gated_activations_are_exact(device: &Device) {
+    let compare = |ours: fn(Tensor<2>) -> Tensor<2>, gate: fn(Exact) -> Exact| {
+        for [rows, width] in shapes(1, &[[7, 13], [1, 1], [33, 64]], device) {
+            Case { inputs: &[[rows, 2 * width]], weights: &[] }.compare(
+                device,
+                |input, _| ours(input[0].clone() * 4.0),
+                |node| {
+                    let rows = node.inputs[0].chunks(2 * width);
+                    rows.flat_map(|row| {
+                        (0..width).map(|at| gate(row[at] * 4.0) * row[width + at] * 4.0)
+                    })
+                    .collect()
+                },
+            );
+        }
+    };
+    compare(layers::swiglu, |x| x / ((x * -1.0).exp() + 1.0));
+    compare(layers::geglu, gelu_tanh);
 }
 
 const EPS: f64 = 0.1;
@@ -221,6 +227,34 @@ fn norms_are_exact(device: &Device) {
     }
 }
 
+/// The queries' norm multiplies by one plus its gain.
+fn norms_of_queries_and_keys_are_exact(device: &Device) {
+    let [length, heads, kv_heads] = [5, 4, 2];
+    for [width, of_queries, of_keys] in shapes(1, &[[6, 6, 12], [16, 16, 16], [5, 20, 10]], device)
+    {
+        let columns = (heads + 2 * kv_heads) * width;
+        Case { inputs: &[[length, columns]], weights: &[&[of_queries], &[of_keys]] }.compare(
+            device,
+            |qkv, weights| {
+                let qkv = qkv[0].clone().reshape([NODES, length, columns]);
+                let queries = Norm::rms(weights[0].clone(), EPS).with_unit_offset();
+                let keys = Norm::rms(weights[1].clone(), EPS);
+                layers::norm_heads(qkv, Heads::new(heads, kv_heads), &queries, &keys).flatten(0, 1)
+            },
+            |Node { inputs, weights, .. }| {
+                let offset: Vec<_> = weights[0].iter().map(|&gain| gain + 1.0).collect();
+                let of_token = |token: &[Exact]| {
+                    let (queries, rest) = token.split_at(heads * width);
+                    let (keys, values) = rest.split_at(kv_heads * width);
+                    [norm(queries, &offset, None), norm(keys, weights[1], None), values.to_vec()]
+                        .concat()
+                };
+                inputs[0].chunks(columns).flat_map(of_token).collect()
+            },
+        );
+    }
+}
+
 fn the_residual_stream_adds_and_drops_inside_its_norms(device: &Device) {
     let keys: Vec<_> = (0..NODES as u64).map(Key::new).collect();
     for [rows, width] in shapes(1, &[[6, 20], [5, 37]], device) {
@@ -261,9 +295,17 @@ fn the_residual_stream_adds_and_drops_inside_its_norms(device: &Device) {
 }
 
 fn rotary_positions_are_exact(device: &Device) {
-    for [length, heads, kv_heads, width] in shapes(1, &[[5, 2, 1, 6], [9, 3, 3, 16]], device) {
+    // The last of each is the number of pairs that are turned.
+    let all = [[5, 2, 1, 6, 3], [5, 2, 1, 10, 4], [9, 3, 3, 16, 8], [9, 2, 1, 48, 20]];
+    for [length, heads, kv_heads, width, half] in shapes(2, &all, device) {
         let columns = (heads + 2 * kv_heads) * width;
-        let rotary = Rotary::new(width, 100.0);
+        let frequency = |pair: usize| 100f64.powf(-(pair as f64) / half as f64);
+        let (rotary, factor) = if width == 2 * half {
+            (Rotary::new(width, 100.0), 1.0)
+        } else {
+            let frequencies = (0..half).map(|pair| frequency(pair) as f32).collect();
+            (Rotary::from_frequencies(frequencies).scaled(1.25), 1.25)
+        };
         Case { inputs: &[[2 * length, columns]], weights: &[] }.compare(
             device,
             |qkv, _| {
@@ -273,18 +315,16 @@ fn rotary_positions_are_exact(device: &Device) {
             |Node { inputs, .. }| {
                 let turned = |at: usize| {
                     let value = inputs[0][at];
-                    let half = width / 2;
-                    if at % columns >= (heads + kv_heads) * width {
+                    if at % columns >= (heads + kv_heads) * width || at % width >= 2 * half {
                         return value;
                     }
-                    let frequency = 100f64.powf(-((at % half) as f64) / half as f64);
-                    let angle = (at / columns % length) as f64 * frequency;
+                    let angle = (at / columns % length) as f64 * frequency(at % width % half);
                     let partner = if at % width < half {
                         inputs[0][at + half] * -1.0
                     } else {
                         inputs[0][at - half]
                     };
-                    value * angle.cos() + partner * angle.sin()
+                    (value * angle.cos() + partner * angle.sin()) * factor
                 };
                 (0..inputs[0].len()).map(turned).collect()
             },

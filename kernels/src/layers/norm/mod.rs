@@ -2,6 +2,7 @@
 
 mod backward;
 mod forward;
+mod heads;
 
 use burn::tensor::{DType, Tensor};
 use cubecl::prelude::*;
@@ -9,6 +10,7 @@ use pulp::Simd;
 
 use self::backward::Backward;
 use self::forward::Forward;
+pub use self::heads::norm_heads;
 use super::Weight;
 use super::tape::Tape;
 use crate::cpu::line::{Line, Lines, for_lines};
@@ -49,6 +51,7 @@ pub struct Norm {
     bias: Option<Weight>,
     eps: f64,
     is_centred: bool,
+    has_unit_offset: bool,
 }
 
 /// What is added to the stream before its norm is taken.
@@ -61,19 +64,35 @@ pub(super) struct Branch<const D: usize> {
 impl Norm {
     /// As [`layer_norm`].
     pub fn layer(gain: Weight, bias: Option<Weight>, eps: f64) -> Self {
-        Self { gain, bias, eps, is_centred: true }
+        Self { gain, bias, eps, is_centred: true, has_unit_offset: false }
     }
 
     /// As [`rms_norm`].
     pub fn rms(gain: Weight, eps: f64) -> Self {
-        Self { gain, bias: None, eps, is_centred: false }
+        Self { gain, bias: None, eps, is_centred: false, has_unit_offset: false }
+    }
+
+    /// The same, multiplying by one plus the gain, as Gemma does.
+    #[must_use]
+    pub fn with_unit_offset(self) -> Self {
+        Self { has_unit_offset: true, ..self }
+    }
+
+    /// What it multiplies by, in `f32`.
+    fn factors(&self, gains: Matrices) -> Matrices {
+        if !self.has_unit_offset {
+            return gains.cast(DType::F32);
+        }
+        let Matrices { mut buffer, grid } = gains.dense_copy([1, gains.grid.columns], DType::F32);
+        Matrices::new(Buffer::new(buffer.take() + 1.0), grid)
     }
 
     pub(super) fn dtype(&self) -> DType {
         self.gain.dtype
     }
 
-    fn of<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+    /// The norm of the last dimension, in the type of `input`.
+    pub fn of<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let dtype = input.dtype();
         let [_, normed] = self.of_sum(input, None, dtype);
         normed
@@ -99,7 +118,7 @@ impl Norm {
 
         let device = stream.values.device();
         let unused = || Matrices::new(Buffer::unused(&device), Grid::dense(0, 0, 0));
-        let gains = gain.values.cast(DType::F32);
+        let gains = self.factors(gain.values);
         let biases = bias.as_ref().map_or_else(unused, |it| it.values.clone().cast(DType::F32));
         let added = branch.as_ref().map_or_else(|| unused().buffer, |it| it.values.clone());
         let before = stream.values.cast(DType::F32);

@@ -39,13 +39,15 @@ pub(super) const MULTIPLYING: [Case; 10] = [
     Case { name: "output layer and cross-entropy", compute: output_layer },
 ];
 
-pub(super) const OTHERS: [Case; 8] = [
+pub(super) const OTHERS: [Case; 10] = [
     Case { name: "embedding and positions", compute: embedding },
     Case { name: "GELU", compute: |device, at| pointwise(layers::gelu, device, at) },
     Case { name: "GELU by tanh", compute: |device, at| pointwise(layers::gelu_tanh, device, at) },
     Case { name: "ReLU", compute: |device, at| pointwise(layers::relu, device, at) },
     Case { name: "tanh", compute: |device, at| pointwise(layers::tanh, device, at) },
     Case { name: "SwiGLU", compute: |device, at| pointwise(layers::swiglu, device, at) },
+    Case { name: "GeGLU", compute: |device, at| pointwise(layers::geglu, device, at) },
+    Case { name: "norms of queries and keys", compute: norms_of_heads },
     Case { name: "norms with residual and dropout", compute: norms },
     Case { name: "ignored targets", compute: ignored_targets },
 ];
@@ -132,6 +134,15 @@ fn norms(device: &Device, at: Precision) -> Result<Results> {
     stream.add(normed);
     let output = stream.normed(&Norm::rms(operands.weight(&[width]), 1e-5));
     operands.results(output)
+}
+
+fn norms_of_heads(device: &Device, at: Precision) -> Result<Results> {
+    let heads = Heads::new(4, 2);
+    let mut operands = Operands::new(device, at);
+    let qkv = operands.input(33, 8 * 24);
+    let queries = Norm::rms(operands.weight(&[24]), 1e-5).with_unit_offset();
+    let keys = Norm::rms(operands.weight(&[2 * 24]), 1e-5);
+    operands.results(layers::norm_heads(qkv, heads, &queries, &keys))
 }
 
 fn attention(length: usize, head_width: usize, device: &Device, at: Precision) -> Result<Results> {
