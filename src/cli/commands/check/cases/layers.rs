@@ -8,7 +8,7 @@ use super::{Case, Results, random_values};
 
 const NODES: usize = 2;
 
-pub(super) const MULTIPLYING: [Case; 10] = [
+pub(super) const MULTIPLYING: [Case; 11] = [
     Case {
         name: "linear of many tiles",
         compute: |device, at| linear([2048, 16, 1024], device, at),
@@ -35,6 +35,10 @@ pub(super) const MULTIPLYING: [Case; 10] = [
     Case {
         name: "windowed and packed attention with heads of 128",
         compute: |device, at| limited_attention(150, 128, device, at),
+    },
+    Case {
+        name: "windowed and packed attention with heads of 256",
+        compute: |device, at| limited_attention(70, 256, device, at),
     },
     Case { name: "output layer and cross-entropy", compute: output_layer },
 ];
