@@ -75,9 +75,10 @@ pub mod settings {
 /// The built-in data sets, the readers of files, and what a kind of data of your own implements.
 pub mod data {
     pub use manynode_data::{
-        CsvConfig, DataKind, DataRequest, DecimalMark, Examples, Loaded, Schema, Sequences,
-        StartOfText, Table, TargetScale, Targets, Task, TokenType, Tokenizer, Validation, Windows,
-        digits, read_characters, read_idx, read_tokens, synthetic_classes, synthetic_tokens,
+        ChatTemplate, CsvConfig, DataKind, DataRequest, DecimalMark, Examples, Loaded, Schema,
+        Sequences, StartOfText, Table, TargetScale, Targets, Task, TokenType, Tokenizer,
+        Validation, Windows, digits, read_characters, read_idx, read_tokens, synthetic_classes,
+        synthetic_tokens,
     };
 }
 

@@ -4,6 +4,7 @@ mod as_library;
 mod bad_input;
 mod clients;
 mod comparing;
+mod conversations;
 mod corpora;
 #[cfg(target_os = "linux")]
 mod crashes;
@@ -53,6 +54,7 @@ fn main() -> std::process::ExitCode {
         input_text::tests(),
         input_tokens::tests(),
         corpora::tests(),
+        conversations::tests(),
         leaks::tests(),
         initial_models::tests(),
         exports::tests(),

@@ -31,7 +31,7 @@ pub use self::rules::{StartOfText, Validation};
 pub use self::schema::Schema;
 pub use self::sets::table::Table;
 pub use self::sets::windows::Windows;
-pub use self::tokenizer::Tokenizer;
+pub use self::tokenizer::{ChatTemplate, Tokenizer};
 
 /// The most different tokens. A larger token means that a file is not what it was said to be.
 const LARGEST_VOCAB: usize = 1 << 24;

@@ -7,7 +7,7 @@ use burn::nn::{Embedding, LayerNorm, Linear};
 use burn::tensor::{Int, Tensor};
 use manynode_base::Key;
 use manynode_kernels::Precision;
-use manynode_kernels::layers::{self, Heads, Parameters, Residual, Weight};
+use manynode_kernels::layers::{self, Attention, Heads, Parameters, Residual, Weight};
 
 use crate::Layout;
 use crate::model::precision::Precisions;
@@ -115,7 +115,12 @@ impl Pass {
 
     /// [`layers::grouped_causal_attention`], at the precision of this pass.
     pub fn causal_attention(&self, qkv: Tensor<3>, heads: Heads) -> Tensor<3> {
-        layers::Attention::new(heads).at(self.precisions.products).apply(qkv)
+        self.attend(Attention::new(heads), qkv)
+    }
+
+    /// Applies any [`Attention`] at the precision of this pass.
+    pub fn attend(&self, attention: Attention, qkv: Tensor<3>) -> Tensor<3> {
+        attention.at(self.precisions.products).apply(qkv)
     }
 
     /// Dropout whose mask follows from the run's seed, the node and the step. Outside training it

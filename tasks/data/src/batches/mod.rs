@@ -4,6 +4,7 @@ mod examples;
 mod target_scale;
 
 use burn::tensor::{Int, Tensor};
+use manynode_train::layers;
 
 pub use self::examples::{Examples, Targets};
 pub use self::target_scale::TargetScale;
@@ -16,4 +17,14 @@ pub struct Sequences {
     pub inputs: Tensor<2, Int>,
     /// The same, one token further on.
     pub targets: Tensor<2, Int>,
+    /// If several conversations share a sequence, each token's place within its own. A token must not attend
+    /// past the place 0 before it.
+    pub positions: Option<Tensor<2, Int>>,
+    /// If some targets are [`IGNORED`](Self::IGNORED), the number of the others in each sequence.
+    pub counted: Option<Vec<usize>>,
+}
+
+impl Sequences {
+    /// A target that the loss is not on.
+    pub const IGNORED: i32 = layers::IGNORED;
 }

@@ -11,7 +11,7 @@ use crate::rules::held_out;
 use crate::schema::Schema;
 use crate::sets::stream::Tokens;
 use crate::sets::table::{RawTable, Scaling, Table};
-use crate::sets::windows::Windows;
+use crate::sets::windows::{Content, Windows};
 
 /// The most values that a pool may hold.
 const LIMIT: usize = 1 << 30;
@@ -92,7 +92,7 @@ pub fn synthetic_tokens(
             Some(*token)
         };
         let tokens = Arc::new(Tokens::Memory((0..=windows * context).scan(0, next).collect()));
-        (tokens, 0..windows * context + 1)
+        Content::Run((tokens, 0..windows * context + 1))
     };
     let validation = (total > examples).then(|| sequence(examples + 1, total - examples));
     let schema = Schema { outputs: vocab, ..Schema::default() };

@@ -5,6 +5,7 @@ use burn::tensor::{Device, Int, Tensor, TensorData};
 use manynode_base::{Result, require};
 use manynode_train::Dataset;
 
+use super::packed::{Packed, PackedBatch};
 use super::store::{Store, fits_on};
 use super::stream::{Part, Tokens};
 use crate::batches::Sequences;
@@ -17,18 +18,29 @@ const MOST_RESIDENT: usize = 1 << 21;
 /// A text bounds the context, unless it is a client's, which may be shorter.
 const LONGEST_CONTEXT: usize = 1 << 24;
 
-/// A run of tokens, cut into consecutive windows in which each token is predicted once. Tokens past
-/// the last whole window are left out, unless they are a client's.
+/// Examples of `context` tokens each. A run of tokens is cut into consecutive windows, in which each token
+/// is predicted once. Tokens past the last whole window are left out, unless they are a client's.
 #[derive(Clone, Debug)]
 pub struct Windows {
-    tokens: Arc<Tokens>,
-    start: usize,
+    layout: Layout,
     count: usize,
     context: usize,
     /// `[count, context + 1]`, on a GPU if it is small.
     resident: Option<Store<Int, i32>>,
-    /// If the tokens are the texts of clients, where each lies.
-    clients: Option<Arc<[Client]>>,
+}
+
+#[derive(Clone, Debug)]
+enum Layout {
+    Run { tokens: Arc<Tokens>, start: usize },
+    Clients { tokens: Arc<Tokens>, clients: Arc<[Client]> },
+    Packed(Arc<Packed>),
+}
+
+/// What windows are made of.
+pub(crate) enum Content {
+    Run(Part),
+    Clients(Texts),
+    Packed(Packed),
 }
 
 /// The texts of clients, one after another.
@@ -49,68 +61,68 @@ struct Client {
 impl Windows {
     /// Windows of `context` tokens over `tokens`.
     pub fn new(tokens: Vec<u32>, context: usize, device: &Device) -> Result<Self> {
-        Self::over(Tokens::Memory(tokens).whole(), context, "training", device)
+        Self::over(Content::Run(Tokens::Memory(tokens).whole()), context, "training", device)
     }
 
     pub(crate) fn load(
-        train: Part,
-        validation: Option<Part>,
+        train: Content,
+        validation: Option<Content>,
         context: usize,
         schema: Schema,
         device: &Device,
     ) -> Result<Loaded<Self>> {
-        let mut checksum = crc32fast::Hasher::new();
-        for (tokens, range) in [&train].into_iter().chain(&validation) {
-            tokens.add_to_checksum(range.clone(), &mut checksum);
-        }
+        let of_runs = checksum_of_runs([&train].into_iter().chain(&validation));
         let train = Self::over(train, context, "training", device)?;
         let validation =
             validation.map(|it| Self::over(it, context, "validation", device)).transpose()?;
-        Ok(Loaded::with_checksum(train, validation, schema, checksum.finalize()))
+        Ok(match of_runs {
+            Some(checksum) => Loaded::with_checksum(train, validation, schema, checksum),
+            None => Loaded::new(train, validation, schema),
+        })
     }
 
-    fn over((tokens, range): Part, context: usize, role: &str, device: &Device) -> Result<Self> {
-        let allowed = format!("above 0 and below the number of {role} tokens, {}", range.len());
-        require((1..range.len()).contains(&context), "model.context", allowed, context)?;
-        let count = (range.len() - 1) / context;
-        let start = range.start;
-        Ok(Self { tokens, start, count, context, resident: None, clients: None }.placed_on(device))
-    }
-
-    pub(crate) fn load_clients(
-        train: Texts,
-        validation: Option<Texts>,
-        context: usize,
-        schema: Schema,
-        device: &Device,
-    ) -> Result<Loaded<Self>> {
-        let allowed = format!("from 1 to {LONGEST_CONTEXT}");
-        require((1..=LONGEST_CONTEXT).contains(&context), "model.context", allowed, context)?;
-        let over = |texts| Self::over_clients(texts, context).placed_on(device);
-        Ok(Loaded::new(over(train), validation.map(over), schema))
-    }
-
-    fn over_clients(Texts { tokens, lens }: Texts, context: usize) -> Self {
-        let mut clients = Vec::with_capacity(lens.len());
-        let mut end = 0;
-        let mut count = 0;
-        for len in lens {
-            clients.push(Client { tokens: end..end + len, first_window: count });
-            end += len;
-            count += len.div_ceil(context);
-        }
-        let clients = Some(clients.into());
-        Self { tokens: Arc::new(tokens), start: 0, count, context, resident: None, clients }
+    fn over(content: Content, context: usize, role: &str, device: &Device) -> Result<Self> {
+        let (layout, count) = match content {
+            Content::Run((tokens, range)) => {
+                let allowed =
+                    format!("above 0 and below the number of {role} tokens, {}", range.len());
+                require((1..range.len()).contains(&context), "model.context", allowed, context)?;
+                (Layout::Run { tokens, start: range.start }, (range.len() - 1) / context)
+            }
+            Content::Clients(Texts { tokens, lens }) => {
+                require_context(context)?;
+                let mut clients = Vec::with_capacity(lens.len());
+                let mut end = 0;
+                let mut count = 0;
+                for len in lens {
+                    clients.push(Client { tokens: end..end + len, first_window: count });
+                    end += len;
+                    count += len.div_ceil(context);
+                }
+                (Layout::Clients { tokens: Arc::new(tokens), clients: clients.into() }, count)
+            }
+            Content::Packed(packed) => {
+                let count = packed.windows.len();
+                (Layout::Packed(Arc::new(packed)), count)
+            }
+        };
+        Ok(Self { layout, count, context, resident: None }.placed_on(device))
     }
 
     fn placed_on(mut self, device: &Device) -> Self {
         let values = self.count * (self.context + 1);
-        if values <= MOST_RESIDENT && fits_on(device, values) {
+        if values <= MOST_RESIDENT && fits_on(device, values) && !self.is_packed() {
             self.resident = Some(Store::new(self.copy(0..self.count), self.context + 1, device));
         }
         self
     }
 
+    /// Whether any window holds several sequences, or has targets that do not count.
+    fn is_packed(&self) -> bool {
+        matches!(self.layout, Layout::Packed(_))
+    }
+
+    /// The `context + 1` tokens of each of these windows, none of which is packed.
     fn copy(&self, windows: impl ExactSizeIterator<Item = usize>) -> Vec<i32> {
         let mut copy = Vec::with_capacity(windows.len() * (self.context + 1));
         windows.for_each(|window| self.copy_window(window, &mut copy));
@@ -118,20 +130,61 @@ impl Windows {
     }
 
     fn copy_window(&self, window: usize, copy: &mut Vec<i32>) {
-        let Some((clients, number)) = self.clients.as_ref().zip(self.client(window)) else {
-            let start = self.start + window * self.context;
-            return self.tokens.copy_to(start..start + self.context + 1, copy);
-        };
-        let Client { tokens: text, first_window } = &clients[number];
-        let mut start = text.start + (window - first_window) * self.context;
-        let mut missing = self.context + 1;
-        while missing > 0 {
-            let len = missing.min(text.end - start);
-            self.tokens.copy_to(start..start + len, copy);
-            missing -= len;
-            start = text.start;
+        match &self.layout {
+            Layout::Run { tokens, start } => {
+                let start = start + window * self.context;
+                tokens.copy_to(start..start + self.context + 1, copy);
+            }
+            Layout::Clients { tokens, clients } => {
+                let Client { tokens: text, first_window } = &clients[client_of(clients, window)];
+                let mut start = text.start + (window - first_window) * self.context;
+                let mut missing = self.context + 1;
+                while missing > 0 {
+                    let len = missing.min(text.end - start);
+                    tokens.copy_to(start..start + len, copy);
+                    missing -= len;
+                    start = text.start;
+                }
+            }
+            Layout::Packed(_) => unreachable!("a packed window is no one run of tokens"),
         }
     }
+
+    fn add_to(&self, batch: &mut PackedBatch, window: usize) {
+        match &self.layout {
+            Layout::Packed(packed) => packed.add_to(batch, window),
+            Layout::Run { .. } | Layout::Clients { .. } => {
+                batch.push(&self.copy([window].into_iter()))
+            }
+        }
+    }
+
+    fn targets_in(&self, window: usize) -> usize {
+        match &self.layout {
+            Layout::Packed(packed) => packed.windows[window].targets,
+            Layout::Run { .. } | Layout::Clients { .. } => self.context,
+        }
+    }
+}
+
+/// For windows whose tokens do not bound the context.
+pub(crate) fn require_context(context: usize) -> Result<()> {
+    let allowed = format!("from 1 to {LONGEST_CONTEXT}");
+    require((1..=LONGEST_CONTEXT).contains(&context), "model.context", allowed, context)
+}
+
+/// If all `sets` are plain runs, the checksum of their tokens, by which stored runs know them.
+fn checksum_of_runs<'a>(sets: impl Iterator<Item = &'a Content>) -> Option<u32> {
+    let mut checksum = crc32fast::Hasher::new();
+    for set in sets {
+        let Content::Run((tokens, range)) = set else { return None };
+        tokens.add_to_checksum(range.clone(), &mut checksum);
+    }
+    Some(checksum.finalize())
+}
+
+fn client_of(clients: &[Client], window: usize) -> usize {
+    clients.partition_point(|client| client.first_window <= window) - 1
 }
 
 impl Dataset for Windows {
@@ -142,6 +195,14 @@ impl Dataset for Windows {
     }
 
     fn batch(&self, examples: &[usize], device: &Device) -> Sequences {
+        if self.is_packed() {
+            let mut batch = PackedBatch::default();
+            for &window in examples {
+                self.add_to(&mut batch, window);
+                batch.end_window(self.context);
+            }
+            return batch.into_sequences(self.context, device);
+        }
         let windows = match &self.resident {
             Some(store) => store.gather(examples, device),
             None => {
@@ -153,25 +214,36 @@ impl Dataset for Windows {
             }
         };
         let [inputs, targets] = [0, 1].map(|first| windows.clone().narrow(1, first, self.context));
-        Sequences { inputs, targets }
+        Sequences { inputs, targets, positions: None, counted: None }
     }
 
     fn terms(&self, examples: &[usize]) -> usize {
-        examples.len() * self.context
+        examples.iter().map(|&window| self.targets_in(window)).sum()
     }
 
     fn client(&self, example: usize) -> Option<usize> {
-        Some(self.clients.as_ref()?.partition_point(|client| client.first_window <= example) - 1)
+        match &self.layout {
+            Layout::Run { .. } => None,
+            Layout::Clients { clients, .. } => Some(client_of(clients, example)),
+            Layout::Packed(packed) => packed.windows[example].client.map(|client| client as usize),
+        }
     }
 
     fn checksum(&self) -> Option<u32> {
-        let mut end = self.start + self.count * self.context + 1;
         let mut checksum = crc32fast::Hasher::new();
-        for client in self.clients.iter().flat_map(|clients| clients.iter()) {
-            end = client.tokens.end;
-            checksum.update(&(end as u64).to_le_bytes());
+        match &self.layout {
+            Layout::Run { tokens, start } => {
+                tokens
+                    .add_to_checksum(*start..start + self.count * self.context + 1, &mut checksum);
+            }
+            Layout::Clients { tokens, clients } => {
+                for client in clients.iter() {
+                    checksum.update(&(client.tokens.end as u64).to_le_bytes());
+                }
+                tokens.add_to_checksum(0..clients.last()?.tokens.end, &mut checksum);
+            }
+            Layout::Packed(packed) => return Some(packed.checksum),
         }
-        self.tokens.add_to_checksum(self.start..end, &mut checksum);
         Some(checksum.finalize())
     }
 

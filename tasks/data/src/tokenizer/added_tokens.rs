@@ -9,7 +9,7 @@ use tokenizers::{AddedToken, Tokenizer};
 use super::files::{ADDED_TOKENS, Files, SETTINGS, token_text};
 
 /// The keys that name special tokens, one or a list.
-const SPECIAL: [&str; 9] = [
+pub(super) const SPECIAL: [&str; 9] = [
     "bos_token",
     "eos_token",
     "unk_token",

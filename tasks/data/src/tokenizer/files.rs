@@ -13,6 +13,7 @@ use crate::hub::TOKENIZER_COMPANIONS;
 pub(super) const MAIN: &str = "tokenizer.json";
 pub(super) const SETTINGS: [&str; 2] = ["tokenizer_config.json", "special_tokens_map.json"];
 pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
+pub(super) const TEMPLATE: &str = "chat_template.jinja";
 const MORE_TEMPLATES: &str = "additional_chat_templates";
 /// The most bytes in any of these files.
 const LARGEST_FILE: u64 = 256 << 20;

@@ -1,6 +1,7 @@
 //! Turns text into token numbers, and back.
 
 mod added_tokens;
+mod chat_template;
 mod end_of_text;
 mod files;
 mod in_model;
@@ -12,7 +13,9 @@ use std::sync::Arc;
 
 use manynode_base::{Error, Result};
 
+pub use self::chat_template::ChatTemplate;
 use self::subwords::Subwords;
+use crate::Problem;
 use crate::rules::{Edition, Marks};
 use crate::schema::Schema;
 
@@ -65,12 +68,16 @@ impl Tokenizer {
 
     /// As [`encode`](Self::encode), for text that comes from `file`.
     pub(crate) fn encode_from(&self, file: &Path, text: &str) -> Result<Vec<u32>> {
-        let tokens = match &self.0 {
+        self.try_encode(text).map_err(|problem| Error::input(file, problem))
+    }
+
+    /// The same, for a caller that says where the text is.
+    pub(crate) fn try_encode(&self, text: &str) -> std::result::Result<Vec<u32>, Problem> {
+        match &self.0 {
             Kind::Characters(alphabet) => text.chars().map(|it| alphabet.token(it)).collect(),
             Kind::Bytes => Ok(text.bytes().map(u32::from).collect()),
             Kind::Subwords(subwords) => subwords.encode(text),
-        };
-        tokens.map_err(|problem| Error::input(file, problem))
+        }
     }
 
     /// The text of `tokens`, special ones included. A number that is no token gives no text.
@@ -95,6 +102,14 @@ impl Tokenizer {
     /// The token that comes before each document and prompt, if there is one.
     pub fn start_of_text(&self) -> Option<u32> {
         self.subwords()?.start_of_text()
+    }
+
+    /// How its model expects a conversation to be written.
+    pub fn chat_template(&self) -> Result<ChatTemplate> {
+        let template =
+            self.subwords().map(|subwords| ChatTemplate::of(&subwords.files)).transpose()?;
+        let problem = "has no chat template, which conversations need: take the tokenizer of a chat model, or put a chat_template.jinja beside a tokenizer.json";
+        template.flatten().ok_or_else(|| Error::setting("data.tokenizer", problem))
     }
 
     /// Its largest token plus one.

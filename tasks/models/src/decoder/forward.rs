@@ -2,11 +2,20 @@
 
 use burn::tensor::{Int, Tensor};
 use manynode_data::Sequences;
-use manynode_train::layers::{self, KeyValueCache, Norm, Predictions, Residual, Weight};
+use manynode_train::layers::{
+    self, Attention, KeyValueCache, Norm, Packing, Predictions, Residual, Weight,
+};
 use manynode_train::{Pass, Precision};
 
 use super::tensors::Indices;
 use super::{Architecture, Decoder, Form, Hidden, Role};
+
+/// What all blocks of one forward pass share.
+#[derive(Clone, Default)]
+struct Context {
+    /// Each token's position in its own conversation, if several share a sequence.
+    positions: Option<Tensor<2, Int>>,
+}
 
 impl Decoder {
     /// The logits of the token that follows each position.
@@ -15,7 +24,7 @@ impl Decoder {
     /// - `tokens`: `[sequences, length]`
     /// - result: `[sequences, length, vocab]`
     pub fn forward(&self, tokens: Tensor<2, Int>, pass: &Pass) -> Tensor<3> {
-        self.logits(self.features(tokens, pass), pass)
+        self.logits(self.features(tokens, &Context::default(), pass), pass)
     }
 
     pub(super) fn logits(&self, features: Tensor<3>, pass: &Pass) -> Tensor<3> {
@@ -23,18 +32,21 @@ impl Decoder {
     }
 
     pub(super) fn predict(&self, batch: Sequences, pass: &Pass) -> Predictions {
-        let features = self.features(batch.inputs, pass).flatten(0, 1);
+        let context = &Context { positions: batch.positions };
+        let features = self.features(batch.inputs, context, pass).flatten(0, 1);
         let targets = batch.targets.flatten(0, 1);
         layers::linear_cross_entropy(features, self.ends(pass).output_weight(), targets)
     }
 
     /// What the output layer is given, as `[sequences, length, width]`.
-    fn features(&self, tokens: Tensor<2, Int>, pass: &Pass) -> Tensor<3> {
-        let mut stream = self.embed(tokens, 0, pass);
+    fn features(&self, tokens: Tensor<2, Int>, context: &Context, pass: &Pass) -> Tensor<3> {
+        let mut stream = self.embed(tokens, 0, context, pass);
         for index in 0..self.design.tensors.blocks.len() {
             let model = self.clone();
-            stream = pass
-                .recomputable(stream, move |stream, pass| model.block(index, stream, None, pass));
+            let context = context.clone();
+            stream = pass.recomputable(stream, move |stream, pass| {
+                model.block(index, stream, None, &context, pass)
+            });
         }
         self.ends(pass).normed(Role::FinalNorm, &mut stream)
     }
@@ -46,15 +58,21 @@ impl Decoder {
         caches: &mut [KeyValueCache],
     ) -> Tensor<3> {
         let pass = &Pass::inference();
-        let mut stream = self.embed(tokens, caches[0].tokens(), pass);
+        let mut stream = self.embed(tokens, caches[0].tokens(), &Context::default(), pass);
         for (index, cache) in caches.iter_mut().enumerate() {
-            stream = self.block(index, stream, Some(cache), pass);
+            stream = self.block(index, stream, Some(cache), &Context::default(), pass);
         }
         self.ends(pass).normed(Role::FinalNorm, &mut stream)
     }
 
     /// The residual stream of sequences that start at position `first`.
-    fn embed(&self, tokens: Tensor<2, Int>, first: usize, pass: &Pass) -> Residual {
+    fn embed(
+        &self,
+        tokens: Tensor<2, Int>,
+        first: usize,
+        context: &Context,
+        pass: &Pass,
+    ) -> Residual {
         let ends = self.ends(pass);
         let [_, length] = tokens.dims();
         let mut embedded = layers::embedding(ends.tokens().at(Precision::F32), tokens);
@@ -63,7 +81,10 @@ impl Decoder {
                 0 => ends.matrix(positions.weight),
                 _ => self.values.matrices[positions.weight].val().narrow(0, first, length).into(),
             };
-            embedded = layers::add_positions(embedded, table);
+            embedded = match context.positions.clone() {
+                Some(packed) => embedded + layers::embedding(table.at(Precision::F32), packed),
+                None => layers::add_positions(embedded, table),
+            };
         }
         Residual::new(pass.dropout(embedded, self.design.architecture.dropout))
     }
@@ -73,6 +94,7 @@ impl Decoder {
         index: usize,
         mut stream: Residual,
         cache: Option<&mut KeyValueCache>,
+        context: &Context,
         pass: &Pass,
     ) -> Residual {
         let Architecture { heads, hidden, dropout, ref blocks, .. } = self.design.architecture;
@@ -83,9 +105,11 @@ impl Decoder {
         if let Some(rotary) = &blocks[index].rotary {
             qkv = rotary.apply_from(cache.as_ref().map_or(0, |it| it.tokens()), qkv, heads);
         }
+        let attention =
+            Attention::new(heads).with_packing(context.positions.clone().map(Packing::new));
         let attended = match cache {
-            Some(cache) => cache.attend(qkv, &layers::Attention::new(heads)),
-            None => pass.causal_attention(qkv, heads),
+            Some(cache) => cache.attend(qkv, &attention),
+            None => pass.attend(attention, qkv),
         };
         pass.add_dropped(&mut stream, block.linear(Role::AttentionOutput, attended), dropout);
 

@@ -1,6 +1,7 @@
 //! The one transformer that predicts each next token. A [`Family`] describes it by an [`Architecture`].
 
 mod architecture;
+mod counted;
 mod family;
 mod forward;
 pub(crate) mod lora;
@@ -20,6 +21,7 @@ use manynode_train::weights::Weights;
 use manynode_train::{Model, Pass, PassMemory, Score};
 
 pub use self::architecture::{Architecture, Block, Form, Hidden, Layer, Role};
+use self::counted::Counted;
 pub use self::family::Family;
 use self::lora::adapted_layer;
 pub use self::lora::{Lora, merge_adapters};
@@ -115,14 +117,15 @@ impl Model for Decoder {
     type Batch = Sequences;
 
     fn loss(&self, batch: Sequences, pass: &Pass) -> Tensor<1> {
-        self.predict(batch, pass).losses()
+        let targets = Counted::of(&batch, pass);
+        targets.mean_losses(self.predict(batch, pass))
     }
 
     fn score(&self, batch: Sequences, pass: &Pass) -> Score {
-        let guesses = batch.targets.shape().num_elements();
+        let targets = Counted::of(&batch, pass);
         let predictions = self.predict(batch, pass);
         let hits = predictions.hits();
-        Score::new(predictions.losses()).with_hits(hits, guesses)
+        Score::new(targets.mean_losses(predictions)).with_hits(hits, targets.total)
     }
 
     fn stacked_activations(&self) -> Option<usize> {

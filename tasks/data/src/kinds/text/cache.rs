@@ -47,6 +47,8 @@ struct Trailer {
     corpus_checksum: u64,
     tokens_checksum: u32,
     null_records: u64,
+    #[serde(default)]
+    cut_records: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     record_ends: Option<Vec<usize>>,
 }
@@ -54,6 +56,7 @@ struct Trailer {
 pub(super) struct Cached {
     pub(super) tokens: Shard,
     pub(super) null_records: u64,
+    pub(super) cut_records: u64,
     /// The position at which each record ends, if the writer was asked to keep those.
     pub(super) record_ends: Vec<usize>,
 }
@@ -66,6 +69,7 @@ pub(super) struct Writer {
     integer: Integer,
     checksum: crc32fast::Hasher,
     pub(super) null_records: u64,
+    pub(super) cut_records: u64,
     written: usize,
     record_ends: Option<Vec<usize>>,
 }
@@ -180,6 +184,7 @@ impl<'a> Entry<'a> {
             integer: self.integer,
             checksum: crc32fast::Hasher::new(),
             null_records: 0,
+            cut_records: 0,
             written: 0,
             record_ends: None,
         };
@@ -189,6 +194,7 @@ impl<'a> Entry<'a> {
             corpus_checksum,
             tokens_checksum: writer.checksum.finalize(),
             null_records: writer.null_records,
+            cut_records: writer.cut_records,
             record_ends: writer.record_ends,
         };
         let mut ending = serde_json::json!(trailer).to_string().into_bytes();
@@ -213,7 +219,8 @@ impl<'a> Entry<'a> {
         tokens.add_to_checksum(0..tokens.len(), &mut checksum);
         let is_whole = checksum.finalize() == trailer.tokens_checksum;
         let record_ends = trailer.record_ends.unwrap_or_default();
-        is_whole.then_some(Cached { tokens, null_records: trailer.null_records, record_ends })
+        let Trailer { null_records, cut_records, .. } = trailer;
+        is_whole.then_some(Cached { tokens, null_records, cut_records, record_ends })
     }
 }
 

@@ -14,6 +14,7 @@ pub(super) enum Field {
     /// As it is written, without a fraction of zero.
     Number(String),
     Null,
+    List,
     /// Any other value, or a number too long to be read exactly.
     Other,
     /// The object lacks it, and starts with these.
@@ -72,7 +73,7 @@ impl<'de> Visitor<'de> for Seek<'_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Field, A::Error> {
         IgnoredAny.visit_seq(list)?;
-        self.leaf(|| Field::Other)
+        self.leaf(|| Field::List)
     }
 
     fn visit_str<E>(self, text: &str) -> Result<Field, E> {

@@ -4,7 +4,9 @@ use std::path::Path;
 
 use manynode_base::text::TextReader;
 use manynode_base::{Error, Result};
+use minijinja::Value;
 
+use super::Holds;
 use super::LARGEST_RECORD;
 use super::json_field::{self, Field};
 use crate::Problem;
@@ -19,7 +21,7 @@ pub(super) fn for_each_record(
     field: &str,
     visit: &mut dyn FnMut(Option<&str>) -> Result<()>,
 ) -> Result<()> {
-    for_each_value(reader, path, |record| text_of(record, field), |text| visit(text.as_deref()))
+    for_each_value(reader, path, |record| text_of(record, field), |text, _| visit(text.as_deref()))
 }
 
 /// Calls `visit` on the client that `field` names in each record.
@@ -29,15 +31,48 @@ pub(super) fn for_each_client(
     field: &str,
     visit: &mut dyn FnMut(&str) -> Result<()>,
 ) -> Result<()> {
-    for_each_value(reader, path, |record| client_of(record, field), |client| visit(&client))
+    for_each_value(reader, path, |record| client_of(record, field), |client, _| visit(&client))
 }
 
-/// Calls `visit` on what `take` makes of each record.
+/// Calls `visit` on each whole record, and on its line.
+pub(super) fn for_each_object(
+    reader: TextReader,
+    path: &Path,
+    visit: &mut dyn FnMut(Value, usize) -> Result<()>,
+) -> Result<()> {
+    for_each_value(reader, path, |record| parse(record, serde_json::from_str), visit)
+}
+
+/// The first line that is not blank, or the start of one that is too long.
+pub(super) fn first_record(mut reader: TextReader) -> Result<Option<String>> {
+    let mut record = String::new();
+    while record.len() <= LARGEST_RECORD
+        && let Some(part) = reader.next_part()?
+    {
+        let part = if record.is_empty() { part.trim_start() } else { &part };
+        record.push_str(part.lines().next().unwrap_or_default());
+        if part.contains('\n') {
+            break;
+        }
+    }
+    Ok(Some(record).filter(|record| !record.is_empty()))
+}
+
+/// What the `field` of a `record` holds. One that is not JSON is refused later.
+pub(super) fn holds(record: &str, field: &str) -> Holds {
+    match json_field::find(record, field) {
+        Ok(Field::List) => Holds::List,
+        Ok(Field::Absent(_)) | Err(_) => Holds::Nothing,
+        Ok(_) => Holds::Other,
+    }
+}
+
+/// Calls `visit` on what `take` makes of each record, and on its line.
 fn for_each_value<T>(
     mut reader: TextReader,
     path: &Path,
     take: impl Fn(&str) -> std::result::Result<T, Problem>,
-    mut visit: impl FnMut(T) -> Result<()>,
+    mut visit: impl FnMut(T, usize) -> Result<()>,
 ) -> Result<()> {
     let refuse =
         |number: usize, problem: Problem| Error::input(path, format!("line {number} {problem}"));
@@ -45,7 +80,7 @@ fn for_each_value<T>(
         if line.trim().is_empty() {
             return Ok(());
         }
-        visit(take(line.trim()).map_err(|problem| refuse(number, problem))?)
+        visit(take(line.trim()).map_err(|problem| refuse(number, problem))?, number)
     };
     let mut line = String::new();
     let mut number = 1;
@@ -100,20 +135,26 @@ fn client_of(record: &str, field: &str) -> std::result::Result<String, Problem> 
 
 /// The value of the `field` that the setting `key` names.
 fn required(record: &str, field: &str, key: &str) -> std::result::Result<Field, Problem> {
-    match record.chars().next().unwrap_or_default() {
-        '{' => {}
-        '[' => return Err(REWRITE_ARRAY.into()),
-        first => return Err(format!("is not a JSON object: it starts with {first:?}")),
-    }
-    let found = json_field::find(record, field).map_err(|error| {
-        let cause = error.to_string().replace("at line 1 column", "at column");
-        format!("is not a whole JSON object ({cause}); each record must be on one line")
-    })?;
-    match found {
+    match parse(record, |record| json_field::find(record, field))? {
         Field::Absent(names) => {
             Err(format!("has no field `{field}`; {}", choose_among(key, names.iter())))
         }
         found => Ok(found),
+    }
+}
+
+/// What `parser` makes of a record, which must be one object.
+fn parse<'a, T>(
+    record: &'a str,
+    parser: impl FnOnce(&'a str) -> serde_json::Result<T>,
+) -> std::result::Result<T, Problem> {
+    match record.chars().next().unwrap_or_default() {
+        '{' => parser(record).map_err(|error| {
+            let cause = error.to_string().replace("at line 1 column", "at column");
+            format!("is not a whole JSON object ({cause}); each record must be on one line")
+        }),
+        '[' => Err(REWRITE_ARRAY.into()),
+        first => Err(format!("is not a JSON object: it starts with {first:?}")),
     }
 }
 

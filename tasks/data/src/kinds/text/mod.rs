@@ -1,7 +1,8 @@
-//! Text as tokens: plain files, JSON lines, Parquet, and folders of them.
+//! Text and conversations as tokens: plain files, JSON lines, Parquet, and folders of them.
 
+mod answers;
 mod cache;
-mod clients;
+mod conversation;
 mod corpus;
 mod cutter;
 mod encoder;
@@ -9,6 +10,9 @@ mod json_field;
 mod json_lines;
 mod parquet;
 mod parquet_pages;
+mod parquet_rows;
+mod records;
+mod tokenizing;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -18,27 +22,36 @@ use manynode_base::settings::Field;
 use manynode_base::text::Encoding;
 use manynode_base::{Error, Result, require, settings};
 
-use self::cache::Cached;
-use self::clients::Records;
-use self::corpus::{Corpus, Event};
-use self::encoder::Encoder;
+use self::answers::LossOn;
+use self::corpus::Corpus;
+use self::records::{Records, clients_of};
+use self::tokenizing::{Kept, Recipe, characters_of, tokenize};
 use super::corpus_validation;
 use crate::LARGEST_VOCAB;
 use crate::files::folder::{Finder, HeldOut};
-use crate::files::shard::Integer;
 use crate::loaded::Loaded;
 use crate::rules::spellings::Naming;
 use crate::rules::{Edition, Marks, Remarks, StartOfText, Validation, held_out};
 use crate::schema::Schema;
 use crate::sets::stream::Tokens;
-use crate::sets::windows::Windows;
+use crate::sets::windows::{Content, Windows, require_context};
 use crate::tokenizer::Tokenizer;
 
 /// The most bytes in one record, or in one line of JSON.
 const LARGEST_RECORD: usize = 64 << 20;
 
+const USUAL_FIELD: &str = "text";
+
 /// The value of `data.tokenizer` that makes a token of each character.
 pub(super) const CHARACTERS: &str = "characters";
+
+/// What a field of a record holds.
+#[derive(Clone, Copy, PartialEq)]
+enum Holds {
+    Nothing,
+    List,
+    Other,
+}
 
 /// A text in which each character is a token. The vocabulary is that of all the text, in the order
 /// of the code points.
@@ -60,7 +73,9 @@ settings! {
         /// How files without a byte order mark store their text, if not as UTF-8.
         encoding: Option<Encoding> = None;
         /// What holds the text of a record.
-        field: String = "text".into();
+        field: String = USUAL_FIELD.into();
+        /// Which tokens of a conversation are learnt.
+        loss_on: Option<LossOn> = None;
         /// What says whose a record is.
         client: Option<String> = None;
         /// Whether clients that are spelt alike are different ones.
@@ -82,65 +97,106 @@ settings! {
     }
 }
 
+/// The corpora that one path stands for.
+struct Split {
+    train: Corpus,
+    validation: Option<Corpus>,
+    /// The share of `train` that is held out.
+    fraction: f64,
+}
+
 impl Text {
     pub(super) fn load(&self, context: usize, device: &Device) -> Result<Loaded<Windows>> {
+        let mut remarks = Remarks::default();
+        let split = self.open(&mut remarks)?;
+        let corpora = Vec::from_iter([&split.train].into_iter().chain(&split.validation));
+        let tokenizer = self.choose_tokenizer(&corpora, &mut remarks)?;
+        let schema = schema_with_vocab(&tokenizer, self.vocab)?;
+        let recipe = Recipe {
+            tokenizer: &tokenizer,
+            start: tokenizer.start_of_text().filter(|_| self.edition != Edition::First),
+            vocab: schema.outputs,
+            context,
+            loss_on: self.loss_on.unwrap_or_default(),
+        };
+        let (train, mut validation) =
+            self.read(&split.train, split.fraction, recipe, &mut remarks)?;
+        if let Some(corpus) = &split.validation {
+            validation = Some(self.read(corpus, 0.0, recipe, &mut remarks)?.0);
+        }
+        let loaded = Windows::load(train, validation, context, schema, device)?;
+        let files = split.train.files();
+        Ok(Loaded { tokenizer: Some(tokenizer), files, ..loaded }.with_remarks(remarks))
+    }
+
+    fn open(&self, remarks: &mut Remarks) -> Result<Split> {
         // Tokenizing may take long, so the settings are checked first.
         if let Some(Validation::Fraction(fraction)) = self.validation {
             held_out(fraction, 0)?;
         }
-        let mut remarks = Remarks::default();
         let encoding = self.encoding.unwrap_or_default();
         let kind_of = &|file: &Path| corpus::kind_of(file, &self.field, encoding);
-        let finder = Finder { edition: self.edition, kind_of, remarks: &mut remarks };
+        let finder = Finder { edition: self.edition, kind_of, remarks };
         let (set, held_out) = finder.sets(&self.path, self.validation.as_ref())?;
-        let files = set.files.clone();
-        let train = Corpus::open(set, &self.field, encoding, self.edition)?;
-        let (validation, fraction) = match held_out {
-            HeldOut::Set(set) => {
-                (Some(Corpus::open(set, &self.field, encoding, self.edition)?), None)
-            }
-            HeldOut::Fraction(fraction) => (None, Some(fraction)),
+        let mut open = |set| {
+            let mut corpus = Corpus::open(set, &self.field, encoding, self.edition)?;
+            corpus.find_conversations(self.loss_on.is_some(), &mut remarks.notes)?;
+            Ok::<_, Error>(corpus)
         };
+        let train = open(set)?;
+        Ok(match held_out {
+            HeldOut::Set(set) => Split { train, validation: Some(open(set)?), fraction: 0.0 },
+            HeldOut::Fraction(fraction) => Split { train, validation: None, fraction },
+        })
+    }
 
-        let corpora = Vec::from_iter([&train].into_iter().chain(&validation));
-        let tokenizer = self.choose_tokenizer(&corpora, &mut remarks)?;
-        let schema = schema_with_vocab(&tokenizer, self.vocab)?;
-        let start = tokenizer.start_of_text().filter(|_| self.edition != Edition::First);
-        let recipe = Recipe { tokenizer: &tokenizer, start, vocab: schema.outputs };
-
-        let loaded = if let Some(field) = &self.client {
-            let naming = Naming::new(self.edition, self.exact_names);
-            let mut read = |corpus| Records::read(corpus, field, naming, recipe, &mut remarks);
-            let mut train = read(&train)?;
-            let mut validation = validation.as_ref().map(read).transpose()?;
-            if let Some(fraction) = fraction {
-                validation = train.hold_out(fraction, &mut remarks)?;
+    /// What is kept of a corpus, and the `fraction` that is held out.
+    fn read(
+        &self,
+        corpus: &Corpus,
+        fraction: f64,
+        recipe: Recipe,
+        remarks: &mut Remarks,
+    ) -> Result<(Content, Option<Content>)> {
+        let naming = Naming::new(self.edition, self.exact_names);
+        let clients = self
+            .client
+            .as_ref()
+            .map(|field| clients_of(corpus, field, naming, remarks))
+            .transpose()?;
+        let cached = match (&corpus.messages, &clients) {
+            (Some(field), _) => {
+                require_context(recipe.context)?;
+                answers::tokenize(corpus, field, recipe, remarks)?
             }
-            let validation = validation.map(Records::into_texts);
-            Windows::load_clients(train.into_texts(), validation, context, schema, device)?
-        } else {
-            let mut read = |corpus| {
-                let cached = tokenize(corpus, recipe, Kept::Tokens, &mut remarks)?;
-                Ok::<_, Error>(Tokens::mapped(vec![cached.tokens]))
-            };
-            let tokens = read(&train)?;
-            let (train, validation) = if let Some(fraction) = fraction {
-                tokens.hold_out(fraction)?
-            } else {
-                (tokens.whole(), validation.as_ref().map(read).transpose()?.map(Tokens::whole))
-            };
-            Windows::load(train, validation, context, schema, device)?
+            (None, Some(_)) => tokenize(corpus, recipe, Kept::TokensAndRecordEnds, remarks)?,
+            (None, None) => {
+                let cached = tokenize(corpus, recipe, Kept::Tokens, remarks)?;
+                let (kept, held) = Tokens::mapped(vec![cached.tokens]).hold_out(fraction)?;
+                return Ok((Content::Run(kept), held.map(Content::Run)));
+            }
         };
-        Ok(Loaded { tokenizer: Some(tokenizer), files, ..loaded }.with_remarks(remarks))
+        let mut kept = Records::new(corpus, cached, clients)?;
+        let held = kept.hold_out(fraction, remarks)?;
+        let content = |records: Records| match corpus.messages {
+            Some(_) => Content::Packed(records.into_packed(self.client.is_some(), recipe.context)),
+            None => Content::Clients(records.into_texts()),
+        };
+        Ok((content(kept), held.map(content)))
     }
 
     fn choose_tokenizer(&self, corpora: &[&Corpus], remarks: &mut Remarks) -> Result<Tokenizer> {
+        let texts = Vec::from_iter(corpora.iter().filter(|corpus| corpus.messages.is_none()));
+        if self.loss_on == Some(LossOn::Answers) && texts.len() == corpora.len() {
+            let problem = "can be \"answers\" only for conversations: records with `messages`, or with `prompt` and `completion`";
+            return Err(Error::setting("data.loss_on", problem));
+        }
         let marks = Marks { start: self.start_of_text, end: self.end_of_text };
         let tokenizer = match (self.tokenizer.as_str(), &self.characters) {
             (CHARACTERS, Some(alphabet)) => fixed_alphabet(alphabet)?,
             (CHARACTERS, None) => {
                 let mut alphabet = BTreeSet::new();
-                for corpus in corpora {
+                for corpus in &texts {
                     alphabet.extend(characters_of(corpus, remarks)?);
                 }
                 Tokenizer::characters(Vec::from_iter(alphabet))
@@ -160,7 +216,10 @@ impl Text {
             let note = "`data.end_of_text` is not used: characters and bytes end a record with a line break";
             remarks.notes.push(note.into());
         }
-        let has_records = corpora.iter().any(|corpus| corpus.has_records());
+        if texts.len() < corpora.len() {
+            tokenizer.chat_template()?;
+        }
+        let has_records = texts.iter().any(|corpus| corpus.has_records());
         if has_records && tokenizer.has_subwords() && tokenizer.end_of_text().is_none() {
             let problem = "is needed, since the tokenizer names no such token: the number of the token that follows each document";
             return Err(Error::setting("data.end_of_text", problem));
@@ -197,85 +256,4 @@ fn fixed_alphabet(alphabet: &str) -> Result<Tokenizer> {
         Some(twice) => Err(Error::setting("data.characters", format!("has {twice:?} twice"))),
         None => Ok(Tokenizer::characters(alphabet.chars().collect())),
     }
-}
-
-/// The different characters of a corpus. They are cached as tokens are.
-fn characters_of(corpus: &Corpus, remarks: &mut Remarks) -> Result<Vec<char>> {
-    let entry = cache::Entry::new(corpus, "alphabet", Integer::unsigned(4));
-    let cached = entry.read_or_write(remarks, |writer| {
-        let mut is_seen = vec![false; char::MAX as usize + 1];
-        corpus.read("reading", &mut |event| {
-            match event {
-                Event::Text { text, .. } => text.chars().for_each(|it| is_seen[it as usize] = true),
-                Event::EndOfRecord { .. } => is_seen['\n' as usize] = true,
-                Event::NullRecord => {}
-            }
-            Ok(())
-        })?;
-        writer.write(&Vec::from_iter((0..=char::MAX as u32).filter(|&it| is_seen[it as usize])))
-    })?;
-    let mut code_points = Vec::new();
-    cached.tokens.copy_to(0..cached.tokens.len(), &mut code_points);
-    if code_points.is_empty() {
-        return Err(Error::input(corpus.path(), "is empty"));
-    }
-    Ok(code_points.into_iter().filter_map(|number| char::from_u32(number as u32)).collect())
-}
-
-/// What is kept of a corpus that has been tokenized.
-#[derive(Clone, Copy, PartialEq)]
-enum Kept {
-    Tokens,
-    TokensAndRecordEnds,
-}
-
-/// How documents become tokens.
-#[derive(Clone, Copy)]
-struct Recipe<'a> {
-    tokenizer: &'a Tokenizer,
-    /// The token before each record.
-    start: Option<u32>,
-    /// The tokens that the model has.
-    vocab: usize,
-}
-
-fn tokenize(corpus: &Corpus, recipe: Recipe, kept: Kept, remarks: &mut Remarks) -> Result<Cached> {
-    let Recipe { tokenizer, vocab, .. } = recipe;
-    let start = recipe.start.filter(|_| corpus.has_records());
-    let keeps_ends = kept == Kept::TokensAndRecordEnds;
-    let recipe = serde_json::json!([tokenizer.recipe(), start, keeps_ends]).to_string();
-    // Released runs know characters by the checksum of four bytes for each.
-    let is_narrow = tokenizer.schema().vocabulary.is_empty() && tokenizer.size() <= 1 << 16;
-    let integer = Integer::unsigned(if is_narrow { 2 } else { 4 });
-    let cached = cache::Entry::new(corpus, &recipe, integer).read_or_write(remarks, |writer| {
-        if keeps_ends {
-            writer.keep_record_ends();
-        }
-        let mut encoder = Encoder::new(tokenizer, start, corpus.path(), writer)?;
-        corpus.read("tokenizing", &mut |event| encoder.take(event))?;
-        encoder.finish()
-    })?;
-    let path = corpus.path();
-    if cached.tokens.len() == 0 {
-        return Err(Error::input(path, "is empty"));
-    }
-    if vocab < tokenizer.size()
-        && let largest = cached.tokens.largest() as u32
-        && largest as usize >= vocab
-    {
-        let name = tokenizer.name_of(largest).unwrap_or_default();
-        let problem = format!(
-            "has the token `{name}`, number {largest}, but the model has only {vocab} tokens (`data.vocab`)"
-        );
-        return Err(Error::input(path, problem));
-    }
-    if cached.null_records > 0 {
-        remarks.notes.push(format!(
-            "{}: `{}` is null in {} of the records, which were left out",
-            path.display(),
-            corpus.field(),
-            cached.null_records
-        ));
-    }
-    Ok(cached)
 }

@@ -97,31 +97,48 @@ fn as_name(bytes: &[u8]) -> String {
     std::str::from_utf8(bytes).map_or_else(|_| bytes.escape_ascii().to_string(), str::to_owned)
 }
 
+/// A file whose footer has been read.
+pub(super) struct ParquetFile<'a> {
+    pub(super) content: Arc<GuardedFile>,
+    path: &'a Path,
+    pub(super) metadata: ParquetMetaData,
+}
+
+impl<'a> ParquetFile<'a> {
+    pub(super) fn open(file: File, path: &'a Path) -> Result<Self> {
+        let metadata = panics::catch(|| ParquetMetaDataReader::new().parse_and_finish(&file))
+            .map_err(|cause| damaged(path, cause))?;
+        Ok(Self { content: Arc::new(GuardedFile::new(file, path.into())), path, metadata })
+    }
+
+    /// The error for a read that has failed.
+    pub(super) fn damaged(&self, cause: String) -> Error {
+        self.content.take_refusal().unwrap_or_else(|| damaged(self.path, cause))
+    }
+}
+
 /// One column of an open file.
 struct Column<'a> {
-    file: Arc<GuardedFile>,
-    path: &'a Path,
-    metadata: ParquetMetaData,
+    file: ParquetFile<'a>,
     index: usize,
 }
 
 impl<'a> Column<'a> {
     /// The column `field`, which the setting `key` names.
     fn find(file: File, path: &'a Path, field: &str, key: &str) -> Result<Self> {
-        let metadata = panics::catch(|| ParquetMetaDataReader::new().parse_and_finish(&file))
-            .map_err(|cause| damaged(path, cause))?;
-        let columns = metadata.file_metadata().schema_descr().columns();
+        let file = ParquetFile::open(file, path)?;
+        let columns = file.metadata.file_metadata().schema_descr().columns();
         let names = Vec::from_iter(columns.iter().map(|column| column.path().string()));
         let Some(index) = names.iter().position(|name| name == field) else {
             let problem = format!("has no column `{field}`; {}", choose_among(key, names.iter()));
             return Err(Error::input(path, problem));
         };
-        Ok(Self { file: Arc::new(GuardedFile::new(file, path.into())), path, metadata, index })
+        Ok(Self { file, index })
     }
 
     /// `None` for a column of lists.
     fn value_type(&self) -> Option<Type> {
-        let column = self.metadata.file_metadata().schema_descr().column(self.index);
+        let column = self.file.metadata.file_metadata().schema_descr().column(self.index);
         (column.max_rep_level() == 0).then(|| column.physical_type())
     }
 
@@ -131,11 +148,17 @@ impl<'a> Column<'a> {
         progress: &Progress,
         mut visit: impl FnMut(u64, Option<T::T>) -> Result<()>,
     ) -> Result<()> {
-        let damaged = |cause| self.file.take_refusal().unwrap_or_else(|| damaged(self.path, cause));
+        let damaged = |cause| self.file.damaged(cause);
         let mut row = 0;
-        for group in self.metadata.row_groups() {
-            let mut reader = panics::catch(|| open_column::<T>(&self.file, group, self.index))
-                .map_err(damaged)?;
+        for group in self.file.metadata.row_groups() {
+            let open = || {
+                let pages = open_pages(&self.file.content, group, self.index)?;
+                Ok::<_, ParquetError>(ColumnReaderImpl::<T>::new(
+                    group.column(self.index).column_descr_ptr(),
+                    pages,
+                ))
+            };
+            let mut reader = panics::catch(open).map_err(damaged)?;
             let group_bytes = panics::catch(|| u64::try_from(group.compressed_size())).unwrap_or(0);
             for _ in 0..group.num_rows() {
                 row += 1;
@@ -151,14 +174,14 @@ fn damaged(path: &Path, cause: String) -> Error {
     Error::input(path, format!("is a Parquet file that is cut short or damaged ({cause})"))
 }
 
-fn open_column<T: DataType>(
+pub(super) fn open_pages(
     file: &Arc<GuardedFile>,
     group: &RowGroupMetaData,
     column: usize,
-) -> ParquetResult<ColumnReaderImpl<T>> {
+) -> ParquetResult<Box<dyn PageReader>> {
     let chunk = group.column(column);
     let rows = usize::try_from(group.num_rows())?;
-    let pages: Box<dyn PageReader> = if let Compression::ZSTD(_) = chunk.compression() {
+    Ok(if let Compression::ZSTD(_) = chunk.compression() {
         let as_stored = chunk.clone().into_builder().set_compression(Compression::UNCOMPRESSED);
         Box::new(ZstdPages(SerializedPageReader::new(
             file.clone(),
@@ -168,8 +191,7 @@ fn open_column<T: DataType>(
         )?))
     } else {
         Box::new(SerializedPageReader::new(file.clone(), chunk, rows, None)?)
-    };
-    Ok(ColumnReaderImpl::new(chunk.column_descr_ptr(), pages))
+    })
 }
 
 fn next_value<T: DataType>(reader: &mut ColumnReaderImpl<T>) -> ParquetResult<Option<T::T>> {

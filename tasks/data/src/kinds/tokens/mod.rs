@@ -19,7 +19,7 @@ use crate::loaded::Loaded;
 use crate::rules::{Edition, Remarks, Validation};
 use crate::schema::Schema;
 use crate::sets::stream::Tokens;
-use crate::sets::windows::Windows;
+use crate::sets::windows::{Content, Windows};
 use crate::{LARGEST_VOCAB, Problem};
 
 /// How a file without a header stores each token, little-endian.
@@ -102,7 +102,13 @@ impl Reader {
             }
         };
         let schema = Schema { outputs: self.vocab.unwrap_or(largest + 1), ..Schema::default() };
-        let loaded = Windows::load(train, validation, context, schema, device)?;
+        let loaded = Windows::load(
+            Content::Run(train),
+            validation.map(Content::Run),
+            context,
+            schema,
+            device,
+        )?;
         Ok(Loaded { files: set.files, ..loaded }.with_remarks(remarks))
     }
 

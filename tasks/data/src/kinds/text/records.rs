@@ -1,17 +1,17 @@
-//! Records of text that belong to clients.
+//! Records that are kept apart: conversations, and texts that belong to clients.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use manynode_base::{Error, Result};
 
-use super::cache::Entry;
+use super::cache::{Cached, Entry};
 use super::corpus::Corpus;
-use super::{Kept, Recipe, tokenize};
 use crate::files::shard::Integer;
 use crate::rules::Remarks;
 use crate::rules::clients::{self, ClientNumbers};
 use crate::rules::spellings::Naming;
+use crate::sets::packed::Packed;
 use crate::sets::stream::Tokens;
 use crate::sets::windows::Texts;
 
@@ -27,17 +27,10 @@ struct Record {
 }
 
 impl Records {
-    /// All that have text, each with the client that `field` names.
-    pub(super) fn read(
-        corpus: &Corpus,
-        field: &str,
-        naming: Naming,
-        recipe: Recipe,
-        remarks: &mut Remarks,
-    ) -> Result<Self> {
-        let clients = clients_of(corpus, field, naming, remarks)?;
-        let cached = tokenize(corpus, recipe, Kept::TokensAndRecordEnds, remarks)?;
+    /// All that have tokens. Without `clients`, they count as those of one.
+    pub(super) fn new(corpus: &Corpus, cached: Cached, clients: Option<Vec<u32>>) -> Result<Self> {
         let ends = cached.record_ends;
+        let clients = clients.unwrap_or_else(|| vec![0; ends.len()]);
         if clients.len() != ends.len()
             || !ends.is_sorted()
             || ends.last() != Some(&cached.tokens.len())
@@ -64,6 +57,13 @@ impl Records {
         Ok((!records.is_empty()).then(|| Self { tokens: self.tokens.clone(), records }))
     }
 
+    /// Deals conversations out to windows, none of which has those of two clients.
+    pub(super) fn into_packed(mut self, has_clients: bool, context: usize) -> Packed {
+        self.records.sort_by_key(|record| record.client);
+        let stored = |record: Record| (has_clients.then_some(record.client), record.tokens);
+        Packed::new(self.tokens, self.records.into_iter().map(stored), context)
+    }
+
     /// Joins each client's records into one text.
     pub(super) fn into_texts(mut self) -> Texts {
         self.records.sort_by_key(|record| record.client);
@@ -76,7 +76,7 @@ impl Records {
 }
 
 /// The number of each record's client. They are cached as tokens are.
-fn clients_of(
+pub(super) fn clients_of(
     corpus: &Corpus,
     field: &str,
     naming: Naming,

@@ -1,5 +1,7 @@
 //! The files that a path stands for, and the documents in them.
 
+mod conversations;
+
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Cursor, Read};
@@ -10,6 +12,7 @@ use manynode_base::text::{Encoding, TextReader};
 use manynode_base::{Error, Result, durable};
 use tempfile::NamedTempFile;
 
+pub(super) use self::conversations::Place;
 use super::{json_lines, parquet};
 use crate::files::folder::{self, Kind, Set, extension};
 use crate::files::{read, signature};
@@ -23,6 +26,8 @@ pub(super) struct Corpus {
     path: PathBuf,
     files: Vec<TextFile>,
     field: String,
+    /// If its records are conversations, the field with their messages.
+    pub(super) messages: Option<String>,
     encoding: Encoding,
     is_folder: bool,
     /// Whether it is the validation split of its folder.
@@ -69,8 +74,16 @@ impl Corpus {
         let is_pipe = !is_folder && !metadata.is_file();
         let copy_of_pipe = is_pipe.then(|| copy_pipe(&path)).transpose()?;
         let field = field.into();
-        let mut corpus =
-            Self { path, files: Vec::new(), field, encoding, is_folder, is_split, copy_of_pipe };
+        let mut corpus = Self {
+            path,
+            files: Vec::new(),
+            field,
+            messages: None,
+            encoding,
+            is_folder,
+            is_split,
+            copy_of_pipe,
+        };
         for path in files {
             let metadata = corpus.open_file(&path)?.metadata();
             let bytes = metadata.map_err(|error| Error::input(&path, error))?.len();
@@ -86,6 +99,10 @@ impl Corpus {
 
     pub(super) fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub(super) fn files(&self) -> Vec<PathBuf> {
+        self.files.iter().map(|file| file.path.clone()).collect()
     }
 
     pub(super) fn field(&self) -> &str {
@@ -164,6 +181,9 @@ impl Corpus {
             match (folder::partition(self.relative(path), field), text_file.format) {
                 (Some("" | "__HIVE_DEFAULT_PARTITION__"), _) => {
                     return Err(Error::input(path, format!("has no client in `{field}`")));
+                }
+                (Some(name), _) if self.messages.is_some() => {
+                    self.read_objects(text_file, &progress, &mut |_, _| visit(name))?;
                 }
                 (Some(name), _) => {
                     self.read_file(text_file, &progress, &mut |event| match event {

@@ -1,0 +1,197 @@
+//! Renders conversations as `apply_chat_template` of `transformers` does.
+
+use std::io;
+use std::path::PathBuf;
+
+use manynode_base::{Error, Result};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Kwargs;
+use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+use serde::Serialize;
+use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+
+use super::added_tokens::SPECIAL;
+use super::files::{Files, SETTINGS, TEMPLATE, token_text};
+use crate::Problem;
+
+/// The instructions, or blocks of 64 bytes, that one rendering may take. A turn takes a few hundred.
+const FUEL: u64 = 5_000_000;
+/// The day that templates are told, since a run's data must not depend on when it starts. It is the one
+/// that Llama 3 falls back on.
+const TODAY: [(&str, &str); 8] = [
+    ("%Y", "2024"),
+    ("%y", "24"),
+    ("%m", "07"),
+    ("%B", "July"),
+    ("%b", "Jul"),
+    ("%d", "26"),
+    ("%-d", "26"),
+    ("%A", "Friday"),
+];
+
+/// How a model expects a conversation to be written.
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    /// The file that holds it.
+    path: PathBuf,
+    /// Differs between any two that may give other text.
+    pub(crate) recipe: String,
+}
+
+impl ChatTemplate {
+    /// `None` if the files of a tokenizer have none.
+    pub(super) fn of(files: &Files) -> Result<Option<Self>> {
+        let Some((file, source)) = find_source(files)? else { return Ok(None) };
+        let path = files.path.with_file_name(file);
+        let mut recipe = source.clone();
+        let mut environment = Environment::new();
+        for file in SETTINGS.iter().rev() {
+            let settings = files.json(file)?;
+            for key in SPECIAL {
+                if let Some(token) = token_text(&settings[key]) {
+                    environment.add_global(key, token);
+                    recipe.push_str(&format!("\n{key} {token}"));
+                }
+            }
+        }
+        environment.set_fuel(Some(FUEL));
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment
+            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", to_json);
+        // Python cannot iterate over `None`, and templates tell by that whether they have tools.
+        environment
+            .add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+        environment.add_function("raise_exception", |message: String| {
+            Err::<Value, _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+        });
+        environment.add_function("strftime_now", |format: String| {
+            TODAY.iter().fold(format, |text, (code, value)| text.replace(code, value))
+        });
+        let refuse =
+            |error| Error::input(&path, format!("has a chat template that {}", describe(&error)));
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
+        environment.set_syntax(syntax.map_err(refuse)?);
+        environment
+            .add_template_owned(TEMPLATE, without_generation_tags(&source))
+            .map_err(refuse)?;
+        Ok(Some(Self { environment, path, recipe }))
+    }
+
+    /// A user's `question`, and what opens the answer to it.
+    pub fn prompt(&self, question: &str) -> Result<String> {
+        let message = Value::from_pairs([("role", "user"), ("content", question)]);
+        let text = self.render(&[message], &Value::from(()), true);
+        text.map_err(|problem| Error::input("the prompt", problem))
+    }
+
+    /// The text of `messages`, perhaps followed by what opens an answer.
+    pub(crate) fn render(
+        &self,
+        messages: &[Value],
+        tools: &Value,
+        opens_answer: bool,
+    ) -> std::result::Result<String, Problem> {
+        let variables = Value::from_pairs([
+            ("messages", Value::from(messages)),
+            ("tools", tools.clone()),
+            ("documents", Value::from(())),
+            ("add_generation_prompt", Value::from(opens_answer)),
+        ]);
+        let template = self.environment.get_template(TEMPLATE);
+        template.and_then(|template| template.render(variables)).map_err(|error| {
+            let path = self.path.display();
+            format!("cannot be rendered: the chat template in {path} {}", describe(&error))
+        })
+    }
+}
+
+/// The name of the file with the template, and the template.
+fn find_source(files: &Files) -> Result<Option<(&'static str, String)>> {
+    if let Some(source) = files.texts.get(TEMPLATE) {
+        return Ok(Some((TEMPLATE, source.clone())));
+    }
+    let settings = files.json(SETTINGS[0])?;
+    let stored = &settings["chat_template"];
+    let default = stored.as_array().into_iter().flatten().find(|it| it["name"] == "default");
+    let source = default.map_or(stored, |named| &named["template"]).as_str();
+    Ok(source.map(|source| (SETTINGS[0], source.into())))
+}
+
+/// What has gone wrong, to follow "the template".
+fn describe(error: &minijinja::Error) -> String {
+    // An error inside a macro or an include is wrapped in others.
+    if let Some(cause) = std::error::Error::source(error).and_then(|cause| cause.downcast_ref()) {
+        return describe(cause);
+    }
+    let line = error.line().unwrap_or(1);
+    match (error.kind(), error.detail()) {
+        (ErrorKind::OutOfFuel, _) => {
+            format!("loops at its line {line}, past the limit of {FUEL} steps")
+        }
+        (ErrorKind::InvalidOperation, Some(detail)) => {
+            format!("fails at its line {line}: {detail}")
+        }
+        (kind, Some(detail)) => format!("fails at its line {line}: {kind}: {detail}"),
+        (kind, None) => format!("fails at its line {line}: {kind}"),
+    }
+}
+
+/// `transformers` lets `{% generation %}` blocks mark the answers. They change no text.
+fn without_generation_tags(source: &str) -> String {
+    let replace = |piece: &str| {
+        let inside = piece.split_once("%}").map(|(inside, _)| inside);
+        match inside.map(|inside| inside.trim_matches(['-', '+']).trim()) {
+            Some("generation") => piece.replacen("generation", "if true", 1),
+            Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
+            _ => piece.into(),
+        }
+    };
+    Vec::from_iter(source.split("{%").map(replace)).join("{%")
+}
+
+/// As Python's `json.dumps`. Jinja's own filter escapes for HTML.
+fn to_json(value: &Value, options: Kwargs) -> std::result::Result<String, minijinja::Error> {
+    const DEEPEST_INDENT: usize = 64;
+    let invalid = |cause: String| minijinja::Error::new(ErrorKind::InvalidOperation, cause);
+    let indent: Option<usize> = options.get("indent")?;
+    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
+        return Err(invalid("`tojson` cannot `ensure_ascii`".into()));
+    }
+    options.assert_all_used()?;
+    let mut json = Vec::new();
+    let written = match indent.map(|spaces| vec![b' '; spaces.min(DEEPEST_INDENT)]) {
+        Some(indent) => value.serialize(&mut Serializer::with_formatter(
+            &mut json,
+            PrettyFormatter::with_indent(&indent),
+        )),
+        None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
+    };
+    written.map_err(|error| invalid(error.to_string()))?;
+    String::from_utf8(json).map_err(|error| invalid(error.to_string()))
+}
+
+/// One line, with a space after each comma and colon.
+struct Spaced;
+
+impl Formatter for Spaced {
+    fn begin_array_value<W: ?Sized + io::Write>(
+        &mut self,
+        writer: &mut W,
+        is_first: bool,
+    ) -> io::Result<()> {
+        writer.write_all(if is_first { b"" } else { b", " })
+    }
+
+    fn begin_object_key<W: ?Sized + io::Write>(
+        &mut self,
+        writer: &mut W,
+        is_first: bool,
+    ) -> io::Result<()> {
+        self.begin_array_value(writer, is_first)
+    }
+
+    fn begin_object_value<W: ?Sized + io::Write>(&mut self, writer: &mut W) -> io::Result<()> {
+        writer.write_all(b": ")
+    }
+}
