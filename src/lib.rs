@@ -50,9 +50,9 @@ pub use manynode_train::workflow::Summary;
 pub use manynode_train::world::Ranks;
 pub use manynode_train::{
     Adagrad, Adam, Aggregation, AllGather, AllReduce, Asynchronous, Chain, Checkpoints, Cluster,
-    Cohort, Collectives, Communication, Compression, Corruption, Dataset, Decay, Estimate,
-    Evaluation, Exchange, Failure, Fleet, History, Layout, Mask, Measured, Model, Moment, Muon,
-    MuonMatrices, MuonPolynomial, MuonScale, NodeTime, Observer, Optimizer, Outcome,
+    Cohort, Collectives, Communication, Compression, Corruption, DataSource, Dataset, Decay,
+    Estimate, Evaluation, Exchange, Failure, Fleet, History, Layout, Mask, Measured, Model, Moment,
+    Muon, MuonMatrices, MuonPolynomial, MuonScale, NodeTime, Observer, Optimizer, Outcome,
     OuterOptimizer, Overheads, Partition, Pass, PassMemory, PerNode, Placement, Plan, Precision,
     Probe, Record, Resumed, RmsProp, Rows, Run, Schedule, Scope, Score, Sgd, Span, Spread, State,
     StateKind, Strategy, Syncer, Timescale, Trainer, Update,

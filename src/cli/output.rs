@@ -71,6 +71,11 @@ pub(super) fn client_accuracy(spread: manynode_train::Spread) -> Vec<String> {
     vec!["over clients".into(), text]
 }
 
+/// The row of a figure, if its `column` is that of a source's validation loss.
+pub(super) fn source_loss(column: &str, value: Option<f64>) -> Option<Vec<String>> {
+    Some(vec![format!("loss on {}", column.strip_prefix("val_loss_")?), loss(value)])
+}
+
 /// Text that a terminal shows and does not obey: control characters other than tabs and the ends of
 /// lines become escapes, as in JSON.
 pub(super) fn escape_controls(text: &str) -> String {

@@ -37,6 +37,7 @@ mod recommending;
 mod released_methods;
 mod resuming;
 mod sandbox;
+mod sources;
 mod tuning;
 mod workflows;
 
@@ -55,6 +56,7 @@ fn main() -> std::process::ExitCode {
         input_tokens::tests(),
         corpora::tests(),
         conversations::tests(),
+        sources::tests(),
         leaks::tests(),
         initial_models::tests(),
         exports::tests(),

@@ -23,7 +23,7 @@ mod trainer;
 mod work;
 pub mod workflow;
 
-pub use data::{Cohort, Dataset, Partition, count_clients};
+pub use data::{Cohort, DataSource, Dataset, Partition, count_clients};
 pub use fleet::Timescale;
 pub use fleet::{Fleet, Placement};
 pub use locking::with_lock;

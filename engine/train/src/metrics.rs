@@ -37,6 +37,9 @@ const CLIENT_COLUMNS: [&str; 5] = [
     "client_accuracy_p90",
 ];
 
+/// What the column of a source's validation loss starts with.
+pub(crate) const SOURCE_LOSS: &str = "val_loss_";
+
 /// The state of a run after one logged step.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -95,6 +98,9 @@ pub struct Evaluation {
     pub distance_before_exchange: Option<f64>,
     /// The Pearson correlation between two nodes' parameters, averaged over all pairs.
     pub correlation: Option<f64>,
+    /// Further figures of the mean of the nodes, by the name of their column, such as `val_loss_NAME` for
+    /// each [source](crate::Dataset::sources). They are among a record's `metrics` too.
+    pub figures: BTreeMap<String, f64>,
 }
 
 impl Record {
@@ -129,6 +135,10 @@ impl Record {
             let [mean, std, p10, median, p90] = CLIENT_COLUMNS.map(number);
             Spread { mean, std, p10, median, p90 }
         });
+        let metrics =
+            BTreeMap::from_iter(own.filter_map(|name| Some((name.clone(), value(name)?))));
+        let mut figures = metrics.clone();
+        figures.retain(|name, _| name.starts_with(SOURCE_LOSS));
         Self {
             step: number("step") as u64,
             train_loss: number("train_loss"),
@@ -142,7 +152,7 @@ impl Record {
             loss_scale: value("loss_scale"),
             live_nodes: number("live_nodes") as usize,
             staleness: value("staleness"),
-            metrics: own.filter_map(|name| Some((name.clone(), value(name)?))).collect(),
+            metrics,
             evaluation: value("consensus_distance").map(|consensus_distance| Evaluation {
                 val_loss: value("val_loss"),
                 val_accuracy: value("val_accuracy"),
@@ -152,6 +162,7 @@ impl Record {
                 consensus_distance,
                 distance_before_exchange: value("distance_before_exchange"),
                 correlation: value("correlation"),
+                figures,
             }),
         }
     }

@@ -20,13 +20,18 @@ pub(in crate::cli) fn run(args: &EvalArgs, registry: &Registry, json: bool) -> R
 
 fn describe(scores: &Scores) -> String {
     let rows = match *scores {
-        Scores::Training { examples, val_loss, val_accuracy, client_accuracy, .. } => {
+        Scores::Training {
+            examples, val_loss, val_accuracy, client_accuracy, ref metrics, ..
+        } => {
             let mut rows = vec![
                 row!["examples", examples],
                 row!["validation loss", output::loss(val_loss)],
                 row!["accuracy", output::percent(val_accuracy)],
             ];
             rows.extend(client_accuracy.map(output::client_accuracy));
+            rows.extend(
+                metrics.iter().filter_map(|(name, &loss)| output::source_loss(name, Some(loss))),
+            );
             rows
         }
         Scores::Policy { episodes, eval_return, .. } => {
@@ -36,7 +41,7 @@ fn describe(scores: &Scores) -> String {
             row!["NashConv", output::loss(Some(nash_conv))],
             row!["value to seat 0", output::loss(Some(value))],
         ],
-        other => vec![row![format!("{other:?}")]],
+        ref other => vec![row![format!("{other:?}")]],
     };
     output::table(rows, 2)
 }

@@ -9,7 +9,7 @@ use crate::job::{DATA_CHECKSUM, Job, open_device};
 use crate::kinds::Standardisation;
 use crate::model_note::ModelNote;
 use crate::workflows::{Evolve, LeagueConfig, Rl, WorkflowConfig};
-use crate::{Command, Config, Controls, Request, SavedRun, Scores, Source};
+use crate::{Command, Config, Controls, Request, SavedRun, Scores, Source, data_paths};
 
 impl SavedRun {
     /// Scores its saved model, as `manynode eval` does.
@@ -63,6 +63,7 @@ impl SavedRun {
             val_loss: evaluation.val_loss,
             val_accuracy: evaluation.val_accuracy,
             client_accuracy: evaluation.client_accuracy,
+            metrics: evaluation.figures,
         })
     }
 
@@ -73,9 +74,10 @@ impl SavedRun {
         config: &Config,
         note: Option<&ModelNote>,
     ) -> Result<()> {
-        let Some(path) = lookup(&config.resolved, "data.path").and_then(|it| it.as_str()) else {
+        let paths = data_paths::trained_on(&config.resolved);
+        if paths.is_empty() {
             return Ok(());
-        };
+        }
         let was = note
             .and_then(|note| note.data_checksum.clone())
             .or_else(|| self.folder.identity().remove(DATA_CHECKSUM))
@@ -86,24 +88,27 @@ impl SavedRun {
             "is not what the run had: `{DATA_CHECKSUM}` has changed from {was} to {now}, so training rows \
              could be scored; restore it, or name a file of other rows with --set data.validation=FILE"
         );
-        Err(Error::input(path, problem))
+        Err(Error::input(paths.join(" or "), problem))
     }
 
     /// Refuses a `validation` file or folder that is a part of the folder which the run was trained on.
     fn require_untrained(&self, validation: &Path, source: &Source) -> Result<()> {
         let settings = source.merged();
-        let Some(folder) = lookup(&settings, "data.path").and_then(|it| it.as_str()) else {
-            return Ok(());
-        };
         let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
         let is_inside = |inner: &Path, outer: &Path| {
             inner.starts_with(outer) || real(inner).starts_with(real(outer))
         };
-        if !is_inside(validation, folder.as_ref()) || is_inside(folder.as_ref(), validation) {
+        let holds_it = |folder: &&str| {
+            is_inside(validation, folder.as_ref()) && !is_inside(folder.as_ref(), validation)
+        };
+        if !data_paths::trained_on(&settings).iter().any(holds_it) {
             return Ok(());
         }
-        let as_trained = Source::of_run(&self.folder, &[])?;
-        let as_trained = as_trained.with_text("device", "cpu").with_text("data.path", folder);
+        let mut as_trained = Source::of_run(&self.folder, &[])?.with_text("device", "cpu");
+        // The data may have moved.
+        if let Some(folder) = lookup(&settings, "data.path").and_then(|it| it.as_str()) {
+            as_trained = as_trained.with_text("data.path", folder);
+        }
         let config = Config::new(&as_trained, &self.registry)?;
         let files = Job::load_quietly(&config)?.data.files;
         match files.iter().find(|file| is_inside(file, validation)) {

@@ -15,6 +15,7 @@ use manynode_train::device::{DeviceInfo, gpu_memory, is_cpu};
 use manynode_train::weights::Weights;
 use manynode_train::{Evaluation, Rows, TrainingRun};
 
+use crate::data_paths;
 use crate::heritage::Heritage;
 use crate::initial_weights::read_weights;
 use crate::kinds::{Data, Setup};
@@ -101,7 +102,7 @@ impl Job {
     pub fn key(config: &Config) -> String {
         let mut deciding = config.resolved.clone();
         // Data that is made, not read, may follow from the number of nodes.
-        let is_read = deciding["data"].get("path").is_some();
+        let is_read = !data_paths::trained_on(&deciding).is_empty();
         deciding.retain(|key, _| {
             ["device", "data", "model"].contains(&key) || (key == "nodes" && !is_read)
         });

@@ -8,6 +8,7 @@ mod any_outcome;
 mod average;
 mod command;
 mod controls;
+mod data_paths;
 mod driver;
 mod evaluate;
 mod experiment;

@@ -1,10 +1,12 @@
 //! How good a saved model is.
 
+use std::collections::BTreeMap;
+
 use manynode_train::Spread;
 use serde::Serialize;
 
 /// How good a saved model is.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(untagged)]
 #[non_exhaustive]
 pub enum Scores {
@@ -20,6 +22,9 @@ pub enum Scores {
         /// That share on each client's examples, if the set has clients.
         #[serde(skip_serializing_if = "Option::is_none")]
         client_accuracy: Option<Spread>,
+        /// Further ones, such as `val_loss_NAME` for each source.
+        #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+        metrics: BTreeMap<String, f64>,
     },
     /// Of a run of `evolve` or `rl`, in fresh episodes that follow from `seed`.
     #[non_exhaustive]

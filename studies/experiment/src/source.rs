@@ -12,7 +12,7 @@ use manynode_store::migrations::complete_settings;
 use manynode_train::{Length, World};
 use toml::{Table, Value};
 
-use crate::Command;
+use crate::{Command, data_paths};
 
 /// The keys whose text is a path, which is made absolute from where it was written.
 pub const PATH_KEYS: [&str; 4] = ["data.path", "data.validation", "data.tokenizer", "model.init"];
@@ -100,6 +100,11 @@ impl Source {
     /// Whether the file or the command line sets this key.
     pub fn has(&self, key: &str) -> bool {
         lookup(&self.file, key).or(self.overridden(key)).is_some()
+    }
+
+    /// Whether they name files to train on.
+    pub(crate) fn has_data(&self) -> bool {
+        self.has("data.path") || self.has(data_paths::SOURCES)
     }
 
     /// What the command line sets this key to.
@@ -253,12 +258,19 @@ fn anchor_paths(table: &mut Table, base: &Path) {
         if is_built_in || (["init", "tokenizer"].contains(&key) && text.starts_with(hub::PREFIX)) {
             continue;
         }
-        let home = text.strip_prefix("~/").zip(std::env::home_dir());
-        let mut path = home.map_or_else(|| base.join(&text), |(rest, home)| home.join(rest));
-        // A file written on Windows may have come along with its data.
-        if !path.exists() && base.join(text.replace('\\', "/")).exists() {
-            path = base.join(text.replace('\\', "/"));
-        }
-        *text = std::path::absolute(&path).unwrap_or(path).to_string_lossy().into_owned();
+        anchor(text, base);
     }
+    if let Some(sources) = table.get_mut("data").and_then(|data| data.get_mut("sources")) {
+        data_paths::change_in_sources(sources, |text| anchor(text, base));
+    }
+}
+
+fn anchor(text: &mut String, base: &Path) {
+    let home = text.strip_prefix("~/").zip(std::env::home_dir());
+    let mut path = home.map_or_else(|| base.join(&text), |(rest, home)| home.join(rest));
+    // A file written on Windows may have come along with its data.
+    if !path.exists() && base.join(text.replace('\\', "/")).exists() {
+        path = base.join(text.replace('\\', "/"));
+    }
+    *text = std::path::absolute(&path).unwrap_or(path).to_string_lossy().into_owned();
 }

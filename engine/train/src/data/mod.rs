@@ -3,6 +3,7 @@
 mod clients;
 mod cohort;
 mod dirichlet;
+mod mixture;
 mod population;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,9 @@ use burn::tensor::Device;
 pub use self::clients::count_clients;
 pub(crate) use self::clients::{examples_by_client, shards_of_clients};
 pub use self::cohort::Cohort;
+pub use self::mixture::DataSource;
+use self::mixture::Mixture;
+pub(crate) use self::mixture::shards_of_sources;
 pub(crate) use self::population::{Population, Seat};
 use manynode_base::{Error, Key, Result, require};
 use manynode_kernels::Permutation;
@@ -44,6 +48,11 @@ pub trait Dataset: Send + Sync {
     /// occurs is one node; see [`Partition::Clients`].
     fn client(&self, _example: usize) -> Option<usize> {
         None
+    }
+
+    /// If it is a mixture, its sources, in the order of their examples, which they cover.
+    fn sources(&self) -> &[DataSource] {
+        &[]
     }
 
     /// Whether the examples already lie on the device. If not, a GPU's batches are made one step
@@ -86,6 +95,7 @@ pub(crate) enum Shard {
         order: Option<Permutation>,
     },
     Listed(Vec<u32>),
+    Mixed(Mixture),
 }
 
 impl Shard {
@@ -98,19 +108,39 @@ impl Shard {
         match self {
             Self::Run { len, .. } => *len,
             Self::Listed(examples) => examples.len(),
+            Self::Mixed(mixture) => mixture.len(),
         }
     }
 
-    /// Replaces places in the shard by their examples.
-    fn look_up(&self, places: &mut [u32]) {
+    /// Appends the examples at these places of its stream, which reads it over and over: in order, or with
+    /// a `shuffle` in a new order each time.
+    fn draw(&self, stream: Range<u64>, shuffle: Option<Key>, examples: &mut Vec<usize>) {
+        let len = self.len() as u64;
+        let places = || {
+            let mut all = Vec::with_capacity((stream.end - stream.start) as usize);
+            for epoch in stream.start / len..stream.end.div_ceil(len) {
+                let first = all.len();
+                all.extend(
+                    stream.start.saturating_sub(epoch * len) as u32
+                        ..len.min(stream.end - epoch * len) as u32,
+                );
+                if let Some(key) = shuffle {
+                    Permutation::new(key.at(epoch), len as u32).apply(&mut all[first..]);
+                }
+            }
+            all
+        };
         match self {
-            Self::Listed(examples) => {
-                places.iter_mut().for_each(|place| *place = examples[*place as usize])
-            }
             Self::Run { start, order, .. } => {
+                let mut places = places();
                 places.iter_mut().for_each(|place| *place += *start as u32);
-                order.iter().for_each(|order| order.apply(places));
+                order.iter().for_each(|order| order.apply(&mut places));
+                examples.extend(places.into_iter().map(|example| example as usize));
             }
+            Self::Listed(listed) => {
+                examples.extend(places().into_iter().map(|place| listed[place as usize] as usize));
+            }
+            Self::Mixed(mixture) => mixture.draw(stream, shuffle, examples),
         }
     }
 }
@@ -192,18 +222,8 @@ impl Sampler {
     /// Appends `count` examples of a node's stream, from its `first`, to `examples`.
     pub(crate) fn draw(&self, node: usize, first: u64, count: usize, examples: &mut Vec<usize>) {
         let client = self.client_at(node);
-        let shard = &self.shards[client];
-        let len = shard.len() as u64;
-        let end = first + count as u64;
-        for epoch in first / len..end.div_ceil(len) {
-            let places = first.saturating_sub(epoch * len)..len.min(end - epoch * len);
-            let mut places = Vec::from_iter(places.start as u32..places.end as u32);
-            if let Some(key) = self.shuffle {
-                Permutation::new(key.at(client as u64).at(epoch), len as u32).apply(&mut places);
-            }
-            shard.look_up(&mut places);
-            examples.extend(places.into_iter().map(|example| example as usize));
-        }
+        let shuffle = self.shuffle.map(|key| key.at(client as u64));
+        self.shards[client].draw(first..first + count as u64, shuffle, examples);
     }
 }
 

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use burn::tensor::{Device, Tensor};
 use manynode_base::{Error, Result, require};
 use manynode_kernels::device;
@@ -8,6 +10,7 @@ use super::global_rng;
 use super::gradients::Workers;
 use crate::data::examples_by_client;
 use crate::memory::PASS_VALUES;
+use crate::metrics::SOURCE_LOSS;
 use crate::trainer::SharedData;
 use crate::{Model, Pass, Score, Spread};
 
@@ -20,13 +23,33 @@ pub(super) struct Evaluator<Batch> {
 }
 
 /// How a model did on the whole set.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct MeanScore {
     pub(super) loss: f64,
     /// If the model counts its correct answers.
     pub(super) accuracy: Option<f64>,
     /// If the examples have clients too.
     pub(super) client_accuracy: Option<Spread>,
+    /// Further ones, by the name of their column.
+    pub(super) figures: BTreeMap<String, f64>,
+}
+
+/// The sum of some losses, and their number.
+#[derive(Default)]
+struct LossSum {
+    sum: f64,
+    terms: usize,
+}
+
+impl LossSum {
+    fn add(&mut self, mean: f64, terms: usize) {
+        self.sum += mean * terms as f64;
+        self.terms += terms;
+    }
+
+    fn mean(&self) -> f64 {
+        self.sum / self.terms as f64
+    }
 }
 
 impl<Batch: Send> Evaluator<Batch> {
@@ -94,15 +117,23 @@ impl<Batch: Send> Evaluator<Batch> {
             let batches = clients.iter().flat_map(|examples| examples.chunks(self.batch_size));
             return batches.map(|batch| batch.iter().map(|&it| it as usize).collect()).collect();
         }
-        let examples = self.data.examples();
-        let batch = |start: usize| Vec::from_iter(start..examples.min(start + self.batch_size));
-        (0..examples).step_by(self.batch_size).map(batch).collect()
+        // No batch has examples of two sources.
+        let mut bounds =
+            Vec::from_iter(self.data.sources().iter().map(|source| source.examples.start));
+        bounds.insert(0, 0);
+        bounds.push(self.data.examples());
+        let batches_in = |run: &[usize]| {
+            let end = run[1];
+            let batch = move |start: usize| Vec::from_iter(start..end.min(start + self.batch_size));
+            (run[0]..end).step_by(self.batch_size).map(batch)
+        };
+        bounds.windows(2).flat_map(batches_in).collect()
     }
 
     fn add_up(&self, batches: &[Vec<usize>], scores: Vec<Score>) -> Result<MeanScore> {
         let mut tally = ClientTally::default();
-        let mut loss = 0.0;
-        let mut terms = 0;
+        let mut loss = LossSum::default();
+        let mut by_source = BTreeMap::<_, LossSum>::new();
         let mut correct = 0.0;
         let mut guesses = 0;
         for (batch, score) in batches.iter().zip(scores) {
@@ -110,8 +141,16 @@ impl<Batch: Send> Evaluator<Batch> {
             if count == 0 {
                 continue;
             }
-            loss += scalar(score.loss)? * count as f64;
-            terms += count;
+            let mean = scalar(score.loss)?;
+            loss.add(mean, count);
+            if let Some(source) =
+                self.data.sources().iter().find(|it| it.examples.contains(&batch[0]))
+            {
+                by_source
+                    .entry(format!("{SOURCE_LOSS}{}", source.name))
+                    .or_default()
+                    .add(mean, count);
+            }
             if let Some((hits, rows)) = score.accuracy {
                 let hits = scalar(hits.float())?;
                 correct += hits;
@@ -122,7 +161,8 @@ impl<Batch: Send> Evaluator<Batch> {
             }
         }
         let accuracy = (guesses > 0).then(|| correct / guesses as f64);
-        Ok(MeanScore { loss: loss / terms as f64, accuracy, client_accuracy: tally.spread() })
+        let figures = by_source.into_iter().map(|(column, loss)| (column, loss.mean())).collect();
+        Ok(MeanScore { loss: loss.mean(), accuracy, client_accuracy: tally.spread(), figures })
     }
 }
 

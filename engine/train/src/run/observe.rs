@@ -70,6 +70,7 @@ impl<M: Model> Run<M> {
         let collection = self.collection_after(&evaluation)?;
         record.collection_seconds = collection.seconds;
         record.collection_bytes = collection.bytes;
+        record.metrics.extend(evaluation.figures.clone());
         record.evaluation = Some(evaluation);
         Ok(())
     }
@@ -136,13 +137,14 @@ impl<M: Model> Run<M> {
         let of_mean = evaluator.score(&self.mean_model()?)?;
         let are_equal = evaluation.consensus_distance == 0.0 && self.fleet.buffers.width() == 0;
         let of_local = if are_equal && !self.strategy.is_asynchronous() {
-            of_mean
+            of_mean.clone()
         } else {
             evaluator.score(&self.first_live_model()?)?
         };
         evaluation.val_loss = Some(of_mean.loss);
         evaluation.val_accuracy = of_mean.accuracy;
         evaluation.client_accuracy = of_mean.client_accuracy;
+        evaluation.figures = of_mean.figures;
         evaluation.local_val_loss = Some(of_local.loss);
         evaluation.local_val_accuracy = of_local.accuracy;
         Ok(evaluation)

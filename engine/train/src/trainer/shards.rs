@@ -3,7 +3,7 @@
 use manynode_base::{Error, Key, Result};
 
 use super::{Length, Settings, SharedData, Source};
-use crate::data::{Population, Sampler, Shard, shards_of_clients};
+use crate::data::{Population, Sampler, Shard, shards_of_clients, shards_of_sources};
 use crate::{Dataset, Partition, Quota, Strategy};
 
 impl Settings {
@@ -41,6 +41,10 @@ impl Settings {
             return shards_of_clients(data, self.nodes);
         }
         let key = Key::new(self.seed).with("partition");
+        if !data.sources().is_empty() && !matches!(self.partition, Partition::Dirichlet(_)) {
+            let is_shuffled = self.partition == Partition::Iid;
+            return shards_of_sources(data.sources(), self.nodes, is_shuffled, key);
+        }
         self.partition.shards(data.examples(), |at| data.class(at), self.nodes, key)
     }
 

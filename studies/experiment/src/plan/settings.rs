@@ -15,10 +15,12 @@ use crate::Source;
 /// Models that allow longer contexts are trained on about this many tokens, and stretched afterwards.
 const LONGEST_CONTEXT: usize = 8192;
 /// They say how to read files, of which a plan without `data.path` has none.
-const READING_KEYS: [&str; 9] = [
+const READING_KEYS: [&str; 11] = [
     "data.tokenizer",
     "data.token_type",
     "data.field",
+    "data.encoding",
+    "data.loss_on",
     "data.end_of_text",
     "data.characters",
     "data.validation",
@@ -38,7 +40,7 @@ pub(super) fn for_plan(source: &Source, is_stand_in: bool) -> Result<Source> {
     let settings = source.with_implied()?.merged();
     let kind = lookup(&settings, "data.kind").and_then(|kind| kind.as_str());
     let reads_tokens = kind.is_none_or(|kind| ["text", "tokens"].contains(&kind));
-    if !(is_published || is_language(&settings)) || !reads_tokens || source.has("data.path") {
+    if !(is_published || is_language(&settings)) || !reads_tokens || source.has_data() {
         return Ok(source);
     }
     if source.overridden("epochs").is_some() || (source.has("epochs") && !source.overrides_length())
@@ -83,7 +85,7 @@ fn with_full_context(source: Source) -> Result<Source> {
     };
     let place = hub::locate(Path::new(init), Part::Config)?;
     let has_weights = init.starts_with(hub::PREFIX) || weights::file_in(&place).is_ok();
-    let has_data = source.has("data.path")
+    let has_data = source.has_data()
         || lookup(&settings, "data.kind").is_some_and(|kind| kind.as_str() == Some("synthetic"));
     match Shape::of(&place) {
         Ok(Some(shape)) if !(has_weights && has_data) => {

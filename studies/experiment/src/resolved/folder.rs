@@ -8,6 +8,7 @@ use manynode_store::{OutputFolder, RunWriter};
 use manynode_train::Cadence;
 
 use super::Resolved;
+use crate::data_paths::{self, SOURCES};
 use crate::initial_weights::{INIT_CHECKSUM, read_weights};
 use crate::source::PATH_KEYS;
 use crate::{Controls, Driver};
@@ -43,6 +44,10 @@ impl<T> Resolved<T> {
         let mut settings: BTreeMap<_, _> =
             self.absent.iter().map(|key| (key.clone(), NOT_SET.to_owned())).collect();
         for (key, value) in flatten(&self.resolved) {
+            let mut value = value.clone();
+            if key == SOURCES {
+                data_paths::change_in_sources(&mut value, String::clear);
+            }
             if !(PATH_KEYS.contains(&key.as_str()) && value.is_str()) {
                 settings.insert(key, value.to_string());
             }
@@ -78,8 +83,8 @@ impl<T> Resolved<T> {
 
     /// Refuses to overwrite a run that wrote one of the files that this one reads.
     pub fn spare_inputs(&self, folder: &OutputFolder) -> Result<()> {
-        for key in PATH_KEYS {
-            if let Some(path) = self.text(key).filter(|path| folder.would_delete(path.as_ref())) {
+        for (key, path) in self.inputs() {
+            if folder.would_delete(path.as_ref()) {
                 let problem =
                     format!("is `{key}`, and --overwrite would delete it; choose another --out");
                 return Err(Error::input(path, problem));
@@ -93,8 +98,9 @@ impl<T> Resolved<T> {
         lookup(&self.resolved, key)?.as_str()
     }
 
-    /// The files that it reads, by which runs with the same inputs are known.
-    pub fn inputs(&self) -> [Option<&str>; PATH_KEYS.len()] {
-        PATH_KEYS.map(|key| self.text(key))
+    /// The key and the path of each file that it reads, by which runs with the same inputs are known.
+    pub fn inputs(&self) -> Vec<(&str, &str)> {
+        let named = PATH_KEYS.into_iter().filter_map(|key| Some((key, self.text(key)?)));
+        named.chain(data_paths::in_sources(&self.resolved).map(|path| (SOURCES, path))).collect()
     }
 }

@@ -14,9 +14,9 @@ use manynode_models::hugging_face::{Shape, embedded_tokens, is_family};
 use manynode_train::weights::{self, Weights};
 use toml::{Table, Value};
 
-use crate::Source;
 use crate::initial_weights::require_there;
 use crate::model_note::ModelNote;
+use crate::{Source, data_paths};
 
 /// The context of a published model, unless it is set or the model's is shorter. Memory and time grow
 /// with it, and models are made for many thousands.
@@ -65,7 +65,7 @@ impl Source {
         merge(&mut source.implied, implied);
 
         let given = Given(source.merged());
-        if let Some(path) = given.path("data.path").filter(|_| !given.has("data.kind")) {
+        if let Some(path) = given.data_path().filter(|_| !given.has("data.kind")) {
             path.metadata().map_err(|error| Error::input(path, error))?;
             let problem = format!(
                 "is needed, since {} does not show it: text, tokens, csv or idx",
@@ -101,9 +101,14 @@ impl Given {
         lookup(&self.0, key)?.as_str().map(Path::new)
     }
 
+    /// `data.path`, or that of the first source.
+    fn data_path(&self) -> Option<&Path> {
+        data_paths::trained_on(&self.0).first().copied().map(Path::new)
+    }
+
     /// The `data.kind` of `data.path`, unless one is given. The model decides where the name leaves doubt.
     fn kind_of_path(&self) -> Option<&'static str> {
-        let path = self.path("data.path").filter(|_| !self.has("data.kind"))?;
+        let path = self.data_path().filter(|_| !self.has("data.kind"))?;
         match (kind_of_data(path), self.word("model.kind").as_deref()) {
             (Some("text") | None, Some("mlp" | "cnn")) if path.is_file() => Some("csv"),
             (Some("csv") | None, Some(kind)) if is_family(kind) => Some("text"),
@@ -207,7 +212,7 @@ impl Given {
             Some(folder.join("tokenizer.json")).filter(|file| file.is_file())
         } else {
             // A name on the hub holds on any machine, which a path into the cache does not.
-            let is_needed = self.has("data.path") && !self.has("data.tokenizer");
+            let is_needed = self.data_path().is_some() && !self.has("data.tokenizer");
             (is_needed && hub::locate(init, Part::Tokenizer).is_ok()).then(|| init.into())
         };
         let tokenizer = tokenizer.map(|path| path.to_string_lossy().into_owned());
@@ -218,7 +223,7 @@ impl Given {
         match self.word("data.kind") {
             Some(kind) => ["text", "tokens"].contains(&kind.as_str()),
             // The default data has no path, so one is for the kind that the model implies.
-            None => self.has("data.path"),
+            None => self.data_path().is_some(),
         }
     }
 

@@ -2,24 +2,23 @@
 
 pub(crate) mod csv;
 pub(crate) mod idx;
+mod sources;
 pub(crate) mod synthetic;
 pub(crate) mod text;
 pub(crate) mod tokens;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use burn::tensor::Device;
-use manynode_base::settings::{Field, Settings};
-use manynode_base::{Error, Result, choices, settings};
+use manynode_base::settings::Settings;
+use manynode_base::{Error, Result, settings};
 use manynode_train::Dataset;
 
 use self::csv::CsvConfig;
 pub use self::text::Text;
-use self::text::{CHARACTERS, named_tokenizer, schema_with_vocab};
-use self::tokens::TokenType;
-use crate::files::folder;
+pub use self::tokens::Tokens;
 use crate::loaded::Loaded;
-use crate::rules::{Edition, Marks, StartOfText, Validation};
+use crate::rules::Validation;
 use crate::sets::table::Table;
 use crate::sets::windows::Windows;
 
@@ -63,13 +62,6 @@ impl DataRequest {
     fn synthetic_examples(&self) -> usize {
         self.examples_per_step.max(4096)
     }
-}
-
-choices!(TokenType { "u16" => U16, "u32" => U32, "i32" => I32, "i64" => I64 });
-
-/// A folder's default is known only once it has been listed: it may have a validation split.
-fn corpus_validation(path: &Path) -> Option<Validation> {
-    (!path.is_dir()).then_some(Validation::Fraction(folder::USUAL_FRACTION))
 }
 
 settings! {
@@ -122,46 +114,11 @@ impl DataKind for Text {
     }
 }
 
-settings! {
-    /// `tokens`
-    pub struct Tokens {
-        /// The file or folder.
-        path: PathBuf = PathBuf::new(), read settings::required;
-        /// How a file without a header stores a token.
-        token_type: TokenType = TokenType::U16;
-        /// What made the tokens: `bytes`, or where its `tokenizer.json` is.
-        tokenizer: Option<String> = None;
-        /// The token before each document.
-        start_of_text: Option<StartOfText> = None;
-        /// The token after each document.
-        end_of_text: Option<usize> = None;
-        /// The number of different tokens.
-        vocab: Option<usize> = None;
-        /// What is held out.
-        validation: Option<Validation> = None, read |_, section, key| corpus_validation(&path).read(section, key);
-        /// The rules by which it is read.
-        edition: Edition = Edition::default();
-    }
-}
-
 impl DataKind for Tokens {
     type Set = Windows;
 
     fn load_for(&self, run: &DataRequest) -> Result<Loaded<Windows>> {
-        let context = run.required_context()?;
-        let read = |vocab| {
-            let reader = tokens::Reader { kind: self.token_type, vocab, edition: self.edition };
-            reader.load(&self.path, self.validation.as_ref(), context, &run.device)
-        };
-        // A file of tokens does not say which characters they stand for.
-        let Some(name) = self.tokenizer.as_deref().filter(|&name| name != CHARACTERS) else {
-            return read(self.vocab);
-        };
-        let marks = Marks { start: self.start_of_text, end: self.end_of_text };
-        let tokenizer = named_tokenizer(name, marks, self.edition)?;
-        let schema = schema_with_vocab(&tokenizer, self.vocab)?;
-        let loaded = read(Some(schema.outputs))?;
-        Ok(Loaded { schema, tokenizer: Some(tokenizer), ..loaded })
+        self.load(run.required_context()?, &run.device)
     }
 }
 

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use burn::tensor::{Device, Int, Tensor, TensorData};
 use manynode_base::{Result, require};
-use manynode_train::Dataset;
+use manynode_train::{DataSource, Dataset};
 
 use super::packed::{Packed, PackedBatch};
 use super::store::{Store, fits_on};
@@ -31,9 +31,20 @@ pub struct Windows {
 
 #[derive(Clone, Debug)]
 enum Layout {
-    Run { tokens: Arc<Tokens>, start: usize },
-    Clients { tokens: Arc<Tokens>, clients: Arc<[Client]> },
+    Run {
+        tokens: Arc<Tokens>,
+        start: usize,
+    },
+    Clients {
+        tokens: Arc<Tokens>,
+        clients: Arc<[Client]>,
+    },
     Packed(Arc<Packed>),
+    /// The windows of each source, one after another.
+    Mixed {
+        parts: Arc<[Windows]>,
+        sources: Arc<[DataSource]>,
+    },
 }
 
 /// What windows are made of.
@@ -109,6 +120,27 @@ impl Windows {
         Ok(Self { layout, count, context, resident: None }.placed_on(device))
     }
 
+    /// Joins the windows of several sources, whose `examples` are still to be set. `None` for none.
+    pub(crate) fn mixed(named: Vec<(DataSource, Self)>, device: &Device) -> Option<Self> {
+        let context = named.first()?.1.context;
+        let (mut sources, mut parts): (Vec<_>, Vec<_>) = named.into_iter().unzip();
+        let mut count = 0;
+        for (source, part) in sources.iter_mut().zip(&mut parts) {
+            source.examples = count..count + part.count;
+            count += part.count;
+            part.resident = None;
+        }
+        let layout = Layout::Mixed { parts: parts.into(), sources: sources.into() };
+        Some(Self { layout, count, context, resident: None }.placed_on(device))
+    }
+
+    /// The windows of the source that has this one, and its number among them.
+    fn unmixed(&self, window: usize) -> (&Self, usize) {
+        let Layout::Mixed { parts, sources } = &self.layout else { return (self, window) };
+        let index = sources.partition_point(|source| source.examples.end <= window);
+        (&parts[index], window - sources[index].examples.start)
+    }
+
     fn placed_on(mut self, device: &Device) -> Self {
         let values = self.count * (self.context + 1);
         if values <= MOST_RESIDENT && fits_on(device, values) && !self.is_packed() {
@@ -119,7 +151,10 @@ impl Windows {
 
     /// Whether any window holds several sequences, or has targets that do not count.
     fn is_packed(&self) -> bool {
-        matches!(self.layout, Layout::Packed(_))
+        match &self.layout {
+            Layout::Mixed { parts, .. } => parts.iter().any(Self::is_packed),
+            layout => matches!(layout, Layout::Packed(_)),
+        }
     }
 
     /// The `context + 1` tokens of each of these windows, none of which is packed.
@@ -130,7 +165,8 @@ impl Windows {
     }
 
     fn copy_window(&self, window: usize, copy: &mut Vec<i32>) {
-        match &self.layout {
+        let (part, window) = self.unmixed(window);
+        match &part.layout {
             Layout::Run { tokens, start } => {
                 let start = start + window * self.context;
                 tokens.copy_to(start..start + self.context + 1, copy);
@@ -146,23 +182,21 @@ impl Windows {
                     start = text.start;
                 }
             }
-            Layout::Packed(_) => unreachable!("a packed window is no one run of tokens"),
+            Layout::Packed(_) | Layout::Mixed { .. } => unreachable!("it is no run of tokens"),
         }
     }
 
     fn add_to(&self, batch: &mut PackedBatch, window: usize) {
-        match &self.layout {
-            Layout::Packed(packed) => packed.add_to(batch, window),
-            Layout::Run { .. } | Layout::Clients { .. } => {
-                batch.push(&self.copy([window].into_iter()))
-            }
+        match self.unmixed(window) {
+            (Self { layout: Layout::Packed(packed), .. }, own) => packed.add_to(batch, own),
+            _ => batch.push(&self.copy([window].into_iter())),
         }
     }
 
     fn targets_in(&self, window: usize) -> usize {
-        match &self.layout {
-            Layout::Packed(packed) => packed.windows[window].targets,
-            Layout::Run { .. } | Layout::Clients { .. } => self.context,
+        match self.unmixed(window) {
+            (Self { layout: Layout::Packed(packed), .. }, own) => packed.windows[own].targets,
+            _ => self.context,
         }
     }
 }
@@ -223,10 +257,14 @@ impl Dataset for Windows {
 
     fn client(&self, example: usize) -> Option<usize> {
         match &self.layout {
-            Layout::Run { .. } => None,
+            Layout::Run { .. } | Layout::Mixed { .. } => None,
             Layout::Clients { clients, .. } => Some(client_of(clients, example)),
             Layout::Packed(packed) => packed.windows[example].client.map(|client| client as usize),
         }
+    }
+
+    fn sources(&self) -> &[DataSource] {
+        if let Layout::Mixed { sources, .. } = &self.layout { sources } else { &[] }
     }
 
     fn checksum(&self) -> Option<u32> {
@@ -243,6 +281,11 @@ impl Dataset for Windows {
                 tokens.add_to_checksum(0..clients.last()?.tokens.end, &mut checksum);
             }
             Layout::Packed(packed) => return Some(packed.checksum),
+            Layout::Mixed { parts, .. } => {
+                for part in parts.iter() {
+                    checksum.update(&part.checksum()?.to_le_bytes());
+                }
+            }
         }
         Some(checksum.finalize())
     }

@@ -18,7 +18,6 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
-use manynode_base::settings::Field;
 use manynode_base::text::Encoding;
 use manynode_base::{Error, Result, require, settings};
 
@@ -26,7 +25,7 @@ use self::answers::LossOn;
 use self::corpus::Corpus;
 use self::records::{Records, clients_of};
 use self::tokenizing::{Kept, Recipe, characters_of, tokenize};
-use super::corpus_validation;
+use super::sources::{Corpora, Source, Sources, read_path, read_validation};
 use crate::LARGEST_VOCAB;
 use crate::files::folder::{Finder, HeldOut};
 use crate::loaded::Loaded;
@@ -66,10 +65,13 @@ pub fn read_characters(
 }
 
 settings! {
+    #[open]
     /// `text`
     pub struct Text {
+        /// Several corpora with weights, in place of `path`.
+        sources: Option<Sources> = None, read Sources::read, displaces ["path"];
         /// The file or folder.
-        path: PathBuf = PathBuf::new(), read settings::required;
+        path: PathBuf = PathBuf::new(), read |_, section, key| read_path(&sources, section, key), displaces ["sources"];
         /// How files without a byte order mark store their text, if not as UTF-8.
         encoding: Option<Encoding> = None;
         /// What holds the text of a record.
@@ -91,7 +93,7 @@ settings! {
         /// A fixed alphabet, in the order of its tokens.
         characters: Option<String> = None;
         /// What is held out.
-        validation: Option<Validation> = None, read |_, section, key| corpus_validation(&path).read(section, key);
+        validation: Option<Validation> = None, read |_, section, key| read_validation(&path, section, key);
         /// The rules by which it is read.
         edition: Edition = Edition::default();
     }
@@ -108,8 +110,16 @@ struct Split {
 impl Text {
     pub(super) fn load(&self, context: usize, device: &Device) -> Result<Loaded<Windows>> {
         let mut remarks = Remarks::default();
-        let split = self.open(&mut remarks)?;
-        let corpora = Vec::from_iter([&split.train].into_iter().chain(&split.validation));
+        if self.sources.is_some() && self.client.is_some() {
+            let problem = "cannot be set together with `data.sources`; give each source one weight for each node";
+            return Err(Error::setting("data.client", problem));
+        }
+        let all = Corpora::new(&self.path, &self.sources, &self.validation);
+        let open = |source| self.open(source, all.has_common_validation, &mut remarks);
+        let splits: Vec<_> = all.sources.iter().map(open).collect::<Result<_>>()?;
+        let corpora = Vec::from_iter(
+            splits.iter().flat_map(|it| [&it.train].into_iter().chain(&it.validation)),
+        );
         let tokenizer = self.choose_tokenizer(&corpora, &mut remarks)?;
         let schema = schema_with_vocab(&tokenizer, self.vocab)?;
         let recipe = Recipe {
@@ -119,33 +129,52 @@ impl Text {
             context,
             loss_on: self.loss_on.unwrap_or_default(),
         };
-        let (train, mut validation) =
-            self.read(&split.train, split.fraction, recipe, &mut remarks)?;
-        if let Some(corpus) = &split.validation {
-            validation = Some(self.read(corpus, 0.0, recipe, &mut remarks)?.0);
+        let mut parts = Vec::new();
+        for split in &splits {
+            let (train, mut validation) =
+                self.read(&split.train, split.fraction, recipe, &mut remarks)?;
+            if let Some(corpus) = &split.validation {
+                validation = Some(self.read(corpus, 0.0, recipe, &mut remarks)?.0);
+            }
+            let loaded = Windows::load(train, validation, context, schema.clone(), device);
+            // Among several corpora, the message must say which is too short.
+            let in_source = |error| match self.sources {
+                Some(_) => {
+                    Error::input(split.train.path(), format!("cannot be cut into windows: {error}"))
+                }
+                None => error,
+            };
+            parts.push(Loaded { files: split.train.files(), ..loaded.map_err(in_source)? });
         }
-        let loaded = Windows::load(train, validation, context, schema, device)?;
-        let files = split.train.files();
-        Ok(Loaded { tokenizer: Some(tokenizer), files, ..loaded }.with_remarks(remarks))
+        Ok(Loaded { tokenizer: Some(tokenizer), ..all.mix(parts, device) }.with_remarks(remarks))
     }
 
-    fn open(&self, remarks: &mut Remarks) -> Result<Split> {
+    fn open(
+        &self,
+        source: &Source,
+        has_common_validation: bool,
+        remarks: &mut Remarks,
+    ) -> Result<Split> {
         // Tokenizing may take long, so the settings are checked first.
-        if let Some(Validation::Fraction(fraction)) = self.validation {
+        if let Some(Validation::Fraction(fraction)) = source.validation {
             held_out(fraction, 0)?;
         }
         let encoding = self.encoding.unwrap_or_default();
-        let kind_of = &|file: &Path| corpus::kind_of(file, &self.field, encoding);
+        let field = source.field.as_ref().unwrap_or(&self.field);
+        let kind_of = &|file: &Path| corpus::kind_of(file, field, encoding);
         let finder = Finder { edition: self.edition, kind_of, remarks };
-        let (set, held_out) = finder.sets(&self.path, self.validation.as_ref())?;
-        let mut open = |set| {
-            let mut corpus = Corpus::open(set, &self.field, encoding, self.edition)?;
+        let (set, held_out) = finder.sets(&source.path, source.validation.as_ref())?;
+        let mut open = |set, field: &str| {
+            let mut corpus = Corpus::open(set, field, encoding, self.edition)?;
             corpus.find_conversations(self.loss_on.is_some(), &mut remarks.notes)?;
             Ok::<_, Error>(corpus)
         };
-        let train = open(set)?;
+        let train = open(set, field)?;
+        let held_field = if has_common_validation { &self.field } else { field };
         Ok(match held_out {
-            HeldOut::Set(set) => Split { train, validation: Some(open(set)?), fraction: 0.0 },
+            HeldOut::Set(set) => {
+                Split { train, validation: Some(open(set, held_field)?), fraction: 0.0 }
+            }
             HeldOut::Fraction(fraction) => Split { train, validation: None, fraction },
         })
     }

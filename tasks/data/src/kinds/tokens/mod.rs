@@ -9,16 +9,18 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use burn::tensor::Device;
-use manynode_base::{Error, Result};
+use manynode_base::{Error, Result, choices, settings};
 use memmap2::Mmap;
 
+use super::sources::{Corpora, Source, Sources, read_path, read_validation};
+use super::text::{CHARACTERS, named_tokenizer, schema_with_vocab};
 use crate::files::folder::{Finder, HeldOut, Kind};
 use crate::files::shard::{self, Integer, Shard};
 use crate::files::signature;
 use crate::loaded::Loaded;
-use crate::rules::{Edition, Remarks, Validation};
+use crate::rules::{Edition, Marks, Remarks, StartOfText, Validation};
 use crate::schema::Schema;
-use crate::sets::stream::Tokens;
+use crate::sets::stream;
 use crate::sets::windows::{Content, Windows};
 use crate::{LARGEST_VOCAB, Problem};
 
@@ -35,6 +37,8 @@ pub enum TokenType {
     /// Eight bytes, with a sign.
     I64,
 }
+
+choices!(TokenType { "u16" => U16, "u32" => U32, "i32" => I32, "i64" => I64 });
 
 impl TokenType {
     fn integer(self) -> Integer {
@@ -67,31 +71,75 @@ pub fn read_tokens(
     context: usize,
     device: &Device,
 ) -> Result<Loaded<Windows>> {
-    let edition = Edition::default();
-    Reader { kind, vocab, edition }.load(path.as_ref(), Some(validation), context, device)
+    let path = path.as_ref().into();
+    let validation = Some(validation.clone());
+    Tokens { path, token_type: kind, vocab, validation, ..Tokens::default() }.load(context, device)
 }
 
-pub(super) struct Reader {
-    pub(super) kind: TokenType,
-    pub(super) vocab: Option<usize>,
-    pub(super) edition: Edition,
+settings! {
+    #[open]
+    /// `tokens`
+    pub struct Tokens {
+        /// Several corpora with weights, in place of `path`.
+        sources: Option<Sources> = None, read Sources::read, displaces ["path"];
+        /// The file or folder.
+        path: PathBuf = PathBuf::new(), read |_, section, key| read_path(&sources, section, key), displaces ["sources"];
+        /// How a file without a header stores a token.
+        token_type: TokenType = TokenType::U16;
+        /// What made the tokens: `bytes`, or where its `tokenizer.json` is.
+        tokenizer: Option<String> = None;
+        /// The token before each document.
+        start_of_text: Option<StartOfText> = None;
+        /// The token after each document.
+        end_of_text: Option<usize> = None;
+        /// The number of different tokens.
+        vocab: Option<usize> = None;
+        /// What is held out.
+        validation: Option<Validation> = None, read |_, section, key| read_validation(&path, section, key);
+        /// The rules by which it is read.
+        edition: Edition = Edition::default();
+    }
+}
+
+impl Tokens {
+    pub(super) fn load(&self, context: usize, device: &Device) -> Result<Loaded<Windows>> {
+        let corpora = Corpora::new(&self.path, &self.sources, &self.validation);
+        if corpora.sources.iter().any(|source| source.field.is_some()) {
+            return Err(Error::setting("data.sources", "can have a `field` only for text"));
+        }
+        let read = |vocab| {
+            let reader = Reader { kind: self.token_type, vocab, edition: self.edition };
+            let parts = corpora.sources.iter().map(|source| reader.load(source, context, device));
+            Ok(corpora.mix(parts.collect::<Result<_>>()?, device))
+        };
+        // A file of tokens does not say which characters they stand for.
+        let Some(name) = self.tokenizer.as_deref().filter(|&name| name != CHARACTERS) else {
+            return read(self.vocab);
+        };
+        let marks = Marks { start: self.start_of_text, end: self.end_of_text };
+        let tokenizer = named_tokenizer(name, marks, self.edition)?;
+        let schema = schema_with_vocab(&tokenizer, self.vocab)?;
+        let loaded = read(Some(schema.outputs))?;
+        Ok(Loaded { schema, tokenizer: Some(tokenizer), ..loaded })
+    }
+}
+
+struct Reader {
+    kind: TokenType,
+    vocab: Option<usize>,
+    edition: Edition,
 }
 
 impl Reader {
-    pub(super) fn load(
-        &self,
-        path: &Path,
-        validation: Option<&Validation>,
-        context: usize,
-        device: &Device,
-    ) -> Result<Loaded<Windows>> {
-        let validation = validation.map(|validation| match validation {
+    fn load(&self, source: &Source, context: usize, device: &Device) -> Result<Loaded<Windows>> {
+        let validation = source.validation.as_ref().map(|validation| match validation {
             Validation::File(other) => Validation::File(megatron::tokens_file(other)),
             Validation::Fraction(_) => validation.clone(),
         });
         let mut remarks = Remarks::default();
         let finder = Finder { edition: self.edition, kind_of: &kind_of, remarks: &mut remarks };
-        let (set, held_out) = finder.sets(&megatron::tokens_file(path), validation.as_ref())?;
+        let (set, held_out) =
+            finder.sets(&megatron::tokens_file(&source.path), validation.as_ref())?;
 
         let mut largest = 0;
         let tokens = self.read(&set.files, &mut largest)?;
@@ -113,9 +161,9 @@ impl Reader {
     }
 
     /// Raises `largest` to the largest token in `files`.
-    fn read(&self, files: &[PathBuf], largest: &mut usize) -> Result<Tokens> {
+    fn read(&self, files: &[PathBuf], largest: &mut usize) -> Result<stream::Tokens> {
         let shards = files.iter().map(|file| self.read_shard(file, largest));
-        Ok(Tokens::mapped(shards.collect::<Result<_>>()?))
+        Ok(stream::Tokens::mapped(shards.collect::<Result<_>>()?))
     }
 
     fn read_shard(&self, path: &Path, largest: &mut usize) -> Result<Shard> {
