@@ -4,7 +4,7 @@ use super::Weight;
 use super::tape::Tape;
 use crate::matrices::{Grid, Matrices};
 use crate::ops::column_sums::column_sums;
-use crate::ops::product::Product;
+use crate::ops::product::{Groups, Product};
 
 /// `input · weight + bias`, in the weight's precision.
 ///
@@ -14,7 +14,7 @@ use crate::ops::product::Product;
 /// - `bias`: `[outputs]`
 /// - result: `[.., outputs]`
 pub fn linear<const D: usize>(input: Tensor<D>, weight: Weight, bias: Option<Weight>) -> Tensor<D> {
-    product(input, weight, bias, false)
+    product(input, weight, bias, false, None)
 }
 
 /// `input · weightᵀ`, as for a weight in PyTorch's layout, or an output layer that is tied to an embedding.
@@ -24,7 +24,7 @@ pub fn linear<const D: usize>(input: Tensor<D>, weight: Weight, bias: Option<Wei
 /// - `weight`: `[outputs, inputs]`
 /// - result: `[.., outputs]`
 pub fn linear_transposed<const D: usize>(input: Tensor<D>, weight: Weight) -> Tensor<D> {
-    product(input, weight, None, true)
+    product(input, weight, None, true, None)
 }
 
 /// [`linear_transposed`] plus a `bias` of shape `[outputs]`, as PyTorch's `Linear` computes.
@@ -33,7 +33,12 @@ pub fn linear_transposed_with_bias<const D: usize>(
     weight: Weight,
     bias: Option<Weight>,
 ) -> Tensor<D> {
-    product(input, weight, bias, true)
+    product(input, weight, bias, true, None)
+}
+
+/// [`linear_transposed`] with a matrix for each group of rows: `weight` is `[groups, outputs, inputs]`.
+pub(super) fn grouped_linear(input: Tensor<2>, weight: Weight, groups: &Groups) -> Tensor<2> {
+    product(input, weight, None, true, Some(groups.clone()))
 }
 
 fn product<const D: usize>(
@@ -41,9 +46,16 @@ fn product<const D: usize>(
     weight: Weight,
     bias: Option<Weight>,
     is_transposed: bool,
+    groups: Option<Groups>,
 ) -> Tensor<D> {
-    let stored: [usize; 2] = weight.shape("linear");
-    let [inputs, outputs] = if is_transposed { [stored[1], stored[0]] } else { stored };
+    let [matrices, height, width] = if groups.is_some() {
+        weight.shape("linear")
+    } else {
+        let [height, width] = weight.shape("linear");
+        [1, height, width]
+    };
+    let stored = [matrices * height, width];
+    let [inputs, outputs] = if is_transposed { [width, height] } else { [height, width] };
     let mut shape = input.dims();
     let nodes = weight.nodes();
     assert_eq!(shape[D - 1], inputs, "linear: the input's last dimension must match the weight");
@@ -70,22 +82,27 @@ fn product<const D: usize>(
         left: input_values.factor(),
         right: weight_values.factor().transposed_if(is_transposed),
         bias: bias_values.as_ref(),
+        groups: groups.as_ref(),
         precision,
     }
     .write(output.target());
 
     tape.finish(output.buffer, shape, move |upstream, gradients| {
         let upstream = Matrices::new(upstream, output_grid);
+        let product = |left, right| Product {
+            groups: groups.as_ref(),
+            ..Product::new(left, right, precision)
+        };
         gradients.of_input(input.gradient, || {
             let mut gradient = Matrices::scratch(input_grid, dtype, &device);
             let right = weight_values.factor().transposed_if(!is_transposed);
-            Product::new(upstream.factor(), right, precision).write(gradient.target());
+            product(upstream.factor(), right).write(gradient.target());
             gradient.buffer
         });
         gradients.of_weight(weight.gradient, |target| {
             let [left, right] =
                 if is_transposed { [&upstream, &input_values] } else { [&input_values, &upstream] };
-            Product::new(left.factor().transposed(), right.factor(), precision).write(target);
+            product(left.factor().transposed(), right.factor()).write(target);
         });
         if let Some(bias) = bias {
             gradients.of_weight(bias.gradient, |target| column_sums(target, &upstream, None));

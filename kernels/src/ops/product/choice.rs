@@ -1,9 +1,10 @@
 //! Which kernel multiplies two matrices.
 
-use burn::tensor::{DType, Device};
+use burn::tensor::{DType, Device, Int, Tensor};
 use manynode_base::Key;
 
-use super::{Product, fragments};
+use super::groups::LARGEST_TILE;
+use super::{GroupBounds, Groups, Product, fragments};
 use crate::family::{KernelFamily, Work};
 use crate::fragments::Cores;
 use crate::launch::Buffer;
@@ -30,16 +31,26 @@ impl Product<'_> {
         if !hardware::is_gpu(&device) || sides.iter().any(|&it| it < SHORTEST_FOR_TENSOR_CORES) {
             return Method::Plain;
         }
+        if self.groups.is_some_and(|groups| !self.suits_tensor_cores(groups.bounds, target)) {
+            return Method::Plain;
+        }
         let kind = Kind {
             precision: self.precision.with_factors_in(left.dtype()),
             factors: left.dtype(),
             out: target.buffer.dtype(),
             are_transposed: [self.left.is_transposed, self.right.is_transposed],
             has_bias: self.bias.is_some(),
+            has_groups: self.groups.is_some(),
             add: target.add,
             is_large: fragments::is_large(target.grid),
         };
         kind.choose(&device).map_or(Method::Plain, |(_, method)| method)
+    }
+
+    /// Their tiles must lie in one group, and Hopper writes a warp's rows whole or not at all.
+    fn suits_tensor_cores(self, groups: GroupBounds, target: &Target) -> bool {
+        let stack = if self.left.is_transposed { target.grid } else { self.right.matrices.grid };
+        groups.multiple == LARGEST_TILE && stack.rows.is_multiple_of(groups.count * ptx::WARP_ROWS)
     }
 }
 
@@ -64,6 +75,7 @@ struct Kind {
     out: DType,
     are_transposed: [bool; 2],
     has_bias: bool,
+    has_groups: bool,
     add: bool,
     is_large: bool,
 }
@@ -77,6 +89,7 @@ impl Kind {
             out: dtype,
             are_transposed: [false, true],
             has_bias: false,
+            has_groups: false,
             add: false,
             is_large: true,
         }
@@ -84,28 +97,52 @@ impl Kind {
 
     /// Of two nodes, with a part of a tile at each edge, and more steps than a kernel has stages.
     fn small_product(&self, method: Method, out: DType, device: &Device) -> Result<Vec<f32>> {
-        let [rows, inner, columns] = if self.is_large { [136, 168, 200] } else { [40, 168, 56] };
-        let signs = |seed, [rows, columns]: [usize; 2], is_transposed, dtype| {
+        let [left_is_transposed, right_is_transposed] = self.are_transposed;
+        let groups = self.has_groups.then(|| small_groups(device));
+        let [rows, inner, columns] = match &groups {
+            None if self.is_large => [136, 168, 200],
+            None => [40, 168, 56],
+            Some(groups) => {
+                let side = if self.is_large { 144 } else { 48 };
+                let rows = groups.bounds.rows;
+                if left_is_transposed { [side, rows, side] } else { [rows, 176, side] }
+            }
+        };
+        let matrices = groups.as_ref().map_or(1, |groups| groups.bounds.count);
+        let [of_right, of_out] = if left_is_transposed { [1, matrices] } else { [matrices, 1] };
+        let signs = |seed, matrices: usize, [rows, columns]: [usize; 2], is_transposed, dtype| {
             let [rows, columns] = if is_transposed { [columns, rows] } else { [rows, columns] };
-            let grid = Grid::dense(2, rows, columns);
+            let grid = Grid::dense(2, matrices * rows, columns);
             let sign = |at| (Key::new(seed).at(at as u64).bits() % 3) as f32 - 1.0;
             let values: Vec<_> = (0..grid.len()).map(sign).collect();
             Matrices::new(Buffer::from_values(&values, device), grid).cast(dtype)
         };
-        let [left_is_transposed, right_is_transposed] = self.are_transposed;
-        let left = signs(0, [rows, inner], left_is_transposed, self.factors);
-        let right = signs(1, [inner, columns], right_is_transposed, self.factors);
-        let bias = signs(2, [1, columns], false, DType::F32);
-        let mut out = signs(3, [rows, columns], false, out);
+        let left = signs(0, 1, [rows, inner], left_is_transposed, self.factors);
+        let right = signs(1, of_right, [inner, columns], right_is_transposed, self.factors);
+        let bias = signs(2, 1, [1, columns], false, DType::F32);
+        let mut out = signs(3, of_out, [rows, columns], false, out);
         let product = Product {
             left: left.factor().transposed_if(left_is_transposed),
             right: right.factor().transposed_if(right_is_transposed),
             bias: self.has_bias.then_some(&bias),
+            groups: groups.as_ref(),
             precision: self.precision,
         };
         product.launch(out.target().adding(self.add), method);
         out.buffer.read()
     }
+}
+
+/// Of two nodes, each with an empty group and with rows that no group has.
+fn small_groups(device: &Device) -> Groups {
+    let starts = [0, 1, 1, 3, 0, 0, 2, 3].map(|tiles| tiles * LARGEST_TILE as i32);
+    let bounds = GroupBounds {
+        count: 3,
+        multiple: LARGEST_TILE,
+        longest: 2 * LARGEST_TILE,
+        rows: 4 * LARGEST_TILE,
+    };
+    Groups { starts: Buffer::indices(Tensor::<1, Int>::from_data(starts, device)), bounds }
 }
 
 impl Work for Kind {

@@ -8,7 +8,7 @@ use cubecl::ir::{ElemType, HardwareProperties};
 use cubecl::prelude::*;
 
 use super::Multiply;
-use super::jobs::{Jobs, Tile};
+use super::jobs::{Jobs, Origin, Tile};
 use super::results::Results;
 use crate::fragments::*;
 use crate::launch::{Gpu, LANES, Lanes, again};
@@ -106,7 +106,7 @@ impl Multiply {
         &self,
         gpu: &Gpu,
         cores: Cores,
-        [out, left, right, bias]: [&BufferArg; 4],
+        [out, left, right, bias, starts]: [&BufferArg; 5],
     ) {
         let form = Form::new(self, cores, &gpu.client.properties().hardware);
         let jobs = Jobs::new(self, form.tile);
@@ -122,6 +122,7 @@ impl Multiply {
                 again(left),
                 again(right),
                 again(bias),
+                again(starts),
                 self.results(),
                 self.left.grid.arg(),
                 self.right.grid.arg(),
@@ -139,6 +140,7 @@ fn fragments_product_kernel<O: Float, E: Float, S: Float, N: Size>(
     left: &[Vector<E, N>],
     right: &[Vector<E, N>],
     bias: &[Lanes],
+    starts: &[u32],
     results: &Results,
     left_grid: &Grid,
     right_grid: &Grid,
@@ -149,7 +151,10 @@ fn fragments_product_kernel<O: Float, E: Float, S: Float, N: Size>(
     if CUBE_POS >= jobs.count {
         terminate!();
     }
-    let job = jobs.job(CUBE_POS, form.tile);
+    let job = jobs.job(CUBE_POS, starts, form.tile);
+    if jobs.skips(&job, job.top) {
+        terminate!();
+    }
     let mut left_stages = shared_stages::<S, N>(form.left, form);
     let mut right_stages = shared_stages::<S, N>(form.right, form);
     let mut lefts = Array::<Vector<E, N>>::new(comptime!(form.loads(form.left)));
@@ -160,8 +165,8 @@ fn fragments_product_kernel<O: Float, E: Float, S: Float, N: Size>(
     let first_column = own_crew(form.cores) % 2 * half;
 
     let first = job.first_step;
-    fetch(&mut lefts, left, left_grid, job.node, job.top, first, form.left, form);
-    fetch(&mut rights, right, right_grid, job.node, job.first_column, first, form.right, form);
+    fetch(&mut lefts, left, left_grid, job.node, &job.left, first, form.left, form);
+    fetch(&mut rights, right, right_grid, job.node, &job.right, first, form.right, form);
     for step in first..job.end_step {
         let stage = step % form.stages;
         if comptime!(form.stages == 1) {
@@ -171,8 +176,8 @@ fn fragments_product_kernel<O: Float, E: Float, S: Float, N: Size>(
         put(&mut right_stages, &rights, stage, form.right, form);
         sync_cube();
         let next = step + 1;
-        fetch(&mut lefts, left, left_grid, job.node, job.top, next, form.left, form);
-        fetch(&mut rights, right, right_grid, job.node, job.first_column, next, form.right, form);
+        fetch(&mut lefts, left, left_grid, job.node, &job.left, next, form.left, form);
+        fetch(&mut rights, right, right_grid, job.node, &job.right, next, form.right, form);
         sums.add_product(
             &left_stages[start(stage, top, form.left)..left_stages.len()],
             &right_stages[start(stage, first_column, form.right)..right_stages.len()],
@@ -212,20 +217,20 @@ fn start(number: usize, outer: usize, #[comptime] stage: Stage) -> usize {
     number * comptime!(stage.len()) + offset(outer, 0usize, stage.layout)
 }
 
-/// Begins to load this thread's vectors of a step, with zeros past the edges. `outer` is the tile's
-/// first row in the left factor, or its first column in the right one.
+/// Begins to load this thread's vectors of a step, with zeros past the edges.
 #[cube]
 fn fetch<E: Float, N: Size>(
     held: &mut Array<Vector<E, N>>,
     factor: &[Vector<E, N>],
     grid: &Grid,
     node: usize,
-    outer: usize,
+    origin: &Origin,
     step: usize,
     #[comptime] stage: Stage,
     #[comptime] form: Form,
 ) {
-    let inner = step * form.tile.depth;
+    let outer = origin.outer;
+    let inner = origin.inner + step * form.tile.depth;
     let top = if comptime!(stage.layout.rows_are_outer) { outer } else { inner };
     let first_column = if comptime!(stage.layout.rows_are_outer) { inner } else { outer };
     let column = first_column + UNIT_POS as usize % stage.vectors * stage.layout.vector;

@@ -6,7 +6,7 @@
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
-use super::jobs::{Job, Jobs, Tile};
+use super::jobs::{Job, Jobs, Origin, Tile};
 use super::results::Results;
 use super::{Multiply, Placed};
 use crate::launch::{Gpu, LANES, Lanes, again};
@@ -36,7 +36,11 @@ fn row_bytes(rows_are_outer: bool) -> usize {
 }
 
 impl Multiply {
-    pub(super) fn launch_on_mma(&self, gpu: &Gpu, [out, left, right, bias]: [&BufferArg; 4]) {
+    pub(super) fn launch_on_mma(
+        &self,
+        gpu: &Gpu,
+        [out, left, right, bias, starts]: [&BufferArg; 5],
+    ) {
         let [out_type, factor_type] = gpu.types();
         let form = Form {
             half_type: type_name(factor_type),
@@ -55,6 +59,7 @@ impl Multiply {
                 factor(left, self.left),
                 factor(right, self.right),
                 again(bias),
+                again(starts),
                 self.results(),
                 jobs.arg(),
                 form,
@@ -70,6 +75,7 @@ fn mma_product_kernel<O: Float>(
     left: &Region,
     right: &Region,
     bias: &[Lanes],
+    starts: &[u32],
     results: &Results,
     jobs: &Jobs,
     #[comptime] form: Form,
@@ -81,7 +87,10 @@ fn mma_product_kernel<O: Float>(
     if CUBE_POS >= jobs.count {
         terminate!();
     }
-    let job = jobs.job(CUBE_POS, TILE);
+    let job = jobs.job(CUBE_POS, starts, TILE);
+    if jobs.skips(&job, job.top) {
+        terminate!();
+    }
     let memory = shared_memory(STAGES * STAGE_BYTES);
     #[unroll]
     for ahead in 0..STAGES - 1 {
@@ -130,8 +139,8 @@ fn load_step(
     if step < job.end_step {
         let lefts = stage(memory, step);
         let rights = lefts + 2 * BLOCK_BYTES;
-        load_blocks(lefts, left, job.node, job.top, step, form.left_rows_are_outer);
-        load_blocks(rights, right, job.node, job.first_column, step, form.right_rows_are_outer);
+        load_blocks(lefts, left, job.node, &job.left, step, form.left_rows_are_outer);
+        load_blocks(rights, right, job.node, &job.right, step, form.right_rows_are_outer);
     }
     commit_copies();
 }
@@ -141,15 +150,16 @@ fn load_blocks(
     address: usize,
     factor: &Region,
     node: usize,
-    outer: usize,
+    origin: &Origin,
     step: usize,
     #[comptime] rows_are_outer: bool,
 ) {
     let row_bytes = comptime!(row_bytes(rows_are_outer));
-    let inner = step * comptime!(TILE.depth);
+    let inner = origin.inner + step * comptime!(TILE.depth);
     #[unroll]
     for block in 0..2usize {
-        let place = factor_place(node, outer + comptime!(block * PANEL), inner, rows_are_outer);
+        let outer = origin.outer + comptime!(block * PANEL);
+        let place = factor_place(node, outer, inner, rows_are_outer);
         let start = address + comptime!(block * BLOCK_BYTES);
         factor.load(&place, start, comptime!(BLOCK_BYTES / row_bytes), row_bytes);
     }

@@ -2,6 +2,7 @@
 
 mod choice;
 mod fragments;
+mod groups;
 mod hopper;
 mod jobs;
 mod mma;
@@ -9,9 +10,12 @@ mod plain;
 mod results;
 mod tensor_cores;
 
+use std::ops::Range;
+
 use cubecl::prelude::*;
 
 use self::choice::Method;
+pub(crate) use self::groups::{GroupBounds, Groups};
 pub(crate) use self::tensor_cores::ALIGNED;
 pub use self::tensor_cores::product_scratch;
 use crate::Precision;
@@ -55,18 +59,20 @@ pub(crate) struct Product<'a> {
     pub(crate) right: Factor<'a>,
     /// One row of `f32` for each node. A product that has one cannot be added to its target.
     pub(crate) bias: Option<&'a Matrices>,
+    /// Of the left factor's stored rows. A product that has them has no bias.
+    pub(crate) groups: Option<&'a Groups>,
     /// What the factors may be rounded to, if their type is wider.
     pub(crate) precision: Precision,
 }
 
 impl<'a> Product<'a> {
-    /// Without a bias.
+    /// Without a bias or groups.
     pub(crate) fn new(left: Factor<'a>, right: Factor<'a>, precision: Precision) -> Self {
-        Self { left, right, bias: None, precision }
+        Self { left, right, bias: None, groups: None, precision }
     }
 
     pub(crate) fn write(self, target: Target) {
-        assert!(self.bias.is_none() || !target.add);
+        assert!(self.bias.is_none() || (!target.add && self.groups.is_none()));
         match self.method(&target) {
             Method::Plain => self.launch(target, Method::Plain),
             method => self.write_aligned(target, method),
@@ -76,16 +82,18 @@ impl<'a> Product<'a> {
     fn launch(self, target: Target, method: Method) {
         let [left, right] = [self.left, self.right].map(|factor| &factor.matrices.buffer);
         let bias = self.bias.map_or_else(|| Buffer::unused(&left.device()), |it| it.buffer.clone());
+        let starts = self.groups.map_or(&bias, |groups| &groups.starts);
         let multiply = Multiply {
             left: self.left.placed(),
             right: self.right.placed(),
             bias: self.bias.map(|bias| bias.grid),
+            groups: self.groups.map(|groups| groups.bounds),
             out: target.grid,
             add: target.add,
             method,
             factors: self.precision.into(),
         };
-        launch(multiply, [target.buffer], [left, right, &bias]);
+        launch(multiply, [target.buffer], [left, right, &bias, starts]);
     }
 }
 
@@ -99,6 +107,11 @@ struct Placed {
 impl Placed {
     fn columns(self) -> usize {
         if self.is_transposed { self.grid.rows } else { self.grid.columns }
+    }
+
+    /// Some of its stored rows.
+    fn narrow(self, rows: Range<usize>) -> Self {
+        Self { grid: self.grid.narrow(rows), ..self }
     }
 
     fn on_host(self, values: &[f32], node: usize) -> Matrix<'_> {
@@ -120,6 +133,7 @@ struct Multiply {
     left: Placed,
     right: Placed,
     bias: Option<Grid>,
+    groups: Option<GroupBounds>,
     /// Where the sums are cut into pieces, it has a matrix for each piece of each node.
     out: Grid,
     add: bool,
@@ -135,8 +149,11 @@ impl Multiply {
     }
 }
 
-impl Kernel<1, 3> for Multiply {
-    fn cpu(&self, [out]: [&mut [f32]; 1], [left, right, biases]: [&[f32]; 3]) {
+impl Kernel<1, 4> for Multiply {
+    fn cpu(&self, [out]: [&mut [f32]; 1], [left, right, biases, starts]: [&[f32]; 4]) {
+        if self.groups.is_some() {
+            return self.groups_on_host(out, [left, right], bytemuck::cast_slice(starts));
+        }
         for node in 0..self.out.nodes {
             if node + 1 < self.out.nodes {
                 let grids = [(self.right.grid, right), (self.left.grid, left), (self.out, &*out)];
@@ -163,8 +180,8 @@ impl Kernel<1, 3> for Multiply {
         }
     }
 
-    fn gpu(&self, gpu: &Gpu, [out]: [BufferArg; 1], [left, right, bias]: [BufferArg; 3]) {
-        let buffers = [&out, &left, &right, &bias];
+    fn gpu(&self, gpu: &Gpu, [out]: [BufferArg; 1], [left, right, bias, starts]: [BufferArg; 4]) {
+        let buffers = [&out, &left, &right, &bias, &starts];
         match self.method {
             Method::Plain => self.launch_plain(gpu, buffers),
             Method::Fragments(cores) => self.launch_on_fragments(gpu, cores, buffers),

@@ -7,11 +7,14 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::Multiply;
+use super::groups::Stacked;
+use super::jobs::{self, Jobs};
 use crate::lanes::{load, store, vector_size};
 use crate::launch::{Gpu, LANES, LOOP_TURNS, Lanes, again};
 use crate::matrices::Grid;
 
 const DEPTH: usize = 16;
+const STEPS_OF_LAUNCH: usize = LOOP_TURNS / DEPTH;
 /// The largest tiles are used only if there are this many, which keeps a large GPU busy.
 const MANY_TILES: usize = 256;
 
@@ -24,9 +27,10 @@ struct Tile {
 }
 
 impl Tile {
-    fn for_result(out: Grid) -> Self {
+    /// It is no higher than `most_rows`, if that is the side of any tile.
+    fn for_result(out: Grid, most_rows: usize) -> Self {
         let largest = Self { threads: 16, blocks: 2 };
-        let shortest = out.rows.min(out.columns);
+        let shortest = most_rows.min(out.columns);
         if shortest >= largest.side() && largest.count(out) >= MANY_TILES {
             largest
         } else if shortest > 32 {
@@ -44,6 +48,10 @@ impl Tile {
         self.vectors() * LANES
     }
 
+    fn of_job(self) -> jobs::Tile {
+        jobs::Tile { height: self.side(), width: self.side(), depth: DEPTH }
+    }
+
     fn count(self, out: Grid) -> usize {
         out.nodes * out.rows.div_ceil(self.side()) * out.columns.div_ceil(self.side())
     }
@@ -52,37 +60,49 @@ impl Tile {
 /// The part of the sums that one launch computes.
 #[derive(CubeLaunch, CubeType)]
 struct Piece {
-    inner_start: usize,
-    inner_end: usize,
+    /// Both count from a job's first step.
+    first_step: usize,
+    end_step: usize,
     /// One to add to the result, and zero to overwrite it.
     add: u32,
 }
 
 impl Multiply {
-    pub(super) fn launch_plain(&self, gpu: &Gpu, [out, left, right, bias]: [&BufferArg; 4]) {
-        let tile = Tile::for_result(self.out);
-        let inner = self.left.columns();
+    pub(super) fn launch_plain(
+        &self,
+        gpu: &Gpu,
+        [out, left, right, bias, starts]: [&BufferArg; 5],
+    ) {
+        let [most_rows, longest_sum] = match self.groups {
+            None => [self.out.rows, self.left.columns()],
+            Some(it) if self.stacked() == Stacked::Result => [self.rows_of_matrix(), it.longest],
+            Some(it) => [it.multiple, self.left.columns()],
+        };
+        let tile = Tile::for_result(self.out, most_rows);
+        let jobs = Jobs::new(self, tile.of_job());
         let no_bias = Grid::dense(0, 0, 0);
         let grids = [self.out, self.left.grid, self.right.grid, self.bias.unwrap_or(no_bias)];
-        for inner_start in (0..inner).step_by(LOOP_TURNS) {
-            let inner_end = inner.min(inner_start + LOOP_TURNS);
-            let is_first = inner_start == 0;
+        for first_step in (0..longest_sum.div_ceil(DEPTH)).step_by(STEPS_OF_LAUNCH) {
+            let end_step = first_step + STEPS_OF_LAUNCH;
+            let is_first = first_step == 0;
             // SAFETY: the kernel stays inside the four grids.
             unsafe {
                 product_kernel::launch_unchecked(
                     &gpu.client,
-                    gpu.workgroups(tile.count(self.out)),
+                    gpu.workgroups(jobs.count),
                     CubeDim::new_1d((tile.threads * tile.threads) as u32),
                     vector_size(grids.into_iter().flat_map(Grid::sizes)),
                     again(out),
                     again(left),
                     again(right),
                     again(bias),
+                    again(starts),
                     self.out.arg(),
                     self.left.grid.arg(),
                     self.right.grid.arg(),
                     self.bias.filter(|_| is_first).unwrap_or(no_bias).arg(),
-                    PieceLaunch::new(inner_start, inner_end, u32::from(self.add || !is_first)),
+                    jobs.arg(),
+                    PieceLaunch::new(first_step, end_step, u32::from(self.add || !is_first)),
                     tile,
                     !self.left.is_transposed,
                     self.right.is_transposed,
@@ -150,26 +170,27 @@ fn product_kernel<O: Float, E: Float, N: Size>(
     left: &[Vector<E, N>],
     right: &[Vector<E, N>],
     bias: &[Vector<f32, N>],
+    starts: &[u32],
     out_grid: &Grid,
     left_grid: &Grid,
     right_grid: &Grid,
     bias_grid: &Grid,
+    jobs: &Jobs,
     piece: &Piece,
     #[comptime] tile: Tile,
     #[comptime] left_rows_are_outer: bool,
     #[comptime] right_rows_are_outer: bool,
     #[define(O, E)] _types: [ElemType; 2],
 ) {
-    let side = comptime!(tile.side());
-    let vectors = comptime!(tile.vectors());
-    let across = out_grid.columns.div_ceil(side);
-    let down = out_grid.rows.div_ceil(side);
-    let node = CUBE_POS / across / down;
-    if node >= out_grid.nodes {
+    if CUBE_POS >= jobs.count {
         terminate!();
     }
-    let top = CUBE_POS / across % down * side;
-    let first_column = CUBE_POS % across * side;
+    let job = jobs.job(CUBE_POS, starts, comptime!(tile.of_job()));
+    if jobs.skips(&job, job.top) {
+        terminate!();
+    }
+    let node = job.node;
+    let vectors = comptime!(tile.vectors());
     let unit = UNIT_POS as usize;
     let own_row = unit / tile.threads;
     let own_column = unit % tile.threads;
@@ -185,10 +206,11 @@ fn product_kernel<O: Float, E: Float, N: Size>(
     for at in 0..sum_count {
         sums[at] = Lanes::new(0.0f32);
     }
-    for inner in range_stepped(piece.inner_start, piece.inner_end, DEPTH) {
-        let corner = Corner { node, outer: top, inner };
+    let end_step = job.end_step.min(job.first_step + piece.end_step);
+    for step in job.first_step + piece.first_step..end_step {
+        let corner = Corner { node, outer: job.left.outer, inner: job.left.inner + step * DEPTH };
         stage_block(&mut left_stage, left, left_grid, corner, unit, tile, left_rows_are_outer);
-        let corner = Corner { node, outer: first_column, inner };
+        let corner = Corner { node, outer: job.right.outer, inner: job.right.inner + step * DEPTH };
         stage_block(
             &mut right_stage,
             right,
@@ -221,9 +243,9 @@ fn product_kernel<O: Float, E: Float, N: Size>(
     for at in 0..sum_count {
         let down = comptime!(at / LANES / tile.blocks);
         let across = comptime!(at / LANES % tile.blocks);
-        let row = top + (down * tile.threads + own_row) * LANES + comptime!(at % LANES);
-        let column = first_column + (across * tile.threads + own_column) * LANES;
-        let columns = select(row < out_grid.rows, out_grid.columns, 0usize);
+        let row = job.top + (down * tile.threads + own_row) * LANES + comptime!(at % LANES);
+        let column = job.first_column + (across * tile.threads + own_column) * LANES;
+        let columns = select(row < job.end_row, out_grid.columns, 0usize);
         let start = out_grid.row_start(node, row);
         let mut values = sums[at];
         values += load(bias, bias_grid.row_start(node, 0usize), column, bias_grid.columns);

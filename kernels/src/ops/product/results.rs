@@ -38,7 +38,7 @@ impl Results {
     ) {
         let row = job.top + row_in_tile;
         let column = job.first_column + column_in_tile;
-        let columns = select(row < self.grid.rows, self.grid.columns, 0usize);
+        let columns = select(row < job.end_row, self.grid.columns, 0usize);
         let start = self.grid.row_start(job.matrix, row);
         let mut values = sums;
         if self.bias.columns > 0 {

@@ -62,7 +62,8 @@ impl Product<'_> {
         let device = target.buffer.device();
         let of_node = Grid::dense(1, rows, columns);
         let inner = self.left.placed().columns();
-        let most = if self.bias.is_none() && row_stride == columns { MOST_PIECES } else { 1 };
+        let can_be_cut = self.bias.is_none() && self.groups.is_none() && row_stride == columns;
+        let most = if can_be_cut { MOST_PIECES } else { 1 };
         let count = match method {
             Method::Hopper => super::hopper::pieces(of_node, inner, most, &device),
             Method::Fragments(cores) => {

@@ -46,7 +46,7 @@ impl Multiply {
     pub(in super::super) fn launch_on_hopper(
         &self,
         gpu: &Gpu,
-        [out, left, right, bias]: [&BufferArg; 4],
+        [out, left, right, bias, starts]: [&BufferArg; 5],
     ) {
         let properties = gpu.client.properties();
         let processors = processors(properties);
@@ -78,6 +78,7 @@ impl Multiply {
                 factor(left, self.left),
                 factor(right, self.right),
                 again(bias),
+                again(starts),
                 self.bias.unwrap_or(Grid::dense(0, 0, 0)).arg(),
                 jobs.arg(),
                 self.left.grid.stored().nodes,
@@ -94,6 +95,7 @@ fn hopper_product_kernel(
     left: &Map,
     right: &Map,
     bias: &[f32],
+    starts: &[u32],
     bias_grid: &Grid,
     jobs: &Jobs,
     left_nodes: usize,
@@ -112,23 +114,27 @@ fn hopper_product_kernel(
 
     if warp == MULTIPLYING_WARPS {
         if lane() == 0 {
-            load_factors(&ring, left, right, jobs, left_nodes, right_nodes, form);
+            load_factors(&ring, left, right, jobs, starts, left_nodes, right_nodes, form);
         }
     } else {
         let mut outbox = Outbox::new(memory, warp, form.slots);
         let mut turn = 0usize;
         for number in range_stepped(CUBE_POS, jobs.count, CUBE_COUNT) {
-            let job = jobs.job(number, comptime!(form.tile()));
+            let job = jobs.job(number, starts, comptime!(form.tile()));
             let end_turn = turn + job.end_step - job.first_step;
             if comptime!(form.has_bias) {
                 start_with_bias(&sums, bias, bias_grid, &job, form.width);
             }
-            multiply_stages(&sums, &ring, warp / 4, turn, end_turn, form);
+            if !jobs.skips(&job, job.top) {
+                multiply_stages(&sums, &ring, warp / 4, turn, end_turn, form);
+            }
             turn = end_turn;
 
             let row = job.top + warp * WARP_ROWS;
             let place = Place { matrix: job.matrix, row, head: 0usize, column: job.first_column };
-            outbox.send(&sums.values(), &*out, &place, form.width, form.writing);
+            if !jobs.skips(&job, row) {
+                outbox.send(&sums.values(), &*out, &place, form.width, form.writing);
+            }
         }
         outbox.wait_until_sent();
     }
@@ -141,30 +147,32 @@ fn load_factors(
     left: &Map,
     right: &Map,
     jobs: &Jobs,
+    starts: &[u32],
     left_nodes: usize,
     right_nodes: usize,
     #[comptime] form: Form,
 ) {
     let mut turn = 0usize;
     for number in range_stepped(CUBE_POS, jobs.count, CUBE_COUNT) {
-        let job = jobs.job(number, comptime!(form.tile()));
+        let job = jobs.job(number, starts, comptime!(form.tile()));
         let left_node = job.node % left_nodes;
         let right_node = job.node % right_nodes;
         for step in job.first_step..job.end_step {
             ring.wait_until_free(turn);
             let stage = ring.stage(turn);
             let filled = ring.filled(turn);
+            let left_inner = job.left.inner + step * PANEL;
+            let right_inner = job.right.inner + step * PANEL;
             #[unroll]
             for panel in 0..comptime!(HEIGHT / PANEL) {
-                let outer = job.top + comptime!(panel * PANEL);
-                let place = factor_place(left_node, outer, step * PANEL, form.left_rows_are_outer);
+                let outer = job.left.outer + comptime!(panel * PANEL);
+                let place = factor_place(left_node, outer, left_inner, form.left_rows_are_outer);
                 Map::load_panel(left, &place, stage + comptime!(panel * PANEL_BYTES), &filled);
             }
             #[unroll]
             for panel in 0..comptime!(form.width / PANEL) {
-                let outer = job.first_column + comptime!(panel * PANEL);
-                let place =
-                    factor_place(right_node, outer, step * PANEL, form.right_rows_are_outer);
+                let outer = job.right.outer + comptime!(panel * PANEL);
+                let place = factor_place(right_node, outer, right_inner, form.right_rows_are_outer);
                 let address = stage + comptime!((HEIGHT / PANEL + panel) * PANEL_BYTES);
                 Map::load_panel(right, &place, address, &filled);
             }
