@@ -132,8 +132,8 @@ pub mod rl {
 /// fixed order. Like Burn's own operations, they panic when shapes do not fit.
 pub mod layers {
     pub use manynode_kernels::layers::{
-        Heads, Norm, Predictions, Residual, Rotary, Weight, add_positions, cross_entropy,
-        embedding, gelu, gelu_tanh, grouped_causal_attention, layer_norm, linear,
+        Balance, Experts, Heads, Norm, Predictions, Residual, Rotary, Weight, add_positions,
+        cross_entropy, embedding, gelu, gelu_tanh, grouped_causal_attention, layer_norm, linear,
         linear_cross_entropy, linear_transposed, relu, rms_norm, swiglu, tanh,
     };
 }

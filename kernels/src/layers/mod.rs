@@ -12,6 +12,7 @@ mod attention;
 mod cross_entropy;
 mod dropout;
 mod embedding;
+mod experts;
 mod linear;
 mod norm;
 mod parameters;
@@ -29,6 +30,7 @@ pub use cross_entropy::{
 };
 pub use dropout::dropout;
 pub use embedding::{add_positions, embedding};
+pub use experts::{Balance, Experts};
 pub use linear::{linear, linear_transposed, linear_transposed_with_bias};
 pub use norm::{Norm, layer_norm, norm_heads, rms_norm};
 pub use parameters::Parameters;

@@ -5,6 +5,7 @@ mod buffers;
 mod compression;
 mod evolution;
 mod exact;
+mod experts;
 mod families;
 mod fleets;
 mod guard;
@@ -27,8 +28,12 @@ fn main() -> std::process::ExitCode {
         compression::tests(),
         layers::tests(),
         attention::tests(),
+        experts::tests(),
         evolution::tests(),
     ];
     // These force a family of kernels on the whole process.
-    manynode_testkit::run(&together, &[products::tests(), families::tests()])
+    manynode_testkit::run(
+        &together,
+        &[products::tests(), families::tests(), experts::tests_of_families()],
+    )
 }

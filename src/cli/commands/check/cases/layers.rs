@@ -2,13 +2,15 @@
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use manynode::{Error, Key, Precision, Result};
-use manynode_kernels::layers::{self, Attention, Heads, Norm, Packing, Residual, Rotary, Weight};
+use manynode_kernels::layers::{
+    self, Attention, Balance, Experts, Heads, Norm, Packing, Residual, Rotary, Weight,
+};
 
 use super::{Case, Results, random_values};
 
 const NODES: usize = 2;
 
-pub(super) const MULTIPLYING: [Case; 11] = [
+pub(super) const MULTIPLYING: [Case; 12] = [
     Case {
         name: "linear of many tiles",
         compute: |device, at| linear([2048, 16, 1024], device, at),
@@ -41,6 +43,7 @@ pub(super) const MULTIPLYING: [Case; 11] = [
         compute: |device, at| limited_attention(70, 256, device, at),
     },
     Case { name: "output layer and cross-entropy", compute: output_layer },
+    Case { name: "mixture of experts", compute: experts },
 ];
 
 pub(super) const OTHERS: [Case; 10] = [
@@ -193,4 +196,22 @@ fn ignored_targets(device: &Device, at: Precision) -> Result<Results> {
     let targets = targets.clone().mask_fill(targets.lower_elem(50), layers::IGNORED);
     let predictions = layers::linear_cross_entropy(input, weight, targets);
     operands.results(predictions.losses_over(Tensor::from_floats([17.0, 23.0], device)))
+}
+
+/// The router and its input keep `f32`, since rounding would change its choices.
+fn experts(device: &Device, at: Precision) -> Result<Results> {
+    let [tokens, width, hidden, experts] = [200, 80, 72, 4];
+    let mut operands = Operands::new(device, at);
+    let input = operands.leaf(NODES * tokens * width).reshape([NODES, tokens, width]) * 0.2;
+    let layer = Experts {
+        router: operands.weight(&[experts, width]).at(Precision::F32),
+        gate_and_up: operands.weight(&[experts, 2 * hidden, width]),
+        down: operands.weight(&[experts, width, hidden]),
+        active: 2,
+        renormalises: true,
+    };
+    let balance = Balance::default();
+    let output = layer.apply(input, Some(&balance)).cast(DType::F32).flatten::<2>(1, 2);
+    let losses = balance.added_to(output.clone().narrow(1, 0, 1).reshape([NODES]), 1.0);
+    operands.results(Tensor::cat(vec![output, losses.reshape([NODES, 1])], 1))
 }
