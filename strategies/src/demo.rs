@@ -72,7 +72,11 @@ impl Demo {
     }
 
     fn tiling(&self, span: &Span) -> Tiling {
-        Tiling::new(&span.dims, self.chunk)
+        let [height, width] = span.matrix_shape();
+        match span.matrix_count() {
+            1 => Tiling::new(&span.dims, self.chunk),
+            experts => Tiling::new(&[experts * height, width], self.chunk),
+        }
     }
 
     fn exchange(&self, layout: &Layout) -> Exchange {

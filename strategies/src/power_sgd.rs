@@ -101,7 +101,7 @@ struct Factors {
     q_width: usize,
 }
 
-/// One tensor. If it travels whole, it lies among the `P`s and has no `q`.
+/// One tensor, or one expert of a stack. If it travels whole, it lies among the `P`s and has no `q`.
 struct Part {
     columns: Range<usize>,
     shape: [usize; 2],
@@ -119,19 +119,20 @@ impl Factors {
     fn new(rank: usize, fleet: &Fleet) -> Self {
         let mut factors = Self { rank, parts: Vec::new(), p_width: 0, q_width: 0 };
         for span in fleet.layout().spans() {
-            let height = span.dims[0];
-            let width = span.columns.len() / height;
+            let [height, width] = span.matrix_shape();
             let is_factored = rank.saturating_mul(height + width) < height * width;
             let p_len = if is_factored { rank * height } else { height * width };
             let q_len = if is_factored { rank * width } else { 0 };
-            factors.parts.push(Part {
-                columns: span.columns.clone(),
-                shape: [height, width],
-                p: factors.p_width..factors.p_width + p_len,
-                q: factors.q_width..factors.q_width + q_len,
-            });
-            factors.p_width += p_len;
-            factors.q_width += q_len;
+            for start in span.columns.clone().step_by(height * width) {
+                factors.parts.push(Part {
+                    columns: start..start + height * width,
+                    shape: [height, width],
+                    p: factors.p_width..factors.p_width + p_len,
+                    q: factors.q_width..factors.q_width + q_len,
+                });
+                factors.p_width += p_len;
+                factors.q_width += q_len;
+            }
         }
         if !fleet.params.has_values() {
             factors.parts.clear();

@@ -38,6 +38,7 @@ mod reports;
 mod rl;
 mod searches;
 mod server;
+mod stacked_experts;
 
 fn main() -> std::process::ExitCode {
     #[cfg(feature = "mpi")]
@@ -48,6 +49,7 @@ fn main() -> std::process::ExitCode {
         recordings::tests(),
         identities::tests(),
         methods::tests(),
+        stacked_experts::tests(),
         decoupled::tests(),
         open_networks::tests(),
         contract::tests(),

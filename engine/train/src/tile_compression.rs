@@ -65,10 +65,9 @@ impl TileCompression {
         Ok(())
     }
 
-    /// A tensor of more than two dimensions is a matrix of its first against all the others.
     fn tiling(&self, span: &Span) -> Tiling {
-        let height = span.dims[0];
-        Tiling::new(&[height, span.columns.len() / height], self.chunk.isqrt())
+        let [height, width] = span.matrix_shape();
+        Tiling::new(&[span.matrix_count() * height, width], self.chunk.isqrt())
     }
 
     fn kept(&self, tiling: &Tiling) -> usize {

@@ -49,6 +49,19 @@ impl Span {
     pub fn is_embedding_table(&self) -> bool {
         self.dims.len() >= 2 && is_table(self)
     }
+
+    /// The matrices that it stacks: one for each expert if it has three dimensions and lies in a
+    /// module named `experts`, and otherwise one.
+    pub fn matrix_count(&self) -> usize {
+        let is_stack = self.dims.len() == 3 && self.name.split('.').any(|part| part == "experts");
+        if is_stack { self.dims[0] } else { 1 }
+    }
+
+    /// The shape of each of those, as its first dimension against all the others.
+    pub fn matrix_shape(&self) -> [usize; 2] {
+        let dims = if self.matrix_count() > 1 { &self.dims[1..] } else { &self.dims };
+        [dims[0], dims[1..].iter().product()]
+    }
 }
 
 fn is_table(matrix: &Span) -> bool {
@@ -132,6 +145,14 @@ mod tests {
         assert_eq!(names(&hidden_matrices(layout(&mlps).spans())), [mlps[0], mlps[2]]);
         let cnn = ["convs.0.weight", "convs.1.weight", "layers.0.weight", "layers.1.weight"];
         assert_eq!(names(&hidden_matrices(layout(&cnn).spans())), cnn[..3]);
+    }
+
+    #[test]
+    fn only_the_experts_of_a_mixture_are_stacks_of_matrices() {
+        let experts = Span::new("model.layers.0.mlp.experts.down_proj", &[4, 6, 5]);
+        assert_eq!((experts.matrix_count(), experts.matrix_shape()), (4, [6, 5]));
+        let convolution = Span::new("convs.0.weight", &[4, 6, 5]);
+        assert_eq!((convolution.matrix_count(), convolution.matrix_shape()), (1, [4, 30]));
     }
 
     #[test]

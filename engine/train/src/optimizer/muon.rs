@@ -183,11 +183,12 @@ impl Muon {
         let mut start = 0;
         for span in matrices {
             let len = span.columns.len();
-            let height = span.dims[0];
+            let [height, width] = span.matrix_shape();
             let rate = update.lr * form.scale.of(span);
             for rows in row_blocks(&directions, len) {
                 let direction = directions.view(rows.clone(), start..start + len)?;
-                let direction = direction.reshape([rows.len(), height, len / height]);
+                let direction =
+                    direction.reshape([rows.len() * span.matrix_count(), height, width]);
                 let step = form.polynomial.orthogonalise(direction).reshape([rows.len(), len]);
                 let shrink = shrinks.clone().narrow(0, rows.start, rows.len());
                 let shrunk = update.params.view(rows.clone(), span.columns.clone())? * shrink;
@@ -300,8 +301,7 @@ impl MuonMatrices {
 
 impl MuonScale {
     fn of(self, matrix: &Span) -> f64 {
-        let height = matrix.dims[0] as f64;
-        let width = matrix.columns.len() as f64 / height;
+        let [height, width] = matrix.matrix_shape().map(|side| side as f64);
         let outputs_per_input = if matrix.is_transposed { width / height } else { height / width };
         match self {
             Self::AtLeastOne => outputs_per_input.max(1.0).sqrt(),
