@@ -33,7 +33,7 @@ pub fn main_with(registry: Registry) -> ExitCode {
     manynode::listen(progress::Terminal);
     manynode_train::device::silence_display_probe();
     std::panic::set_hook(Box::new(|panic| {
-        if manynode_data::is_catching_panics() {
+        if manynode_train::panics::is_catching_panics() {
             return;
         }
         let cause = panic.payload_as_str().unwrap_or("no message");

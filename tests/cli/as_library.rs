@@ -1,26 +1,61 @@
 //! The library against the command, and a command line with a strategy of one's own.
 
-use std::process::Command;
+use std::process::{Command, ExitCode, Output};
 
 use assert_cmd::assert::OutputAssertExt;
 use burn::tensor::Device;
-use manynode::{Comparison, Experiment};
+use manynode::{Collectives, Communication, Comparison, Experiment, Fleet, Registry, Result};
 use manynode_testkit::{Test, tests};
 use serde_json::Value;
 
 use crate::sandbox::Sandbox;
 
 #[path = "../../examples/own_command.rs"]
-pub(crate) mod own_command;
+mod own_command;
 
-/// With this variable set, the test binary is that example.
-pub(crate) const AS_OWN_COMMAND: &str = "MANYNODE_TEST_AS_OWN_COMMAND";
+/// With this variable set, the test binary is a command line with the strategy that it names.
+const AS_OWN_COMMAND: &str = "MANYNODE_TEST_AS_OWN_COMMAND";
+
+manynode::settings! {
+    /// Takes it for granted that rows have values, as they do in training.
+    struct Unwrapping {
+        /// The steps between two looks at the weights.
+        every: u64 = 1;
+    }
+}
+
+impl Communication for Unwrapping {
+    fn is_due(&self, step: u64) -> bool {
+        step.is_multiple_of(self.every)
+    }
+
+    fn communicate(&self, fleet: &mut Fleet, _: &mut dyn Collectives) -> Result<()> {
+        fleet.params.to_vec().unwrap();
+        Ok(())
+    }
+}
+
+/// Runs that command line, if the test binary has been started as one.
+pub(crate) fn main_if_asked() -> Option<ExitCode> {
+    if std::env::var(AS_OWN_COMMAND).ok()? == "elastic" {
+        return Some(own_command::main());
+    }
+    let registry = Registry::default().strategy("unwrapping", Unwrapping::default());
+    Some(manynode::cli::main_with(registry))
+}
+
+fn run_with(strategy: &str, sandbox: &Sandbox, line: &str) -> Output {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(sandbox.command(line).get_args()).env(AS_OWN_COMMAND, strategy);
+    command.current_dir(sandbox.path("")).output().unwrap()
+}
 
 pub(crate) fn tests() -> Vec<Test> {
     tests![
         Cpu: an_experiment_gives_the_files_of_the_command,
         a_comparison_gives_the_files_of_the_command,
         an_own_strategy_has_every_command,
+        an_own_strategy_that_unwraps_values_trains_a_model_whose_memory_is_measured,
     ]
 }
 
@@ -58,11 +93,7 @@ fn a_comparison_gives_the_files_of_the_command(_: &Device) {
 
 fn an_own_strategy_has_every_command(_: &Device) {
     let sandbox = Sandbox::new();
-    let own = |line: &str| {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(sandbox.command(line).get_args()).env(AS_OWN_COMMAND, "1");
-        command.current_dir(sandbox.path("")).output().unwrap()
-    };
+    let own = |line: &str| run_with("elastic", &sandbox, line);
     let json = |line: &str| -> Value {
         serde_json::from_slice(
             &own(&format!("{line} --json")).assert().success().get_output().stdout,
@@ -89,4 +120,9 @@ fn an_own_strategy_has_every_command(_: &Device) {
     assert!(
         String::from_utf8_lossy(&refusal.stderr).contains("`strategy.pull` must be from 0 to 1")
     );
+}
+
+fn an_own_strategy_that_unwraps_values_trains_a_model_whose_memory_is_measured(_: &Device) {
+    let line = "train --strategy unwrapping --steps 1 --nodes 16 model.hidden=[1024]";
+    run_with("unwrapping", &Sandbox::new(), line).assert().success();
 }

@@ -42,8 +42,8 @@ mod tuning;
 mod workflows;
 
 fn main() -> std::process::ExitCode {
-    if std::env::var_os(as_library::AS_OWN_COMMAND).is_some() {
-        return as_library::own_command::main();
+    if let Some(status) = as_library::main_if_asked() {
+        return status;
     }
     let together = [
         main_job::tests(),

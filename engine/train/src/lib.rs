@@ -10,6 +10,7 @@ mod metrics;
 mod model;
 mod observer;
 mod optimizer;
+pub mod panics;
 mod pieces;
 mod planning;
 mod roster;

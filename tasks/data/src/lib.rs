@@ -15,7 +15,6 @@ mod tokenizer;
 
 pub use self::batches::{Examples, Sequences, TargetScale, Targets};
 pub use self::files::folder::kind_of_data;
-pub use self::files::panics::is_catching_panics;
 pub use self::files::read::read_text_within;
 pub use self::hub::TOKENIZER_COMPANIONS;
 pub use self::kinds::csv::{

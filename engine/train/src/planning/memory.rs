@@ -1,6 +1,5 @@
 //! Finds the memory that a strategy takes, by letting it exchange on rows without values.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use manynode_base::Result;
@@ -12,7 +11,7 @@ use super::rehearsal::Rehearsal;
 use crate::fleet::INNER;
 use crate::memory::StrategyMemory;
 use crate::strategy::Server;
-use crate::{Fleet, Layout, Optimizer, Placement, Strategy};
+use crate::{Fleet, Layout, Optimizer, Placement, Strategy, panics};
 
 /// The most steps that are searched for the next exchange.
 const HORIZON: u64 = 1 << 20;
@@ -30,8 +29,7 @@ pub fn strategy_memory(
     let plan = Plan::new(&[], nodes, 1, Cluster::default()).layout(layout);
     let plan = plan.optimizer(optimizer, Placement::Device);
     // A strategy that was only ever meant for training may unwrap the values that it reads.
-    let measured = catch_unwind(AssertUnwindSafe(|| measure(&plan, strategy)));
-    measured.ok().and_then(Result::ok).unwrap_or_default()
+    panics::catch(|| measure(&plan, strategy)).unwrap_or_default()
 }
 
 fn measure(plan: &Plan, strategy: &dyn Strategy) -> Result<StrategyMemory> {

@@ -1,4 +1,4 @@
-//! Turns a panic inside another crate's reader into an error about the file.
+//! Turns a panic in code that is not ours, such as another crate's reader, into an error.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,17 +12,17 @@ pub fn is_catching_panics() -> bool {
     IS_CATCHING.get()
 }
 
-/// Runs `read`, which may panic on a damaged file. The caller must not use its reader after an error.
-pub(crate) fn catch<T, E: ToString>(read: impl FnOnce() -> Result<T, E>) -> Result<T, String> {
+/// Runs `work`, which may panic. After an error, the caller must not use what that has changed.
+pub fn catch<T, E: ToString>(work: impl FnOnce() -> Result<T, E>) -> Result<T, String> {
     let was_catching = IS_CATCHING.replace(true);
-    let outcome = catch_unwind(AssertUnwindSafe(read));
+    let outcome = catch_unwind(AssertUnwindSafe(work));
     IS_CATCHING.set(was_catching);
     match outcome {
         Ok(result) => result.map_err(|error| error.to_string()),
         Err(panic) => {
             let message = panic.downcast_ref::<String>().map(String::as_str);
             let message = message.or(panic.downcast_ref::<&str>().copied());
-            Err(message.unwrap_or("its reader failed").into())
+            Err(message.unwrap_or("no cause was given").into())
         }
     }
 }
