@@ -8,7 +8,8 @@ use manynode::data::Examples;
 use manynode::models::MlpConfig;
 use manynode::prelude::*;
 use manynode::{
-    Experiment, Failure, Muon, Optimizer, Plan, Registry, Result, StateKind, Update, Weights,
+    Checkpoints, Experiment, Failure, Muon, Optimizer, Plan, Registry, Result, StateKind, Update,
+    Weights,
 };
 use manynode_testkit::{Test, assert_close, tests};
 
@@ -27,6 +28,7 @@ pub(crate) fn tests() -> Vec<Test> {
         Cpu: every_validation_example_counts_once,
         epochs_are_turned_into_steps,
         a_returning_node_gets_each_buffer_by_its_declared_kind,
+        a_resume_does_not_change_what_a_returning_node_gets,
         an_own_strategy_is_charged_for_its_state_and_its_copies,
         an_own_strategy_can_ask_for_muon,
         a_model_that_breaks_its_contract_is_told_so,
@@ -331,6 +333,50 @@ fn a_returning_node_gets_each_buffer_by_its_declared_kind(device: &Device) {
     (0..3).for_each(|_| run.step().unwrap());
     let values = |name| run.fleet().state.get(name).unwrap().to_vec().unwrap();
     assert_eq!(["owed", "own.residual", "table"].map(values), [[1., 0.], [1., 1.], [1., 2.]]);
+}
+
+/// Makes two buffers named `residual` in its first step, of which it has declared one to be something else.
+struct LateKeeper;
+
+impl Communication for LateKeeper {
+    fn start(&self, fleet: &mut Fleet) -> Result<()> {
+        fleet.state.declare("declared.residual", StateKind::PerNode);
+        Ok(())
+    }
+
+    fn is_due(&self, step: u64) -> bool {
+        step == 1
+    }
+
+    fn communicate(&self, fleet: &mut Fleet, _: &mut dyn Collectives) -> Result<()> {
+        for name in ["declared.residual", "undeclared.residual"] {
+            fleet.state.put(name, fleet.params.zeros_shaped(2, 1)?);
+            fleet.state.get_mut(name)?.write(&[1.0, 2.0])?;
+        }
+        Ok(())
+    }
+}
+
+fn a_resume_does_not_change_what_a_returning_node_gets(device: &Device) {
+    let folder = tempfile::tempdir().unwrap();
+    let checkpoints = || Checkpoints::open(folder.path()).unwrap().extendable();
+    let start = |steps| {
+        let cluster = Cluster::default().failure(Failure::new(1, 3).rejoin(4));
+        trainer(LateKeeper, device).nodes(2).steps(steps).cluster(cluster).start().unwrap()
+    };
+    let mut first = start(2);
+    first.checkpoint_to(checkpoints()).unwrap();
+    first.train(&mut []).unwrap();
+    let mut resumed = start(6);
+    assert_eq!(resumed.resume_from(checkpoints()).unwrap().step, 2);
+
+    for mut run in [start(6), resumed] {
+        while run.fleet().step_number() < 6 {
+            run.step().unwrap();
+        }
+        let values = |name| run.fleet().state.get(name).unwrap().to_vec().unwrap();
+        assert_eq!(["declared.residual", "undeclared.residual"].map(values), [[1., 1.], [1., 0.]]);
+    }
 }
 
 fn an_own_strategy_is_charged_for_its_state_and_its_copies(device: &Device) {

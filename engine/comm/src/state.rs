@@ -40,15 +40,21 @@ impl State {
     /// Says whose the buffer with this name is, and all in the [`scope`](Self::scope) with this name that
     /// are not declared themselves. Do so when the strategy starts, which it also does before a resume.
     ///
-    /// A buffer that is never declared counts as per node if it has a row for each node, and else as shared.
+    /// A scope's buffer `residual` is one, unless it is declared itself. Any other buffer that is never declared
+    /// counts as per node if it has a row for each node, and else as shared.
     pub fn declare(&mut self, name: &str, kind: StateKind) {
         self.kinds.insert(name.to_owned(), kind);
     }
 
     /// What has been declared for this buffer, or for the nearest scope that it lies in.
     pub fn kind(&self, name: &str) -> Option<StateKind> {
-        let scopes = name.rmatch_indices('.').map(|(dot, _)| &name[..dot]);
-        std::iter::once(name).chain(scopes).find_map(|name| self.kinds.get(name).copied())
+        let declared = |name: &str| self.kinds.get(name).copied();
+        // A residual is made when it is first used, and a checkpoint has no kinds, so its name must tell.
+        let is_residual = name.rsplit_once('.').is_some_and(|(_, last)| last == RESIDUAL);
+        let mut scopes = name.rmatch_indices('.').map(|(dot, _)| &name[..dot]);
+        declared(name)
+            .or(is_residual.then_some(StateKind::Residual))
+            .or_else(|| scopes.find_map(declared))
     }
 
     /// [Declares](Self::declare) a buffer and stores it.
@@ -60,15 +66,6 @@ impl State {
     /// Stores a buffer, in place of any that has this name.
     pub fn put(&mut self, name: &str, rows: Rows) {
         self.buffers.insert(name.to_owned(), rows);
-    }
-
-    /// Stores a checkpoint's buffer that the strategy did not make at its start. A checkpoint has no kinds,
-    /// so the residual of a [`Scope`], which is declared only when it is used, is declared here.
-    pub fn put_saved(&mut self, name: &str, rows: Rows) {
-        if name.rsplit_once('.').is_some_and(|(_, last)| last == RESIDUAL) {
-            self.declare(name, StateKind::Residual);
-        }
-        self.put(name, rows);
     }
 
     /// Removes a buffer, to be changed and [`put`](Self::put) back.
@@ -126,7 +123,6 @@ impl Scope<'_> {
 
     /// What each node has failed to send of values shaped like `like`.
     pub(crate) fn residual(&mut self, like: &Rows) -> Result<&mut Rows> {
-        self.state.declare(&format!("{}.{RESIDUAL}", self.prefix), StateKind::Residual);
         let [residual] = self.buffers([RESIDUAL], like)?;
         Ok(residual)
     }

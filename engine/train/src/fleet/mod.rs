@@ -261,7 +261,7 @@ impl Fleet {
 
     /// Stores a checkpoint's buffer that the strategy did not make at its start.
     pub(crate) fn put_saved_state(&mut self, name: &str, rows: Rows) -> Result<()> {
-        self.state.put_saved(name, rows);
+        self.state.put(name, rows);
         // Ranks with one node each save equal rows as one.
         let has_row_for_each = self.state.kind(name).is_some_and(|kind| kind != StateKind::Shared);
         let rows = self.state.get_mut(name)?;
