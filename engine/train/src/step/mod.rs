@@ -18,7 +18,7 @@ pub(crate) use self::syncer::real_round;
 use self::turns::Turns;
 use crate::{Fleet, Strategy};
 
-/// A strategy at work on a fleet.
+/// A strategy at work on a fleet, which is the weights, gradients and state of all nodes.
 pub(crate) struct Simulation<'a> {
     pub(crate) fleet: &'a mut Fleet,
     pub(crate) network: &'a mut Network,
@@ -48,6 +48,7 @@ impl Simulation<'_> {
     fn take_turns(&mut self, mut turns: Turns, passes: &mut impl Passes) -> Result<()> {
         while let Some(nodes) = self.next_turn(&mut turns, passes)? {
             self.fleet.begin_turn(&nodes)?;
+            // If the guard finds the gradients not finite, it undoes what the passes do to BatchNorm.
             let statistics = self.fleet.statistics_to_revert_to();
             passes.fill_gradients(self.fleet, &nodes)?;
             self.fleet.inspect(statistics)?;
@@ -61,6 +62,7 @@ impl Simulation<'_> {
 
     fn update_and_exchange(&mut self) -> Result<()> {
         let Self { fleet, network, strategy, .. } = self;
+        // The network spoils what the nodes of `cluster.faulty_nodes` send.
         let is_corrupted = fleet.has_faulty_nodes() && fleet.params.has_values();
         network.faulty = is_corrupted.then(|| Faulty::new(fleet.key, fleet.step));
         let result = strategy.step(fleet, *network);
@@ -68,7 +70,8 @@ impl Simulation<'_> {
         result
     }
 
-    /// Keeps the work that the step's exchanges have taken in. A server has counted its own.
+    /// Counts the steps that an exchange has brought to the model, and drops those of nodes that were late.
+    /// Under an asynchronous strategy, they are counted as they reach the server.
     fn settle_work(&mut self) {
         if self.strategy.is_asynchronous() {
             return;
@@ -107,7 +110,7 @@ pub(crate) trait Passes {
     /// Fills the gradients and losses of `nodes`, which are in rising order.
     fn fill_gradients(&mut self, fleet: &mut Fleet, nodes: &[usize]) -> Result<()>;
 
-    /// False if only the clock is wanted of an asynchronous strategy, whose messages the engine charges.
+    /// False in a plan that only times an asynchronous strategy: the engine charges its messages itself.
     fn runs_strategy(&self) -> bool {
         true
     }
@@ -117,7 +120,10 @@ pub(crate) trait Passes {
 /// so a checkpoint need not hold it.
 #[derive(Default)]
 pub(crate) struct Timetable {
+    /// Who goes down before the next exchange.
     failures: Forecast,
+    /// When each node reaches the server, under an asynchronous strategy.
     arrivals: Option<Arrivals>,
+    /// When each fragment is merged, under a [`Syncer`](crate::Syncer).
     syncer: Option<Schedule>,
 }
