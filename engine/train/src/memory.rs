@@ -28,6 +28,8 @@ pub struct Footprint {
     params: usize,
     /// The values of the parameters that are not trained, which all nodes share.
     pub(crate) frozen_values: usize,
+    /// Those of them that take half the room.
+    pub(crate) frozen_halves: usize,
     /// The values of the largest tensor, which is the least that a block holds.
     largest_tensor: usize,
     placement: Placement,
@@ -95,6 +97,7 @@ impl Footprint {
             nodes,
             params,
             frozen_values: 0,
+            frozen_halves: 0,
             largest_tensor: tensors.iter().map(|span| span.columns.len()).max().unwrap_or(0),
             placement,
             optimizer_values: needs.state,
@@ -157,7 +160,7 @@ impl Footprint {
             self.bytes_per_node(),
             floats(1, per_node),
             floats(1, shared),
-            floats(1, self.frozen_values),
+            floats(1, self.frozen_floats()),
         ])
     }
 
@@ -226,7 +229,7 @@ impl Footprint {
         let of_node =
             sum([self.bytes_per_node(), floats(1, self.scratch_values), floats(1, per_node)]);
         let shared =
-            sum([floats(2, self.params), floats(1, shared), floats(1, self.frozen_values)]);
+            sum([floats(2, self.params), floats(1, shared), floats(1, self.frozen_floats())]);
         sum([of_node.saturating_mul(self.nodes as u64), shared])
     }
 
@@ -235,13 +238,18 @@ impl Footprint {
         let blocks = self.temporaries(CPU_PIECE.max(self.largest_tensor));
         let working = blocks.max(floats(EVALUATION_ROWS, self.params));
         // The saved model is read from the device, and then copied into the bytes of its file.
-        let saving = floats(2, self.frozen_values);
+        let saving = floats(2, self.frozen_floats());
         sum([
             floats(self.nodes, self.values_on_host()),
             working,
             saving,
             NODE_BYTES * self.nodes as u64,
         ])
+    }
+
+    /// The room that the frozen values take, in floats.
+    fn frozen_floats(&self) -> usize {
+        self.frozen_values.saturating_sub(self.frozen_halves / 2)
     }
 
     fn values_on_host(&self) -> usize {

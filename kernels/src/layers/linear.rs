@@ -2,6 +2,7 @@ use burn::tensor::{DType, Tensor};
 
 use super::Weight;
 use super::tape::Tape;
+use crate::device::is_cpu;
 use crate::matrices::{Grid, Matrices};
 use crate::ops::column_sums::column_sums;
 use crate::ops::product::{Groups, Product};
@@ -75,7 +76,9 @@ fn product<const D: usize>(
     let input_grid = Grid::dense(nodes, rows, inputs);
     let output_grid = Grid::dense(nodes, rows, outputs);
     let input_values = Matrices::new(input.values, input_grid).cast(dtype);
-    let weight_values = weight.values.cast(dtype);
+    // The CPU widens a factor only while it multiplies. A copy would stay until the backward pass.
+    let is_widened = dtype == DType::F32 && is_cpu(&device);
+    let weight_values = if is_widened { weight.values } else { weight.values.cast(dtype) };
     let bias_values = bias.as_ref().map(|bias| bias.values.clone().cast(DType::F32));
     let mut output = Matrices::scratch(output_grid, dtype, &device);
     Product {

@@ -4,6 +4,7 @@ use manynode_base::Result;
 use manynode_kernels::{Precision, Rows};
 
 use super::Blueprint;
+use super::precision::Precisions;
 use crate::Layout;
 
 /// Turns a module's trainable parameters into a row, and any row into a module for inference.
@@ -15,7 +16,7 @@ pub struct Binding<M> {
 impl<M: Module> Binding<M> {
     /// Moves the module to `device`.
     pub fn new(module: M, device: &Device) -> Result<Self> {
-        let blueprint = Blueprint::new(module, Precision::F32, device);
+        let blueprint = Blueprint::new(module, Precisions::both(Precision::F32), device);
         Ok(Self { buffers: blueprint.rows(&blueprint.buffers, 1, device)?, blueprint })
     }
 

@@ -2,10 +2,12 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::{Device, Shape, Tensor};
+use burn::tensor::{DType, Device, Shape, Tensor};
 use manynode_base::Result;
+use manynode_kernels::device;
 use manynode_kernels::{Precision, Rows};
 
+use super::precision::Precisions;
 use crate::{Layout, Span};
 
 /// A module and the places of its tensors in the rows: makes a replica from a row, and back.
@@ -21,12 +23,15 @@ pub(crate) struct Blueprint<M> {
     pub(crate) buffers: Layout,
     /// The values of the parameters that are not trained, and so are in no row.
     pub(crate) frozen_values: usize,
+    /// Those of them that are stored in two bytes.
+    pub(crate) frozen_halves: usize,
     /// Whether some parameter is computed from others, as under LoRA.
     pub(crate) is_reparameterised: bool,
 }
 
 impl<M: Module> Blueprint<M> {
-    pub(crate) fn new(module: M, precision: Precision, device: &Device) -> Self {
+    pub(crate) fn new(module: M, precisions: Precisions, device: &Device) -> Self {
+        let precision = precisions.stored;
         // `valid` comes first: it gives running statistics cells of their own.
         let original = module.valid().to_device(device).valid();
         let as_given = Survey::of(&original.valid().train());
@@ -38,13 +43,16 @@ impl<M: Module> Blueprint<M> {
         let buffers = Layout::new(unfrozen.without_gradients);
         let frozen_values =
             Layout::new(as_given.without_gradients).width().saturating_sub(buffers.width());
+        // The CPU's products take `bf16` as it is, even where all else is stored in `f32`.
+        let keeps_bf16 = precisions.products == Precision::Bf16 && device::is_cpu(device);
         Self {
-            training: cast(original.valid().no_grad(), precision).train(),
+            training: original.valid().no_grad().map(&mut Caster { precision, keeps_bf16 }).train(),
             precision,
             original,
             params: Arc::new(Layout::new(trainable)),
             buffers,
             frozen_values,
+            frozen_halves: as_given.frozen_halves,
             is_reparameterised: as_given.is_reparameterised,
         }
     }
@@ -115,14 +123,20 @@ fn extract(module: &impl Module, layout: &Layout) -> Vec<Tensor<2>> {
 
 /// The module with its float tensors at this precision.
 pub fn cast<M: Module>(module: M, precision: Precision) -> M {
-    module.map(&mut Caster(precision))
+    module.map(&mut Caster { precision, keeps_bf16: false })
 }
 
-struct Caster(Precision);
+struct Caster {
+    precision: Precision,
+    keeps_bf16: bool,
+}
 
 impl ModuleMapper for Caster {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        param.map(|tensor| self.0.cast(tensor))
+        param.map(|tensor| match tensor.dtype() {
+            DType::BF16 if self.keeps_bf16 => tensor,
+            _ => self.precision.cast(tensor),
+        })
     }
 }
 
@@ -144,6 +158,7 @@ struct Survey {
     path: Vec<String>,
     with_gradients: Vec<(ParamId, Span)>,
     without_gradients: Vec<(ParamId, Span)>,
+    frozen_halves: usize,
     is_in_linear: bool,
     is_in_embedding: bool,
     is_reparameterised: bool,
@@ -170,6 +185,9 @@ impl ModuleVisitor for Survey {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if !param.is_require_grad() && param.val().dtype().size() == 2 {
+            self.frozen_halves += param.shape().num_elements();
+        }
         let list = if param.is_require_grad() {
             &mut self.with_gradients
         } else {

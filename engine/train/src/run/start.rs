@@ -134,8 +134,8 @@ impl Setup {
             for device in model.devices() {
                 device.seed(Key::new(settings.seed).with("initial weights").bits());
             }
-            let stored = Precisions::of(settings.precision, &model, device).stored;
-            Blueprint::new(model, stored, device)
+            let precisions = Precisions::of(settings.precision, &model, device);
+            Blueprint::new(model, precisions, device)
         });
         let has_params = blueprint.params.width() > 0;
         require(has_params, "model", "a module with trainable parameters", "one with none")?;
@@ -164,6 +164,7 @@ impl Setup {
         }
         footprint.reserve = settings.reserve;
         footprint.frozen_values = blueprint.frozen_values;
+        footprint.frozen_halves = blueprint.frozen_halves;
         if !self.special_optimizers.is_empty() {
             // A part's weights and gradients are copied out, by way of a third copy.
             footprint.scratch_values = footprint.scratch_values.max(3 * layout.width());
