@@ -39,6 +39,8 @@ const CLIENT_COLUMNS: [&str; 5] = [
 
 /// What the column of a source's validation loss starts with.
 pub(crate) const SOURCE_LOSS: &str = "val_loss_";
+/// The same for the load of experts.
+pub(crate) const EXPERT_LOAD: &str = "expert_load_";
 
 /// The state of a run after one logged step.
 #[derive(Clone, Debug, PartialEq)]
@@ -138,7 +140,7 @@ impl Record {
         let metrics =
             BTreeMap::from_iter(own.filter_map(|name| Some((name.clone(), value(name)?))));
         let mut figures = metrics.clone();
-        figures.retain(|name, _| name.starts_with(SOURCE_LOSS));
+        figures.retain(|name, _| name.starts_with(SOURCE_LOSS) || name.starts_with(EXPERT_LOAD));
         Self {
             step: number("step") as u64,
             train_loss: number("train_loss"),

@@ -84,12 +84,13 @@ pub struct Score {
     pub(crate) accuracy: Option<(Tensor<1, Int>, usize)>,
     /// For each row, whether it was right.
     pub(crate) marks: Option<Tensor<1, Int>>,
+    pub(crate) expert_load: Option<Tensor<2>>,
 }
 
 impl Score {
     /// A mean loss, of shape `[1]`.
     pub fn new(loss: Tensor<1>) -> Self {
-        Self { loss, accuracy: None, marks: None }
+        Self { loss, accuracy: None, marks: None, expert_load: None }
     }
 
     /// Also counts the rows whose largest logit is at the target.
@@ -103,6 +104,15 @@ impl Score {
         let guesses = logits.argmax(1).reshape([rows]).cast(targets.dtype());
         let marks = guesses.equal(targets).int();
         Self { marks: Some(marks.clone()), ..self.with_hits(marks.sum_dim(0), rows) }
+    }
+
+    /// Also notes how a mixture of experts spread the tokens: for each layer, every expert's share of the choices.
+    ///
+    /// # Shapes
+    /// - `load`: `[layers, experts]`
+    #[must_use]
+    pub fn with_expert_load(self, load: Tensor<2>) -> Self {
+        Self { expert_load: Some(load), ..self }
     }
 
     /// Also notes that `hits`, of shape `[1]`, of `guesses` guesses were right.

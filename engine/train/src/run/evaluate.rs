@@ -6,6 +6,7 @@ use manynode_kernels::device;
 use rayon::prelude::*;
 
 use super::client_accuracy::ClientTally;
+use super::expert_load::ExpertLoad;
 use super::global_rng;
 use super::gradients::Workers;
 use crate::data::examples_by_client;
@@ -134,6 +135,7 @@ impl<Batch: Send> Evaluator<Batch> {
         let mut tally = ClientTally::default();
         let mut loss = LossSum::default();
         let mut by_source = BTreeMap::<_, LossSum>::new();
+        let mut expert_load = ExpertLoad::default();
         let mut correct = 0.0;
         let mut guesses = 0;
         for (batch, score) in batches.iter().zip(scores) {
@@ -151,6 +153,9 @@ impl<Batch: Send> Evaluator<Batch> {
                     .or_default()
                     .add(mean, count);
             }
+            if let Some(shares) = score.expert_load {
+                expert_load.add(shares, batch.len())?;
+            }
             if let Some((hits, rows)) = score.accuracy {
                 let hits = scalar(hits.float())?;
                 correct += hits;
@@ -161,7 +166,8 @@ impl<Batch: Send> Evaluator<Batch> {
             }
         }
         let accuracy = (guesses > 0).then(|| correct / guesses as f64);
-        let figures = by_source.into_iter().map(|(column, loss)| (column, loss.mean())).collect();
+        let losses = by_source.into_iter().map(|(column, loss)| (column, loss.mean()));
+        let figures = losses.chain(expert_load.figures()).collect();
         Ok(MeanScore { loss: loss.mean(), accuracy, client_accuracy: tally.spread(), figures })
     }
 }

@@ -5,6 +5,7 @@ mod clients;
 mod consensus;
 mod divergence;
 mod evaluate;
+mod expert_load;
 mod global_rng;
 mod gradients;
 mod grouping;
