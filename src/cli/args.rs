@@ -63,7 +63,7 @@ pub(super) enum Command {
     /// Generate text with a run's language model, or a published one
     #[command(after_help = examples!("sample runs/gpt --prompt ROMEO: --temperature 0.8", "sample hf:distilbert/distilgpt2 --prompt Hello"))]
     Sample(SampleArgs),
-    /// Write a run's GPT or Llama as a folder that `transformers` loads, or its LoRA adapter for PEFT
+    /// Write a run's language model as a folder that `transformers` loads, or its LoRA adapter for PEFT
     #[command(after_help = examples!("export runs/tuned --out tuned", "export runs/tuned --out adapter --adapter"))]
     Export(ExportArgs),
     /// Describe a run: settings, model, data, memory and checkpoints
@@ -350,6 +350,12 @@ pub(super) struct ExportArgs {
     /// Write only the adapters of LoRA, in place of merging them into the model
     #[arg(long)]
     pub(super) adapter: bool,
+    /// The type of the tensors
+    #[arg(long, value_parser = ["f32", "bf16"], default_value = "f32")]
+    pub(super) dtype: String,
+    /// Cut a larger model into files of this size
+    #[arg(long, value_name = "BYTES", value_parser = quantity::<Size>, default_value = "5GB")]
+    pub(super) shard_size: f64,
     /// Replace an earlier export in that folder
     #[arg(long)]
     pub(super) overwrite: bool,

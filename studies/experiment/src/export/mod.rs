@@ -1,17 +1,20 @@
 //! Writes a run's language model for Hugging Face's libraries.
 
 mod folder;
+mod shards;
 
 use std::path::Path;
 
+use burn::tensor::DType;
 use manynode_base::{Error, Result};
 use manynode_models::hugging_face::{Base, Exporter, Published, tokenizer_files, without_adapters};
 use manynode_store::Folder;
-use manynode_train::setters;
 use manynode_train::weights::Weights;
+use manynode_train::{Precision, setters};
 use serde::Serialize;
 
 use self::folder::{ExportFolder, Files};
+use self::shards::weight_files;
 use crate::heritage::Heritage;
 use crate::initial_weights::{INIT_CHECKSUM, read_weights};
 use crate::model_note::ModelNote;
@@ -20,11 +23,19 @@ use crate::{LanguageModel, SavedRun};
 /// The subfolder for an adapter's base, if that has not been published.
 const OWN_BASE: &str = "base";
 
-/// How [`SavedRun::export`] writes a model. The default is the whole model, into new files.
-#[derive(Clone, Copy, Debug, Default)]
+/// How [`SavedRun::export`] writes a model. The default is the whole model in `f32`, into new files of at most 5 GB.
+#[derive(Clone, Copy, Debug)]
 pub struct Export {
     adapter: bool,
     overwrite: bool,
+    dtype: Precision,
+    shard_bytes: usize,
+}
+
+impl Default for Export {
+    fn default() -> Self {
+        Self { adapter: false, overwrite: false, dtype: Precision::F32, shard_bytes: 5_000_000_000 }
+    }
 }
 
 /// What [`SavedRun::export`] has written.
@@ -56,11 +67,15 @@ impl Export {
         adapter: bool,
         /// Sets whether an earlier export in the folder is replaced.
         overwrite: bool,
+        /// Sets the type of the tensors: `F32` or `Bf16`.
+        dtype: Precision,
+        /// Sets the bytes of tensors above which a model is cut into several files.
+        shard_bytes: usize,
     }
 }
 
 impl SavedRun {
-    /// Writes its GPT or Llama into a folder that `transformers` or PEFT loads, as `manynode export` does.
+    /// Writes its language model into a folder that `transformers` or PEFT loads, as `manynode export` does.
     pub fn export(&self, out: impl AsRef<Path>, export: Export) -> Result<Exported> {
         let out = out.as_ref();
         let mut model = self.language_model()?;
@@ -74,7 +89,7 @@ impl SavedRun {
             return Err(Error::input(out, "holds the run's `model.init`; choose another --out"));
         }
         let weights = std::mem::take(&mut model.weights);
-        let writer = Writer { model: &model, base: &base, out };
+        let writer = Writer { model: &model, base: &base, out, export };
         let (form, Contents { files, params }) = if export.adapter {
             (ADAPTER, writer.adapter(weights)?)
         } else {
@@ -107,6 +122,7 @@ struct Writer<'a> {
     model: &'a LanguageModel,
     base: &'a Base,
     out: &'a Path,
+    export: Export,
 }
 
 struct Contents {
@@ -144,18 +160,34 @@ impl Writer<'_> {
     }
 
     fn contents(&self, published: Published, form: Form) -> Result<Contents> {
-        let Published { config, generation, weights } = published;
+        let Published { mut config, generation, mut weights } = published;
+        let (dtype, torch_dtype) = match self.export.dtype {
+            Precision::F32 => (DType::F32, "float32"),
+            Precision::Bf16 => (DType::BF16, "bfloat16"),
+            other => {
+                return Err(Error::setting(
+                    "--dtype",
+                    format!("must be f32 or bf16, not {}", other.name()),
+                ));
+            }
+        };
+        let tensors = std::mem::take(&mut weights.tensors).into_iter();
+        weights.tensors = tensors.map(|(name, data)| (name, data.convert_dtype(dtype))).collect();
+        let params = weights.tensors.values().map(|tensor| tensor.num_elements()).sum();
+        // PEFT reads no shards.
+        let mut shard_bytes = usize::MAX;
+        if form.config == MODEL.config {
+            config["torch_dtype"] = torch_dtype.into();
+            shard_bytes = self.export.shard_bytes;
+        }
+
         let LanguageModel { schema, tokenizer, .. } = self.model;
         let mut files = tokenizer_files(tokenizer.as_ref(), schema, self.base);
-        files.insert(
-            form.weights.into(),
-            weights.bytes_for_transformers(&self.out.join(form.weights))?,
-        );
+        files.extend(weight_files(weights, form.weights, shard_bytes, self.out)?);
         files.insert(form.config.into(), format!("{config:#}\n").into());
         if let Some(generation) = generation {
             files.insert(GENERATION.into(), format!("{generation:#}\n").into());
         }
-        let params = weights.tensors.values().map(|tensor| tensor.num_elements()).sum();
         Ok(Contents { files, params })
     }
 }
