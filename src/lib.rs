@@ -152,11 +152,11 @@ pub mod experiment {
 
 /// Built-in models. Their initial weights follow from a seed and are the same on every device.
 pub mod models {
-    pub use manynode_models::decoder::{Architecture, Block, Form, Hidden, Layer, Role};
+    pub use manynode_models::decoder::{Architecture, Block, Form, Hidden, Layer, Role, Routing};
     pub use manynode_models::hugging_face::Shape;
     pub use manynode_models::{
         Activation, Cnn, CnnConfig, ConfigFile, Decoder, Family, Gpt, GptConfig, Llama,
-        LlamaConfig, Lora, Mlp, MlpConfig, ModelKind, RopeScaling, Sampling,
+        LlamaConfig, Lora, Mlp, MlpConfig, ModelKind, RopeScaling, Sampling, Yarn,
     };
 }
 

@@ -10,6 +10,7 @@ mod corpora;
 mod crashes;
 mod data_files;
 mod exports;
+mod families;
 mod figures;
 #[cfg(feature = "hub")]
 mod hub;
@@ -70,6 +71,7 @@ fn main() -> std::process::ExitCode {
         lengths::tests(),
         model_files::tests(),
         pretrained::tests(),
+        families::tests(),
         inputs_weights::tests(),
         published::tests(),
         released_methods::tests(),

@@ -70,7 +70,7 @@ fn assert_recorded(sandbox: &Sandbox, family: &str, key: &str, actual: f64) {
 }
 
 #[track_caller]
-fn assert_same_tensors(actual: &Weights, expected: &Weights, tolerance: f64) {
+pub(crate) fn assert_same_tensors(actual: &Weights, expected: &Weights, tolerance: f64) {
     assert_eq!(Vec::from_iter(actual.tensors.keys()), Vec::from_iter(expected.tensors.keys()));
     for (name, expected) in &expected.tensors {
         let actual = &actual.tensors[name];
@@ -218,13 +218,13 @@ fn options_that_are_not_implemented_are_refused_by_name(_: &Device) {
     let cases = [
         ("llama3", "model_type", json!("gemma")),
         ("llama3", "hidden_act", json!("gelu")),
-        ("llama3", "head_dim", json!(4)),
+        ("llama3", "head_dim", json!("wide")),
         ("llama3", "attention_bias", json!(true)),
         ("llama3", "mlp_bias", json!(true)),
         ("llama3", "partial_rotary_factor", json!(0.5)),
         ("llama3", "quantization_config", json!({ "bits": 4 })),
         ("llama3", "num_hidden_layers", json!(-1)),
-        ("qwen2", "rope_scaling", json!({ "type": "yarn", "factor": 4.0 })),
+        ("qwen2", "rope_scaling", json!({ "type": "dynamic", "factor": 4.0 })),
         ("qwen2", "rope_parameters", json!({ "rope_type": "linear", "factor": 4.0 })),
         ("qwen2", "use_sliding_window", json!(true)),
         ("qwen2", "layer_types", json!(["full_attention", "sliding_attention"])),

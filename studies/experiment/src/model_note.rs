@@ -47,6 +47,9 @@ impl ModelNote {
             ("`model.activation`", setting("activation")),
             ("`model.rope_theta`", setting("rope_theta")),
             ("`model.rope_scaling`", setting("rope_scaling")),
+            ("`model.yarn`", setting("yarn")),
+            ("`model.sliding_window`", setting("sliding_window")),
+            ("`model.active_experts`", setting("active_experts")),
             ("`model.norm_eps`", setting("norm_eps")),
         ];
         clashes.into_iter().find_map(|(what, differs)| differs.then_some(what))

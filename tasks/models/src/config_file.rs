@@ -32,15 +32,22 @@ struct Stated {
     value: Value,
     /// The key of the file that it follows from.
     their_key: String,
+    /// Whether another value would be another model, and not only another way to train it.
+    is_binding: bool,
 }
 
 impl Shape {
     /// Refuses a model that has been built with other `settings`, which are all of its `[model]`.
     pub(crate) fn require_of_built(&self, settings: &Table) -> Result<()> {
-        let is_scaled = self.stated.iter().any(|it| it.key.starts_with("model.rope_scaling."));
-        if settings.contains_key("rope_scaling") != is_scaled {
-            let problem = format!("must be as {} has it", self.file.display());
-            return Err(Error::setting("model.rope_scaling", problem));
+        for table in ["rope_scaling", "yarn"] {
+            let key = format!("model.{table}");
+            if settings.contains_key(table) != self.stated.iter().any(|it| it.key.starts_with(&key))
+            {
+                return Err(Error::setting(
+                    key,
+                    format!("must be as {} has it", self.file.display()),
+                ));
+            }
         }
         self.require_agreement(&nest("model", settings.clone().into()))
     }
@@ -57,7 +64,7 @@ impl Shape {
     /// Refuses settings that contradict it.
     pub fn require_agreement(&self, settings: &Table) -> Result<()> {
         let file = self.file.display();
-        for Stated { key, value, their_key } in &self.stated {
+        for Stated { key, value, their_key, .. } in self.stated.iter().filter(|it| it.is_binding) {
             // A model that is said to be tied may have an output layer of its own nonetheless.
             let unties =
                 |given: &Value| *key == "model.tie_embeddings" && given.as_bool() == Some(false);
@@ -93,6 +100,7 @@ pub struct ConfigFile {
     pub(crate) is_nanogpt: bool,
     values: Json,
     stated: Vec<Stated>,
+    context_limit: usize,
 }
 
 impl ConfigFile {
@@ -103,6 +111,7 @@ impl ConfigFile {
             is_nanogpt,
             values: values.into(),
             stated: Vec::new(),
+            context_limit: usize::MAX,
         };
         let path = weights::file_in(model).unwrap_or_else(|_| model.join("model.safetensors"));
         if let Some(args) = weights::read_model_args(&path).filter(|it| it.contains_key("n_head")) {
@@ -120,7 +129,10 @@ impl ConfigFile {
             return Ok(None);
         }
         config.require("quantization_config", Json::Null)?;
-        config.require("auto_map", Json::Null)?;
+        // Phi-3 came with code before `transformers` had it, and that code is no longer run.
+        if config.get("model_type") != Some(&json!("phi3")) {
+            config.require("auto_map", Json::Null)?;
+        }
         config.require("pruned_heads", json!({}))?;
         config.require("add_cross_attention", false)?;
         config.require("is_causal", true)?;
@@ -130,6 +142,20 @@ impl ConfigFile {
     /// Its `model_type`, which the first files of GPT-2 leave out.
     pub fn model_type(&self) -> Result<String> {
         self.read("model_type", self.get("n_head").map(|_| "gpt2".to_owned()))
+    }
+
+    /// Adds each key of the object `defaults` that the file leaves out. A `null` stays.
+    pub fn add_defaults(&mut self, defaults: &Json) {
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            if self.values.get(key).is_none() {
+                self.set(key, value.clone());
+            }
+        }
+    }
+
+    /// Replaces a key without a dot, so that what reads it next sees the usual form.
+    pub fn set(&mut self, key: &str, value: Json) {
+        self.values[key] = value;
     }
 
     /// `preferred` if it has that key, and otherwise `other`.
@@ -166,9 +192,28 @@ impl ConfigFile {
         Ok(value)
     }
 
+    /// The same for a setting that may have no value.
+    pub fn take_if_given<T>(&mut self, key: &'static str, their_key: &str) -> Result<Option<T>>
+    where
+        T: Setting + DeserializeOwned,
+    {
+        self.get(their_key).is_some().then(|| self.take(key, their_key, None)).transpose()
+    }
+
     /// Gives our `key` a value, which follows from theirs.
     pub fn state(&mut self, key: &'static str, value: impl Into<Value>, their_key: &str) {
-        self.stated.push(Stated { key, value: value.into(), their_key: their_key.into() });
+        let their_key = their_key.into();
+        self.stated.push(Stated { key, value: value.into(), their_key, is_binding: true });
+    }
+
+    /// Gives our `key` a value that a user may change.
+    pub fn suggest(&mut self, key: &'static str, value: impl Into<Value>) {
+        self.stated.push(Stated {
+            key,
+            value: value.into(),
+            their_key: String::new(),
+            is_binding: false,
+        });
     }
 
     /// Refuses an option that is there with another value than the one that we implement.
@@ -191,8 +236,17 @@ impl ConfigFile {
         Error::input(&self.path, problem)
     }
 
+    /// Allows no longer sequence than this, whatever the model was made for.
+    pub fn limit_context(&mut self, limit: usize) {
+        self.context_limit = limit;
+    }
+
     /// The shape of a model that takes sequences up to this length.
     pub fn finish(self, max_context: usize) -> Shape {
-        Shape { file: self.path, stated: self.stated, max_context }
+        Shape {
+            file: self.path,
+            stated: self.stated,
+            max_context: max_context.min(self.context_limit),
+        }
     }
 }

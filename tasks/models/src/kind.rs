@@ -1,11 +1,11 @@
 //! What a configuration needs of a kind of model.
 
-use burn::tensor::Device;
+use burn::tensor::{DType, Device};
 use manynode_base::settings::Settings;
 use manynode_base::{Error, Result, host_memory};
 use manynode_data::Schema;
-use manynode_train::Model;
 use manynode_train::weights::Weights;
+use manynode_train::{Model, Precision};
 
 use crate::decoder::{self, Decoder, Family, Sampling};
 
@@ -16,6 +16,18 @@ pub trait ModelKind: Settings + Send + Sync + 'static {
 
     /// A model for data of this form. Its initial weights must follow from `seed`.
     fn build(&self, data: &Schema, seed: u64, device: &Device) -> Result<Self::Model>;
+
+    /// The same on the CPU, with `weights` in place of the initial ones, for a run that keeps its values
+    /// at this `precision`.
+    fn build_from(
+        &self,
+        data: &Schema,
+        seed: u64,
+        weights: Weights,
+        _precision: Precision,
+    ) -> Result<Self::Model> {
+        Self::load(self.build(data, seed, &Device::flex())?, weights)
+    }
 
     /// The parameters that it would have, so that one that cannot fit is refused before it is made.
     fn count_params(&self, _data: &Schema) -> Result<Option<usize>> {
@@ -52,17 +64,29 @@ impl<F: Family + Settings> ModelKind for F {
     type Model = Decoder;
 
     fn build(&self, data: &Schema, seed: u64, device: &Device) -> Result<Decoder> {
+        require_room(decoder::model_size(self, data.outputs)?.frozen_values, DType::F32)?;
         Decoder::new(self, data.outputs, seed, device)
     }
 
-    /// Under LoRA, those of the adapters. The base is there once, and must fit too.
+    fn build_from(
+        &self,
+        data: &Schema,
+        seed: u64,
+        weights: Weights,
+        precision: Precision,
+    ) -> Result<Decoder> {
+        let frozen = decoder::model_size(self, data.outputs)?.frozen_values;
+        let is_bf16 = weights.tensors.values().any(|it| it.dtype() == DType::BF16);
+        require_room(
+            frozen,
+            if is_bf16 && precision == Precision::Bf16 { DType::BF16 } else { DType::F32 },
+        )?;
+        Decoder::from_weights(self, data.outputs, seed, weights, precision)
+    }
+
+    /// Under LoRA, those of the adapters.
     fn count_params(&self, data: &Schema) -> Result<Option<usize>> {
-        let size = decoder::model_size(self, data.outputs)?;
-        if size.frozen_values > 0 {
-            let bytes = (size.frozen_values + size.layout.width()) * size_of::<f32>();
-            host_memory::require_for_run(bytes as u64, None, "use a smaller model")?;
-        }
-        Ok(Some(size.layout.width()))
+        Ok(Some(decoder::model_size(self, data.outputs)?.layout.width()))
     }
 
     fn family(&self) -> Option<&dyn Family> {
@@ -85,4 +109,9 @@ impl<F: Family + Settings> ModelKind for F {
     ) -> Result<Vec<u32>> {
         model.sample(prompt, count, sampling)
     }
+}
+
+/// Refuses a frozen base that the host cannot hold. It lies in no node's row, so nothing else has counted it yet.
+fn require_room(frozen_values: usize, dtype: DType) -> Result<()> {
+    host_memory::require_for_run((frozen_values * dtype.size()) as u64, None, "use a smaller model")
 }

@@ -14,7 +14,7 @@ pub use activation::Activation;
 pub use cnn::{Cnn, CnnConfig};
 pub use config_file::ConfigFile;
 pub use decoder::{Decoder, Family, Lora, Sampling};
-pub use families::{Gpt, GptConfig, Llama, LlamaConfig, RopeScaling};
+pub use families::{Gpt, GptConfig, Llama, LlamaConfig, RopeScaling, Yarn};
 pub use kind::ModelKind;
 pub use mlp::{Mlp, MlpConfig};
 
@@ -31,9 +31,10 @@ fn read_optional<S: Settings + Default>(
     section.section(key, |table| defaults.map(|defaults| defaults.read_settings(table)))
 }
 
-/// Refuses a size of 0, and one so large that its product with another could overflow.
+/// The largest size of any one dimension, so that no product of two overflows.
+const LARGEST: usize = 1 << 24;
+
 fn check_size(key: &str, size: usize) -> Result<()> {
-    const LARGEST: usize = 1 << 24;
     require((1..=LARGEST).contains(&size), key, format!("from 1 to {LARGEST}"), size)
 }
 

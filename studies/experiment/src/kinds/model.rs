@@ -10,8 +10,8 @@ use manynode_data::Schema;
 use manynode_models::{Family, ModelKind, Sampling};
 use manynode_train::weights::Weights;
 use manynode_train::{
-    Evaluation, Footprint, Model, Optimizer, Run, Strategy, Trainer, TrainerSettings, TrainingRun,
-    World, require_bindable,
+    Evaluation, Footprint, Model, Optimizer, Precision, Run, Strategy, Trainer, TrainerSettings,
+    TrainingRun, World, require_bindable,
 };
 
 use super::data::Data;
@@ -82,7 +82,7 @@ impl<Kind: ModelKind> AnyKind for Kind {
     }
 
     fn generator(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Generator> {
-        let model = Kind::load(self.build(schema, 0, &Device::flex())?, weights)?;
+        let model = self.build_from(schema, 0, weights, Precision::F32)?;
         require_bindable(&model, device)?;
         let model = model.valid().to_device(device);
         Ok(Box::new(move |prompt, count, sampling| Kind::generate(&model, prompt, count, sampling)))
@@ -111,10 +111,11 @@ fn run_of<Kind: ModelKind>(
         .require_room(0, settings.memory, device)?;
     }
     // The trainer moves the model to the device, once it has seen that each tensor fits there.
-    let mut model = kind.build(&data.schema, settings.seed, &Device::flex())?;
-    if let Some(weights) = weights {
-        model = Kind::load(model, weights)?;
-    }
+    let precision = settings.precision.stored_on(device);
+    let model = match weights {
+        Some(weights) => kind.build_from(&data.schema, settings.seed, weights, precision)?,
+        None => kind.build(&data.schema, settings.seed, &Device::flex())?,
+    };
     let mut trainer = Trainer::new(model, sets.train.clone(), strategy.clone())
         .with_settings(settings.clone())
         .optimizer(optimizer.clone())

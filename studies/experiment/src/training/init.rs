@@ -23,7 +23,7 @@ use crate::{Source, data_paths};
 const PRETRAINED_CONTEXT: usize = 256;
 
 /// The keys of a saved model that say how it was trained, and not what it is.
-const OF_TRAINING: [&str; 2] = ["dropout", "lora"];
+const OF_TRAINING: [&str; 3] = ["balance_loss", "dropout", "lora"];
 
 /// Refuses to read a text as characters for a published model that has other tokens.
 pub(crate) fn require_tokenizer(weights: &Weights, data: &Schema) -> Result<()> {

@@ -1,6 +1,6 @@
 //! What a family tells the decoder: its layers, and the few choices that no tensor shows.
 
-use manynode_base::{Result, require};
+use manynode_base::{Error, Result};
 use manynode_train::layers::{Heads, Rotary};
 
 use super::Lora;
@@ -17,6 +17,10 @@ pub struct Architecture {
     pub heads: Heads,
     /// The width of each of those.
     pub head_width: usize,
+    /// The factor on the scores of attention, if it is not `1/√head_width`.
+    pub attention_scale: Option<f64>,
+    /// The factor on the embeddings of tokens, if there is one.
+    pub embedding_scale: Option<f64>,
     /// The function between the two products of an MLP.
     pub hidden: Hidden,
     /// What a norm adds to the variance, or to the mean square.
@@ -44,6 +48,22 @@ pub struct Block {
     pub layers: Vec<Layer>,
     /// The rotary positions of its queries and keys, if they have any.
     pub rotary: Option<Rotary>,
+    /// The tokens that each token sees, itself among them, if those are not all before it.
+    pub window: Option<usize>,
+    /// If its MLP is a mixture of experts, how a token chooses among them.
+    pub routing: Option<Routing>,
+}
+
+/// How a token chooses its experts.
+#[derive(Clone, Copy, Debug)]
+pub struct Routing {
+    /// The experts that each token goes through.
+    pub active: usize,
+    /// Whether the weights of those are scaled to add up to 1.
+    pub renormalises: bool,
+    /// The factor on the balancing loss of the Switch Transformer, which training adds to its own. It is
+    /// that of the first block with experts.
+    pub balance_loss: f64,
 }
 
 /// The function between the two products of an MLP.
@@ -54,6 +74,8 @@ pub enum Hidden {
     Plain(Activation),
     /// The SiLU of the first half of the values, times the second half.
     Swiglu,
+    /// The same with the GELU that is approximated by `tanh`.
+    Geglu,
 }
 
 /// What the decoder uses a layer for. The results of linear layers with the same role stand side by side.
@@ -68,14 +90,24 @@ pub enum Role {
     AttentionNorm,
     /// Makes queries, keys and values, in that order.
     AttentionInput,
+    /// The norm of queries: of each head if it has a head's width, and otherwise of all together.
+    QueryNorm,
+    /// The same for keys.
+    KeyNorm,
     /// Makes what attention adds to the stream.
     AttentionOutput,
+    /// The norm of that, before it is added.
+    AttentionOutputNorm,
     /// The norm before the MLP.
     MlpNorm,
+    /// Scores the experts of a mixture.
+    Router,
     /// The first product of the MLP.
     MlpInput,
     /// Makes what the MLP adds to the stream.
     MlpOutput,
+    /// The norm of that, before it is added.
+    MlpOutputNorm,
     /// The norm after the last block.
     FinalNorm,
     /// The output layer. Without one, the embedding of tokens is that too.
@@ -92,8 +124,12 @@ pub enum Form {
     Projection,
     /// A matrix of `[inputs, outputs]`, as in Burn's `Linear`.
     Linear,
+    /// A matrix of `[outputs, inputs]` for each of this many experts, in one tensor that the path names.
+    Experts(usize),
     /// The gains of RMSNorm.
     RmsNorm,
+    /// By how much the gains of RMSNorm exceed 1.
+    OffsetRmsNorm,
     /// The gains of LayerNorm.
     LayerNorm,
 }
@@ -142,9 +178,23 @@ impl Layer {
         Self::new(role, Form::RmsNorm, path, width, width)
     }
 
-    /// Whether it multiplies by a matrix.
+    /// Whether it multiplies every token by one matrix, and so can have an adapter in a block.
     pub fn is_linear(&self) -> bool {
-        matches!(self.form, Form::Projection | Form::Linear)
+        matches!(self.form, Form::Projection | Form::Linear) && self.role != Role::Router
+    }
+}
+
+impl Block {
+    /// Its layers with this role.
+    pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Layer> {
+        self.layers.iter().filter(move |layer| layer.role == role)
+    }
+
+    /// Puts `layers` where its first layer with one of these roles is, and removes all that have them.
+    pub fn replace(&mut self, roles: &[Role], layers: impl IntoIterator<Item = Layer>) {
+        let first = self.layers.iter().take_while(|it| !roles.contains(&it.role)).count();
+        self.layers.retain(|layer| !roles.contains(&layer.role));
+        self.layers.splice(first..first, layers);
     }
 }
 
@@ -188,10 +238,24 @@ impl Architecture {
         &self.before[0]
     }
 
+    /// That of its first block with experts.
+    pub(super) fn routing(&self) -> Option<Routing> {
+        self.blocks.iter().find_map(|block| block.routing)
+    }
+
     pub(super) fn check(&self) -> Result<()> {
-        let first = self.before.first().map(|layer| layer.role);
-        let is_whole = first == Some(Role::Tokens) && !self.blocks.is_empty();
-        require(is_whole, "model.kind", "a family with tokens first, and then blocks", "another")?;
+        let is_whole = |block: &Block| {
+            let needed =
+                [Role::AttentionInput, Role::AttentionOutput, Role::MlpInput, Role::MlpOutput];
+            let mut roles = needed.into_iter().chain(block.routing.map(|_| Role::Router));
+            roles.all(|role| block.with_role(role).next().is_some())
+        };
+        let starts_with_tokens = self.before.first().is_some_and(|it| it.role == Role::Tokens);
+        if !starts_with_tokens || self.blocks.is_empty() || !self.blocks.iter().all(is_whole) {
+            let problem =
+                "a decoder needs its tokens first, and then blocks with attention and an MLP";
+            return Err(Error::Contract(problem.into()));
+        }
         crate::check_size("data.vocab", self.tokens().inputs)?;
         self.lora.iter().try_for_each(|lora| lora.check(self))
     }

@@ -3,18 +3,20 @@
 use burn::tensor::{Int, Tensor};
 use manynode_data::Sequences;
 use manynode_train::layers::{
-    self, Attention, KeyValueCache, Norm, Packing, Predictions, Residual, Weight,
+    self, Attention, Balance, Experts, KeyValueCache, Packing, Predictions, Residual,
 };
 use manynode_train::{Pass, Precision};
 
-use super::tensors::Indices;
-use super::{Architecture, Decoder, Form, Hidden, Role};
+use super::applied::Applied;
+use super::{Architecture, Decoder, Hidden, Role, Routing};
 
 /// What all blocks of one forward pass share.
 #[derive(Clone, Default)]
 struct Context {
     /// Each token's position in its own conversation, if several share a sequence.
     positions: Option<Tensor<2, Int>>,
+    /// Where mixtures note how they spread the tokens, if that is wanted.
+    balance: Option<Balance>,
 }
 
 impl Decoder {
@@ -31,8 +33,13 @@ impl Decoder {
         layers::linear_transposed(features, self.ends(pass).output_weight())
     }
 
-    pub(super) fn predict(&self, batch: Sequences, pass: &Pass) -> Predictions {
-        let context = &Context { positions: batch.positions };
+    pub(super) fn predict(
+        &self,
+        batch: Sequences,
+        balance: Option<Balance>,
+        pass: &Pass,
+    ) -> Predictions {
+        let context = &Context { positions: batch.positions, balance };
         let features = self.features(batch.inputs, context, pass).flatten(0, 1);
         let targets = batch.targets.flatten(0, 1);
         layers::linear_cross_entropy(features, self.ends(pass).output_weight(), targets)
@@ -76,6 +83,9 @@ impl Decoder {
         let ends = self.ends(pass);
         let [_, length] = tokens.dims();
         let mut embedded = layers::embedding(ends.tokens().at(Precision::F32), tokens);
+        if let Some(scale) = self.design.architecture.embedding_scale {
+            embedded = embedded * scale;
+        }
         if let Some(positions) = ends.with_role(Role::Positions).next() {
             let table = match first {
                 0 => ends.matrix(positions.weight),
@@ -97,110 +107,77 @@ impl Decoder {
         context: &Context,
         pass: &Pass,
     ) -> Residual {
-        let Architecture { heads, hidden, dropout, ref blocks, .. } = self.design.architecture;
-        let block = Layers { model: self, indices: &self.design.tensors.blocks[index], pass };
+        let Architecture { dropout, ref blocks, .. } = self.design.architecture;
+        let block = Applied { model: self, indices: &self.design.tensors.blocks[index], pass };
 
-        let mut qkv =
+        let qkv =
             block.linear(Role::AttentionInput, block.normed(Role::AttentionNorm, &mut stream));
-        if let Some(rotary) = &blocks[index].rotary {
-            qkv = rotary.apply_from(cache.as_ref().map_or(0, |it| it.tokens()), qkv, heads);
-        }
-        let attention =
-            Attention::new(heads).with_packing(context.positions.clone().map(Packing::new));
-        let attended = match cache {
-            Some(cache) => cache.attend(qkv, &attention),
-            None => pass.attend(attention, qkv),
-        };
-        pass.add_dropped(&mut stream, block.linear(Role::AttentionOutput, attended), dropout);
+        let attended = self.attend(index, &block, qkv, cache, context);
+        let output = block.linear(Role::AttentionOutput, attended);
+        pass.add_dropped(
+            &mut stream,
+            block.through_norm(Role::AttentionOutputNorm, output),
+            dropout,
+        );
 
-        let widened = block.linear(Role::MlpInput, block.normed(Role::MlpNorm, &mut stream));
-        let activated = match hidden {
-            Hidden::Plain(activation) => activation.apply(widened),
-            Hidden::Swiglu => layers::swiglu(widened),
+        let input = block.normed(Role::MlpNorm, &mut stream);
+        let output = match blocks[index].routing {
+            Some(routing) => experts(&block, routing).apply(input, context.balance.as_ref()),
+            None => self.mlp(&block, input),
         };
-        pass.add_dropped(&mut stream, block.linear(Role::MlpOutput, activated), dropout);
+        pass.add_dropped(&mut stream, block.through_norm(Role::MlpOutputNorm, output), dropout);
         stream
     }
 
-    fn ends<'a>(&'a self, pass: &'a Pass) -> Layers<'a> {
-        Layers { model: self, indices: &self.design.tensors.ends, pass }
+    fn attend(
+        &self,
+        index: usize,
+        block: &Applied,
+        mut qkv: Tensor<3>,
+        cache: Option<&mut KeyValueCache>,
+        context: &Context,
+    ) -> Tensor<3> {
+        let Architecture { heads, attention_scale, ref blocks, .. } = self.design.architecture;
+        if let Some((queries, keys)) = block.norm(Role::QueryNorm).zip(block.norm(Role::KeyNorm)) {
+            qkv = layers::norm_heads(qkv, heads, &queries, &keys);
+        }
+        if let Some(rotary) = &blocks[index].rotary {
+            qkv = rotary.apply_from(cache.as_ref().map_or(0, |it| it.tokens()), qkv, heads);
+        }
+        let packing = context.positions.clone().map(Packing::new);
+        let mut attention =
+            Attention::new(heads).with_window(blocks[index].window).with_packing(packing);
+        if let Some(scale) = attention_scale {
+            attention = attention.with_scale(scale as f32);
+        }
+        match cache {
+            Some(cache) => cache.attend(qkv, &attention),
+            None => block.pass.attend(attention, qkv),
+        }
+    }
+
+    fn mlp(&self, block: &Applied, input: Tensor<3>) -> Tensor<3> {
+        let widened = block.linear(Role::MlpInput, input);
+        let activated = match self.design.architecture.hidden {
+            Hidden::Plain(activation) => activation.apply(widened),
+            Hidden::Swiglu => layers::swiglu(widened),
+            Hidden::Geglu => layers::geglu(widened),
+        };
+        block.linear(Role::MlpOutput, activated)
+    }
+
+    fn ends<'a>(&'a self, pass: &'a Pass) -> Applied<'a> {
+        Applied { model: self, indices: &self.design.tensors.ends, pass }
     }
 }
 
-/// The layers of one block, or those outside the blocks, with the weights of a pass.
-struct Layers<'a> {
-    model: &'a Decoder,
-    indices: &'a [Indices],
-    pass: &'a Pass,
-}
-
-impl Layers<'_> {
-    fn with_role(&self, role: Role) -> impl Iterator<Item = Indices> {
-        self.indices.iter().copied().filter(move |layer| layer.role == role)
-    }
-
-    fn matrix(&self, index: usize) -> Weight {
-        self.pass.weight(&self.model.values.matrices[index])
-    }
-
-    fn vector(&self, index: usize) -> Weight {
-        self.pass.weight(&self.model.values.vectors[index])
-    }
-
-    fn tokens(&self) -> Weight {
-        self.matrix(self.indices[0].weight)
-    }
-
-    /// `[vocab, width]`
-    fn output_weight(&self) -> Weight {
-        self.with_role(Role::Head).next().map_or_else(|| self.tokens(), |it| self.matrix(it.weight))
-    }
-
-    /// The stream through the norm with this role, if there is one.
-    fn normed(&self, role: Role, stream: &mut Residual) -> Tensor<3> {
-        let eps = self.model.design.architecture.norm_eps;
-        let Some(Indices { form, weight, bias, .. }) = self.with_role(role).next() else {
-            *stream = Residual::new(stream.clone().into_tensor());
-            return stream.clone().into_tensor();
-        };
-        stream.normed(&match form {
-            Form::LayerNorm => {
-                Norm::layer(self.vector(weight), bias.map(|it| self.vector(it)), eps)
-            }
-            _ => Norm::rms(self.vector(weight), eps),
-        })
-    }
-
-    /// Applies the layers with this role, and puts their results side by side.
-    fn linear(&self, role: Role, input: Tensor<3>) -> Tensor<3> {
-        let parts: Vec<_> = self.with_role(role).collect();
-        let lora = self.model.design.architecture.lora.as_ref();
-        // Weights that are being trained lie side by side in the rows. Joining others would copy them.
-        if self.pass.is_training() && lora.is_none() {
-            return self.product(&parts, input);
-        }
-        let adapted = |part: &Indices| {
-            let Some((a, lora)) = part.adapter.zip(lora) else {
-                return self.product(&[*part], input.clone());
-            };
-            let low_rank = layers::linear_transposed(input.clone(), self.matrix(a)) * lora.scale();
-            self.product(&[*part], input.clone())
-                + layers::linear_transposed(low_rank, self.matrix(a + 1))
-        };
-        match parts.as_slice() {
-            [only] => adapted(only),
-            several => Tensor::cat(several.iter().map(adapted).collect(), 2),
-        }
-    }
-
-    /// Multiplies by these layers as one matrix.
-    fn product(&self, parts: &[Indices], input: Tensor<3>) -> Tensor<3> {
-        let weights: Vec<_> = parts.iter().map(|part| self.matrix(part.weight)).collect();
-        let biases: Option<Vec<_>> = parts.iter().map(|it| Some(self.vector(it.bias?))).collect();
-        let bias = biases.map(|biases| Weight::join(&biases));
-        match parts[0].form {
-            Form::Linear => layers::linear(input, Weight::join(&weights), bias),
-            _ => layers::linear_transposed_with_bias(input, Weight::join(&weights), bias),
-        }
+fn experts(block: &Applied, routing: Routing) -> Experts {
+    let index = |role| block.with_role(role).next().expect("the architecture was checked").weight;
+    Experts {
+        router: block.matrix(index(Role::Router)),
+        gate_and_up: block.stack(index(Role::MlpInput)),
+        down: block.stack(index(Role::MlpOutput)),
+        active: routing.active,
+        renormalises: routing.renormalises,
     }
 }

@@ -32,12 +32,16 @@ settings! {
 impl Lora {
     /// Reads `model.lora`, which is `on` already or is turned on by being there.
     pub(crate) fn read(on: Option<Self>, section: &mut Section, usual: &[&str]) -> Option<Self> {
-        let defaults = on.or_else(|| section.peek("lora").map(|_| Self::default()));
-        let lora = read_optional(defaults.map(|it| it.or_targets(usual)), section, "lora")?;
+        let lora = read_optional(Self::defaults(on, section, usual), section, "lora")?;
         if lora.targets.is_empty() {
             section.refuse("lora.targets", "must name a layer");
         }
         Some(lora)
+    }
+
+    /// What `model.lora` has before its keys are read.
+    pub(crate) fn defaults(on: Option<Self>, section: &Section, usual: &[&str]) -> Option<Self> {
+        Some(on.or_else(|| section.peek("lora").map(|_| Self::default()))?.or_targets(usual))
     }
 
     /// The same with these targets, if it has none.

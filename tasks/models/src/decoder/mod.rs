@@ -1,5 +1,6 @@
 //! The one transformer that predicts each next token. A [`Family`] describes it by an [`Architecture`].
 
+mod applied;
 mod architecture;
 mod counted;
 mod family;
@@ -17,10 +18,11 @@ use manynode_base::settings::toml::Table;
 use manynode_base::settings::{Description, Section, Settings};
 use manynode_base::{Error, Key, Result};
 use manynode_data::Sequences;
+use manynode_train::layers::Balance;
 use manynode_train::weights::Weights;
-use manynode_train::{Model, Pass, PassMemory, Score};
+use manynode_train::{Model, Pass, PassMemory, Precision, Score};
 
-pub use self::architecture::{Architecture, Block, Form, Hidden, Layer, Role};
+pub use self::architecture::{Architecture, Block, Form, Hidden, Layer, Role, Routing};
 use self::counted::Counted;
 pub use self::family::Family;
 use self::lora::adapted_layer;
@@ -29,7 +31,7 @@ use self::module::Values;
 pub use self::sample::Sampling;
 use self::size::Sizes;
 pub use self::size::{model_size, params};
-use self::tensors::TensorList;
+use self::tensors::{Source, TensorList};
 use crate::config_file::ConfigFile;
 
 /// A decoder-only transformer of any [`Family`].
@@ -51,6 +53,26 @@ struct Design {
     tensors: TensorList,
 }
 
+impl Design {
+    fn new(family: &(impl Family + Settings), vocab: usize, seed: u64) -> Result<Self> {
+        let architecture = family.architecture(vocab)?;
+        architecture.check()?;
+        Ok(Self {
+            family: Box::new(family.clone()),
+            settings: Section::read(Table::new(), |it| family.clone().read_settings(it)).resolved,
+            description: family.describe_settings(family.kind()),
+            sizes: Sizes::of(&architecture),
+            tensors: TensorList::new(&architecture, Key::new(seed).with(family.kind())),
+            architecture,
+        })
+    }
+
+    fn import(&self, weights: &mut Weights) -> Result<()> {
+        weights.remove_wrappers();
+        self.family.import(&self.architecture, weights)
+    }
+}
+
 impl Decoder {
     /// The model of this family for `vocab` different tokens, with initial weights that follow from `seed`.
     pub fn new(
@@ -59,22 +81,32 @@ impl Decoder {
         seed: u64,
         device: &Device,
     ) -> Result<Self> {
-        let architecture = family.architecture(vocab)?;
-        architecture.check()?;
-        let tensors = TensorList::new(&architecture, Key::new(seed).with(family.kind()));
+        Ok(Self::with_design(Design::new(family, vocab, seed)?, None, device))
+    }
+
+    /// The same with the tensors of `weights`, so that only adapters are drawn. A frozen matrix that comes in
+    /// `bf16` stays so if that is the `precision` in which the run keeps its values.
+    pub(crate) fn from_weights(
+        family: &(impl Family + Settings),
+        vocab: usize,
+        seed: u64,
+        mut weights: Weights,
+        precision: Precision,
+    ) -> Result<Self> {
+        let design = Design::new(family, vocab, seed)?;
+        design.import(&mut weights)?;
+        let source = Source { weights: &weights, keeps_bf16: precision == Precision::Bf16 };
+        Self::with_design(design, Some(source), &Device::flex()).fill(weights)
+    }
+
+    fn with_design(design: Design, source: Option<Source>, device: &Device) -> Self {
+        let TensorList { matrices, stacks, vectors, .. } = &design.tensors;
         let values = Values {
-            matrices: tensors.matrices.iter().map(|entry| entry.init(device)).collect(),
-            vectors: tensors.vectors.iter().map(|entry| entry.init(device)).collect(),
+            matrices: matrices.iter().map(|entry| entry.init(source, device)).collect(),
+            stacks: stacks.iter().map(|entry| entry.init(source, device)).collect(),
+            vectors: vectors.iter().map(|entry| entry.init(source, device)).collect(),
         };
-        let design = Design {
-            family: Box::new(family.clone()),
-            settings: Section::read(Table::new(), |it| family.clone().read_settings(it)).resolved,
-            description: family.describe_settings(family.kind()),
-            sizes: Sizes::of(&architecture),
-            architecture,
-            tensors,
-        };
-        Ok(Self { design: Arc::new(design), values: Arc::new(values) })
+        Self { design: Arc::new(design), values: Arc::new(values) }
     }
 
     /// Takes its tensors from one of our files or from a published model of its family. It refuses a file
@@ -95,11 +127,15 @@ impl Decoder {
         self.load_tensors(weights)
     }
 
-    /// The same for a model whose settings have been checked. It keeps its adapters if `weights` have none.
+    /// The same for a model whose settings have been checked.
     pub(crate) fn load_tensors(self, mut weights: Weights) -> Result<Self> {
-        let Design { family, architecture, tensors, .. } = &*self.design;
-        weights.remove_wrappers();
-        family.import(architecture, &mut weights)?;
+        self.design.import(&mut weights)?;
+        self.fill(weights)
+    }
+
+    /// Takes tensors that have our names. It keeps its adapters if `weights` have none.
+    fn fill(self, mut weights: Weights) -> Result<Self> {
+        let Design { architecture, tensors, .. } = &*self.design;
         if architecture.lora.is_some()
             && weights.tensors.keys().all(|it| adapted_layer(it).is_none())
         {
@@ -118,14 +154,25 @@ impl Model for Decoder {
 
     fn loss(&self, batch: Sequences, pass: &Pass) -> Tensor<1> {
         let targets = Counted::of(&batch, pass);
-        targets.mean_losses(self.predict(batch, pass))
+        let factor = self.design.architecture.routing().map_or(0.0, |it| it.balance_loss);
+        let balance = (factor > 0.0).then(Balance::default);
+        let losses = targets.mean_losses(self.predict(batch, balance.clone(), pass));
+        match balance {
+            Some(balance) => balance.added_to(losses, factor),
+            None => losses,
+        }
     }
 
     fn score(&self, batch: Sequences, pass: &Pass) -> Score {
         let targets = Counted::of(&batch, pass);
-        let predictions = self.predict(batch, pass);
+        let balance = Balance::default();
+        let predictions = self.predict(batch, Some(balance.clone()), pass);
         let hits = predictions.hits();
-        Score::new(targets.mean_losses(predictions)).with_hits(hits, targets.total)
+        let score = Score::new(targets.mean_losses(predictions)).with_hits(hits, targets.total);
+        match balance.load() {
+            Some(load) => score.with_expert_load(load.squeeze_dim(0)),
+            None => score,
+        }
     }
 
     fn stacked_activations(&self) -> Option<usize> {

@@ -13,6 +13,7 @@ use super::Decoder;
 #[derive(Module, Debug)]
 pub(super) struct Values {
     pub(super) matrices: Vec<Param<Tensor<2>>>,
+    pub(super) stacks: Vec<Param<Tensor<3>>>,
     pub(super) vectors: Vec<Param<Tensor<1>>>,
 }
 
@@ -29,6 +30,10 @@ impl Module for Decoder {
             .iter()
             .zip(&self.values.matrices)
             .for_each(|(it, param)| it.visit(param, visitor));
+        list.stacks
+            .iter()
+            .zip(&self.values.stacks)
+            .for_each(|(it, param)| it.visit(param, visitor));
         list.vectors
             .iter()
             .zip(&self.values.vectors)
@@ -39,9 +44,11 @@ impl Module for Decoder {
         let design = self.design.clone();
         self.with_values(|values| {
             let matrices = design.tensors.matrices.iter().zip(values.matrices);
+            let stacks = design.tensors.stacks.iter().zip(values.stacks);
             let vectors = design.tensors.vectors.iter().zip(values.vectors);
             Values {
                 matrices: matrices.map(|(entry, param)| entry.map(param, mapper)).collect(),
+                stacks: stacks.map(|(entry, param)| entry.map(param, mapper)).collect(),
                 vectors: vectors.map(|(entry, param)| entry.map(param, mapper)).collect(),
             }
         })

@@ -4,7 +4,7 @@ use manynode_base::{Key, Result, require};
 use manynode_train::{Layout, ModelSize, PassMemory};
 
 use super::tensors::TensorList;
-use super::{Architecture, Block, Family, Layer, Role};
+use super::{Architecture, Block, Family, Form, Layer, Role};
 
 /// What one example takes.
 #[derive(Debug)]
@@ -20,13 +20,13 @@ impl Sizes {
     pub(super) fn of(architecture: &Architecture) -> Self {
         let Architecture { context, heads, head_width, ref blocks, ref lora, .. } = *architecture;
         let Layer { inputs: vocab, outputs: width, .. } = *architecture.tokens();
-        let widths: Vec<_> = blocks.iter().map(Widths::of).collect();
-        let widest = widths.iter().map(|it| it.qkv.max(it.widened)).max().unwrap_or(0);
+        let widths: Vec<_> = blocks.iter().map(|block| Widths::of(block, width)).collect();
+        let widest =
+            widths.iter().map(|it| it.qkv.max(it.widened).max(it.routed)).max().unwrap_or(0);
 
         // The gradients on their way through a block, and the layers at both ends, take about as much
         // as one whole block.
-        let kept =
-            widths.iter().map(|it| 4 * width + it.qkv + it.attended + it.widened + it.activated);
+        let kept = widths.iter().map(|it| it.kept);
         let largest_block = kept.clone().max().unwrap_or(0);
         let activations = context.saturating_mul(kept.sum::<usize>() + largest_block);
         let recomputed = context.saturating_mul(blocks.len() * width + 2 * largest_block);
@@ -44,35 +44,57 @@ impl Sizes {
             per_weight * layer.inputs as f64 * layer.outputs as f64
                 + 6.0 * rank as f64 * (layer.inputs + layer.outputs) as f64
         };
-        let of_blocks: f64 = architecture.linear_layers().map(of_layer).sum();
+        let of_block = |block: &Block| {
+            let active = block.routing.map_or(1, |routing| routing.active) as f64;
+            let of_layers = block.layers.iter().map(|layer| match layer.form {
+                Form::Projection | Form::Linear => of_layer(layer),
+                Form::Experts(_) => active * of_layer(layer),
+                _ => 0.0,
+            });
+            let attended: usize = block.with_role(Role::AttentionOutput).map(|it| it.inputs).sum();
+            let seen = block.window.map_or(context, |window| window.min(context));
+            of_layers.sum::<f64>() + 12.0 * attended as f64 * seen as f64
+        };
+        let of_blocks: f64 = blocks.iter().map(of_block).sum();
         let of_head = per_weight * (vocab * width) as f64;
-        let of_attention: f64 =
-            widths.iter().map(|it| 12.0 * it.attended as f64 * context as f64).sum();
-        Self {
-            activations,
-            pass_memory,
-            flops: context as f64 * (of_blocks + of_head + of_attention),
-        }
+        Self { activations, pass_memory, flops: context as f64 * (of_blocks + of_head) }
     }
 }
 
-/// The values of one token at each stage of a block.
+/// The values of one token in a block.
 struct Widths {
     qkv: usize,
-    attended: usize,
+    /// After the first product of the MLP, or of all its active experts.
     widened: usize,
-    activated: usize,
+    /// The copies that go to those experts.
+    routed: usize,
+    /// All that the backward pass needs.
+    kept: usize,
 }
 
 impl Widths {
-    fn of(block: &Block) -> Self {
-        let with_role = |role| block.layers.iter().filter(move |layer| layer.role == role);
-        Self {
-            qkv: with_role(Role::AttentionInput).map(|it| it.outputs).sum(),
-            attended: with_role(Role::AttentionOutput).map(|it| it.inputs).sum(),
-            widened: with_role(Role::MlpInput).map(|it| it.outputs).sum(),
-            activated: with_role(Role::MlpOutput).map(|it| it.inputs).sum(),
-        }
+    fn of(block: &Block, width: usize) -> Self {
+        let inputs = |role| block.with_role(role).map(|it| it.inputs).sum::<usize>();
+        let outputs = |role| block.with_role(role).map(|it| it.outputs).sum::<usize>();
+        let active = block.routing.map_or(1, |routing| routing.active);
+        let qkv = outputs(Role::AttentionInput);
+        let widened = active * outputs(Role::MlpInput);
+        let routed = block.routing.map_or(0, |_| active * width);
+        let further =
+            [Role::QueryNorm, Role::AttentionOutputNorm, Role::MlpOutputNorm, Role::Router];
+        let [of_heads, of_attention, of_mlp, of_router] = further.map(outputs);
+        let in_attention = 2 * width
+            + qkv
+            + inputs(Role::AttentionOutput)
+            + of_attention
+            + if of_heads > 0 { qkv } else { 0 };
+        let in_mlp = 2 * width
+            + widened
+            + active * inputs(Role::MlpOutput)
+            + of_mlp
+            + of_router
+            + 2 * routed;
+        Self { qkv, widened, routed, kept: in_attention + in_mlp }
     }
 }
 

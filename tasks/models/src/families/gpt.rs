@@ -115,6 +115,8 @@ impl Family for GptConfig {
             max_context: context,
             heads: Heads::new(heads, heads),
             head_width: width / heads,
+            attention_scale: None,
+            embedding_scale: None,
             hidden: Hidden::Plain(self.activation),
             norm_eps: NORM_EPS,
             dropout: self.dropout,
@@ -125,7 +127,10 @@ impl Family for GptConfig {
             ],
             blocks_path: "blocks",
             published_blocks_path: "transformer.h",
-            blocks: vec![Block { layers: block, rotary: None }; layers],
+            blocks: vec![
+                Block { layers: block, rotary: None, window: None, routing: None };
+                layers
+            ],
             after: vec![norm(Role::FinalNorm, ["final_norm", "transformer.ln_f"])],
         })
     }

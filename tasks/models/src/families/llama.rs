@@ -10,12 +10,12 @@ use serde_json::{Value as Json, json};
 
 use super::check_layers;
 use super::layouts::{HEAD, add_zero_biases, tie};
-use super::rope_scaling::{RopeScaling, read_rotary_positions};
+use super::rope_scaling::{RopeScaling, Yarn, check_positive, check_theta, read_rotary_positions};
 use crate::config_file::{ConfigFile, Shape};
 use crate::decoder::{self, Architecture, Block, Decoder, Family, Form, Hidden, Layer, Lora, Role};
-use crate::{check_size, read_optional};
+use crate::{LARGEST, check_size, read_optional};
 
-const USUAL_TARGETS: [&str; 2] = ["q_proj", "v_proj"];
+pub(super) const USUAL_TARGETS: [&str; 2] = ["q_proj", "v_proj"];
 
 /// The decoder that a [`LlamaConfig`] makes.
 pub type Llama = Decoder;
@@ -37,6 +37,8 @@ settings! {
             read |own, section, key| section.get(key, if section.was_given("heads") { heads } else { own });
         /// The width of the residual stream.
         pub width: usize = 64, check check_size;
+        /// The width of a head, if that is not `width / heads`.
+        pub head_dim: Option<usize> = None, check check::if_set(check_size);
         /// The width inside each block's MLP.
         pub mlp_width: usize = Self::usual_mlp_width(64), check check_size,
             read |own, section, key| {
@@ -47,14 +49,17 @@ settings! {
         /// The longest sequence that it was made for, if that is longer. Sampling looks back this far.
         pub max_context: Option<usize> = None;
         /// The base of the rotary positions' wavelengths.
-        pub rope_theta: f64 = 10_000.0,
-            check |key, it| require(it >= 1.0 && is_usable(it), key, "1 or more and finite", it);
+        pub rope_theta: f64 = 10_000.0, check check_theta;
         /// How those wavelengths are stretched, as in Llama 3.
         pub rope_scaling: Option<RopeScaling> = None, read read_optional;
+        /// How YaRN stretches them.
+        pub yarn: Option<Yarn> = None, read read_optional;
+        /// Whether these are the settings that another family shares with the Llama.
+        pub(super) is_shared: bool = false, read no_key;
         /// Whether queries, keys and values have biases, as in Qwen2.
-        pub qkv_bias: bool = false;
+        pub qkv_bias: bool = false, when !is_shared;
         /// What RMSNorm adds to the mean square.
-        pub norm_eps: f64 = 1e-5, check |key, it| require(is_usable(it), key, "above 0 and finite", it);
+        pub norm_eps: f64 = 1e-5, check check_positive;
         /// Whether the output layer is the token embedding.
         pub tie_embeddings: bool = true;
         /// The probability of dropout on the embeddings and on what each half of a block adds.
@@ -62,10 +67,6 @@ settings! {
         /// If it is set, the model is frozen and only adapters are trained.
         pub lora: Option<Lora> = None, read |on, section, _| Lora::read(on, section, &USUAL_TARGETS);
     }
-}
-
-fn is_usable(value: f64) -> bool {
-    value > 0.0 && (value as f32).is_normal()
 }
 
 impl LlamaConfig {
@@ -96,12 +97,95 @@ impl LlamaConfig {
             let allowed = format!("at most `model.max_context`, which is {longest}");
             require(self.context <= longest, "model.context", allowed, self.context)?;
         }
-        let allowed =
-            format!("a number that cuts `model.width`, which is {width}, into heads of even width");
-        require(width.is_multiple_of(heads.saturating_mul(2)), "model.heads", allowed, heads)?;
+        if let Some(head_dim) = self.head_dim {
+            require(head_dim.is_multiple_of(2), "model.head_dim", "even", head_dim)?;
+            check_size("model.heads", heads)?;
+            let allowed = format!("at most {}, with {heads} heads", LARGEST / heads);
+            require(head_dim <= LARGEST / heads, "model.head_dim", allowed, head_dim)?;
+        } else {
+            let allowed = format!(
+                "a number that cuts `model.width`, which is {width}, into heads of even width"
+            );
+            require(width.is_multiple_of(heads.saturating_mul(2)), "model.heads", allowed, heads)?;
+        }
         let allowed = format!("a divisor of `model.heads`, which is {heads}");
         require(heads.is_multiple_of(kv_heads), "model.kv_heads", allowed, kv_heads)?;
+        if self.rope_scaling.is_some() && self.yarn.is_some() {
+            return Err(Error::setting(
+                "model.yarn",
+                "cannot be set together with `model.rope_scaling`",
+            ));
+        }
+        self.yarn.iter().try_for_each(Yarn::check)?;
         self.rope_scaling.iter().try_for_each(RopeScaling::check)
+    }
+
+    /// For a `family` that stretches its positions in neither of the Llama's ways.
+    pub(super) fn refuse_scaling(&self, family: &str) -> Result<()> {
+        let key = self.rope_scaling.as_ref().map(|_| "model.rope_scaling");
+        match key.or(self.yarn.as_ref().map(|_| "model.yarn")) {
+            Some(key) => Err(Error::setting(key, format!("cannot be set for {family}"))),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn head_width(&self) -> usize {
+        self.head_dim.unwrap_or(self.width / self.heads.max(1))
+    }
+
+    fn rotary(&self) -> Rotary {
+        let plain = Rotary::new(self.head_width(), self.rope_theta);
+        match (&self.rope_scaling, &self.yarn) {
+            (Some(scaling), _) => plain.map_frequencies(|frequency| scaling.scale(frequency)),
+            (_, Some(yarn)) => yarn.rotary(self.head_width(), self.rope_theta),
+            _ => plain,
+        }
+    }
+
+    /// Reads the keys of a `config.json` that all families like it have, and returns the longest sequence.
+    pub(super) fn read_shared(config: &mut ConfigFile) -> Result<usize> {
+        config.take::<usize>("model.layers", "num_hidden_layers", None)?;
+        let heads: usize = config.take("model.heads", "num_attention_heads", None)?;
+        config.take("model.kv_heads", "num_key_value_heads", Some(heads))?;
+        let width: usize = config.take("model.width", "hidden_size", None)?;
+        config.take::<usize>("model.mlp_width", "intermediate_size", None)?;
+        config.take("model.norm_eps", "rms_norm_eps", Some(1e-6))?;
+        config.take("model.tie_embeddings", "tie_word_embeddings", Some(false))?;
+        config.take::<usize>("data.vocab", "vocab_size", None)?;
+        let max_context = config.take("model.max_context", "max_position_embeddings", None)?;
+        read_rotary_positions(config, max_context)?;
+        if config.get("head_dim").is_some_and(|it| *it != width / heads.max(1)) {
+            config.take::<usize>("model.head_dim", "head_dim", None)?;
+        }
+        if config.get("hidden_act") != Some(&json!("swish")) {
+            config.require("hidden_act", "silu")?;
+        }
+        Ok(max_context)
+    }
+
+    /// Writes those, with the rotary positions as version 4 of `transformers` has them, which version 5 reads too.
+    pub(super) fn write_shared(&self, model_type: &str, class: &str) -> Json {
+        let scaling = self.rope_scaling.as_ref().map(RopeScaling::to_json);
+        let mut config = json!({
+            "model_type": model_type,
+            "architectures": [class],
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "hidden_size": self.width,
+            "intermediate_size": self.mlp_width,
+            "hidden_act": "silu",
+            "max_position_embeddings": self.max_context.unwrap_or(self.context),
+            "rope_theta": self.rope_theta,
+            "rope_scaling": scaling.or(self.yarn.as_ref().map(Yarn::to_json)),
+            "rms_norm_eps": self.norm_eps,
+            "tie_word_embeddings": self.tie_embeddings,
+        });
+        // Some families have another default than this.
+        if self.head_dim.is_some() || self.is_shared {
+            config["head_dim"] = self.head_width().into();
+        }
+        config
     }
 }
 
@@ -125,7 +209,7 @@ impl Family for LlamaConfig {
     fn architecture(&self, vocab: usize) -> Result<Architecture> {
         self.check()?;
         let Self { context, heads, kv_heads, width, mlp_width, .. } = *self;
-        let head_width = width / heads;
+        let head_width = self.head_width();
         let linear = |role, path, purpose, inputs, outputs| Layer {
             purpose,
             has_bias: self.qkv_bias && role == Role::AttentionInput,
@@ -150,15 +234,13 @@ impl Family for LlamaConfig {
         if !self.tie_embeddings {
             after.push(linear(Role::Head, "lm_head", "head", width, vocab));
         }
-        let mut rotary = Rotary::new(head_width, self.rope_theta);
-        if let Some(scaling) = &self.rope_scaling {
-            rotary = rotary.map_frequencies(|frequency| scaling.scale(frequency));
-        }
         Ok(Architecture {
             context,
             max_context: self.max_context.unwrap_or(context),
             heads: Heads::new(heads, kv_heads),
             head_width,
+            attention_scale: None,
+            embedding_scale: None,
             hidden: Hidden::Swiglu,
             norm_eps: self.norm_eps,
             dropout: self.dropout,
@@ -166,7 +248,10 @@ impl Family for LlamaConfig {
             before: vec![Layer { purpose: "tokens", ..tokens }],
             blocks_path: "model.layers",
             published_blocks_path: "model.layers",
-            blocks: vec![Block { layers, rotary: Some(rotary) }; self.layers],
+            blocks: vec![
+                Block { layers, rotary: Some(self.rotary()), window: None, routing: None };
+                self.layers
+            ],
             after,
         })
     }
@@ -187,21 +272,8 @@ impl Family for LlamaConfig {
             config.take("model.qkv_bias", "attention_bias", Some(false))?;
             2048
         };
-        config.take::<usize>("model.layers", "num_hidden_layers", None)?;
-        let heads: usize = config.take("model.heads", "num_attention_heads", None)?;
-        config.take("model.kv_heads", "num_key_value_heads", Some(heads))?;
-        let width: usize = config.take("model.width", "hidden_size", None)?;
-        config.take::<usize>("model.mlp_width", "intermediate_size", None)?;
-        config.take("model.norm_eps", "rms_norm_eps", Some(1e-6))?;
-        config.take("model.tie_embeddings", "tie_word_embeddings", Some(false))?;
-        config.take::<usize>("data.vocab", "vocab_size", None)?;
-        let max_context =
-            config.take("model.max_context", "max_position_embeddings", Some(usual_context))?;
-        read_rotary_positions(&mut config)?;
-        config.require("head_dim", width / heads.max(1))?;
-        if config.get("hidden_act") != Some(&json!("swish")) {
-            config.require("hidden_act", "silu")?;
-        }
+        config.add_defaults(&json!({ "max_position_embeddings": usual_context }));
+        let max_context = Self::read_shared(&mut config)?;
         Ok(config.finish(max_context))
     }
 
@@ -222,29 +294,14 @@ impl Family for LlamaConfig {
         Ok(())
     }
 
-    /// With the rotary positions as version 4 of `transformers` has them, which version 5 reads too.
     fn export(&self, weights: &mut Weights, base_type: Option<&str>) -> Json {
         // `transformers` gives every Qwen2 Qwen's way of tokenizing, whatever its files say.
-        let is_qwen2 = base_type == Some("qwen2");
-        let mut config = json!({
-            "model_type": if is_qwen2 { "qwen2" } else { "llama" },
-            "architectures": [if is_qwen2 { "Qwen2ForCausalLM" } else { "LlamaForCausalLM" }],
-            "num_hidden_layers": self.layers,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": self.kv_heads,
-            "hidden_size": self.width,
-            "intermediate_size": self.mlp_width,
-            "hidden_act": "silu",
-            "max_position_embeddings": self.max_context.unwrap_or(self.context),
-            "rope_theta": self.rope_theta,
-            "rope_scaling": self.rope_scaling.as_ref().map(RopeScaling::to_json),
-            "rms_norm_eps": self.norm_eps,
-            "tie_word_embeddings": self.tie_embeddings,
-        });
-        if !is_qwen2 {
-            config["attention_bias"] = self.qkv_bias.into();
-            add_zero_biases(weights, |layer| self.qkv_bias && layer.ends_with("o_proj"));
+        if base_type == Some("qwen2") {
+            return self.write_shared("qwen2", "Qwen2ForCausalLM");
         }
+        let mut config = self.write_shared("llama", "LlamaForCausalLM");
+        config["attention_bias"] = self.qkv_bias.into();
+        add_zero_biases(weights, |layer| self.qkv_bias && layer.ends_with("o_proj"));
         config
     }
 }

@@ -12,9 +12,11 @@ use crate::decoder::{Architecture, Family, Form, merge_adapters};
 use crate::families::rename_layers;
 
 /// The keys of a base's `config.json` that concern its files, or that would override what an export says.
-const OUTDATED: [&str; 6] = [
+const OUTDATED: [&str; 8] = [
     "_name_or_path",
+    "auto_map",
     "dtype",
+    "num_local_experts",
     "original_max_position_embeddings",
     "rope_parameters",
     "transformers_version",
@@ -58,14 +60,17 @@ impl<'a> Exporter<'a> {
         let mut own = self.family.export(&mut weights, base.has_its_tokenizer.then_some(base_type));
         self.rename(&mut weights);
         own["vocab_size"] = self.architecture.tokens().inputs.into();
-        own["torch_dtype"] = "float32".into();
 
         let is_same_family = own["model_type"] == base_type;
         let mut config = base.config.clone();
         config.retain(|key, _| {
             !OUTDATED.contains(&key.as_str()) && (is_same_family || key.ends_with("_token_id"))
         });
-        config.append(own.as_object_mut().unwrap_or(&mut Object::new()));
+        for (key, value) in own.as_object_mut().map(std::mem::take).unwrap_or_default() {
+            if !(key.ends_with("_token_id") && config.contains_key(&key)) {
+                config.insert(key, value);
+            }
+        }
         let generation = mark_texts(&mut config, base.generation.clone(), tokenizer);
         Ok(Published { config: config.into(), generation: generation.map(Json::Object), weights })
     }
