@@ -21,7 +21,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 MANYNODE = Path(sys.argv[1]).resolve()
 RECORDED = Path(__file__).resolve().parent.parent / "tests/reference/families"
 CONTEXT = 12
-TEXT = "the cat sat on the mat, and the dog lay by the door. we know. " * 4  # 20 characters, as the recordings have tokens
+TEXT = (
+    "the cat sat on the mat, and the dog lay by the door. we know. " * 4
+)  # 20 characters, as the recordings have tokens
 COMMON = f"nodes=2 steps=4 strategy.kind=ddp optimizer.lr=0.02 data.batch_size=2 model.context={CONTEXT} device=cpu"
 DATA = "data.path=text.txt data.validation=same.txt data.tokenizer=characters"
 # For each recording, what a model of its family is given when it trains from scratch.

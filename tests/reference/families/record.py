@@ -103,7 +103,11 @@ def record(family: str, windows: torch.Tensor) -> dict[str, Any]:
         loss.backward()
         optimizer.step()
     save(model, Path(family), "trained.safetensors", torch.float32)
-    result |= {"trained_loss": losses(model, windows)[0].item(), "prompt": text[:3].tolist(), "greedy": text[3:].tolist()}
+    result |= {
+        "trained_loss": losses(model, windows)[0].item(),
+        "prompt": text[:3].tolist(),
+        "greedy": text[3:].tolist(),
+    }
     if model.config.model_type == "qwen3_moe":
         chosen = [it.topk(2).indices.flatten() for it in model(windows[:, :-1]).router_logits]
         loads = torch.stack([it.bincount(minlength=4) * 4 / len(it) for it in chosen])
