@@ -9,7 +9,7 @@ type Figure = fn(&Record) -> Option<f64>;
 /// The columns that every run has.
 const COLUMNS: &[(&str, Figure)] = &[
     ("step", |it| Some(it.step as f64)),
-    ("train_loss", |it| Some(it.train_loss)),
+    ("train_loss", |it| it.of_training(it.train_loss)),
     ("val_loss", |it| it.evaluation.as_ref()?.val_loss),
     ("val_accuracy", |it| it.evaluation.as_ref()?.val_accuracy),
     ("local_val_loss", |it| it.evaluation.as_ref()?.local_val_loss),
@@ -18,8 +18,8 @@ const COLUMNS: &[(&str, Figure)] = &[
     ("correlation", |it| it.evaluation.as_ref()?.correlation),
     ("bytes_sent", |it| Some(it.bytes_sent as f64)),
     ("sim_seconds", |it| Some(it.sim_seconds)),
-    ("lr", |it| Some(it.lr)),
-    ("grad_norm", |it| Some(it.grad_norm)),
+    ("lr", |it| it.of_training(it.lr)),
+    ("grad_norm", |it| it.of_training(it.grad_norm)),
     ("skipped_steps", |it| Some(it.skipped_steps as f64)),
     ("loss_scale", |it| it.loss_scale),
     ("live_nodes", |it| Some(it.live_nodes as f64)),
@@ -121,6 +121,11 @@ impl Record {
     /// Whether a column of this name is none that an observer has added.
     pub(crate) fn is_built_in(name: &str) -> bool {
         COLUMNS.iter().any(|&(column, _)| column == name) || CLIENT_COLUMNS.contains(&name)
+    }
+
+    /// Step 0 has been evaluated, but has trained nothing.
+    fn of_training(&self, figure: f64) -> Option<f64> {
+        (self.step > 0).then_some(figure)
     }
 
     fn of_clients(&self) -> Vec<(&str, Option<f64>)> {

@@ -1,4 +1,5 @@
-//! What a run that is a part of another needs, as PPO's learners are, and users do not.
+//! What a run needs that a configuration describes, or that is a part of another as PPO's learners are.
+//! Users do not.
 
 use manynode_base::Result;
 use manynode_cluster::Collection;
@@ -14,6 +15,19 @@ pub fn set_model<M: Model>(run: &mut Run<M>, model: M) -> Result<()> {
     let row = Binding::new(model, fleet.params.device())?.row()?.beside(&fleet.params)?;
     fleet.params.copy_from(&row)?;
     strategy.start(fleet)
+}
+
+/// Makes it evaluate and log step 0, as a baseline. Observers hear only of the steps that follow.
+pub fn evaluate_start<M: Model>(run: &mut Run<M>) {
+    run.evaluates_start = true;
+}
+
+/// Adds to each evaluation the figures that `measure` gives of the mean model, under their columns' names.
+pub fn add_figures<M: Model>(
+    run: &mut Run<M>,
+    measure: impl Fn(&M) -> Result<Vec<(String, f64)>> + Send + Sync + 'static,
+) {
+    run.further_figures = Some(Box::new(measure));
 }
 
 /// The model in one of this process's rows, in inference mode.

@@ -36,6 +36,9 @@ use crate::trainer::{Settings, SharedData};
 use crate::workflow::Supervision;
 use crate::{Fleet, Footprint, Model, Observer, Quota, Record, Strategy};
 
+/// Measures a model, and names the column of each figure.
+type Figures<M> = Box<dyn Fn(&M) -> Result<Vec<(String, f64)>> + Send + Sync>;
+
 /// A run that has been set up, and can be taken to its end or a step at a time.
 pub struct Run<M: Model> {
     settings: Settings,
@@ -56,6 +59,10 @@ pub struct Run<M: Model> {
     strategy: Arc<dyn Strategy>,
     workers: Workers<M>,
     evaluator: Option<Evaluator<M::Batch>>,
+    /// What an evaluation measures of the mean model besides.
+    further_figures: Option<Figures<M>>,
+    /// Whether step 0 is evaluated and logged.
+    evaluates_start: bool,
     /// The training sets, and then the validation set.
     data_sets: Vec<SharedData<M::Batch>>,
     history: Vec<Record>,
@@ -145,6 +152,10 @@ impl<M: Model> Run<M> {
     fn train_in_place(&mut self, supervision: Supervision) -> Result<Outcome<M>> {
         let Supervision { checkpoints, observers, watch } = supervision;
         let Settings { log_every, eval_every, .. } = self.settings;
+        if self.log_start()? {
+            // Step 0 has no checkpoint, so an interrupt is acted on after the first step.
+            watch(0, &self.history_table)?;
+        }
         let mut stopwatch =
             Stopwatch::new(self.steps.saturating_sub(self.fleet.step), &self.workers.device);
         let mut is_stopping = false;
@@ -185,6 +196,19 @@ impl<M: Model> Run<M> {
         }
         self.end_if_due(checkpoints.is_some())?;
         self.outcome(stopwatch.steps_per_second(), peak_device_bytes)
+    }
+
+    /// Logs step 0, if that is asked for and has something to show. Returns whether it did.
+    fn log_start(&mut self) -> Result<bool> {
+        let has_figures = self.evaluator.is_some() || self.further_figures.is_some();
+        let is_due = self.evaluates_start && has_figures && self.fleet.step == 0;
+        if is_due {
+            let mut record = self.record()?;
+            self.add_evaluation(&mut record, self.evaluate()?)?;
+            self.history_table.push(record.figures());
+            self.history.push(record);
+        }
+        Ok(is_due)
     }
 
     fn outcome(

@@ -133,6 +133,9 @@ impl<M: Model> Run<M> {
         if !evaluation.consensus_distance.is_finite() {
             self.require_finite_weights()?;
         }
+        if let Some(measure) = &self.further_figures {
+            evaluation.figures.extend(measure(&self.mean_model()?)?);
+        }
         let Some(evaluator) = &self.evaluator else { return Ok(evaluation) };
         let of_mean = evaluator.score(&self.mean_model()?)?;
         let are_equal = evaluation.consensus_distance == 0.0 && self.fleet.buffers.width() == 0;
@@ -144,7 +147,7 @@ impl<M: Model> Run<M> {
         evaluation.val_loss = Some(of_mean.loss);
         evaluation.val_accuracy = of_mean.accuracy;
         evaluation.client_accuracy = of_mean.client_accuracy;
-        evaluation.figures = of_mean.figures;
+        evaluation.figures.extend(of_mean.figures);
         evaluation.local_val_loss = Some(of_local.loss);
         evaluation.local_val_accuracy = of_local.accuracy;
         Ok(evaluation)

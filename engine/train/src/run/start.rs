@@ -87,6 +87,8 @@ impl<M: Model> Trainer<M> {
             strategy: setup.strategy,
             workers,
             evaluator,
+            further_figures: None,
+            evaluates_start: false,
             data_sets,
             history: Vec::new(),
             history_table: History::with_columns(&Record::columns()),

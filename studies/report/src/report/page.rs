@@ -117,9 +117,11 @@ impl Report {
                     group.runs.iter().collect()
                 };
                 let shared = runs.iter().map(|run| run.points.len()).min().unwrap_or(0);
-                let points = (0..shared)
-                    .map(|at| band(runs.iter().map(|run| pick(&run.points[at]))))
-                    .collect();
+                let starts: Option<Vec<_>> = runs.iter().map(|run| run.start).collect();
+                let start = starts.map(|starts| band(starts.iter().map(pick)));
+                let trained =
+                    (0..shared).map(|at| band(runs.iter().map(|run| pick(&run.points[at]))));
+                let points = start.into_iter().chain(trained).collect();
                 Line { label: group.label.clone(), style, points }
             };
             let chart = Chart {

@@ -20,6 +20,8 @@ pub(super) struct Saved {
     pub(super) seed: Option<String>,
     /// Null while the run is under way.
     pub(super) summary: Value,
+    /// Step 0, if it started from a model. That is drawn, but is no result of the run.
+    pub(super) start: Option<Point>,
     pub(super) points: Vec<Point>,
     pub(super) utilisation: Option<f64>,
     /// If its times are not those in its folder.
@@ -112,7 +114,16 @@ impl Saved {
         let settings = settings.map(|(key, value)| (key, plain(value))).collect();
         let utilisation = summary["utilisation"].as_f64();
         let seed = table.get("seed").map(ToString::to_string);
-        Ok(Self { folder, settings, seed, summary, points: Vec::new(), utilisation, replay: None })
+        Ok(Self {
+            folder,
+            settings,
+            seed,
+            summary,
+            start: None,
+            points: Vec::new(),
+            utilisation,
+            replay: None,
+        })
     }
 
     pub(super) fn status(&self) -> &str {
@@ -180,7 +191,11 @@ impl Saved {
             if last_step.is_some_and(|last| point.step > last) {
                 break;
             }
-            self.points.push(point);
+            if point.step == 0.0 && measure == "val_loss" {
+                self.start = Some(point);
+            } else {
+                self.points.push(point);
+            }
         }
         // A run that stopped before its first evaluation was evaluated then.
         if self.points.is_empty()
