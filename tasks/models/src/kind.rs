@@ -49,7 +49,7 @@ pub trait ModelKind: Settings + Send + Sync + 'static {
         weights.load_into(model)
     }
 
-    /// For a language model, the `count` tokens that follow `prompt`.
+    /// For a language model, at most `count` tokens that follow `prompt`.
     fn generate(
         _model: &Self::Model,
         _prompt: &[u32],

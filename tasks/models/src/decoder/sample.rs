@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use burn::module::Module;
 use burn::tensor::{Int, Tensor, TensorData};
 use manynode_base::{Error, Key, Result, require};
@@ -14,29 +16,51 @@ pub struct Sampling {
     pub temperature: f64,
     /// Draws only from this many of the likeliest tokens.
     pub top_k: Option<usize>,
+    /// Then only from the likeliest of those that together have this much of their probability.
+    pub top_p: Option<f64>,
+    /// Above 1, it makes the tokens of the prompt and those written so far less likely, as in `transformers`.
+    pub repetition_penalty: f64,
+    /// Writing stops after any of these.
+    pub end_tokens: Vec<u32>,
     /// The seed of the draws.
     pub seed: u64,
 }
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { temperature: 1.0, top_k: None, seed: 0 }
+        Self {
+            temperature: 1.0,
+            top_k: None,
+            top_p: None,
+            repetition_penalty: 1.0,
+            end_tokens: Vec::new(),
+            seed: 0,
+        }
     }
 }
 
-impl Decoder {
-    /// Draws `count` tokens that follow `prompt`.
-    pub fn sample(&self, prompt: &[u32], count: usize, sampling: &Sampling) -> Result<Vec<u32>> {
-        let Sampling { temperature, top_k, seed } = *sampling;
-        let architecture = &self.design.architecture;
-        let vocab = architecture.tokens().inputs;
+impl Sampling {
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { temperature, top_k, top_p, repetition_penalty: penalty, .. } = *self;
+        let top_p = top_p.unwrap_or(1.0);
         require(
-            temperature.is_finite() && temperature >= 0.0,
+            (0.0..f64::INFINITY).contains(&temperature),
             "temperature",
             "0 or more",
             temperature,
         )?;
         require(top_k != Some(0), "top-k", "1 or more", 0)?;
+        require((0.0..=1.0).contains(&top_p), "top-p", "from 0 to 1", top_p)?;
+        require(penalty.is_finite() && penalty > 0.0, "repetition-penalty", "above 0", penalty)
+    }
+}
+
+impl Decoder {
+    /// Draws the tokens that follow `prompt`, until there are `count` or the last is an end token.
+    pub fn sample(&self, prompt: &[u32], count: usize, sampling: &Sampling) -> Result<Vec<u32>> {
+        sampling.check()?;
+        let architecture = &self.design.architecture;
+        let vocab = architecture.tokens().inputs;
         require(!prompt.is_empty(), "prompt", "at least one token", "empty")?;
         for token in prompt {
             require((*token as usize) < vocab, "prompt", format!("tokens below {vocab}"), token)?;
@@ -57,11 +81,38 @@ impl Decoder {
             let features =
                 model.features_after(Tensor::<2, Int>::from_data(input, &device), &mut caches);
             let logits = model.logits(features.narrow(1, unseen.len() - 1, 1), &pass);
-            let logits: Vec<f32> = logits.try_into_vec_as().map_err(Error::device)?;
-            tokens.push(draw(&logits, sampling, Key::new(seed).with("sample").at(index as u64)));
+            let mut logits: Vec<f32> = logits.try_into_vec_as().map_err(Error::device)?;
+            penalise(&mut logits, &tokens, sampling.repetition_penalty as f32);
+            let key = Key::new(sampling.seed).with("sample").at(index as u64);
+            let token = draw(&logits, sampling, key);
+            tokens.push(token);
+            if sampling.end_tokens.contains(&token) {
+                break;
+            }
         }
         Ok(tokens.split_off(prompt.len()))
     }
+}
+
+/// Lowers the logit of each token that has been `seen`, however often.
+fn penalise(logits: &mut [f32], seen: &[u32], penalty: f32) {
+    for &token in BTreeSet::from_iter(seen) {
+        let logit = &mut logits[token as usize];
+        *logit = if *logit < 0.0 { *logit * penalty } else { *logit / penalty };
+    }
+}
+
+/// How many of the `sorted` logits, from the largest, it takes to reach `top_p` of their probability.
+fn nucleus(sorted: impl Iterator<Item = f32>, temperature: f64, top_p: f64) -> usize {
+    let logits = Vec::from_iter(sorted.map(f64::from));
+    let weight = |logit: &f64| ((logit - logits[0]) / temperature).exp();
+    let needed = top_p * logits.iter().map(weight).sum::<f64>();
+    let mut sum = 0.0;
+    let last = logits.iter().position(|logit| {
+        sum += weight(logit);
+        sum >= needed
+    });
+    last.map_or(logits.len(), |last| last + 1)
 }
 
 /// The Gumbel-max trick: the largest of the logits plus noise is a draw from their softmax.
@@ -69,6 +120,11 @@ fn draw(logits: &[f32], sampling: &Sampling, key: Key) -> u32 {
     let mut tokens: Vec<_> = (0..logits.len()).collect();
     tokens.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
     tokens.truncate(sampling.top_k.unwrap_or(usize::MAX));
+    if let Some(top_p) = sampling.top_p.filter(|_| sampling.temperature > 0.0) {
+        let sorted = tokens.iter().map(|&token| logits[token]);
+        let count = nucleus(sorted, sampling.temperature, top_p);
+        tokens.truncate(count);
+    }
     let noisy = |token: usize| {
         let gumbel = -(-key.at(token as u64).uniform().max(f64::MIN_POSITIVE).ln()).ln();
         f64::from(logits[token]) + sampling.temperature * gumbel
@@ -88,15 +144,21 @@ mod tests {
     }
 
     #[test]
-    fn draws_follow_the_softmax_at_the_temperature_within_the_top_k() {
+    fn draws_follow_the_softmax_at_the_temperature_within_the_top_k_and_top_p() {
         let cases = [
-            (1.0, None, [0.1, 0.4, 0.5]),
-            (0.5, None, [1.0 / 42.0, 16.0 / 42.0, 25.0 / 42.0]),
-            (1.0, Some(2), [0.0, 4.0 / 9.0, 5.0 / 9.0]),
-            (0.0, None, [0.0, 0.0, 1.0]),
+            (1.0, None, None, [0.1, 0.4, 0.5]),
+            (0.5, None, None, [1.0 / 42.0, 16.0 / 42.0, 25.0 / 42.0]),
+            (1.0, Some(2), None, [0.0, 4.0 / 9.0, 5.0 / 9.0]),
+            (0.0, None, Some(0.9), [0.0, 0.0, 1.0]),
+            (1.0, None, Some(0.91), [0.1, 0.4, 0.5]),
+            (1.0, None, Some(0.55), [0.0, 4.0 / 9.0, 5.0 / 9.0]),
+            (1.0, None, Some(0.0), [0.0, 0.0, 1.0]),
+            // The temperature and the top-k come first, and each lifts the likeliest above 0.55.
+            (0.5, None, Some(0.55), [0.0, 0.0, 1.0]),
+            (1.0, Some(2), Some(0.55), [0.0, 0.0, 1.0]),
         ];
-        for (temperature, top_k, expected) in cases {
-            let shares = shares(&Sampling { temperature, top_k, seed: 0 });
+        for (temperature, top_k, top_p, expected) in cases {
+            let shares = shares(&Sampling { temperature, top_k, top_p, ..Sampling::default() });
             assert!(shares.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.012), "{shares:?}");
         }
     }

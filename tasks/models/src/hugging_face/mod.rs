@@ -2,6 +2,7 @@
 
 mod base;
 mod export;
+mod generation;
 mod positions;
 mod tokenizer_files;
 
