@@ -22,6 +22,7 @@ pub use self::kinds::csv::{
 };
 pub use self::kinds::idx::read_idx;
 pub use self::kinds::synthetic::{synthetic_classes, synthetic_tokens};
+pub use self::kinds::text::choices::{Choice, Question, QuestionReader, Questions};
 pub use self::kinds::text::read_characters;
 pub use self::kinds::tokens::{TokenType, read_tokens};
 pub use self::kinds::{DataKind, DataRequest};

@@ -13,7 +13,7 @@ mod mlp;
 pub use activation::Activation;
 pub use cnn::{Cnn, CnnConfig};
 pub use config_file::ConfigFile;
-pub use decoder::{Decoder, Family, Lora, Sampling};
+pub use decoder::{ChoiceScores, Decoder, Family, Lora, Sampling};
 pub use families::{Gpt, GptConfig, Llama, LlamaConfig, RopeScaling, Yarn};
 pub use kind::ModelKind;
 pub use mlp::{Mlp, MlpConfig};

@@ -45,6 +45,20 @@ impl Decoder {
         layers::linear_cross_entropy(features, self.ends(pass).output_weight(), targets)
     }
 
+    /// The cross-entropy of `targets` at some `rows`, which count through all sequences. The others skip
+    /// the output layer.
+    pub(super) fn losses_at(
+        &self,
+        tokens: Tensor<2, Int>,
+        rows: Tensor<1, Int>,
+        targets: Tensor<1, Int>,
+    ) -> Tensor<1> {
+        let pass = &Pass::inference();
+        let features: Tensor<2> = self.features(tokens, &Context::default(), pass).flatten(0, 1);
+        let weight = self.ends(pass).output_weight();
+        layers::linear_cross_entropy(features.select(0, rows), weight, targets).of_rows()
+    }
+
     /// What the output layer is given, as `[sequences, length, width]`.
     fn features(&self, tokens: Tensor<2, Int>, context: &Context, pass: &Pass) -> Tensor<3> {
         let mut stream = self.embed(tokens, 0, context, pass);

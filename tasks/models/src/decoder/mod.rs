@@ -2,6 +2,7 @@
 
 mod applied;
 mod architecture;
+mod choices;
 mod counted;
 mod family;
 mod forward;
@@ -23,6 +24,7 @@ use manynode_train::weights::Weights;
 use manynode_train::{Model, Pass, PassMemory, Precision, Score};
 
 pub use self::architecture::{Architecture, Block, Form, Hidden, Layer, Role, Routing};
+pub use self::choices::{ChoiceScores, score_choices};
 use self::counted::Counted;
 pub use self::family::Family;
 use self::lora::adapted_layer;

@@ -2,6 +2,7 @@
 
 mod answers;
 mod cache;
+pub(crate) mod choices;
 mod conversation;
 mod corpus;
 mod cutter;
