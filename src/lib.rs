@@ -40,7 +40,7 @@ pub use burn;
 pub use manynode_base::listener::{Level, Listener, Message, listen};
 pub use manynode_base::{DeviceError, Error, Key, Result, choices, require};
 pub use manynode_control::Normaliser;
-pub use manynode_experiment::{Experiment, Registry, RunFolder, SavedRun};
+pub use manynode_experiment::{Experiment, LanguageModel, Registry, RunFolder, SavedRun};
 pub use manynode_report::{Report, Standing};
 pub use manynode_rl::server;
 pub use manynode_search::{Comparison, Sweep, Tuning};
@@ -142,7 +142,7 @@ pub mod layers {
 pub mod experiment {
     pub use manynode_experiment::{
         Averaged, Export, Exported, Inspection, NodeMemory, Planned, Plans, Sample, Scores,
-        TrainingFacts, average,
+        TrainingFacts, average, evaluate,
     };
     pub use manynode_search::{
         CalibratedRow, Calibration, Compared, ComparedRun, Errors, Tuned, TunedStrategy, calibrate,
@@ -155,8 +155,8 @@ pub mod models {
     pub use manynode_models::decoder::{Architecture, Block, Form, Hidden, Layer, Role, Routing};
     pub use manynode_models::hugging_face::Shape;
     pub use manynode_models::{
-        Activation, Cnn, CnnConfig, ConfigFile, Decoder, Family, Gpt, GptConfig, Llama,
-        LlamaConfig, Lora, Mlp, MlpConfig, ModelKind, RopeScaling, Sampling, Yarn,
+        Activation, ChoiceScores, Cnn, CnnConfig, ConfigFile, Decoder, Family, Gpt, GptConfig,
+        Llama, LlamaConfig, Lora, Mlp, MlpConfig, ModelKind, RopeScaling, Sampling, Yarn,
     };
 }
 

@@ -57,11 +57,11 @@ pub(super) enum Command {
     /// Approach the equilibrium of a two-player game with a league of policies
     #[command(after_help = examples!("league", "league --set oracle=learned"))]
     League(RunArgs),
-    /// Score the model that a run has saved
-    #[command(after_help = examples!("eval runs/mine --set data.validation=test.csv", "eval runs/rl-001 --save-policy policy.safetensors"))]
+    /// Score the model that a run has saved, or a published one
+    #[command(after_help = examples!("eval runs/mine --set data.validation=test.csv", "eval hf:distilbert/distilgpt2 --choices hellaswag.jsonl", "eval runs/rl-001 --save-policy policy.safetensors"))]
     Eval(EvalArgs),
     /// Generate text with a run's language model, or a published one
-    #[command(after_help = examples!("sample runs/gpt --prompt ROMEO: --temperature 0.8", "sample hf:distilbert/distilgpt2 --prompt Hello"))]
+    #[command(after_help = examples!("sample runs/gpt --prompt ROMEO: --temperature 0.8", "sample hf:distilbert/distilgpt2 --prompt Hello", "sample runs/chat --chat --prompt Hello"))]
     Sample(SampleArgs),
     /// Write a run's language model as a folder that `transformers` loads, or its LoRA adapter for PEFT
     #[command(after_help = examples!("export runs/tuned --out tuned", "export runs/tuned --out adapter --adapter"))]
@@ -303,8 +303,11 @@ pub(super) struct ResumeArgs {
 
 #[derive(Debug, clap::Args)]
 pub(super) struct EvalArgs {
-    /// The run's folder
+    /// The run's folder, or a published model's folder or hf:NAME
     pub(super) dir: PathBuf,
+    /// Score multiple choice, from JSON lines with `query`, `choices` and `gold`
+    #[arg(long, value_name = "FILE", conflicts_with = "save_policy")]
+    pub(super) choices: Option<PathBuf>,
     /// The device to evaluate on
     #[arg(long, default_value = "auto")]
     pub(super) device: String,
@@ -323,18 +326,30 @@ pub(super) struct SampleArgs {
     /// The text to continue, or token numbers if the model has no tokenizer
     #[arg(long, allow_hyphen_values = true)]
     pub(super) prompt: Option<String>,
-    /// How many tokens to generate
-    #[arg(long, visible_alias = "length", default_value_t = 200)]
-    pub(super) tokens: usize,
-    /// Divides the logits; 0 always takes the likeliest token
-    #[arg(long, default_value_t = 1.0, allow_negative_numbers = true)]
-    pub(super) temperature: f64,
-    /// Draw only from the K likeliest tokens
+    /// Put the prompt through the model's chat template, and print the answer
+    #[arg(long, requires = "prompt")]
+    pub(super) chat: bool,
+    /// The most tokens to generate [default: the model's, or 200]
+    #[arg(long, visible_alias = "length")]
+    pub(super) tokens: Option<usize>,
+    /// Go on past the model's end tokens
+    #[arg(long)]
+    pub(super) ignore_end: bool,
+    /// Divides the logits; 0 always takes the likeliest token [default: the model's, or 1]
+    #[arg(long, allow_negative_numbers = true)]
+    pub(super) temperature: Option<f64>,
+    /// Draw only from the K likeliest tokens [default: the model's]
     #[arg(long, value_name = "K")]
     pub(super) top_k: Option<usize>,
-    /// The seed of the draws
-    #[arg(long, default_value_t = 0)]
-    pub(super) seed: u64,
+    /// Draw only from the likeliest tokens that together have the probability P [default: the model's]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    pub(super) top_p: Option<f64>,
+    /// Above 1, makes a token less likely to come again [default: the model's, or 1]
+    #[arg(long, value_name = "FACTOR", allow_negative_numbers = true)]
+    pub(super) repetition_penalty: Option<f64>,
+    /// The seed of the draws [default: 0]
+    #[arg(long)]
+    pub(super) seed: Option<u64>,
     /// The device to run on
     #[arg(long, default_value = "cpu")]
     pub(super) device: String,

@@ -71,9 +71,14 @@ pub(super) fn client_accuracy(spread: manynode_train::Spread) -> Vec<String> {
     vec!["over clients".into(), text]
 }
 
-/// The row of a figure, if its `column` is that of a source's validation loss.
-pub(super) fn source_loss(column: &str, value: Option<f64>) -> Option<Vec<String>> {
-    Some(vec![format!("loss on {}", column.strip_prefix("val_loss_")?), loss(value)])
+/// The row of a figure, if its `column` is one of multiple choice, or that of a source's validation loss.
+pub(super) fn further_figure(column: &str, value: Option<f64>) -> Option<Vec<String>> {
+    Some(match column {
+        "choices_accuracy" => row!["right choices", percent(value)],
+        "choices_accuracy_norm" => row!["right choices, normalised", percent(value)],
+        "choices_gold_loss" => row!["loss on right choices", loss(value)],
+        _ => row![format!("loss on {}", column.strip_prefix("val_loss_")?), loss(value)],
+    })
 }
 
 /// Text that a terminal shows and does not obey: control characters other than tabs and the ends of

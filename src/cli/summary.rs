@@ -45,7 +45,9 @@ fn training_rows(summary: &Summary) -> Vec<Vec<String>> {
     rows.extend(summary.round_steps.map(|steps| row!["round", format!("{steps:.0} steps")]));
     let assumed = summary.assumed_accelerator.as_ref();
     rows.extend(assumed.map(|card| row!["step time", format!("that of one {card} in each node")]));
-    rows.extend(summary.metrics.iter().filter_map(|(name, &loss)| output::source_loss(name, loss)));
+    rows.extend(
+        summary.metrics.iter().filter_map(|(name, &loss)| output::further_figure(name, loss)),
+    );
     rows.extend(summary.client_accuracy.map(output::client_accuracy));
     rows.extend((*skipped_steps > 0).then(|| row!["skipped steps", skipped_steps]));
     rows.extend(summary.staleness.map(|staleness| row!["staleness", format!("{staleness:.2}")]));

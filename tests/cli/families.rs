@@ -76,6 +76,11 @@ fn compare_with_recording(sandbox: &Sandbox, family: &str, settings: &str, devic
     assert_close(family, &losses, &expected, 1e-5);
     assert_close(family, &[trained_loss], &[number(&recorded["trained_loss"])], 1e-5);
 
+    let eval = format!("eval {family} data.validation=same.npy model.context=12 --device {device}");
+    let at_start = sandbox.column(&format!("{family}-run/metrics.csv"), "val_loss").remove(0);
+    let at_start: f64 = at_start.parse().unwrap();
+    assert_close(family, &[number(&sandbox.json(&eval)["val_loss"])], &[at_start], 1e-6);
+
     sandbox.output(&format!("export {family}-run --out {family}-out"));
     let expected = weights(sandbox, &format!("{family}/trained.safetensors"));
     assert_same_tensors(&weights(sandbox, &format!("{family}-out")), &expected, 2e-5);

@@ -38,6 +38,7 @@ mod recommending;
 mod released_methods;
 mod resuming;
 mod sandbox;
+mod scoring;
 mod sources;
 mod tuning;
 mod workflows;
@@ -58,6 +59,7 @@ fn main() -> std::process::ExitCode {
         corpora::tests(),
         conversations::tests(),
         sources::tests(),
+        scoring::tests(),
         leaks::tests(),
         initial_models::tests(),
         exports::tests(),

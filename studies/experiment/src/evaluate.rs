@@ -4,6 +4,7 @@ use std::path::Path;
 
 use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result};
+use manynode_train::weights::Weights;
 
 use crate::job::{DATA_CHECKSUM, Job, open_device};
 use crate::kinds::Standardisation;
@@ -37,11 +38,7 @@ impl SavedRun {
             return Err(Error::setting("model.lora", "cannot be changed for a saved model"));
         }
         let mut job = Job::load(&config)?;
-        let examples = job.data.validation_examples;
-        if examples == 0 {
-            let problem = "is 0, so there is nothing to evaluate on; give a file with --set";
-            return Err(Error::setting("data.validation", problem));
-        }
+        job.require_validation()?;
         let weights = job.read_weights(model, &config)?;
         let note = ModelNote::of(&weights);
         match source.overridden("data.validation").and_then(|it| it.as_str()) {
@@ -57,14 +54,7 @@ impl SavedRun {
             let standardisation = Standardisation { mean: data.mean, deviation: data.deviation };
             job.data.standardise(&standardisation, &job.device)?;
         }
-        let evaluation = job.evaluate(&config.for_one_node(), weights)?;
-        Ok(Scores::Training {
-            examples,
-            val_loss: evaluation.val_loss,
-            val_accuracy: evaluation.val_accuracy,
-            client_accuracy: evaluation.client_accuracy,
-            metrics: evaluation.figures,
-        })
+        job.scores(&config, weights)
     }
 
     /// What is held out of other data than the run had may have been trained on.
@@ -117,6 +107,29 @@ impl SavedRun {
             }
             None => Ok(()),
         }
+    }
+}
+
+impl Job {
+    fn require_validation(&self) -> Result<()> {
+        if self.data.validation_examples == 0 {
+            let problem = "is 0, so there is nothing to evaluate on; give a file with --set";
+            return Err(Error::setting("data.validation", problem));
+        }
+        Ok(())
+    }
+
+    /// How a model with these weights does on the validation set.
+    pub(crate) fn scores(&self, config: &Config, weights: Weights) -> Result<Scores> {
+        self.require_validation()?;
+        let evaluation = self.evaluate(&config.for_one_node(), weights)?;
+        Ok(Scores::Training {
+            examples: self.data.validation_examples,
+            val_loss: evaluation.val_loss,
+            val_accuracy: evaluation.val_accuracy,
+            client_accuracy: evaluation.client_accuracy,
+            metrics: evaluation.figures,
+        })
     }
 }
 

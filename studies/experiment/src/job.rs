@@ -1,14 +1,14 @@
 //! Joins a model to its data and device.
 
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use burn::tensor::Device;
 use manynode_base::settings::table::{lookup, merge, nest};
 use manynode_base::{Error, Result, listener};
 use manynode_cluster::{longest_step, needs_step_flops};
 use manynode_comm::World;
-use manynode_data::{DataRequest, Tokenizer};
+use manynode_data::{DataRequest, Questions, Tokenizer};
 use manynode_models::decoder::merge_adapters;
 use manynode_store::{OutputFolder, RunWriter};
 use manynode_train::device::{DeviceInfo, gpu_memory, is_cpu};
@@ -20,10 +20,13 @@ use crate::heritage::Heritage;
 use crate::initial_weights::read_weights;
 use crate::kinds::{Data, Setup};
 use crate::model_note::ModelNote;
+use crate::questions::Examinee;
 use crate::training::{Config, Training, init};
 
 /// The name under which a run's identity has the checksum of its data.
 pub const DATA_CHECKSUM: &str = "checksum of the data";
+
+const CHOICES: &str = "eval.choices";
 
 /// Data on a device, from which runs can be started.
 pub struct Job {
@@ -32,6 +35,8 @@ pub struct Job {
     pub(crate) device: Device,
     /// The training and validation sets.
     pub data: Data,
+    /// Those of `eval.choices`.
+    questions: Option<Arc<Questions>>,
     /// Known once `model.init` has been read, or else recalled from the folder of a run that is resumed.
     heritage: OnceLock<Option<Heritage>>,
 }
@@ -95,7 +100,16 @@ impl Job {
         if let Some(standardisation) = &config.standardisation {
             data.standardise(standardisation, &device)?;
         }
-        Ok(Self { device_info, device, data, heritage: OnceLock::new() })
+        let examinee = Examinee {
+            model: &config.model,
+            tokenizer: data.tokenizer.as_ref(),
+            vocab: data.schema.outputs,
+            context: None,
+        };
+        let questions = config.choices.as_ref().map(|file| examinee.read(CHOICES, file));
+        let questions = questions.transpose()?.map(Arc::new);
+        data.notes.extend(questions.as_ref().and_then(|it| it.note.clone()));
+        Ok(Self { device_info, device, data, questions, heritage: OnceLock::new() })
     }
 
     /// The settings that a job follows from. Runs with the same key can share one.
@@ -106,7 +120,7 @@ impl Job {
         deciding.retain(|key, _| {
             ["device", "data", "model"].contains(&key) || (key == "nodes" && !is_read)
         });
-        deciding.to_string()
+        format!("{deciding}{}", config.text(CHOICES).unwrap_or_default())
     }
 
     /// Loads the data on the CPU, and sets up one node with the model, for looking at them.
@@ -168,6 +182,9 @@ impl Job {
         let settings = &mut writer.identity.settings;
         settings.insert("data.micro_batches".into(), parts.to_string());
         settings.insert(DATA_CHECKSUM.into(), self.data_checksum());
+        if let Some(checksum) = self.questions.as_deref().map(Questions::checksum) {
+            settings.insert(format!("checksum of {CHOICES}"), format!("{checksum:08x}"));
+        }
         writer.identity.description = run.workflow.describe();
         if config.trainer.micro_batches.is_none() {
             // A resume takes the number from the folder's settings, and so no longer says "auto".
@@ -192,20 +209,27 @@ impl Job {
 
     /// Sets up a run from its first step, which checks every setting.
     pub fn start_anew(&self, config: &Config) -> Result<TrainingRun> {
-        let run = self.start_from_init(config)?;
+        let setup = Setup { evaluates_start: config.init.is_some(), ..self.setup(config) };
+        let run = self.start_from_init(config, setup)?;
         if let Some(warning) = config.trainer.schedule.warning(run.workflow.steps_in_all()) {
             listener::warn(warning);
         }
         Ok(run)
     }
 
-    /// The same without a warning about the schedule, which many trials would repeat.
-    pub fn start_from_init(&self, config: &Config) -> Result<TrainingRun> {
-        let weights = config.init.as_ref().map(|path| self.initial_weights(path, config));
-        self.start(config, weights.transpose()?)
+    /// The same without what many trials would repeat, or not be judged by: a warning about the schedule,
+    /// the evaluation at step 0, and `eval.choices`.
+    pub fn start_trial(&self, config: &Config) -> Result<TrainingRun> {
+        self.start_from_init(config, Setup { questions: None, ..self.setup(config) })
     }
 
-    fn initial_weights(&self, path: &Path, config: &Config) -> Result<Weights> {
+    fn start_from_init(&self, config: &Config, setup: Setup) -> Result<TrainingRun> {
+        let weights = config.init.as_ref().map(|path| self.initial_weights(path, config));
+        config.model.kind.start(&self.data, weights.transpose()?, setup)
+    }
+
+    /// The weights at `path`, as a run starts from them.
+    pub(crate) fn initial_weights(&self, path: &Path, config: &Config) -> Result<Weights> {
         let mut weights = self.read_weights(path, config)?;
         if self.heritage.get().is_none() {
             let heritage = Heritage::of(config, &weights, self.data.tokenizer.as_ref())?;
@@ -244,6 +268,8 @@ impl Job {
             strategy: &config.strategy,
             optimizer: &config.optimizer,
             device: &self.device,
+            questions: self.questions.clone(),
+            evaluates_start: false,
         }
     }
 }

@@ -1,96 +1,100 @@
-//! A language model as it is saved, with all that is needed to use it.
+//! A language model on a device, ready to write and to answer questions.
 
 use std::path::Path;
 
-use manynode_base::settings::Setting;
-use manynode_base::settings::table::lookup;
-use manynode_base::{Error, Result};
-use manynode_data::hub::{self, Part};
-use manynode_data::{Schema, Tokenizer};
-use manynode_models::decoder::merge_adapters;
-use manynode_models::hugging_face::Shape;
-use manynode_train::weights::{self, Weights};
+use manynode_base::{Error, Result, listener};
+use manynode_data::Tokenizer;
+use manynode_models::decoder::score_choices;
+use manynode_models::hugging_face::Base;
+use manynode_models::{ChoiceScores, Sampling};
 
-use crate::initial_weights::read_weights;
+use crate::job::open_device;
+use crate::kinds::Built;
 use crate::model_note::ModelNote;
-use crate::{Config, Registry, SavedRun, Source};
+use crate::questions::Examinee;
+use crate::saved_model::SavedModel;
+use crate::{Config, Registry, Source};
 
-const NO_LANGUAGE_MODEL: &str =
-    "holds no GPT or Llama, and only those generate text or are exported";
-
-/// A language model's settings, weights and tokenizer.
+/// The language model of a run, or a published one, as `manynode sample` and `eval --choices` use it.
+///
+/// ```no_run
+/// use manynode::{LanguageModel, Registry};
+///
+/// let name = "hf:HuggingFaceTB/SmolLM2-135M-Instruct";
+/// let model = LanguageModel::open(name, &["device=cpu"], &Registry::default())?;
+/// println!("{}", model.chat("Name a colour.", 50, &model.chat_sampling()?)?.text);
+/// # Ok::<(), manynode::Error>(())
+/// ```
 pub struct LanguageModel {
-    pub(crate) config: Config,
-    pub(crate) weights: Weights,
-    pub(crate) schema: Schema,
+    config: Config,
+    vocab: usize,
+    /// Whether `model.context` was set, and so limits what the model is given of a question.
+    is_context_set: bool,
+    base: Base,
+    pub(crate) built: Built,
     /// `None` if its tokens are only numbers.
     pub(crate) tokenizer: Option<Tokenizer>,
 }
 
 impl LanguageModel {
-    /// The model of a run, or any other that `model.init` can name and whose files give its shape.
-    pub fn open(path: &Path, device: &str, registry: &Registry) -> Result<Self> {
-        let on_device = format!("device={device}");
-        if let Ok(run) = SavedRun::open(path, registry) {
-            return run.set(&on_device).language_model();
-        }
-        let mut source = Source::new(None, &[on_device])?;
-        source = source.with_text("model.init", &path.to_string_lossy());
-        // The data is never read.
-        source = source.with_text("data.kind", "tokens").with_text("data.path", ".");
-
-        let place = hub::locate(path, Part::Config)?;
-        let note = weights::file_in(&place).ok().and_then(|it| ModelNote::in_file(&it));
-        if note.is_some() {
-            return Self::with_note(Config::new(&source, registry)?, read_weights(path)?);
-        }
-        let shape = if place.exists() { Shape::of(&place)? } else { None };
-        let Some(shape) = shape else {
-            let problem = "is not the folder of a run or of a published model: it has no config.toml or config.json";
-            return Err(Error::input(path, problem));
-        };
-        let source = source.with(&format!("model.context={}", shape.max_context))?;
-        Self::published(Config::new(&source, registry)?, read_weights(path)?)
-    }
-
-    fn with_note(config: Config, mut weights: Weights) -> Result<Self> {
-        let path = weights.origin().to_owned();
-        let Some(note) = ModelNote::of(&weights) else {
-            return Err(Error::input(path, "does not say what its tokens are"));
-        };
-        if note.data.inputs > 0 {
-            return Err(Error::input(path, NO_LANGUAGE_MODEL));
-        }
-        if let Some(lora) = note.lora().filter(|_| lookup(&config.resolved, "model.lora").is_none())
+    /// Loads a run's folder or `model.safetensors`, a published model's folder, or `hf:NAME`. Each of
+    /// `settings` is a `KEY=VALUE`, such as `device=cpu`.
+    pub fn open(model: impl AsRef<Path>, settings: &[&str], registry: &Registry) -> Result<Self> {
+        let overrides = Vec::from_iter(settings.iter().map(ToString::to_string));
+        let given = Source::new(None, &overrides)?;
+        if let Some(key) =
+            ["data.start_of_text", "data.end_of_text"].iter().find(|it| given.has(it))
         {
-            merge_adapters(&lora, &mut weights)?;
+            return Err(Error::setting(*key, "cannot be changed for a saved model"));
         }
-        let schema = note.data;
-        let tokenizer = match schema.tokenizer.as_deref() {
-            Some("bytes") => Some(Tokenizer::bytes()),
-            Some(_) => Some(Tokenizer::read(&path, schema.end_of_text)?),
-            None if schema.vocabulary.is_empty() => None,
-            None => Some(Tokenizer::characters(schema.vocabulary.clone())),
+        let is_context_set = given.has("model.context");
+        let saved = SavedModel::open(model.as_ref(), &overrides, registry)?;
+        Ok(Self { is_context_set, ..Self::new(saved)? })
+    }
+
+    pub(crate) fn new(saved: SavedModel) -> Result<Self> {
+        let SavedModel { config, weights, schema, tokenizer } = saved;
+        let base = match ModelNote::of(&weights) {
+            Some(note) => note.base.unwrap_or_default(),
+            None => Base::read(weights.origin(), tokenizer.as_ref())?,
         };
-        Ok(Self { config, weights, schema, tokenizer })
+        let (_, device) = open_device(&config.device)?;
+        let built = config.model.kind.built(&schema, weights, &device)?;
+        Ok(Self { config, vocab: schema.outputs, is_context_set: false, base, built, tokenizer })
     }
 
-    fn published(config: Config, weights: Weights) -> Result<Self> {
-        let setting = |key| lookup(&config.resolved, key);
-        let mut schema = Schema::default();
-        schema.outputs = setting("data.vocab").and_then(usize::from_toml).unwrap_or_default();
-        let tokenizer = setting("data.tokenizer").and_then(|it| it.as_str());
-        let tokenizer = tokenizer.map(|path| Tokenizer::read(path.as_ref(), None)).transpose()?;
-        Ok(Self { config, weights, schema, tokenizer })
+    /// What its `generation_config.json` asks for, or without that file the default, which never stops early.
+    pub fn sampling(&self) -> Result<Sampling> {
+        self.base.sampling()
     }
-}
 
-impl SavedRun {
-    pub(crate) fn language_model(&self) -> Result<LanguageModel> {
-        let config = Config::new(&Source::of_run(&self.folder, &self.overrides)?, &self.registry)?;
-        if config.model.context().is_none() {
-            return Err(Error::input(self.folder.path(), NO_LANGUAGE_MODEL));
+    /// The same for an answer, which also stops wherever its other files say that a text ends.
+    pub fn chat_sampling(&self) -> Result<Sampling> {
+        let mut sampling = self.sampling()?;
+        if sampling.end_tokens.is_empty() {
+            sampling.end_tokens = self.base.end_tokens();
         }
-        LanguageModel::with_note(config, Weights::read(self.folder.existing_model()?)?)
+        sampling.end_tokens.extend(self.tokenizer.as_ref().and_then(Tokenizer::end_of_text));
+        Ok(sampling)
+    }
+
+    /// The most tokens that its `generation_config.json` lets it write.
+    pub fn max_new_tokens(&self) -> Result<Option<usize>> {
+        self.base.max_new_tokens()
+    }
+
+    /// Answers the questions in a `file` of JSON lines with `query`, `choices` and `gold`.
+    pub fn score_choices(&self, file: impl AsRef<Path>) -> Result<ChoiceScores> {
+        const KEY: &str = "--choices";
+        let examinee = Examinee {
+            model: &self.config.model,
+            tokenizer: self.tokenizer.as_ref(),
+            vocab: self.vocab,
+            context: self.config.model.context().filter(|_| self.is_context_set),
+        };
+        let questions = examinee.read(KEY, file.as_ref())?;
+        questions.note.iter().for_each(listener::note);
+        let decoder = self.built.decoder.as_ref();
+        score_choices(decoder.ok_or_else(|| Error::setting(KEY, "needs a decoder"))?, &questions)
     }
 }

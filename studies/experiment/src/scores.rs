@@ -10,7 +10,7 @@ use serde::Serialize;
 #[serde(untagged)]
 #[non_exhaustive]
 pub enum Scores {
-    /// Of a run of `train`, on its validation set.
+    /// Of a run of `train` or a published model, on a validation set.
     #[non_exhaustive]
     Training {
         /// The size of that set.

@@ -15,7 +15,8 @@ use toml::{Table, Value};
 use crate::{Command, data_paths};
 
 /// The keys whose text is a path, which is made absolute from where it was written.
-pub const PATH_KEYS: [&str; 4] = ["data.path", "data.validation", "data.tokenizer", "model.init"];
+pub const PATH_KEYS: [&str; 5] =
+    ["data.path", "data.validation", "data.tokenizer", "model.init", "eval.choices"];
 
 /// The table of a file that gives each strategy of a comparison values of its own.
 pub const GRID: &str = "grid";

@@ -15,10 +15,11 @@ use serde::Serialize;
 
 use self::folder::{ExportFolder, Files};
 use self::shards::weight_files;
+use crate::SavedRun;
 use crate::heritage::Heritage;
 use crate::initial_weights::{INIT_CHECKSUM, read_weights};
 use crate::model_note::ModelNote;
-use crate::{LanguageModel, SavedRun};
+use crate::saved_model::SavedModel;
 
 /// The subfolder for an adapter's base, if that has not been published.
 const OWN_BASE: &str = "base";
@@ -78,7 +79,7 @@ impl SavedRun {
     /// Writes its language model into a folder that `transformers` or PEFT loads, as `manynode export` does.
     pub fn export(&self, out: impl AsRef<Path>, export: Export) -> Result<Exported> {
         let out = out.as_ref();
-        let mut model = self.language_model()?;
+        let mut model = self.saved_model()?;
         let base = model.take_base(&self.folder)?;
         let init = model.config.init.as_deref();
         if init
@@ -100,7 +101,7 @@ impl SavedRun {
     }
 }
 
-impl LanguageModel {
+impl SavedModel {
     /// What it has from a published model. An older run kept nothing, so its `model.init` is read again.
     fn take_base(&mut self, run: &Folder) -> Result<Base> {
         let note = ModelNote::of(&self.weights);
@@ -119,7 +120,7 @@ impl LanguageModel {
 }
 
 struct Writer<'a> {
-    model: &'a LanguageModel,
+    model: &'a SavedModel,
     base: &'a Base,
     out: &'a Path,
     export: Export,
@@ -181,7 +182,7 @@ impl Writer<'_> {
             shard_bytes = self.export.shard_bytes;
         }
 
-        let LanguageModel { schema, tokenizer, .. } = self.model;
+        let SavedModel { schema, tokenizer, .. } = self.model;
         let mut files = tokenizer_files(tokenizer.as_ref(), schema, self.base);
         files.extend(weight_files(weights, form.weights, shard_bytes, self.out)?);
         files.insert(form.config.into(), format!("{config:#}\n").into());

@@ -6,4 +6,4 @@ mod model;
 pub use self::data::Data;
 pub(crate) use self::data::{DataConfig, Standardisation};
 pub use self::model::ModelConfig;
-pub(crate) use self::model::Setup;
+pub(crate) use self::model::{Built, Setup};

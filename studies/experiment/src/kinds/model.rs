@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use burn::module::Module;
 use burn::tensor::Device;
-use manynode_base::Result;
-use manynode_data::Schema;
-use manynode_models::{Family, ModelKind, Sampling};
+use manynode_base::{Error, Result};
+use manynode_data::{Questions, Schema};
+use manynode_models::decoder::score_choices;
+use manynode_models::{Decoder, Family, ModelKind, Sampling};
 use manynode_train::weights::Weights;
 use manynode_train::{
     Evaluation, Footprint, Model, Optimizer, Precision, Run, Strategy, Trainer, TrainerSettings,
-    TrainingRun, World, require_bindable,
+    TrainingRun, World, internals, require_bindable,
 };
 
 use super::data::Data;
@@ -28,10 +29,21 @@ pub(crate) struct Setup<'a> {
     pub(crate) strategy: &'a Arc<dyn Strategy>,
     pub(crate) optimizer: &'a Arc<dyn Optimizer>,
     pub(crate) device: &'a Device,
+    /// What every evaluation asks the model.
+    pub(crate) questions: Option<Arc<Questions>>,
+    /// Whether the model is evaluated before the first step.
+    pub(crate) evaluates_start: bool,
 }
 
-/// Continues a prompt by this many tokens.
-pub(crate) type Generator = Box<dyn Fn(&[u32], usize, &Sampling) -> Result<Vec<u32>>>;
+/// A model on its device, outside any run.
+pub(crate) struct Built {
+    pub(crate) generate: Generator,
+    /// The same model, if it is of this type.
+    pub(crate) decoder: Option<Decoder>,
+}
+
+/// Continues a prompt by at most this many tokens.
+type Generator = Box<dyn Fn(&[u32], usize, &Sampling) -> Result<Vec<u32>> + Send + Sync>;
 
 /// What is done with a model whose type is not known.
 pub(crate) trait AnyKind: Any + Send + Sync {
@@ -40,7 +52,7 @@ pub(crate) trait AnyKind: Any + Send + Sync {
     /// Sets up a run, whose model starts from `weights` or else from the seed.
     fn start(&self, data: &Data, weights: Option<Weights>, setup: Setup) -> Result<TrainingRun>;
     fn evaluate(&self, data: &Data, weights: Weights, setup: Setup) -> Result<Evaluation>;
-    fn generator(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Generator>;
+    fn built(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Built>;
 }
 
 impl ModelConfig {
@@ -81,11 +93,15 @@ impl<Kind: ModelKind> AnyKind for Kind {
         run_of(self, data, Some(weights), setup)?.evaluate()
     }
 
-    fn generator(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Generator> {
+    fn built(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Built> {
         let model = self.build_from(schema, 0, weights, Precision::F32)?;
         require_bindable(&model, device)?;
         let model = model.valid().to_device(device);
-        Ok(Box::new(move |prompt, count, sampling| Kind::generate(&model, prompt, count, sampling)))
+        let decoder = as_decoder(&model).cloned();
+        let generate: Generator = Box::new(move |prompt, count, sampling| {
+            Kind::generate(&model, prompt, count, sampling)
+        });
+        Ok(Built { generate, decoder })
     }
 }
 
@@ -96,7 +112,7 @@ fn run_of<Kind: ModelKind>(
     setup: Setup,
 ) -> Result<Run<Kind::Model>> {
     let sets = data.sets::<<Kind::Model as Model>::Batch>()?;
-    let Setup { settings, strategy, optimizer, device } = setup;
+    let Setup { settings, strategy, optimizer, device, questions, evaluates_start } = setup;
     settings.check_for(&**strategy)?;
     if let Some(params) = kind.count_params(&data.schema)? {
         let nodes = settings.held_nodes(&**strategy);
@@ -123,5 +139,23 @@ fn run_of<Kind: ModelKind>(
     if let Some(validation) = &sets.validation {
         trainer = trainer.validation(validation.clone());
     }
-    trainer.start()
+    let mut run = trainer.start()?;
+    if let Some(questions) = questions {
+        internals::add_figures(&mut run, move |model| choice_columns(model, &questions));
+    }
+    if evaluates_start {
+        internals::evaluate_start(&mut run);
+    }
+    Ok(run)
+}
+
+fn as_decoder(model: &impl Model) -> Option<&Decoder> {
+    (model as &dyn Any).downcast_ref()
+}
+
+fn choice_columns(model: &impl Model, questions: &Questions) -> Result<Vec<(String, f64)>> {
+    let decoder =
+        as_decoder(model).ok_or_else(|| Error::setting("eval.choices", "needs a decoder"));
+    let figures = score_choices(decoder?, questions)?.figures();
+    Ok(figures.map(|(column, value)| (column.to_owned(), value)).into())
 }

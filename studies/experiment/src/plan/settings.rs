@@ -15,7 +15,7 @@ use crate::Source;
 /// Models that allow longer contexts are trained on about this many tokens, and stretched afterwards.
 const LONGEST_CONTEXT: usize = 8192;
 /// They say how to read files, of which a plan without `data.path` has none.
-const READING_KEYS: [&str; 11] = [
+const READING_KEYS: [&str; 12] = [
     "data.tokenizer",
     "data.token_type",
     "data.field",
@@ -27,6 +27,7 @@ const READING_KEYS: [&str; 11] = [
     "data.start_of_text",
     "data.edition",
     "data.exact_names",
+    "eval.choices",
 ];
 
 /// The settings with which a language model needs no `data.path`. The model `is_stand_in` under `--params`.

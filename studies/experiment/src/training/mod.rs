@@ -39,6 +39,8 @@ pub struct Training {
     pub(crate) init: Option<PathBuf>,
     pub(crate) data: DataConfig,
     pub(crate) standardisation: Option<Standardisation>,
+    /// The file of `eval.choices`.
+    pub(crate) choices: Option<PathBuf>,
     pub(crate) optimizer: Arc<dyn Optimizer>,
     /// The value of `strategy.kind`.
     pub strategy_name: &'static str,
@@ -97,9 +99,13 @@ impl Training {
         top.section("schedule", |section| trainer.read(section));
         let (strategy_name, strategy) = top
             .section("strategy", |section| registry.read_strategy(section, "diloco", &mut inner));
-        for table in ["cluster", "log", "eval"] {
+        for table in ["cluster", "log"] {
             top.section(table, |section| trainer.read(section));
         }
+        let choices = top.section("eval", |section| {
+            trainer.read(section);
+            section.optional("choices")
+        });
         Self {
             device,
             trainer,
@@ -107,6 +113,7 @@ impl Training {
             init,
             data,
             standardisation,
+            choices,
             optimizer: inner.optimizer,
             strategy_name,
             strategy,

@@ -197,9 +197,9 @@ impl<'a> Search<'a> {
     pub(super) fn start(&self, settings: &Table) -> Result<(Config, TrainingRun)> {
         let config = self.config_with(settings)?;
         let run = if Job::key(&config) == self.ground.job_key {
-            self.ground.job.start_from_init(&config)?
+            self.ground.job.start_trial(&config)?
         } else {
-            Job::load(&config)?.start_from_init(&config)?
+            Job::load(&config)?.start_trial(&config)?
         };
         Ok((config, run))
     }

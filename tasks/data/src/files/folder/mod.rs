@@ -20,6 +20,7 @@ use crate::rules::{Edition, Remarks, Validation};
 pub(crate) const USUAL_FRACTION: f64 = 0.1;
 
 /// A file by itself, or some files of a folder.
+#[derive(Clone)]
 pub(crate) struct Set {
     /// The file or folder.
     pub(crate) path: PathBuf,
@@ -58,13 +59,21 @@ struct Found {
 }
 
 impl Finder<'_> {
-    /// The training set that `path` stands for, and what is held out.
+    /// The training set that `path` stands for, and what is held out. Where a model is only scored, `path`
+    /// is empty, and the validation set stands in for both.
     pub(crate) fn sets(
         mut self,
         path: &Path,
         validation: Option<&Validation>,
     ) -> Result<(Set, HeldOut)> {
         let other = validation.and_then(Validation::path);
+        if let Some(other) = other.filter(|_| path.as_os_str().is_empty()) {
+            let set = self.validation_set(other, other)?;
+            if set.is_split {
+                self.note("the validation set", &set.files);
+            }
+            return Ok((set.clone(), HeldOut::Set(set)));
+        }
         let mut split = Vec::new();
         let mut files = vec![path.to_owned()];
         if path.is_dir() {
@@ -78,7 +87,13 @@ impl Finder<'_> {
         }
         let held_out = match validation {
             Some(Validation::Fraction(fraction)) => HeldOut::Fraction(*fraction),
-            Some(Validation::File(other)) => HeldOut::Set(self.validation_set(other, path)?),
+            Some(Validation::File(other)) => {
+                let set = self.validation_set(other, path)?;
+                if !set.is_split {
+                    self.remarks.warn_if_same(path, Some(other));
+                }
+                HeldOut::Set(set)
+            }
             None if split.is_empty() => HeldOut::Fraction(USUAL_FRACTION),
             None => {
                 let files = self.one_corpus(path, split)?;
@@ -133,9 +148,6 @@ impl Finder<'_> {
                 set.is_split = true;
             }
             set.files = self.one_corpus(path, found)?;
-        }
-        if !set.is_split {
-            self.remarks.warn_if_same(training, Some(path));
         }
         Ok(set)
     }
