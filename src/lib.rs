@@ -145,8 +145,8 @@ pub mod experiment {
         TrainingFacts, average, evaluate,
     };
     pub use manynode_search::{
-        CalibratedRow, Calibration, Compared, ComparedRun, Errors, Tuned, TunedStrategy, calibrate,
-        report, report_for_params,
+        CalibratedRow, Calibration, Compared, ComparedRun, Errors, Forecast, Observation, Scaling,
+        Tuned, TunedStrategy, calibrate, report, report_for_params,
     };
 }
 

@@ -45,6 +45,9 @@ pub(super) enum Command {
     /// Predict the bytes, memory, time and cost of a run that is too large to train here
     #[command(after_help = examples!("plan llama/config.json --tokens 20e9 --nodes 8 --set cluster.accelerator=h100", "plan --params 10e9 --nodes 1000 --steps 20000 --set cluster.preset=cross-region --set cluster.step_time=4s"))]
     Plan(PlanArgs),
+    /// Fit loss against size, and predict each strategy's loss for a larger model
+    #[command(after_help = examples!("forecast losses.csv --params 10B", "forecast runs/ladder --params 1B --tokens 20B"))]
+    Forecast(ForecastArgs),
     /// Fit the simulated clock to measured runs
     #[command(after_help = examples!("calibrate measured.csv --out rig.toml", "calibrate runs/mpi-slow runs/mpi-fast --out rig.toml"))]
     Calibrate(CalibrateArgs),
@@ -265,6 +268,22 @@ pub(super) struct PlanArgs {
     /// The strategies to cost [default: all that can run on the cluster]
     #[arg(long, value_delimiter = ',', conflicts_with = "strategy")]
     pub(super) strategies: Vec<String>,
+}
+
+#[derive(Debug, clap::Args)]
+pub(super) struct ForecastArgs {
+    /// Tables with the columns strategy, params, loss and optionally tokens and seed, or folders of runs
+    #[arg(required = true)]
+    pub(super) sources: Vec<PathBuf>,
+    /// The parameters to predict the loss for, as in 10B [default: ten times the largest size]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub(super) params: Option<usize>,
+    /// The tokens to predict it for [default: they grow with the size as in the runs]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub(super) tokens: Option<usize>,
+    /// The strategy that gaps are counted from [default: the data-parallel one, or else the first]
+    #[arg(long, value_name = "NAME")]
+    pub(super) baseline: Option<String>,
 }
 
 #[derive(Debug, clap::Args)]

@@ -16,8 +16,8 @@ use manynode_train::world::Ranks;
 
 use self::args::{Args, Command};
 use self::commands::{
-    average, bench, calibrate, check, compare, devices, eval, export, inspect, plan, report, run,
-    sample, tune,
+    average, bench, calibrate, check, compare, devices, eval, export, forecast, inspect, plan,
+    report, run, sample, tune,
 };
 use self::progress::INTERRUPTED_STATUS;
 
@@ -93,6 +93,7 @@ fn dispatch(command: Command, registry: &Registry, json: bool) -> Result<()> {
         Command::Tune(args) => tune::run(&args, registry, json),
         Command::Report(args) => report::run(&args, registry, json),
         Command::Plan(args) => plan::run(&args, registry, json),
+        Command::Forecast(args) => forecast::run(&args, json),
         Command::Calibrate(args) => calibrate::run(&args, registry, json),
         Command::Eval(args) => eval::run(&args, registry, json),
         Command::Sample(args) => sample::run(&args, registry, json),

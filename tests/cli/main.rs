@@ -12,6 +12,7 @@ mod data_files;
 mod exports;
 mod families;
 mod figures;
+mod forecasting;
 #[cfg(feature = "hub")]
 mod hub;
 mod initial_models;
@@ -83,6 +84,7 @@ fn main() -> std::process::ExitCode {
         planning::tests(),
         recommending::tests(),
         tuning::tests(),
+        forecasting::tests(),
         figures::tests(),
         workflows::tests(),
         as_library::tests(),

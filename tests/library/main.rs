@@ -15,6 +15,7 @@ mod environments;
 mod evolution;
 mod failures;
 mod fixtures;
+mod forecasts;
 mod identities;
 mod language_models;
 mod large_steps;
@@ -72,6 +73,7 @@ fn main() -> std::process::ExitCode {
         changed_inputs::tests(),
         environments::tests(),
         searches::tests(),
+        forecasts::tests(),
         evolution::tests(),
         server::tests(),
         rl::tests(),

@@ -8,6 +8,7 @@ pub(super) mod compare;
 pub(super) mod devices;
 pub(super) mod eval;
 pub(super) mod export;
+pub(super) mod forecast;
 pub(super) mod inspect;
 pub(super) mod plan;
 pub(super) mod report;

@@ -5,4 +5,4 @@
 
 mod report;
 
-pub use report::{Report, Retiming, Standing, tailor};
+pub use report::{Report, Retiming, Standing, find_runs, tailor};

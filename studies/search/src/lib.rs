@@ -1,4 +1,5 @@
-//! Studies of several runs: compares and tunes strategies, times finished runs again, and calibrates the clock.
+//! Studies of several runs: compares and tunes strategies, times finished runs again, forecasts the loss of
+//! larger ones, and calibrates the clock.
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
@@ -6,6 +7,7 @@ mod axis;
 mod calibration;
 mod comparison;
 mod concurrent;
+mod forecast;
 mod retime;
 mod sweep;
 mod tuning;
@@ -13,6 +15,7 @@ mod unfinished;
 
 pub use calibration::{CalibratedRow, Calibration, Errors, calibrate};
 pub use comparison::{Compared, ComparedRun, Comparison, compare};
+pub use forecast::{Forecast, Observation, Scaling};
 pub use retime::{report, report_for_params};
 pub use sweep::Sweep;
 pub use tuning::{Tuned, TunedStrategy, Tuning, tune};

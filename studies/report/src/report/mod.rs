@@ -143,18 +143,20 @@ impl Group {
     }
 }
 
+/// The folders of the runs at or below `path`, of which there must be one.
+pub fn find_runs(path: &Path) -> Result<Vec<Folder>> {
+    let found = saved::find(path, 3);
+    if found.is_empty() { Err(Error::input(path, "holds no run")) } else { Ok(found) }
+}
+
 impl Report {
     /// Reads every run in these folders, and in the folders below them.
     pub fn of(folders: &[impl AsRef<Path>]) -> Result<Self> {
         let mut found = Vec::<Folder>::new();
         let mut seen = BTreeSet::new();
         for path in folders.iter().map(AsRef::as_ref) {
-            match saved::find(path, 3) {
-                inside if inside.is_empty() => return Err(Error::input(path, "holds no run")),
-                inside => found.extend(
-                    inside.into_iter().filter(|it| seen.insert(it.path().canonicalize().ok())),
-                ),
-            }
+            let inside = find_runs(path)?.into_iter();
+            found.extend(inside.filter(|it| seen.insert(it.path().canonicalize().ok())));
         }
         let mut runs = found.into_iter().map(Saved::open).collect::<Result<Vec<_>>>()?;
         let measure = Measure::of(&runs)?;
