@@ -284,6 +284,12 @@ pub(super) struct ForecastArgs {
     /// The strategy that gaps are counted from [default: the data-parallel one, or else the first]
     #[arg(long, value_name = "NAME")]
     pub(super) baseline: Option<String>,
+    /// Draw loss against size, with the fit and its band, into this SVG file
+    #[arg(long, value_name = "FILE")]
+    pub(super) plot: Option<PathBuf>,
+    /// Replace that file if it exists
+    #[arg(long, requires = "plot")]
+    pub(super) overwrite: bool,
 }
 
 #[derive(Debug, clap::Args)]

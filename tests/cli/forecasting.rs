@@ -10,6 +10,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_table_gives_one_forecast_however_it_was_saved,
         a_table_that_cannot_support_a_forecast_is_refused,
         a_folder_of_runs_has_a_forecast_for_each_variant,
+        the_plot_has_a_band_for_each_strategy_and_a_mark_for_each_size,
     ]
 }
 
@@ -73,4 +74,19 @@ fn a_folder_of_runs_has_a_forecast_for_each_variant(_: &Device) {
     sandbox.write("table.csv", table);
     assert_eq!(sandbox.output("forecast ladder"), sandbox.output("forecast table.csv"));
     sandbox.assert_fails("forecast ladder/4-1 ladder/8-1", 2, &["3 sizes or more, not 2"]);
+}
+
+fn the_plot_has_a_band_for_each_strategy_and_a_mark_for_each_size(_: &Device) {
+    let sandbox = Sandbox::new();
+    sandbox.write("losses.csv", TABLE);
+    sandbox.output("forecast losses.csv --plot fit.svg");
+    let plot = sandbox.text("fit.svg");
+    assert_eq!(plot.matches("opacity=\"0.2\"").count(), 2, "{plot}");
+    // The best strategy's markers are circles, and the legend has one more.
+    assert_eq!(plot.matches("<circle").count(), 3 + 1, "{plot}");
+
+    sandbox.assert_fails("forecast losses.csv --plot fit.svg", 2, &["exists already"]);
+    sandbox.assert_fails("forecast losses.csv --plot losses.csv --overwrite", 2, &[".svg"]);
+    sandbox.output("forecast losses.csv --params 1B --plot fit.svg --overwrite");
+    assert_ne!(sandbox.text("fit.svg"), plot);
 }

@@ -1,4 +1,7 @@
-use manynode_base::Result;
+use std::path::Path;
+
+use manynode_base::durable::write_atomically;
+use manynode_base::{Error, Result};
 use manynode_figures::format::{count, printable};
 use manynode_search::{Forecast, Scaling};
 
@@ -14,10 +17,28 @@ pub(in crate::cli) fn run(args: &ForecastArgs, json: bool) -> Result<()> {
     let params = args.params.map_or(USUAL_REACH * largest, |params| params as f64);
     let tokens = args.tokens.map(|tokens| tokens as f64);
     let forecasts = scaling.forecast(params, tokens)?;
+    if let Some(path) = &args.plot {
+        write_plot(path, &scaling.plot(params, tokens)?, args.overwrite)?;
+    }
     output::result(&forecasts, json, |it| {
         let parts = [Some(heading(&it[0], largest)), Some(table(it)), verdict(it)];
         Vec::from_iter(parts.into_iter().flatten()).join("\n\n")
     })
+}
+
+fn write_plot(path: &Path, svg: &str, overwrite: bool) -> Result<()> {
+    if !path.extension().is_some_and(|it| it.eq_ignore_ascii_case("svg")) {
+        return Err(Error::input(path, "must end in .svg"));
+    }
+    if !overwrite && path.symlink_metadata().is_ok() {
+        return Err(Error::input(
+            path,
+            "exists already; choose another --plot, or pass --overwrite",
+        ));
+    }
+    write_atomically(path, svg.as_bytes())?;
+    output::note(format!("wrote {}", path.display()));
+    Ok(())
 }
 
 fn heading(best: &Forecast, largest: f64) -> String {

@@ -59,11 +59,16 @@ impl Chart<'_> {
 
     /// The chart, with its legend below it.
     pub fn svg(&self) -> String {
+        self.svg_with_marks(&[])
+    }
+
+    /// The same for lines that were fitted to `marks`. If there are any, only they get markers.
+    pub fn svg_with_marks(&self, marks: &[Line]) -> String {
         let longest = self.lines.iter().map(|line| line.label.chars().count()).max().unwrap_or(0);
         let columns = (LEGEND_CHARACTERS / (longest + 6)).clamp(1, 6);
         svg(PLOT_HEIGHT + LEGEND_LINE * self.lines.len().div_ceil(columns) as u32 + 16, |canvas| {
             let (plot, legend) = canvas.split_vertically(PLOT_HEIGHT);
-            self.draw_lines(&plot)?;
+            self.draw_lines(&plot, marks)?;
             for (at, line) in self.lines.iter().enumerate() {
                 let x = (60 + at % columns * (WIDTH as usize - 80) / columns) as i32;
                 let y = (at / columns) as i32 * LEGEND_LINE as i32 + 28;
@@ -77,10 +82,11 @@ impl Chart<'_> {
         })
     }
 
-    fn draw_lines(&self, canvas: &Canvas) -> Drawn {
+    fn draw_lines(&self, canvas: &Canvas, marks: &[Line]) -> Drawn {
         let mut lines: Vec<_> =
             self.lines.iter().map(|line| (line.style, line.thinned(self.is_scatter))).collect();
-        let points = || lines.iter().flat_map(|line| &line.1);
+        let marked = || marks.iter().flat_map(|line| &line.points);
+        let points = || lines.iter().flat_map(|line| &line.1).chain(marked());
         let x = Axis::spanning(points().map(|point| point[0]), self.axes[0].1);
         let y = Axis::spanning(points().flat_map(|point| [point[2], point[3]]), self.axes[1].1);
         lines.iter_mut().for_each(|line| line.1.retain(|point| x.shows(point[0])));
@@ -116,10 +122,18 @@ impl Chart<'_> {
                     colour(*style).stroke_width(5),
                 ))?;
             }
+            if !marks.is_empty() {
+                continue;
+            }
             // Markers are staggered, so that lines which coincide can all be seen.
             let gap = if self.is_scatter { 1 } else { points.len().div_ceil(8).max(1) };
             for point in points.iter().skip(style % gap).step_by(gap) {
                 marker(canvas, *style, chart.backend_coord(&(point[0], point[1])))?;
+            }
+        }
+        for line in marks.iter().rev() {
+            for point in &line.points {
+                marker(canvas, line.style, chart.backend_coord(&(point[0], point[1])))?;
             }
         }
         Ok(())

@@ -5,6 +5,7 @@ mod form;
 mod ladder;
 mod law;
 mod observation;
+mod plot;
 mod runs;
 mod scaling;
 

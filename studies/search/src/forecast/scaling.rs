@@ -21,15 +21,15 @@ const MOST_RUNGS: usize = 200;
 /// How the loss of some strategies falls with the size of the model, as `manynode forecast` finds it.
 pub struct Scaling {
     /// The baseline's.
-    law: Law,
+    pub(super) law: Law,
     /// The baseline first.
-    strategies: Vec<Fitted>,
+    pub(super) strategies: Vec<Fitted>,
     has_tokens: bool,
 }
 
-struct Fitted {
-    name: String,
-    ladder: Ladder,
+pub(super) struct Fitted {
+    pub(super) name: String,
+    pub(super) ladder: Ladder,
     course: Course,
 }
 
