@@ -1,5 +1,6 @@
 //! `plan` for real models and networks, and `calibrate`.
 
+mod butterfly;
 mod delivered;
 
 use burn::tensor::Device;
@@ -18,6 +19,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_calibrated_clock_predicts_each_row_that_it_has_not_seen,
         measurements_are_read_as_spreadsheets_save_them_or_refused,
     ];
+    tests.extend(butterfly::tests());
     tests.extend(delivered::tests());
     tests
 }
@@ -37,6 +39,20 @@ const INTELLECT_1: &str = r#"
 
 fn figure(row: &Value, key: &str) -> f64 {
     row[key].as_f64().unwrap_or_else(|| panic!("no `{key}` in {row}"))
+}
+
+/// Training across a resume, and timing a run of the default cluster again, both take the plan's time.
+fn assert_one_clock(run: &str, cluster: &str) {
+    let sandbox = Sandbox::new();
+    let planned = figure(&sandbox.json(&format!("plan {run} {cluster}"))[0], "sim_seconds");
+    sandbox.output(&format!("train {run} {cluster} --stop-after 3 --out run"));
+    let trained = sandbox.json("resume run");
+    let plain = sandbox.json(&format!("train {run} --out plain"));
+    let retimed = &sandbox.json(&format!("report plain {cluster}"))[0];
+    let seconds = [&trained, retimed].map(|it| figure(it, "sim_seconds") / planned);
+    assert_close(cluster, &seconds, &[1.0, 1.0], 1e-9);
+    assert_ne!(trained["sim_seconds"], plain["sim_seconds"]);
+    assert_eq!(trained["val_loss"], plain["val_loss"]);
 }
 
 fn intellect_1_has_its_published_step_time(_: &Device) {
@@ -127,7 +143,12 @@ fn each_kind_of_network_follows_its_formula(_: &Device) {
     in_sites("all_gather = 'ring'", [3.0, 4.0, 600.0]);
     in_sites("all_gather = 'two-level'", [2.0, 3.0, 400.0]);
     // Beside a matrix, the 100 MB/s are each node's own link, which its site's ring and broadcast cross.
-    in_sites("bandwidth_matrix = [['-', '25 MB/s'], ['1 GB/s', '-']]", [6.0, 7.0, 200.0]);
+    let matrix = "bandwidth_matrix = [['-', '25 MB/s'], ['1 GB/s', '-']]";
+    in_sites(&format!("{matrix}\nall_reduce = 'two-level'"), [6.0, 7.0, 200.0]);
+    // A butterfly's stream carries a slice of 25 MB there and back, and a node has three streams.
+    in_sites(&format!("{matrix}\nall_reduce = 'butterfly'"), [2.0, 3.0, 400.0]);
+    in_sites("all_reduce = 'butterfly'", [1.0, 2.0, 400.0]);
+    with("all_reduce = 'butterfly'", [1.5, 2.5, 600.0]);
 
     // Virginia and Frankfurt are joined by 1020 Mbit/s, with a round trip of 90 ms.
     let seconds = 800.0 / 1020.0 + 2.0 * 0.045;

@@ -213,6 +213,9 @@ impl Cluster {
             Collective::AllReduce if self.all_reduce == AllReduce::Tree => {
                 tree(2 * others, 2.0 * levels, 2.0)
             }
+            Collective::AllReduce if self.all_reduce == AllReduce::Butterfly => {
+                return self.butterfly_cost(members, payload);
+            }
             Collective::AllReduce => ring(2 * others, 2.0 * (n - 1.0), 2.0 * (n - 1.0) / n),
             Collective::AllGather => ring(count * others, n - 1.0, n - 1.0),
             Collective::ReduceScatter => ring(others, n - 1.0, (n - 1.0) / n),
@@ -224,6 +227,45 @@ impl Cluster {
             bytes,
             cross_site_bytes: self.crossing(bytes, members, formula.is_ring),
             seconds: self.seconds_on(link, formula.messages, formula.payloads * payload as f64),
+            hidden_seconds: 0.0,
+        }
+    }
+
+    /// Each member sends one slice to every other, and gets that slice's mean back. All streams run at once,
+    /// so the busiest link sets the pace.
+    fn butterfly_cost(&self, members: &[usize], payload: u64) -> Cost {
+        let count = members.len();
+        let stream_bytes = 2.0 * payload as f64 / count as f64;
+        let carry =
+            |link: Link, streams: usize| self.seconds_on(link, 0.0, streams as f64 * stream_bytes);
+        let slowest = self.link(members);
+        let bytes = (2 * (count as u64 - 1)).saturating_mul(payload);
+        let Some((_, inner)) = self.sites else {
+            let seconds = 2.0 * slowest.latency + carry(slowest, count - 1);
+            return Cost { bytes, cross_site_bytes: bytes, seconds, hidden_seconds: 0.0 };
+        };
+
+        let mut latency = slowest.latency;
+        let mut transfer = carry(slowest, 1);
+        let mut far_streams = 0;
+        for site in self.by_site(members) {
+            let near = site.len() - 1;
+            let far = count - site.len();
+            far_streams += site.len() * far;
+            if near > 0 {
+                latency = latency.max(inner.latency);
+            }
+            let on_own_link = if self.own_links.bandwidth { near + far } else { far };
+            // A link between sites has its rate for each stream, but no node is faster abroad than at home.
+            let on_inner_link = if self.site_links.is_some() { near + far } else { near };
+            transfer = transfer
+                .max(carry(self.slowest_own_link(&site), on_own_link))
+                .max(carry(inner, on_inner_link));
+        }
+        Cost {
+            bytes,
+            cross_site_bytes: share_of(bytes, far_streams, count * (count - 1)),
+            seconds: 2.0 * latency + transfer,
             hidden_seconds: 0.0,
         }
     }

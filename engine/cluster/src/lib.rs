@@ -4,6 +4,7 @@
 
 mod accelerators;
 mod checks;
+mod choice;
 mod clock;
 mod collection;
 mod cost;
@@ -25,6 +26,7 @@ use accelerators::Accelerators;
 pub use accelerators::{NodeHardware, USUAL_CARD, USUAL_SPEED, needs_step_flops, node_hardware};
 use checks::check_duration;
 pub use checks::require_alike;
+pub use choice::{all_reduce_of, quickest_all_reduce};
 pub use clock::{Clock, NodeTime};
 pub use collection::{Collection, collection_cost};
 pub use cost::{Collective, Cost, message_cost};
@@ -215,6 +217,8 @@ pub enum AllReduce {
     Tree,
     /// A ring inside each site, one between their leaders, and a broadcast inside each site.
     TwoLevel,
+    /// Each node reduces one slice, with a stream to every other node: `2α + 2(n−1)/n · S/B`.
+    Butterfly,
 }
 
 impl From<f64> for PerNode {

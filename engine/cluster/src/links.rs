@@ -139,7 +139,7 @@ impl Cluster {
     }
 
     /// The slowest of the nodes' own links, on which each both sends and receives.
-    fn slowest_own_link(&self, members: &[usize]) -> Link {
+    pub(super) fn slowest_own_link(&self, members: &[usize]) -> Link {
         let both_ways = members.iter().map(|&node| self.uplink(node).slower(self.downlink(node)));
         both_ways.fold(Link::PERFECT, Link::slower)
     }

@@ -26,7 +26,9 @@ const PRESETS: [(&str, Preset); 4] = [
     ("home-internet", Preset { bandwidth: "20 Mbit/s", latency: "30 ms" }),
 ];
 
-manynode_base::choices!(AllReduce { "ring" => Ring, "tree" => Tree, "two-level" => TwoLevel });
+manynode_base::choices!(AllReduce {
+    "ring" => Ring, "tree" => Tree, "two-level" => TwoLevel, "butterfly" => Butterfly
+});
 manynode_base::choices!(AllGather { "ring" => Ring, "two-level" => TwoLevel });
 
 /// Reads `[cluster]` for this many nodes, whose steps by default take `step_time`.

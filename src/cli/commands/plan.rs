@@ -52,7 +52,19 @@ fn heading(Plans { rows, settings, .. }: &Plans) -> String {
             "\nA step of {batch} is timed on one {card} in each node; `cluster.accelerator` or `cluster.step_time` gives yours"
         );
     }
-    heading
+    heading + &about_all_reduce(&rows[0], setting("cluster.all_reduce"))
+}
+
+/// Says so if the plan has not taken the algorithm that `train` would.
+fn about_all_reduce(row: &Planned, usual: Option<String>) -> String {
+    let chosen = json!(row.all_reduce);
+    let chosen = chosen.as_str().unwrap_or_default();
+    // The settings have the default of `train`, or the one that was set.
+    usual.filter(|usual| usual != chosen).map_or_else(String::new, |usual| {
+        format!(
+            "\nThe all-reduce is {chosen}, which is quicker here than {usual}; `train` needs `cluster.all_reduce={chosen}` for it"
+        )
+    })
 }
 
 /// A column is left out unless some strategy has a cell for it. Bytes and time include the collection.

@@ -37,7 +37,8 @@ fn a_slow_link_counts_inside_a_region_too(_: &Device) {
     };
     // The model takes 32e6 s on that link: once in its site, once between the sites, and once back.
     for node in 0..4 {
-        let seconds = exchange(&format!("cluster.regions=[virginia,tokyo] {}", with_slow(node)));
+        let regions = "cluster.regions=[virginia,tokyo] cluster.all_reduce=two-level";
+        let seconds = exchange(&format!("{regions} {}", with_slow(node)));
         assert_close("two regions", &[seconds / 32e6], &[3.0], 1e-6);
         let seconds = exchange(&format!("cluster.sites=2 {}", with_slow(node)));
         assert_close("two data centres", &[seconds / 32e6], &[1.0], 1e-6);

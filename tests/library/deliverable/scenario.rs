@@ -195,8 +195,11 @@ impl Scenario {
         experiment(&[self.run.clone(), self.cluster()].concat())
     }
 
+    /// With the all-reduce of training, where a plan might choose a quicker one.
     pub(super) fn plan(&self) -> Planned {
-        self.experiment().plan(&[], None).unwrap().rows.remove(0)
+        let settings = self.experiment().settings().unwrap();
+        let all_reduce = format!("cluster.all_reduce={}", settings["cluster"]["all_reduce"]);
+        self.experiment().set(&all_reduce).unwrap().plan(&[], None).unwrap().rows.remove(0)
     }
 
     pub(super) fn train(&self, folder: &Path) -> Summary {

@@ -7,7 +7,8 @@ mod settings;
 mod step_time;
 
 use manynode_base::Result;
-use manynode_train::{Estimate, ModelSize};
+use manynode_cluster::{MAX_NODES, all_reduce_of, quickest_all_reduce};
+use manynode_train::{AllReduce, Cluster, Estimate, ModelSize};
 use serde::Serialize;
 
 pub use self::memory::NodeMemory;
@@ -48,6 +49,8 @@ pub struct Planned {
     pub context: Option<usize>,
     /// The card on which a step is timed, if the settings give neither a step time nor an accelerator.
     pub assumed_accelerator: Option<&'static str>,
+    /// The algorithm that its all-reduces are charged by: the one that was set, or else the quickest.
+    pub all_reduce: AllReduce,
     /// Why it cannot run as planned.
     pub problem: Option<String>,
     /// The node that is the cause of that.
@@ -110,7 +113,9 @@ fn cost(size: &ModelSize, jobs: &mut LastJob, config: &Config) -> Result<Planned
     let Workload { quota, examples_per_step, shard_sizes } =
         Workload::of(config, size.tokens_per_example, jobs)?;
     let trainer = &config.trainer;
-    let plan = config.plan(size, quota, config.cluster_for(size)?, shard_sizes);
+    let cluster = with_quickest_all_reduce(config.cluster_for(size)?, size, config)?;
+    let all_reduce = all_reduce_of(&cluster);
+    let plan = config.plan(size, quota, cluster, shard_sizes);
     let estimate = plan.estimate(&config.strategy)?;
     let examples = estimate.counted_steps * examples_per_step;
     let hours = estimate.total_seconds() / 3600.0;
@@ -124,6 +129,7 @@ fn cost(size: &ModelSize, jobs: &mut LastJob, config: &Config) -> Result<Planned
         tokens: size.tokens_per_example.map(|tokens| (tokens as f64 * examples).round()),
         context: size.tokens_per_example,
         assumed_accelerator: trainer.assumed_card(trainer.step_flops(size.flops_per_example)),
+        all_reduce,
         problem_node: obstacle.as_ref().map(|it| it.node),
         problem: obstacle.map(|it| it.reason),
         hours,
@@ -132,4 +138,20 @@ fn cost(size: &ModelSize, jobs: &mut LastJob, config: &Config) -> Result<Planned
         memory,
         estimate,
     })
+}
+
+/// An algorithm that the settings name is kept.
+fn with_quickest_all_reduce(
+    cluster: Cluster,
+    size: &ModelSize,
+    config: &Config,
+) -> Result<Cluster> {
+    let nodes = config.held_nodes();
+    // The plan itself refuses more nodes than that.
+    if config.chosen.contains("cluster.all_reduce") || nodes > MAX_NODES {
+        return Ok(cluster);
+    }
+    cluster.check(nodes)?;
+    let quickest = quickest_all_reduce(&cluster, nodes, size.layout.width());
+    Ok(cluster.all_reduce(quickest))
 }
