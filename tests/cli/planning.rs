@@ -2,6 +2,7 @@
 
 mod butterfly;
 mod delivered;
+mod pipelines;
 
 use burn::tensor::Device;
 use manynode_testkit::{Test, assert_close, tests};
@@ -21,6 +22,7 @@ pub(crate) fn tests() -> Vec<Test> {
     ];
     tests.extend(butterfly::tests());
     tests.extend(delivered::tests());
+    tests.extend(pipelines::tests());
     tests
 }
 

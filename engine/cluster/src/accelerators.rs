@@ -132,7 +132,7 @@ fn one_or_each<T: manynode_base::settings::Setting>(
     }
 }
 
-/// What one node has.
+/// What one node has, or each stage of a node that is a pipeline.
 #[derive(Clone, Copy, Debug)]
 pub struct NodeHardware {
     /// Its accelerators.
@@ -153,8 +153,12 @@ impl Cluster {
     }
 
     /// The same with the time that its accelerators take for a step of this many operations, unless it
-    /// has a step time of its own.
+    /// has a step time of its own. If its nodes are pipelines, their schedule is played.
     pub fn for_step_of(&self, flops: Option<f64>) -> Result<Self> {
+        self.with_computing_time(flops)?.with_played_pipeline()
+    }
+
+    fn with_computing_time(&self, flops: Option<f64>) -> Result<Self> {
         let Some(accelerators) = &self.accelerators else { return Ok(self.clone()) };
         let Accelerators { count, peak, mfu: Some(mfu), .. } = accelerators else {
             return Ok(self.clone());

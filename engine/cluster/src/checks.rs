@@ -74,7 +74,7 @@ pub fn require_alike(cluster: &Cluster, what: &str) -> Result<()> {
     Err(Error::setting(key, problem))
 }
 
-fn check_bandwidth(key: &str, rate: f64) -> Result<()> {
+pub(crate) fn check_bandwidth(key: &str, rate: f64) -> Result<()> {
     require(rate > 0.0, key, "above 0", rate)?;
     let allowed = format_args!("at least {LEAST_BYTES_PER_SECOND:e} B/s");
     require(rate >= LEAST_BYTES_PER_SECOND, key, allowed, format_args!("{rate:?} B/s"))

@@ -143,7 +143,7 @@ impl Cluster {
     /// The time that a node takes for its step number `count`.
     pub(crate) fn step_seconds(&self, node: usize, count: u64, key: Key) -> f64 {
         let Faults { jitter, straggler_probability, .. } = &self.faults;
-        let planned = self.step_time.of(node);
+        let planned = self.whole_steps().of(node);
         if !has_random_step_times(self) {
             return planned;
         }
@@ -164,7 +164,7 @@ impl Cluster {
 /// The time that a node takes for a step, on average.
 pub fn mean_step_seconds(cluster: &Cluster, node: usize) -> f64 {
     let Faults { straggler_probability, straggler_slowdown, .. } = cluster.faults;
-    cluster.step_time.of(node)
+    cluster.whole_steps().of(node)
         * (1.0 + straggler_probability * (straggler_slowdown.unwrap_or(1.0) - 1.0))
 }
 

@@ -2,7 +2,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, Collection, Event, collection_cost};
+use super::{Cluster, Collection, Event, StageLoad, collection_cost};
 
 /// About the most numbers that a ledger holds.
 const LARGEST: usize = 1 << 22;
@@ -34,6 +34,9 @@ pub struct Ledger {
     /// The operations of one node in a step, if they are known.
     #[serde(default)]
     pub step_flops: Option<f64>,
+    /// What a pipeline would carry in a step, if that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stage_load: Option<StageLoad>,
     /// The trained values and running statistics of a node. Older records do not say.
     #[serde(default)]
     pub model_values: Option<usize>,

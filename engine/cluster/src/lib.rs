@@ -14,6 +14,7 @@ mod ledger;
 mod links;
 mod machines;
 mod methods;
+mod pipeline;
 mod recent_rounds;
 mod regions;
 mod retime;
@@ -46,6 +47,8 @@ use manynode_base::settings::{
 };
 use manynode_base::{Result, require, settings};
 pub use methods::{longest_step, relative_speeds, slowest_link, with_uniform_bandwidth};
+use pipeline::Pipeline;
+pub use pipeline::{Layers, Stage, StageLoad, longest_whole_step, stage_count, with_stage_load};
 pub use retime::Retimed;
 use serde::{Deserialize, Deserializer, Serialize};
 pub use stored::{counting_every_link, describe_cluster, have_same_machines};
@@ -125,6 +128,8 @@ settings! {
         quorum: Option<usize> = None, takes usize;
         faults: Faults = Faults::default(),
             read |own: Faults, section, _| own.read_script(section);
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pipeline: Option<Pipeline> = None, read no_key;
     }
 }
 

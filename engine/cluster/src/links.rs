@@ -2,9 +2,14 @@
 
 use std::cmp::Ordering;
 
+use manynode_base::settings::{Quantity, Rate, Section, Time};
 use serde::{Deserialize, Serialize};
 
 use super::{Cluster, Overheads};
+
+/// Those of a data centre.
+pub(super) const NEAR_BANDWIDTH: &str = "100 Gbit/s";
+pub(super) const NEAR_LATENCY: &str = "10 us";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Link {
@@ -15,6 +20,18 @@ pub(crate) struct Link {
 
 impl Link {
     pub(super) const PERFECT: Self = Self { latency: 0.0, bandwidth: f64::INFINITY };
+
+    /// Reads these two keys, whose defaults are those of a data centre.
+    pub(super) fn read(
+        section: &mut Section,
+        bandwidth: &'static str,
+        latency: &'static str,
+    ) -> Self {
+        Self {
+            bandwidth: section.get(bandwidth, Quantity::<Rate>::literal(NEAR_BANDWIDTH)).value,
+            latency: section.get(latency, Quantity::<Time>::literal(NEAR_LATENCY)).value,
+        }
+    }
 
     /// The larger latency and the smaller bandwidth of the two.
     pub(super) fn slower(self, other: Self) -> Self {

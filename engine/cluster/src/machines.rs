@@ -5,6 +5,8 @@ use toml::Value;
 
 use crate::accelerators::Accelerators;
 use crate::faults::Faults;
+use crate::links::{Link, NEAR_BANDWIDTH, NEAR_LATENCY};
+use crate::pipeline::Pipeline;
 use crate::sites::Sites;
 use crate::{AllGather, AllReduce, Cluster, MAX_NODES, PerNode};
 
@@ -18,10 +20,9 @@ pub(super) struct Preset {
 pub(super) const DEFAULT_LINK: Preset = Preset { bandwidth: "100 Mbit/s", latency: "20 ms" };
 /// The time of a step where nothing says it.
 pub const DEFAULT_STEP_TIME: &str = "100 ms";
-const DATACENTER: Preset = Preset { bandwidth: "100 Gbit/s", latency: "10 us" };
 const PRESETS: [(&str, Preset); 4] = [
     ("default", DEFAULT_LINK),
-    ("datacenter", DATACENTER),
+    ("datacenter", Preset { bandwidth: NEAR_BANDWIDTH, latency: NEAR_LATENCY }),
     ("cross-region", Preset { bandwidth: "1 Gbit/s", latency: "50 ms" }),
     ("home-internet", Preset { bandwidth: "20 Mbit/s", latency: "30 ms" }),
 ];
@@ -48,6 +49,7 @@ pub fn read_cluster(section: &mut Section, nodes: usize, step_time: &'static str
         latency: per_node::<Time>(section, "latency", latency).unwrap_or(0.0.into()),
         step_time: per_node::<Time>(section, "step_time", step_time).unwrap_or(0.0.into()),
         faults: Faults::read_rates(section),
+        pipeline: Pipeline::read(section),
         accelerators,
         ..Cluster::default()
     };
@@ -65,10 +67,8 @@ impl Cluster {
             self.all_gather = section.field("all_gather", AllGather::Ring);
         }
         let Some(sites) = sites.of_nodes else { return self };
-        let bandwidth =
-            section.get("site_bandwidth", Quantity::<Rate>::literal(DATACENTER.bandwidth));
-        let latency = section.get("site_latency", Quantity::<Time>::literal(DATACENTER.latency));
-        self.sites(sites, bandwidth.value, latency.value)
+        let link = Link::read(section, "site_bandwidth", "site_latency");
+        self.sites(sites, link.bandwidth, link.latency)
     }
 }
 

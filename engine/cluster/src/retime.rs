@@ -2,7 +2,7 @@
 
 use manynode_base::{Error, Result};
 
-use crate::{Cluster, Collection, Ledger, NodeTime, Timeline, Timing};
+use crate::{Cluster, Collection, Ledger, NodeTime, Timeline, Timing, with_stage_load};
 
 /// What a run would have cost on another cluster.
 #[derive(Debug)]
@@ -32,7 +32,8 @@ impl Ledger {
         if cluster.backward_overlap.is_some() && !self.knows_gradients {
             return Err(refuse("its record does not say which exchanges are of gradients"));
         }
-        let cluster = &cluster.for_step_of(self.step_flops)?;
+        let cluster =
+            &with_stage_load(cluster.clone(), self.stage_load).for_step_of(self.step_flops)?;
         cluster.check(self.nodes)?;
         let mut timing = Timing::new(cluster, self.nodes, self.seed);
         timing.ledger.is_of_cohort = self.is_of_cohort;

@@ -29,8 +29,8 @@ pub use fleet::Timescale;
 pub use fleet::{Fleet, Placement};
 pub use locking::with_lock;
 pub use manynode_cluster::{
-    Activity, AllGather, AllReduce, Cluster, Collection, Corruption, Failure, Ledger, NodeTime,
-    Overheads, PerNode, Retimed, Timeline,
+    Activity, AllGather, AllReduce, Cluster, Collection, Corruption, Failure, Layers, Ledger,
+    NodeTime, Overheads, PerNode, Retimed, Timeline,
 };
 pub use manynode_comm::Aggregation;
 pub use manynode_comm::{Collectives, Exchange, Measured, Network};

@@ -31,7 +31,8 @@ fn heading(Plans { rows, settings, .. }: &Plans) -> String {
     let Planned { params, nodes, steps, tokens, context, assumed_accelerator, estimate, .. } =
         &rows[0];
     let setting = |key| lookup(settings, key).map(plain);
-    let given_step = setting("cluster.step_time").filter(|_| assumed_accelerator.is_none());
+    let given_step = setting("cluster.step_time")
+        .filter(|_| assumed_accelerator.is_none() && rows[0].stages == 1);
     let step = given_step.unwrap_or_else(|| output::duration(estimate.step_seconds));
     let has_matrix = ["cluster.regions", "cluster.bandwidth_matrix", "cluster.latency_matrix"];
     let links = match (setting("cluster.bandwidth"), setting("cluster.latency")) {
@@ -49,10 +50,20 @@ fn heading(Plans { rows, settings, .. }: &Plans) -> String {
     }
     if let Some(card) = assumed_accelerator {
         heading += &format!(
-            "\nA step of {batch} is timed on one {card} in each node; `cluster.accelerator` or `cluster.step_time` gives yours"
+            "\nA step of {batch} is timed on one {card} in each {}; `cluster.accelerator` or `cluster.step_time` gives yours",
+            machine(&rows[0])
         );
     }
+    if let Planned { stages, stage_utilisation: busy @ Some(_), .. } = &rows[0] {
+        let busy = output::percent(*busy);
+        heading += &format!("\nEach node has {stages} stages, which compute for {busy} of a step");
+    }
     heading + &about_all_reduce(&rows[0], setting("cluster.all_reduce"))
+}
+
+/// What has accelerators and memory of its own.
+fn machine(row: &Planned) -> &'static str {
+    if row.stages > 1 { "stage" } else { "node" }
 }
 
 /// Says so if the plan has not taken the algorithm that `train` would.
@@ -72,6 +83,8 @@ fn table(rows: &[Planned]) -> String {
     let is_long = rows.iter().any(|it| it.days >= 1.0);
     let has_sites = rows.iter().any(|it| it.estimate.cross_site_bytes != it.estimate.bytes_sent);
     let has_collection = rows.iter().any(|it| it.estimate.collection_bytes > 0.0);
+    let has_stages = rows.iter().any(|it| it.stages > 1 && it.memory.is_some());
+    let memory_title = if has_stages { "memory per stage" } else { "memory per node" };
     let steps_differ = rows.iter().any(|it| it.steps != rows[0].steps);
     let rounded_tokens = |row: &Planned| row.tokens.map(|tokens| format!("{tokens:.3e}"));
     let tokens_differ = rows.iter().any(|it| rounded_tokens(it) != rounded_tokens(&rows[0]));
@@ -87,7 +100,7 @@ fn table(rows: &[Planned]) -> String {
             ("tokens", rounded_tokens(row).filter(|_| tokens_differ)),
             ("bytes sent", Some(bytes(estimate.total_bytes()))),
             ("across sites", has_sites.then(|| bytes(across_sites))),
-            ("memory per node", Some(format_bytes(memory_bytes))),
+            (memory_title, Some(format_bytes(memory_bytes))),
             ("fits", fits.map(|fits| if fits { "yes" } else { "no" }.into())),
             ("exchange", Some(output::duration(estimate.sync_seconds))),
             ("collection", has_collection.then(|| output::duration(estimate.collection_seconds))),
@@ -123,8 +136,8 @@ fn problems(Plans { rows, refusals, settings, .. }: &Plans) -> String {
     let refused = refusals.iter().map(|(name, why)| format!("{name} cannot run: {why}."));
     let is_priced_by_node =
         rows[0].cost.is_some() && lookup(settings, "cluster.accelerator").is_none();
-    let price =
-        is_priced_by_node.then(|| "The cost is that of one accelerator in each node.".into());
+    let price = is_priced_by_node
+        .then(|| format!("The cost is that of one accelerator in each {}.", machine(&rows[0])));
     let of_rows = rows.iter().filter_map(round).chain(rows.iter().filter_map(of_row));
     Vec::from_iter(of_rows.chain(refused).chain(price)).join("\n")
 }
@@ -135,7 +148,12 @@ fn bytes(count: f64) -> String {
 
 fn about_memory(rows: &[Planned]) -> String {
     let parts: Vec<_> = rows.iter().filter_map(|it| Some(it.memory?.micro_batches)).collect();
+    let has_stages = rows.iter().any(|it| it.stages > 1);
     match (parts.iter().min(), parts.iter().max()) {
+        (Some(least), Some(most)) if has_stages => {
+            let parts = if least == most { most.to_string() } else { format!("{least} to {most}") };
+            format!("Memory is that of the fullest stage, with `data.micro_batches` at {parts}.")
+        }
         (Some(1), Some(1)) => "Memory counts the activations of a whole batch.".into(),
         (Some(least), Some(most)) if least == most => {
             format!("Memory counts the activations of one of {most} micro-batches.")

@@ -173,7 +173,9 @@ impl Model for Mlp {
 
     fn pass_memory(&self) -> PassMemory {
         let widths = self.layers.iter().flat_map(|layer| layer.weight.dims());
+        let hidden = self.layers.iter().skip(1).map(|layer| layer.weight.dims()[0]);
         PassMemory::new("the widest layer", widths.max().unwrap_or(0))
+            .with_layers(self.layers.len(), hidden.max().unwrap_or(0))
     }
 
     fn stacked_activations(&self) -> Option<usize> {

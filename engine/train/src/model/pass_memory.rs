@@ -3,6 +3,7 @@
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::{Device, Tensor};
 use manynode_base::{Error, Result, format_bytes};
+use manynode_cluster::Layers;
 use manynode_kernels::layers::Heads;
 use manynode_kernels::{Precision, device};
 
@@ -22,6 +23,7 @@ pub struct PassMemory {
     /// The size of the largest [`Weight::join`](manynode_kernels::layers::Weight::join), whatever the examples.
     pub largest_joined_weight: usize,
     attention: Option<Attention>,
+    pub(crate) layers: Option<Layers>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +50,13 @@ impl PassMemory {
         length: usize,
     ) -> Self {
         Self { attention: Some(Attention { layers, heads, head_width, length }), ..self }
+    }
+
+    /// Lets `cluster.stages` cut the model between `count` equal layers, each of which hands so many values
+    /// to the next.
+    #[must_use]
+    pub fn with_layers(self, count: usize, values_between: usize) -> Self {
+        Self { layers: Some(Layers { count, values_between }), ..self }
     }
 
     /// Takes stored scores for the largest activation if they are, and returns the values that they

@@ -1,5 +1,7 @@
 //! What a plan needs to know of a model, none of which takes its weights.
 
+use manynode_cluster::Layers;
+
 use super::{Blueprint, Layout, Model};
 
 /// The tensors of a model, and what a pass through it takes.
@@ -19,6 +21,8 @@ pub struct ModelSize {
     pub flops_per_example: Option<f64>,
     /// As [`Model::tokens_per_example`].
     pub tokens_per_example: Option<usize>,
+    /// How it can be cut into stages.
+    pub layers: Option<Layers>,
 }
 
 impl ModelSize {
@@ -32,6 +36,7 @@ impl ModelSize {
             recomputed_activations: model.pass_memory().recomputed_activations,
             flops_per_example: model.flops_per_example(),
             tokens_per_example: model.tokens_per_example(),
+            layers: model.pass_memory().layers,
         }
     }
 
@@ -52,6 +57,8 @@ impl ModelSize {
             recomputed_activations: values((layers + 32.0) * width),
             flops_per_example: for_example(6.0 * params + of_attention),
             tokens_per_example: context,
+            layers: values(width)
+                .map(|values_between| Layers { count: layers.ceil() as usize, values_between }),
             ..Self::default()
         }
     }

@@ -23,7 +23,7 @@ use self::meter::Totals;
 pub use self::pace::Pace;
 use self::rehearsal::{LARGEST_BUFFER, too_large_for_values};
 use manynode_base::{DeviceError, Error, Key, Result, require};
-use manynode_cluster::{Cluster, Collection, Ledger, longest_step};
+use manynode_cluster::{Cluster, Collection, Ledger, longest_whole_step};
 use manynode_comm::{Network, World};
 use manynode_kernels::Rows;
 
@@ -76,7 +76,7 @@ pub struct Estimate {
     pub memory_per_node_bytes: u64,
     /// Those of `bytes_sent` that leave a site. Without sites, each node is one.
     pub cross_site_bytes: f64,
-    /// The time that the slowest node computes in a step, without jitter and stragglers.
+    /// The time that the slowest node takes for a step, without jitter and stragglers.
     pub step_seconds: f64,
     /// The time of one exchange on average, were none of it overlapped with computing.
     pub sync_seconds: f64,
@@ -191,7 +191,7 @@ impl Plan {
         Ok(Estimate {
             bytes_sent: bytes,
             cross_site_bytes,
-            step_seconds: longest_step(&self.cluster),
+            step_seconds: longest_whole_step(&self.cluster),
             sync_seconds: self.sync_seconds(strategy, totals)?,
             sim_seconds: seconds,
             utilisation: (seconds > 0.0).then(|| computing / seconds),

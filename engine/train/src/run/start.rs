@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use burn::tensor::Device;
 use manynode_base::{Key, Result, require};
-use manynode_cluster::Ledger;
+use manynode_cluster::{Ledger, with_stage_load};
 use manynode_comm::{Network, World};
 use manynode_kernels::{Policy, Precision};
 use manynode_store::History;
@@ -66,7 +66,7 @@ impl<M: Model> Trainer<M> {
             setup.footprint(&blueprint, validation.as_ref().map_or(0, |it| it.examples()));
         let Setup { settings, device, .. } = &setup;
         let grouping = Grouping::new(&blueprint, data.len() == 1, settings, &footprint, device)?;
-        let network = setup.network(&blueprint, &sampler, step_flops)?;
+        let network = setup.network(&blueprint, &sampler, step_flops, grouping.micro_batches)?;
         let fleet = setup.fleet(&blueprint, &sampler, &network)?;
         let data_sets = data.iter().chain(&validation).cloned().collect();
         let workers = Workers::new(blueprint, data, sampler, grouping, settings.precision, &fleet)?;
@@ -189,12 +189,16 @@ impl Setup {
         blueprint: &Blueprint<M>,
         sampler: &Sampler,
         step_flops: Option<f64>,
+        micro_batches: usize,
     ) -> Result<Network> {
         let Settings { cluster, nodes, seed, .. } = &self.settings;
-        let mut network =
-            Network::new(&cluster.for_step_of(step_flops)?, *nodes, *seed, self.world)?;
+        let layers = blueprint.module().pass_memory().layers;
+        let stage_load = self.settings.stage_load(layers, micro_batches);
+        let cluster = with_stage_load(cluster.clone(), stage_load).for_step_of(step_flops)?;
+        let mut network = Network::new(&cluster, *nodes, *seed, self.world)?;
         let ledger = &mut network.timing.ledger;
         ledger.step_flops = step_flops;
+        ledger.stage_load = stage_load;
         ledger.is_of_cohort = sampler.population.is_drawn();
         ledger.model_values = Some(blueprint.params.width() + blueprint.buffers.width());
         if self.strategy.is_asynchronous() {

@@ -6,8 +6,8 @@ use manynode_base::settings::{
 };
 use manynode_base::{Error, Result, require, settings};
 use manynode_cluster::{
-    Cluster, DEFAULT_STEP_TIME, USUAL_CARD, USUAL_SPEED, describe_cluster, longest_step,
-    read_cluster,
+    Cluster, DEFAULT_STEP_TIME, Layers, StageLoad, USUAL_CARD, USUAL_SPEED, describe_cluster,
+    longest_step, read_cluster,
 };
 use manynode_kernels::{Precision, Rows};
 
@@ -283,6 +283,15 @@ impl Settings {
     /// The operations of one node in a step, if those of an example are known.
     pub fn step_flops(&self, flops_per_example: Option<f64>) -> Option<f64> {
         flops_per_example.map(|flops| flops * self.batch_size as f64)
+    }
+
+    /// What a pipeline would carry in a step of so many micro-batches, if the model's layers are known.
+    pub fn stage_load(&self, layers: Option<Layers>, micro_batches: usize) -> Option<StageLoad> {
+        let layers = layers?;
+        let micro_batches = micro_batches.max(1);
+        let examples = self.batch_size as f64 / micro_batches as f64;
+        let example_bytes = layers.values_between as f64 * self.precision.dtype().size() as f64;
+        Some(StageLoad { layers, micro_batches, message_bytes: examples * example_bytes })
     }
 
     /// If nothing says how long a step of so many operations takes, the operations in a second that are

@@ -1,6 +1,7 @@
 //! Whether a node's accelerators hold the model and its activations.
 
-use manynode_cluster::node_hardware;
+use manynode_base::Result;
+use manynode_cluster::{Stage, longest_whole_step, node_hardware, stage_count};
 use manynode_train::ModelSize;
 use serde::Serialize;
 
@@ -9,13 +10,15 @@ use crate::Config;
 /// The driver, the library for collectives and the gaps between buffers take the rest.
 const USABLE_SHARE: f64 = 0.9;
 
-/// The memory of the node that is tightest. Its accelerators are taken to share all of it equally.
+/// The memory of the node that is tightest, or of its fullest stage. The accelerators there are taken to share
+/// all of it equally.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct NodeMemory {
-    /// The parts that each batch is cut into: as many as were set, or else the fewest that fit.
+    /// The parts that each batch is cut into: as many as were set, or else the fewest that fit, or in a
+    /// pipeline the quickest that fit.
     pub micro_batches: usize,
-    /// The activations of one such part.
+    /// The activations of one such part, or of those that the stage keeps.
     pub activation_bytes: u64,
     /// Those with the weights, gradients and state.
     pub memory_with_activations_bytes: u64,
@@ -23,7 +26,7 @@ pub struct NodeMemory {
     pub fits: Option<bool>,
 }
 
-/// What one node can hold.
+/// What one node can hold, or each of its stages.
 #[derive(Clone, Copy)]
 pub(super) struct Room {
     pub(super) node: usize,
@@ -55,34 +58,63 @@ impl Room {
 
 impl NodeMemory {
     /// `None` if the model does not say how many activations it has.
-    pub(super) fn new(size: &ModelSize, config: &Config, state_bytes: u64) -> Option<Self> {
+    pub(super) fn new(size: &ModelSize, config: &Config, state_bytes: u64) -> Result<Option<Self>> {
         let trainer = &config.trainer;
         let recomputed = size.recomputed_activations.filter(|_| trainer.recompute);
-        let values = recomputed.or(size.activations)? as u64;
-        let example_bytes = values.saturating_mul(trainer.precision.dtype().size() as u64);
+        let Some(values) = recomputed.or(size.activations) else { return Ok(None) };
+        let example_bytes = (values as u64).saturating_mul(trainer.precision.dtype().size() as u64);
 
         let room = Room::tightest(config);
+        let stages = match size.layers {
+            Some(layers) => layers.stages(stage_count(&trainer.cluster)).collect(),
+            None => vec![Stage { share: 1.0, most_in_flight: 1 }],
+        };
         let in_parts = |micro_batches: usize| {
             let examples = trainer.batch_size / micro_batches;
-            let activation_bytes = example_bytes.saturating_mul(examples as u64);
-            let total = state_bytes.saturating_add(activation_bytes);
-            Self {
-                micro_batches,
-                activation_bytes,
-                memory_with_activations_bytes: total,
-                fits: room.map(|room| total as f64 <= room.bytes),
-            }
+            let of_stage = |stage: &Stage| {
+                let share_of = |bytes: u64| (bytes as f64 * stage.share) as u64;
+                let kept = examples * stage.most_in_flight.min(micro_batches);
+                let activation_bytes = share_of(example_bytes.saturating_mul(kept as u64));
+                let total = share_of(state_bytes).saturating_add(activation_bytes);
+                Self {
+                    micro_batches,
+                    activation_bytes,
+                    memory_with_activations_bytes: total,
+                    fits: room.map(|room| total as f64 <= room.bytes),
+                }
+            };
+            stages.iter().map(of_stage).max_by_key(|it| it.memory_with_activations_bytes)
         };
         if let Some(parts) =
             trainer.micro_batches.filter(|_| config.chosen.contains("data.micro_batches"))
         {
-            return Some(in_parts(parts));
+            return Ok(in_parts(parts));
         }
         // Each accelerator needs an example to work on.
         let accelerators = room.map_or(1, |room| room.accelerators);
         let most = (trainer.batch_size / accelerators).max(1);
-        let mut choices =
-            (1..=most).filter(|&parts| trainer.batch_size.is_multiple_of(parts)).map(in_parts);
-        choices.clone().find(|it| it.fits != Some(false)).or_else(|| choices.next_back())
+        let divisors = (1..=most).filter(|&parts| trainer.batch_size.is_multiple_of(parts));
+        let mut choices = divisors.filter_map(in_parts);
+        let mut fitting = choices.clone().filter(|it| it.fits != Some(false));
+        let best = if stages.len() > 1 { quickest(fitting, size, config)? } else { fitting.next() };
+        Ok(best.or_else(|| choices.next_back()))
     }
+}
+
+/// More micro-batches leave smaller bubbles in a pipeline, but each pays the latency.
+fn quickest(
+    choices: impl Iterator<Item = NodeMemory>,
+    size: &ModelSize,
+    config: &Config,
+) -> Result<Option<NodeMemory>> {
+    let mut best = None;
+    let mut least_seconds = f64::INFINITY;
+    for choice in choices {
+        let seconds = longest_whole_step(&config.cluster_in_parts(size, choice.micro_batches)?);
+        if seconds < least_seconds {
+            best = Some(choice);
+            least_seconds = seconds;
+        }
+    }
+    Ok(best)
 }

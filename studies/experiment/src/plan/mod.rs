@@ -7,7 +7,7 @@ mod settings;
 mod step_time;
 
 use manynode_base::Result;
-use manynode_cluster::{MAX_NODES, all_reduce_of, quickest_all_reduce};
+use manynode_cluster::{MAX_NODES, all_reduce_of, longest_step, quickest_all_reduce, stage_count};
 use manynode_train::{AllReduce, Cluster, Estimate, ModelSize};
 use serde::Serialize;
 
@@ -39,7 +39,11 @@ pub struct Planned {
     pub strategy: &'static str,
     /// The number of nodes.
     pub nodes: usize,
-    /// The steps of each, with those that make up for lost work.
+    /// The machines of each node.
+    pub stages: usize,
+    /// If those are several, the share of a step in which they compute.
+    pub stage_utilisation: Option<f64>,
+    /// The steps of each node, with those that make up for lost work.
     pub steps: u64,
     /// The model's trainable parameters.
     pub params: usize,
@@ -115,15 +119,28 @@ fn cost(size: &ModelSize, jobs: &mut LastJob, config: &Config) -> Result<Planned
     let trainer = &config.trainer;
     let cluster = with_quickest_all_reduce(config.cluster_for(size)?, size, config)?;
     let all_reduce = all_reduce_of(&cluster);
-    let plan = config.plan(size, quota, cluster, shard_sizes);
-    let estimate = plan.estimate(&config.strategy)?;
+    let stages = stage_count(&cluster);
+    let stage_seconds = longest_step(&cluster) / stages as f64;
+    let estimate_on =
+        |cluster| config.plan(size, quota, cluster, shard_sizes.clone()).estimate(&config.strategy);
+    let mut estimate = estimate_on(cluster)?;
+    let memory = NodeMemory::new(size, config, estimate.memory_per_node_bytes)?;
+    // A pipeline's step depends on the micro-batches, which depend on the memory that the strategy leaves.
+    if let Some(NodeMemory { micro_batches, .. }) = memory
+        && stages > 1
+        && micro_batches != config.micro_batches()
+    {
+        estimate =
+            estimate_on(config.cluster_in_parts(size, micro_batches)?.all_reduce(all_reduce))?;
+    }
     let examples = estimate.counted_steps * examples_per_step;
     let hours = estimate.total_seconds() / 3600.0;
-    let memory = NodeMemory::new(size, config, estimate.memory_per_node_bytes);
     let obstacle = Obstacle::find(config, memory, &estimate);
     Ok(Planned {
         strategy: config.strategy_name,
         nodes: trainer.nodes,
+        stages,
+        stage_utilisation: (stages > 1).then(|| stage_seconds / estimate.step_seconds),
         steps: estimate.steps,
         params: size.layout.width(),
         tokens: size.tokens_per_example.map(|tokens| (tokens as f64 * examples).round()),

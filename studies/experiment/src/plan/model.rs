@@ -5,6 +5,7 @@ use std::path::Path;
 use manynode_base::settings::Setting;
 use manynode_base::settings::table::lookup;
 use manynode_base::{Result, require};
+use manynode_cluster::with_stage_load;
 use manynode_data::hub::{self, Part};
 use manynode_models::decoder::model_size;
 use manynode_models::hugging_face::Shape;
@@ -31,15 +32,27 @@ pub struct Workload {
 pub fn stand_in_size(params: usize, context: Option<usize>) -> Result<ModelSize> {
     require((1..=1 << 50).contains(&params), "params", "from 1 to 1e15", params)?;
     let with_context = ModelSize::of_transformer(params, context.or(Some(USUAL_CONTEXT)));
-    let flops_per_example = with_context.flops_per_example;
-    Ok(ModelSize { flops_per_example, ..ModelSize::of_transformer(params, context) })
+    let ModelSize { flops_per_example, layers, .. } = with_context;
+    Ok(ModelSize { flops_per_example, layers, ..ModelSize::of_transformer(params, context) })
 }
 
 impl Training {
     /// Its cluster, on which a step of a model of this size has its time.
     pub fn cluster_for(&self, size: &ModelSize) -> Result<Cluster> {
+        self.cluster_in_parts(size, self.micro_batches())
+    }
+
+    /// The same with each batch cut into so many parts, which matters to a pipeline.
+    pub(super) fn cluster_in_parts(&self, size: &ModelSize, parts: usize) -> Result<Cluster> {
         let step_flops = self.trainer.step_flops(size.flops_per_example);
-        self.trainer.cluster_with_assumed_step(step_flops).for_step_of(step_flops)
+        let cluster = self.trainer.cluster_with_assumed_step(step_flops);
+        with_stage_load(cluster, self.trainer.stage_load(size.layers, parts))
+            .for_step_of(step_flops)
+    }
+
+    /// The parts of each batch, where memory is no reason for more.
+    pub fn micro_batches(&self) -> usize {
+        self.trainer.micro_batches.unwrap_or(1)
     }
 
     /// This run on paper.

@@ -1,6 +1,7 @@
 //! Why a strategy that can be planned would not work on the cluster.
 
 use manynode_base::format_bytes;
+use manynode_cluster::stage_count;
 use manynode_train::Estimate;
 
 use super::NodeMemory;
@@ -32,8 +33,9 @@ impl Obstacle {
         let needed = memory.filter(|it| it.fits == Some(false))?.memory_with_activations_bytes;
         let Room { node, bytes, .. } = Room::tightest(config)?;
         let [needed, room] = [needed, bytes as u64].map(format_bytes);
+        let part = if stage_count(&config.trainer.cluster) > 1 { "a stage of " } else { "" };
         let reason =
-            format!("does not fit: it needs {needed}, and node {node} has room for {room}");
+            format!("does not fit: it needs {needed}, and {part}node {node} has room for {room}");
         Some(Self { node, reason })
     }
 

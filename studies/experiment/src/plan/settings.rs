@@ -103,7 +103,8 @@ fn with_stand_in(mut source: Source) -> Result<Source> {
         let problem = "needs the model's shape or its config.json, and cannot go with --params";
         return Err(Error::setting("model.lora", problem));
     }
-    let needs_tokens = ["tokens", "memory", "model.context", "cluster.accelerator"];
+    let needs_tokens =
+        ["tokens", "memory", "model.context", "cluster.accelerator", "cluster.stages"];
     if source.has("model.init") {
         return Ok(source);
     }

@@ -2,7 +2,7 @@
 
 use manynode_base::settings::check;
 use manynode_base::{Result, require, settings};
-use manynode_cluster::node_hardware;
+use manynode_cluster::{node_hardware, stage_count};
 use manynode_train::{Cluster, Estimate};
 
 settings! {
@@ -23,7 +23,7 @@ impl Prices {
     /// What a run costs, if any price is known. Accelerators are paid for while they wait or are down.
     pub(crate) fn of(self, cluster: &Cluster, nodes: usize, estimate: &Estimate) -> Option<f64> {
         let in_node = |node| node_hardware(cluster, node).map_or(1.0, |it| it.accelerators as f64);
-        let accelerators: f64 = (0..nodes).map(in_node).sum();
+        let accelerators = stage_count(cluster) as f64 * (0..nodes).map(in_node).sum::<f64>();
         let hours = estimate.total_seconds() / 3600.0;
         let rent = self.accelerator_hour.map(|price| price * accelerators * hours);
         let bytes = estimate.cross_site_bytes + estimate.collection_cross_site_bytes;

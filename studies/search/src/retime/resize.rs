@@ -60,7 +60,8 @@ pub(crate) fn resize(
     let shard_sizes = workload.transpose()?.map(|it| it.shard_sizes).unwrap_or_default();
     let plan = trained.plan(&size, Quota::of_steps(steps), original, shard_sizes);
     let step_flops = config.trainer.step_flops(size.flops_per_example);
-    let ledger = plan.ledger(&trained.strategy, step_flops)?;
+    let mut ledger = plan.ledger(&trained.strategy, step_flops)?;
+    ledger.stage_load = config.trainer.stage_load(size.layers, config.micro_batches());
 
     let time = duration(longest_step(&cluster));
     let sequences = format!(

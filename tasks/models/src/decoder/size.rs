@@ -1,7 +1,7 @@
 //! What a decoder takes, in memory and in operations, without building it.
 
 use manynode_base::{Key, Result, require};
-use manynode_train::{Layout, ModelSize, PassMemory};
+use manynode_train::{Layers, Layout, ModelSize, PassMemory};
 
 use super::tensors::TensorList;
 use super::{Architecture, Block, Family, Form, Layer, Role};
@@ -12,6 +12,7 @@ pub(super) struct Sizes {
     /// The values that a pass holds.
     pub(super) activations: usize,
     pub(super) pass_memory: PassMemory,
+    layers: Layers,
     /// Forward and backward, as torchtitan counts them.
     pub(super) flops: f64,
 }
@@ -31,11 +32,14 @@ impl Sizes {
         let activations = context.saturating_mul(kept.sum::<usize>() + largest_block);
         let recomputed = context.saturating_mul(blocks.len() * width + 2 * largest_block);
 
+        let layers = Layers { count: blocks.len(), values_between: context * width };
         let mut memory = PassMemory::new("the widest layer of a block", context * widest);
         memory.chunked_logits = context * vocab;
         memory.recomputed_activations = Some(recomputed);
         memory.largest_joined_weight = if lora.is_none() { widest * width } else { 0 };
-        let pass_memory = memory.with_attention(blocks.len(), heads, head_width, context);
+        let pass_memory = memory
+            .with_attention(blocks.len(), heads, head_width, context)
+            .with_layers(layers.count, layers.values_between);
 
         // A frozen weight needs no gradient, which spares one of its three products.
         let per_weight = if lora.is_none() { 6.0 } else { 4.0 };
@@ -57,7 +61,7 @@ impl Sizes {
         };
         let of_blocks: f64 = blocks.iter().map(of_block).sum();
         let of_head = per_weight * (vocab * width) as f64;
-        Self { activations, pass_memory, flops: context as f64 * (of_blocks + of_head) }
+        Self { activations, pass_memory, layers, flops: context as f64 * (of_blocks + of_head) }
     }
 }
 
@@ -120,5 +124,6 @@ pub fn model_size(family: &dyn Family, vocab: usize) -> Result<ModelSize> {
         recomputed_activations: sizes.pass_memory.recomputed_activations,
         flops_per_example: Some(sizes.flops),
         tokens_per_example: Some(architecture.context),
+        layers: Some(sizes.layers),
     })
 }

@@ -1,0 +1,149 @@
+//! Nodes that are several machines, each of which holds some of the model's layers.
+
+mod schedule;
+
+use std::collections::HashMap;
+
+use manynode_base::settings::Section;
+use manynode_base::{Error, Result, require};
+use serde::{Deserialize, Serialize};
+
+use self::schedule::Schedule;
+use crate::checks::{check_bandwidth, check_duration};
+use crate::links::Link;
+use crate::{Cluster, PerNode};
+
+const MOST_STAGES: usize = 256;
+
+/// How a model can be cut into stages.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Layers {
+    /// The layers, which are taken to be equal.
+    pub count: usize,
+    /// The values of one example that pass from a layer to the next.
+    pub values_between: usize,
+}
+
+/// One machine of a pipeline.
+#[derive(Clone, Copy, Debug)]
+pub struct Stage {
+    /// Its share of the layers.
+    pub share: f64,
+    /// The most micro-batches whose activations it keeps: one for itself and each later stage.
+    pub most_in_flight: usize,
+}
+
+impl Layers {
+    /// Deals them out. Later stages keep fewer activations, and so take those that are left over.
+    pub fn stages(self, count: usize) -> impl Iterator<Item = Stage> {
+        (0..count).map(move |stage| Stage {
+            share: ((self.count + stage) / count) as f64 / self.count as f64,
+            most_in_flight: count - stage,
+        })
+    }
+}
+
+/// What passes through a pipeline in a step.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StageLoad {
+    /// Those of the model.
+    pub layers: Layers,
+    /// The parts of a batch.
+    pub micro_batches: usize,
+    /// The activations of one part between two layers. Their gradients take as many.
+    pub message_bytes: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Pipeline {
+    stages: usize,
+    link: Link,
+    /// Absent until the model is known.
+    load: Option<StageLoad>,
+    /// The time of each node's step, once the schedule has been played.
+    step_time: Option<PerNode>,
+}
+
+impl Pipeline {
+    /// `None` if a node is one machine.
+    pub(crate) fn read(section: &mut Section) -> Option<Self> {
+        let Some(stages) = section.optional::<usize>("stages") else {
+            for key in ["stage_bandwidth", "stage_latency"] {
+                if section.optional::<String>(key).is_some() {
+                    section.refuse(key, "needs `cluster.stages`, the machines of each node");
+                }
+            }
+            return None;
+        };
+        let link = Link::read(section, "stage_bandwidth", "stage_latency");
+        let pipeline = Self { stages, link, load: None, step_time: None };
+        section.keep_error(pipeline.check());
+        (stages > 1).then_some(pipeline)
+    }
+
+    fn check(&self) -> Result<()> {
+        let Self { stages, link, .. } = self;
+        let allowed = format!("from 1 to {MOST_STAGES}");
+        require((1..=MOST_STAGES).contains(stages), "cluster.stages", allowed, stages)?;
+        check_bandwidth("cluster.stage_bandwidth", link.bandwidth)?;
+        check_duration("cluster.stage_latency", link.latency)
+    }
+
+    /// For a cluster whose machines have changed.
+    pub(crate) fn unplayed(self) -> Self {
+        Self { step_time: None, ..self }
+    }
+
+    /// The time of each node's step, if one of its machines would take `alone` for all of it.
+    fn play(&self, alone: &PerNode) -> Result<PerNode> {
+        self.check()?;
+        let problem = "needs the model's layers, which are known for a transformer or an MLP, and not in the record of an older run";
+        let load = self.load.ok_or_else(|| Error::setting("cluster.stages", problem))?;
+        let allowed = format!("at most the model's {} layers", load.layers.count);
+        require(self.stages <= load.layers.count, "cluster.stages", allowed, self.stages)?;
+        let schedule = Schedule {
+            stages: load.layers.stages(self.stages).collect(),
+            message_seconds: self.link.latency + load.message_bytes / self.link.bandwidth,
+        };
+        let mut played = HashMap::new();
+        let of_node = |&seconds: &f64| {
+            let play = || schedule.step_seconds(load.micro_batches, seconds);
+            *played.entry(seconds.to_bits()).or_insert_with(play)
+        };
+        Ok(PerNode(alone.0.iter().map(of_node).collect()))
+    }
+}
+
+impl Cluster {
+    pub(crate) fn with_played_pipeline(mut self) -> Result<Self> {
+        if let Some(pipeline) = self.pipeline.as_mut().filter(|it| it.step_time.is_none()) {
+            pipeline.step_time = Some(pipeline.play(&self.step_time)?);
+        }
+        Ok(self)
+    }
+
+    /// The planned time of each node's step, with the bubbles and messages of its pipeline.
+    pub(crate) fn whole_steps(&self) -> &PerNode {
+        self.pipeline.as_ref().and_then(|it| it.step_time.as_ref()).unwrap_or(&self.step_time)
+    }
+}
+
+/// The same cluster, whose pipelines carry this load, if it has any and that is known.
+#[must_use]
+pub fn with_stage_load(mut cluster: Cluster, load: Option<StageLoad>) -> Cluster {
+    if let Some(pipeline) = cluster.pipeline.as_mut().filter(|_| load.is_some()) {
+        pipeline.load = load;
+        pipeline.step_time = None;
+    }
+    cluster
+}
+
+/// The machines of each node.
+pub fn stage_count(cluster: &Cluster) -> usize {
+    cluster.pipeline.as_ref().map_or(1, |pipeline| pipeline.stages)
+}
+
+/// The seconds that the slowest node is planned to take for a step, with the bubbles and messages of its pipeline.
+pub fn longest_whole_step(cluster: &Cluster) -> f64 {
+    cluster.whole_steps().0.iter().copied().fold(0.0, f64::max)
+}
