@@ -3,6 +3,7 @@
 mod butterfly;
 mod delivered;
 mod pipelines;
+mod spot;
 
 use burn::tensor::Device;
 use manynode_testkit::{Test, assert_close, tests};
@@ -23,6 +24,7 @@ pub(crate) fn tests() -> Vec<Test> {
     tests.extend(butterfly::tests());
     tests.extend(delivered::tests());
     tests.extend(pipelines::tests());
+    tests.extend(spot::tests());
     tests
 }
 

@@ -73,6 +73,9 @@ pub struct Clock {
     /// Only under a deadline that follows them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) recent_rounds: Option<RecentRounds>,
+    /// Whether a node has failed that the next exchange still expects.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) has_unnoticed_failure: bool,
     /// Too long for a manifest, and so saved apart.
     #[serde(skip)]
     pub timeline: Timeline,
@@ -193,6 +196,11 @@ impl Clock {
     /// Lets a node idle, unless it is past that time.
     pub fn wait_until(&mut self, node: usize, time: f64) {
         self.advance(node, Activity::Waiting, time);
+    }
+
+    /// Lets a node's next exchange start so much later.
+    pub(crate) fn hold_link(&mut self, node: usize, seconds: f64) {
+        self.nodes[node].link_free = self.ready(node) + seconds;
     }
 
     /// Brings a node that was down back, as far along as `donor`.

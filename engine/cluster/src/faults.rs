@@ -1,11 +1,12 @@
 use std::collections::BTreeMap;
 
-use manynode_base::settings::{Section, Setting, Settings, check, no_key};
+use manynode_base::settings::{Either, Quantity, Section, Setting, Settings, Time, check, no_key};
 use manynode_base::{Key, Result, require, settings};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
 use super::Cluster;
+use super::spot::Spot;
 
 /// A node that is down from one step until another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,7 +75,9 @@ settings! {
         });
         script: Vec<Failure> = Vec::new(), read no_key;
         failure_rate: f64 = 0.0, check check::share;
-        downtime: u64 = 0;
+        downtime: u64 = 0, read no_key;
+        #[serde(default, skip_serializing_if = "Spot::is_unset")]
+        pub(super) spot: Spot = Spot::default(), read no_key;
         #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
         faulty: BTreeMap<usize, Corruption> = BTreeMap::new(), read no_key;
     }
@@ -110,6 +113,7 @@ impl Cluster {
     pub fn failure_rate(mut self, probability: f64, downtime: u64) -> Self {
         self.faults.failure_rate = probability;
         self.faults.downtime = downtime;
+        self.faults.spot = Spot { timeout: self.faults.spot.timeout, ..Spot::default() };
         self
     }
 
@@ -154,8 +158,10 @@ impl Cluster {
     }
 
     pub(super) fn fails_like(&self, other: &Self) -> bool {
-        let plan = |Faults { script, failure_rate, downtime, .. }: &Faults| {
-            (script.clone(), (*failure_rate > 0.0).then_some((*failure_rate, *downtime)))
+        let plan = |faults: &Faults| {
+            let Faults { script, failure_rate, downtime, spot, .. } = faults;
+            let random = (*failure_rate, *downtime, spot.failures_per_day, spot.downtime);
+            (script.clone(), faults.strike_at_random().then_some(random))
         };
         plan(&self.faults) == plan(&other.faults) && self.faults.faulty == other.faults.faulty
     }
@@ -175,30 +181,49 @@ pub fn has_random_step_times(cluster: &Cluster) -> bool {
 
 /// Whether any node can fail.
 pub fn has_failures(cluster: &Cluster) -> bool {
-    cluster.faults.failure_rate > 0.0 || !cluster.faults.script.is_empty()
+    cluster.faults.strike_at_random() || !cluster.faults.script.is_empty()
 }
 
 /// Whether one long stretch of a run has about the failures of any other.
 pub fn fails_steadily(cluster: &Cluster) -> bool {
-    cluster.faults.script.is_empty() && cluster.faults.downtime > 0
+    let Faults { script, downtime, spot, .. } = &cluster.faults;
+    script.is_empty() && (*downtime > 0 || spot.downtime.is_some())
 }
 
 /// If `node` fails before `step`, the step before which it returns.
 pub fn fails_until(cluster: &Cluster, node: usize, step: u64, key: Key) -> Option<u64> {
-    let Faults { script, failure_rate, downtime, .. } = &cluster.faults;
+    let Faults { script, failure_rate, downtime, spot, .. } = &cluster.faults;
+    let step_seconds = spot.mean_step.unwrap_or_else(|| cluster.whole_steps().of(node));
+    let failure_rate = spot.probability(step_seconds).unwrap_or(*failure_rate);
+    let downtime = spot.downtime_steps(step_seconds).unwrap_or(*downtime);
     let scripted =
         script.iter().filter(|it| it.node == node && (it.step..it.rejoin).contains(&step));
-    let is_unlucky = key.at(node as u64).at(step).uniform() < *failure_rate;
+    let is_unlucky = key.at(node as u64).at(step).uniform() < failure_rate;
     let random =
-        is_unlucky.then(|| if *downtime == 0 { u64::MAX } else { step.saturating_add(*downtime) });
+        is_unlucky.then(|| if downtime == 0 { u64::MAX } else { step.saturating_add(downtime) });
     scripted.map(|failure| failure.rejoin).chain(random).max()
 }
 
 impl Faults {
     /// Reads the keys of the faults that strike at random.
     pub(super) fn read_rates(section: &mut Section) -> Self {
-        Self { straggler_slowdown: Some(5.0), downtime: 50, ..Self::default() }
-            .read_settings(section)
+        let mut faults =
+            Self { straggler_slowdown: Some(5.0), ..Self::default() }.read_settings(section);
+        let mut downtime = None;
+        match section.get("downtime", Either::<u64, Quantity<Time>>::First(50)) {
+            Either::First(steps) => faults.downtime = steps,
+            Either::Second(time) => downtime = Some(time.value),
+        }
+        faults.spot = Spot::read(section, downtime);
+        faults
+    }
+
+    pub(super) fn strike_at_random(&self) -> bool {
+        self.failure_rate > 0.0 || self.spot.has_failures()
+    }
+
+    pub(super) fn without_failures(self) -> Self {
+        Self { script: Vec::new(), failure_rate: 0.0, spot: Spot::default(), ..self }
     }
 
     /// Reads the keys of those that strike the nodes which they name.
@@ -222,6 +247,10 @@ impl Faults {
 
     pub(super) fn check(&self, nodes: usize) -> Result<()> {
         self.check_settings("cluster")?;
+        self.spot.check()?;
+        let is_given_twice = self.failure_rate > 0.0 && self.spot.failures_per_day.is_some();
+        let allowed = "0 beside `cluster.failures_per_day`";
+        require(!is_given_twice, "cluster.failure_rate", allowed, self.failure_rate)?;
         for (&node, &corruption) in &self.faulty {
             let allowed = format!("from 0 to {}", nodes - 1);
             require(node < nodes, "cluster.faulty_nodes", allowed, node)?;

@@ -2,7 +2,7 @@
 
 use manynode_base::settings::Description;
 
-use super::{Cluster, OwnLinks};
+use super::{Cluster, OwnLinks, Pipeline};
 
 impl Cluster {
     /// A region that was named several times used to leave an empty site for each repeat.
@@ -31,7 +31,13 @@ pub fn counting_every_link(cluster: Cluster) -> Cluster {
 
 /// Whether a run that was stored with this cluster may go on with `other`.
 pub fn have_same_machines(cluster: &Cluster, other: &Cluster) -> bool {
-    let plain = |it: &Cluster| counting_every_link(it.clone().without_empty_sites());
+    let plain = |it: &Cluster| {
+        let mut plain = counting_every_link(it.clone().without_empty_sites());
+        // A run keeps the times that were worked out for it, even if the formulas have changed since.
+        plain.faults.spot.mean_step = None;
+        plain.pipeline = plain.pipeline.map(Pipeline::unplayed);
+        plain
+    };
     plain(cluster) == plain(other)
 }
 

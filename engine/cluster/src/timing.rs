@@ -2,8 +2,8 @@ use manynode_base::{Key, Result};
 
 use super::recent_rounds::lower_median;
 use super::{
-    BackwardOverlap, Clock, Cluster, Collection, Cost, Event, Ledger, Messages, NodeTime, Nodes,
-    Timeline, collection_cost, message_cost, server_bandwidth,
+    BackwardOverlap, Clock, Cluster, Collection, Collective, Cost, Event, Ledger, Messages,
+    NodeTime, Nodes, Timeline, collection_cost, message_cost, server_bandwidth,
 };
 
 /// A cluster at work. Training, re-timing and planning all charge through it, and so agree.
@@ -145,10 +145,15 @@ impl Timing {
                 if *has_gradients {
                     cost.hidden_seconds = self.hidden_by_backward_pass(&members, *payload, cost);
                 }
+                // A returning node's copy expects nobody else.
+                if *kind != Collective::PointToPoint {
+                    self.notice_failure(&members, *has_gradients);
+                }
                 self.clock.charge(&members, cost, background.as_deref());
             }
             Event::Gossip { hears, payload, background } => {
-                clock.gossip(cluster, hears, *payload, background.as_deref())
+                self.notice_failure(&self.live(), false);
+                self.clock.gossip(&self.cluster, hears, *payload, background.as_deref())
             }
             Event::Wait(name) => clock.wait(name, |node| is_live[node])?,
             Event::Follow { nodes, leader } => {
@@ -156,8 +161,12 @@ impl Timing {
             }
             Event::Revive { node, donor } => clock.revive(*node, *donor),
             Event::Live(nodes) => {
+                let was_live = is_live.clone();
                 is_live.fill(false);
                 nodes.iter().for_each(|node| is_live[node] = true);
+                let has_failed = |node: usize| was_live[node] && !is_live[node];
+                clock.has_unnoticed_failure |=
+                    cluster.faults.spot.timeout.is_some() && (0..is_live.len()).any(has_failed);
                 // What a failed node has computed past the present must not hold it up when it returns.
                 if let Some(present) = clock.present() {
                     let down = (0..is_live.len()).filter(|&node| !is_live[node]);
@@ -170,6 +179,20 @@ impl Timing {
             }
         }
         Ok(())
+    }
+
+    /// The first exchange after a failure waits for that node in vain. If it is of a step's gradients, its
+    /// members give that step up, and take it again.
+    fn notice_failure(&mut self, members: &[usize], loses_step: bool) {
+        let Self { cluster, clock, key, .. } = self;
+        if !std::mem::take(&mut clock.has_unnoticed_failure) {
+            return;
+        }
+        let timeout = cluster.faults.spot.timeout.unwrap_or(0.0);
+        for &node in members {
+            let step = cluster.step_seconds(node, clock.steps(node), *key);
+            clock.hold_link(node, if loses_step { timeout + step } else { timeout });
+        }
     }
 
     /// Gradients can leave in buckets once the backward pass has begun on every member.

@@ -8,6 +8,7 @@ mod pace;
 mod rehearsal;
 mod repetition;
 mod rounds;
+mod spot;
 mod stepwise;
 mod synchronous;
 
@@ -186,13 +187,14 @@ impl Plan {
             return plan.estimate(strategy);
         }
         self.check(strategy)?;
-        let Findings { steps, totals, collection, round_steps, .. } = self.rehearse(strategy)?;
+        let plan = Self { cluster: self.scheduled_cluster(strategy)?, ..self.clone() };
+        let Findings { steps, totals, collection, round_steps, .. } = plan.rehearse(strategy)?;
         let Totals { bytes, seconds, computing, cross_site_bytes, .. } = totals;
         Ok(Estimate {
             bytes_sent: bytes,
             cross_site_bytes,
             step_seconds: longest_whole_step(&self.cluster),
-            sync_seconds: self.sync_seconds(strategy, totals)?,
+            sync_seconds: plan.sync_seconds(strategy, totals)?,
             sim_seconds: seconds,
             utilisation: (seconds > 0.0).then(|| computing / seconds),
             memory_per_node_bytes: self.memory_per_node(strategy),
@@ -214,7 +216,8 @@ impl Plan {
         if strategy.is_asynchronous() {
             return Err(no_ledger());
         }
-        let findings = Self { keeps_ledger: true, ..plan }.rehearse(strategy)?;
+        let cluster = plan.scheduled_cluster(strategy)?;
+        let findings = Self { keeps_ledger: true, cluster, ..plan }.rehearse(strategy)?;
         let allowed = "few enough for the bytes to be counted";
         require(findings.totals.bytes < 1e19, "--params", allowed, self.layout.width())?;
         let mut ledger = findings.ledger.ok_or_else(no_ledger)?;

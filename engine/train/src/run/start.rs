@@ -20,7 +20,7 @@ use crate::model::precision::{self, Precisions};
 use crate::step::Timetable;
 use crate::trainer::Settings;
 use crate::{
-    Fleet, Footprint, Model, Optimizer, Record, Strategy, Trainer, require_bindable,
+    Fleet, Footprint, Model, Optimizer, Plan, Record, Strategy, Trainer, require_bindable,
     strategy_memory,
 };
 
@@ -191,10 +191,18 @@ impl Setup {
         step_flops: Option<f64>,
         micro_batches: usize,
     ) -> Result<Network> {
-        let Settings { cluster, nodes, seed, .. } = &self.settings;
+        let Settings { cluster, nodes, seed, clip_norm, optimizer_state, .. } = &self.settings;
         let layers = blueprint.module().pass_memory().layers;
         let stage_load = self.settings.stage_load(layers, micro_batches);
         let cluster = with_stage_load(cluster.clone(), stage_load).for_step_of(step_flops)?;
+        let cluster = Plan::new(&[], *nodes, 1, cluster)
+            .layout(&blueprint.params)
+            .buffers(blueprint.buffers.width())
+            .population(&sampler.population)
+            .seed(*seed)
+            .clipping(clip_norm.is_some())
+            .optimizer(self.optimizer.clone(), *optimizer_state)
+            .scheduled_cluster(&*self.strategy)?;
         let mut network = Network::new(&cluster, *nodes, *seed, self.world)?;
         let ledger = &mut network.timing.ledger;
         ledger.step_flops = step_flops;
