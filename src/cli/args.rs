@@ -268,6 +268,10 @@ pub(super) struct PlanArgs {
     /// The strategies to cost [default: all that can run on the cluster]
     #[arg(long, value_delimiter = ',', conflicts_with = "strategy")]
     pub(super) strategies: Vec<String>,
+    /// Cost each of these values of a setting; may be repeated, and all are crossed. With a strategy, they
+    /// are its own
+    #[arg(long, value_name = "[STRATEGY:]KEY=V1,V2")]
+    pub(super) sweep: Vec<String>,
 }
 
 #[derive(Debug, clap::Args)]

@@ -18,6 +18,7 @@ pub(crate) fn tests() -> Vec<Test> {
         each_kind_of_network_follows_its_formula,
         training_and_timing_again_have_the_clock_of_a_plan,
         bad_clusters_are_refused,
+        each_row_of_a_sweep_is_the_plan_of_its_settings,
         a_calibrated_clock_predicts_each_row_that_it_has_not_seen,
         measurements_are_read_as_spreadsheets_save_them_or_refused,
     ];
@@ -182,6 +183,34 @@ fn training_and_timing_again_have_the_clock_of_a_plan(_: &Device) {
         &[figure(plan, "sim_seconds")],
         1e-9,
     );
+}
+
+fn each_row_of_a_sweep_is_the_plan_of_its_settings(_: &Device) {
+    let sandbox = Sandbox::new();
+    let line = "plan model.kind=gpt data.vocab=99 --strategies ddp,diloco";
+    let sweeps = "--sweep=model.width=64,128 --sweep=strategy.sync_every=10,50";
+    let rows = sandbox.json(&format!("{line} {sweeps}"));
+    let rows = rows.as_array().unwrap();
+    // DDP has no rounds, and so only a row for each width.
+    assert_eq!(rows.len(), 2 + 4);
+    assert!(rows.is_sorted_by_key(|row| figure(row, "hours")));
+    for row in rows {
+        let mut row = row.as_object().unwrap().clone();
+        let settings = ["model.width", "strategy.sync_every"]
+            .map(|key| row.remove(key).map_or_else(String::new, |value| format!("{key}={value}")));
+        let alone = sandbox.json(&format!("{line} {}", settings.join(" ")));
+        assert!(alone.as_array().unwrap().contains(&row.into()), "{settings:?}");
+    }
+    let own = sandbox.output(&format!("{line} --sweep=diloco:nodes=2,8"));
+    assert!(own.contains("diloco nodes=8") && !own.contains("ddp nodes"), "{own}");
+    for (sweep, expected) in [
+        ("nodes", "KEY=V1,V2"),
+        ("nodse=2,4", "did you mean `nodes`"),
+        ("ddp:strategy.sync_every=1,2", "is not a setting"),
+        ("demo:nodes=1,2", "not one of ddp, diloco"),
+    ] {
+        sandbox.assert_fails(&format!("{line} --sweep={sweep}"), 2, &[expected]);
+    }
 }
 
 fn bad_clusters_are_refused(_: &Device) {

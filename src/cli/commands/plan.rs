@@ -1,6 +1,8 @@
 use manynode_base::settings::table::{lookup, plain};
 use manynode_base::{Result, format_bytes};
-use manynode_experiment::{Command, Controls, Planned, Plans, Registry, Request};
+use manynode_experiment::plan::Swept;
+use manynode_experiment::{Command, Controls, Planned, Plans, Registry, Request, read_value};
+use manynode_search::plan_sweep;
 use serde_json::json;
 
 use crate::cli::args::PlanArgs;
@@ -10,21 +12,42 @@ const CAVEAT: &str = "This predicts cost, not loss: strategies may need differen
 
 pub(in crate::cli) fn run(args: &PlanArgs, registry: &Registry, json: bool) -> Result<()> {
     let source = args.settings.source(Command::Train)?;
-    let experiment =
-        Request::new(Command::Train, source, registry, Controls::default()).into_experiment();
-    let plans = experiment.plan(&args.strategies, args.params)?;
+    let request = Request::new(Command::Train, source, registry, Controls::default());
+    let plans = plan_sweep(&request, &args.strategies, &args.sweep, args.params)?;
     if json {
         output::note(CAVEAT);
     }
-    let planned = plans.rows.iter().map(|row| json!(row));
+    let planned = plans.rows.iter().map(as_json);
     let refused =
         plans.refusals.iter().map(|(name, why)| json!({ "strategy": name, "problem": why }));
     output::result(&Vec::from_iter(planned.chain(refused)), json, |_| {
         let closing =
             format!("{CAVEAT}\n{}{}", about_memory(&plans.rows), about_fit(&plans.rows[0]));
-        let parts = [heading(&plans), table(&plans.rows), problems(&plans), closing];
+        // No one heading is true of all rows of a sweep.
+        let heading = if args.sweep.is_empty() { heading(&plans) } else { String::new() };
+        let parts = [heading, table(&plans.rows), problems(&plans), closing];
         Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join("\n\n")
     })
+}
+
+/// Each key that is swept is a field, unless a row has one of that name anyway.
+fn as_json(row: &Planned) -> serde_json::Value {
+    let mut fields = json!(row);
+    for swept in &row.swept {
+        if fields.get(&swept.key).is_none() {
+            fields[&swept.key] = json!(read_value(&swept.value));
+        }
+    }
+    fields
+}
+
+fn label(row: &Planned) -> String {
+    let add = |label, swept: &Swept| format!("{label} {}={}", swept.key, swept.value);
+    row.swept.iter().fold(row.strategy.to_owned(), add)
+}
+
+fn all_reduce_name(row: &Planned) -> String {
+    json!(row.all_reduce).as_str().unwrap_or_default().to_owned()
 }
 
 fn heading(Plans { rows, settings, .. }: &Plans) -> String {
@@ -68,10 +91,9 @@ fn machine(row: &Planned) -> &'static str {
 
 /// Says so if the plan has not taken the algorithm that `train` would.
 fn about_all_reduce(row: &Planned, usual: Option<String>) -> String {
-    let chosen = json!(row.all_reduce);
-    let chosen = chosen.as_str().unwrap_or_default();
+    let chosen = all_reduce_name(row);
     // The settings have the default of `train`, or the one that was set.
-    usual.filter(|usual| usual != chosen).map_or_else(String::new, |usual| {
+    usual.filter(|usual| *usual != chosen).map_or_else(String::new, |usual| {
         format!(
             "\nThe all-reduce is {chosen}, which is quicker here than {usual}; `train` needs `cluster.all_reduce={chosen}` for it"
         )
@@ -80,6 +102,7 @@ fn about_all_reduce(row: &Planned, usual: Option<String>) -> String {
 
 /// A column is left out unless some strategy has a cell for it. Bytes and time include the collection.
 fn table(rows: &[Planned]) -> String {
+    let is_sweep = rows.iter().any(|it| !it.swept.is_empty());
     let is_long = rows.iter().any(|it| it.days >= 1.0);
     let has_sites = rows.iter().any(|it| it.estimate.cross_site_bytes != it.estimate.bytes_sent);
     let has_collection = rows.iter().any(|it| it.estimate.collection_bytes > 0.0);
@@ -89,13 +112,15 @@ fn table(rows: &[Planned]) -> String {
     let rounded_tokens = |row: &Planned| row.tokens.map(|tokens| format!("{tokens:.3e}"));
     let tokens_differ = rows.iter().any(|it| rounded_tokens(it) != rounded_tokens(&rows[0]));
     let cells = |row: &Planned| {
-        let Planned { strategy, steps, hours, days, cost, memory, estimate, .. } = row;
+        let Planned { steps, hours, days, cost, memory, estimate, .. } = row;
         let memory_bytes =
             memory.map_or(estimate.memory_per_node_bytes, |it| it.memory_with_activations_bytes);
         let fits = memory.and_then(|it| it.fits);
         let across_sites = estimate.cross_site_bytes + estimate.collection_cross_site_bytes;
         [
-            ("strategy", Some(strategy.to_string())),
+            ("strategy", Some(label(row))),
+            ("step", is_sweep.then(|| output::duration(estimate.step_seconds))),
+            ("all-reduce", is_sweep.then(|| all_reduce_name(row))),
             ("steps", steps_differ.then(|| steps.to_string())),
             ("tokens", rounded_tokens(row).filter(|_| tokens_differ)),
             ("bytes sent", Some(bytes(estimate.total_bytes()))),
@@ -126,12 +151,12 @@ fn table(rows: &[Planned]) -> String {
 
 /// A line for each strategy that would not run as its settings say.
 fn problems(Plans { rows, refusals, settings, .. }: &Plans) -> String {
-    let of_row = |row: &Planned| Some(format!("{} {}.", row.strategy, row.problem.as_ref()?));
-    let round = |Planned { strategy, estimate, .. }: &Planned| {
-        let (real, pace) = estimate.round_steps.zip(estimate.pace)?;
+    let of_row = |row: &Planned| Some(format!("{} {}.", label(row), row.problem.as_ref()?));
+    let round = |row: &Planned| {
+        let (real, pace) = row.estimate.round_steps.zip(row.estimate.pace)?;
         let wanted = pace.wanted_steps;
         (real.round() > wanted)
-            .then(|| format!("{strategy} gets rounds of {real:.0} steps, not {wanted}."))
+            .then(|| format!("{} gets rounds of {real:.0} steps, not {wanted}.", label(row)))
     };
     let refused = refusals.iter().map(|(name, why)| format!("{name} cannot run: {why}."));
     let is_priced_by_node =

@@ -71,6 +71,19 @@ impl Axis {
     }
 }
 
+/// For each key, the strategy's own axis, or else that of all strategies, or else that of its grid in the file.
+pub(crate) fn axes_of<'a>(strategy: &str, given: &'a [Axis], in_file: &'a [Axis]) -> Vec<&'a Axis> {
+    let own = || given.iter().filter(|axis| axis.is_only_for(strategy));
+    let is_shared = |axis: &&Axis| axis.strategy.is_none() && !own().any(|it| it.key == axis.key);
+    let mut axes: Vec<_> = given.iter().filter(is_shared).chain(own()).collect();
+    for axis in in_file.iter().filter(|axis| axis.is_only_for(strategy)) {
+        if !axes.iter().any(|other| other.key == axis.key) {
+            axes.push(axis);
+        }
+    }
+    axes
+}
+
 /// Commas inside brackets, braces or quotes part nothing.
 fn split_values(list: &str) -> Vec<String> {
     let mut depth = 0;

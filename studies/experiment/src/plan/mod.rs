@@ -1,5 +1,6 @@
 //! What an experiment would cost under several strategies.
 
+mod cases;
 mod memory;
 mod model;
 mod obstacle;
@@ -11,6 +12,7 @@ use manynode_cluster::{MAX_NODES, all_reduce_of, longest_step, quickest_all_redu
 use manynode_train::{AllReduce, Cluster, Estimate, ModelSize};
 use serde::Serialize;
 
+pub use self::cases::{PlanCase, Swept};
 pub use self::memory::NodeMemory;
 pub use self::model::{USUAL_CONTEXT, Workload, configured_size, stand_in_size};
 use self::obstacle::Obstacle;
@@ -37,6 +39,9 @@ pub struct Plans {
 pub struct Planned {
     /// Its `strategy.kind`.
     pub strategy: &'static str,
+    /// The values that it has of the keys that are swept.
+    #[serde(skip)]
+    pub swept: Vec<Swept>,
     /// The number of nodes.
     pub nodes: usize,
     /// The machines of each node.
@@ -80,36 +85,9 @@ impl Experiment {
     /// the cluster. With `params`, the model is a transformer of that size in place of the configured one.
     pub fn plan(&self, strategies: &[String], params: Option<usize>) -> Result<Plans> {
         let Request { source, registry, .. } = &self.0;
-        let is_chosen = !strategies.is_empty() || source.overridden_strategy().is_some();
         let names = source.strategies(strategies, &strategy_names(registry));
-        let source = settings::for_plan(source, params.is_some())?;
-        let configs = Config::compared(&source.under_each(&names)?, registry)?;
-        let size = match params {
-            Some(params) => stand_in_size(params, configs[0].model.context())?,
-            None => configured_size(&configs[0])?,
-        };
-        let context = size.tokens_per_example.or(params.map(|_| USUAL_CONTEXT));
-        let mut jobs = LastJob::default();
-
-        let mut rows = Vec::new();
-        let mut refusals = Vec::new();
-        for config in &configs {
-            match cost(&size, &mut jobs, config) {
-                Ok(row) => rows.push(Planned { context, ..row }),
-                Err(error) if is_chosen => return Err(error),
-                Err(error) => refusals.push((config.strategy_name, error)),
-            }
-        }
-        if rows.is_empty() {
-            let (_, error) = refusals.remove(0);
-            return Err(error);
-        }
-        rows.sort_by(|a, b| {
-            a.problem.is_some().cmp(&b.problem.is_some()).then(a.hours.total_cmp(&b.hours))
-        });
-        let refusals =
-            refusals.into_iter().map(|(name, error)| (name, error.to_string())).collect();
-        Ok(Plans { rows, refusals, settings: configs[0].resolved.clone() })
+        let case = |strategy| PlanCase { strategy, swept: Vec::new() };
+        self.0.plan(&Vec::from_iter(names.into_iter().map(case)), !strategies.is_empty(), params)
     }
 }
 
@@ -138,6 +116,7 @@ fn cost(size: &ModelSize, jobs: &mut LastJob, config: &Config) -> Result<Planned
     let obstacle = Obstacle::find(config, memory, &estimate);
     Ok(Planned {
         strategy: config.strategy_name,
+        swept: Vec::new(),
         nodes: trainer.nodes,
         stages,
         stage_utilisation: (stages > 1).then(|| stage_seconds / estimate.step_seconds),

@@ -10,7 +10,7 @@ use manynode_store::OutputFolder;
 use toml::Table;
 
 use super::{Comparison, defaults, grid};
-use crate::axis::{Axis, require_distinct, short_key};
+use crate::axis::{Axis, axes_of, require_distinct, short_key};
 
 const FLAG: &str = "--sweep";
 const MOST_RUNS: usize = 10_000;
@@ -108,19 +108,6 @@ fn variants(comparison: &Comparison) -> Result<Vec<Variant>> {
         variants.extend(crossed);
     }
     Ok(variants)
-}
-
-/// For each key, the strategy's own axis, or else that of all strategies, or else that of its grid in the file.
-fn axes_of<'a>(strategy: &str, given: &'a [Axis], in_file: &'a [Axis]) -> Vec<&'a Axis> {
-    let own = || given.iter().filter(|axis| axis.is_only_for(strategy));
-    let is_shared = |axis: &&Axis| axis.strategy.is_none() && !own().any(|it| it.key == axis.key);
-    let mut axes: Vec<_> = given.iter().filter(is_shared).chain(own()).collect();
-    for axis in in_file.iter().filter(|axis| axis.is_only_for(strategy)) {
-        if !axes.iter().any(|other| other.key == axis.key) {
-            axes.push(axis);
-        }
-    }
-    axes
 }
 
 /// A key of a grid must exist for that grid's own strategy.
