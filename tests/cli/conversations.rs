@@ -7,7 +7,7 @@ use manynode::Dataset;
 use manynode::data::{DataKind, DataRequest, Loaded, Sequences, Windows};
 use manynode::settings::{Section, Settings, toml};
 use manynode_data::kinds::Text;
-use manynode_testkit::{Test, gpu_name, tests};
+use manynode_testkit::{Test, assert_close, gpu_name, tests};
 use serde_json::{Value, json};
 
 use crate::inputs::Inputs;
@@ -18,6 +18,7 @@ pub(crate) fn tests() -> Vec<Test> {
         Both: packed_conversations_have_the_loss_that_each_has_alone,
         unequal_nodes_and_micro_batches_take_the_step_of_one_large_batch;
         Cpu: what_is_cut_for_length_is_counted,
+        padding_is_no_part_of_the_experts_load_or_balancing_loss,
         reasoning_and_tools_are_written_as_python_writes_them,
         a_system_message_stays_where_the_template_drops_it_after_an_answer,
         a_window_has_one_clients_conversations_and_none_is_in_both_sets,
@@ -119,6 +120,26 @@ fn what_is_cut_for_length_is_counted(_: &Device) {
         &CHATS.replace("96", "4"),
         &["chats.jsonl", "no answer", "`model.context`"],
     );
+}
+
+fn padding_is_no_part_of_the_experts_load_or_balancing_loss(_: &Device) {
+    let inputs = with_template("turns.jinja");
+    inputs.write("one.jsonl", GOOD);
+    inputs.write(
+        "mixture.toml",
+        r#"nodes = 1
+        steps = 2
+        device = "cpu"
+        model = { kind = "mixtral", width = 16, experts = 4, balance_loss = 1.0 }
+        data = { path = "one.jsonl", validation = "pairs.jsonl", tokenizer = "models/llama", batch_size = 1 }"#,
+    );
+    let figures = |context: usize| {
+        let summary = inputs.json(&format!("train mixture.toml model.context={context}"));
+        let metrics = &summary["metrics"];
+        [&summary["train_loss"], &metrics["expert_load_max"], &metrics["expert_load_min"]]
+            .map(|figure| figure.as_f64().unwrap())
+    };
+    assert_close("figures", &figures(20), &figures(200), 1e-5);
 }
 
 fn reasoning_and_tools_are_written_as_python_writes_them(_: &Device) {

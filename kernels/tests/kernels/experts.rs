@@ -13,6 +13,7 @@ pub(crate) fn tests() -> Vec<Test> {
     tests![
         Both: experts_are_exact,
         the_balancing_loss_of_two_layers_is_exact,
+        padding_adds_nothing_to_the_balance_or_its_gradient,
         experts_that_tie_are_taken_in_order,
         a_token_that_is_not_a_number_spoils_no_other,
         recomputed_experts_give_the_same_bits,
@@ -163,6 +164,38 @@ fn the_balancing_loss_of_two_layers_is_exact(device: &Device) {
             vec![sum / first.output.len() as f64 + balancing * coefficient]
         },
     );
+}
+
+fn padding_adds_nothing_to_the_balance_or_its_gradient(device: &Device) {
+    let shape @ Shape { tokens, width, .. } = BUSY;
+    let lengths = [tokens - 31, 7];
+    let weights = shape.weights(2, device);
+    let input = random(3, [2 * tokens, width], device);
+    let measure = |weights: [Tensor<2>; 3], input: Tensor<2>, balance: Balance| {
+        let weights = weights.map(|weight| weight.autodiff().require_grad());
+        let [nodes, _] = weights[0].dims();
+        let output = shape.layer(shape.stacked(&weights)).apply(input.autodiff(), Some(&balance));
+        let zeros = output.reshape([nodes as i32, -1]).mean_dim(1).reshape([nodes]) * 0.0;
+        let losses = balance.added_to(zeros, 1.0);
+        let of_router = weights[0].grad(&losses.clone().backward()).unwrap();
+        [read(losses), read(balance.load().unwrap()), read(of_router)]
+    };
+    let mask = lengths.iter().flat_map(|&len| (0..tokens).map(move |at| f32::from(at < len)));
+    let mask = Tensor::from_data(TensorData::new(mask.collect(), [2, tokens]), device);
+    let padded = measure(weights.clone(), input.clone(), Balance::masked(mask));
+    for (node, len) in lengths.into_iter().enumerate() {
+        let weights = weights.clone().map(|weight| weight.narrow(0, node, 1));
+        let alone =
+            measure(weights, input.clone().narrow(0, node * tokens, len), Balance::default());
+        for (padded, alone) in padded.iter().zip(alone) {
+            assert_near(
+                "balance",
+                &padded[node * alone.len()..][..alone.len()],
+                &alone,
+                Precision::F32,
+            );
+        }
+    }
 }
 
 fn experts_that_tie_are_taken_in_order(device: &Device) {

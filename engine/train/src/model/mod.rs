@@ -84,7 +84,7 @@ pub struct Score {
     pub(crate) accuracy: Option<(Tensor<1, Int>, usize)>,
     /// For each row, whether it was right.
     pub(crate) marks: Option<Tensor<1, Int>>,
-    pub(crate) expert_load: Option<Tensor<2>>,
+    pub(crate) expert_load: Option<(Tensor<2>, usize)>,
 }
 
 impl Score {
@@ -106,13 +106,13 @@ impl Score {
         Self { marks: Some(marks.clone()), ..self.with_hits(marks.sum_dim(0), rows) }
     }
 
-    /// Also notes how a mixture of experts spread the tokens: for each layer, every expert's share of the choices.
+    /// Also notes how a mixture of experts spread this many `tokens`: for each layer, every expert's share of the choices.
     ///
     /// # Shapes
     /// - `load`: `[layers, experts]`
     #[must_use]
-    pub fn with_expert_load(self, load: Tensor<2>) -> Self {
-        Self { expert_load: Some(load), ..self }
+    pub fn with_expert_load(self, load: Tensor<2>, tokens: usize) -> Self {
+        Self { expert_load: Some((load, tokens)), ..self }
     }
 
     /// Also notes that `hits`, of shape `[1]`, of `guesses` guesses were right.

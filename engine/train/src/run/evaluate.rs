@@ -153,8 +153,8 @@ impl<Batch: Send> Evaluator<Batch> {
                     .or_default()
                     .add(mean, count);
             }
-            if let Some(shares) = score.expert_load {
-                expert_load.add(shares, batch.len())?;
+            if let Some((shares, tokens)) = score.expert_load {
+                expert_load.add(shares, tokens)?;
             }
             if let Some((hits, rows)) = score.accuracy {
                 let hits = scalar(hits.float())?;

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use burn::tensor::{DType, Tensor};
 
 use super::Sizes;
+use super::tally::Tally;
 use crate::launch::Buffer;
 use crate::layers::tape::Tape;
 use crate::matrices::{Grid, Matrices};
@@ -15,7 +16,6 @@ use crate::ops::column_sums::column_sums;
 /// The loss is that of the Switch Transformer, with all layers' tokens pooled as in `transformers`:
 /// `experts · Σ f[e] · p[e]`, where `f[e]` is the share of a node's tokens that went to expert `e`,
 /// and `p[e]` is their mean probability for it. An even load makes it the number of active experts.
-/// Every token counts, even one that only fills up a window.
 ///
 /// Reading it ends the pass, so a block that is computed again in the backward pass counts once.
 #[derive(Clone, Debug, Default)]
@@ -23,6 +23,8 @@ pub struct Balance(Arc<Mutex<State>>);
 
 #[derive(Debug, Default)]
 struct State {
+    /// `[nodes, tokens]`: 1 for a token that counts and 0 for padding, if there is any.
+    mask: Option<Buffer>,
     layers: Vec<Report>,
     has_ended: bool,
     /// `[nodes, experts]`: the gradient of each token's probabilities, in any layer. It does not pass
@@ -46,6 +48,15 @@ struct Loss {
 }
 
 impl Balance {
+    /// One that leaves out padding.
+    ///
+    /// # Shapes
+    /// - `mask`: `[sequences, length]`, with 1 for each token that counts and 0 for the others
+    pub fn masked(mask: Tensor<2>) -> Self {
+        let mask = Some(Buffer::flat(mask).cast(DType::F32));
+        Self(Arc::new(Mutex::new(State { mask, ..State::default() })))
+    }
+
     /// Each node's loss plus `coefficient` times its balancing loss, whose gradient reaches the
     /// routers. The `losses` must follow from all layers that have reported.
     pub fn added_to(&self, losses: Tensor<1>, coefficient: f64) -> Tensor<1> {
@@ -75,16 +86,32 @@ impl Balance {
     /// has reported.
     pub fn load(&self) -> Option<Tensor<3>> {
         let layers = self.end()?;
-        let Sizes { tokens, active, .. } = layers[0].sizes;
-        Some(stack(&layers, |layer| &layer.loads) / (tokens * active) as f64)
+        let sizes = layers[0].sizes;
+        let loads = stack(&layers, |layer| &layer.loads);
+        Some(match self.counted(sizes) {
+            Some(tokens) => loads / (tokens.unsqueeze_dim(2) * sizes.active as f64),
+            None => loads / (sizes.tokens * sizes.active) as f64,
+        })
     }
 
-    pub(super) fn report(&self, probabilities: Buffer, loads: &Buffer, sizes: Sizes) {
+    pub(super) fn report(
+        &self,
+        probabilities: Buffer,
+        choices: &Buffer,
+        loads: &Buffer,
+        sizes: Sizes,
+    ) {
         if self.lock().has_ended {
             return;
         }
-        let probabilities = sum_rows(probabilities, [sizes.nodes, sizes.tokens, sizes.experts]);
-        let report = Report { sizes, loads: loads.clone(), probabilities: probabilities.buffer };
+        let sum = |values| sum_rows(values, [sizes.nodes, sizes.tokens, sizes.experts]).buffer;
+        let report = match self.mask() {
+            Some(mask) => {
+                let tally = Tally::new(&probabilities, choices, &mask, sizes);
+                Report { sizes, loads: sum(tally.chosen), probabilities: sum(tally.probabilities) }
+            }
+            None => Report { sizes, loads: loads.clone(), probabilities: sum(probabilities) },
+        };
         let shape = |sizes: Sizes| [sizes.nodes, sizes.tokens, sizes.experts, sizes.active];
         let layers = &mut self.lock().layers;
         assert!(
@@ -99,6 +126,16 @@ impl Balance {
         self.lock().slopes.clone()
     }
 
+    pub(super) fn mask(&self) -> Option<Buffer> {
+        self.lock().mask.clone()
+    }
+
+    /// `[nodes, 1]`: each node's tokens without its padding, and at least one. None if all count.
+    fn counted(&self, Sizes { nodes, tokens, .. }: Sizes) -> Option<Tensor<2>> {
+        let sums = sum_rows(self.mask()?, [nodes, tokens, 1]).buffer.take();
+        Some(sums.clamp_min(1.0).reshape([nodes, 1]))
+    }
+
     fn end(&self) -> Option<Vec<Report>> {
         let mut state = self.lock();
         state.has_ended = true;
@@ -107,13 +144,20 @@ impl Balance {
 
     fn measure(&self) -> Option<Loss> {
         let layers = self.end()?;
-        let Sizes { nodes, tokens, experts, .. } = layers[0].sizes;
+        let sizes @ Sizes { nodes, tokens, experts, .. } = layers[0].sizes;
         let total = |of: fn(&Report) -> &Buffer| {
             let stacked = Buffer::flat(stack(&layers, of));
             sum_rows(stacked, [nodes, layers.len(), experts]).buffer.take()
         };
-        let all_tokens = (layers.len() * tokens) as f64;
-        let slopes = total(|layer| &layer.loads) * (experts as f64 / all_tokens.powi(2));
+        let loads = total(|layer| &layer.loads);
+        let factor = |tokens: usize| experts as f64 / ((layers.len() * tokens) as f64).powi(2);
+        let slopes = match self.counted(sizes) {
+            Some(tokens) => {
+                (loads.reshape([nodes, experts]) / (tokens.clone() * tokens)).flatten(0, 1)
+                    * factor(1)
+            }
+            None => loads * factor(tokens),
+        };
         let terms = slopes.clone() * total(|layer| &layer.probabilities);
         Some(Loss {
             values: sum_rows(Buffer::new(terms), [nodes, experts, 1]).buffer.take(),

@@ -7,6 +7,7 @@ mod balance;
 mod mixing;
 mod router;
 mod seating;
+mod tally;
 
 use burn::tensor::Tensor;
 use cubecl::prelude::*;
@@ -88,7 +89,7 @@ impl Experts {
         let routes = route(logits, sizes, self.renormalises, balance.cloned());
         let seating = Seating::new(&routes.choices, sizes, bounds);
         if let Some(balance) = balance {
-            balance.report(routes.probabilities, &seating.loads, sizes);
+            balance.report(routes.probabilities, &routes.choices, &seating.loads, sizes);
         }
         let rows = spread(input, &seating, dtype);
         let hidden = swiglu(grouped_linear(rows, self.gate_and_up.clone(), &seating.groups));

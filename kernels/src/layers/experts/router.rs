@@ -42,9 +42,12 @@ pub(super) fn route<const D: usize>(
         tape.finish(gates, [sizes.all_tokens(), sizes.active], move |upstream, gradients| {
             gradients.of_input(logits.gradient, || {
                 let [mut values, choices, gates] = kept;
+                let mask = balance.as_ref().and_then(Balance::mask);
+                let kernel = Backward { router, is_masked: mask.is_some() };
+                let mask = mask.unwrap_or_else(|| Buffer::unused(&device));
                 let slopes = (balance.and_then(|balance| balance.slopes()))
                     .unwrap_or_else(|| Buffer::zeros(sizes.nodes * sizes.experts, &device));
-                launch(Backward(router), [&mut values], [&choices, &gates, &upstream, &slopes]);
+                launch(kernel, [&mut values], [&choices, &gates, &upstream, &slopes, &mask]);
                 values
             });
         });
@@ -174,16 +177,35 @@ fn choose(
 }
 
 /// Replaces the probabilities by the logits' gradient. It is given that of the gates, and for each
-/// node the slopes of the balancing loss by any token's probabilities.
-struct Backward(Router);
+/// node the slopes of the balancing loss by the probabilities of any token that is no padding.
+struct Backward {
+    router: Router,
+    is_masked: bool,
+}
 
-impl Kernel<1, 4> for Backward {
-    fn cpu(&self, [values]: [&mut [f32]; 1], [choices, gates, upstream, slopes]: [&[f32]; 4]) {
-        let Router { sizes, renormalises } = self.0;
+impl Kernel<1, 5> for Backward {
+    fn cpu(
+        &self,
+        [values]: [&mut [f32]; 1],
+        [choices, gates, upstream, slopes, mask]: [&[f32]; 5],
+    ) {
+        let Router { sizes, renormalises } = self.router;
         let choices = bytemuck::cast_slice(choices);
         let tokens = values.par_chunks_mut(sizes.experts).enumerate();
         tokens.with_min_len(TASK / sizes.experts).for_each(|(token, values)| {
-            differentiate(values, 0, choices, gates, upstream, slopes, token, &sizes, renormalises);
+            let share = if self.is_masked { mask[token] } else { 1.0 };
+            differentiate(
+                values,
+                0,
+                choices,
+                gates,
+                upstream,
+                slopes,
+                share,
+                token,
+                &sizes,
+                renormalises,
+            );
         });
     }
 
@@ -191,11 +213,12 @@ impl Kernel<1, 4> for Backward {
         &self,
         gpu: &Gpu,
         [values]: [BufferArg; 1],
-        [choices, gates, upstream, slopes]: [BufferArg; 4],
+        [choices, gates, upstream, slopes, mask]: [BufferArg; 5],
     ) {
-        let Router { sizes, renormalises } = self.0;
+        let Router { sizes, renormalises } = self.router;
         let threads = gpu.threads(sizes.all_tokens());
-        // SAFETY: the kernel stays below the sizes, and each choice names an expert.
+        // SAFETY: the kernel stays below the sizes, and each choice names an expert. It reads a mask
+        // only if there is one, whose length the forward pass has checked.
         unsafe {
             dispatch!(
                 gpu,
@@ -206,8 +229,10 @@ impl Kernel<1, 4> for Backward {
                     gates,
                     upstream,
                     slopes,
+                    mask,
                     sizes.arg(),
-                    renormalises
+                    renormalises,
+                    self.is_masked
                 )
             )
         }
@@ -221,18 +246,35 @@ fn router_gradient_kernel(
     gates: &[f32],
     upstream: &[f32],
     slopes: &[f32],
+    mask: &[f32],
     sizes: &Sizes,
     #[comptime] renormalises: bool,
+    #[comptime] is_masked: bool,
 ) {
     let token = thread();
     if token < sizes.nodes * sizes.tokens {
         let first = token * sizes.experts;
-        differentiate(values, first, choices, gates, upstream, slopes, token, sizes, renormalises);
+        let mut share = 1.0f32;
+        if is_masked {
+            share = mask[token];
+        }
+        differentiate(
+            values,
+            first,
+            choices,
+            gates,
+            upstream,
+            slopes,
+            share,
+            token,
+            sizes,
+            renormalises,
+        );
     }
 }
 
 /// The gradient of a softmax is `p · (slope - Σ p · slope)`. Renormalised gates are a softmax of the
-/// chosen logits alone, so only those get a share of their sum.
+/// chosen logits alone, so only those get a part of their sum. The token has this `share` of the `slopes`.
 #[cube]
 #[inline(always)]
 fn differentiate(
@@ -242,6 +284,7 @@ fn differentiate(
     gates: &[f32],
     upstream: &[f32],
     slopes: &[f32],
+    share: f32,
     token: usize,
     sizes: &Sizes,
     #[comptime] renormalises: bool,
@@ -259,10 +302,10 @@ fn differentiate(
         }
     }
     for expert in 0..sizes.experts {
-        among_all += values[first + expert] * slopes[first_slope + expert];
+        among_all += values[first + expert] * (share * slopes[first_slope + expert]);
     }
     for expert in 0..sizes.experts {
-        values[first + expert] *= slopes[first_slope + expert] - among_all;
+        values[first + expert] *= share * slopes[first_slope + expert] - among_all;
     }
     for rank in 0..sizes.active {
         let at = first_choice + rank;

@@ -22,6 +22,8 @@ pub struct Sequences {
     pub positions: Option<Tensor<2, Int>>,
     /// If some targets are [`IGNORED`](Self::IGNORED), the number of the others in each sequence.
     pub counted: Option<Vec<usize>>,
+    /// If sequences may end with padding, the tokens that each has before that.
+    pub lengths: Option<Vec<usize>>,
 }
 
 impl Sequences {

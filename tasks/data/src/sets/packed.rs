@@ -113,7 +113,8 @@ pub(super) struct PackedBatch {
     inputs: Vec<i32>,
     targets: Vec<i32>,
     positions: Vec<i32>,
-    windows: usize,
+    /// Of each window, without its padding.
+    lengths: Vec<usize>,
 }
 
 impl PackedBatch {
@@ -129,9 +130,9 @@ impl PackedBatch {
 
     /// Fills the window up with a sequence that does not count.
     pub(super) fn end_window(&mut self, context: usize) {
-        self.windows += 1;
-        let padding = self.windows * context - self.inputs.len();
-        self.push(&vec![UNCOUNTED as i32; padding + 1]);
+        let len = self.inputs.len() - self.lengths.len() * context;
+        self.lengths.push(len);
+        self.push(&vec![UNCOUNTED as i32; context - len + 1]);
     }
 
     pub(super) fn into_sequences(self, context: usize, device: &Device) -> Sequences {
@@ -139,13 +140,14 @@ impl PackedBatch {
             |targets: &[i32]| targets.iter().filter(|&&it| it != Sequences::IGNORED).count();
         let counted = self.targets.chunks(context).map(count).collect();
         let device = device.clone().without_autodiff();
-        let upload =
-            |values| Tensor::from_data(TensorData::new(values, [self.windows, context]), &device);
+        let shape = [self.lengths.len(), context];
+        let upload = |values| Tensor::from_data(TensorData::new(values, shape), &device);
         Sequences {
             inputs: upload(self.inputs),
             targets: upload(self.targets),
             positions: Some(upload(self.positions)),
             counted: Some(counted),
+            lengths: Some(self.lengths),
         }
     }
 }

@@ -248,7 +248,7 @@ impl Dataset for Windows {
             }
         };
         let [inputs, targets] = [0, 1].map(|first| windows.clone().narrow(1, first, self.context));
-        Sequences { inputs, targets, positions: None, counted: None }
+        Sequences { inputs, targets, positions: None, counted: None, lengths: None }
     }
 
     fn terms(&self, examples: &[usize]) -> usize {

@@ -1,9 +1,9 @@
-//! The targets of a batch that the loss is on.
+//! What counts of a batch: the targets that the loss is on, and the tokens that are no padding.
 
 use burn::tensor::{DType, Tensor, TensorData};
 use manynode_data::Sequences;
 use manynode_train::Pass;
-use manynode_train::layers::Predictions;
+use manynode_train::layers::{Balance, Predictions};
 
 pub(super) struct Counted {
     /// Those of all nodes.
@@ -34,4 +34,21 @@ impl Counted {
             None => predictions.losses(),
         }
     }
+}
+
+/// Those of all nodes.
+pub(super) fn tokens_in(batch: &Sequences) -> usize {
+    batch.lengths.as_ref().map_or(batch.inputs.shape().num_elements(), |it| it.iter().sum())
+}
+
+/// For a mixture of experts. It leaves out padding, as `transformers` does.
+pub(super) fn balance_of(batch: &Sequences) -> Balance {
+    let Some(lengths) = &batch.lengths else { return Balance::default() };
+    let shape @ [_, context] = batch.inputs.dims();
+    let mask = lengths.iter().flat_map(|&len| (0..context).map(move |at| f32::from(at < len)));
+    let device = batch.inputs.device().without_autodiff();
+    Balance::masked(Tensor::from_data(
+        TensorData::new(mask.collect(), shape),
+        (&device, DType::F32),
+    ))
 }

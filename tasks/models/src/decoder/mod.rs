@@ -19,13 +19,12 @@ use manynode_base::settings::toml::Table;
 use manynode_base::settings::{Description, Section, Settings};
 use manynode_base::{Error, Key, Result};
 use manynode_data::Sequences;
-use manynode_train::layers::Balance;
 use manynode_train::weights::Weights;
 use manynode_train::{Model, Pass, PassMemory, Precision, Score};
 
 pub use self::architecture::{Architecture, Block, Form, Hidden, Layer, Role, Routing};
 pub use self::choices::{ChoiceScores, score_choices};
-use self::counted::Counted;
+use self::counted::{Counted, balance_of, tokens_in};
 pub use self::family::Family;
 use self::lora::adapted_layer;
 pub use self::lora::{Lora, merge_adapters};
@@ -157,7 +156,7 @@ impl Model for Decoder {
     fn loss(&self, batch: Sequences, pass: &Pass) -> Tensor<1> {
         let targets = Counted::of(&batch, pass);
         let factor = self.design.architecture.routing().map_or(0.0, |it| it.balance_loss);
-        let balance = (factor > 0.0).then(Balance::default);
+        let balance = (factor > 0.0).then(|| balance_of(&batch));
         let losses = targets.mean_losses(self.predict(batch, balance.clone(), pass));
         match balance {
             Some(balance) => balance.added_to(losses, factor),
@@ -167,12 +166,13 @@ impl Model for Decoder {
 
     fn score(&self, batch: Sequences, pass: &Pass) -> Score {
         let targets = Counted::of(&batch, pass);
-        let balance = Balance::default();
-        let predictions = self.predict(batch, Some(balance.clone()), pass);
+        let tokens = tokens_in(&batch);
+        let balance = self.design.architecture.routing().map(|_| balance_of(&batch));
+        let predictions = self.predict(batch, balance.clone(), pass);
         let hits = predictions.hits();
         let score = Score::new(targets.mean_losses(predictions)).with_hits(hits, targets.total);
-        match balance.load() {
-            Some(load) => score.with_expert_load(load.squeeze_dim(0)),
+        match balance.and_then(|balance| balance.load()) {
+            Some(load) => score.with_expert_load(load.squeeze_dim(0), tokens),
             None => score,
         }
     }

@@ -210,7 +210,8 @@ fn experts(device: &Device, at: Precision) -> Result<Results> {
         active: 2,
         renormalises: true,
     };
-    let balance = Balance::default();
+    let is_no_padding = operands.indices(tokens, 8).greater_elem(0);
+    let balance = Balance::masked(is_no_padding.float());
     let output = layer.apply(input, Some(&balance)).cast(DType::F32).flatten::<2>(1, 2);
     let losses = balance.added_to(output.clone().narrow(1, 0, 1).reshape([NODES]), 1.0);
     operands.results(Tensor::cat(vec![output, losses.reshape([NODES, 1])], 1))
