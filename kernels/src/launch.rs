@@ -154,6 +154,12 @@ fn with_slices<const WRITES: usize, const READS: usize>(
 }
 
 fn convert(tensor: FlexTensor, dtype: DType) -> FlexTensor {
+    // A frozen matrix comes this way in each product, where Burn's cast would ask the system for memory.
+    if (tensor.dtype(), dtype) == (DType::BF16, DType::F32)
+        && let Some(halves) = tensor.as_slice()
+    {
+        return Floats::widened(halves).into_tensor(tensor.layout().shape().clone());
+    }
     if tensor.dtype() == dtype { tensor } else { Flex::float_cast(tensor, FloatDType::from(dtype)) }
 }
 
@@ -360,7 +366,14 @@ impl Buffer {
 
     /// The same values in another type.
     pub(crate) fn cast(mut self, dtype: DType) -> Self {
-        if self.dtype() == dtype { self } else { Self::new(self.take().cast(dtype)) }
+        if self.dtype() == dtype {
+            return self;
+        }
+        if !is_cpu(&self.device()) {
+            return Self::new(self.take().cast(dtype));
+        }
+        let tensor = self.take().try_into_primitive::<Flex>().expect("on the CPU");
+        Self::new(Tensor::from_primitive::<Flex>(convert(tensor, dtype)))
     }
 
     fn held(&self) -> &Tensor<1> {

@@ -6,11 +6,12 @@ use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
 
 use burn::backend::flex::{FlexTensor, Layout};
-use burn::tensor::{DType, Shape};
+use burn::tensor::{DType, Shape, bf16};
 use burn_std::{AccessError, AccessPolicy, AllocationController, AllocationProperty, Bytes};
 use memmap2::MmapMut;
 
 use super::line::{Aligned, LINE};
+use super::vectorised;
 
 /// From this size on, a long-lived buffer is put on huge pages.
 const HUGE_BYTES: usize = 4 << 20;
@@ -81,6 +82,17 @@ impl Floats {
             Some(lines)
         });
         Self { memory: Memory::Reusable(reused.unwrap_or_else(|| zero_lines(len))), len }
+    }
+
+    /// The same values, in a buffer that is reused.
+    pub(crate) fn widened(halves: &[bf16]) -> Self {
+        let mut floats = Self::scratch(halves.len());
+        let pairs = floats.iter_mut().zip(halves);
+        vectorised!({
+            pairs
+                .for_each(|(float, half)| *float = f32::from_bits(u32::from(half.to_bits()) << 16));
+        });
+        floats
     }
 
     pub(crate) fn into_tensor(self, shape: impl Into<Shape>) -> FlexTensor {

@@ -1,10 +1,11 @@
-use burn::tensor::{Int, Tensor};
+use burn::tensor::{DType, Int, Tensor};
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::Weight;
 use super::tape::Tape;
 use crate::cpu::{host_index, vectorised};
+use crate::device::is_cpu;
 use crate::lanes::{load, store, vector_size};
 use crate::launch::{
     BUSY_THREADS, Buffer, Gpu, Kernel, LANES, LOOP_TURNS, again, dispatch, launch, thread,
@@ -28,10 +29,8 @@ pub fn embedding(table: Weight, indices: Tensor<2, Int>) -> Tensor<3> {
     let dtype = table.dtype;
     let mut tape = Tape::default();
     let table = tape.weight(&table, [entries, width]);
+    let output = gather(&table.values, indices.clone(), rows, dtype);
     let indices = Buffer::indices(indices);
-    let mut output = Buffer::scratch_of(rows.len(), dtype, &indices.device());
-    let gather = Gather { rows, table: table.values.grid };
-    launch(gather, [&mut output], [&table.values.buffer, &indices]);
 
     tape.finish(output, [sequences, length, width], move |upstream, gradients| {
         gradients.of_weight(table.gradient, |mut target| {
@@ -39,6 +38,19 @@ pub fn embedding(table: Weight, indices: Tensor<2, Int>) -> Tensor<3> {
             launch(Scatter { rows, table: target.grid }, [target.buffer], [&upstream, &indices]);
         });
     })
+}
+
+fn gather(table: &Matrices, indices: Tensor<2, Int>, rows: Grid, dtype: DType) -> Buffer {
+    let Matrices { buffer, grid } = table;
+    let device = buffer.device();
+    // The CPU's kernel would widen a whole frozen table for a few of its rows.
+    if is_cpu(&device) && buffer.dtype() == DType::BF16 && grid.stored().nodes == 1 {
+        let table = buffer.tensor().reshape([grid.rows, grid.columns]);
+        return Buffer::flat(table.select(0, indices.without_autodiff().flatten(0, 1))).cast(dtype);
+    }
+    let mut output = Buffer::scratch_of(rows.len(), dtype, &device);
+    launch(Gather { rows, table: *grid }, [&mut output], [buffer, &Buffer::indices(indices)]);
+    output
 }
 
 /// Adds row `i` of `table` to position `i` of each sequence, as learned positions are.

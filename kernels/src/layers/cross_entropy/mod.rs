@@ -132,7 +132,12 @@ pub fn linear_cross_entropy_within(
     let padded = if is_gpu(&device) { classes.next_multiple_of(ALIGNED) } else { classes };
     let input_type = input.values.dtype();
     let inputs = Matrices::new(input.values, Grid::dense(nodes, rows, width)).cast(dtype);
-    let weights = weight.values.padded([padded, width], dtype);
+    let weights = if dtype == DType::F32 && padded == classes {
+        // A frozen weight in `bf16` is widened once for all chunks.
+        Matrices::new(weight.values.buffer.cast(dtype), weight.values.grid)
+    } else {
+        weight.values.padded([padded, width], dtype)
+    };
     let targets = Buffer::indices(targets);
 
     // The gradients are taken while a chunk's logits are at hand, and only scaled afterwards.
