@@ -71,7 +71,9 @@ fn each_source_has_the_validation_loss_that_it_has_alone(_: &Device) {
 
     let tokens = Inputs::cases("ids");
     let twice = "data.sources=[{path='tokens.npy',validation='tokens.npy'},{path='tokens.npy'}]";
-    let summary = tokens.train(&format!("{twice} data.validation=0.2")).summary;
+    let trained = tokens.train(&format!("{twice} data.validation=0.2"));
+    trained.assert_says(&["`tokens-2` trains on", "the `validation` of `tokens`"]);
+    let summary = trained.summary;
     assert_close(
         "tokens",
         &[summary["metrics"]["val_loss_tokens"].as_f64().unwrap()],

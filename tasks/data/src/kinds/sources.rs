@@ -184,11 +184,34 @@ impl Corpora {
             parts[0].schema.clone(),
             crc32fast::hash(&checksums),
         );
+        mixed.warnings.extend(self.leaks(&parts));
         for Loaded { schema, files, notes, warnings, .. } in parts {
             mixed.schema.outputs = mixed.schema.outputs.max(schema.outputs);
             mixed.files.extend(files);
             mixed = mixed.with_remarks(Remarks { notes, warnings });
         }
         mixed
+    }
+
+    /// A source leaves only its own validation files out, so another may train on them.
+    fn leaks(&self, parts: &[Loaded<Windows>]) -> Vec<String> {
+        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
+        let mut warnings = Vec::new();
+        for Source { name, validation, .. } in
+            self.sources.iter().filter(|_| !self.has_common_validation)
+        {
+            let Some(Validation::File(held_out)) = validation else { continue };
+            let held_out = real(held_out);
+            for (other, part) in self.sources.iter().zip(parts).filter(|it| it.0.name != *name) {
+                if let Some(file) = part.files.iter().find(|it| real(it).starts_with(&held_out)) {
+                    warnings.push(format!(
+                        "the source `{}` trains on {}, which is the `validation` of `{name}`",
+                        other.name,
+                        file.display()
+                    ));
+                }
+            }
+        }
+        warnings
     }
 }
