@@ -20,6 +20,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_mixture_repeats_to_the_bit_and_recomputes,
         a_mixture_is_planned_by_its_active_parameters_and_sends_all,
         a_frozen_base_stays_in_bf16_where_the_run_is,
+        plans_and_inspections_count_two_bytes_for_a_base_that_stays_in_bf16,
         an_export_can_be_in_bf16_and_in_shards,
         what_a_family_cannot_be_is_refused_by_name,
     ]
@@ -186,6 +187,28 @@ fn a_frozen_base_stays_in_bf16_where_the_run_is(_: &Device) {
         sandbox.output(&format!("export {precision} --out {precision}-out"));
         assert_close(precision, &[loss_of(&sandbox, &format!("{precision}-out"))], &[loss], 1e-5);
     }
+}
+
+fn plans_and_inspections_count_two_bytes_for_a_base_that_stays_in_bf16(_: &Device) {
+    let sandbox = with_models();
+    let base = weights(&sandbox, "mixtral").tensors;
+    let values = base.values().map(|tensor| tensor.num_elements()).sum::<usize>() as f64;
+    let adapted = SETTINGS.replace("context = 12", "context = 12, init = 'mixtral', lora.rank = 2");
+    let saved_by_bf16 = |line: &str, figure: &str| {
+        let [wide, narrow] = ["f32", "bf16"].map(|precision| {
+            sandbox.write("run.toml", format!("precision = '{precision}'\n{adapted}"));
+            number(sandbox.json(line).pointer(figure).unwrap())
+        });
+        wide - narrow
+    };
+    let planned = || saved_by_bf16("plan run.toml --strategies ddp", "/0/memory_per_node_bytes");
+    let mut config = sandbox.read_json("mixtral/config.json");
+    for (dtype, expected) in [("float32", 0.0), ("bfloat16", 2.0 * values)] {
+        config["dtype"] = dtype.into();
+        sandbox.write("mixtral/config.json", config.to_string());
+        assert_eq!(planned(), expected, "{dtype}");
+    }
+    assert!(saved_by_bf16("inspect run.toml", "/memory_bytes") > 1.9 * values);
 }
 
 fn an_export_can_be_in_bf16_and_in_shards(_: &Device) {

@@ -111,10 +111,11 @@ impl Footprint {
         }
     }
 
-    /// The same for a model that also has this many values which are not trained.
+    /// The same for a model that also has this many values which are not trained, and of which
+    /// `frozen_halves` are stored in two bytes.
     #[must_use]
-    pub fn with_frozen_values(self, frozen_values: usize) -> Self {
-        Self { frozen_values, ..self }
+    pub fn with_frozen_values(self, frozen_values: usize, frozen_halves: usize) -> Self {
+        Self { frozen_values, frozen_halves, ..self }
     }
 
     /// The same under a strategy that holds this much.

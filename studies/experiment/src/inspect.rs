@@ -10,6 +10,7 @@ use manynode_train::{Footprint, World, strategy_memory};
 use serde::Serialize;
 
 use crate::job::Job;
+use crate::plan::as_stored;
 use crate::workflows::{Evolve, LeagueConfig, Rl, WorkflowConfig};
 use crate::{Command, Config, Controls, Experiment, PROGRAM, Request, SavedRun, Source};
 
@@ -67,7 +68,8 @@ impl Request {
     fn inspect_training(&self) -> Result<Inspection> {
         let config = Config::new(&self.source, &self.registry)?;
         let (job, run) = Job::miniature(&config)?;
-        let layout = &run.model_size.layout;
+        let size = as_stored(run.model_size, &config)?;
+        let layout = &size.layout;
         let footprint = Footprint::new(
             config.held_nodes(),
             layout.width(),
@@ -82,7 +84,7 @@ impl Request {
             layout,
             config.optimizer.clone(),
         ))
-        .with_frozen_values(run.footprint.frozen_values());
+        .with_frozen_values(size.frozen_values, size.frozen_halves);
         let training = TrainingFacts {
             trainable_params: layout.width(),
             layers: run.layers,

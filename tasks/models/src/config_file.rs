@@ -22,6 +22,8 @@ pub struct Shape {
     stated: Vec<Stated>,
     /// The longest sequence that the model takes.
     pub max_context: usize,
+    /// Whether the file says that the weights come in `bf16`.
+    pub is_bf16: bool,
 }
 
 /// A setting that the file decides.
@@ -243,7 +245,9 @@ impl ConfigFile {
 
     /// The shape of a model that takes sequences up to this length.
     pub fn finish(self, max_context: usize) -> Shape {
+        let dtype = self.get(self.either("dtype", "torch_dtype"));
         Shape {
+            is_bf16: dtype.is_some_and(|dtype| dtype == "bfloat16"),
             file: self.path,
             stated: self.stated,
             max_context: max_context.min(self.context_limit),

@@ -11,6 +11,8 @@ pub struct ModelSize {
     pub layout: Layout,
     /// The values of those that are not.
     pub frozen_values: usize,
+    /// Those of them that are stored in two bytes.
+    pub frozen_halves: usize,
     /// The values of running statistics.
     pub buffer_values: usize,
     /// As [`Model::activations`].
@@ -31,6 +33,7 @@ impl ModelSize {
         Self {
             layout: Layout::clone(&blueprint.params),
             frozen_values: blueprint.frozen_values,
+            frozen_halves: blueprint.frozen_halves,
             buffer_values: blueprint.buffers.width(),
             activations: model.activations(),
             recomputed_activations: model.pass_memory().recomputed_activations,

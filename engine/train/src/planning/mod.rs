@@ -46,6 +46,7 @@ pub struct Plan {
     clips: bool,
     buffer_values: usize,
     frozen_values: usize,
+    frozen_halves: usize,
     seed: u64,
     shards: Option<Shards>,
     /// Under a cohort, whose size `nodes` then is.
@@ -128,6 +129,7 @@ impl Plan {
             clips: false,
             buffer_values: 0,
             frozen_values: 0,
+            frozen_halves: 0,
             seed: 0,
             shards: None,
             population: None,
@@ -156,6 +158,7 @@ impl Plan {
     pub fn model(self, size: &ModelSize) -> Self {
         Self {
             frozen_values: size.frozen_values,
+            frozen_halves: size.frozen_halves,
             ..self.layout(&size.layout).buffers(size.buffer_values)
         }
     }
@@ -236,7 +239,7 @@ impl Plan {
             World::ALONE,
         )
         .with_strategy(strategy_memory(strategy, *nodes, layout, optimizer.clone()));
-        footprint.with_frozen_values(self.frozen_values).bytes_of_lone_node()
+        footprint.with_frozen_values(self.frozen_values, self.frozen_halves).bytes_of_lone_node()
     }
 
     fn sync_seconds(&self, strategy: &dyn Strategy, mut totals: Totals) -> Result<f64> {

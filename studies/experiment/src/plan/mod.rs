@@ -14,6 +14,7 @@ use serde::Serialize;
 
 pub use self::cases::{PlanCase, Swept};
 pub use self::memory::NodeMemory;
+pub(crate) use self::model::as_stored;
 pub use self::model::{USUAL_CONTEXT, Workload, configured_size, stand_in_size};
 use self::obstacle::Obstacle;
 pub use self::step_time::{AssumedDevice, STEP_TIME};

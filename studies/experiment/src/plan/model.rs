@@ -1,7 +1,5 @@
 //! The model of a plan. A GPT or a Llama is never built, and needs no data.
 
-use std::path::Path;
-
 use manynode_base::settings::Setting;
 use manynode_base::settings::table::lookup;
 use manynode_base::{Result, require};
@@ -9,7 +7,7 @@ use manynode_cluster::with_stage_load;
 use manynode_data::hub::{self, Part};
 use manynode_models::decoder::model_size;
 use manynode_models::hugging_face::Shape;
-use manynode_train::{Cluster, Length, ModelSize, Partition, Plan, Quota};
+use manynode_train::{Cluster, Length, ModelSize, Partition, Plan, Precision, Quota};
 
 use crate::job::{Job, LastJob};
 use crate::{Config, Training};
@@ -102,23 +100,35 @@ impl Workload {
 /// The size of the model that the settings describe.
 pub fn configured_size(config: &Config) -> Result<ModelSize> {
     if config.model.context().is_some() {
-        let published = config.init.as_deref().map(published_vocab).transpose()?.flatten();
+        // A published model keeps its vocabulary, whatever text is named beside it.
+        let published = published_shape(config)?.and_then(|shape| vocab_in(&shape.settings()));
         let vocab = match published.or_else(|| vocab_in(&config.resolved)) {
             Some(vocab) => vocab,
             None => Job::load_on_cpu(config)?.data.schema.outputs,
         };
         if let Some(family) = config.model.family() {
-            return model_size(family, vocab);
+            return as_stored(model_size(family, vocab)?, config);
         }
     }
     let (_, run) = Job::miniature(config)?;
     Ok(run.model_size)
 }
 
-/// A published model keeps its vocabulary, whatever text is named beside it.
-fn published_vocab(init: &Path) -> Result<Option<usize>> {
-    let shape = Shape::of(&hub::locate(init, Part::Config)?)?;
-    Ok(shape.and_then(|shape| vocab_in(&shape.settings())))
+/// The `size` of a model whose weights have not been read, with a frozen base as the run will hold it.
+pub(crate) fn as_stored(mut size: ModelSize, config: &Config) -> Result<ModelSize> {
+    if config.trainer.precision == Precision::Bf16
+        && size.frozen_values > 0
+        && published_shape(config)?.is_some_and(|shape| shape.is_bf16)
+    {
+        // The gains of norms are widened, but are too few to count.
+        size.frozen_halves = size.frozen_values;
+    }
+    Ok(size)
+}
+
+fn published_shape(config: &Config) -> Result<Option<Shape>> {
+    let Some(init) = &config.init else { return Ok(None) };
+    Shape::of(&hub::locate(init, Part::Config)?)
 }
 
 pub(super) fn vocab_in(settings: &toml::Table) -> Option<usize> {

@@ -118,6 +118,7 @@ pub fn model_size(family: &dyn Family, vocab: usize) -> Result<ModelSize> {
     let sizes = Sizes::of(&architecture);
     Ok(ModelSize {
         frozen_values: params - layout.width(),
+        frozen_halves: 0,
         layout,
         buffer_values: 0,
         activations: Some(sizes.activations),
