@@ -49,7 +49,7 @@
 ///
 /// - `pub` makes the field public, and only a line with `takes` has a builder method;
 /// - a field with a `read` clause may have any type;
-/// - a run is told from another by what `config.toml` shows of the struct.
+/// - a run is told from another by the values of the struct's keys.
 #[macro_export]
 macro_rules! settings {
     (#[open] $($declaration:tt)*) => { $crate::settings!(@declare open $($declaration)*); };

@@ -55,5 +55,8 @@ pub fn required<T: Setting + Default>(_: T, section: &mut Section, key: &'static
 
 /// For the `read` clause of a key that `config.toml` shows only if it was given.
 pub fn if_given<T: Setting>(default: T, section: &mut Section, key: &'static str) -> T {
+    if section.is_describing {
+        return section.get(key, default);
+    }
     section.optional(key).unwrap_or(default)
 }

@@ -38,7 +38,10 @@ pub trait Settings: Clone {
     /// Its settings as they are now, as a thing of this `kind`.
     fn describe_settings(&self, kind: &str) -> Description {
         let nothing = toml::Table::new();
-        let reading = Section::read(nothing, |section| self.clone().read_settings(section));
+        let reading = Section::read(nothing, |section| {
+            section.is_describing = true;
+            self.clone().read_settings(section)
+        });
         Description::new(kind).with_table(&reading.resolved)
     }
 }

@@ -67,6 +67,8 @@ pub struct Section<'a> {
     /// Those of the known keys that were given.
     taken: Vec<&'static str>,
     findings: &'a RefCell<Findings>,
+    /// Whether it is read for a description, which needs the keys that `config.toml` leaves out too.
+    pub(super) is_describing: bool,
 }
 
 impl<'a> Section<'a> {
@@ -87,6 +89,7 @@ impl<'a> Section<'a> {
             known: Vec::new(),
             taken: Vec::new(),
             findings,
+            is_describing: false,
         }
     }
 
@@ -107,6 +110,7 @@ impl<'a> Section<'a> {
             None => Table::new(),
         };
         let mut section = Section::new(format!("{}{key}.", self.prefix), given, self.findings);
+        section.is_describing = self.is_describing;
         let value = read(&mut section);
         let resolved = section.finish();
         if !resolved.is_empty() {
