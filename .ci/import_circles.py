@@ -67,9 +67,9 @@ def imports_of(source: Path) -> Imports:
         for path in paths_of(code_of(file)):
             start = 1 if path[0] == "crate" else len(place)
             is_from_root = path[0] == "crate" or path[:start] == ["super"] * start
-            home = homes.get(path[start]) if is_from_root and len(path) > start else None
-            if home not in (None, place[0]):
-                imports[place[0]].setdefault(str(home), f"{file.relative_to(ROOT)}: {path[-1]}")
+            used = homes.get(path[start]) if is_from_root and len(path) > start else None
+            if used is not None and used != place[0]:
+                imports[place[0]].setdefault(used, f"{file.relative_to(ROOT)}: {path[-1]}")
     return imports
 
 

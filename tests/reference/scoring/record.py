@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 FOLDER = Path(__file__).parent
 MODELS = FOLDER.parent / "cases" / "models"
-WORDS = "the cat sat on a mat and dogs ran 365 miles, then slept. Zoë".split()
+WORDS = ["the", "cat", "sat", "on", "a", "mat", "and", "dogs", "ran", "365", "miles,", "then", "slept.", "Zoë"]
 SHORT_CONTEXT, QUESTION, NEW_TOKENS = 20, "cat", 24
 
 
@@ -38,7 +38,11 @@ def scores(harness, questions):
         gold_loss -= own[gold]
         gold_tokens += len(harness._encode_pair(question["query"], " " + choices[gold])[1])
     count = len(questions)
-    return {"accuracy": right / count, "accuracy_norm": right_by_character / count, "gold_loss": gold_loss / gold_tokens}
+    return {
+        "accuracy": right / count,
+        "accuracy_norm": right_by_character / count,
+        "gold_loss": gold_loss / gold_tokens,
+    }
 
 
 def main():
@@ -48,14 +52,20 @@ def main():
     (FOLDER / "questions.jsonl").write_text(lines, encoding="utf-8")
 
     recorded = {}
-    for name, folder, context in [("llama", "llama", None), ("cut", "llama", SHORT_CONTEXT), ("started", "start-token", None)]:
+    for name, folder, context in [
+        ("llama", "llama", None),
+        ("cut", "llama", SHORT_CONTEXT),
+        ("started", "start-token", None),
+    ]:
         harness = HFLM(str(MODELS / folder), device="cpu", dtype=torch.float32, max_length=context)
         recorded[name] = scores(harness, questions)
 
     tokenizer = AutoTokenizer.from_pretrained(MODELS / "llama")
     tokenizer.chat_template = (FOLDER.parent / "conversations" / "turns.jinja").read_text()
     llama = AutoModelForCausalLM.from_pretrained(MODELS / "llama").eval()
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": QUESTION}], add_generation_prompt=True, return_tensors="pt")
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": QUESTION}], add_generation_prompt=True, return_tensors="pt"
+    )
     for name, penalty in [("answer", 1.0), ("penalised", 1.5)]:
         written = llama.generate(**prompt, do_sample=False, max_new_tokens=NEW_TOKENS, repetition_penalty=penalty)
         recorded[name] = written[0, prompt["input_ids"].shape[1] :].tolist()
