@@ -226,6 +226,8 @@ fn a_malformed_conversation_is_refused_with_its_line(_: &Device) {
         (after_a_question(r#"{"role": "assistant"}"#), "message 2 has no `content`"),
         (after_a_question(r#"{"role": "assistant", "content": [{"image": 1}]}"#), "not text"),
         (after_a_question(r#"{"role": "user", "content": "b"}"#), "no answer"),
+        (after_a_question(r#"{"role": "assistant", "content": "b", "weight": 0}"#), "no answer"),
+        (after_a_question(r#"{"role": "assistant", "content": "b", "weight": 0.5}"#), "`weight`"),
     ] {
         inputs.write("chats.jsonl", format!("{GOOD}\n\n{record}\n{GOOD}\n"));
         inputs.assert_refused(CHATS, &["chats.jsonl", "line 3", cause]);

@@ -9,6 +9,7 @@ pub(super) const MESSAGES: &str = "messages";
 pub(super) const PROMPT: &str = "prompt";
 pub(super) const COMPLETION: &str = "completion";
 pub(super) const TOOLS: &str = "tools";
+const WEIGHT: &str = "weight";
 const ASSISTANT: &str = "assistant";
 /// A template would write any other as it is, and a misspelt assistant's turn would go unlearnt.
 const ROLES: [&str; 7] = ["system", "developer", "user", ASSISTANT, "tool", "function", "ipython"];
@@ -55,9 +56,13 @@ impl Conversation {
         get(&self.messages[turn], "content").unwrap_or_default().to_string()
     }
 
-    /// The places of the assistant's turns. One that opens the conversation answers nothing.
+    /// The places of the assistant's turns. One that opens the conversation answers nothing, and one of
+    /// weight 0 is only context.
     pub(super) fn answers(&self) -> impl Iterator<Item = usize> {
-        let is_answer = |&turn: &usize| get(&self.messages[turn], "role") == Some(ASSISTANT.into());
+        let is_answer = |&turn: &usize| {
+            let message = &self.messages[turn];
+            get(message, "role") == Some(ASSISTANT.into()) && get(message, WEIGHT) != Some(0.into())
+        };
         (1..self.messages.len()).filter(is_answer)
     }
 }
@@ -87,6 +92,11 @@ fn checked(message: &Value) -> Result<Value, Problem> {
     };
     if !ROLES.contains(&role) {
         return Err(format!("has the role `{role:.40}`, which is none of {}", ROLES.join(", ")));
+    }
+    if get(message, WEIGHT)
+        .is_some_and(|weight| weight != Value::from(0) && weight != Value::from(1))
+    {
+        return Err(format!("has a `{WEIGHT}` that is neither 0 nor 1"));
     }
     let content = match get(message, "content") {
         Some(content) => text_of(&content).ok_or("has a `content` that is not text")?,
