@@ -157,8 +157,7 @@ fn key_gradient_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
 
     let mut key_sums = T::zeros(tiles);
     let mut value_sums = T::zeros(tiles);
-    // Beside two heads of sums, wide tiles leave no room to load a turn ahead.
-    let is_ahead = comptime!(tiles.can_hold_next(tiles.factors.size()));
+    let is_ahead = comptime!(tiles.loads_queries_ahead());
     if is_ahead {
         met.fetch_queries::<N>(qkv, upstream, &tile.queries(0usize, sizes, tiles.met), sizes);
     }

@@ -69,7 +69,10 @@ impl Tiles {
         let sides = |longest| {
             [longest, longest / 2, longest / 4].into_iter().filter(move |&it| it >= shortest)
         };
-        let most_met = cores.map_or(LARGEST_SIDE, |_| MOST_WEIGHT_BYTES_ON_CORES / factors.size());
+        // Two tiles of sums of the widest heads leave registers only for the shortest rows of weights.
+        let longest_row = if own_tiles * width > WIDEST_HEAD { shortest } else { LARGEST_SIDE };
+        let most_met = cores
+            .map_or(LARGEST_SIDE, |_| longest_row.min(MOST_WEIGHT_BYTES_ON_CORES / factors.size()));
         let mut all = sides(tallest).flat_map(|own| {
             sides(own.min(most_met)).map(move |met| Self {
                 own,
@@ -95,6 +98,12 @@ impl Tiles {
     /// Whether threads have the registers for the next tiles, whose values have this many bytes.
     pub(super) fn can_hold_next(self, bytes: usize) -> bool {
         self.met * self.width * bytes / self.threads() <= MOST_HELD_BYTES
+    }
+
+    /// Beside two heads of sums, wide tiles leave no room to load a turn ahead.
+    pub(super) fn loads_queries_ahead(self) -> bool {
+        let is_crowded = self.cores.is_some() && 2 * self.width > WIDEST_HEAD;
+        !is_crowded && self.can_hold_next(self.factors.size())
     }
 
     /// The vectors of a head's row that each thread has.

@@ -4,7 +4,7 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::super::{KeyTile, QueryTile, Sizes};
-use super::keys::{Keys, mask_beyond, mask_diagonal};
+use super::keys::{Keys, mask_diagonal, mask_queries};
 use super::*;
 use crate::lanes::load;
 use crate::launch::{Gpu, LANES, Lanes, again};
@@ -232,13 +232,6 @@ fn ptx_key_gradient_kernel<C: Copies>(
         load_queries::<C>(ring, qkv, upstream, log_sums, deltas, &tile, turn, sizes, form);
     }
 
-    // Only queries from the first key's end on are hidden from any key by a limit.
-    let earliest_end = sizes.query_end(log_sums, tile.sequence, tile.first_key);
-    let mut own_ends = Array::<usize>::new(2usize);
-    #[unroll]
-    for row in 0..2usize {
-        own_ends[row] = sizes.query_end(log_sums, tile.sequence, tile.first_key + own_row(row));
-    }
     let mut diagonal = 0usize;
     for turn in 0..tile.turns {
         let queries = ring.stage(turn);
@@ -251,15 +244,11 @@ fn ptx_key_gradient_kernel<C: Copies>(
 
         wait_for_products(1usize, form.generation);
         let mut weights = scores.values();
-        if turn == diagonal {
+        if comptime!(sizes.is_limited) {
+            mask_queries(&mut weights, &tile, turn, log_sums, sizes);
+        } else if turn == diagonal {
             mask_diagonal(&mut weights, false);
             diagonal += tile.turns_per_head;
-        }
-        if comptime!(sizes.is_limited) {
-            let first_query = tile.queries(turn, sizes, PANEL).first_query;
-            if first_query + PANEL > earliest_end {
-                mask_beyond(&mut weights, first_query, &own_ends, false);
-            }
         }
         #[unroll]
         for at in 0..SCORES {

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 
-use super::super::{QueryTile, Sizes};
+use super::super::{KeyTile, QueryTile, Sizes};
 use super::*;
 
 /// The tiles of keys and values that a tile of queries meets, one in each turn.
@@ -75,6 +75,31 @@ impl Keys {
     }
 }
 
+/// Under limits, takes out the scores of the queries in a turn that do not see a tile's keys. Nothing is
+/// kept from turn to turn, since wide heads leave no registers for it.
+#[cube]
+pub(super) fn mask_queries(
+    scores: &mut Array<f32>,
+    tile: &KeyTile,
+    turn: usize,
+    statistics: &[f32],
+    sizes: &Sizes,
+) {
+    let first_query = tile.queries(turn, sizes, PANEL).first_query;
+    if first_query == tile.first_key {
+        mask_diagonal(scores, false);
+    }
+    if sizes.first_key(statistics, tile.sequence, first_query + PANEL - 1) > tile.first_key {
+        let mut own_ends = Array::<usize>::new(2usize);
+        #[unroll]
+        for row in 0..2usize {
+            own_ends[row] =
+                sizes.query_end(statistics, tile.sequence, tile.first_key + own_row(row));
+        }
+        mask_beyond(scores, first_query, &own_ends, false);
+    }
+}
+
 /// On the diagonal, takes out the scores of keys that come after their query.
 #[cube]
 pub(super) fn mask_diagonal(scores: &mut Array<f32>, #[comptime] rows_are_queries: bool) {
@@ -89,7 +114,7 @@ pub(super) fn mask_diagonal(scores: &mut Array<f32>, #[comptime] rows_are_querie
 /// Takes out the scores beyond the limits of this thread's rows: a query's first key, or the end of a
 /// key's queries. The columns are the positions from `first` on.
 #[cube]
-pub(super) fn mask_beyond(
+fn mask_beyond(
     scores: &mut Array<f32>,
     first: usize,
     limits: &Array<usize>,
