@@ -7,7 +7,7 @@ The examples of a page run in order, on the CPU, in a folder of their own. A blo
                     or the end of that if its first line is `...`.
   ```toml           Settings that `manynode inspect` must accept. With a name, as in `toml run.toml`, they are saved.
   ```sh slow        Runs with `--also slow`, and `sh mpi` with `--also mpi`.
-  ```sh untested    Never runs, since it needs a GPU or a download. The same holds for `toml untested`.
+  ```sh untested    Never runs, since it needs a GPU, a download or files of your own. `toml` may have it too.
 
 tests/library/manual.rs compiles the `rust` blocks.
 """
