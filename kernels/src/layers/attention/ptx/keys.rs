@@ -89,13 +89,13 @@ pub(super) fn mask_queries(
     if first_query == tile.first_key {
         mask_diagonal(scores, false);
     }
-    if sizes.first_key(statistics, tile.sequence, first_query + PANEL - 1) > tile.first_key {
-        let mut own_ends = Array::<usize>::new(2usize);
-        #[unroll]
-        for row in 0..2usize {
-            own_ends[row] =
-                sizes.query_end(statistics, tile.sequence, tile.first_key + own_row(row));
-        }
+    let mut own_ends = Array::<usize>::new(2usize);
+    #[unroll]
+    for row in 0..2usize {
+        own_ends[row] = sizes.query_end(statistics, tile.sequence, tile.first_key + own_row(row));
+    }
+    // The earlier key's queries end first.
+    if own_ends[0] < first_query + PANEL {
         mask_beyond(scores, first_query, &own_ends, false);
     }
 }
