@@ -25,24 +25,8 @@ mod work;
 pub mod workflow;
 
 pub use data::{Cohort, DataSource, Dataset, Partition, count_clients};
-pub use fleet::Timescale;
-pub use fleet::{Fleet, Placement};
+pub use fleet::{Fleet, Placement, Timescale};
 pub use locking::with_lock;
-pub use manynode_cluster::{
-    Activity, AllGather, AllReduce, Cluster, Collection, Corruption, Failure, Layers, Ledger,
-    NodeTime, Overheads, PerNode, Retimed, Timeline,
-};
-pub use manynode_comm::Aggregation;
-pub use manynode_comm::{Collectives, Exchange, Measured, Network};
-pub use manynode_comm::{Compression, Route};
-pub use manynode_comm::{Scope, State, StateKind};
-pub use manynode_comm::{World, world};
-pub use manynode_kernels::{
-    Mask, Permutation, Precision, Rows, Tiling, control, device, layers, perturb, recombine,
-};
-pub use manynode_store::History;
-pub use manynode_store::weights;
-pub use manynode_store::{Cadence, Checkpoints, Resumed, Snapshot, Stored};
 pub use memory::{Footprint, StrategyMemory};
 pub use metrics::{Evaluation, Record};
 pub use model::{
@@ -50,10 +34,9 @@ pub use model::{
 };
 pub use observer::{Observer, Probe};
 pub use optimizer::{
-    Adagrad, Adam, Decay, InnerOptimizer, Moment, Optimizer, OptimizerDefaults, OuterOptimizer,
-    RmsProp, Sgd, Update,
+    Adagrad, Adam, Decay, InnerOptimizer, Moment, Muon, MuonMatrices, MuonPolynomial, MuonScale,
+    Optimizer, OptimizerDefaults, OuterOptimizer, RmsProp, Sgd, Update,
 };
-pub use optimizer::{Muon, MuonMatrices, MuonPolynomial, MuonScale};
 pub use pieces::{Columns, row_blocks};
 pub use planning::{Estimate, Pace, Plan, strategy_memory};
 pub use run::{Outcome, Run, TrainingRun, internals};
@@ -63,6 +46,20 @@ pub use strategy::{Asynchronous, Chain, Communication, Strategy, Syncer};
 pub use tile_compression::TileCompression;
 pub use trainer::{Length, Settings as TrainerSettings, Trainer};
 pub use work::Quota;
+
+// What its own signatures name of the crates below, so that a strategy or a task needs only this one.
+pub use manynode_cluster::{
+    Activity, AllGather, AllReduce, Cluster, Collection, Corruption, Failure, Layers, Ledger,
+    NodeTime, Overheads, PerNode, Retimed, Timeline,
+};
+pub use manynode_comm::{
+    Aggregation, Collectives, Compression, Exchange, Measured, Network, Route, Scope, State,
+    StateKind, World, world,
+};
+pub use manynode_kernels::{
+    Mask, Permutation, Precision, Rows, Tiling, control, device, layers, perturb, recombine,
+};
+pub use manynode_store::{Cadence, Checkpoints, History, Resumed, Snapshot, Stored, weights};
 
 /// Defines a builder method for each named field.
 #[macro_export]
