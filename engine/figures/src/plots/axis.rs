@@ -3,73 +3,182 @@ use std::ops::Range;
 use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, Ranged, ValueFormatter};
 use plotters::coord::types::RangedCoordf64;
 
-/// What an axis measures, from which its labels follow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unit {
+use super::text;
+
+/// Amounts that differ by this factor get a logarithmic scale.
+pub const HUNDREDFOLD: f64 = 100.0;
+/// So do levels that differ by more than this one.
+const WIDE_LEVELS: f64 = 20.0;
+const MOST_TICKS: usize = 8;
+
+/// What an axis measures, from which its scale and its labels follow.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unit<'a> {
     /// A number on a linear scale.
     Count,
+    /// A number on a linear scale from zero, or on a logarithmic one if it spans a hundredfold.
+    Amount,
     /// A number, on a logarithmic scale if it spans more than a factor of 20.
     Level,
+    /// A share of 1, shown in percent.
+    Share,
+    /// Parameters or tokens on a logarithmic scale, as in `30M`.
+    Size,
+    /// Tokens on a linear scale from zero.
+    Tokens,
     /// Bytes, as a level.
     Bytes,
     /// Bytes per second, shown in bits, as a level.
     Bandwidth,
-    /// Seconds on a linear scale.
+    /// Seconds on a linear scale from zero.
     Seconds,
     /// Seconds, as a level.
     Duration,
+    /// The index of one of these names.
+    Choice(&'a [String]),
 }
 
-pub(super) struct Axis {
+pub(super) struct Axis<'a> {
     range: Range<f64>,
     is_log: bool,
-    unit: Unit,
+    unit: Unit<'a>,
+    ticks: Vec<f64>,
 }
 
-impl Axis {
-    /// An axis that spans `values`, which are finite.
-    pub(super) fn spanning(values: impl Iterator<Item = f64>, unit: Unit) -> Self {
+impl<'a> Axis<'a> {
+    /// An axis that spans `values`, which are finite. It has no ticks yet.
+    pub(super) fn spanning(values: impl Iterator<Item = f64>, unit: Unit<'a>) -> Self {
         let widen = |[low, least, high]: [f64; 3], it: f64| {
             [low.min(it), if it > 0.0 { least.min(it) } else { least }, high.max(it)]
         };
         let [low, least_positive, high] = values.fold([f64::MAX, f64::MAX, f64::MIN], widen);
-        // Nothing has been sent before the first exchange, which a logarithmic axis leaves out.
-        let is_log = !matches!(unit, Unit::Count | Unit::Seconds)
-            && (low > 0.0 || unit == Unit::Bytes)
-            && high > 20.0 * least_positive;
+        let span = high / least_positive;
+        let is_log = match unit {
+            Unit::Count | Unit::Share | Unit::Tokens | Unit::Seconds | Unit::Choice(_) => false,
+            Unit::Amount => low > 0.0 && span >= HUNDREDFOLD,
+            Unit::Level => low > 0.0 && span > WIDE_LEVELS,
+            // These are zero at the start of a run, which a logarithmic axis leaves out.
+            Unit::Bytes | Unit::Bandwidth | Unit::Duration => span > WIDE_LEVELS,
+            Unit::Size => span > 1.0,
+        };
         let margin = if high > low {
             0.03 * (high / 2.0 - low / 2.0) * 2.0
         } else {
             0.05 * high.abs().max(1e-9)
         };
         let range = match unit {
+            Unit::Choice(names) => -0.5..names.len().max(1) as f64 - 0.5,
             _ if low > high => 0.0..1.0,
-            _ if is_log => least_positive / 1.1..high * 1.1,
+            _ if is_log => least_positive / span.powf(0.03)..high * span.powf(0.03),
             Unit::Seconds if high > 0.0 => 0.0..high,
-            _ if low >= 0.0 => (low - margin).max(0.0)..high + margin,
+            Unit::Amount | Unit::Tokens if low >= 0.0 && high > 0.0 => 0.0..1.03 * high,
+            _ if low >= 0.0 && unit != Unit::Share => (low - margin).max(0.0)..high + margin,
             _ => low - margin..high + margin,
         };
-        Self { range, is_log, unit }
+        Self { range, is_log, unit, ticks: Vec::new() }
+    }
+
+    /// With as many ticks as have room for their labels side by side, in `length` pixels.
+    pub(super) fn across(self, length: u32, font_size: u32) -> Self {
+        self.with_ticks(length, |label| text::width(label, font_size) + font_size / 2)
+    }
+
+    /// The same for labels that stand above each other.
+    pub(super) fn upright(self, length: u32, font_size: u32) -> Self {
+        self.with_ticks(length, |_| font_size * 3 / 2)
+    }
+
+    fn with_ticks(self, length: u32, room: impl Fn(&str) -> u32) -> Self {
+        let are_apart = |pair: &[f64]| {
+            let [first, second] = [0, 1].map(|at| self.map(&pair[at], (0, length as i32)));
+            let needed = room(&self.label(pair[0])) + room(&self.label(pair[1]));
+            2 * first.abs_diff(second) >= needed
+        };
+        let most = if let Unit::Choice(names) = self.unit { names.len() } else { MOST_TICKS };
+        let mut candidates = (1..=most).rev().map(|most| self.round_values(most));
+        let ticks = candidates.find(|ticks| ticks.windows(2).all(are_apart)).unwrap_or_default();
+        Self { ticks, ..self }
+    }
+
+    /// At most `most` of them.
+    fn round_values(&self, most: usize) -> Vec<f64> {
+        if let Unit::Choice(names) = self.unit {
+            let indices = (0..names.len()).step_by(names.len().div_ceil(most));
+            return indices.map(|index| index as f64).collect();
+        }
+        let scale = self.scale().0;
+        let low = self.range.start / scale;
+        let high = self.range.end / scale;
+        let ticks = if self.is_log && high > 8.0 * low {
+            round_on_log_scale(low, high, most)
+        } else if (high - low).is_finite() && high - low > 1e-12 * high.abs() {
+            RangedCoordf64::from(low..high).key_points(most)
+        } else {
+            vec![low]
+        };
+        ticks.into_iter().map(|tick| tick * scale).collect()
     }
 
     pub(super) fn shows(&self, value: f64) -> bool {
         !self.is_log || value > 0.0
     }
 
+    /// The width of its widest label.
+    pub(super) fn label_width(&self, font_size: u32) -> u32 {
+        self.ticks.iter().map(|&tick| text::width(&self.label(tick), font_size)).max().unwrap_or(0)
+    }
+
     /// What the labels count in, as its size in the base unit.
     fn scale(&self) -> (f64, &'static str) {
-        match (self.unit, self.range.end) {
+        // On a logarithmic scale, the unit must suit the short times too.
+        let typical = if self.is_log { 100.0 * self.range.start } else { self.range.end };
+        match (self.unit, typical) {
             (Unit::Bandwidth, _) => (0.125, ""),
-            (Unit::Seconds | Unit::Duration, 18_000.0..) if !self.is_log => (3600.0, " (h)"),
+            (Unit::Share, _) => (0.01, " (%)"),
+            (Unit::Seconds | Unit::Duration, 432_000.0..) => (86_400.0, " (days)"),
+            (Unit::Seconds | Unit::Duration, 18_000.0..) => (3600.0, " (h)"),
             (Unit::Seconds | Unit::Duration, 1200.0..) if !self.is_log => (60.0, " (min)"),
             (Unit::Seconds | Unit::Duration, _) => (1.0, " (s)"),
             _ => (1.0, ""),
         }
     }
 
-    pub(super) fn title(&self, name: &str) -> String {
-        format!("{}{}", crate::format::printable(name), self.scale().1)
+    /// `name` and the unit, within `room` pixels.
+    pub(super) fn title(&self, name: &str, room: u32, font_size: u32) -> String {
+        text::shortened(&format!("{name}{}", self.scale().1), room, font_size)
     }
+
+    fn label(&self, value: f64) -> String {
+        let value = value / self.scale().0;
+        let in_thousands = |names: &[&str], unit: &str| {
+            let thousands = (((value * 1.0001).log10() / 3.0) as usize).min(names.len() - 1);
+            format!("{}{}{unit}", tidy(value / 1e3f64.powi(thousands as i32)), names[thousands])
+        };
+        const PREFIXES: [&str; 7] = [" ", " k", " M", " G", " T", " P", " E"];
+        const COUNTS: [&str; 5] = ["", "k", "M", "B", "T"];
+        match self.unit {
+            Unit::Bytes => in_thousands(&PREFIXES, "B"),
+            Unit::Bandwidth => in_thousands(&PREFIXES, "bit/s"),
+            Unit::Size | Unit::Tokens => in_thousands(&COUNTS, ""),
+            Unit::Amount | Unit::Duration if self.range.end > 1e5 * self.scale().0 => {
+                in_thousands(&COUNTS, "")
+            }
+            Unit::Choice(names) => crate::format::printable(&names[value as usize]),
+            _ => tidy(value),
+        }
+    }
+}
+
+fn round_on_log_scale(low: f64, high: f64, most: usize) -> Vec<f64> {
+    let decades = low.log10().floor().max(-320.0) as i32..=high.log10().ceil().min(308.0) as i32;
+    let with = |steps: &[f64]| {
+        let of_decade = |decade| steps.iter().map(move |step| step * 10f64.powi(decade));
+        let all = decades.clone().flat_map(of_decade);
+        all.filter(|tick| (low..=high).contains(tick)).collect::<Vec<_>>()
+    };
+    let mut fine = [&[1.0, 2.0, 5.0][..], &[1.0, 3.0]].map(with).into_iter();
+    let ticks = fine.find(|ticks| ticks.len() <= most).unwrap_or_else(|| with(&[1.0]));
+    ticks.iter().copied().step_by(ticks.len().div_ceil(most).max(1)).collect()
 }
 
 /// A number without the noise of its last digits.
@@ -84,7 +193,7 @@ fn tidy(value: f64) -> String {
     }
 }
 
-impl Ranged for Axis {
+impl Ranged for Axis<'_> {
     type FormatOption = NoDefaultFormatting;
     type ValueType = f64;
 
@@ -97,35 +206,7 @@ impl Ranged for Axis {
     }
 
     fn key_points<Hint: KeyPointHint>(&self, hint: Hint) -> Vec<f64> {
-        let scale = self.scale().0;
-        let most = hint.max_num_points();
-        let low = self.range.start / scale;
-        let high = self.range.end / scale;
-        let ticks = if self.is_log {
-            let decades = low.log10().floor() as i32..=high.log10().ceil() as i32;
-            let with = |steps: &[f64]| {
-                let all = decades
-                    .clone()
-                    .flat_map(|decade| steps.iter().map(move |step| step * 10f64.powi(decade)));
-                all.filter(|tick| (low..=high).contains(tick)).collect::<Vec<_>>()
-            };
-            let ticks = [&[1.0, 2.0, 5.0][..], &[1.0, 3.0]]
-                .map(with)
-                .into_iter()
-                .find(|ticks| ticks.len() <= most)
-                .unwrap_or_else(|| with(&[1.0]));
-            ticks
-                .iter()
-                .copied()
-                .step_by(ticks.len().div_ceil(most.max(1)).max(1))
-                .take(most)
-                .collect()
-        } else if (high - low).is_finite() && high - low > 1e-12 * high.abs() {
-            RangedCoordf64::from(low..high).key_points(most)
-        } else {
-            vec![low, high]
-        };
-        ticks.into_iter().map(|tick| tick * scale).collect()
+        if hint.weight().allow_light_points() { Vec::new() } else { self.ticks.clone() }
     }
 
     fn range(&self) -> Range<f64> {
@@ -133,19 +214,8 @@ impl Ranged for Axis {
     }
 }
 
-impl ValueFormatter<f64> for Axis {
+impl ValueFormatter<f64> for Axis<'_> {
     fn format_ext(&self, value: &f64) -> String {
-        let value = value / self.scale().0;
-        let suffix = match self.unit {
-            Unit::Bytes => "B",
-            Unit::Bandwidth => "bit/s",
-            _ => return tidy(value),
-        };
-        let thousands = (((value * 1.0001).log10() / 3.0) as usize).min(6);
-        format!(
-            "{} {}{suffix}",
-            tidy(value / 1e3f64.powi(thousands as i32)),
-            ["", "k", "M", "G", "T", "P", "E"][thousands]
-        )
+        self.label(*value)
     }
 }

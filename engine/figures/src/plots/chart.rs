@@ -1,15 +1,14 @@
 use plotters::prelude::*;
 
 use super::axis::{Axis, Unit};
-use super::{COLOURS, Canvas, Drawn, FONT, WIDTH, svg};
-use crate::format::printable;
+use super::legend::{Legend, colour, marker};
+use super::{Canvas, Drawn, FONT, LINE_HEIGHT, MARGIN, WIDTH, X_LABELS_HEIGHT, svg};
 
 /// A line with more points is averaged down to about this many.
 const POINTS: usize = 300;
-const PLOT_HEIGHT: u32 = 860;
-const LEGEND_LINE: u32 = 56;
-/// About how many characters of a label fit across the plot.
-const LEGEND_CHARACTERS: usize = 60;
+const PLOT_HEIGHT: u32 = 900;
+/// The ticks of an axis, and the space between them and their labels.
+const TICK_ROOM: u32 = 30;
 
 /// One line of a [`Chart`].
 #[derive(Clone, Debug)]
@@ -25,7 +24,7 @@ pub struct Line {
 /// Lines with bands, or points alone.
 pub struct Chart<'a> {
     /// The name and unit of each axis.
-    pub axes: [(&'a str, Unit); 2],
+    pub axes: [(&'a str, Unit<'a>); 2],
     /// What it shows.
     pub lines: Vec<Line>,
     /// Whether points stand alone.
@@ -64,48 +63,59 @@ impl Chart<'_> {
 
     /// The same for lines that were fitted to `marks`. If there are any, only they get markers.
     pub fn svg_with_marks(&self, marks: &[Line]) -> String {
-        let longest = self.lines.iter().map(|line| line.label.chars().count()).max().unwrap_or(0);
-        let columns = (LEGEND_CHARACTERS / (longest + 6)).clamp(1, 6);
-        svg(PLOT_HEIGHT + LEGEND_LINE * self.lines.len().div_ceil(columns) as u32 + 16, |canvas| {
-            let (plot, legend) = canvas.split_vertically(PLOT_HEIGHT);
-            self.draw_lines(&plot, marks)?;
-            for (at, line) in self.lines.iter().enumerate() {
-                let x = (60 + at % columns * (WIDTH as usize - 80) / columns) as i32;
-                let y = (at / columns) as i32 * LEGEND_LINE as i32 + 28;
-                let stroke =
-                    PathElement::new([(x, y), (x + 56, y)], colour(line.style).stroke_width(5));
-                legend.draw(&stroke)?;
-                marker(&legend, line.style, (x + 28, y))?;
-                legend.draw(&Text::new(shortened(&line.label), (x + 70, y - 16), FONT))?;
-            }
-            Ok(())
+        self.drawn(&self.lines, marks)
+    }
+
+    /// Some of its lines, under any names and styles, on the axes of the whole chart.
+    pub fn panel(&self, lines: &[Line]) -> String {
+        self.drawn(lines, &[])
+    }
+
+    fn drawn(&self, lines: &[Line], marks: &[Line]) -> String {
+        let legend = Legend::of(lines);
+        svg(PLOT_HEIGHT + legend.height(), |canvas| {
+            let (plot, below) = canvas.split_vertically(PLOT_HEIGHT);
+            self.draw_lines(&plot, lines, marks)?;
+            legend.draw(&below)
         })
     }
 
-    fn draw_lines(&self, canvas: &Canvas, marks: &[Line]) -> Drawn {
+    fn draw_lines(&self, canvas: &Canvas, lines: &[Line], marks: &[Line]) -> Drawn {
+        let [(x_name, x_unit), (y_name, y_unit)] = self.axes;
+        let marked = marks.iter().flat_map(|line| line.points.iter().copied());
+        let all: Vec<_> =
+            self.lines.iter().flat_map(|it| it.thinned(self.is_scatter)).chain(marked).collect();
+        let x = || Axis::spanning(all.iter().map(|point| point[0]), x_unit);
+        let bare = x();
+        let is_shown = |point: &[f64; 4]| bare.shows(point[0]);
+        let heights = all.iter().filter(|it| is_shown(it)).flat_map(|it| [it[2], it[3]]);
         let mut lines: Vec<_> =
-            self.lines.iter().map(|line| (line.style, line.thinned(self.is_scatter))).collect();
-        let marked = || marks.iter().flat_map(|line| &line.points);
-        let points = || lines.iter().flat_map(|line| &line.1).chain(marked());
-        let x = Axis::spanning(points().map(|point| point[0]), self.axes[0].1);
-        let y = Axis::spanning(points().flat_map(|point| [point[2], point[3]]), self.axes[1].1);
-        lines.iter_mut().for_each(|line| line.1.retain(|point| x.shows(point[0])));
+            lines.iter().map(|line| (line.style, line.thinned(self.is_scatter))).collect();
+        lines.iter_mut().for_each(|line| line.1.retain(is_shown));
 
-        let titles = (x.title(self.axes[0].0), y.title(self.axes[1].0));
+        let height = PLOT_HEIGHT - 2 * MARGIN - X_LABELS_HEIGHT;
+        let y = Axis::spanning(heights, y_unit).upright(height, FONT.1);
+        let left = LINE_HEIGHT + y.label_width(FONT.1) + TICK_ROOM;
+        // The last label may stand on the end of the axis. Half of a choice's own room is there already.
+        let overhang = match x_unit {
+            Unit::Choice(_) => 0,
+            _ => x().across(WIDTH, FONT.1).label_width(FONT.1) / 2,
+        };
+        let right = overhang.max(MARGIN);
+        let width = WIDTH.saturating_sub(MARGIN + left + right);
+        let x = x().across(width, FONT.1);
+
+        let x_title = x.title(x_name, width, FONT.1);
+        let y_title = y.title(y_name, height, FONT.1);
         let mut chart = ChartBuilder::on(canvas)
-            .margin(24)
-            .margin_right(100)
-            .x_label_area_size(125)
-            .y_label_area_size(195)
+            .margin(MARGIN)
+            .margin_right(right)
+            .x_label_area_size(X_LABELS_HEIGHT)
+            .y_label_area_size(left)
             .build_cartesian_2d(x, y)?;
-        let is_wordy = matches!(self.axes[0].1, Unit::Bytes | Unit::Bandwidth);
         let mut mesh = chart.configure_mesh();
-        mesh.x_labels(if is_wordy { 5 } else { 7 })
-            .y_labels(8)
-            .max_light_lines(0)
-            .bold_line_style(BLACK.mix(0.1).stroke_width(2))
-            .axis_style(BLACK.stroke_width(2));
-        mesh.label_style(FONT).axis_desc_style(FONT).x_desc(titles.0).y_desc(titles.1).draw()?;
+        mesh.bold_line_style(BLACK.mix(0.1).stroke_width(2)).axis_style(BLACK.stroke_width(2));
+        mesh.label_style(FONT).axis_desc_style(FONT).x_desc(x_title).y_desc(y_title).draw()?;
         for (style, points) in
             lines.iter().filter(|line| line.1.iter().any(|point| point[2] < point[3]))
         {
@@ -137,35 +147,5 @@ impl Chart<'_> {
             }
         }
         Ok(())
-    }
-}
-
-fn colour(style: usize) -> RGBColor {
-    COLOURS[style % COLOURS.len()]
-}
-
-/// Seven colours and five shapes give 35 styles, and neighbours differ in both.
-fn marker(canvas: &Canvas, style: usize, (x, y): (i32, i32)) -> Drawn {
-    let corners: &[(i32, i32)] = match style % 5 {
-        0 => return Ok(canvas.draw(&Circle::new((x, y), 8, colour(style).filled()))?),
-        1 => &[(-7, -7), (7, -7), (7, 7), (-7, 7)],
-        2 => &[(0, -11), (10, 7), (-10, 7)],
-        3 => &[(0, -11), (10, 0), (0, 11), (-10, 0)],
-        _ => &[(0, 11), (10, -7), (-10, -7)],
-    };
-    Ok(canvas.draw(&Polygon::new(
-        Vec::from_iter(corners.iter().map(|(dx, dy)| (x + dx, y + dy))),
-        colour(style),
-    ))?)
-}
-
-/// A label that fits, with its middle left out if need be.
-fn shortened(label: &str) -> String {
-    let (letters, half): (Vec<_>, _) =
-        (printable(label).chars().collect(), LEGEND_CHARACTERS / 2 - 4);
-    if letters.len() > 2 * half + 1 {
-        [&letters[..half], &['…'], &letters[letters.len() - half..]].concat().into_iter().collect()
-    } else {
-        letters.into_iter().collect()
     }
 }

@@ -2,13 +2,17 @@
 
 mod axis;
 mod chart;
+mod intervals;
+mod legend;
+mod text;
 mod timeline;
 
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-pub use self::axis::Unit;
+pub use self::axis::{HUNDREDFOLD, Unit};
 pub use self::chart::{Chart, Line};
+pub use self::intervals::{Interval, intervals};
 pub use self::timeline::timeline;
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart, without the pale yellow.
@@ -22,8 +26,12 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(0, 0, 0),
 ];
 const WIDTH: u32 = 1440;
-/// Large enough for a plot that is one column of a paper wide.
-const FONT: (&str, u32) = ("sans-serif", 50);
+const MARGIN: u32 = 28;
+/// Large enough for a plot that is as wide as a telephone, or one column of a paper.
+const FONT: (&str, u32) = ("sans-serif", 56);
+const LINE_HEIGHT: u32 = 62;
+/// Of the labels and the title below a plot.
+const X_LABELS_HEIGHT: u32 = 130;
 
 type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 type Drawn = Result<(), Box<dyn std::error::Error>>;

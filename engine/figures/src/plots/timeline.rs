@@ -6,6 +6,8 @@ use super::{COLOURS, Canvas, Drawn, WIDTH, svg};
 
 /// It has two panels, and so less room than a chart.
 const FONT: (&str, u32) = ("sans-serif", 36);
+/// Of the axis of a panel.
+const PANEL_LENGTH: u32 = 550;
 const LANES: usize = 8;
 /// The left panel shows about this many spans of the busiest node.
 const CLOSE_UP: usize = 12;
@@ -74,9 +76,9 @@ fn slices(lane: &Lane, end: f64) -> Vec<Slice> {
 }
 
 fn panel(canvas: &Canvas, name: &str, end: f64, lanes: Vec<Vec<Slice>>) -> Drawn {
-    let time = Axis::spanning([end].into_iter(), Unit::Seconds);
+    let time = Axis::spanning([end].into_iter(), Unit::Seconds).across(PANEL_LENGTH, FONT.1);
     let count = lanes.len() as f64;
-    let title = time.title(&format!("{name}: simulated time"));
+    let title = time.title(&format!("{name}: simulated time"), PANEL_LENGTH + 100, FONT.1);
     let mut chart = ChartBuilder::on(canvas)
         .margin(10)
         .margin_right(36)
@@ -86,7 +88,6 @@ fn panel(canvas: &Canvas, name: &str, end: f64, lanes: Vec<Vec<Slice>>) -> Drawn
     let mut mesh = chart.configure_mesh();
     mesh.disable_mesh()
         .disable_y_axis()
-        .x_labels(6)
         .label_style(FONT)
         .axis_desc_style(FONT)
         .x_desc(title)
