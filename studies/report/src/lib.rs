@@ -3,6 +3,8 @@
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
+mod page;
 mod report;
 
+pub use page::{Figure, Page};
 pub use report::{Report, Retiming, Standing, find_runs, tailor};

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use manynode_base::Result;
-use manynode_figures::format::{loss, printable};
+use manynode_figures::format::loss;
 use manynode_figures::plots::{self, Chart, Line, Unit};
-use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::files::{TABLE, TITLE, folder_beside, plots_in, written_beside};
 use super::{Point, Report};
+use crate::page::{self, Page};
 
 /// A plot's file name, caption and SVG.
 type Figure = (String, String, String);
@@ -49,42 +49,39 @@ impl Report {
             .iter()
             .flat_map(|group| &group.runs)
             .filter_map(|run| Some((run.folder.path(), run.summary["error"].as_str()?)));
-        let html = html! {
-            (DOCTYPE)
-            html lang="en" {
-                head {
-                    meta charset="utf-8";
-                    meta name="viewport" content="width=device-width, initial-scale=1";
-                    meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:";
-                    link rel="icon" href="data:,";
-                    title { (TITLE) }
-                    style { (PreEscaped(include_str!("page.css"))) }
-                }
-                body {
-                    h1 { (TITLE) }
-                    p.recommendation { (self.sentences().join(" ")) }
-                    @if !self.caveats.is_empty() { p.note { (self.caveats.join(" ")) } }
-                    (table(self.cells(&self.groups), "figures"))
-                    @for sentence in self.about_runs_apart() { p.note { (sentence) } }
-                    p { "Figures are means over seeds, with ± one standard deviation; bands span the seeds. Time is simulated. Bytes and times include forming the model that was scored. Each plot is also a file in " code { (files.file_name().unwrap_or_default().display()) } "." }
-                    @if self.is_retimed && self.params.is_none() { p { "These runs were timed again on another cluster than they were trained with." } }
-                    @for note in &self.notes { p.note { (printable(note)) "." } }
-                    @for (folder, error) in errors { p.note { (printable(&format!("{}: {error}.", folder.display()))) } }
-                    (section("Progress", &curves))
-                    (section("What if the network were different?", &bandwidth))
-                    @for why in &left_out { p.note { (why) } }
-                    (section("What the nodes did", &timelines))
-                    @if !self.beaten.is_empty() {
-                        h2 { "The rest of the grids" }
-                        (table(self.cells(&self.beaten), "figures"))
-                    }
-                    h2 { "Settings that differ" }
-                    @if self.differing_keys().is_empty() { p { "None." } } @else { (table(self.differences(), "settings")) }
-                }
-            }
-        };
-        let mut contents =
-            vec![(files.join(TABLE), self.csv()), (page.into(), html.into_string().into())];
+        let mut html = Page::new(TITLE);
+        html.verdict(&self.sentences().join(" "));
+        if !self.caveats.is_empty() {
+            html.note(&self.caveats.join(" "));
+        }
+        html.table(&self.cells(&self.groups), 1);
+        self.about_runs_apart().iter().for_each(|sentence| html.note(sentence));
+        html.paragraph(&format!(
+            "Figures are means over seeds, with ± one standard deviation; bands span the seeds. Time is simulated. Bytes and times include forming the model that was scored. Each plot is also a file in {}.",
+            files.file_name().unwrap_or_default().display()
+        ));
+        if self.is_retimed && self.params.is_none() {
+            html.paragraph(
+                "These runs were timed again on another cluster than they were trained with.",
+            );
+        }
+        self.notes.iter().for_each(|note| html.note(&format!("{note}.")));
+        errors.for_each(|(folder, error)| html.note(&format!("{}: {error}.", folder.display())));
+        section(&mut html, "Progress", &curves);
+        section(&mut html, "What if the network were different?", &bandwidth);
+        left_out.iter().for_each(|why| html.note(why));
+        section(&mut html, "What the nodes did", &timelines);
+        if !self.beaten.is_empty() {
+            html.heading("The rest of the grids");
+            html.table(&self.cells(&self.beaten), 1);
+        }
+        html.heading("Settings that differ");
+        if self.differing_keys().is_empty() {
+            html.paragraph("None.");
+        } else {
+            html.table(&self.differences(), 2);
+        }
+        let mut contents = vec![(files.join(TABLE), self.csv()), (page.into(), html.html().into())];
         for (name, _, svg) in curves.into_iter().chain(bandwidth).chain(timelines) {
             contents.push((files.join(format!("{name}.svg")), svg.into()));
         }
@@ -178,18 +175,9 @@ fn capitalised(text: &str) -> String {
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
 }
 
-fn table(rows: Vec<Vec<String>>, class: &str) -> Markup {
-    html! {
-        div.scrolls { table class=(class) {
-            thead { tr { @for cell in &rows[0] { th { (cell) } } } }
-            tbody { @for row in &rows[1..] { tr { @for cell in row { td { (printable(cell)) } } } } }
-        } }
-    }
-}
-
-fn section(title: &str, figures: &[Figure]) -> Markup {
-    html! {
-        h2 { (title) }
-        div.figures { @for (_, caption, svg) in figures { figure { figcaption { (caption) } (PreEscaped(svg)) } } }
-    }
+fn section(html: &mut Page, title: &str, figures: &[Figure]) {
+    let shown =
+        |(_, caption, svg): &Figure| page::Figure { caption: caption.clone(), svg: svg.clone() };
+    html.heading(title);
+    html.figures(&Vec::from_iter(figures.iter().map(shown)));
 }
