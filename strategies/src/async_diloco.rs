@@ -21,7 +21,8 @@ settings! {
     /// ```
     ///
     /// With N = 1 it is the naive method, a Nesterov step for each arrival. In this reading no momentum is
-    /// applied between the N-th arrivals, and a node restarts at once, with no grace period.
+    /// applied between the N-th arrivals, and a node restarts at once, with no grace period. Where batches
+    /// differ, each Δₖ is scaled by its own over their mean.
     #[derive(Copy, Debug)]
     pub struct AsyncDiloco {
         /// Sets H, the steps in a round.
@@ -102,10 +103,11 @@ impl Asynchronous for AsyncDiloco {
         let lr = self.lr as f32;
         let momentum = self.momentum as f32;
         let share = (1.0 / count as f64) as f32;
+        let weight = fleet.batch_weight(node) as f32;
         let mut state = fleet.state.scope(NAME);
         let [theta, buffer, velocity] = state.buffers(["theta", "buffer", "velocity"], &delta)?;
-        buffer.combine(1.0, 1.0, &delta)?;
-        theta.combine(1.0, -lr * share, &delta)?;
+        buffer.combine(1.0, weight, &delta)?;
+        theta.combine(1.0, -lr * share * weight, &delta)?;
         if arrival.is_multiple_of(count) {
             velocity.combine(momentum, share, buffer)?;
             theta.combine(1.0, -lr * momentum, velocity)?;

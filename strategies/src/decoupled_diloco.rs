@@ -25,8 +25,8 @@ settings! {
     ///
     /// This follows Algorithms 1 and 2 and Appendix D of the paper. Where those leave it open, norms are
     /// taken of each tensor, and a learner answers only if it has stepped on the fragment's latest θ. The
-    /// paper adapts the grace period to the slack of the links; here it is a setting. All batches have one
-    /// size, so wₖ is in proportion to the steps.
+    /// paper adapts the grace period to the slack of the links; here it is a setting. A learner keeps its
+    /// batch, so wₖ is in proportion to its steps and to the square of that batch.
     pub struct DecoupledDiloco {
         /// Sets H, the steps between two calls for one fragment.
         pub sync_every: u64 = 20, check check::at_least_one, tune fragmented_round_lengths();
@@ -80,7 +80,9 @@ impl Syncer for DecoupledDiloco {
         let layout = fleet.layout();
         let fragment = self.parts().get(index as u64, &layout);
         let deltas = fleet.state.get(&format!("{}.{ANSWERS}", fragment.name))?;
-        let weights: Vec<_> = steps.iter().map(|&steps| steps as f64).collect();
+        let weight =
+            |(node, &steps): (usize, &u64)| steps as f64 * fleet.batch_weight(node).powi(2);
+        let weights: Vec<_> = steps.iter().enumerate().map(weight).collect();
 
         let mut delta = deltas.weighted_mean(&weights)?;
         for (tensor, columns) in fragment.tensors(&layout) {

@@ -5,6 +5,8 @@ use manynode_train::{
     Strategy, Tiling, row_blocks,
 };
 
+use crate::parts::RowWeights;
+
 const RESIDUAL: &str = "demo.residual";
 
 settings! {
@@ -18,7 +20,7 @@ settings! {
     /// ```
     ///
     /// It owns its update, and takes only the learning rate from the inner optimizer. A coefficient that
-    /// is exactly zero counts as not sent.
+    /// is exactly zero counts as not sent. Where batches differ, each gₖ is scaled by its own over their mean.
     #[derive(Copy, Debug)]
     pub struct Demo {
         /// Sets β.
@@ -122,8 +124,10 @@ impl Strategy for Demo {
         let exchange = self.exchange(&layout);
         fleet.clip_gradients()?;
 
+        let weights = RowWeights::of(fleet);
         let residual = fleet.state.get_mut(RESIDUAL)?;
-        residual.combine(self.decay as f32, lr as f32, &fleet.gradients)?;
+        let factors = |weight| [self.decay as f32, weight * lr as f32];
+        weights.combine(residual, factors, &fleet.gradients)?;
         // The gradients have served, and their buffer carries the coefficients.
         self.extract_largest(residual, &mut fleet.gradients, &layout)?;
         let mean = network.reduced(&fleet.gradients, &exchange)?;

@@ -14,7 +14,8 @@ settings! {
     /// θₖ ← Σⱼ Wₖⱼ·θⱼ
     /// ```
     ///
-    /// `W` is doubly stochastic over the live nodes, so their mean stays as it is.
+    /// `W` is doubly stochastic over the live nodes, so their mean stays as it is. Where batches differ, each
+    /// node weighs those that it hears by theirs.
     #[derive(Copy, Debug)]
     pub struct Gossip {
         /// Sets whom each node hears from.

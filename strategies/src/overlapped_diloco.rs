@@ -5,7 +5,7 @@ use manynode_train::{
     StateKind, Update,
 };
 
-use crate::parts::{nesterov, refuse_deadline, round_lengths};
+use crate::parts::{RowWeights, nesterov, refuse_deadline, round_lengths};
 
 const NAME: &str = "overlapped";
 /// Each node's weights at the start of its round.
@@ -25,7 +25,8 @@ settings! {
     /// ```
     ///
     /// In this reading the first round has an outer step too, for which all of round 0 is zero; so one eager
-    /// node is DiLoCo. Each Δₖ is divided by the K nodes that were live in its own round.
+    /// node is DiLoCo. Each Δₖ is divided by the K nodes that were live in its own round, or
+    /// where batches differ has its share of theirs.
     ///
     /// Most of an outer gradient is a round old, and DiLoCo's outer optimizer then oscillates. So the
     /// default has a rate of 0.35 and a Nesterov momentum of 0.5.
@@ -59,13 +60,15 @@ impl OverlappedDiloco {
             gradients.copy_from(last_mean)?;
             return Ok(gradients);
         }
-        let share = 1.0 / fleet.live_nodes().len() as f32;
+        let of_live: f64 = fleet.live_nodes().into_iter().map(|it| fleet.batch_weight(it)).sum();
+        let share = 1.0 / of_live as f32;
+        let weights = RowWeights::of(fleet);
         let mut state = fleet.state.scope(NAME);
         let [last_shares] = state.buffers(["shares"], &gradients)?;
         // Δᵗ⁻¹ − Δₖᵗ⁻¹/K + Δₖᵗ/K is added up where the old shares lie, and the new ones take their place.
         last_shares.combine(-1.0, 1.0, last_mean)?;
-        last_shares.combine(1.0, share, &gradients)?;
-        gradients.combine(share, 0.0, last_mean)?;
+        weights.combine(last_shares, |weight| [1.0, weight * share], &gradients)?;
+        weights.combine(&mut gradients, |weight| [weight * share, 0.0], last_mean)?;
         Ok(std::mem::replace(last_shares, gradients))
     }
 

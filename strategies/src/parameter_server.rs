@@ -18,6 +18,8 @@ settings! {
     /// synchronous:   θ ← InnerOpt(θ, clip(mean gₖ)), which is DDP
     /// asynchronous:  θ ← InnerOpt(θ, clip(gₖ)) for each gₖ as it arrives;  θₖ ← θ
     /// ```
+    ///
+    /// Where batches differ, a gradient that arrives alone is scaled by its own over their mean.
     #[derive(Copy, Debug)]
     pub struct ServerSgd {
         /// Sets how far the nodes may drift apart.
@@ -113,7 +115,10 @@ impl Asynchronous for ServerSgd {
     }
 
     fn receive(&self, fleet: &mut Fleet, node: usize, arrival: u64) -> Result<()> {
-        let gradient = fleet.state.get(PUSHED)?.row(node)?;
+        let mut gradient = fleet.state.get(PUSHED)?.row(node)?;
+        if fleet.has_unequal_batches() {
+            gradient.combine(fleet.batch_weight(node) as f32, 0.0, fleet.state.get(THETA)?)?;
+        }
         fleet.with_state(THETA, |fleet, theta| fleet.server_step(theta, &gradient, arrival))
     }
 

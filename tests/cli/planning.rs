@@ -2,6 +2,7 @@
 
 mod butterfly;
 mod delivered;
+mod mixed;
 mod pipelines;
 mod spot;
 
@@ -24,6 +25,7 @@ pub(crate) fn tests() -> Vec<Test> {
     ];
     tests.extend(butterfly::tests());
     tests.extend(delivered::tests());
+    tests.extend(mixed::tests());
     tests.extend(pipelines::tests());
     tests.extend(spot::tests());
     tests

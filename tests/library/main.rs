@@ -23,6 +23,7 @@ mod launches;
 mod league;
 mod manual;
 mod methods;
+mod mixed_fleets;
 mod models;
 mod open_networks;
 mod own_kinds;
@@ -57,6 +58,7 @@ fn main() -> std::process::ExitCode {
         collectives::tests(),
         clients::tests(),
         clusters::tests(),
+        mixed_fleets::tests(),
         own_kinds::tests(),
         models::tests(),
         language_models::tests(),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use manynode::environments::SimpleSpread;
 use manynode::models::{CnnConfig, Mlp};
 use manynode::prelude::*;
-use manynode::strategies::{FedAdam, StreamingDiloco};
+use manynode::strategies::{FedAdam, OverlappedDiloco, StreamingDiloco};
 use manynode::{
     Compression, Placement, Precision, Ranks, Result, RunFolder, Summary, Weights, data,
 };
@@ -157,6 +157,12 @@ fn cases(device: &Device) -> Vec<Case> {
             "epochs",
             REORDERED,
             federation(FedAdam::default().clients_per_round(3).local_epochs(2), device),
+        ),
+        case("mixed", REORDERED, trainer(Diloco::new(3), device).batch_sizes(vec![6, 1, 3])),
+        case(
+            "mixed-eager",
+            REORDERED,
+            trainer(OverlappedDiloco::eager(3), device).batch_sizes(vec![6, 1, 3]),
         ),
         case(
             "quorum",

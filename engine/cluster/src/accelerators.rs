@@ -158,7 +158,7 @@ impl Cluster {
         self.with_computing_time(flops)?.with_played_pipeline()
     }
 
-    fn with_computing_time(&self, flops: Option<f64>) -> Result<Self> {
+    pub(crate) fn with_computing_time(&self, flops: Option<f64>) -> Result<Self> {
         let Some(accelerators) = &self.accelerators else { return Ok(self.clone()) };
         let Accelerators { count, peak, mfu: Some(mfu), .. } = accelerators else {
             return Ok(self.clone());

@@ -1,6 +1,6 @@
 //! Refuses settings of a cluster that do not go together, or with its number of nodes.
 
-use manynode_base::settings::Settings;
+use manynode_base::settings::{Settings, check};
 use manynode_base::{Error, Result, require};
 
 use crate::links::Link;
@@ -30,6 +30,9 @@ impl Cluster {
         self.check_site_links()?;
         if let Some(rates) = &self.download_bandwidth {
             rates.check("cluster.download_bandwidth", nodes, check_bandwidth)?;
+        }
+        if let Some(shares) = &self.batch_shares {
+            shares.check("data.batch_size", nodes, check::share)?;
         }
         self.bandwidth.check("cluster.bandwidth", nodes, check_bandwidth)?;
         self.latency.check("cluster.latency", nodes, check_duration)?;

@@ -147,7 +147,7 @@ impl Cluster {
     /// The time that a node takes for its step number `count`.
     pub(crate) fn step_seconds(&self, node: usize, count: u64, key: Key) -> f64 {
         let Faults { jitter, straggler_probability, .. } = &self.faults;
-        let planned = self.whole_steps().of(node);
+        let planned = self.whole_step(node);
         if !has_random_step_times(self) {
             return planned;
         }
@@ -170,7 +170,7 @@ impl Cluster {
 /// The time that a node takes for a step, on average.
 pub fn mean_step_seconds(cluster: &Cluster, node: usize) -> f64 {
     let Faults { straggler_probability, straggler_slowdown, .. } = cluster.faults;
-    cluster.whole_steps().of(node)
+    cluster.whole_step(node)
         * (1.0 + straggler_probability * (straggler_slowdown.unwrap_or(1.0) - 1.0))
 }
 
@@ -193,7 +193,7 @@ pub fn fails_steadily(cluster: &Cluster) -> bool {
 /// If `node` fails before `step`, the step before which it returns.
 pub fn fails_until(cluster: &Cluster, node: usize, step: u64, key: Key) -> Option<u64> {
     let Faults { script, failure_rate, downtime, spot, .. } = &cluster.faults;
-    let step_seconds = spot.mean_step.unwrap_or_else(|| cluster.whole_steps().of(node));
+    let step_seconds = spot.mean_step.unwrap_or_else(|| cluster.whole_step(node));
     let failure_rate = spot.probability(step_seconds).unwrap_or(*failure_rate);
     let downtime = spot.downtime_steps(step_seconds).unwrap_or(*downtime);
     let scripted =

@@ -2,7 +2,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, Collection, Event, StageLoad, collection_cost};
+use super::{BatchShares, Cluster, Collection, Event, StageLoad, collection_cost};
 
 /// About the most numbers that a ledger holds.
 const LARGEST: usize = 1 << 22;
@@ -31,12 +31,15 @@ pub struct Ledger {
     /// Whether its events say which exchanges are of gradients, as those of version 0.1.0 do not.
     #[serde(default)]
     pub(super) knows_gradients: bool,
-    /// The operations of one node in a step, if they are known.
+    /// The operations of the largest batch, if they are known.
     #[serde(default)]
     pub step_flops: Option<f64>,
     /// What a pipeline would carry in a step, if that is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stage_load: Option<StageLoad>,
+    /// How the nodes' batches differ, if they do.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch_shares: Option<BatchShares>,
     /// The trained values and running statistics of a node. Older records do not say.
     #[serde(default)]
     pub model_values: Option<usize>,
@@ -92,6 +95,7 @@ impl Ledger {
         let mut events = self.patterns.iter().flatten().chain(&self.ending);
         let is_whole = (1..=crate::MAX_NODES).contains(&self.nodes)
             && events.all(|event| event.fits(self.nodes))
+            && self.batch_shares.as_ref().is_none_or(|it| it.shares.len() == self.nodes)
             && self.steps.iter().all(|step| step.0 < self.patterns.len());
         let newer =
             (self.format > FORMAT).then_some("its record of collectives has a newer format");

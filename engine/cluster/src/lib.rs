@@ -3,6 +3,7 @@
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
 mod accelerators;
+mod batches;
 mod checks;
 mod choice;
 mod clock;
@@ -26,6 +27,7 @@ mod timing;
 
 use accelerators::Accelerators;
 pub use accelerators::{NodeHardware, USUAL_CARD, USUAL_SPEED, needs_step_flops, node_hardware};
+pub use batches::{BatchShares, computing_speeds, longest_computing, with_batch_shares};
 use checks::check_duration;
 pub use checks::require_alike;
 pub use choice::{all_reduce_of, quickest_all_reduce};
@@ -132,6 +134,9 @@ settings! {
             read |own: Faults, section, _| own.read_script(section);
         #[serde(default, skip_serializing_if = "Option::is_none")]
         pipeline: Option<Pipeline> = None, read no_key;
+        /// The share of `step_time` that each node's batch takes, if that differs.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        batch_shares: Option<PerNode> = None, read no_key;
     }
 }
 

@@ -106,14 +106,14 @@ pub fn slowest_link(cluster: &Cluster, nodes: usize) -> [f64; 2] {
     [link.bandwidth, link.latency]
 }
 
-/// The seconds that the slowest node is planned to compute in a step, were it one machine.
+/// The seconds that the slowest node is planned to compute on the largest batch, were it one machine.
 pub fn longest_step(cluster: &Cluster) -> f64 {
     cluster.step_time.0.iter().copied().fold(0.0, f64::max)
 }
 
 /// Each node's planned speed as a share of the fastest one's.
 pub fn relative_speeds(cluster: &Cluster, nodes: usize) -> impl Iterator<Item = f64> {
-    let fastest = cluster.whole_steps().0.iter().copied().fold(f64::INFINITY, f64::min);
-    let step_times = (0..nodes).map(|node| cluster.whole_steps().of(node));
+    let step_times = (0..nodes).map(|node| cluster.whole_step(node));
+    let fastest = step_times.clone().fold(f64::INFINITY, f64::min);
     step_times.map(move |own| if own > 0.0 { fastest / own } else { 1.0 })
 }

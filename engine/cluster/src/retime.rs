@@ -2,7 +2,9 @@
 
 use manynode_base::{Error, Result};
 
-use crate::{Cluster, Collection, Ledger, NodeTime, Timeline, Timing, with_stage_load};
+use crate::{
+    Cluster, Collection, Ledger, NodeTime, Timeline, Timing, with_batch_shares, with_stage_load,
+};
 
 /// What a run would have cost on another cluster.
 #[derive(Debug)]
@@ -32,8 +34,8 @@ impl Ledger {
         if cluster.backward_overlap.is_some() && !self.knows_gradients {
             return Err(refuse("its record does not say which exchanges are of gradients"));
         }
-        let cluster =
-            &with_stage_load(cluster.clone(), self.stage_load).for_step_of(self.step_flops)?;
+        let cluster = with_batch_shares(cluster.clone(), self.batch_shares.as_ref());
+        let cluster = &with_stage_load(cluster, self.stage_load).for_step_of(self.step_flops)?;
         cluster.check(self.nodes)?;
         let mut timing = Timing::new(cluster, self.nodes, self.seed);
         timing.ledger.is_of_cohort = self.is_of_cohort;

@@ -24,7 +24,7 @@ mod trainer;
 mod work;
 pub mod workflow;
 
-pub use data::{Cohort, DataSource, Dataset, Partition, count_clients};
+pub use data::{BatchSizes, Cohort, DataSource, Dataset, Partition, count_clients};
 pub use fleet::{Fleet, Placement, Timescale};
 pub use locking::with_lock;
 pub use memory::{Footprint, StrategyMemory};

@@ -15,11 +15,16 @@ pub(crate) struct Work {
     kept: u64,
     /// Each node's since then, which it loses if it fails or is late.
     pending: Vec<u64>,
+    /// How many times each node's step counts, unless all count once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    weights: Vec<u64>,
 }
 
 impl Work {
-    pub(crate) fn new(nodes: usize) -> Self {
-        Self { kept: 0, pending: vec![0; nodes] }
+    /// Nodes whose batches differ have those as `weights`.
+    pub(crate) fn new(nodes: usize, weights: Option<&[f64]>) -> Self {
+        let weights = weights.unwrap_or_default().iter().map(|&weight| weight as u64);
+        Self { kept: 0, pending: vec![0; nodes], weights: weights.collect() }
     }
 
     /// A run that began before work was counted ends as it would have then.
@@ -29,7 +34,9 @@ impl Work {
 
     pub(crate) fn add(&mut self, nodes: &[usize], steps: u64) {
         if self.is_counted() {
-            nodes.iter().for_each(|&node| self.pending[node] += steps);
+            for &node in nodes {
+                self.pending[node] += steps * self.weights.get(node).unwrap_or(&1);
+            }
         }
     }
 
@@ -65,7 +72,16 @@ impl Work {
     /// With what is pending on these nodes, in steps of the whole fleet.
     pub(crate) fn steps_with(&self, nodes: &[usize]) -> f64 {
         let pending: u64 = nodes.iter().filter_map(|&node| self.pending.get(node)).sum();
-        (self.kept + pending) as f64 / self.pending.len().max(1) as f64
+        (self.kept + pending) as f64 / self.of_one_step() as f64
+    }
+
+    /// With all that is pending, in whole steps of the fleet.
+    pub(crate) fn whole_steps(&self) -> u64 {
+        self.total() / self.of_one_step()
+    }
+
+    fn of_one_step(&self) -> u64 {
+        self.weights.iter().sum::<u64>().max(self.pending.len() as u64).max(1)
     }
 }
 

@@ -55,7 +55,8 @@ fn heading(Plans { rows, settings, .. }: &Plans) -> String {
         &rows[0];
     let setting = |key| lookup(settings, key).map(plain);
     let given_step = setting("cluster.step_time")
-        .filter(|_| assumed_accelerator.is_none() && rows[0].stages == 1);
+        .filter(|_| assumed_accelerator.is_none() && rows[0].stages == 1)
+        .filter(|_| rows[0].batch_sizes.len() == 1);
     let step = given_step.unwrap_or_else(|| output::duration(estimate.step_seconds));
     let has_matrix = ["cluster.regions", "cluster.bandwidth_matrix", "cluster.latency_matrix"];
     let links = match (setting("cluster.bandwidth"), setting("cluster.latency")) {
@@ -66,10 +67,13 @@ fn heading(Plans { rows, settings, .. }: &Plans) -> String {
     };
     let mut heading =
         format!("{params} parameters, {steps} steps of {step} on {nodes} nodes, {links}");
-    let sequences = setting("data.batch_size").unwrap_or_default();
+    let sizes = &rows[0].batch_sizes;
+    let sequences = if let [only] = sizes[..] { only.to_string() } else { format!("{sizes:?}") };
     let batch = context.map_or(format!("{sequences} examples"), |it| format!("{sequences} x {it}"));
     if let Some(tokens) = tokens {
         heading += &format!("\n{tokens:.3e} tokens, of which a node takes {batch} in a step");
+    } else if sizes.len() > 1 {
+        heading += &format!("\nA node takes {batch} in a step");
     }
     if let Some(card) = assumed_accelerator {
         heading += &format!(

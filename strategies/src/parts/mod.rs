@@ -5,6 +5,7 @@ mod compressor;
 pub(crate) mod fragments;
 mod participation;
 pub(crate) mod periods;
+mod row_weights;
 mod shared_weights;
 
 use manynode_base::settings::SearchRange;
@@ -15,6 +16,7 @@ pub(crate) use self::clients::{Clients, read_sync_every};
 pub use self::compressor::Compressor;
 pub(crate) use self::compressor::compress_gradients;
 pub use self::participation::Participation;
+pub(crate) use self::row_weights::RowWeights;
 pub use self::shared_weights::{DeltaCompression, SharedWeights};
 
 /// The outer optimizer of the DiLoCo paper, which has a momentum of 0.9.

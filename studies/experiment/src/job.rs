@@ -93,7 +93,7 @@ impl Job {
     pub(crate) fn load_quietly(config: &Training) -> Result<Self> {
         let (device_info, device) = open_device(&config.device)?;
         let nodes = config.trainer.nodes.min(Rows::MAX_ROWS);
-        let examples_per_step = nodes.saturating_mul(config.trainer.batch_size);
+        let examples_per_step = config.trainer.batches().total(nodes);
         let request = DataRequest::new(&device, config.model.context(), examples_per_step);
         let mut data = config.data.load(&request)?;
         data.fit_to(&config.model);

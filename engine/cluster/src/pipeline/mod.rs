@@ -94,37 +94,48 @@ impl Pipeline {
         Self { step_time: None, ..self }
     }
 
-    /// The time of each node's step, if one of its machines would take `alone` for all of it.
-    fn play(&self, alone: &PerNode) -> Result<PerNode> {
+    /// The time of each node's step, if one of its machines would take the `cluster`'s for all of it.
+    fn play(&self, cluster: &Cluster) -> Result<PerNode> {
         self.check()?;
         let problem = "needs the model's layers, which are known for a transformer or an MLP, and not in the record of an older run";
         let load = self.load.ok_or_else(|| Error::setting("cluster.stages", problem))?;
         let allowed = format!("at most the model's {} layers", load.layers.count);
         require(self.stages <= load.layers.count, "cluster.stages", allowed, self.stages)?;
-        let schedule = Schedule {
-            stages: load.layers.stages(self.stages).collect(),
-            message_seconds: self.link.latency + load.message_bytes / self.link.bandwidth,
+        let play = |seconds: f64, share: f64| {
+            // A smaller batch has fewer parts, which are equal.
+            let parts = (share * load.micro_batches as f64).ceil();
+            let message_bytes = load.message_bytes * (share * load.micro_batches as f64 / parts);
+            let schedule = Schedule {
+                stages: load.layers.stages(self.stages).collect(),
+                message_seconds: self.link.latency + message_bytes / self.link.bandwidth,
+            };
+            schedule.step_seconds(parts as usize, share * seconds)
         };
         let mut played = HashMap::new();
-        let of_node = |&seconds: &f64| {
-            let play = || schedule.step_seconds(load.micro_batches, seconds);
-            *played.entry(seconds.to_bits()).or_insert_with(play)
+        let of_node = |node: usize| {
+            let seconds = cluster.step_time.of(node);
+            let share = cluster.batch_share(node);
+            let key = [seconds, share].map(f64::to_bits);
+            *played.entry(key).or_insert_with(|| play(seconds, share))
         };
-        Ok(PerNode(alone.0.iter().map(of_node).collect()))
+        Ok(PerNode(cluster.telling_nodes().map(of_node).collect()))
     }
 }
 
 impl Cluster {
     pub(crate) fn with_played_pipeline(mut self) -> Result<Self> {
-        if let Some(pipeline) = self.pipeline.as_mut().filter(|it| it.step_time.is_none()) {
-            pipeline.step_time = Some(pipeline.play(&self.step_time)?);
+        if let Some(pipeline) = self.pipeline.take_if(|it| it.step_time.is_none()) {
+            self.pipeline = Some(Pipeline { step_time: Some(pipeline.play(&self)?), ..pipeline });
         }
         Ok(self)
     }
 
-    /// The planned time of each node's step, with the bubbles and messages of its pipeline.
-    pub(crate) fn whole_steps(&self) -> &PerNode {
-        self.pipeline.as_ref().and_then(|it| it.step_time.as_ref()).unwrap_or(&self.step_time)
+    /// The planned time of a node's step, with the bubbles and messages of its pipeline.
+    pub(crate) fn whole_step(&self, node: usize) -> f64 {
+        match self.pipeline.as_ref().and_then(|it| it.step_time.as_ref()) {
+            Some(played) => played.of(node),
+            None => self.step_time.of(node) * self.batch_share(node),
+        }
     }
 }
 
@@ -145,5 +156,5 @@ pub fn stage_count(cluster: &Cluster) -> usize {
 
 /// The seconds that the slowest node is planned to take for a step, with the bubbles and messages of its pipeline.
 pub fn longest_whole_step(cluster: &Cluster) -> f64 {
-    cluster.whole_steps().0.iter().copied().fold(0.0, f64::max)
+    cluster.telling_nodes().map(|node| cluster.whole_step(node)).fold(0.0, f64::max)
 }

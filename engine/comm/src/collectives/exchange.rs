@@ -50,7 +50,8 @@ pub(super) enum Route {
 }
 
 impl Exchange {
-    /// All live nodes, with a plain mean of whole rows, at four bytes a value.
+    /// All live nodes, with a mean of whole rows, at four bytes a value. Nodes whose batches differ count
+    /// in proportion to them.
     pub fn everyone() -> Self {
         Self::default()
     }
@@ -172,9 +173,13 @@ impl Exchange {
                 .then_some(sparse))
     }
 
-    pub(super) fn reduction(&self, groups: &[Vec<usize>]) -> Reduction {
+    /// A mean without weights of its own has those of the nodes, if there are any.
+    pub(super) fn reduction(&self, groups: &[Vec<usize>], of_nodes: Option<&[f64]>) -> Reduction {
         match &self.combine {
-            Combine::Mean => Reduction::mean(groups),
+            Combine::Mean => match of_nodes {
+                Some(weights) => Reduction::weighted_mean(groups, weights),
+                None => Reduction::mean(groups),
+            },
             Combine::OfSenders => Reduction::sparse_mean(groups),
             Combine::Sum => Reduction::sum(groups),
             Combine::Weighted(weights) => Reduction::weighted_mean(groups, weights),

@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::slice;
+use std::sync::Arc;
 use std::time::Instant;
 
 use manynode_base::{Error, Result};
@@ -27,6 +28,8 @@ pub struct Network {
     pub outline: Option<Outline>,
     /// While it is set, faulty nodes corrupt what they contribute.
     pub faulty: Option<Faulty>,
+    /// How many times each node counts in a mean, unless all count alike.
+    pub node_weights: Option<Arc<[f64]>>,
     transport: Box<dyn Transport>,
     local: Range<usize>,
     measured: Measured,
@@ -67,6 +70,7 @@ impl Network {
             world,
             outline: None,
             faulty: None,
+            node_weights: None,
             transport,
             local,
             measured: Measured::default(),
@@ -157,7 +161,9 @@ impl Network {
 
     /// The mean of some nodes' rows, free of charge, for evaluating and saving.
     pub fn observe(&self, rows: &Rows, nodes: Vec<usize>) -> Result<Rows> {
-        self.transport.reduce(rows, &Reduction::mean(&[nodes]), None)
+        // A lone node's values must come back as they are.
+        let weights = self.node_weights.as_deref().filter(|_| nodes.len() > 1);
+        self.transport.reduce(rows, &Exchange::everyone().reduction(&[nodes], weights), None)
     }
 
     /// Copies one node's row to another, for a caller that charges for it.
@@ -316,7 +322,7 @@ impl Collectives for Network {
         self.corrupt(rows, None, exchange)?;
         exchange.require_linear("a reduce-scatter")?;
         let members = self.members("a reduce-scatter", rows, exchange)?;
-        let reduction = exchange.reduction(slice::from_ref(&members));
+        let reduction = exchange.reduction(slice::from_ref(&members), self.node_weights.as_deref());
         let equal_run = |(place, &node)| (node, world::share(rows.width(), members.len(), place));
         let equal_runs = || members.iter().enumerate().map(equal_run).collect();
         let shares = exchange.shares.clone().unwrap_or_else(equal_runs);
@@ -378,7 +384,7 @@ impl Collectives for Network {
             .zip(&hears)
             .map(|(node, senders)| [&[node], senders.as_slice()].concat())
             .collect();
-        let reduction = exchange.reduction(&groups).to(&[]);
+        let reduction = exchange.reduction(&groups, self.node_weights.as_deref()).to(&[]);
         *rows = self
             .moving(|transport| transport.reduce_for_each(rows, &reduction, exchange.packing()))?;
         self.charge_gossip(hears, rows.width(), exchange)

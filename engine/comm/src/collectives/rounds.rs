@@ -1,5 +1,7 @@
 //! Who takes part in a reduction, and what it is charged.
 
+use std::sync::Arc;
+
 use manynode_base::Result;
 use manynode_cluster::{Collective, Event, Nodes, best_sender};
 use manynode_kernels::Reduction;
@@ -16,6 +18,7 @@ pub(super) struct Round {
     closed_at: f64,
     /// When half of its members were ready, if the deadline follows that.
     half_ready: Option<f64>,
+    node_weights: Option<Arc<[f64]>>,
 }
 
 impl Round {
@@ -24,7 +27,7 @@ impl Round {
     }
 
     pub(super) fn reduction(&self, exchange: &Exchange) -> Reduction {
-        match exchange.reduction(&self.groups) {
+        match exchange.reduction(&self.groups, self.node_weights.as_deref()) {
             reduction if self.others.is_empty() => reduction,
             reduction => reduction.to(&[self.groups[0].as_slice(), &self.others].concat()),
         }
@@ -43,6 +46,7 @@ impl Network {
 
     /// Decides who is in time.
     pub(super) fn round(&self, exchange: &Exchange) -> Result<Round> {
+        let node_weights = self.node_weights.clone();
         let members = match <[_; 1]>::try_from(self.groups(exchange)?) {
             Ok([members]) => members,
             Err(groups) => {
@@ -51,6 +55,7 @@ impl Network {
                     others: Vec::new(),
                     closed_at: f64::INFINITY,
                     half_ready: None,
+                    node_weights,
                 });
             }
         };
@@ -69,7 +74,7 @@ impl Network {
             members.iter().for_each(|&node| is_other[node] = false);
             others = (0..is_other.len()).filter(|&node| is_other[node]).collect();
         }
-        Ok(Round { groups: vec![members], others, closed_at, half_ready })
+        Ok(Round { groups: vec![members], others, closed_at, half_ready, node_weights })
     }
 
     pub(super) fn charge_round(

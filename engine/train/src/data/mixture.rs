@@ -5,7 +5,7 @@ use std::ops::Range;
 use manynode_base::{Error, Key, Result, require};
 use manynode_kernels::Permutation;
 
-use super::Shard;
+use super::{BatchSizes, Shard};
 
 /// Shares are whole multiples of one over this, so that the counts of examples are exact.
 const WHOLE: f64 = (1_u64 << 32) as f64;
@@ -83,11 +83,12 @@ impl Mixture {
     }
 }
 
-/// Deals each source out to the nodes that read it, in proportion to their shares of it: at random if
-/// `is_shuffled`, and else in runs.
+/// Deals each source out to the nodes that read it, in proportion to what they take of it in a step: at
+/// random if `is_shuffled`, and else in runs.
 pub(crate) fn shards_of_sources(
     sources: &[DataSource],
     nodes: usize,
+    batches: &BatchSizes,
     is_shuffled: bool,
     key: Key,
 ) -> Result<Vec<Shard>> {
@@ -109,11 +110,12 @@ pub(crate) fn shards_of_sources(
         Shard::whole(examples.end)?;
         let order =
             is_shuffled.then(|| Permutation::new(key.at(index as u64), examples.len() as u32));
-        let total: u128 = readers.iter().map(|&node| u128::from(weight_at(node))).sum();
+        let demand = |node: usize| u128::from(weight_at(node)) * batches.of(node) as u128;
+        let total: u128 = readers.iter().map(|&node| demand(node)).sum();
         let mut dealt = 0;
         let mut start = 0;
         for (number, &node) in (1..).zip(&readers) {
-            dealt += u128::from(weight_at(node));
+            dealt += demand(node);
             // Each gets one example, and its share of the others.
             let end = number + (spare as u128 * dealt / total) as usize;
             let shard = Shard::Run { start, len: end - start, order };
@@ -185,7 +187,7 @@ mod tests {
             DataSource::new("b", 7..1007, vec![2.0]),
             DataSource::new("c", 1007..1037, vec![1.0]),
         ];
-        let shard = &shards_of_sources(&sources, 1, true, Key::new(1)).unwrap()[0];
+        let shard = &shards_of_sources(&sources, 1, &1.into(), true, Key::new(1)).unwrap()[0];
         for start in [0, 13, 1 << 40] {
             let examples = stream(shard, start..start + 800);
             for (source, expected) in sources.iter().zip([500, 200, 100]) {
@@ -205,7 +207,7 @@ mod tests {
             DataSource::new("a", 0..32, vec![1.0, 1.0, 0.0]),
             DataSource::new("b", 32..64, vec![0.0, 1.0, 3.0]),
         ];
-        let shards = shards_of_sources(&sources, 3, true, Key::new(1)).unwrap();
+        let shards = shards_of_sources(&sources, 3, &1.into(), true, Key::new(1)).unwrap();
         let seen = Vec::from_iter(shards.iter().map(|it| BTreeSet::from_iter(stream(it, 0..200))));
         let counts =
             Vec::from_iter(seen.iter().map(|it| [it.range(..32).count(), it.range(32..).count()]));

@@ -1,5 +1,6 @@
 //! Data sets, and which of their examples each node sees when.
 
+mod batch_sizes;
 mod clients;
 mod cohort;
 mod dirichlet;
@@ -11,6 +12,7 @@ use std::ops::Range;
 
 use burn::tensor::Device;
 
+pub use self::batch_sizes::BatchSizes;
 pub use self::clients::count_clients;
 pub(crate) use self::clients::{examples_by_client, shards_of_clients};
 pub use self::cohort::Cohort;
@@ -72,10 +74,10 @@ pub trait Dataset: Send + Sync {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub enum Partition {
-    /// Equal shards, drawn at random.
+    /// Shards drawn at random, which are equal or in proportion to the nodes' batches.
     #[default]
     Iid,
-    /// Equal runs of examples, in the data set's order.
+    /// Runs of examples of those sizes, in the data set's order.
     Contiguous,
     /// Each class is dealt out in shares drawn from a Dirichlet distribution with this alpha. The
     /// smaller it is, the more the shards differ in their classes and sizes.
@@ -151,6 +153,7 @@ impl Partition {
         examples: usize,
         class_of: impl Fn(usize) -> Option<usize>,
         nodes: usize,
+        batches: &BatchSizes,
         key: Key,
     ) -> Result<Vec<Shard>> {
         Shard::whole(examples)?;
@@ -175,11 +178,28 @@ impl Partition {
             return Ok(shards.into_iter().map(Shard::Listed).collect());
         }
         let order = (self == Self::Iid).then(|| Permutation::new(key, examples as u32));
-        let start = |node: usize| node * (examples / nodes) + node.min(examples % nodes);
-        let shard =
-            |node| Shard::Run { start: start(node), len: start(node + 1) - start(node), order };
-        Ok((0..nodes).map(shard).collect())
+        let shard = |run: Range<usize>| Shard::Run { start: run.start, len: run.len(), order };
+        Ok(runs_by_batch(examples, nodes, batches).into_iter().map(shard).collect())
     }
+}
+
+/// Cuts so many examples into runs that the nodes read in the same number of steps. None is empty.
+fn runs_by_batch(examples: usize, nodes: usize, batches: &BatchSizes) -> Vec<Range<usize>> {
+    let Some(sizes) = batches.unequal() else {
+        let start = |node: usize| node * (examples / nodes) + node.min(examples % nodes);
+        return (0..nodes).map(|node| start(node)..start(node + 1)).collect();
+    };
+    let total = batches.total(nodes) as u128;
+    let mut dealt = 0;
+    let mut end = 0;
+    let run = |(node, &size): (usize, &usize)| {
+        let start = end;
+        dealt += size as u128;
+        let by_share = (examples as u128 * dealt / total) as usize;
+        end = by_share.clamp(start + 1, examples - (nodes - 1 - node));
+        start..end
+    };
+    sizes.iter().enumerate().map(run).collect()
 }
 
 /// Gives each node an endless stream of examples: its shard, over and over, in a new order each
@@ -232,7 +252,7 @@ mod tests {
     use super::*;
 
     fn sampler(shards: Vec<Shard>, shuffle: Option<Key>) -> Sampler {
-        let population = Population::new(shards.iter().map(Shard::len).collect(), 1, 0);
+        let population = Population::new(shards.iter().map(Shard::len).collect(), 1.into(), 0);
         Sampler { shards, shuffle, population, seats: None }
     }
 
@@ -249,7 +269,7 @@ mod tests {
 
     #[test]
     fn shards_are_disjoint_cover_the_data_and_are_reshuffled_each_epoch() {
-        let shards = Partition::Iid.shards(103, |_| None, 4, Key::new(1)).unwrap();
+        let shards = Partition::Iid.shards(103, |_| None, 4, &1.into(), Key::new(1)).unwrap();
         let sampler = sampler(shards, Some(Key::new(2)));
         let mut seen = Vec::new();
         for (node, len) in [26, 26, 26, 25].into_iter().enumerate() {
@@ -263,8 +283,17 @@ mod tests {
     }
 
     #[test]
+    fn shards_follow_the_batches_and_none_is_empty() {
+        let runs =
+            |examples, batches: [usize; 3]| runs_by_batch(examples, 3, &batches.to_vec().into());
+        assert_eq!(runs(120, [6, 1, 5]), [0..60, 60..70, 70..120]);
+        assert_eq!(runs(4, [1, 100, 1]), [0..1, 1..3, 3..4]);
+        assert_eq!(runs(4, [100, 1, 1]), [0..2, 2..3, 3..4]);
+    }
+
+    #[test]
     fn an_unshuffled_contiguous_shard_is_read_in_order_and_wraps_around() {
-        let shards = Partition::Contiguous.shards(7, |_| None, 2, Key::new(1)).unwrap();
+        let shards = Partition::Contiguous.shards(7, |_| None, 2, &1.into(), Key::new(1)).unwrap();
         let sampler = sampler(shards, None);
         assert_eq!(stream(&sampler, 1, 2, 8), [6, 4, 5, 6, 4, 5, 6, 4]);
     }

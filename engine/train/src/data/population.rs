@@ -6,6 +6,7 @@ use std::ops::Range;
 use manynode_base::Key;
 use manynode_kernels::Permutation;
 
+use super::BatchSizes;
 use super::cohort::{Cohort, Work};
 
 /// The owners of a run's shards. Without a [`Cohort`], each is a node.
@@ -13,7 +14,7 @@ use super::cohort::{Cohort, Work};
 pub(crate) struct Population {
     /// The examples of each.
     pub(crate) sizes: Vec<usize>,
-    batch_size: usize,
+    pub(crate) batches: BatchSizes,
     /// Whether they are clients, whose batches never hold more than their examples.
     pub(crate) are_clients: bool,
     pub(crate) cohort: Option<Cohort>,
@@ -31,9 +32,9 @@ pub(crate) struct Seat {
 }
 
 impl Population {
-    pub(crate) fn new(sizes: Vec<usize>, batch_size: usize, seed: u64) -> Self {
+    pub(crate) fn new(sizes: Vec<usize>, batches: BatchSizes, seed: u64) -> Self {
         let key = Key::new(seed).with("cohort");
-        Self { sizes, batch_size, are_clients: false, cohort: None, key }
+        Self { sizes, batches, are_clients: false, cohort: None, key }
     }
 
     /// Makes them clients, which take turns as `cohort` says.
@@ -112,12 +113,13 @@ impl Population {
 
     /// A client's steps in one step of the run.
     fn local_steps(&self, client: usize) -> u64 {
-        let batches_in_epoch = self.sizes[client].div_ceil(self.batch_size) as u64;
+        let batches_in_epoch = self.sizes[client].div_ceil(self.batches.of(client)) as u64;
         self.epochs().map_or(1, |epochs| epochs * batches_in_epoch)
     }
 
     fn batch_len(&self, client: usize) -> usize {
-        if self.are_clients { self.batch_size.min(self.sizes[client]) } else { self.batch_size }
+        let size = self.batches.of(client);
+        if self.are_clients { size.min(self.sizes[client]) } else { size }
     }
 }
 
@@ -127,7 +129,8 @@ mod tests {
 
     #[test]
     fn an_epoch_ends_with_a_short_batch() {
-        let population = Population::new(vec![10, 3], 4, 0).of_clients(Some(Cohort::epochs(2)));
+        let population =
+            Population::new(vec![10, 3], 4.into(), 0).of_clients(Some(Cohort::epochs(2)));
         let batches = |client| [1, 2, 3, 4].map(|step| population.batch(client, step));
         assert_eq!(batches(0), [0..4, 4..8, 8..10, 10..14]);
         assert_eq!(batches(1), [0..3, 3..6, 6..9, 9..12]);

@@ -47,6 +47,8 @@ pub struct Fleet {
     pub(crate) shard_sizes: Vec<usize>,
     /// For every node, the terms that its last loss was the mean of.
     pub(crate) terms: Vec<usize>,
+    /// For every node, its batch over the mean batch, unless all are equal.
+    batch_weights: Option<Vec<f64>>,
     pub(crate) has_clients: bool,
     pub(crate) cohort: Option<Cohort>,
     pub(crate) has_local_steps_left: bool,
@@ -75,7 +77,11 @@ impl Fleet {
         let rows = params.rows();
         let device = params.device();
         let nodes = shard_sizes.len();
-        let Network { world, timing, .. } = network;
+        let Network { world, timing, node_weights, .. } = network;
+        let over_mean = |weights: &[f64]| {
+            let mean = weights.iter().sum::<f64>() / nodes as f64;
+            weights.iter().map(|weight| weight / mean).collect()
+        };
         let local = network.local_nodes();
         let mut state =
             if world.is_alone() { State::default() } else { State::of_nodes(local.clone()) };
@@ -98,10 +104,11 @@ impl Fleet {
             inner,
             shard_sizes,
             terms: vec![1; nodes],
+            batch_weights: node_weights.as_deref().map(over_mean),
             has_clients: false,
             cohort: None,
             has_local_steps_left: false,
-            roster: Roster::new(nodes),
+            roster: Roster::new(nodes, node_weights.as_deref()),
             closes_rounds: timing.cluster.closes_rounds(),
             has_faulty_nodes: !timing.cluster.faulty_nodes().is_empty(),
             key: Key::new(seed),
@@ -233,11 +240,23 @@ impl Fleet {
         self.has_local_steps_left
     }
 
+    /// Whether some nodes take more examples in a step than others.
+    pub fn has_unequal_batches(&self) -> bool {
+        self.batch_weights.is_some()
+    }
+
+    /// A node's batch over the mean batch. The means of collectives weigh nodes by it already, so it is for
+    /// contributions that are added up in another way, such as by a server.
+    pub fn batch_weight(&self, node: usize) -> f64 {
+        self.batch_weights.as_ref().map_or(1.0, |weights| weights[node])
+    }
+
     /// Weights each node by the [terms](crate::Dataset::terms) of its last batch, so that the mean of the
     /// gradients is the gradient of one large batch. With equal terms, `exchange` stays as it is.
     pub fn weighted_by_terms(&self, exchange: Exchange) -> Exchange {
         let stepping = self.stepping_nodes();
-        if stepping.windows(2).all(|pair| self.terms[pair[0]] == self.terms[pair[1]]) {
+        let are_equal = stepping.windows(2).all(|it| self.terms[it[0]] == self.terms[it[1]]);
+        if are_equal && !self.has_unequal_batches() {
             return exchange;
         }
         // Should a deadline leave only nodes without terms, their weights must still have a sum.

@@ -38,7 +38,8 @@ pub(super) fn rehearse(
         round_steps,
         ledger: None,
     };
-    if !has_failures(&plan.cluster) {
+    // With unequal batches, the work in a step depends on which nodes have taken it.
+    if !has_failures(&plan.cluster) && plan.batches.unequal().is_none() {
         let run = Rehearsal::new(plan, strategy, gradients)?;
         let (totals, round_steps) = without_failures(run, server)?;
         // A syncer can leave learners behind, whose work the others must then make up for.

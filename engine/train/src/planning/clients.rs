@@ -28,7 +28,8 @@ impl Plan {
         cohort.check(self.nodes, &self.cluster)?;
         let nodes = cohort.seats(self.nodes);
         let Shards { sizes, batch_size } = self.shards_for(cohort, nodes)?;
-        let population = Population::new(sizes, batch_size, self.seed).of_clients(Some(cohort));
+        let population =
+            Population::new(sizes, batch_size.into(), self.seed).of_clients(Some(cohort));
         Ok(Some(Self { nodes, population: Some(population), ..self.clone() }))
     }
 

@@ -31,7 +31,9 @@ use manynode_kernels::Rows;
 use crate::data::Population;
 use crate::fleet::Inner;
 use crate::strategy::Server;
-use crate::{Adam, Fleet, Footprint, Layout, ModelSize, Optimizer, Placement, Quota, Strategy};
+use crate::{
+    Adam, BatchSizes, Fleet, Footprint, Layout, ModelSize, Optimizer, Placement, Quota, Strategy,
+};
 
 /// A model and a cluster on paper. It predicts cost, not loss.
 #[derive(Clone)]
@@ -49,6 +51,8 @@ pub struct Plan {
     frozen_halves: usize,
     seed: u64,
     shards: Option<Shards>,
+    /// Only how they differ matters.
+    batches: BatchSizes,
     /// Under a cohort, whose size `nodes` then is.
     population: Option<Population>,
     /// Whether every step is played and noted, as in training.
@@ -132,6 +136,7 @@ impl Plan {
             frozen_halves: 0,
             seed: 0,
             shards: None,
+            batches: 1.into(),
             population: None,
             keeps_ledger: false,
         }
@@ -176,6 +181,11 @@ impl Plan {
     /// Sets how many values of running statistics, such as BatchNorm's, the model has; by default none.
     pub fn buffers(self, values: usize) -> Self {
         Self { buffer_values: values, ..self }
+    }
+
+    /// Counts each node's work by its batch. The cluster must have the times of those batches.
+    pub fn batch_sizes(self, sizes: Vec<usize>) -> Self {
+        Self { batches: sizes.into(), ..self }
     }
 
     /// Sets the seed of jitter, stragglers and the strategy's random choices; by default 0.
@@ -296,6 +306,7 @@ impl Plan {
             self.layout.width(),
         )?;
         require(steps > 0, "steps", "1 or more", steps)?;
+        self.batches.check(self.nodes)?;
         self.network()?;
         self.placement.check(strategy.steps_with_mean(), &self.cluster)
     }
@@ -303,6 +314,7 @@ impl Plan {
     /// Among MPI ranks, each makes the whole plan.
     fn network(&self) -> Result<Network> {
         let mut network = Network::new(&self.cluster, self.nodes, self.seed, World::ALONE)?;
+        network.node_weights = self.batches.weights();
         let ledger = &mut network.timing.ledger;
         if !self.keeps_ledger {
             ledger.give_up("it is a plan");

@@ -44,13 +44,13 @@ pub(crate) struct NodeStatus {
 }
 
 impl Roster {
-    pub(crate) fn new(nodes: usize) -> Self {
+    pub(crate) fn new(nodes: usize, weights: Option<&[f64]>) -> Self {
         Self {
             nodes: vec![NodeStatus::default(); nodes],
             arrivals: 0,
             staleness: 0,
             node_steps: 0,
-            work: Work::new(nodes),
+            work: Work::new(nodes, weights),
             syncer: None,
         }
     }

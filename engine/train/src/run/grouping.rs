@@ -57,7 +57,7 @@ impl Grouping {
         let ranks = footprint.world.most_ranks_on_a_card(device)?;
         let footprint = footprint.on_card_of(ranks);
         let with_parts = |micro_batches: usize| {
-            let micro_batch_size = settings.batch_size / micro_batches;
+            let micro_batch_size = settings.batch_size.largest() / micro_batches;
             let bindable = needs.bindable_nodes(micro_batch_size, device)?;
             let node_bytes = needs.bytes(micro_batch_size, 1).saturating_add(2 * needs.param_bytes);
             let useful = if is_cpu {
@@ -97,7 +97,7 @@ impl Grouping {
                 pass_bytes: pass_bytes(group_size),
             })
         };
-        let batch_size = settings.batch_size;
+        let batch_size = settings.batch_size.largest();
         let grouping = match settings.micro_batches {
             Some(parts) => with_parts(parts),
             None => (1..batch_size)

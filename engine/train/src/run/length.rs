@@ -15,11 +15,7 @@ impl<M: Model> Run<M> {
     /// The factor on the learning rate of the next step.
     pub(super) fn next_lr_factor(&self) -> f64 {
         let Fleet { step, roster, .. } = &self.fleet;
-        let counted = if self.follows_work() {
-            roster.work.total() / roster.nodes.len() as u64
-        } else {
-            *step
-        };
+        let counted = if self.follows_work() { roster.work.whole_steps() } else { *step };
         self.settings.schedule.factor_by_work(*step, counted, self.quota.steps)
     }
 

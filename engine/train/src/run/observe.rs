@@ -27,8 +27,9 @@ impl<M: Model> Run<M> {
         let stepping = self.fleet.stepping_nodes();
         let mean = |local: Vec<f32>| -> Result<f64> {
             let values = self.network.world.gather(&local)?.concat();
-            let sum = stepping.iter().map(|&node| f64::from(values[node])).sum::<f64>();
-            Ok(sum / stepping.len() as f64)
+            let weight = |&node: &usize| self.fleet.batch_weight(node);
+            let sum: f64 = stepping.iter().map(|it| weight(it) * f64::from(values[*it])).sum();
+            Ok(sum / stepping.iter().map(weight).sum::<f64>())
         };
         let collection = self.collection(self.fleet.noted_differences());
         Ok(Record {

@@ -78,7 +78,7 @@ impl<M: Model> Run<M> {
             ("nodes", self.population().sizes.len().to_string()),
             ("steps", self.quota.steps.to_string()),
             ("seed", self.settings.seed.to_string()),
-            ("data.batch_size", self.settings.batch_size.to_string()),
+            ("data.batch_size", self.population().batches.to_string()),
             ("checksum of the model's shapes", checksum(shapes.collect())),
             ("checksum of the data's shard sizes", checksum(self.population().sizes.clone())),
         ];

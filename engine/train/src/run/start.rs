@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use burn::tensor::Device;
 use manynode_base::{Key, Result, require};
-use manynode_cluster::{Ledger, with_stage_load};
+use manynode_cluster::{Ledger, with_batch_shares, with_stage_load};
 use manynode_comm::{Network, World};
 use manynode_kernels::{Policy, Precision};
 use manynode_store::History;
@@ -194,7 +194,9 @@ impl Setup {
         let Settings { cluster, nodes, seed, clip_norm, optimizer_state, .. } = &self.settings;
         let layers = blueprint.module().pass_memory().layers;
         let stage_load = self.settings.stage_load(layers, micro_batches);
-        let cluster = with_stage_load(cluster.clone(), stage_load).for_step_of(step_flops)?;
+        let batch_shares = self.settings.batch_shares();
+        let cluster = with_batch_shares(cluster.clone(), batch_shares.as_ref());
+        let cluster = with_stage_load(cluster, stage_load).for_step_of(step_flops)?;
         let cluster = Plan::new(&[], *nodes, 1, cluster)
             .layout(&blueprint.params)
             .buffers(blueprint.buffers.width())
@@ -204,7 +206,9 @@ impl Setup {
             .optimizer(self.optimizer.clone(), *optimizer_state)
             .scheduled_cluster(&*self.strategy)?;
         let mut network = Network::new(&cluster, *nodes, *seed, self.world)?;
+        network.node_weights = sampler.population.batches.weights();
         let ledger = &mut network.timing.ledger;
+        ledger.batch_shares = batch_shares;
         ledger.step_flops = step_flops;
         ledger.stage_load = stage_load;
         ledger.is_of_cohort = sampler.population.is_drawn();

@@ -1,5 +1,6 @@
 //! The description of a training run, as a program builds it.
 
+mod batches;
 mod settings;
 mod shards;
 

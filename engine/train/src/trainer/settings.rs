@@ -13,7 +13,7 @@ use manynode_kernels::{Precision, Rows};
 
 use super::Trainer;
 use crate::memory::Reserve;
-use crate::{Model, Partition, Placement, Schedule, Strategy};
+use crate::{BatchSizes, Model, Partition, Placement, Schedule, Strategy};
 
 settings! {
     #[open]
@@ -34,7 +34,9 @@ settings! {
 
         pub partition: Partition = Partition::Iid, in "data", read read_partition;
         pub shuffle: bool = true, in "data";
-        pub batch_size: usize = 32, in "data", check up_to(1 << 24);
+        /// As it was given; [`batches`](Self::batches) has those that the nodes take.
+        pub batch_size: BatchSizes = 32.into(), in "data";
+        pub batch_by_speed: bool = false, in "data", read if_given;
         /// `None` for as few as fit in memory.
         pub micro_batches: Option<usize> = Some(1), in "data", read read_count_or_auto;
 
@@ -87,6 +89,13 @@ impl<M: Model> Trainer<M> {
         self
     }
 
+    /// Gives each node a batch of its own size. Means then weigh the nodes by those, and a shared data set
+    /// is dealt out in proportion to them.
+    pub fn batch_sizes(mut self, sizes: Vec<usize>) -> Self {
+        self.settings.batch_size = sizes.into();
+        self
+    }
+
     /// Cuts each batch into as few equal parts as fit in memory, going by [`Model::activations`].
     pub fn auto_micro_batches(mut self) -> Self {
         self.settings.micro_batches = None;
@@ -121,6 +130,9 @@ impl<M: Model> Trainer<M> {
         seed: u64,
         /// Sets the examples that each node takes in a step.
         batch_size: usize,
+        /// Sets whether only the fastest node takes [`batch_size`](Self::batch_size), and each other one
+        /// what it computes in the same time.
+        batch_by_speed: bool,
         /// Cuts each batch into this many equal parts, whose gradients are averaged.
         micro_batches: usize,
         /// Sets how a shared data set is dealt out to the nodes.
@@ -244,6 +256,7 @@ impl Settings {
             nodes,
             seed,
             batch_size,
+            batch_by_speed,
             micro_batches,
             precision,
             optimizer_state,
@@ -265,6 +278,7 @@ impl Settings {
             .with("precision", precision)
             .with("skip_non_finite", skip_non_finite)
             .with("data.batch_size", batch_size)
+            .with("data.batch_by_speed", batch_by_speed)
             .part("data.partition", Description::value(format_args!("{partition:?}")))
             .with("data.shuffle", shuffle)
             .with("optimizer.state", optimizer_state)
@@ -280,16 +294,16 @@ impl Settings {
         strategy.cohort().map_or(self.nodes, |cohort| cohort.seats(self.nodes))
     }
 
-    /// The operations of one node in a step, if those of an example are known.
+    /// The operations of the largest batch, if those of an example are known.
     pub fn step_flops(&self, flops_per_example: Option<f64>) -> Option<f64> {
-        flops_per_example.map(|flops| flops * self.batch_size as f64)
+        flops_per_example.map(|flops| flops * self.batch_size.largest() as f64)
     }
 
     /// What a pipeline would carry in a step of so many micro-batches, if the model's layers are known.
     pub fn stage_load(&self, layers: Option<Layers>, micro_batches: usize) -> Option<StageLoad> {
         let layers = layers?;
         let micro_batches = micro_batches.max(1);
-        let examples = self.batch_size as f64 / micro_batches as f64;
+        let examples = self.batch_size.largest() as f64 / micro_batches as f64;
         let example_bytes = layers.values_between as f64 * self.precision.dtype().size() as f64;
         Some(StageLoad { layers, micro_batches, message_bytes: examples * example_bytes })
     }
@@ -327,15 +341,7 @@ impl Settings {
             return Err(Error::setting("data.client", problem));
         }
         Self { nodes, ..self.clone() }.check_settings("")?;
-        let batch_size = self.batch_size;
-        let parts = self.micro_batches.unwrap_or(1);
-        let allowed = format!("a divisor of `data.batch_size`, which is {batch_size}");
-        require(
-            parts > 0 && batch_size.is_multiple_of(parts),
-            "data.micro_batches",
-            allowed,
-            parts,
-        )?;
+        self.check_batches(strategy)?;
         self.cluster.check(nodes)
     }
 }

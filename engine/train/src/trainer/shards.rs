@@ -40,16 +40,18 @@ impl Settings {
         if self.partition == Partition::Clients {
             return shards_of_clients(data, self.nodes);
         }
+        self.batch_size.check(self.nodes)?;
+        let batches = self.batches();
         let key = Key::new(self.seed).with("partition");
         if !data.sources().is_empty() && !matches!(self.partition, Partition::Dirichlet(_)) {
             let is_shuffled = self.partition == Partition::Iid;
-            return shards_of_sources(data.sources(), self.nodes, is_shuffled, key);
+            return shards_of_sources(data.sources(), self.nodes, &batches, is_shuffled, key);
         }
-        self.partition.shards(data.examples(), |at| data.class(at), self.nodes, key)
+        self.partition.shards(data.examples(), |at| data.class(at), self.nodes, &batches, key)
     }
 
     fn population(&self, shard_sizes: Vec<usize>, strategy: &dyn Strategy) -> Population {
-        let population = Population::new(shard_sizes, self.batch_size, self.seed);
+        let population = Population::new(shard_sizes, self.batches(), self.seed);
         let cohort = strategy.cohort();
         let are_clients = cohort.is_some() || self.partition == Partition::Clients;
         if are_clients { population.of_clients(cohort) } else { population }

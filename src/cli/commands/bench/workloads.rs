@@ -179,8 +179,10 @@ impl Selection {
                 let (rounds, peak_bytes) =
                     memory::with_peak(device, || time_rounds(&job, config, budget));
                 let Rounds { params, rates } = rounds?;
-                let tokens =
-                    config.model.context().map(|context| context * config.trainer.batch_size);
+                let tokens = config
+                    .model
+                    .context()
+                    .map(|context| context * config.trainer.batch_size.largest());
                 let tokens_per_second =
                     tokens.map(|tokens| Spread::of(rates.iter().map(|rate| rate * tokens as f64)));
                 let share = |rate: Spread| {

@@ -8,7 +8,9 @@ mod settings;
 mod step_time;
 
 use manynode_base::Result;
-use manynode_cluster::{MAX_NODES, all_reduce_of, longest_step, quickest_all_reduce, stage_count};
+use manynode_cluster::{
+    MAX_NODES, all_reduce_of, longest_computing, quickest_all_reduce, stage_count,
+};
 use manynode_train::{AllReduce, Cluster, Estimate, ModelSize};
 use serde::Serialize;
 
@@ -45,6 +47,8 @@ pub struct Planned {
     pub swept: Vec<Swept>,
     /// The number of nodes.
     pub nodes: usize,
+    /// The examples that each takes in a step, or one value if all take the same.
+    pub batch_sizes: Vec<usize>,
     /// The machines of each node.
     pub stages: usize,
     /// If those are several, the share of a step in which they compute.
@@ -99,7 +103,7 @@ fn cost(size: &ModelSize, jobs: &mut LastJob, config: &Config) -> Result<Planned
     let cluster = with_quickest_all_reduce(config.cluster_for(size)?, size, config)?;
     let all_reduce = all_reduce_of(&cluster);
     let stages = stage_count(&cluster);
-    let stage_seconds = longest_step(&cluster) / stages as f64;
+    let stage_seconds = longest_computing(&cluster) / stages as f64;
     let estimate_on =
         |cluster| config.plan(size, quota, cluster, shard_sizes.clone()).estimate(&config.strategy);
     let mut estimate = estimate_on(cluster)?;
@@ -119,6 +123,7 @@ fn cost(size: &ModelSize, jobs: &mut LastJob, config: &Config) -> Result<Planned
         strategy: config.strategy_name,
         swept: Vec::new(),
         nodes: trainer.nodes,
+        batch_sizes: trainer.batches().to_vec(),
         stages,
         stage_utilisation: (stages > 1).then(|| stage_seconds / estimate.step_seconds),
         steps: estimate.steps,

@@ -3,7 +3,7 @@
 use manynode_base::settings::Setting;
 use manynode_base::settings::table::lookup;
 use manynode_base::{Result, require};
-use manynode_cluster::with_stage_load;
+use manynode_cluster::{with_batch_shares, with_stage_load};
 use manynode_data::hub::{self, Part};
 use manynode_models::decoder::model_size;
 use manynode_models::hugging_face::Shape;
@@ -44,6 +44,7 @@ impl Training {
     pub(super) fn cluster_in_parts(&self, size: &ModelSize, parts: usize) -> Result<Cluster> {
         let step_flops = self.trainer.step_flops(size.flops_per_example);
         let cluster = self.trainer.cluster_with_assumed_step(step_flops);
+        let cluster = with_batch_shares(cluster, self.trainer.batch_shares().as_ref());
         with_stage_load(cluster, self.trainer.stage_load(size.layers, parts))
             .for_step_of(step_flops)
     }
@@ -65,7 +66,8 @@ impl Training {
         Plan::new(&[], trainer.nodes, quota.steps, cluster)
             .quota(quota)
             .model(size)
-            .shards(shard_sizes, trainer.batch_size)
+            .shards(shard_sizes, trainer.batch_size.largest())
+            .batch_sizes(trainer.batches().to_vec())
             .seed(trainer.seed)
             .clipping(trainer.clip_norm.is_some())
             .optimizer(self.optimizer.clone(), trainer.optimizer_state)
@@ -85,7 +87,7 @@ impl Workload {
         let has_own_batches = trainer.partition == Partition::Clients
             || config.strategy.cohort().is_some_and(|it| it.has_epochs() || counts_epochs);
         let mut shard_sizes = Vec::new();
-        let mut examples_per_step = config.held_nodes() as f64 * trainer.batch_size as f64;
+        let mut examples_per_step = trainer.batches().total(config.held_nodes()) as f64;
         if has_own_batches {
             shard_sizes = jobs.get(config, Job::load_on_cpu)?.data.train.shard_sizes(trainer)?;
             examples_per_step = trainer.examples_per_step(shard_sizes.clone(), &*config.strategy);

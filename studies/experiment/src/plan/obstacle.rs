@@ -30,8 +30,9 @@ impl Obstacle {
     }
 
     fn of_memory(config: &Config, memory: Option<NodeMemory>) -> Option<Self> {
-        let needed = memory.filter(|it| it.fits == Some(false))?.memory_with_activations_bytes;
-        let Room { node, bytes, .. } = Room::tightest(config)?;
+        let memory = memory.filter(|it| it.fits == Some(false))?;
+        let needed = memory.memory_with_activations_bytes;
+        let Room { node, bytes, .. } = memory.room?;
         let [needed, room] = [needed, bytes as u64].map(format_bytes);
         let part = if stage_count(&config.trainer.cluster) > 1 { "a stage of " } else { "" };
         let reason =

@@ -40,5 +40,5 @@ impl Source {
 /// A model that does not count its operations is taken to use each weight once.
 fn step_flops(config: &Config, size: &ModelSize) -> f64 {
     let per_example = size.flops_per_example.unwrap_or(6.0 * size.layout.width() as f64);
-    per_example * config.trainer.batch_size as f64
+    per_example * config.trainer.batch_size.largest() as f64
 }

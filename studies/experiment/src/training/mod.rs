@@ -106,6 +106,8 @@ impl Training {
             trainer.read(section);
             section.optional("choices")
         });
+        let prices = top.section("price", |section| read_checked(&Prices::default(), section));
+        top.keep_error(prices.check_for(trainer.nodes));
         Self {
             device,
             trainer,
@@ -117,7 +119,7 @@ impl Training {
             optimizer: inner.optimizer,
             strategy_name,
             strategy,
-            prices: top.section("price", |section| read_checked(&Prices::default(), section)),
+            prices,
         }
     }
 
@@ -143,6 +145,7 @@ impl Training {
     pub(crate) fn for_one_node(&self) -> Self {
         let mut trainer = self.trainer.clone();
         trainer.nodes = 1;
+        trainer.batch_size = trainer.batch_size.largest().into();
         if trainer.partition == Partition::Clients {
             trainer.partition = Partition::Iid;
         }

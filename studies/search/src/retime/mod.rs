@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use manynode_base::settings::table::{flatten, lookup, plain};
 use manynode_base::{Error, Result, listener, require};
-use manynode_cluster::longest_step;
+use manynode_cluster::{longest_computing, longest_step};
 use manynode_experiment::plan::STEP_TIME;
 use manynode_experiment::{Config, PROGRAM, Registry, Source};
 use manynode_figures::format::duration;
@@ -59,7 +59,7 @@ pub fn report_for_params(
                 resize(&folder, original, source, params, registry)?;
             caveats.extend(own.into_iter().filter(|caveat| seen.insert(caveat.clone())));
             let Retiming { mut settings, .. } = retiming(&config);
-            settings.push((STEP_TIME.into(), duration(longest_step(&cluster))));
+            settings.push((STEP_TIME.into(), duration(longest_computing(&cluster))));
             Ok(Retiming { cluster, settings, stand_in: Some(ledger) })
         })?;
     Ok(tailor::with_caveats(report, caveats))

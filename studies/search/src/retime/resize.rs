@@ -1,7 +1,7 @@
 //! Lets a small run stand in for the same run with a larger model.
 
 use manynode_base::{Error, Result};
-use manynode_cluster::{longest_step, needs_step_flops};
+use manynode_cluster::{longest_computing, longest_step, needs_step_flops};
 use manynode_experiment::job::LastJob;
 use manynode_experiment::plan::{STEP_TIME, USUAL_CONTEXT, Workload, stand_in_size};
 use manynode_experiment::{Config, Registry, Source};
@@ -62,11 +62,12 @@ pub(crate) fn resize(
     let step_flops = config.trainer.step_flops(size.flops_per_example);
     let mut ledger = plan.ledger(&trained.strategy, step_flops)?;
     ledger.stage_load = config.trainer.stage_load(size.layers, config.micro_batches());
+    ledger.batch_shares = config.trainer.batch_shares();
 
-    let time = duration(longest_step(&cluster));
+    let time = duration(longest_computing(&cluster));
     let sequences = format!(
         "{} sequences of {} tokens",
-        config.trainer.batch_size,
+        config.trainer.batches(),
         context.unwrap_or(USUAL_CONTEXT)
     );
     let about_step = if needs_step_flops(&config.trainer.cluster) {
