@@ -1,5 +1,6 @@
 //! Nodes whose batches differ.
 
+use manynode::Experiment;
 use manynode::models::Mlp;
 use manynode::prelude::*;
 use manynode::strategies::{
@@ -7,6 +8,7 @@ use manynode::strategies::{
     Topology,
 };
 use manynode::{Failure, Placement};
+use manynode_experiment::plan::narrowed;
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::checkpoints::check_resume;
@@ -24,6 +26,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_length_in_epochs_counts_each_node_by_its_batch,
         every_strategy_resumes_with_unequal_batches,
         batches_that_cannot_work_are_refused,
+        a_narrowed_experiment_is_the_one_that_names_only_those_nodes,
     ]
 }
 
@@ -134,4 +137,41 @@ fn batches_that_cannot_work_are_refused(device: &Device) {
     assert_refused(usual().micro_batches(4).start(), "the largest `data.batch_size`, which is 6");
     let drawn = FedAdam::new(2).clients_per_round(2);
     assert_refused(descent(drawn, device).start(), "cannot tell nodes apart");
+}
+
+fn a_narrowed_experiment_is_the_one_that_names_only_those_nodes(_: &Device) {
+    let experiment = |text: &str| {
+        let common = "steps = 40\nmodel.kind = 'gpt'\ndata.kind = 'synthetic'\ndata.vocab = 64";
+        Experiment::from_toml(&format!("{common}\n{text}")).unwrap()
+    };
+    let whole = experiment(
+        "nodes = 4
+        data.batch_size = [8, 4, 2, 1]
+        price.accelerator_hour = [4, 3, 2, 1]
+        [cluster]
+        accelerator = ['h100', 'a100', 'l4', 'l40s']
+        accelerators_per_node = [1, 2, 1, 1]
+        regions = ['tokyo', 'london']
+        quorum = 3
+        failures = [{ node = 0, step = 3 }, { node = 3, step = 5, rejoin = 9 }]",
+    );
+    let whole = whole.set("cluster.bandwidth=[1MB/s,2MB/s,3MB/s,4MB/s]").unwrap();
+    let part = experiment(
+        "nodes = 3
+        data.batch_size = [4, 2, 1]
+        price.accelerator_hour = [3, 2, 1]
+        [cluster]
+        accelerator = ['a100', 'l4', 'l40s']
+        accelerators_per_node = [2, 1, 1]
+        regions = ['tokyo', 'london']
+        sites = [0, 1, 1]
+        bandwidth = ['2MB/s', '3MB/s', '4MB/s']
+        quorum = 3
+        failures = [{ node = 2, step = 5, rejoin = 9 }]",
+    );
+    let narrow = narrowed(&whole, &[1, 2, 3]).unwrap();
+    assert_eq!(narrow.settings().unwrap(), part.settings().unwrap());
+    let lone = narrowed(&whole, &[2]).unwrap().plan(&["ddp".into()], None).unwrap();
+    assert_eq!(lone.rows[0].batch_sizes, [2]);
+    assert_refused(narrowed(&whole, &[1, 1]), "each named once");
 }

@@ -146,6 +146,16 @@ impl Source {
         remove(&mut self.overrides, key);
     }
 
+    /// Lets `change` rewrite what the file and the command line say of this key.
+    pub(crate) fn change(&mut self, key: &str, change: impl Fn(&mut Value)) {
+        for table in [&mut self.file, &mut self.overrides] {
+            if let Some(mut value) = lookup(table, key).cloned() {
+                change(&mut value);
+                merge(table, nest(key, value));
+            }
+        }
+    }
+
     /// Passes over the file's key `displaced` if the command line sets `key`. Says whether that is a change.
     pub(crate) fn displace(&mut self, key: &str, displaced: &str) -> bool {
         let gives_way = self.overridden(key).is_some()

@@ -3,6 +3,7 @@
 mod cases;
 mod memory;
 mod model;
+mod narrow;
 mod obstacle;
 mod settings;
 mod step_time;
@@ -18,6 +19,7 @@ pub use self::cases::{PlanCase, Swept};
 pub use self::memory::NodeMemory;
 pub(crate) use self::model::as_stored;
 pub use self::model::{USUAL_CONTEXT, Workload, configured_size, stand_in_size};
+pub use self::narrow::narrowed;
 use self::obstacle::Obstacle;
 pub use self::step_time::{AssumedDevice, STEP_TIME};
 use crate::job::LastJob;
