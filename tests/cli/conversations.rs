@@ -4,7 +4,7 @@ use std::path::Path;
 
 use burn::tensor::Device;
 use manynode::Dataset;
-use manynode::data::{DataKind, DataRequest, Loaded, Sequences, Windows};
+use manynode::data::{DataKind, DataRequest, Loaded, Sequences, Tokenizer, Windows};
 use manynode::settings::{Section, Settings, toml};
 use manynode_data::kinds::Text;
 use manynode_testkit::{Test, assert_close, gpu_name, tests};
@@ -25,6 +25,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_record_with_text_too_is_text_unless_answers_are_asked_for,
         a_malformed_conversation_is_refused_with_its_line,
         a_template_that_fails_or_loops_is_refused_with_its_line,
+        tojson_takes_the_options_of_json_dumps,
     ]
 }
 
@@ -252,4 +253,24 @@ fn a_template_that_fails_or_loops_is_refused_with_its_line(_: &Device) {
     }
     std::fs::remove_file(inputs.path(TEMPLATE)).unwrap();
     inputs.assert_refused(CHATS, &["`data.tokenizer`", "no chat template"]);
+}
+
+/// What a template writes that is only this.
+fn rendered(template: &str) -> String {
+    let inputs = with_template("turns.jinja");
+    inputs.write(TEMPLATE, template);
+    let tokenizer = Tokenizer::read(&inputs.path("models/llama"), None).unwrap();
+    tokenizer.chat_template().unwrap().unwrap().prompt("a").unwrap()
+}
+
+fn tojson_takes_the_options_of_json_dumps(_: &Device) {
+    for (options, expected) in [
+        ("", r#"{"b": [1, null, {}], "a": "é😀"}"#),
+        ("sort_keys=true, separators=(',', ':')", r#"{"a":"é😀","b":[1,null,{}]}"#),
+        ("ensure_ascii=true", r#"{"b": [1, null, {}], "a": "\u00e9\ud83d\ude00"}"#),
+        ("indent=1", "{\n \"b\": [\n  1,\n  null,\n  {}\n ],\n \"a\": \"é😀\"\n}"),
+    ] {
+        let value = "{'b': [1, none, {}], 'a': 'é😀'}";
+        assert_eq!(rendered(&format!("{{{{ {value} | tojson({options}) }}}}")), expected);
+    }
 }

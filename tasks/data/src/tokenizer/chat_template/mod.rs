@@ -1,14 +1,12 @@
 //! Renders conversations as `apply_chat_template` of `transformers` does.
 
-use std::io;
+mod json;
+
 use std::path::PathBuf;
 
 use manynode_base::{Error, Result};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
 use super::added_tokens::SPECIAL;
 use super::files::{Files, SETTINGS, TEMPLATE, token_text};
@@ -58,7 +56,7 @@ impl ChatTemplate {
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", to_json);
+        environment.add_filter("tojson", json::to_json);
         // Python cannot iterate over `None`, and templates tell by that whether they have tools.
         environment
             .add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
@@ -148,50 +146,4 @@ fn without_generation_tags(source: &str) -> String {
         }
     };
     Vec::from_iter(source.split("{%").map(replace)).join("{%")
-}
-
-/// As Python's `json.dumps`. Jinja's own filter escapes for HTML.
-fn to_json(value: &Value, options: Kwargs) -> std::result::Result<String, minijinja::Error> {
-    const DEEPEST_INDENT: usize = 64;
-    let invalid = |cause: String| minijinja::Error::new(ErrorKind::InvalidOperation, cause);
-    let indent: Option<usize> = options.get("indent")?;
-    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
-        return Err(invalid("`tojson` cannot `ensure_ascii`".into()));
-    }
-    options.assert_all_used()?;
-    let mut json = Vec::new();
-    let written = match indent.map(|spaces| vec![b' '; spaces.min(DEEPEST_INDENT)]) {
-        Some(indent) => value.serialize(&mut Serializer::with_formatter(
-            &mut json,
-            PrettyFormatter::with_indent(&indent),
-        )),
-        None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
-    };
-    written.map_err(|error| invalid(error.to_string()))?;
-    String::from_utf8(json).map_err(|error| invalid(error.to_string()))
-}
-
-/// One line, with a space after each comma and colon.
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + io::Write>(
-        &mut self,
-        writer: &mut W,
-        is_first: bool,
-    ) -> io::Result<()> {
-        writer.write_all(if is_first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(
-        &mut self,
-        writer: &mut W,
-        is_first: bool,
-    ) -> io::Result<()> {
-        self.begin_array_value(writer, is_first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, writer: &mut W) -> io::Result<()> {
-        writer.write_all(b": ")
-    }
 }
