@@ -26,6 +26,8 @@ pub(crate) fn tests() -> Vec<Test> {
         a_malformed_conversation_is_refused_with_its_line,
         a_template_that_fails_or_loops_is_refused_with_its_line,
         tojson_takes_the_options_of_json_dumps,
+        a_template_can_fill_neither_the_memory_nor_the_stack,
+        checking_its_values_leaves_a_templates_text_as_it_is,
     ]
 }
 
@@ -273,4 +275,47 @@ fn tojson_takes_the_options_of_json_dumps(_: &Device) {
         let value = "{'b': [1, none, {}], 'a': 'é😀'}";
         assert_eq!(rendered(&format!("{{{{ {value} | tojson({options}) }}}}")), expected);
     }
+}
+
+fn a_template_can_fill_neither_the_memory_nor_the_stack(_: &Device) {
+    let inputs = with_template("turns.jinja");
+    let in_loop = |start: &str, next: &str| {
+        format!(
+            "{{% set ns = namespace(x={start}) %}}{{% for _ in range(99999) %}}\
+             {{%- set ns.x = {next} -%}}{{% endfor %}}{{{{ ns.x }}}}"
+        )
+    };
+    // Long texts reach the bound in few turns.
+    let list = "['a' * 100000]";
+    let [large, deep] = ["builds a value of more than", "nests a value more than"];
+    for (template, cause) in [
+        (in_loop(list, "ns.x + ns.x"), large),
+        (in_loop(list, "[ns.x, ns.x]"), large),
+        (in_loop("'ab'", "ns.x ~ ns.x"), "past the limit"),
+        (in_loop("1", "[ns.x]"), deep),
+        (in_loop("1", "{'a': ns.x}"), deep),
+        (in_loop("1", "ns"), deep),
+        (format!("{{% macro f(x) %}}{{{{ f(x + x) }}}}{{% endmacro %}}{{{{ f({list}) }}}}"), large),
+        (
+            format!("{{% for x in [{list}] recursive %}}{{{{ loop([x + x]) }}}}{{% endfor %}}"),
+            large,
+        ),
+    ] {
+        inputs.write(TEMPLATE, format!("{{# first #}}\n{template}"));
+        inputs.assert_refused(CHATS, &["its line 2", cause]);
+    }
+    assert_eq!(rendered(&in_loop("[1, 2]", "ns.x[0:]").replace("99999", "20000")), "[1, 2]");
+}
+
+fn checking_its_values_leaves_a_templates_text_as_it_is(_: &Device) {
+    let template = r#"
+        {%- set a, (b, c) = "%} {% set", (1, {'k': {'l': 2}}) -%} {# {% set no = 1 %} #}
+        {% set ns = namespace(pair=(1, 2)) %}
+        {% set ns.pair = ns.pair + (3,) %}
+        {% macro f(x, y=[1, 'a,b'], z=none) -%} {{ x }}{{ y[1] }} {%- endmacro %}
+        {% set block | replace('a', 'b') %}a{% endset %}
+        {% with d = 4, e = f(5) %}{{ a }}|{{ c.k.l }}|{{ ns.pair }}|{{ block }}|{{ d }}|{{ e }}{% endwith %}
+        {{- {'a': {'b': '{% set x = 1 %}'}}.a.b }}{% raw %}{% set y = 2 %}{% endraw %}"#;
+    let expected = "%} {% set|2|(1, 2, 3)|b|4|5a,b{% set x = 1 %}{% set y = 2 %}";
+    assert_eq!(rendered(template).trim_start(), expected);
 }

@@ -1,6 +1,8 @@
 //! Renders conversations as `apply_chat_template` of `transformers` does.
 
+mod bounds;
 mod json;
+mod tags;
 
 use std::path::PathBuf;
 
@@ -60,6 +62,7 @@ impl ChatTemplate {
         // Python cannot iterate over `None`, and templates tell by that whether they have tools.
         environment
             .add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+        environment.add_function(bounds::CHECK, bounds::checked);
         environment.add_function("raise_exception", |message: String| {
             Err::<Value, _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
         });
@@ -70,9 +73,7 @@ impl ChatTemplate {
             |error| Error::input(&path, format!("has a chat template that {}", describe(&error)));
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         environment.set_syntax(syntax.map_err(refuse)?);
-        environment
-            .add_template_owned(TEMPLATE, without_generation_tags(&source))
-            .map_err(refuse)?;
+        environment.add_template_owned(TEMPLATE, tags::rewritten(&source)).map_err(refuse)?;
         Ok(Some(Self { environment, path, recipe }))
     }
 
@@ -133,17 +134,4 @@ fn describe(error: &minijinja::Error) -> String {
         (kind, Some(detail)) => format!("fails at its line {line}: {kind}: {detail}"),
         (kind, None) => format!("fails at its line {line}: {kind}"),
     }
-}
-
-/// `transformers` lets `{% generation %}` blocks mark the answers. They change no text.
-fn without_generation_tags(source: &str) -> String {
-    let replace = |piece: &str| {
-        let inside = piece.split_once("%}").map(|(inside, _)| inside);
-        match inside.map(|inside| inside.trim_matches(['-', '+']).trim()) {
-            Some("generation") => piece.replacen("generation", "if true", 1),
-            Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
-            _ => piece.into(),
-        }
-    };
-    Vec::from_iter(source.split("{%").map(replace)).join("{%")
 }
