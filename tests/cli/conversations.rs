@@ -23,6 +23,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_system_message_stays_where_the_template_drops_it_after_an_answer,
         a_window_has_one_clients_conversations_and_none_is_in_both_sets,
         a_record_with_text_too_is_text_unless_answers_are_asked_for,
+        a_record_whose_text_is_null_is_a_conversation,
         a_malformed_conversation_is_refused_with_its_line,
         a_template_that_fails_or_loops_is_refused_with_its_line,
         tojson_takes_the_options_of_json_dumps,
@@ -210,6 +211,16 @@ fn a_record_with_text_too_is_text_unless_answers_are_asked_for(_: &Device) {
     inputs.write("chats.jsonl", chats.replace("\"messages\"", "\"turns\""));
     inputs.train(&format!("{CHATS} data.field=turns")).assert_loss(expected);
     inputs.assert_refused("data.loss_on=answers", &["`data.loss_on`", "only for conversations"]);
+}
+
+fn a_record_whose_text_is_null_is_a_conversation(_: &Device) {
+    let inputs = with_template("turns.jinja");
+    let answers = |record: &str| {
+        inputs.write("null.jsonl", format!("{record}\n"));
+        let loaded = load(&inputs, "null.jsonl", "validation = 0.0", 96);
+        answers_in(&loaded, &loaded.train, 0)
+    };
+    assert_eq!(answers(&GOOD.replace('{', r#"{"text": null, "#)), answers(GOOD));
 }
 
 fn a_malformed_conversation_is_refused_with_its_line(_: &Device) {

@@ -62,7 +62,7 @@ pub(super) fn first_record(mut reader: TextReader) -> Result<Option<String>> {
 pub(super) fn holds(record: &str, field: &str) -> Holds {
     match json_field::find(record, field) {
         Ok(Field::List) => Holds::List,
-        Ok(Field::Absent(_)) | Err(_) => Holds::Nothing,
+        Ok(Field::Absent(_) | Field::Null) | Err(_) => Holds::Nothing,
         Ok(_) => Holds::Other,
     }
 }

@@ -30,10 +30,17 @@ pub(super) fn holds(file: &ParquetFile, field: &str) -> Holds {
     let is_within = |name: String| {
         name.strip_prefix(field).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
     };
-    match columns.iter().find(|column| is_within(column.path().string())) {
-        Some(column) if column.max_rep_level() > 0 => Holds::List,
-        Some(_) => Holds::Other,
-        None => Holds::Nothing,
+    let is_null = |column: usize| {
+        file.metadata.row_groups().iter().all(|group| {
+            let nulls =
+                group.columns().get(column).and_then(|it| it.statistics()?.null_count_opt());
+            group.num_rows() > 0 && nulls == Some(group.num_rows() as u64)
+        })
+    };
+    match columns.iter().position(|column| is_within(column.path().string())) {
+        Some(column) if columns[column].max_rep_level() > 0 => Holds::List,
+        Some(column) if !is_null(column) => Holds::Other,
+        _ => Holds::Nothing,
     }
 }
 
