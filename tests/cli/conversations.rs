@@ -273,7 +273,7 @@ fn rendered(template: &str) -> String {
     let inputs = with_template("turns.jinja");
     inputs.write(TEMPLATE, template);
     let tokenizer = Tokenizer::read(&inputs.path("models/llama"), None).unwrap();
-    tokenizer.chat_template().unwrap().unwrap().prompt("a").unwrap()
+    tokenizer.chat_template().unwrap().prompt("a").unwrap()
 }
 
 fn tojson_takes_the_options_of_json_dumps(_: &Device) {

@@ -50,6 +50,7 @@ fn a_table_that_cannot_support_a_forecast_is_refused(_: &Device) {
         (TABLE.replace("3.7", "-3.7"), "", "line 6"),
         (TABLE.replace("loss", "val_loss"), "", "`val_loss`"),
         ("params,ddp,slow\n1e6,4.0,4.8\n".into(), "", "a row for each run"),
+        (TABLE.replace('\n', ",100\n").replacen("100", "seeds", 1), "", "none named `seed`"),
         (TABLE.into(), "--baseline diloco", "`slow`, `ddp`"),
         (TABLE.into(), "--tokens 1B", "the runs have none"),
     ] {

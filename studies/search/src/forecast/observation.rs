@@ -65,11 +65,7 @@ pub(super) fn require_positive(name: &str, value: f64) -> Result<()> {
 
 /// One for each row that has a loss.
 pub(super) fn of_table(path: &Path) -> Result<Vec<Observation>> {
-    // The reader takes a column such as `step` for a misspelt `seed`. Seeds only pair the runs, so a table
-    // can do without them.
-    let [without_seed @ .., _] = &COLUMNS;
-    let records = read_records(path, &COLUMNS, MOST_ROWS)
-        .or_else(|_| read_records(path, without_seed, MOST_ROWS))?;
+    let records = read_records(path, &COLUMNS, MOST_ROWS)?;
     if records.len() > MOST_ROWS {
         return Err(Error::input(path, format!("has more than {MOST_ROWS} rows")));
     }

@@ -105,8 +105,17 @@ impl KnownColumn {
         let lower = title.to_lowercase();
         let mut words = lower.split(|letter: char| !letter.is_alphabetic());
         words.any(|word| self.hints.contains(&word))
-            || strsim::damerau_levenshtein(&letters(title), &letters(self.name)) <= 2
+            || is_misspelling(&letters(title), &letters(self.name))
     }
+}
+
+/// Many words are near a short name, as `step` and `speed` are near `seed`.
+fn is_misspelling(title: &str, name: &str) -> bool {
+    let edits = strsim::damerau_levenshtein(title, name);
+    if name.len() > 4 {
+        return edits <= 2;
+    }
+    edits <= 1 && (title.len() <= name.len() || title.starts_with(name))
 }
 
 /// `Latency (ms)` has the same as `latency_ms`.
