@@ -5,6 +5,7 @@ mod delivered;
 mod mixed;
 mod pipelines;
 mod spot;
+mod stand_in;
 
 use burn::tensor::Device;
 use manynode_testkit::{Test, assert_close, tests};
@@ -28,6 +29,7 @@ pub(crate) fn tests() -> Vec<Test> {
     tests.extend(mixed::tests());
     tests.extend(pipelines::tests());
     tests.extend(spot::tests());
+    tests.extend(stand_in::tests());
     tests
 }
 

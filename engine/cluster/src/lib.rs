@@ -15,6 +15,7 @@ mod ledger;
 mod links;
 mod machines;
 mod methods;
+mod payloads;
 mod pipeline;
 mod recent_rounds;
 mod regions;
@@ -50,6 +51,7 @@ use manynode_base::settings::{
 };
 use manynode_base::{Result, require, settings};
 pub use methods::{longest_step, relative_speeds, slowest_link, with_uniform_bandwidth};
+pub use payloads::Payloads;
 use pipeline::Pipeline;
 pub use pipeline::{Layers, Stage, StageLoad, longest_whole_step, stage_count, with_stage_load};
 pub use retime::Retimed;

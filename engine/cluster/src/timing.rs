@@ -3,7 +3,7 @@ use manynode_base::{Key, Result};
 use super::recent_rounds::lower_median;
 use super::{
     BackwardOverlap, Clock, Cluster, Collection, Collective, Cost, Event, Ledger, Messages,
-    NodeTime, Nodes, Timeline, collection_cost, message_cost, server_bandwidth,
+    NodeTime, Nodes, Payloads, Timeline, collection_cost, message_cost, server_bandwidth,
 };
 
 /// A cluster at work. Training, re-timing and planning all charge through it, and so agree.
@@ -19,6 +19,8 @@ pub struct Timing {
     pub ledger: Ledger,
     /// The nodes whose work the exchanges of the step at hand have left out.
     pub left_out: Vec<usize>,
+    /// What is charged for the payloads of events.
+    pub payloads: Payloads,
     key: Key,
     /// Kept, because finding it takes a look at every node.
     server_bandwidth: f64,
@@ -36,6 +38,7 @@ impl Timing {
             is_live: vec![true; nodes],
             ledger,
             left_out: Vec::new(),
+            payloads: Payloads::default(),
             key,
             server_bandwidth: server_bandwidth(cluster),
         }
@@ -98,6 +101,7 @@ impl Timing {
 
     /// What the mean of this many values of the live nodes would cost now.
     pub fn collection(&self, values: usize) -> Collection {
+        let values = self.payloads.of_copy(values as u64) as usize;
         collection_cost(&self.cluster, &self.live(), values)
     }
 
@@ -116,6 +120,7 @@ impl Timing {
 
     /// Charges an event, and notes it in the ledger.
     pub fn charge(&mut self, event: Event) -> Result<()> {
+        let event = self.payloads.in_event(event);
         self.apply(&event).map(|()| self.ledger.note(event))
     }
 

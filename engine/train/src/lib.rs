@@ -44,7 +44,7 @@ pub use schedule::Schedule;
 pub use spread::Spread;
 pub use strategy::{Asynchronous, Chain, Communication, Strategy, Syncer};
 pub use tile_compression::TileCompression;
-pub use trainer::{Length, Settings as TrainerSettings, Trainer};
+pub use trainer::{Length, RealModel, Settings as TrainerSettings, TimedSteps, Trainer};
 pub use work::Quota;
 
 // What its own signatures name of the crates below, so that a strategy or a task needs only this one.

@@ -56,5 +56,5 @@ pub use run_folder::{RunFolder, start_in};
 pub use sample::Sample;
 pub use saved_run::{SavedRun, resume};
 pub use scores::Scores;
-pub use source::{GRID, PATH_KEYS, Source, read_value};
+pub use source::{GRID, PATH_KEYS, REAL, Source, read_value};
 pub use training::{Config, Training};

@@ -21,6 +21,11 @@ pub const PATH_KEYS: [&str; 5] =
 /// The table of a file that gives each strategy of a comparison values of its own.
 pub const GRID: &str = "grid";
 
+/// The table with the run that this one stands in for.
+pub const REAL: &str = "real";
+/// The key of a plan's file, from which that table is filled.
+pub(crate) const REAL_PLAN: &str = "real.plan";
+
 /// The most bytes in a file of settings.
 const LARGEST_FILE: u64 = 16 << 20;
 
@@ -44,7 +49,7 @@ impl Source {
     /// Paths in the text are relative to the current folder.
     pub(crate) fn of_text(text: &str) -> Result<Self> {
         let file = parse(text, Path::new("the settings"))?;
-        Ok(Self { file, ..Self::default() })
+        Self { file, ..Self::default() }.with_plan_read()
     }
 
     /// Settings that have been resolved before.
@@ -55,7 +60,8 @@ impl Source {
     /// A file, or else the defaults, with each `KEY=VALUE` of `overrides` on top.
     pub fn new(file: Option<&Path>, overrides: &[String]) -> Result<Self> {
         let file = file.map(read_file).transpose()?.unwrap_or_default();
-        overrides.iter().try_fold(Self { file, ..Self::default() }, |source, it| source.with(it))
+        let source = Self { file, ..Self::default() }.with_plan_read()?;
+        overrides.iter().try_fold(source, |source, it| source.with(it))
     }
 
     /// The defaults for the published model that a `config.json` describes, with `overrides` on top.
@@ -65,7 +71,7 @@ impl Source {
         let folder = config.parent().unwrap_or(&config).to_string_lossy().into_owned();
         let mut file = nest("model.init", folder.into());
         merge(&mut file, nest("data.kind", "text".into()));
-        Ok(Self { file, ..Self::new(None, overrides)? })
+        overrides.iter().try_fold(Self { file, ..Self::default() }, |source, it| source.with(it))
     }
 
     /// The settings of a run, which only MPI rank 0 needs to be able to read.
@@ -83,7 +89,7 @@ impl Source {
                 return Err(Error::input(folder.path(), problem));
             }
         }
-        Ok(Self { file, is_of_run: true, ..source })
+        overrides.iter().try_fold(Self::of_settings(file), |source, it| source.with(it))
     }
 
     /// The command that the file says it is for.
@@ -137,7 +143,7 @@ impl Source {
         }
         anchor_paths(&mut table, Path::new("."));
         merge(&mut self.overrides, table);
-        Ok(self)
+        self.with_plan_read()
     }
 
     /// Forgets what the file and the command line say of this key.
@@ -214,7 +220,7 @@ fn bare(text: &str) -> Value {
     }
 }
 
-fn read_file(path: &Path) -> Result<Table> {
+pub(crate) fn read_file(path: &Path) -> Result<Table> {
     parse(&read_text_within(path, LARGEST_FILE)?, path)
 }
 
@@ -270,6 +276,12 @@ fn anchor_paths(table: &mut Table, base: &Path) {
             continue;
         }
         anchor(text, base);
+    }
+    if let Some(Value::Table(real)) = table.get_mut(REAL) {
+        anchor_paths(real, base);
+        if let Some(Value::String(plan)) = real.get_mut("plan") {
+            anchor(plan, base);
+        }
     }
     if let Some(sources) = table.get_mut("data").and_then(|data| data.get_mut("sources")) {
         data_paths::change_in_sources(sources, |text| anchor(text, base));

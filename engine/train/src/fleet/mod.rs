@@ -43,6 +43,8 @@ pub struct Fleet {
     /// The node that has row 0.
     first_node: usize,
     pub(crate) layout: Arc<Layout>,
+    /// The tensors that messages to a server are charged for: those of the model that it stands in for.
+    pub(crate) timed_layout: Arc<Layout>,
     pub(crate) inner: Inner,
     pub(crate) shard_sizes: Vec<usize>,
     /// For every node, the terms that its last loss was the mean of.
@@ -100,6 +102,7 @@ impl Fleet {
             },
             guard: Guard::new(rows, policy, device),
             params,
+            timed_layout: layout.clone(),
             layout,
             inner,
             shard_sizes,

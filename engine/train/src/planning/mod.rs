@@ -9,6 +9,7 @@ mod rehearsal;
 mod repetition;
 mod rounds;
 mod spot;
+mod stand_in;
 mod stepwise;
 mod synchronous;
 
@@ -238,7 +239,8 @@ impl Plan {
         Ok(ledger)
     }
 
-    fn memory_per_node(&self, strategy: &dyn Strategy) -> u64 {
+    /// The bytes of [`Estimate::memory_per_node_bytes`], without a rehearsal of the run.
+    pub fn memory_per_node(&self, strategy: &dyn Strategy) -> u64 {
         let Self { nodes, layout, optimizer, placement, .. } = self;
         let footprint = Footprint::new(
             *nodes,

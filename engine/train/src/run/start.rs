@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use burn::tensor::Device;
 use manynode_base::{Key, Result, require};
-use manynode_cluster::{Ledger, with_batch_shares, with_stage_load};
+use manynode_cluster::Ledger;
 use manynode_comm::{Network, World};
 use manynode_kernels::{Policy, Precision};
 use manynode_store::History;
@@ -20,8 +20,8 @@ use crate::model::precision::{self, Precisions};
 use crate::step::Timetable;
 use crate::trainer::Settings;
 use crate::{
-    Fleet, Footprint, Model, Optimizer, Plan, Record, Strategy, Trainer, require_bindable,
-    strategy_memory,
+    Fleet, Footprint, Model, ModelSize, Optimizer, Plan, Quota, Record, Strategy, Trainer,
+    require_bindable, strategy_memory,
 };
 
 /// What every part of a run is made from.
@@ -46,7 +46,8 @@ impl<M: Model> Trainer<M> {
         let world = World::of_process();
         self.check(world)?;
         let device = self.checked_device()?;
-        let step_flops = self.settings.step_flops(self.model.flops_per_example());
+        let own_flops = self.settings.step_flops(self.model.flops_per_example());
+        let step_flops = self.settings.real.as_ref().map_or(own_flops, |real| real.steps.flops);
         let assumed_card = self.settings.assumed_card(step_flops);
         self.settings.cluster = self.settings.cluster_with_assumed_step(step_flops);
         let description = self.describe();
@@ -66,7 +67,7 @@ impl<M: Model> Trainer<M> {
             setup.footprint(&blueprint, validation.as_ref().map_or(0, |it| it.examples()));
         let Setup { settings, device, .. } = &setup;
         let grouping = Grouping::new(&blueprint, data.len() == 1, settings, &footprint, device)?;
-        let network = setup.network(&blueprint, &sampler, step_flops, grouping.micro_batches)?;
+        let network = setup.network(&blueprint, &sampler, quota, grouping.micro_batches)?;
         let fleet = setup.fleet(&blueprint, &sampler, &network)?;
         let data_sets = data.iter().chain(&validation).cloned().collect();
         let workers = Workers::new(blueprint, data, sampler, grouping, settings.precision, &fleet)?;
@@ -188,31 +189,32 @@ impl Setup {
         &self,
         blueprint: &Blueprint<M>,
         sampler: &Sampler,
-        step_flops: Option<f64>,
+        quota: Quota,
         micro_batches: usize,
     ) -> Result<Network> {
-        let Settings { cluster, nodes, seed, clip_norm, optimizer_state, .. } = &self.settings;
-        let layers = blueprint.module().pass_memory().layers;
-        let stage_load = self.settings.stage_load(layers, micro_batches);
-        let batch_shares = self.settings.batch_shares();
-        let cluster = with_batch_shares(cluster.clone(), batch_shares.as_ref());
-        let cluster = with_stage_load(cluster, stage_load).for_step_of(step_flops)?;
-        let cluster = Plan::new(&[], *nodes, 1, cluster)
-            .layout(&blueprint.params)
-            .buffers(blueprint.buffers.width())
+        let Settings { real, nodes, seed, clip_norm, optimizer_state, .. } = &self.settings;
+        let own_size = ModelSize::of(blueprint);
+        let size = real.as_ref().map_or(&own_size, |real| &real.size);
+        let steps = match real {
+            Some(real) => real.steps.clone(),
+            None => self.settings.timed_steps(size, micro_batches)?,
+        };
+        let plan = Plan::new(&[], *nodes, quota.steps, steps.cluster.clone())
+            .model(&own_size)
             .population(&sampler.population)
             .seed(*seed)
             .clipping(clip_norm.is_some())
-            .optimizer(self.optimizer.clone(), *optimizer_state)
-            .scheduled_cluster(&*self.strategy)?;
+            .optimizer(self.optimizer.clone(), *optimizer_state);
+        let cluster = plan.clone().model(size).scheduled_cluster(&*self.strategy)?;
         let mut network = Network::new(&cluster, *nodes, *seed, self.world)?;
         network.node_weights = sampler.population.batches.weights();
+        if real.is_some() {
+            network.timing.payloads = plan.payloads_of(size, &*self.strategy)?;
+        }
         let ledger = &mut network.timing.ledger;
-        ledger.batch_shares = batch_shares;
-        ledger.step_flops = step_flops;
-        ledger.stage_load = stage_load;
+        steps.note_in(ledger);
         ledger.is_of_cohort = sampler.population.is_drawn();
-        ledger.model_values = Some(blueprint.params.width() + blueprint.buffers.width());
+        ledger.model_values = Some(size.layout.width() + size.buffer_values);
         if self.strategy.is_asynchronous() {
             ledger.give_up(Ledger::ASYNCHRONOUS);
         }
@@ -245,6 +247,9 @@ impl Setup {
         let mut fleet =
             Fleet::new(params, layout, inner, shard_sizes, policy, network, settings.seed)?;
         fleet.buffers = blueprint.rows(&blueprint.buffers, rows, device)?;
+        if let Some(real) = &settings.real {
+            fleet.timed_layout = real.size.layout.clone().into();
+        }
         fleet.has_clients = sampler.population.are_clients;
         fleet.cohort = sampler.population.cohort;
         self.strategy.start(&mut fleet)?;

@@ -121,7 +121,8 @@ impl Simulation<'_> {
         let moments = state.iter().filter(|(name, _)| name.starts_with(INNER));
         let values =
             params.width() + buffers.width() + moments.map(|(_, it)| it.width()).sum::<usize>();
-        self.network.timing.message(node, Messages::pull(everyone.payload(values)));
+        let timing = &mut self.network.timing;
+        timing.message(node, Messages::pull(timing.payloads.of_copy(everyone.payload(values))));
         Ok(())
     }
 }

@@ -73,7 +73,8 @@ impl<'a> Simulation<'a> {
             }
             Server::Syncer(syncer) => {
                 let is_ending = arrivals.is_ending();
-                let new = || Schedule::new(syncer, &timing.cluster, fleet.nodes(), &fleet.layout);
+                let new =
+                    || Schedule::new(syncer, &timing.cluster, fleet.nodes(), &fleet.timed_layout);
                 let schedule = timetable.syncer.get_or_insert_with(new);
                 let actions = if is_ending {
                     schedule.finish(&mut fleet.roster, timing)
@@ -92,7 +93,7 @@ impl<'a> Simulation<'a> {
 
 impl Timetable {
     fn arrivals(&mut self, server: Server, cluster: &Cluster, fleet: &Fleet) -> &mut Arrivals {
-        let new = || Arrivals::new(server, cluster, fleet.nodes(), fleet.params.width());
+        let new = || Arrivals::new(server, cluster, fleet.nodes(), fleet.timed_layout.width());
         self.arrivals.get_or_insert_with(new)
     }
 }

@@ -3,12 +3,14 @@
 mod batches;
 mod settings;
 mod shards;
+mod timed;
 
 use std::sync::Arc;
 
 use burn::tensor::Device;
 
 pub use self::settings::{Length, Settings};
+pub use self::timed::{RealModel, TimedSteps};
 use manynode_base::settings::Description;
 
 use crate::{Dataset, Model, Optimizer, OptimizerDefaults, Partition, Strategy, count_clients};

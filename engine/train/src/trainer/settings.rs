@@ -1,5 +1,7 @@
 //! The settings of a training run that belong to none of its parts: their defaults, keys and checks.
 
+use std::sync::Arc;
+
 use manynode_base::settings::{
     Auto, Description, Either, Field, Quantity, Section, Settings as _, Size, check, if_given,
     no_key,
@@ -11,7 +13,7 @@ use manynode_cluster::{
 };
 use manynode_kernels::{Precision, Rows};
 
-use super::Trainer;
+use super::{RealModel, Trainer};
 use crate::memory::Reserve;
 use crate::{BatchSizes, Model, Partition, Placement, Schedule, Strategy};
 
@@ -52,6 +54,7 @@ settings! {
             read |_, table, _| !table.was_given("step_time") && !table.was_given("accelerator");
         pub cluster: Cluster = Cluster::default(), in "cluster",
             read |_, table, _| read_cluster(table, nodes, DEFAULT_STEP_TIME);
+        pub real: Option<Arc<RealModel>> = None, read no_key;
         pub log_every: u64 = 10, in "log", key "every";
         pub eval_every: u64 = 0, in "eval", key "every";
     }
@@ -266,6 +269,7 @@ impl Settings {
             clip_norm,
             schedule,
             cluster,
+            real,
             log_every,
             eval_every,
         } = self;
@@ -285,6 +289,7 @@ impl Settings {
             .with("optimizer.clip_norm", clip_norm)
             .with("schedule", schedule)
             .part("cluster", describe_cluster(cluster))
+            .with("real.params", &real.as_ref().map(|real| real.size.layout.width()))
             .with("log.every", log_every)
             .with("eval.every", eval_every)
     }
@@ -300,7 +305,11 @@ impl Settings {
     }
 
     /// What a pipeline would carry in a step of so many micro-batches, if the model's layers are known.
-    pub fn stage_load(&self, layers: Option<Layers>, micro_batches: usize) -> Option<StageLoad> {
+    pub(super) fn stage_load(
+        &self,
+        layers: Option<Layers>,
+        micro_batches: usize,
+    ) -> Option<StageLoad> {
         let layers = layers?;
         let micro_batches = micro_batches.max(1);
         let examples = self.batch_size.largest() as f64 / micro_batches as f64;

@@ -3,11 +3,12 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
-use manynode_base::Result;
 use manynode_base::settings::table::lookup;
+use manynode_base::{Error, Result};
 
 use super::{Planned, Plans, USUAL_CONTEXT, configured_size, cost, settings, stand_in_size};
 use crate::job::LastJob;
+use crate::source::REAL;
 use crate::{Config, Request, Source};
 
 /// One row of a plan, before it is costed.
@@ -39,6 +40,10 @@ impl Request {
         has_listed: bool,
         params: Option<usize>,
     ) -> Result<Plans> {
+        if self.source.has(REAL) {
+            let problem = "is for a stand-in that trains; give `plan` the real run's own file";
+            return Err(Error::setting(REAL, problem));
+        }
         let is_chosen = has_listed || self.source.overridden_strategy().is_some();
         let configs = self.configs(cases, params.is_some())?;
         let has_key = |config: &Config, key: &str| lookup(&config.resolved, key).is_some();

@@ -5,7 +5,9 @@ mod memory;
 mod model;
 mod narrow;
 mod obstacle;
+mod real;
 mod settings;
+mod stand_in;
 mod step_time;
 
 use manynode_base::Result;

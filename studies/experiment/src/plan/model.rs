@@ -3,7 +3,6 @@
 use manynode_base::settings::Setting;
 use manynode_base::settings::table::lookup;
 use manynode_base::{Result, require};
-use manynode_cluster::{with_batch_shares, with_stage_load};
 use manynode_data::hub::{self, Part};
 use manynode_models::decoder::model_size;
 use manynode_models::hugging_face::Shape;
@@ -42,11 +41,7 @@ impl Training {
 
     /// The same with each batch cut into so many parts, which matters to a pipeline.
     pub(super) fn cluster_in_parts(&self, size: &ModelSize, parts: usize) -> Result<Cluster> {
-        let step_flops = self.trainer.step_flops(size.flops_per_example);
-        let cluster = self.trainer.cluster_with_assumed_step(step_flops);
-        let cluster = with_batch_shares(cluster, self.trainer.batch_shares().as_ref());
-        with_stage_load(cluster, self.trainer.stage_load(size.layers, parts))
-            .for_step_of(step_flops)
+        Ok(self.trainer.timed_steps(size, parts)?.cluster)
     }
 
     /// The parts of each batch, where memory is no reason for more.

@@ -16,8 +16,11 @@ pub struct AssumedDevice {
 }
 
 impl AssumedDevice {
-    /// `None` if the settings say how long a step takes.
+    /// `None` if the settings say how long a step takes, or which model's step is charged.
     pub fn of(config: &Config, size: &ModelSize) -> Option<Self> {
+        if config.trainer.real.is_some() {
+            return None;
+        }
         let flops_per_second = config.trainer.assumed_speed(step_flops(config, size))?;
         Some(Self { flops_per_second })
     }

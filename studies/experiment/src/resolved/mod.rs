@@ -63,6 +63,11 @@ impl<T> Deref for Resolved<T> {
 }
 
 impl<T> Resolved<T> {
+    /// For what follows from several readings.
+    pub(crate) fn run_mut(&mut self) -> &mut T {
+        &mut self.run
+    }
+
     /// The settings of runs that are compared. A key is unknown only if none of them has it.
     pub(crate) fn several(
         sources: &[Source],

@@ -7,7 +7,7 @@ mod prices;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use manynode_base::settings::Section;
+use manynode_base::settings::{Section, Setting};
 use manynode_base::{Error, Result, listener};
 use manynode_strategies::Ddp;
 use manynode_train::workflow::Summary;
@@ -20,6 +20,7 @@ use self::clients::Census;
 use self::prices::Prices;
 use crate::kinds::{DataConfig, ModelConfig, Standardisation};
 use crate::registry::read_checked;
+use crate::source::REAL;
 use crate::{Command, Registry, Resolved, Source};
 
 /// A file's run is evaluated along the way, which a program's is not unless it asks.
@@ -47,6 +48,25 @@ pub struct Training {
     /// What `[strategy]` describes.
     pub strategy: Arc<dyn Strategy>,
     pub(crate) prices: Prices,
+    /// The run that it stands in for, under its own strategy.
+    pub(crate) real_run: Option<Arc<Config>>,
+}
+
+/// The keys of `[real]`, which are read as those of a plan once all others are known.
+struct RealKeys(toml::Table);
+
+impl Setting for RealKeys {
+    fn expected() -> String {
+        "a table, as in `real.plan = FILE` or `real.params = 1e9`".into()
+    }
+
+    fn from_toml(value: &toml::Value) -> Option<Self> {
+        value.as_table().cloned().map(Self)
+    }
+
+    fn to_toml(&self) -> toml::Value {
+        self.0.clone().into()
+    }
 }
 
 impl Config {
@@ -60,7 +80,9 @@ impl Config {
         let mut census = Census::new(registry);
         let complete = |source: &Source| census.complete(source.with_implied()?);
         let sources: Vec<_> = sources.iter().map(complete).collect::<Result<_>>()?;
-        Self::several(&sources, Command::Train, |top| Training::read(top, registry))
+        let configs = Self::several(&sources, Command::Train, |top| Training::read(top, registry))?;
+        let timed = |(config, source): (Self, &Source)| config.with_real_clock(source, registry);
+        configs.into_iter().zip(&sources).map(timed).collect()
     }
 
     /// The error for a key that this run does not have, which lists those that it has.
@@ -106,6 +128,7 @@ impl Training {
             trainer.read(section);
             section.optional("choices")
         });
+        top.optional::<RealKeys>(REAL);
         let prices = top.section("price", |section| read_checked(&Prices::default(), section));
         top.keep_error(prices.check_for(trainer.nodes));
         Self {
@@ -120,6 +143,7 @@ impl Training {
             strategy_name,
             strategy,
             prices,
+            real_run: None,
         }
     }
 
@@ -152,6 +176,7 @@ impl Training {
         trainer.precision = Precision::F32;
         trainer.memory = None;
         trainer.cluster = Cluster::default();
+        trainer.real = None;
         trainer.micro_batches = None;
         trainer.optimizer_state = Placement::Device;
         // It takes no step, so no optimizer state should count against memory.

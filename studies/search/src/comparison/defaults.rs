@@ -6,7 +6,7 @@ use std::collections::hash_map::Entry;
 use manynode_base::Result;
 use manynode_experiment::job::{Job, LastJob};
 use manynode_experiment::plan::{AssumedDevice, STEP_TIME, Workload, configured_size};
-use manynode_experiment::{Config, Registry, Source};
+use manynode_experiment::{Config, REAL, Registry, Source};
 use manynode_train::Length;
 
 /// The usual interval would leave a run of fewer than so many steps with a point or two.
@@ -41,7 +41,9 @@ fn steps(config: &Config, jobs: &mut LastJob) -> Result<u64> {
 fn step_times(sources: &[Source], configs: &[Config]) -> Result<Vec<Option<String>>> {
     let shape =
         |config: &Config| (config.resolved["model"].clone(), config.resolved["data"].clone());
-    let is_given = |source: &Source| source.has(STEP_TIME) || source.has("cluster.accelerator");
+    let is_given = |source: &Source| {
+        [STEP_TIME, "cluster.accelerator", REAL].iter().any(|key| source.has(key))
+    };
     if sources.iter().any(is_given) || configs.iter().all(|it| shape(it) == shape(&configs[0])) {
         return Ok(vec![None; configs.len()]);
     }

@@ -4,7 +4,7 @@ use manynode_base::{Error, Result};
 use manynode_cluster::{longest_computing, longest_step, needs_step_flops};
 use manynode_experiment::job::LastJob;
 use manynode_experiment::plan::{STEP_TIME, USUAL_CONTEXT, Workload, stand_in_size};
-use manynode_experiment::{Config, Registry, Source};
+use manynode_experiment::{Config, REAL, Registry, Source};
 use manynode_figures::format::{count, duration};
 use manynode_store::Folder;
 use manynode_train::workflow::Summary;
@@ -45,12 +45,13 @@ pub(crate) fn resize(
     if !is_chosen(&source, STEP_TIME) && has_default_step {
         source.remove(STEP_TIME);
     }
+    source.remove(REAL);
     let config = Config::new(&source, registry)?;
     let has_own_context = is_chosen(&source, "model.context") || source.has("model.init");
     let context =
         config.model.context().map(|own| if has_own_context { own } else { USUAL_CONTEXT });
     let size = stand_in_size(params, context)?;
-    let cluster = config.cluster_for(&size)?;
+    let timed = config.trainer.timed_steps(&size, config.micro_batches())?;
 
     // Only under local epochs do the steps follow from the data, and then from the run's own batches.
     let has_epochs = config.strategy.cohort().is_some_and(|cohort| cohort.has_epochs());
@@ -61,8 +62,8 @@ pub(crate) fn resize(
     let plan = trained.plan(&size, Quota::of_steps(steps), original, shard_sizes);
     let step_flops = config.trainer.step_flops(size.flops_per_example);
     let mut ledger = plan.ledger(&trained.strategy, step_flops)?;
-    ledger.stage_load = config.trainer.stage_load(size.layers, config.micro_batches());
-    ledger.batch_shares = config.trainer.batch_shares();
+    timed.note_in(&mut ledger);
+    let cluster = timed.cluster;
 
     let time = duration(longest_computing(&cluster));
     let sequences = format!(

@@ -9,8 +9,12 @@ use super::objective::Budget;
 impl Budget {
     /// The most steps of `run` that fit together with the collection, if any do. They end with an exchange.
     pub(super) fn fitting_steps(self, config: &Config, run: &TrainingRun) -> Result<Option<u64>> {
-        let size = &run.model_size;
-        let cluster = config.cluster_for(size)?;
+        let real = config.trainer.real.as_ref();
+        let size = real.map_or(&run.model_size, |real| &real.size);
+        let cluster = match real {
+            Some(real) => real.steps.cluster.clone(),
+            None => config.cluster_for(size)?,
+        };
         let fits = |steps: u64| -> Result<bool> {
             let plan =
                 config.plan(size, Quota::of_steps(steps), cluster.clone(), run.shard_sizes.clone());
