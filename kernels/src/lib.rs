@@ -25,7 +25,6 @@ mod random;
 mod rows;
 #[cfg(feature = "stand-in")]
 pub mod stand_in;
-mod tally;
 mod team;
 
 pub use block::Block;

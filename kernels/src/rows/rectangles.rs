@@ -1,0 +1,180 @@
+//! Reading and writing parts of a buffer, as tensors or on the host.
+
+use std::ops::Range;
+
+use burn::tensor::{DType, Tensor, TensorData};
+
+use super::{Rows, Segment};
+use crate::launch::Buffer;
+use crate::matrices::{Grid, Matrices};
+use crate::{Error, Result};
+
+/// Floats that cross to or from the device at a time.
+const TRANSFER: usize = 1 << 20;
+
+impl Rows {
+    /// The same values on the device of `like`, cut into the same segments.
+    pub fn beside(&self, like: &Self) -> Result<Self> {
+        if !like.has_values() {
+            return like.zeros_shaped(self.rows, self.width);
+        }
+        self.require_values("move")?;
+        if (&self.device, self.segment_width) == (&like.device, like.segment_width) {
+            return Ok(self.clone());
+        }
+        let mut moved = like.zeros_shaped(self.rows, self.width)?;
+        moved.write(&self.to_vec()?).map(|()| moved)
+    }
+
+    /// A copy of some columns of every row.
+    pub fn columns(&self, columns: Range<usize>) -> Result<Self> {
+        let mut part = self.zeros_shaped(self.rows, columns.len())?;
+        for piece in part.segments.iter().map(|segment| segment.columns.clone()).collect::<Vec<_>>()
+        {
+            let values =
+                self.view(0..self.rows, columns.start + piece.start..columns.start + piece.end)?;
+            part.assign(0, piece.start, values)?;
+        }
+        Ok(part)
+    }
+
+    /// Overwrites the columns from `column` on with `part`.
+    pub fn set_columns(&mut self, column: usize, part: &Self) -> Result<()> {
+        if self.has_values() {
+            part.require_values("set columns")?;
+        }
+        for Segment { columns, .. } in &part.segments {
+            self.assign(0, column + columns.start, part.view(0..part.rows, columns.clone())?)?;
+        }
+        Ok(())
+    }
+
+    /// A rectangle of the buffer. It shares the buffer's memory where it can, and a write to the
+    /// buffer while the view lives costs a copy.
+    pub fn view(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Tensor<2>> {
+        self.require_values("view")?;
+        self.check_inside("view", &rows, &columns)?;
+        let mut parts: Vec<_> = (self.segments.iter())
+            .filter_map(|segment| {
+                let (inside, _) = segment.overlap(&columns)?;
+                let matrix = segment.buffer.tensor().reshape([self.rows, segment.stride]);
+                Some(matrix.slice([rows.clone(), inside]))
+            })
+            .collect();
+        Ok(if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(parts, 1) })
+    }
+
+    /// For each of `rows`, the matrix of this shape that starts at `column`. Nothing is copied
+    /// unless it crosses from one segment into the next.
+    pub(crate) fn matrices(
+        &self,
+        rows: Range<usize>,
+        column: usize,
+        shape: [usize; 2],
+    ) -> Matrices {
+        let columns = column..column + shape[0] * shape[1];
+        if let Some(segment) = self.segments.iter().find(|segment| segment.holds(&columns)) {
+            return Matrices::new(segment.buffer.clone(), segment.grid(rows, column, shape));
+        }
+        let dense = Grid::dense(rows.len(), shape[0], shape[1]);
+        let joined = self.view(rows, columns).expect("a weight lies inside the rows");
+        Matrices::new(Buffer::flat(joined), dense)
+    }
+
+    /// Overwrites the rectangle that starts at `row` and `column` with `values`.
+    pub fn assign(&mut self, row: usize, column: usize, values: Tensor<2>) -> Result<()> {
+        let [height, width] = values.dims();
+        let rows = row..row + height;
+        let columns = column..column + width;
+        self.check_inside("assign", &rows, &columns)?;
+        let values = values.without_autodiff().cast(DType::F32).to_device(&self.device);
+        for segment in &mut self.segments {
+            let Some((inside, part)) = segment.overlap(&columns) else { continue };
+            let part = if part.len() == width {
+                values.clone()
+            } else {
+                values.clone().slice([0..height, part])
+            };
+            let matrix = segment.buffer.take().reshape([self.rows, segment.stride]);
+            let matrix = matrix.slice_assign([rows.clone(), inside], part);
+            segment.buffer = Buffer::new(matrix.flatten(0, 1));
+        }
+        Ok(())
+    }
+
+    /// Replaces the values by `change` of them. It is given `[rows, columns]` and returns the same
+    /// shape; a buffer too large for the device to bind comes in several runs of columns.
+    pub fn map(&mut self, mut change: impl FnMut(Tensor<2>) -> Tensor<2>) -> Result<()> {
+        // Passing over `change` would be wrong, because it may count bytes as it goes.
+        self.require_values("map")?;
+        for index in 0..self.segments.len() {
+            let columns = self.segments[index].columns.clone();
+            let changed = change(self.view(0..self.rows, columns.clone())?);
+            let expected = [self.rows, columns.len()];
+            let got = changed.dims();
+            if got != expected {
+                return Err(Error::mismatch("map", format!("{expected:?}"), format!("{got:?}")));
+            }
+            self.assign(0, columns.start, changed)?;
+        }
+        Ok(())
+    }
+
+    /// Copies `values`, row after row, from the host.
+    pub fn write(&mut self, values: &[f32]) -> Result<()> {
+        if values.len() != self.rows.saturating_mul(self.width) {
+            let expected = format!("{} rows of {} values", self.rows, self.width);
+            return Err(Error::mismatch("write", expected, values.len()));
+        }
+        for (rows, columns) in self.transfers(0..self.rows) {
+            let part = rows.clone().flat_map(|row| &values[row * self.width..][columns.clone()]);
+            let data = TensorData::new(part.copied().collect(), [rows.len(), columns.len()]);
+            let part = Tensor::from_data(data, (&self.device, DType::F32));
+            self.assign(rows.start, columns.start, part)?;
+        }
+        Ok(())
+    }
+
+    /// Copies some rows to the host, row after row, and waits for the device to do so.
+    pub fn read(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+        self.require_values("read")?;
+        let mut values = vec![0.0; rows.len() * self.width];
+        for (part, columns) in self.transfers(rows.clone()) {
+            let view = self.view(part.clone(), columns.clone())?;
+            let read: Vec<f32> = view.try_into_vec_as().map_err(Error::execution)?;
+            for (row, read) in part.zip(read.chunks_exact(columns.len())) {
+                values[(row - rows.start) * self.width..][columns.clone()].copy_from_slice(read);
+            }
+        }
+        Ok(values)
+    }
+
+    /// Shows all rows to `visit` in order, a few whole rows at a time, so that the host never holds
+    /// a second copy of a large buffer.
+    pub fn read_in_blocks<E: From<Error>>(
+        &self,
+        mut visit: impl FnMut(&[f32]) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        let height = (TRANSFER / self.width.max(1)).max(1);
+        (0..self.rows)
+            .step_by(height)
+            .try_for_each(|top| visit(&self.read(top..self.rows.min(top + height))?))
+    }
+
+    /// Copies all rows to the host.
+    pub fn to_vec(&self) -> Result<Vec<f32>> {
+        self.read(0..self.rows)
+    }
+
+    /// Rectangles that cover `rows`, each within one segment and of moderate size.
+    fn transfers(&self, rows: Range<usize>) -> Vec<(Range<usize>, Range<usize>)> {
+        let mut rectangles = Vec::new();
+        for segment in &self.segments {
+            let height = (TRANSFER / segment.stride).max(1);
+            for top in rows.clone().step_by(height) {
+                rectangles.push((top..rows.end.min(top + height), segment.columns.clone()));
+            }
+        }
+        rectangles
+    }
+}
