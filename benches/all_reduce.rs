@@ -38,7 +38,7 @@ fn on_device(criterion: &mut Criterion, name: &str, device: &Device) {
     rows.assign(0, 0, tensor.clone()).expect("the shapes match");
     let mean = Reduction::mean(&[(0..NODES).collect()]);
 
-    time("in-place pass", &mut || scale(&mut rows, 1.0));
+    time("in-place pass", &mut || scale(&mut rows, 1.0).expect("the rows are on the device"));
     time("mean all-reduce", &mut || all_reduce(&mut rows, &mean).expect("the group fits"));
     time("mean_dim + repeat_dim", &mut || {
         let repeated = tensor.clone().mean_dim(0).repeat_dim(0, NODES);

@@ -12,7 +12,7 @@ use crate::hardware::is_cpu;
 use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices, Target};
 use crate::rows::Segment;
-use crate::{Error, Rows};
+use crate::{Error, Rows, Storage};
 
 /// Some rows that one job fills by adding up runs of columns. Runs that it never names become zero.
 #[derive(Clone, Debug)]
@@ -70,10 +70,10 @@ impl Block {
     }
 
     /// Runs `job` on `rows` of `segments`, which the block calls `block_rows`. The segments are back
-    /// in their place afterwards, unless the job panics; then they are dropped.
+    /// in their place afterwards, unless the job panics; then their memory is dropped.
     fn fill<T>(
         block_rows: Range<usize>,
-        segments: &mut Vec<Segment>,
+        segments: &mut [Segment],
         rows: Range<usize>,
         job: impl FnOnce(&Self) -> T,
     ) -> T {
@@ -87,12 +87,18 @@ impl Block {
         }
 
         let width = segments.last().map_or(0, |segment| segment.columns.end);
-        let memory = Memory { segments: std::mem::take(segments), rows, written: Vec::new() };
+        let lend = |Segment { buffer, columns, stride }: &mut Segment| Segment {
+            buffer: Buffer::new(buffer.take()),
+            columns: columns.clone(),
+            stride: *stride,
+        };
+        let lent = segments.iter_mut().map(lend).collect();
+        let memory = Memory { segments: lent, rows, written: Vec::new() };
         let open = Open(Self { rows: block_rows, memory: Arc::new(Mutex::new(memory)) });
         let result = job(&open.0);
         let mut memory = std::mem::take(&mut *open.0.lock());
         memory.zero_unwritten(0..width);
-        *segments = memory.segments;
+        segments.swap_with_slice(&mut memory.segments);
         result
     }
 
@@ -152,14 +158,23 @@ impl Block {
         job: impl Fn(&Block) -> Result<T, E> + Sync,
     ) -> Result<Vec<T>, E> {
         assert!(blocks.iter().all(|rows| rows.end <= buffer.rows()), "blocks lie inside the rows");
+        if buffer.waiting().is_some() {
+            let fill = |rows: &Range<usize>| {
+                let mut fetched = buffer.zeros_like(rows.len())?.fetch(0..rows.len())?;
+                let result = Block::fill(rows.clone(), fetched.segments_mut(), 0..rows.len(), &job);
+                buffer.store(rows.start, &fetched)?;
+                result
+            };
+            return blocks.iter().map(fill).collect();
+        }
         if parallel
             && is_cpu(buffer.device())
-            && let [segment] = &mut buffer.segments[..]
+            && let [segment] = buffer.segments_mut()
         {
             return Self::fill_in_parallel(segment, blocks, job);
         }
         let fill = |rows: &Range<usize>| {
-            Block::fill(rows.clone(), &mut buffer.segments, rows.clone(), &job)
+            Block::fill(rows.clone(), buffer.segments_mut(), rows.clone(), &job)
         };
         blocks.iter().map(fill).collect()
     }
@@ -187,7 +202,7 @@ impl Block {
             // write, and `Block::fill` takes it back or drops it before it returns.
             let part = unsafe { borrowed_tensor(part) };
             let buffer = Buffer::new(Tensor::from_primitive::<Flex>(part));
-            let mut segments = vec![Segment { buffer, columns: columns.clone(), stride }];
+            let mut segments = [Segment { buffer, columns: columns.clone(), stride }];
             Block::fill(rows.clone(), &mut segments, 0..rows.len(), &job)
         };
         let results: Vec<_> = blocks.par_iter().zip(parts).map(fill).collect();

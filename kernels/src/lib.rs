@@ -47,7 +47,9 @@ pub use ops::{
 };
 pub use precision::Precision;
 pub use random::Permutation;
-pub use rows::Rows;
+pub use rows::{
+    CPU_PIECE, Porter, Rows, Storage, Trip, Usage, Waiting, cut, piece_len, piece_len_of,
+};
 
 /// The result of a device operation.
 pub type Result<T> = std::result::Result<T, Error>;

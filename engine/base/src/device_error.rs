@@ -1,3 +1,5 @@
+use std::path::{Path, PathBuf};
+
 /// What can go wrong in a device operation.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -29,6 +31,15 @@ pub enum DeviceError {
         /// The operation that refused.
         operation: &'static str,
     },
+    /// Rows that the host's memory has no room for cannot be kept in a file either.
+    #[error("the nodes' state cannot wait in `{}`: {reason}", folder.display())]
+    #[non_exhaustive]
+    NoRoom {
+        /// The folder that was to hold the file.
+        folder: PathBuf,
+        /// Why it cannot.
+        reason: String,
+    },
     /// The device could not run or read back its work.
     #[error("the device failed: {0}")]
     Execution(String),
@@ -48,6 +59,11 @@ impl DeviceError {
     /// An `operation` that was given a buffer without values.
     pub fn no_values(operation: &'static str) -> Self {
         Self::NoValues { operation }
+    }
+
+    /// A folder in which rows cannot wait.
+    pub fn no_room(folder: &Path, reason: impl ToString) -> Self {
+        Self::NoRoom { folder: folder.to_owned(), reason: reason.to_string() }
     }
 
     /// Keeps the cause of a backend's error and drops the backtrace that follows it.

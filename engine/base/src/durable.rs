@@ -76,6 +76,18 @@ pub fn exchange(first: &Path, second: &Path) -> io::Result<()> {
     }
 }
 
+/// The bytes that files in `folder` can still take, even if it has yet to be made. Where the system does
+/// not say, there is no limit.
+pub fn free_bytes(folder: &Path) -> u64 {
+    let existing = folder.ancestors().find(|it| it.is_dir()).unwrap_or(Path::new("."));
+    #[cfg(any(target_os = "linux", target_os = "macos"))]
+    if let Ok(disk) = rustix::fs::statvfs(existing) {
+        return disk.f_bavail.saturating_mul(disk.f_frsize);
+    }
+    let _ = existing;
+    u64::MAX
+}
+
 fn parent_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

@@ -3,9 +3,8 @@
 use burn::tensor::Device;
 use manynode_base::{Error, Result, format_bytes, host_memory};
 use manynode_comm::World;
-use manynode_kernels::device;
+use manynode_kernels::{CPU_PIECE, device, piece_len};
 
-use crate::pieces::{CPU_PIECE, piece_len};
 use crate::{Layout, Optimizer, Placement};
 
 /// The CPU is planned for as if it ran this many passes at once.

@@ -2,34 +2,15 @@
 
 use std::ops::Range;
 
-use burn::tensor::Device;
 use manynode_base::Result;
-use manynode_kernels::{Rows, device};
+use manynode_kernels::{Rows, cut, piece_len_of};
 
 use crate::Span;
-
-/// The values that are handled at a time on the CPU, and on a GPU, which needs more to be busy.
-pub(crate) const CPU_PIECE: usize = 1 << 20;
-const GPU_PIECE: usize = 1 << 24;
-
-/// The most values in a temporary tensor, unless one node's share of it is larger.
-pub(crate) fn piece_len(device: &Device) -> usize {
-    if device::is_cpu(device) {
-        return CPU_PIECE;
-    }
-    // A kernel's scratch memory may be a few times as large as its operand.
-    GPU_PIECE.min(device::binding_limit(device) / size_of::<f32>() / 4)
-}
 
 /// Cuts the rows of `buffer` into blocks, so that tensors of `len` values for each row of a block stay
 /// small whatever the number of nodes.
 pub fn row_blocks(buffer: &Rows, len: usize) -> Vec<Range<usize>> {
-    cut(0..buffer.rows(), piece_len(buffer.device()) / len.max(1))
-}
-
-fn cut(range: Range<usize>, longest: usize) -> Vec<Range<usize>> {
-    let longest = longest.max(1);
-    range.clone().step_by(longest).map(|start| start..range.end.min(start + longest)).collect()
+    cut(0..buffer.rows(), piece_len_of(buffer) / len.max(1)).collect()
 }
 
 /// Some columns of a row, as runs in rising order.
@@ -90,7 +71,7 @@ impl Columns {
         if !whole.has_values() {
             return Vec::new();
         }
-        let longest = piece_len(whole.device()) / whole.rows();
+        let longest = piece_len_of(whole) / whole.rows();
         self.0.iter().flat_map(|run| cut(run.clone(), longest)).collect()
     }
 }

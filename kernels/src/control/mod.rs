@@ -88,7 +88,7 @@ pub fn roll_out(
     let ends = (policy.sizes.first().copied(), policy.sizes.last().copied());
     let fits = policy.fits() && ends == (Some(control.observations()), Some(control.outputs()));
     let ([segment], true) =
-        (&members.segments[..], fits && policy.params() == members.width() && !starts.is_empty())
+        (members.segments(), fits && policy.params() == members.width() && !starts.is_empty())
     else {
         let expected = format!("a small perceptron for {control:?} in one segment, and a start");
         return Err(Error::mismatch(

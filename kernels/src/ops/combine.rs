@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use crate::cpu::{TASK, vectorised};
 use crate::launch::{Gpu, Kernel, LANES, Lanes, dispatch, launch, thread};
+use crate::rows::{Piece, Reach, for_pieces};
 use crate::{Error, Result, Rows};
 
 impl Rows {
@@ -53,13 +54,18 @@ impl Rows {
         let is_shared = other.rows() == 1;
         self.check_like("combine", other, if is_shared { 1 } else { self.rows() })?;
         let factors: Arc<[_]> = factors.into();
-        for (segment, other) in self.segments.iter_mut().zip(&other.segments) {
-            let other_stride = if is_shared { 0 } else { segment.stride };
-            let kernel =
-                Combine { first, factors: factors.clone(), stride: segment.stride, other_stride };
-            launch(kernel, [&mut segment.buffer], [&other.buffer]);
-        }
-        Ok(())
+        let rows = (first..).zip(factors.iter());
+        // Rows that all become the same one are then stored once.
+        self.discard(rows.filter(|(_, [keep, _])| *keep == 0.0).map(|(row, _)| row))?;
+        let treatment = |row: usize| {
+            let factors = factors.get(row.checked_sub(first)?)?;
+            (*factors != [1.0, 0.0]).then(|| factors.map(f32::to_bits))
+        };
+        let reach = |operands: &[&Rows]| Reach::by_row(operands, treatment);
+        for_pieces([self], [other], reach, |Piece { stride, .. }, own, other| {
+            let other_stride = if is_shared { 0 } else { stride };
+            launch(Combine { first, factors: factors.clone(), stride, other_stride }, own, other);
+        })
     }
 }
 

@@ -12,6 +12,7 @@ use crate::cpu::{TASK, strips, vectorised};
 use crate::hardware::is_cpu;
 use crate::launch::{Gpu, Kernel, dispatch, launch, thread};
 use crate::random::{device_draw, device_permute, draw, threshold};
+use crate::rows::{Piece, Reach, for_pieces};
 use crate::{Error, Permutation, Reduction, Result, Rows};
 
 /// Some positions of a row. One that comes from a key is derived where it is used, and is the same
@@ -169,13 +170,18 @@ pub fn masked_reduce(rows: &mut Rows, reduction: &Reduction, mask: &Mask) -> Res
     let mask =
         if is_cpu(rows.device()) { Mask(Source::Listed(mask.list(width))) } else { mask.clone() };
     let count = mask.count(width);
-    for segment in rows.segments.iter_mut().filter(|_| count > 0) {
-        let columns = segment.columns.clone();
-        let stride = segment.stride;
-        let reduction = reduction.clone();
-        let mask = mask.clone();
-        launch(MaskedReduce { reduction, mask, width, columns, stride }, [&mut segment.buffer], []);
+    if count == 0 {
+        return Ok(0);
     }
+    // The targets keep their own values at all other positions.
+    let targets = || reduction.groups.iter().flat_map(|group| group.targets.iter().copied());
+    let reach = |_: &[&Rows]| {
+        Reach::new(reduction.sources().chain(targets()), targets().map(|row| vec![row]).collect())
+    };
+    for_pieces([rows], [], reach, |Piece { columns, stride }, rows, []| {
+        let reduction = reduction.clone();
+        launch(MaskedReduce { reduction, mask: mask.clone(), width, columns, stride }, rows, []);
+    })?;
     Ok(count)
 }
 

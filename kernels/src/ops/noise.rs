@@ -12,6 +12,7 @@ use crate::control::sin_cos;
 use crate::cpu::{math, vectorised};
 use crate::launch::{Gpu, Kernel, dispatch, launch, thread};
 use crate::random::{device_draw, draw};
+use crate::rows::{Piece, Reach, for_pieces};
 use crate::{Error, Result, Rows};
 
 /// The distance between two uniform draws of 24 bits.
@@ -40,16 +41,10 @@ fn add_noise(rows: &mut Rows, terms: &[(Key, f32)], terms_per_row: usize) -> Res
     }
     let words = |(key, factor): &(Key, f32)| [key.words()[0], key.words()[1], factor.to_bits()];
     let terms: Arc<[_]> = terms.iter().map(words).collect();
-    for segment in &mut rows.segments {
-        let columns = segment.columns.clone();
-        let stride = segment.stride;
-        launch(
-            AddNoise { terms: terms.clone(), terms_per_row, columns, stride },
-            [&mut segment.buffer],
-            [],
-        );
-    }
-    Ok(())
+    let reach = |operands: &[&Rows]| Reach::by_row(operands, Some);
+    for_pieces([rows], [], reach, |Piece { columns, stride }, rows, []| {
+        launch(AddNoise { terms: terms.clone(), terms_per_row, columns, stride }, rows, []);
+    })
 }
 
 struct AddNoise {

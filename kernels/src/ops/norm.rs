@@ -5,8 +5,9 @@ use rayon::prelude::*;
 
 use crate::cpu::TASK;
 use crate::cpu::line::{LINE, with_lines};
+use crate::hardware::is_cpu;
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, dispatch, launch};
-use crate::{Error, Result, Rows};
+use crate::{Error, Result, Rows, Storage};
 
 /// Threads that add up one part of a row.
 const SUMMING_THREADS: usize = 64;
@@ -25,13 +26,35 @@ impl Squares {
             let got = format!("[{}, {}]", values.rows(), values.width());
             return Err(Error::mismatch("norm", format!("{rows} rows with values"), got));
         }
-        let parts = values.segments[0].stride.div_ceil(8192).min(2048usize.div_ceil(rows));
+        if values.waiting().is_some() {
+            return Self::of_waiting(values);
+        }
+        // The parts decide how a sum is rounded. A GPU needs more for fewer rows, or it would idle.
+        let sharing = if is_cpu(values.device()) { values.peers() } else { rows };
+        Ok(Self::in_parts(values, 2048usize.div_ceil(sharing)))
+    }
+
+    fn in_parts(values: &Rows, most_parts: usize) -> Self {
+        let rows = values.rows();
+        let parts = values.segments()[0].stride.div_ceil(8192).min(most_parts);
         let mut sums = Buffer::scratch(rows * parts, values.device());
-        for (index, segment) in values.segments.iter().enumerate() {
+        for (index, segment) in values.segments().iter().enumerate() {
             let kernel = SumSquares { rows, parts, stride: segment.stride, add: index > 0 };
             launch(kernel, [&mut sums], [&segment.buffer]);
         }
-        Ok(Self { sums, parts })
+        Self { sums, parts }
+    }
+
+    /// Pieces of columns would change the order of the sums, so the device gets a row at a time.
+    fn of_waiting(values: &Rows) -> Result<Self> {
+        let mut of_rows = vec![Vec::new(); values.rows()];
+        for identical in values.identical_rows() {
+            let row = values.fetch(identical[0]..identical[0] + 1)?;
+            let sums = Self::in_parts(&row, 2048usize.div_ceil(values.peers())).sums.read()?;
+            identical.iter().for_each(|&row| of_rows[row].clone_from(&sums));
+        }
+        let sums = Buffer::from_values(&of_rows.concat(), values.device());
+        Ok(Self { sums, parts: of_rows[0].len() })
     }
 }
 

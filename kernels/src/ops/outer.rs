@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use super::reduction::{Form, Grid, Plan, Strip, TILE, gather, locate, scatter};
 use crate::cpu::{strips, vectorised};
 use crate::launch::{Gpu, Kernel, LANES, Lanes, dispatch, launch};
+use crate::rows::{Piece, for_pieces};
 use crate::{Error, Reduction, Result, Rows};
 
 /// The outer optimizer that [`outer_step`] applies.
@@ -40,12 +41,10 @@ pub fn outer_step(
     let OuterSgd { lr, momentum, nesterov, weight_decay } = sgd;
     let [of_gradient, of_velocity] = if nesterov { [1.0, momentum] } else { [0.0, 1.0] };
     let sgd = Coefficients { lr, momentum, weight_decay, of_gradient, of_velocity };
-    let state = shared.segments.iter_mut().zip(&mut velocity.segments);
-    for (segment, (shared, velocity)) in rows.segments.iter_mut().zip(state) {
-        let kernel = OuterStep { mean: mean.clone(), stride: segment.stride, sgd };
-        launch(kernel, [&mut segment.buffer, &mut shared.buffer, &mut velocity.buffer], []);
-    }
-    Ok(())
+    let reach = |_: &[&Rows]| mean.reach_in_place();
+    for_pieces([rows, shared, velocity], [], reach, |Piece { stride, .. }, buffers, []| {
+        launch(OuterStep { mean: mean.clone(), stride, sgd }, buffers, []);
+    })
 }
 
 struct OuterStep {

@@ -6,26 +6,27 @@ use rayon::prelude::*;
 use super::reduction::{Form, Grid, Plan, Strip, TILE, gather, locate, scatter};
 use crate::cpu::{TASK, strips, vectorised};
 use crate::launch::{Gpu, Kernel, Lanes, dispatch, launch};
+use crate::rows::{Piece, Reach, for_pieces};
 use crate::{Reduction, Result, Rows};
 
 /// Replaces each group's rows by their reduced value, in place. Other rows stay as they are.
 pub fn all_reduce(rows: &mut Rows, reduction: &Reduction) -> Result<()> {
     reduction.check("all-reduce", rows.rows())?;
-    for segment in &mut rows.segments {
-        let kernel = AllReduce { reduction: reduction.clone(), stride: segment.stride };
-        launch(kernel, [&mut segment.buffer], []);
-    }
-    Ok(())
+    let reach = |_: &[&Rows]| reduction.reach_in_place();
+    for_pieces([rows], [], reach, |Piece { stride, .. }, rows, []| {
+        launch(AllReduce { reduction: reduction.clone(), stride }, rows, []);
+    })
 }
 
 /// The reduced value of each group, as a buffer with one row for each group.
 pub fn reduce(rows: &Rows, reduction: &Reduction) -> Result<Rows> {
     reduction.check("reduce", rows.rows())?;
     let mut results = rows.zeros_like(reduction.groups.len())?;
-    for (result, segment) in results.segments.iter_mut().zip(&rows.segments) {
-        let kernel = Reduce { reduction: reduction.clone(), stride: segment.stride };
-        launch(kernel, [&mut result.buffer], [&segment.buffer]);
-    }
+    let each_result = || (0..reduction.groups.len()).map(|row| vec![row]).collect();
+    let reach = |_: &[&Rows]| Reach::new(reduction.sources(), each_result());
+    for_pieces([&mut results], [rows], reach, |Piece { stride, .. }, results, rows| {
+        launch(Reduce { reduction: reduction.clone(), stride }, results, rows);
+    })?;
     Ok(results)
 }
 

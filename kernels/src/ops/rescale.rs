@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use super::norm::{Squares, norm, squared_norm};
 use crate::cpu::{self, TASK};
 use crate::launch::{Gpu, Kernel, LANES, Lanes, dispatch, launch, thread};
+use crate::rows::{Piece, Reach, for_pieces};
 use crate::{Error, Result, Rows};
 
 /// These bits are all set in a float that is not finite.
@@ -15,7 +16,7 @@ impl Rows {
     /// The Euclidean norm of each row, as `[rows, 1]`.
     pub fn norms(&self) -> Result<Rows> {
         let mut norms = self.zeros_shaped(self.rows(), 1)?;
-        if let Some(segment) = norms.segments.first_mut() {
+        if let Some(segment) = norms.segments_mut().first_mut() {
             let Squares { sums, parts } = Squares::of(self, self.rows())?;
             let kernel = Norms { rows: self.rows(), parts, stride: segment.stride };
             launch(kernel, [&mut segment.buffer], [&sums]);
@@ -45,13 +46,12 @@ impl Rows {
         }
         let rows = self.rows();
         let norms = self.norms()?;
-        let norms = &norms.segments[0];
-        for segment in &mut self.segments {
-            let kernel =
-                Rescale { rows, stride: segment.stride, norm_stride: norms.stride, only_shrinks };
-            launch(kernel, [&mut segment.buffer], [&norms.buffer, &target.segments[0].buffer]);
-        }
-        Ok(())
+        let norms = norms.only_segment("rescale")?;
+        let target = target.only_segment("rescale")?;
+        for_pieces([self], [], Reach::alike, |Piece { stride, .. }, own, []| {
+            let kernel = Rescale { rows, stride, norm_stride: norms.stride, only_shrinks };
+            launch(kernel, own, [&norms.buffer, &target.buffer]);
+        })
     }
 }
 

@@ -3,14 +3,15 @@
 use cubecl::prelude::*;
 
 use crate::launch::{Gpu, Kernel, LANES, Lanes, dispatch, launch, thread};
-use crate::{Rows, cpu};
+use crate::rows::{Piece, Reach, for_pieces};
+use crate::{Result, Rows, cpu};
 
 /// Multiplies every value by `factor`, which must be finite, reading and writing each once.
-pub fn scale(rows: &mut Rows, factor: f32) {
+pub fn scale(rows: &mut Rows, factor: f32) -> Result<()> {
     let height = rows.rows();
-    for segment in &mut rows.segments {
-        launch(Scale { factor, len: height * segment.stride }, [&mut segment.buffer], []);
-    }
+    for_pieces([rows], [], Reach::alike, |Piece { stride, .. }, rows, []| {
+        launch(Scale { factor, len: height * stride }, rows, []);
+    })
 }
 
 struct Scale {

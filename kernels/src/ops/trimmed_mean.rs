@@ -10,6 +10,7 @@ use rayon::prelude::*;
 use super::reduction::TILE;
 use crate::cpu::{TASK, vectorised};
 use crate::launch::{Buffer, Gpu, Kernel, again, dispatch, launch, thread};
+use crate::rows::{Piece, Reach, for_pieces};
 use crate::{Reduction, Result, Rows};
 
 const SIGN: u32 = 0x8000_0000;
@@ -19,13 +20,13 @@ const SIGN: u32 = 0x8000_0000;
 pub fn trimmed_mean(rows: &Rows, members: &[usize], trim: usize) -> Result<Rows> {
     Reduction::sum(&[members.to_vec()]).check("trimmed mean", rows.rows())?;
     let trim = trim.min((members.len() - 1) / 2);
+    let reach = |_: &[&Rows]| Reach::new(members.iter().copied(), Vec::new());
     let members: Arc<[u32]> = members.iter().map(|&row| row as u32).collect();
     let mut mean = rows.zeros_like(1)?;
-    for (result, segment) in mean.segments.iter_mut().zip(&rows.segments) {
-        let kernel = TrimmedMean { members: members.clone(), trim, stride: segment.stride };
-        let mut bounds = Buffer::scratch(2 * segment.stride, rows.device());
-        launch(kernel, [&mut result.buffer, &mut bounds], [&segment.buffer]);
-    }
+    for_pieces([&mut mean], [rows], reach, |Piece { stride, .. }, [mean], values| {
+        let mut bounds = Buffer::scratch(2 * stride, rows.device());
+        launch(TrimmedMean { members: members.clone(), trim, stride }, [mean, &mut bounds], values);
+    })?;
     Ok(mean)
 }
 

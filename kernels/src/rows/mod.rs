@@ -1,15 +1,31 @@
 //! A buffer with a row for each node.
 
+mod file;
+mod pieces;
+mod porter;
 mod rectangles;
 mod segment;
+mod slots;
+mod storage;
 mod tally;
+mod values;
+mod waiting;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use burn::tensor::Device;
 
+pub use self::pieces::{CPU_PIECE, piece_len, piece_len_of};
+pub(crate) use self::pieces::{Piece, Reach, for_pieces};
+pub use self::porter::{Porter, Trip};
 pub(crate) use self::segment::Segment;
+pub use self::segment::cut;
+use self::slots::Slots;
+pub use self::storage::Storage;
 use self::tally::Claim;
+use self::values::{Values, Writable};
+pub use self::waiting::{Usage, Waiting};
 use crate::cpu::ALIGNMENT;
 use crate::launch::Buffer;
 use crate::{Error, Result, hardware};
@@ -17,10 +33,11 @@ use crate::{Error, Result, hardware};
 /// Segments start at a multiple of this where they can, so that no run of a codec crosses two.
 const SEGMENT_ALIGNMENT: usize = 4096;
 
-/// A `[rows, width]` buffer of `f32` on a device, usually with one row for each node.
+/// A `[rows, width]` buffer of `f32` for a device, usually with one row for each node.
 ///
 /// A buffer larger than the device can bind is cut into segments of columns, so that an operation
-/// across rows never leaves a segment. Cloning is cheap: memory is copied on the first write.
+/// across rows never leaves a segment. In a run that is larger than the device, the rows wait elsewhere,
+/// and pass through it in such pieces. Cloning is cheap: memory is copied on the first write.
 ///
 /// In a plan, a buffer has a shape and [no values](Self::has_values).
 #[derive(Clone, Debug)]
@@ -28,11 +45,12 @@ pub struct Rows {
     rows: usize,
     width: usize,
     segment_width: usize,
+    /// The rows of the buffer that these were taken from, or else their own number.
+    peers: usize,
     device: Device,
-    /// Only a buffer without values has one.
-    claim: Option<Claim>,
-    /// Without values there are none, so that no kernel is launched.
-    pub(crate) segments: Vec<Segment>,
+    values: Values,
+    /// Clones share it until one of them is written.
+    version: Arc<()>,
 }
 
 impl Rows {
@@ -52,23 +70,13 @@ impl Rows {
         let columns = limit / rows.max(1);
         let multiple = if columns >= SEGMENT_ALIGNMENT { SEGMENT_ALIGNMENT } else { ALIGNMENT };
         let segment_width = (columns / multiple).max(1) * multiple;
-        Self::allocate(rows, width, segment_width, &device.clone().without_autodiff())
+        Self::blank(segment_width, device).on_device(rows, width)
     }
 
     /// A buffer that has a shape, of any width, and [no values](Self::has_values).
     pub fn without_values(rows: usize, width: usize) -> Result<Self> {
-        if !(1..=Self::MAX_ROWS).contains(&rows) {
-            let expected = format!("1 to {} rows", Self::MAX_ROWS);
-            return Err(Error::mismatch("allocate", expected, format!("{rows} rows")));
-        }
-        Ok(Self {
-            rows,
-            width,
-            segment_width: usize::MAX,
-            device: Device::flex(),
-            claim: Some(Claim::first(rows, width)),
-            segments: Vec::new(),
-        })
+        let claim = Claim::first(rows, width);
+        Self::blank(usize::MAX, &Device::flex()).holding(rows, width, Values::Absent(claim))
     }
 
     /// Zeros of this width on this device, cut into the same segments, so that the two buffers can
@@ -79,11 +87,14 @@ impl Rows {
 
     /// As [`zeros_like`](Self::zeros_like), with another width.
     pub fn zeros_shaped(&self, rows: usize, width: usize) -> Result<Self> {
-        if let Some(claim) = &self.claim {
-            let claim = Some(claim.another(rows, width));
-            return Ok(Self { claim, ..Self::without_values(rows, width)? });
+        if let Values::Absent(claim) = &self.values {
+            return self.holding(rows, width, Values::Absent(claim.another(rows, width)));
         }
-        Self::allocate(rows, width, self.segment_width, &self.device)
+        // Kernels read a single figure for each row, such as its norm, beside every piece.
+        match self.waiting().filter(|_| width > 1) {
+            Some(waiting) => self.in_room(rows, width, waiting),
+            None => self.on_device(rows, width),
+        }
     }
 
     /// A buffer that holds `values`, cut into `rows` rows.
@@ -92,15 +103,36 @@ impl Rows {
         buffer.write(values).map(|()| buffer)
     }
 
-    fn allocate(rows: usize, width: usize, segment_width: usize, device: &Device) -> Result<Self> {
-        if !(1..=Self::MAX_ROWS).contains(&rows) || width > Self::MAX_WIDTH {
-            let expected = format!("1 to {} rows of at most {}", Self::MAX_ROWS, Self::MAX_WIDTH);
-            return Err(Error::mismatch("allocate", expected, format!("{rows} rows of {width}")));
+    /// One without rows, for others to take after.
+    fn blank(segment_width: usize, device: &Device) -> Self {
+        Self {
+            rows: 0,
+            width: 0,
+            segment_width,
+            peers: 0,
+            device: device.clone().without_autodiff(),
+            values: Values::OnDevice(Vec::new()),
+            version: Arc::default(),
         }
-        let alignment = ALIGNMENT.max(hardware::alignment(device) / size_of::<f32>());
-        let segment = |start: usize| {
-            let columns = start..width.min(start.saturating_add(segment_width));
-            let stride = columns.len().next_multiple_of(alignment);
+    }
+
+    /// A buffer like this one, with another shape and other values.
+    fn holding(&self, rows: usize, width: usize, values: Values) -> Result<Self> {
+        check_shape(rows, if matches!(values, Values::Absent(_)) { 0 } else { width })?;
+        let peers = if rows == self.rows { self.peers } else { rows };
+        Ok(Self { rows, width, peers, values, ..Self::blank(self.segment_width, &self.device) })
+    }
+
+    fn in_room(&self, rows: usize, width: usize, waiting: &Waiting) -> Result<Self> {
+        check_shape(rows, width)?;
+        self.holding(rows, width, Values::Waiting(Slots::zeros(rows, width, waiting)))
+    }
+
+    fn on_device(&self, rows: usize, width: usize) -> Result<Self> {
+        check_shape(rows, width)?;
+        let device = &self.device;
+        let segment = |columns: Range<usize>| {
+            let stride = stride_of(columns.len(), device);
             let bytes = rows * stride * size_of::<f32>();
             let limit = hardware::binding_limit(device);
             if bytes > limit {
@@ -108,8 +140,8 @@ impl Rows {
             }
             Ok(Segment { buffer: Buffer::zeros(rows * stride, device), columns, stride })
         };
-        let segments = (0..width).step_by(segment_width).map(segment).collect::<Result<_>>()?;
-        Ok(Self { rows, width, segment_width, device: device.clone(), claim: None, segments })
+        let segments = cut(0..width, self.segment_width).map(segment).collect::<Result<_>>()?;
+        self.holding(rows, width, Values::OnDevice(segments))
     }
 
     /// The number of rows.
@@ -122,7 +154,7 @@ impl Rows {
         self.width
     }
 
-    /// The device that holds the buffer.
+    /// The device that works on the buffer.
     pub fn device(&self) -> &Device {
         &self.device
     }
@@ -131,18 +163,58 @@ impl Rows {
     /// such a buffer does nothing, and whatever would show its values is an error:
     /// [`view`](Self::view), [`map`](Self::map), [`read`](Self::read) and their like.
     pub fn has_values(&self) -> bool {
-        self.claim.is_none()
+        !matches!(self.values, Values::Absent(_))
     }
 
     /// Without values: the most columns that it, and the buffers with as many rows that were made from it,
     /// have had at one time.
     pub fn most_columns_held(&self) -> Option<usize> {
-        self.claim.as_ref().map(Claim::peak)
+        let Values::Absent(claim) = &self.values else { return None };
+        Some(claim.most_columns())
     }
 
     /// Refuses a buffer that has only a shape.
     pub fn require_values(&self, operation: &'static str) -> Result<()> {
         if self.has_values() { Ok(()) } else { Err(Error::no_values(operation)) }
+    }
+
+    pub(crate) fn peers(&self) -> usize {
+        self.peers
+    }
+
+    /// There are none if it waits or has no values. Operations go through [`for_pieces`], which covers both.
+    pub(crate) fn segments(&self) -> &[Segment] {
+        if let Values::OnDevice(segments) = &self.values { segments } else { &[] }
+    }
+
+    /// As [`segments`](Self::segments), to be written.
+    pub(crate) fn segments_mut(&mut self) -> &mut [Segment] {
+        Arc::make_mut(&mut self.version);
+        if let Values::OnDevice(segments) = &mut self.values { segments } else { &mut [] }
+    }
+
+    /// The one segment of a narrow buffer, for an `operation` that needs it on the device as a whole.
+    pub(crate) fn only_segment(&self, operation: &'static str) -> Result<&Segment> {
+        self.require_values(operation)?;
+        let [segment] = self.segments() else {
+            let got = format!("{} segments", self.segments().len());
+            return Err(Error::mismatch(operation, "one segment on the device", got));
+        };
+        Ok(segment)
+    }
+
+    fn writable(&mut self) -> Result<Writable<'_>> {
+        self.put_aside()?;
+        Arc::make_mut(&mut self.version);
+        Ok(match &mut self.values {
+            Values::OnDevice(segments) => Writable::OnDevice(segments),
+            Values::Waiting(slots) => Writable::Waiting(slots),
+            Values::Repeated { .. } | Values::Absent(_) => Writable::OnDevice(&mut []),
+        })
+    }
+
+    fn is_cut_like(&self, other: &Self) -> bool {
+        self.segment_width.min(self.width) == other.segment_width.min(other.width)
     }
 
     pub(crate) fn check_inside(
@@ -159,7 +231,7 @@ impl Rows {
         Ok(())
     }
 
-    /// Checks that `other` has `rows` rows and otherwise this buffer's form.
+    /// Checks that `other` has `rows` rows, and this buffer's width and device.
     pub(crate) fn check_like(
         &self,
         operation: &'static str,
@@ -169,19 +241,40 @@ impl Rows {
         if self.has_values() != other.has_values() {
             return Err(Error::no_values(operation));
         }
-        let first = |it: &Self| it.segment_width.min(it.width);
-        let describe = |it: &Self, rows| {
-            format!("[{rows}, {}] in segments of {} on {:?}", it.width, first(it), it.device)
-        };
-        if (other.rows, other.width, first(other)) != (rows, self.width, first(self))
-            || other.device != self.device
-        {
-            return Err(Error::mismatch(
-                operation,
-                describe(self, rows),
-                describe(other, other.rows),
-            ));
+        if (other.rows, other.width) != (rows, self.width) || other.device != self.device {
+            let describe = |it: &Self, rows| format!("[{rows}, {}] on {:?}", it.width, it.device);
+            let got = describe(other, other.rows);
+            return Err(Error::mismatch(operation, describe(self, rows), got));
         }
         Ok(())
     }
+}
+
+impl Waiting {
+    /// Zeros that wait here for `device`. They take no room until they are written.
+    pub fn zeros(&self, rows: usize, width: usize, device: &Device) -> Result<Rows> {
+        Rows::blank(usize::MAX, device).in_room(rows, width, self)
+    }
+
+    /// The values of `rows`, waiting here. Rows that wait already are not copied.
+    pub fn admit(&self, rows: &Rows) -> Result<Rows> {
+        if !rows.has_values() {
+            return Ok(rows.clone());
+        }
+        let mut admitted = rows.in_room(rows.rows, rows.width, self)?;
+        admitted.store(0, rows).map(|()| admitted)
+    }
+}
+
+fn check_shape(rows: usize, width: usize) -> Result<()> {
+    if (1..=Rows::MAX_ROWS).contains(&rows) && width <= Rows::MAX_WIDTH {
+        return Ok(());
+    }
+    let expected = format!("1 to {} rows of at most {}", Rows::MAX_ROWS, Rows::MAX_WIDTH);
+    Err(Error::mismatch("allocate", expected, format!("{rows} rows of {width}")))
+}
+
+/// The distance between rows of so many columns.
+fn stride_of(columns: usize, device: &Device) -> usize {
+    columns.next_multiple_of(ALIGNMENT.max(hardware::alignment(device) / size_of::<f32>()))
 }

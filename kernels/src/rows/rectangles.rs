@@ -2,14 +2,18 @@
 
 use std::ops::Range;
 
-use burn::tensor::{DType, Tensor, TensorData};
+use burn::tensor::{DType, Tensor};
 
-use super::{Rows, Segment};
+use super::pieces::streamed_columns;
+use super::segment::{Move, Segment, cut};
+use super::values::Writable;
+use super::{Rows, Storage};
+use crate::cpu::ALIGNMENT;
 use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices};
 use crate::{Error, Result};
 
-/// Floats that cross to or from the device at a time.
+/// Floats that cross to or from the host at a time.
 const TRANSFER: usize = 1 << 20;
 
 impl Rows {
@@ -19,18 +23,26 @@ impl Rows {
             return like.zeros_shaped(self.rows, self.width);
         }
         self.require_values("move")?;
-        if (&self.device, self.segment_width) == (&like.device, like.segment_width) {
+        let lies_alike = match (self.waiting(), like.waiting()) {
+            (Some(own), Some(other)) => own.is(other),
+            (None, None) => self.segment_width == like.segment_width,
+            _ => false,
+        };
+        if lies_alike && self.device == like.device {
             return Ok(self.clone());
         }
         let mut moved = like.zeros_shaped(self.rows, self.width)?;
-        moved.write(&self.to_vec()?).map(|()| moved)
+        for (rows, columns) in self.transfers(0..self.rows) {
+            let values = self.read_rectangle(rows.clone(), columns.clone())?;
+            moved.write_rectangle(rows, columns, values)?;
+        }
+        Ok(moved)
     }
 
     /// A copy of some columns of every row.
     pub fn columns(&self, columns: Range<usize>) -> Result<Self> {
         let mut part = self.zeros_shaped(self.rows, columns.len())?;
-        for piece in part.segments.iter().map(|segment| segment.columns.clone()).collect::<Vec<_>>()
-        {
+        for piece in part.pieces() {
             let values =
                 self.view(0..self.rows, columns.start + piece.start..columns.start + piece.end)?;
             part.assign(0, piece.start, values)?;
@@ -43,8 +55,8 @@ impl Rows {
         if self.has_values() {
             part.require_values("set columns")?;
         }
-        for Segment { columns, .. } in &part.segments {
-            self.assign(0, column + columns.start, part.view(0..part.rows, columns.clone())?)?;
+        for piece in part.pieces() {
+            self.assign(0, column + piece.start, part.view(0..part.rows, piece.clone())?)?;
         }
         Ok(())
     }
@@ -54,7 +66,13 @@ impl Rows {
     pub fn view(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Tensor<2>> {
         self.require_values("view")?;
         self.check_inside("view", &rows, &columns)?;
-        let mut parts: Vec<_> = (self.segments.iter())
+        if self.waiting().is_some() {
+            let shape = [rows.len(), columns.len()];
+            let mut copy = Segment::scratch(shape[0], columns, shape[1], &self.device);
+            self.values.copy_to(&mut copy, Move { from: rows.start, to: 0, rows: rows.len() })?;
+            return Ok(copy.buffer.take().reshape(shape));
+        }
+        let mut parts: Vec<_> = (self.segments().iter())
             .filter_map(|segment| {
                 let (inside, _) = segment.overlap(&columns)?;
                 let matrix = segment.buffer.tensor().reshape([self.rows, segment.stride]);
@@ -65,7 +83,7 @@ impl Rows {
     }
 
     /// For each of `rows`, the matrix of this shape that starts at `column`. Nothing is copied
-    /// unless it crosses from one segment into the next.
+    /// if it lies within one segment.
     pub(crate) fn matrices(
         &self,
         rows: Range<usize>,
@@ -73,7 +91,7 @@ impl Rows {
         shape: [usize; 2],
     ) -> Matrices {
         let columns = column..column + shape[0] * shape[1];
-        if let Some(segment) = self.segments.iter().find(|segment| segment.holds(&columns)) {
+        if let Some(segment) = self.segments().iter().find(|segment| segment.holds(&columns)) {
             return Matrices::new(segment.buffer.clone(), segment.grid(rows, column, shape));
         }
         let dense = Grid::dense(rows.len(), shape[0], shape[1]);
@@ -88,14 +106,22 @@ impl Rows {
         let columns = column..column + width;
         self.check_inside("assign", &rows, &columns)?;
         let values = values.without_autodiff().cast(DType::F32).to_device(&self.device);
-        for segment in &mut self.segments {
+        let all_rows = self.rows;
+        let segments = match self.writable()? {
+            Writable::OnDevice(segments) => segments,
+            Writable::Waiting(slots) => {
+                let source = Segment { buffer: Buffer::flat(values), columns, stride: width };
+                return slots.copy_from(&source, Move { from: 0, to: row, rows: height });
+            }
+        };
+        for segment in segments {
             let Some((inside, part)) = segment.overlap(&columns) else { continue };
             let part = if part.len() == width {
                 values.clone()
             } else {
                 values.clone().slice([0..height, part])
             };
-            let matrix = segment.buffer.take().reshape([self.rows, segment.stride]);
+            let matrix = segment.buffer.take().reshape([all_rows, segment.stride]);
             let matrix = matrix.slice_assign([rows.clone(), inside], part);
             segment.buffer = Buffer::new(matrix.flatten(0, 1));
         }
@@ -103,12 +129,11 @@ impl Rows {
     }
 
     /// Replaces the values by `change` of them. It is given `[rows, columns]` and returns the same
-    /// shape; a buffer too large for the device to bind comes in several runs of columns.
+    /// shape; a buffer that is too large for the device comes in several runs of columns.
     pub fn map(&mut self, mut change: impl FnMut(Tensor<2>) -> Tensor<2>) -> Result<()> {
         // Passing over `change` would be wrong, because it may count bytes as it goes.
         self.require_values("map")?;
-        for index in 0..self.segments.len() {
-            let columns = self.segments[index].columns.clone();
+        for columns in self.pieces() {
             let changed = change(self.view(0..self.rows, columns.clone())?);
             let expected = [self.rows, columns.len()];
             let got = changed.dims();
@@ -127,10 +152,9 @@ impl Rows {
             return Err(Error::mismatch("write", expected, values.len()));
         }
         for (rows, columns) in self.transfers(0..self.rows) {
-            let part = rows.clone().flat_map(|row| &values[row * self.width..][columns.clone()]);
-            let data = TensorData::new(part.copied().collect(), [rows.len(), columns.len()]);
-            let part = Tensor::from_data(data, (&self.device, DType::F32));
-            self.assign(rows.start, columns.start, part)?;
+            let run = |row: usize| &values[row * self.width..][columns.clone()];
+            let part = Vec::from_iter(rows.clone().map(run)).concat();
+            self.write_rectangle(rows, columns, part)?;
         }
         Ok(())
     }
@@ -140,8 +164,7 @@ impl Rows {
         self.require_values("read")?;
         let mut values = vec![0.0; rows.len() * self.width];
         for (part, columns) in self.transfers(rows.clone()) {
-            let view = self.view(part.clone(), columns.clone())?;
-            let read: Vec<f32> = view.try_into_vec_as().map_err(Error::execution)?;
+            let read = self.read_rectangle(part.clone(), columns.clone())?;
             for (row, read) in part.zip(read.chunks_exact(columns.len())) {
                 values[(row - rows.start) * self.width..][columns.clone()].copy_from_slice(read);
             }
@@ -155,10 +178,8 @@ impl Rows {
         &self,
         mut visit: impl FnMut(&[f32]) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        let height = (TRANSFER / self.width.max(1)).max(1);
-        (0..self.rows)
-            .step_by(height)
-            .try_for_each(|top| visit(&self.read(top..self.rows.min(top + height))?))
+        cut(0..self.rows, TRANSFER / self.width.max(1))
+            .try_for_each(|rows| visit(&self.read(rows)?))
     }
 
     /// Copies all rows to the host.
@@ -166,15 +187,19 @@ impl Rows {
         self.read(0..self.rows)
     }
 
-    /// Rectangles that cover `rows`, each within one segment and of moderate size.
-    fn transfers(&self, rows: Range<usize>) -> Vec<(Range<usize>, Range<usize>)> {
-        let mut rectangles = Vec::new();
-        for segment in &self.segments {
-            let height = (TRANSFER / segment.stride).max(1);
-            for top in rows.clone().step_by(height) {
-                rectangles.push((top..rows.end.min(top + height), segment.columns.clone()));
-            }
+    /// The runs of columns that the device can hold of all rows at once.
+    fn pieces(&self) -> Vec<Range<usize>> {
+        if self.waiting().is_some() {
+            return streamed_columns(&[self], ALIGNMENT);
         }
-        rectangles
+        self.segments().iter().map(|segment| segment.columns.clone()).collect()
+    }
+
+    /// Rectangles that cover `rows`, each within one piece and of moderate size.
+    fn transfers(&self, rows: Range<usize>) -> Vec<(Range<usize>, Range<usize>)> {
+        let of_piece = |columns: Range<usize>| {
+            cut(rows.clone(), TRANSFER / columns.len()).map(move |rows| (rows, columns.clone()))
+        };
+        self.pieces().into_iter().flat_map(of_piece).collect()
     }
 }

@@ -1,52 +1,78 @@
 //! Counts the memory that buffers without values would take.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// The columns of the buffers that have so many rows.
-#[derive(Debug)]
+/// What some buffers hold, that were all made from one.
+#[derive(Debug, Default)]
 struct Tally {
+    /// Those of the first buffer.
     rows: usize,
-    held: AtomicUsize,
-    peak: AtomicUsize,
+    /// Of the buffers that have so many rows.
+    columns: Count,
+    /// Of all.
+    values: Count,
+}
+
+#[derive(Debug, Default)]
+struct Count {
+    held: AtomicU64,
+    peak: AtomicU64,
 }
 
 /// One buffer's part in a tally, for as long as it lives. A clone counts too, since a write would copy it.
 #[derive(Debug)]
-pub(crate) struct Claim {
+pub(super) struct Claim {
     tally: Arc<Tally>,
-    columns: usize,
+    columns: u64,
+    values: u64,
 }
 
 impl Claim {
-    /// Starts a tally of the buffers with as many rows as this one.
-    pub(crate) fn first(rows: usize, width: usize) -> Self {
-        let tally = Tally { rows, held: width.into(), peak: width.into() };
-        Self { tally: Arc::new(tally), columns: width }
+    /// Starts a tally with a buffer of this shape.
+    pub(super) fn first(rows: usize, width: usize) -> Self {
+        let tally = Arc::new(Tally { rows, ..Tally::default() });
+        Self { tally, columns: 0, values: 0 }.another(rows, width)
     }
 
     /// That of another buffer in the same tally.
-    pub(crate) fn another(&self, rows: usize, width: usize) -> Self {
-        let columns = if rows == self.tally.rows { width } else { 0 };
-        let held = self.tally.held.fetch_add(columns, Relaxed) + columns;
-        self.tally.peak.fetch_max(held, Relaxed);
-        Self { tally: self.tally.clone(), columns }
+    pub(super) fn another(&self, rows: usize, width: usize) -> Self {
+        let columns = if rows == self.tally.rows { width as u64 } else { 0 };
+        self.counting(columns, (rows as u64).saturating_mul(width as u64))
     }
 
-    pub(crate) fn peak(&self) -> usize {
-        self.tally.peak.load(Relaxed)
+    pub(super) fn most_columns(&self) -> usize {
+        self.tally.columns.peak.load(Relaxed) as usize
+    }
+
+    pub(super) fn most_values(&self) -> u64 {
+        self.tally.values.peak.load(Relaxed)
+    }
+
+    fn counting(&self, columns: u64, values: u64) -> Self {
+        self.tally.columns.add(columns);
+        self.tally.values.add(values);
+        Self { tally: self.tally.clone(), columns, values }
+    }
+}
+
+impl Count {
+    fn add(&self, amount: u64) {
+        let held = self.held.fetch_add(amount, Relaxed).saturating_add(amount);
+        self.peak.fetch_max(held, Relaxed);
     }
 }
 
 impl Clone for Claim {
     fn clone(&self) -> Self {
-        self.another(self.tally.rows, self.columns)
+        self.counting(self.columns, self.values)
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.tally.held.fetch_sub(self.columns, Relaxed);
+        self.tally.columns.held.fetch_sub(self.columns, Relaxed);
+        self.tally.values.held.fetch_sub(self.values, Relaxed);
     }
 }

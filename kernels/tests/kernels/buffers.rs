@@ -23,7 +23,7 @@ fn combinations_match_a_loop(device: &Device) {
         let copied = size.groups().remove(0);
         fleet.rows.combine(0.5, -2.0, &other.rows).unwrap();
         fleet.rows.map(|values| values + 1.0).unwrap();
-        scale(&mut fleet.rows, 3.0);
+        scale(&mut fleet.rows, 3.0).unwrap();
         fleet.rows.copy_into(&copied, &single.rows).unwrap();
         for (row, values) in fleet.expected.iter_mut().enumerate() {
             for (value, other) in values.iter_mut().zip(&other.expected[row]) {
@@ -41,9 +41,9 @@ fn a_write_leaves_clones_and_views_as_they_were(device: &Device) {
     let mut fleet = Size::new(2, 128).fleet(0, device);
     let view = fleet.rows.view(1..2, 64..128).unwrap();
     let mut clone = fleet.rows.clone();
-    scale(&mut clone, 0.0);
+    scale(&mut clone, 0.0).unwrap();
     fleet.check("the original", 0.0);
-    scale(&mut fleet.rows, 0.0);
+    scale(&mut fleet.rows, 0.0).unwrap();
     let seen: Vec<f64> = view.try_into_vec_as().unwrap();
     assert_eq!(seen, fleet.expected[1][64..]);
 }

@@ -16,10 +16,12 @@ mod optimizers;
 mod products;
 mod reductions;
 mod robust;
+mod waiting;
 
 fn main() -> std::process::ExitCode {
     let together = [
         buffers::tests(),
+        waiting::tests(),
         reductions::tests(),
         robust::tests(),
         masks::tests(),

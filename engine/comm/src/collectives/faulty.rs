@@ -83,6 +83,6 @@ fn corrupted(honest: Rows, corruption: Corruption, key: Key) -> Result<Rows> {
             (noise, factor)
         }
     };
-    scale(&mut sent, factor as f32);
+    scale(&mut sent, factor as f32)?;
     Ok(sent)
 }

@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
-use burn::tensor::{DType, Tensor, TensorData};
-use manynode_base::{Error, Result};
-use manynode_kernels::Rows;
+use manynode_base::Result;
+use manynode_kernels::{Rows, Storage, cut};
 
 /// The most values in a block.
 const BLOCK: usize = 1 << 20;
@@ -17,11 +16,8 @@ pub(super) struct Block {
 
 /// The blocks of a buffer of this shape, in order.
 pub(super) fn blocks(height: usize, width: usize) -> impl Iterator<Item = Block> {
-    let cut = |len: usize, longest: usize| {
-        (0..len).step_by(longest).map(move |start| start..len.min(start + longest))
-    };
-    cut(height, (BLOCK / width.max(1)).max(1)).flat_map(move |rows| {
-        cut(width, BLOCK).map(move |columns| Block { rows: rows.clone(), columns })
+    cut(0..height, BLOCK / width.max(1)).flat_map(move |rows| {
+        cut(0..width, BLOCK).map(move |columns| Block { rows: rows.clone(), columns })
     })
 }
 
@@ -31,13 +27,15 @@ impl Block {
     }
 
     pub(super) fn read(&self, buffer: &Rows) -> Result<Vec<f32>> {
-        let view = buffer.view(self.rows.clone(), self.columns.clone())?;
-        view.try_into_vec_as().map_err(Error::device)
+        Ok(buffer.read_rectangle(self.rows.clone(), self.columns.clone())?)
     }
 
+    /// Rows that wait are stored once if they turn out to be equal, as they were when they were saved.
     pub(super) fn write(&self, buffer: &mut Rows, values: Vec<f32>) -> Result<()> {
-        let data = TensorData::new(values, [self.rows.len(), self.columns.len()]);
-        let values = Tensor::from_data(data, (buffer.device(), DType::F32));
-        Ok(buffer.assign(self.rows.start, self.columns.start, values)?)
+        buffer.write_rectangle(self.rows.clone(), self.columns.clone(), values)?;
+        if self.columns.end == buffer.width() {
+            buffer.share_equal(self.rows.clone())?;
+        }
+        Ok(())
     }
 }

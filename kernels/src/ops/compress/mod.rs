@@ -13,6 +13,7 @@ pub(super) use self::cpu::keep_largest_in_tiles;
 pub use self::mini_float::MiniFloat;
 use super::tiling::Tiling;
 use crate::launch::{Buffer, Gpu, Kernel, launch};
+use crate::rows::{Piece, Reach, for_pieces};
 use crate::{Error, Result, Rows};
 
 /// The most values in a run, so that no GPU thread loops too long.
@@ -96,7 +97,7 @@ pub fn compress(
     values: &mut Rows,
     rows: &[usize],
     codec: Codec,
-    mut feedback: Option<Feedback>,
+    feedback: Option<Feedback>,
 ) -> Result<()> {
     const OPERATION: &str = "compress";
     if let Some(Feedback { residual, .. }) = &feedback {
@@ -108,25 +109,23 @@ pub fn compress(
         *is_chosen.get_mut(row).ok_or_else(outside)? = true;
     }
     let is_aligned =
-        values.segments.iter().all(|segment| segment.columns.start.is_multiple_of(codec.run));
+        values.segments().iter().all(|segment| segment.columns.start.is_multiple_of(codec.run));
     if !(1..=LONGEST_RUN).contains(&codec.run) || !is_aligned {
         let expected =
             format!("runs of at most {LONGEST_RUN} that do not cross the buffer's segments");
         return Err(Error::mismatch(OPERATION, expected, codec.run));
     }
-    let (is_chosen, mut unused): (Arc<[_]>, _) =
-        (is_chosen.into(), Buffer::scratch(1, values.device()));
-    for (index, segment) in values.segments.iter_mut().enumerate() {
-        let width = segment.columns.len();
-        let stride = segment.stride;
-        let decay = feedback.as_ref().map(|feedback| feedback.decay);
-        let kernel =
-            Compress { codec, decay, is_chosen: is_chosen.clone(), width, stride, tiling: None };
-        let residual =
-            feedback.as_mut().map_or(&mut unused, |it| &mut it.residual.segments[index].buffer);
-        launch(kernel, [&mut segment.buffer, residual], []);
-    }
-    Ok(())
+    let is_chosen: Arc<[_]> = is_chosen.into();
+    let decay = feedback.as_ref().map(|feedback| feedback.decay);
+    let buffers = [Some(values), feedback.map(|feedback| feedback.residual)];
+    let reach = |operands: &[&Rows]| {
+        Reach::by_row(operands, |row| is_chosen[row].then_some(())).in_runs_of(codec.run)
+    };
+    for_pieces(buffers, [], reach, |Piece { columns, stride }, buffers, []| {
+        let is_chosen = is_chosen.clone();
+        let width = columns.len();
+        launch(Compress { codec, decay, is_chosen, width, stride, tiling: None }, buffers, []);
+    })
 }
 
 impl Tiling {

@@ -47,14 +47,19 @@ impl Tiling {
         values.check_like("DCT", largest, values.rows())?;
         values.check_inside("DCT", &rows, &columns)?;
         let on_cpu = !is_gpu(values.device()) && self.tile_len() <= Self::LARGEST_TILE;
-        let Some(at) = values.segments.iter().position(|it| on_cpu && it.holds(&columns)) else {
+        let place_in = |rows: &Rows| {
+            let at = rows.segments().iter().position(|it| on_cpu && it.holds(&columns))?;
+            Some((at, rows.segments()[at].columns.clone()))
+        };
+        let Some((at, _)) = place_in(values).filter(|it| place_in(largest).as_ref() == Some(it))
+        else {
             let own = values.view(rows.clone(), columns)?;
             let kept = self.keep_largest(self.dct(own.clone())?, count)?;
             values.assign(rows.start, column, own - self.inverse_dct(kept.clone())?)?;
             return largest.assign(rows.start, column, kept);
         };
-        let grid = values.segments[at].grid(rows, column, [1, columns.len()]);
-        let buffers = [&mut values.segments[at].buffer, &mut largest.segments[at].buffer];
+        let grid = values.segments()[at].grid(rows, column, [1, columns.len()]);
+        let buffers = [values, largest].map(|rows| &mut rows.segments_mut()[at].buffer);
         on_host(buffers, [], |[values, largest], []| {
             let [values, largest] = [values, largest].map(|all| {
                 let rows = all[grid.start..].par_chunks_mut(grid.node_stride).take(grid.nodes);

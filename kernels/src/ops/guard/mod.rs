@@ -7,6 +7,7 @@ use burn::tensor::{Device, Tensor};
 use self::kernels::{Case, Clip, Judge, Unscale};
 use super::norm::Squares;
 use crate::launch::{Buffer, launch};
+use crate::rows::{Piece, Reach, for_pieces};
 use crate::{Error, Result, Rows};
 
 /// Watches the losses and gradients of every row, and tells the optimizer how to scale them.
@@ -118,7 +119,7 @@ impl Guard {
             return Err(Error::mismatch("inspect", format!("losses of [{}, 1]", self.rows), got));
         }
         let squares = Squares::of(gradients, self.rows)?;
-        let losses = &losses.segments[0];
+        let losses = losses.only_segment("inspect")?;
         let [step_low, step_high] =
             [step % (1 << EXACT_BITS), step >> EXACT_BITS].map(|half| half as f32);
         let case = Case {
@@ -134,14 +135,12 @@ impl Guard {
             [&mut self.factors, &mut self.norms, &mut self.status],
             [&squares.sums, &losses.buffer],
         );
-        for segment in gradients.segments.iter_mut().filter(|_| self.policy.may_skip()) {
-            launch(
-                Unscale { len: self.rows * segment.stride },
-                [&mut segment.buffer],
-                [&self.status],
-            );
+        if !self.policy.may_skip() {
+            return Ok(());
         }
-        Ok(())
+        for_pieces([gradients], [], Reach::alike, |Piece { stride, .. }, gradients, []| {
+            launch(Unscale { len: self.rows * stride }, gradients, [&self.status]);
+        })
     }
 
     /// Takes each row's norm anew, and sets its factor to `min(1, max_norm / (norm + 1e-6))`.

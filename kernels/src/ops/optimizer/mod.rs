@@ -11,7 +11,8 @@ pub use self::rule::Rule;
 use self::rule::{Coefficients, Form, Rates, update};
 use crate::cpu::{TASK, vectorised};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch, thread};
-use crate::{Error, Guard, Result, Rows};
+use crate::rows::{Piece, Reach, for_pieces};
+use crate::{Error, Guard, Result, Rows, Storage};
 
 /// One row's part in a step.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -60,27 +61,28 @@ pub fn optimizer_step(
     }
 
     let rates = rates(&step, &device);
-    let unused = || Buffer::unused(&device);
-    let factors = step.guard.map_or_else(unused, |guard| guard.factors.clone());
-    let mut spare = [unused(), unused()];
-    for (index, segment) in params.segments.iter_mut().enumerate() {
+    let factors = step.guard.map_or_else(|| Buffer::unused(&device), |guard| guard.factors.clone());
+    // Rows that are stored once stay so only if the guard scales them alike.
+    let is_compared = step.guard.is_some() && params.waiting().is_some();
+    let known_factors = if is_compared { factors.read()? } else { Vec::new() };
+    let treatment = |row: usize| {
+        let RowStep { lr, count } = step.rows[row]?;
+        Some((lr.to_bits(), count, known_factors.get(row).map(|factor| factor.to_bits())))
+    };
+    let reach = |operands: &[&Rows]| Reach::by_row(operands, treatment);
+    let mut moments = moments.iter_mut().map(|moment| &mut **moment);
+    let buffers = [Some(params), moments.next(), moments.next()];
+    for_pieces(buffers, [gradients], reach, |Piece { columns, stride }, buffers, [gradients]| {
         let kernel = Update {
             rule: step.rule,
             weight_decay: step.weight_decay as f32,
             rows,
             is_guarded: step.guard.is_some(),
-            stride: segment.stride,
-            decayed: step.decayed.saturating_sub(segment.columns.start).min(segment.stride),
+            stride,
+            decayed: step.decayed.saturating_sub(columns.start).min(stride),
         };
-        let mut buffers = spare.each_mut();
-        for (buffer, moment) in buffers.iter_mut().zip(moments.iter_mut()) {
-            *buffer = &mut moment.segments[index].buffer;
-        }
-        let [first, second] = buffers;
-        let gradients = &gradients.segments[index].buffer;
-        launch(kernel, [&mut segment.buffer, first, second], [gradients, &factors, &rates]);
-    }
-    Ok(())
+        launch(kernel, buffers, [gradients, &factors, &rates]);
+    })
 }
 
 struct Update {

@@ -10,6 +10,7 @@ use cubecl::prelude::*;
 pub(super) use self::cpu::TILE;
 pub(super) use self::runs::Strip;
 use crate::launch::{BUSY_THREADS, Gpu, LANES, Lanes, THREADS};
+use crate::rows::Reach;
 use crate::{Error, Result};
 
 /// Says which rows are combined, how, and which rows receive each result.
@@ -134,6 +135,16 @@ impl Reduction {
             }
         }
         Ok(())
+    }
+
+    /// The rows that it reads.
+    pub(super) fn sources(&self) -> impl Iterator<Item = usize> {
+        self.groups.iter().flat_map(|group| &group.sources).map(|&(row, _)| row)
+    }
+
+    /// That of an operation which overwrites each group's targets with its result.
+    pub(super) fn reach_in_place(&self) -> Reach {
+        Reach::new(self.sources(), self.groups.iter().map(|it| it.targets.clone()).collect())
     }
 
     /// The table from which kernels read the groups. Each group has a header of [`HEADER`] words:

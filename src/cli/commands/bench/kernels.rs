@@ -125,8 +125,7 @@ impl Case {
 
         let mut ours = |rows: &mut Buffers<Rows>| (self.ours)(rows, &mut context);
         let in_place = |rows: &mut Buffers<Rows>| {
-            rows.fleet.iter_mut().for_each(|buffer| kernels::scale(buffer, 1.0));
-            Ok(())
+            Ok(rows.fleet.iter_mut().try_for_each(|buffer| kernels::scale(buffer, 1.0))?)
         };
         let mut burn = || {
             self.burn.iter().for_each(|burn| burn(&mut tensors));

@@ -41,7 +41,7 @@ fn means(device: &Device, _: Precision) -> Result<Results> {
         let mut rows = random_rows(0, nodes, device)?;
         results.push(kernels::reduce(&rows, &Reduction::sparse_mean(&everyone(nodes)))?.to_vec()?);
         kernels::all_reduce(&mut rows, &Reduction::mean(&[vec![0, 2], vec![1, 4]]))?;
-        kernels::scale(&mut rows, 0.5);
+        kernels::scale(&mut rows, 0.5)?;
         rows.combine(0.5, 2.0, &random_rows(1, nodes, device)?)?;
         results.push(rows.to_vec()?);
         kernels::all_reduce(&mut rows, &Reduction::mean(&everyone(nodes)))?;
