@@ -48,7 +48,7 @@ pub fn below_caps() -> u64 {
 }
 
 /// The bytes left under `ulimit -v`, against which mapped files count too.
-fn address_space() -> u64 {
+pub fn address_space() -> u64 {
     left_under_ulimit("Max address space", "VmSize:").saturating_sub(HEAP_RESERVATIONS)
 }
 

@@ -78,6 +78,6 @@ pub fn plain(value: &Value) -> String {
 /// Whether a setting leaves a run's result as it is. Where `data.edition` does not, the checksum of the
 /// data shows that.
 pub fn is_incidental(key: &str) -> bool {
-    ["device", "memory", "data.edition"].contains(&key)
+    ["device", "memory", "spill_folder", "data.edition"].contains(&key)
         || ["checkpoint.", "price."].iter().any(|table| key.starts_with(table))
 }

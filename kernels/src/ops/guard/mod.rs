@@ -1,6 +1,7 @@
 //! Clipping, loss scaling and the finiteness check, all of which stay on the device.
 
 mod kernels;
+mod parts;
 
 use burn::tensor::{Device, Tensor};
 
@@ -135,6 +136,11 @@ impl Guard {
             [&mut self.factors, &mut self.norms, &mut self.status],
             [&squares.sums, &losses.buffer],
         );
+        self.unscale(gradients)
+    }
+
+    /// Does to other gradients of the same step what [`inspect`](Self::inspect) did to those that it judged.
+    pub fn unscale(&self, gradients: &mut Rows) -> Result<()> {
         if !self.policy.may_skip() {
             return Ok(());
         }
