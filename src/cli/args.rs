@@ -135,7 +135,12 @@ pub(super) struct RunArgs {
 
 impl SettingArgs {
     /// The file, with the `--set`s and shorthands on top. `--steps` stands for the length of a run of `command`.
-    pub(super) fn source(&self, command: manynode_experiment::Command) -> manynode::Result<Source> {
+    /// A `text` of TOML takes the place of the file.
+    pub(super) fn source(
+        &self,
+        command: manynode_experiment::Command,
+        text: Option<&str>,
+    ) -> manynode::Result<Source> {
         let shorthands = [
             ("device", &self.device),
             ("nodes", &self.nodes),
@@ -148,6 +153,9 @@ impl SettingArgs {
             .into_iter()
             .filter_map(|(key, value)| Some(format!("{key}={}", value.as_ref()?)));
         let overrides = Vec::from_iter(self.set.iter().cloned().chain(given));
+        if let Some(text) = text {
+            return overrides.iter().try_fold(Source::of_text(text)?, |source, it| source.with(it));
+        }
         match &self.config {
             Some(path) if path.ends_with("config.json") => Source::of_model(path, &overrides),
             Some(path) if path.join("config.json").is_file() => {

@@ -1,11 +1,14 @@
 //! The command line: arguments in, an exit status out, and never a panic.
 
 mod args;
+mod call;
+mod caller;
 mod commands;
 mod output;
 mod progress;
 mod summary;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
@@ -15,6 +18,9 @@ use manynode_train::World;
 use manynode_train::world::Ranks;
 
 use self::args::{Args, Command};
+pub use self::call::Call;
+use self::caller::Caller;
+pub use self::caller::Reply;
 use self::commands::{
     average, bench, calibrate, check, compare, devices, eval, export, forecast, inspect, plan,
     report, run, sample, tune,
@@ -29,7 +35,14 @@ const BAD_INPUT: u8 = 2;
 /// Call it as all of `main`. It takes over the process: it reads its arguments, joins its MPI ranks, and
 /// turns interrupts and panics into exit statuses.
 pub fn main_with(registry: Registry) -> ExitCode {
-    let Args { command, json } = Args::parse();
+    exit_status_of(std::env::args_os().collect(), &registry).into()
+}
+
+/// The same for a program that an interpreter has started, and whose own `arguments` therefore begin later.
+pub fn exit_status_of(arguments: Vec<OsString>, registry: &Registry) -> u8 {
+    output::name_program(arguments.first());
+    let Args { command, json } = Args::parse_from(arguments);
+    let caller = Caller::terminal(registry, json);
     manynode::listen(progress::Terminal);
     manynode_train::device::silence_display_probe();
     std::panic::set_hook(Box::new(|panic| {
@@ -45,18 +58,14 @@ pub fn main_with(registry: Registry) -> ExitCode {
     let _ = rayon::ThreadPoolBuilder::new().use_current_thread().build_global();
 
     let (result, ranks) = match Ranks::join() {
-        Ok(ranks) => (dispatch(command, &registry, json), Some(ranks)),
+        Ok(ranks) => (dispatch(command, &caller), Some(ranks)),
         Err(error) => (Err(error), None),
     };
     let Err(error) = result else {
         if let Some(ranks) = ranks {
             ranks.finish();
         }
-        return if progress::is_interrupted() {
-            INTERRUPTED_STATUS.into()
-        } else {
-            ExitCode::SUCCESS
-        };
+        return if progress::is_interrupted() { INTERRUPTED_STATUS } else { 0 };
     };
     let status = if error.is_bad_input() { BAD_INPUT } else { FAILED };
     match World::of_process().rank() {
@@ -70,10 +79,10 @@ pub fn main_with(registry: Registry) -> ExitCode {
     if let Some(ranks) = ranks {
         ranks.abort(status);
     }
-    status.into()
+    status
 }
 
-fn dispatch(command: Command, registry: &Registry, json: bool) -> Result<()> {
+fn dispatch(command: Command, caller: &Caller) -> Result<()> {
     if !matches!(
         command,
         Command::Train(_) | Command::Resume(_) | Command::Evolve(_) | Command::Rl(_)
@@ -84,31 +93,29 @@ fn dispatch(command: Command, registry: &Registry, json: bool) -> Result<()> {
         )?;
     }
     match command {
-        Command::Train(args) => run::start(Kind::Train, &args, registry, json),
-        Command::Evolve(args) => run::start(Kind::Evolve, &args, registry, json),
-        Command::Rl(args) => run::start(Kind::Rl, &args, registry, json),
-        Command::League(args) => run::start(Kind::League, &args, registry, json),
-        Command::Resume(args) => run::resume(&args, registry, json),
-        Command::Compare(args) => compare::run(&args, registry, json),
-        Command::Tune(args) => tune::run(&args, registry, json),
-        Command::Report(args) => report::run(&args, registry, json),
-        Command::Plan(args) => plan::run(&args, registry, json),
-        Command::Forecast(args) => forecast::run(&args, json),
-        Command::Calibrate(args) => calibrate::run(&args, registry, json),
-        Command::Eval(args) => eval::run(&args, registry, json),
-        Command::Sample(args) => sample::run(&args, registry, json),
-        Command::Export(args) => export::run(&args, registry, json),
-        Command::Inspect(args) => inspect::run(&args, registry, json),
-        Command::Average(args) => average::run(&args, json),
-        Command::Devices => devices::run(json),
-        Command::Check(args) => check::run(&args, json),
-        Command::Bench(args) => bench::run(&args, json),
+        Command::Train(args) => run::start(Kind::Train, &args, caller),
+        Command::Evolve(args) => run::start(Kind::Evolve, &args, caller),
+        Command::Rl(args) => run::start(Kind::Rl, &args, caller),
+        Command::League(args) => run::start(Kind::League, &args, caller),
+        Command::Resume(args) => run::resume(&args, caller),
+        Command::Compare(args) => compare::run(&args, caller),
+        Command::Tune(args) => tune::run(&args, caller),
+        Command::Report(args) => report::run(&args, caller),
+        Command::Plan(args) => plan::run(&args, caller),
+        Command::Forecast(args) => forecast::run(&args, caller),
+        Command::Calibrate(args) => calibrate::run(&args, caller),
+        Command::Eval(args) => eval::run(&args, caller),
+        Command::Sample(args) => sample::run(&args, caller),
+        Command::Export(args) => export::run(&args, caller),
+        Command::Inspect(args) => inspect::run(&args, caller),
+        Command::Average(args) => average::run(&args, caller),
+        Command::Devices => devices::run(caller),
+        Command::Check(args) => check::run(&args, caller),
+        Command::Bench(args) => bench::run(&args, caller),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Args::command(), output::program(), &mut script);
-            output::result(&String::from_utf8_lossy(&script), false, |script| {
-                script.trim_end().into()
-            })
+            output::print(String::from_utf8_lossy(&script).trim_end())
         }
     }
 }

@@ -1,13 +1,17 @@
 //! Standard output and standard error. A closed pipe is the reader's choice, not a failure.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
+use std::sync::OnceLock;
 
 use manynode::{Error, Result};
 pub(super) use manynode_figures::format::{duration, loss, percent, table};
 pub(super) use manynode_figures::row;
 use manynode_train::World;
-use serde::Serialize;
+
+static PROGRAM: OnceLock<String> = OnceLock::new();
 
 /// Writes a line to standard error, unless another MPI rank speaks for all.
 pub(super) fn note(line: impl Display) {
@@ -21,32 +25,29 @@ pub(super) fn alarm(line: impl Display) {
     let _ = writeln!(io::stderr(), "{}", escape_controls(&line.to_string()));
 }
 
-/// Writes a command's result to standard output: as JSON, or as the text that `describe` gives.
-pub(super) fn result<T: Serialize>(
-    value: &T,
-    json: bool,
-    describe: impl FnOnce(&T) -> String,
-) -> Result<()> {
+/// Writes a command's result to standard output, unless another MPI rank speaks for all.
+pub(super) fn print(text: &str) -> Result<()> {
     if !World::of_process().is_first() {
         return Ok(());
     }
-    let failed = |error: &dyn Display| Error::output("standard output", error);
-    let text = if json {
-        serde_json::to_string_pretty(value).map_err(|it| failed(&it))?
-    } else {
-        describe(value)
-    };
-    match writeln!(io::stdout(), "{}", escape_controls(&text)) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(failed(&error)),
+    match writeln!(io::stdout(), "{}", escape_controls(text)) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::output("standard output", error))
+        }
         _ => Ok(()),
     }
 }
 
+/// Takes the name of this program from the path by which it was started.
+pub(super) fn name_program(path: Option<&OsString>) {
+    if let Some(name) = path.and_then(|path| Path::new(path).file_stem()?.to_str()) {
+        PROGRAM.get_or_init(|| name.into());
+    }
+}
+
 /// The name of this program, which need not be `manynode`.
-pub(super) fn program() -> String {
-    let path = std::env::args_os().next().map(std::path::PathBuf::from);
-    let name = path.as_ref().and_then(|path| path.file_stem()?.to_str());
-    name.unwrap_or("manynode").into()
+pub(super) fn program() -> &'static str {
+    PROGRAM.get().map_or("manynode", String::as_str)
 }
 
 /// A path as it must be typed into a shell to arrive as one argument that is no flag.

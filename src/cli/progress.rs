@@ -52,13 +52,13 @@ pub(super) fn is_interrupted() -> bool {
     INTERRUPTED.load(Ordering::Relaxed)
 }
 
-/// Shows each run's progress, and stops it on an interrupt or after `stop_after`.
-pub(super) fn controls(stop_after: Option<u64>) -> Controls {
+/// Shows each run's progress, and stops it on an interrupt.
+pub(super) fn controls() -> Controls {
     fn watch(label: &str) -> Box<dyn FnMut(Notice)> {
         let mut progress = Progress::new(label);
         Box::new(move |notice| progress.hear(notice))
     }
-    Controls { stop_after, interrupt: Some(&INTERRUPTED), watch: Some(watch) }
+    Controls { stop_after: None, interrupt: Some(&INTERRUPTED), watch: Some(watch) }
 }
 
 /// Prints the library's messages, and draws its progress if standard error is a terminal.

@@ -7,9 +7,10 @@ use manynode_rl::{ActorCritic, LeagueOutcome, Learned};
 use manynode_train::NodeTime;
 use manynode_train::workflow::Summary;
 
+use super::caller::Caller;
 use super::output::{self, row};
 
-pub(super) fn print(ended: Ended<AnyOutcome>, json: bool) -> Result<()> {
+pub(super) fn print(ended: Ended<AnyOutcome>, caller: &Caller) -> Result<()> {
     let Ended { outcome, summary, file } = ended;
     let rates = match outcome {
         AnyOutcome::Training => vec![
@@ -25,7 +26,7 @@ pub(super) fn print(ended: Ended<AnyOutcome>, json: bool) -> Result<()> {
         AnyOutcome::League(outcome) => league_rows(*outcome),
     };
     rows.extend(closing_rows(&summary, &rates));
-    output::result(&file, json, |_| output::table(rows, 2))
+    caller.result(&file, |_| output::table(rows, 2))
 }
 
 fn training_rows(summary: &Summary) -> Vec<Vec<String>> {

@@ -1,12 +1,12 @@
 use manynode_base::{Error, Result};
-use manynode_experiment::Registry;
 use manynode_search::{CalibratedRow, Calibration, Errors, calibrate};
 
 use crate::cli::args::CalibrateArgs;
+use crate::cli::caller::Caller;
 use crate::cli::output::{self, row};
 
-pub(in crate::cli) fn run(args: &CalibrateArgs, registry: &Registry, json: bool) -> Result<()> {
-    let calibration = calibrate(&args.sources, registry)?;
+pub(in crate::cli) fn run(args: &CalibrateArgs, caller: &Caller) -> Result<()> {
+    let calibration = calibrate(&args.sources, caller.registry)?;
     if let Some(path) = &args.out {
         let is_output =
             |source: &std::path::PathBuf| source.canonicalize().ok() == path.canonicalize().ok();
@@ -15,7 +15,7 @@ pub(in crate::cli) fn run(args: &CalibrateArgs, registry: &Registry, json: bool)
         }
         calibration.write(path, args.overwrite)?;
     }
-    output::result(&calibration, json, |it| {
+    caller.result(&calibration, |it| {
         format!("{}\n\n{}\n\n{}", measurements(it), errors(it), it.settings.trim_end())
     })
 }

@@ -1,6 +1,7 @@
 use manynode::{DeviceInfo, Result};
 use serde::Serialize;
 
+use crate::cli::caller::Caller;
 use crate::cli::output::{self, row};
 
 /// A device as JSON output shows it.
@@ -20,10 +21,10 @@ impl From<DeviceInfo> for Description {
     }
 }
 
-pub(in crate::cli) fn run(json: bool) -> Result<()> {
+pub(in crate::cli) fn run(caller: &Caller) -> Result<()> {
     let automatic = DeviceInfo::find("auto")?.name;
     let devices: Vec<_> = DeviceInfo::all().into_iter().map(Description::from).collect();
-    output::result(&devices, json, |devices| {
+    caller.result(&devices, |devices| {
         let line = |device: &Description| {
             let remark = if device.name == automatic {
                 "chosen by auto"

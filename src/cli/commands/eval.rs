@@ -1,9 +1,10 @@
-use manynode_base::Result;
-use manynode_experiment::{LanguageModel, Registry, SavedRun, Scores, Source, evaluate};
+use manynode_base::{Result, listener};
+use manynode_experiment::{LanguageModel, SavedRun, Scores, Source, evaluate};
 use manynode_models::ChoiceScores;
 use serde::Serialize;
 
 use crate::cli::args::EvalArgs;
+use crate::cli::caller::Caller;
 use crate::cli::output::{self, row};
 
 /// All that was asked for.
@@ -15,11 +16,11 @@ struct Scored {
     choices: Option<ChoiceScores>,
 }
 
-pub(in crate::cli) fn run(args: &EvalArgs, registry: &Registry, json: bool) -> Result<()> {
+pub(in crate::cli) fn run(args: &EvalArgs, caller: &Caller) -> Result<()> {
     let on_device = format!("device={}", args.device);
     let settings = Vec::from_iter(args.set.iter().chain([&on_device]).map(String::as_str));
     let wants_loss = args.choices.is_none() || Source::new(None, &args.set)?.has("data.validation");
-    let scores = wants_loss.then(|| evaluate(&args.dir, &settings, registry)).transpose()?;
+    let scores = wants_loss.then(|| evaluate(&args.dir, &settings, caller.registry)).transpose()?;
     let choices = match &args.choices {
         Some(file) => {
             // The questions are all its data, and a reader of tokens would not know these keys.
@@ -27,15 +28,15 @@ pub(in crate::cli) fn run(args: &EvalArgs, registry: &Registry, json: bool) -> R
                 wants_loss && setting.starts_with("data.") && !setting.starts_with("data.tokenizer")
             };
             let of_model = Vec::from_iter(settings.iter().copied().filter(|it| !is_of_reader(it)));
-            Some(LanguageModel::open(&args.dir, &of_model, registry)?.score_choices(file)?)
+            Some(LanguageModel::open(&args.dir, &of_model, caller.registry)?.score_choices(file)?)
         }
         None => None,
     };
     if let Some(file) = &args.save_policy {
-        SavedRun::open(&args.dir, registry)?.save_policy(file)?;
-        output::note(format!("wrote {}", file.display()));
+        SavedRun::open(&args.dir, caller.registry)?.save_policy(file)?;
+        listener::status(format!("wrote {}", file.display()));
     }
-    output::result(&Scored { scores, choices }, json, |Scored { scores, choices }| {
+    caller.result(&Scored { scores, choices }, |Scored { scores, choices }| {
         let rows = scores.iter().flat_map(score_rows).chain(choices.iter().flat_map(choice_rows));
         output::table(rows, 2)
     })

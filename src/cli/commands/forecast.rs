@@ -1,17 +1,18 @@
 use std::path::Path;
 
 use manynode_base::durable::write_atomically;
-use manynode_base::{Error, Result};
+use manynode_base::{Error, Result, listener};
 use manynode_figures::format::{count, printable};
 use manynode_search::{Forecast, Scaling};
 
 use crate::cli::args::ForecastArgs;
+use crate::cli::caller::Caller;
 use crate::cli::output::{self, row};
 
 /// Without `--params`, the forecast is for this many times the largest size.
 const USUAL_REACH: f64 = 10.0;
 
-pub(in crate::cli) fn run(args: &ForecastArgs, json: bool) -> Result<()> {
+pub(in crate::cli) fn run(args: &ForecastArgs, caller: &Caller) -> Result<()> {
     let scaling = Scaling::read(&args.sources, args.baseline.as_deref())?;
     let largest = scaling.largest_params();
     let params = args.params.map_or(USUAL_REACH * largest, |params| params as f64);
@@ -20,7 +21,7 @@ pub(in crate::cli) fn run(args: &ForecastArgs, json: bool) -> Result<()> {
     if let Some(path) = &args.plot {
         write_plot(path, &scaling.plot(params, tokens)?, args.overwrite)?;
     }
-    output::result(&forecasts, json, |it| {
+    caller.result(&forecasts, |it| {
         let parts = [Some(heading(&it[0], largest)), Some(table(it)), verdict(it)];
         Vec::from_iter(parts.into_iter().flatten()).join("\n\n")
     })
@@ -37,7 +38,7 @@ fn write_plot(path: &Path, svg: &str, overwrite: bool) -> Result<()> {
         ));
     }
     write_atomically(path, svg.as_bytes())?;
-    output::note(format!("wrote {}", path.display()));
+    listener::status(format!("wrote {}", path.display()));
     Ok(())
 }
 

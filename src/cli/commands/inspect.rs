@@ -1,17 +1,18 @@
 use manynode_base::settings::table::flatten;
 use manynode_base::{Result, format_bytes};
-use manynode_experiment::{Experiment, Inspection, Registry, SavedRun, TrainingFacts};
+use manynode_experiment::{Experiment, Inspection, SavedRun, TrainingFacts};
 
 use crate::cli::args::InspectArgs;
+use crate::cli::caller::Caller;
 use crate::cli::output::{self, row};
 
-pub(in crate::cli) fn run(args: &InspectArgs, registry: &Registry, json: bool) -> Result<()> {
+pub(in crate::cli) fn run(args: &InspectArgs, caller: &Caller) -> Result<()> {
     let inspection = if args.dir.is_file() {
-        Experiment::from_file(&args.dir, registry)?.inspect()?
+        Experiment::from_file(&args.dir, caller.registry)?.inspect()?
     } else {
-        SavedRun::open(&args.dir, registry)?.inspect()?
+        SavedRun::open(&args.dir, caller.registry)?.inspect()?
     };
-    output::result(&inspection, json, describe)
+    caller.result(&inspection, describe)
 }
 
 fn describe(inspection: &Inspection) -> String {

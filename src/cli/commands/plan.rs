@@ -1,26 +1,27 @@
 use manynode_base::settings::table::{lookup, plain};
-use manynode_base::{Result, format_bytes};
+use manynode_base::{Result, format_bytes, listener};
 use manynode_experiment::plan::Swept;
-use manynode_experiment::{Command, Controls, Planned, Plans, Registry, Request, read_value};
+use manynode_experiment::{Command, Controls, Planned, Plans, Request, read_value};
 use manynode_search::plan_sweep;
 use serde_json::json;
 
 use crate::cli::args::PlanArgs;
+use crate::cli::caller::Caller;
 use crate::cli::output;
 
 const CAVEAT: &str = "This predicts cost, not loss: strategies may need different numbers of steps for the same loss.";
 
-pub(in crate::cli) fn run(args: &PlanArgs, registry: &Registry, json: bool) -> Result<()> {
-    let source = args.settings.source(Command::Train)?;
-    let request = Request::new(Command::Train, source, registry, Controls::default());
+pub(in crate::cli) fn run(args: &PlanArgs, caller: &Caller) -> Result<()> {
+    let source = caller.source(&args.settings, Command::Train)?;
+    let request = Request::new(Command::Train, source, caller.registry, Controls::default());
     let plans = plan_sweep(&request, &args.strategies, &args.sweep, args.params)?;
-    if json {
-        output::note(CAVEAT);
+    if caller.json {
+        listener::status(CAVEAT);
     }
     let planned = plans.rows.iter().map(as_json);
     let refused =
         plans.refusals.iter().map(|(name, why)| json!({ "strategy": name, "problem": why }));
-    output::result(&Vec::from_iter(planned.chain(refused)), json, |_| {
+    caller.result(&Vec::from_iter(planned.chain(refused)), |_| {
         let closing =
             format!("{CAVEAT}\n{}{}", about_memory(&plans.rows), about_fit(&plans.rows[0]));
         // No one heading is true of all rows of a sweep.

@@ -1,28 +1,28 @@
 use std::path::{Path, PathBuf};
 
-use manynode_base::Result;
-use manynode_experiment::Registry;
+use manynode_base::{Result, listener};
 use manynode_search::{report, report_for_params};
 
 use crate::cli::args::ReportArgs;
-use crate::cli::output;
+use crate::cli::caller::Caller;
 
-pub(in crate::cli) fn run(args: &ReportArgs, registry: &Registry, json: bool) -> Result<()> {
+pub(in crate::cli) fn run(args: &ReportArgs, caller: &Caller) -> Result<()> {
     let mut report = match args.params {
-        Some(params) => report_for_params(&args.dirs, params, &args.set, registry)?,
-        None => report(&args.dirs, &args.set, registry)?,
+        Some(params) => report_for_params(&args.dirs, params, &args.set, caller.registry)?,
+        None => report(&args.dirs, &args.set, caller.registry)?,
     };
     if let Some(loss) = args.target.target_loss {
         report = report.target_loss(loss);
     }
     let page = page(args);
     report.write(&page)?;
-    report.notes().iter().for_each(|note| output::note(format!("note: {note}")));
-    if json {
-        report.caveats().iter().for_each(|caveat| output::note(format!("note: {caveat}")));
+    caller.wrote(&page);
+    report.notes().iter().for_each(listener::note);
+    if caller.json {
+        report.caveats().iter().for_each(listener::note);
     }
-    output::note(format!("wrote {}", page.display()));
-    output::result(&report.standings(), json, |_| report.to_string())
+    listener::status(format!("wrote {}", page.display()));
+    caller.result(&report.standings(), |_| report.to_string())
 }
 
 fn page(args: &ReportArgs) -> PathBuf {

@@ -1,29 +1,25 @@
 //! `train`, `evolve`, `rl`, `league` and `resume`.
 
 use manynode_base::Result;
-use manynode_experiment::{Command, Destination, Registry, Request, SavedRun};
+use manynode_experiment::{Command, Destination, Request, SavedRun};
 
 use crate::cli::args::{ResumeArgs, RunArgs};
-use crate::cli::{progress, summary};
+use crate::cli::caller::Caller;
+use crate::cli::summary;
 
-pub(in crate::cli) fn start(
-    command: Command,
-    args: &RunArgs,
-    registry: &Registry,
-    json: bool,
-) -> Result<()> {
-    let source = args.settings.source(command)?;
-    let request = Request::new(command, source, registry, progress::controls(args.stop_after));
+pub(in crate::cli) fn start(command: Command, args: &RunArgs, caller: &Caller) -> Result<()> {
+    let source = caller.source(&args.settings, command)?;
+    let request = Request::new(command, source, caller.registry, caller.controls(args.stop_after));
     let destination = match args.out.clone() {
         None => Destination::Numbered,
         Some(folder) if args.overwrite => Destination::Replaced(folder),
         Some(folder) => Destination::New(folder),
     };
-    summary::print(request.launch(destination)?, json)
+    summary::print(request.launch(destination)?, caller)
 }
 
-pub(in crate::cli) fn resume(args: &ResumeArgs, registry: &Registry, json: bool) -> Result<()> {
-    let mut run = SavedRun::open(&args.dir, registry)?;
+pub(in crate::cli) fn resume(args: &ResumeArgs, caller: &Caller) -> Result<()> {
+    let mut run = SavedRun::open(&args.dir, caller.registry)?;
     for assignment in &args.set {
         run = run.set(assignment);
     }
@@ -33,5 +29,5 @@ pub(in crate::cli) fn resume(args: &ResumeArgs, registry: &Registry, json: bool)
             run = run.set(&format!("{key}={value}"));
         }
     }
-    summary::print(manynode_experiment::resume(&run, progress::controls(args.stop_after))?, json)
+    summary::print(manynode_experiment::resume(&run, caller.controls(args.stop_after))?, caller)
 }

@@ -1,15 +1,15 @@
 use manynode_base::Result;
-use manynode_experiment::{LanguageModel, Registry};
+use manynode_experiment::LanguageModel;
 use manynode_models::Sampling;
 
 use crate::cli::args::SampleArgs;
-use crate::cli::output;
+use crate::cli::caller::Caller;
 
 const USUAL_TOKENS: usize = 200;
 
-pub(in crate::cli) fn run(args: &SampleArgs, registry: &Registry, json: bool) -> Result<()> {
+pub(in crate::cli) fn run(args: &SampleArgs, caller: &Caller) -> Result<()> {
     let on_device = format!("device={}", args.device);
-    let model = LanguageModel::open(&args.dir, &[on_device.as_str()], registry)?;
+    let model = LanguageModel::open(&args.dir, &[on_device.as_str()], caller.registry)?;
     let count = args.tokens.or(model.max_new_tokens()?).unwrap_or(USUAL_TOKENS);
     let sample = match args.prompt.as_deref() {
         Some(question) if args.chat => {
@@ -17,7 +17,7 @@ pub(in crate::cli) fn run(args: &SampleArgs, registry: &Registry, json: bool) ->
         }
         prompt => model.sample(prompt, count, &with_flags(model.sampling()?, args))?,
     };
-    output::result(&sample, json, |sample| sample.text.clone())
+    caller.result(&sample, |sample| sample.text.clone())
 }
 
 fn with_flags(mut sampling: Sampling, args: &SampleArgs) -> Sampling {

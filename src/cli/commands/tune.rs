@@ -1,39 +1,41 @@
 use manynode_base::settings::table::plain;
-use manynode_base::{Error, Result};
-use manynode_experiment::{Command, Registry, Request};
+use manynode_base::{Error, Result, listener};
+use manynode_experiment::{Command, Request};
 use manynode_search::{Tuned, TunedStrategy, Tuning, tune};
 
 use crate::cli::args::TuneArgs;
-use crate::cli::output::{self, duration, loss, row, table};
-use crate::cli::progress;
+use crate::cli::caller::Caller;
+use crate::cli::output::{duration, loss, row, table};
 
-pub(in crate::cli) fn run(args: &TuneArgs, registry: &Registry, json: bool) -> Result<()> {
+pub(in crate::cli) fn run(args: &TuneArgs, caller: &Caller) -> Result<()> {
     let Tuned { strategies, report, folder, is_complete, .. } =
-        tune(&tuning(args, registry)?, args.out.as_deref())?;
+        tune(&tuning(args, caller)?, args.out.as_deref())?;
+    caller.wrote(&folder.join("report.html"));
     let folder = folder.display();
     if !is_complete {
-        output::note(format!(
+        listener::status(format!(
             "wrote {folder}; the same command without --overwrite continues the search"
         ));
         return Ok(());
     }
     let Some(report) = report else {
-        output::result(&strategies, json, |rows| searches(rows, args))?;
+        caller.result(&strategies, |rows| searches(rows, args))?;
         return Err(Error::Contract(format!("no trial has a result; see {folder}/trials.csv")));
     };
-    output::note(format!("wrote {folder}, with report.html and a configuration for each strategy"));
-    output::result(&strategies, json, |rows| format!("{report}\n\n{}", searches(rows, args)))?;
+    listener::status(format!(
+        "wrote {folder}, with report.html and a configuration for each strategy"
+    ));
+    caller.result(&strategies, |rows| format!("{report}\n\n{}", searches(rows, args)))?;
     if strategies.iter().all(|row| row.val_loss.is_none()) {
         return Err(Error::Contract("every confirming run failed".into()));
     }
     Ok(())
 }
 
-fn tuning(args: &TuneArgs, registry: &Registry) -> Result<Tuning> {
-    let source = args.settings.source(Command::Train)?;
-    let experiment =
-        Request::new(Command::Train, source, registry, progress::controls(None)).into_experiment();
-    let tuning = Tuning::new(experiment)
+fn tuning(args: &TuneArgs, caller: &Caller) -> Result<Tuning> {
+    let source = caller.source(&args.settings, Command::Train)?;
+    let request = Request::new(Command::Train, source, caller.registry, caller.controls(None));
+    let tuning = Tuning::new(request.into_experiment())
         .strategies(&args.strategies)
         .trials(args.trials)
         .seeds(args.seeds)

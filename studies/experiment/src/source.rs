@@ -47,7 +47,7 @@ pub struct Source {
 
 impl Source {
     /// Paths in the text are relative to the current folder.
-    pub(crate) fn of_text(text: &str) -> Result<Self> {
+    pub fn of_text(text: &str) -> Result<Self> {
         let file = parse(text, Path::new("the settings"))?;
         Self { file, ..Self::default() }.with_plan_read()
     }

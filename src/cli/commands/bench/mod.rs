@@ -19,6 +19,7 @@ use self::timing::Spread;
 use self::workloads::{Selection, WorkloadResult};
 use super::devices::Description;
 use crate::cli::args::BenchArgs;
+use crate::cli::caller::Caller;
 use crate::cli::job::open_device;
 use crate::cli::output::{self, row};
 
@@ -32,7 +33,7 @@ struct Report {
     workloads: Vec<WorkloadResult>,
 }
 
-pub(in crate::cli) fn run(args: &BenchArgs, json: bool) -> Result<()> {
+pub(in crate::cli) fn run(args: &BenchArgs, caller: &Caller) -> Result<()> {
     require(
         args.seconds > 0.0 && args.seconds <= 3600.0,
         "--seconds",
@@ -68,7 +69,7 @@ pub(in crate::cli) fn run(args: &BenchArgs, json: bool) -> Result<()> {
         workloads: workloads.measure(&device, budget)?,
         device: info.into(),
     };
-    output::result(&report, json, describe)
+    caller.result(&report, describe)
 }
 
 fn describe(report: &Report) -> String {

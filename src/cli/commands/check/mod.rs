@@ -4,13 +4,14 @@ mod cases;
 
 use burn::tensor::Device;
 use manynode::{Error, Precision, Result};
-use manynode_base::require;
+use manynode_base::{listener, require};
 use manynode_kernels::KernelFamily;
 use serde::Serialize;
 
 use self::cases::{Case, Results};
 use super::devices::Description;
 use crate::cli::args::CheckArgs;
+use crate::cli::caller::Caller;
 use crate::cli::job::open_device;
 use crate::cli::output::{self, row};
 
@@ -41,7 +42,7 @@ struct Check {
     failure: Option<String>,
 }
 
-pub(in crate::cli) fn run(args: &CheckArgs, json: bool) -> Result<()> {
+pub(in crate::cli) fn run(args: &CheckArgs, caller: &Caller) -> Result<()> {
     let (info, device) = open_device(&args.device)?;
     let precisions: Vec<_> =
         Precision::ALL.iter().copied().filter(|it| it.is_on(&device)).collect();
@@ -68,7 +69,7 @@ pub(in crate::cli) fn run(args: &CheckArgs, json: bool) -> Result<()> {
         passed: misses == 0,
         checks,
     };
-    output::result(&report, json, describe)?;
+    caller.result(&report, describe)?;
     if misses > 0 {
         return Err(Error::device(format!("{misses} of {} checks missed", report.checks.len())));
     }
@@ -110,7 +111,7 @@ impl Trial<'_> {
     fn check(&self, device: &Device) -> Result<Check> {
         let Self { case, precision, family } = *self;
         let name = self.title();
-        output::note(format!("checking {name}"));
+        listener::status(format!("checking {name}"));
         let expected = (case.compute)(&Device::flex(), Precision::F32)?;
         let before = KernelFamily::force(family.or(KernelFamily::forced()));
         let actual = (case.compute)(device, precision);
