@@ -1,0 +1,103 @@
+"""Turns a function's arguments into those of its command."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from . import _native
+from ._display import Callback, Display
+from ._parts import Parts, add_model, add_strategy
+from ._settings import AnyPath, Settings, from_numpy, to_assignments, to_document
+
+
+class Overrides(Parts, total=False):
+    """What counts before the settings: `set` is `--set`, and the others are the flags of their names."""
+
+    set: Mapping[str, Any] | None
+    device: str | None
+    nodes: int | None
+    steps: int | None
+    tokens: float | str | None
+    seed: int | None
+
+
+class Call:
+    """One command, as it is being put together."""
+
+    def __init__(self, command: str, *paths: AnyPath) -> None:
+        self._command = command
+        self._paths = [os.fspath(path) for path in paths]
+        self._flags: list[str] = []
+        self._settings: str | None = None
+        self._kinds = _native.Kinds()
+
+    def flags(self, **flags: object) -> Self:
+        """Adds those that are neither `None` nor `False`, and one for each item of a list."""
+        for name, given in flags.items():
+            flag = "--" + name.replace("_", "-")
+            for value in given if isinstance(given, list) else [given]:
+                value = from_numpy(value)
+                if value is True:
+                    self._flags.append(flag)
+                elif value is not None and value is not False:
+                    self._flags.append(f"{flag}={os.fspath(value) if isinstance(value, os.PathLike) else value}")
+        return self
+
+    def set(self, settings: Mapping[str, Any] | None) -> Self:
+        if not isinstance(settings, Mapping | None):
+            raise TypeError(f"set must be a dict, not {type(settings).__name__}")
+        return self.flags(set=to_assignments(settings or {}))
+
+    def settings(self, settings: Settings, overrides: Overrides) -> Self:
+        """Adds what every command takes that starts from settings."""
+        self._refuse_unknown(overrides, Overrides.__optional_keys__)
+        if isinstance(settings, Mapping):
+            self._settings = to_document(settings)
+        elif isinstance(settings, str | os.PathLike):
+            self._paths.append(os.fspath(settings))
+        elif settings is not None:
+            raise TypeError(f"settings must be a dict or the path of a TOML file, not {type(settings).__name__}")
+        self.set(self._add_model(overrides)).set(overrides.get("set"))
+        self.flags(**{name: overrides.get(name) for name in ("device", "nodes", "steps", "tokens", "seed")})
+        return self.flags(strategy=self._add_strategy(overrides))
+
+    def strategies(self, strategies: object) -> Self:
+        return self.flags(strategies=[add_strategy(self._kinds, it) for it in as_list(strategies)])
+
+    def parts(self, parts: Parts) -> Self:
+        """Makes known the kinds that a run's folder names."""
+        self._refuse_unknown(parts, Parts.__optional_keys__)
+        self._add_model(parts)
+        self._add_strategy(parts)
+        return self
+
+    def run(self, progress: bool = True, callback: Callback | None = None) -> _native.Reply:
+        display = Display(progress=progress, callback=callback, names_runs=self._command == "compare")
+        arguments = [self._command, *self._flags, "--", *self._paths]
+        try:
+            return _native.run(arguments, self._settings, self._kinds, display)
+        finally:
+            display.clear()
+
+    def _add_model(self, parts: Parts) -> dict[str, Any]:
+        return add_model(self._kinds, parts.get("model"), parts.get("data"), parts.get("validation"))
+
+    def _add_strategy(self, parts: Parts) -> str | None:
+        strategy = parts.get("strategy")
+        return None if strategy is None else add_strategy(self._kinds, strategy)
+
+    def _refuse_unknown(self, keywords: Mapping[str, object], known: frozenset[str]) -> None:
+        for name in keywords.keys() - known:
+            raise TypeError(f"`{self._command}` has no keyword {name!r}; a setting goes into the settings, or `set`")
+
+
+def as_list(items: object) -> list[Any]:
+    """One item may stand for a list of one."""
+    if items is None:
+        return []
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str | os.PathLike) else [items]
+
+
+def with_unit(amount: float | str | None, unit: str) -> str | None:
+    """A number without a unit has this one."""
+    return amount if isinstance(amount, str | None) else f"{amount} {unit}"

@@ -1,0 +1,162 @@
+//! Runs a command on threads of its own, while the caller's thread hears signals and runs callbacks.
+//!
+//! Python handles a signal only on its main thread. So Ctrl-C never lands inside a user's strategy or model,
+//! and the run can finish its step and save.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use manynode::Level;
+use manynode::cli::Call;
+use pyo3::prelude::*;
+
+use crate::Kinds;
+use crate::errors::{internal_failure, raise};
+use crate::watch::{Event, Watch};
+
+/// The time between two looks at signals and progress.
+const TICK: Duration = Duration::from_millis(100);
+/// How long a call may take to unwind. After a panic on a device's thread it would wait forever.
+const UNWINDING: Duration = Duration::from_secs(3);
+/// Python code runs on these threads, and expects a stack like that of its main thread.
+const STACK_BYTES: usize = 16 << 20;
+
+/// What the command would have printed.
+#[pyclass(module = "manynode._native", frozen, get_all)]
+pub(crate) struct Reply {
+    json: String,
+    text: String,
+    page: Option<PathBuf>,
+}
+
+/// Runs the command with these `arguments`. `display` is a `manynode._display.Display`.
+#[pyfunction]
+pub(crate) fn run(
+    arguments: Vec<OsString>,
+    settings: Option<String>,
+    kinds: PyRef<Kinds>,
+    display: Bound<PyAny>,
+) -> PyResult<Reply> {
+    let (watch, events) = Watch::new(!display.getattr("callback")?.is_none());
+    let registry = kinds.0.clone();
+    start(Call { arguments, settings, registry, controls: watch.controls() }, &watch)?;
+    let waiting = Waiting { watch, display, stop: None, panic: None };
+    let manynode::cli::Reply { json, text, page, .. } = waiting.until_end(events)?;
+    Ok(Reply { json, text, page })
+}
+
+/// Each call has its own pool, so that it may be made from a callback, another thread or a forked process.
+fn start(call: Call, watch: &Arc<Watch>) -> PyResult<()> {
+    let own = Arc::downgrade(watch);
+    let pool = rayon::ThreadPoolBuilder::new()
+        .stack_size(STACK_BYTES)
+        .start_handler(move |_| Watch::join(&own))
+        // The hook has told the caller.
+        .panic_handler(drop)
+        .build()
+        .map_err(|error| internal_failure(&error.to_string()))?;
+    let watch = watch.clone();
+    pool.spawn(move || watch.send(Event::Ended(call.run())));
+    Ok(())
+}
+
+/// The calling thread's side of a call.
+struct Waiting<'py> {
+    watch: Arc<Watch>,
+    display: Bound<'py, PyAny>,
+    /// What a signal or a callback has raised. It is raised again once the runs have saved.
+    stop: Option<PyErr>,
+    panic: Option<Panic>,
+}
+
+struct Panic {
+    cause: String,
+    at: Instant,
+}
+
+impl Waiting<'_> {
+    fn until_end(mut self, mut events: Receiver<Event>) -> PyResult<manynode::cli::Reply> {
+        let py = self.display.py();
+        loop {
+            let receiver = &mut events;
+            match py.detach(move || receiver.recv_timeout(TICK)) {
+                Ok(Event::Ended(result)) => return self.conclude(result),
+                Ok(event) => self.handle(event)?,
+                Err(_) => {}
+            }
+            if let Some(panic) = &self.panic
+                && (panic.at.elapsed() > UNWINDING || Arc::strong_count(&self.watch) == 1)
+            {
+                return Err(internal_failure(&panic.cause));
+            }
+            self.stop_on(py.check_signals())?;
+            self.stop_on(self.display.call_method1("show", (self.watch.bars(),)))?;
+        }
+    }
+
+    fn handle(&mut self, event: Event) -> PyResult<()> {
+        match event {
+            Event::Heard(level, text) => {
+                let method = match level {
+                    Level::Status => "status",
+                    Level::Note => "note",
+                    Level::Warning => "warn",
+                };
+                self.stop_on(self.display.call_method1(method, (text,)))
+            }
+            Event::Logged { label, figures, release } if self.stop.is_none() => {
+                let handled = self.stop_on(self.display.call_method1("log", (label, figures)));
+                drop(release);
+                handled
+            }
+            Event::Panicked(cause) => {
+                self.watch.interrupt();
+                self.panic.get_or_insert(Panic { cause, at: Instant::now() });
+                Ok(())
+            }
+            Event::Logged { .. } | Event::Ended(_) => Ok(()),
+        }
+    }
+
+    /// The first exception has the runs save and stop. A second interrupt does not wait for that.
+    fn stop_on<T>(&mut self, outcome: PyResult<T>) -> PyResult<()> {
+        let Err(exception) = outcome else { return Ok(()) };
+        let py = self.display.py();
+        let is_interrupt = !exception.is_instance_of::<pyo3::exceptions::PyException>(py);
+        if self.stop.is_some() {
+            return if is_interrupt { Err(exception) } else { Ok(()) };
+        }
+        self.watch.interrupt();
+        self.stop = Some(exception);
+        if is_interrupt {
+            let line = "interrupted: stopping after this step (interrupt again not to wait)";
+            return self.stop_on(self.display.call_method1("status", (line,)));
+        }
+        Ok(())
+    }
+
+    fn conclude(
+        self,
+        result: manynode::Result<manynode::cli::Reply>,
+    ) -> PyResult<manynode::cli::Reply> {
+        if let Some(panic) = self.panic {
+            return Err(internal_failure(&panic.cause));
+        }
+        let failure = |error| self.watch.exception_behind(&error).unwrap_or_else(|| raise(error));
+        match (result.map_err(failure), self.stop) {
+            (result, None) => result,
+            (Ok(reply), Some(stop)) => {
+                let py = self.display.py();
+                self.display.call_method1("stopped", (stop.value(py), reply.json))?;
+                Err(stop)
+            }
+            (Err(failure), Some(stop)) => {
+                stop.set_cause(self.display.py(), Some(failure));
+                Err(stop)
+            }
+        }
+    }
+}
