@@ -46,7 +46,7 @@ pub use manynode_rl::server;
 pub use manynode_search::{Comparison, Sweep, Tuning};
 pub use manynode_train::device::DeviceInfo;
 pub use manynode_train::weights::Weights;
-pub use manynode_train::workflow::Summary;
+pub use manynode_train::workflow::{Resize, Summary};
 pub use manynode_train::world::Ranks;
 pub use manynode_train::{
     Adagrad, Adam, Aggregation, AllGather, AllReduce, Asynchronous, Chain, Checkpoints, Cluster,

@@ -330,6 +330,9 @@ pub(super) struct ResumeArgs {
     /// Extend a language model's run to N tokens, counted from its start
     #[arg(long, value_name = "N", allow_negative_numbers = true, conflicts_with = "steps")]
     pub(super) tokens: Option<String>,
+    /// Go on with N nodes; their cluster and batches may then be set anew
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub(super) nodes: Option<String>,
     /// Change a setting that does not affect the result, such as a data.path that has moved
     #[arg(long, value_name = "KEY=VALUE")]
     pub(super) set: Vec<String>,

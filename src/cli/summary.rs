@@ -43,6 +43,7 @@ fn training_rows(summary: &Summary) -> Vec<Vec<String>> {
         row!["accuracy", output::percent(summary.val_accuracy)],
     ];
     rows.splice(2..2, summary.tokens.map(|tokens| row!["tokens", tokens]));
+    rows.extend((!summary.resizes.is_empty()).then(|| row!["nodes", summary.nodes_in_turn()]));
     rows.extend(summary.round_steps.map(|steps| row!["round", format!("{steps:.0} steps")]));
     let assumed = summary.assumed_accelerator.as_ref();
     rows.extend(assumed.map(|card| row!["step time", format!("that of one {card} in each node")]));

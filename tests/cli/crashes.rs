@@ -16,6 +16,7 @@ pub(crate) fn tests() -> Vec<Test> {
         Strace: an_export_is_the_old_one_or_the_new,
         an_export_beside_other_files_never_mixes_two_models,
         an_extension_always_has_a_finished_model,
+        a_change_of_nodes_is_made_whole_or_not_at_all,
         one_damaged_file_never_ruins_both_checkpoints,
     ]
 }
@@ -163,4 +164,18 @@ fn one_damaged_file_never_ruins_both_checkpoints(_: &Device) {
         sandbox.assert_same_run("whole", "run");
         fs::remove_dir_all(sandbox.path("run")).unwrap();
     }
+}
+
+fn a_change_of_nodes_is_made_whole_or_not_at_all(_: &Device) {
+    let sandbox = Sandbox::new();
+    let train = "train --nodes 2 --steps 4 strategy.sync_every=3 cluster.step_time=[1s,2s]";
+    let resize = "--nodes 3 cluster.step_time=[1s,2s,3s]";
+    sandbox.output(&format!("{train} --out kept"));
+    sandbox.output(&format!("{train} --stop-after 2 --out before"));
+    copy_folder(&sandbox.path("before"), &sandbox.path("grown"));
+    sandbox.output(&format!("resume grown {resize}"));
+    at_every_moment(&sandbox, "before", &format!("resume out {resize}"), |_| {
+        let has_grown = sandbox.json("resume out")["nodes"] == 3;
+        sandbox.assert_same_run(if has_grown { "grown" } else { "kept" }, "out");
+    });
 }

@@ -37,6 +37,7 @@ mod published;
 mod ranks;
 mod recommending;
 mod released_methods;
+mod resizing;
 mod resuming;
 mod sandbox;
 mod scoring;
@@ -71,6 +72,7 @@ fn main() -> std::process::ExitCode {
         #[cfg(target_os = "linux")]
         limits::tests(),
         resuming::tests(),
+        resizing::tests(),
         lengths::tests(),
         model_files::tests(),
         pretrained::tests(),

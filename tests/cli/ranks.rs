@@ -13,6 +13,7 @@ use crate::sandbox::Sandbox;
 pub(crate) fn tests() -> Vec<Test> {
     tests![
         Cpu: rank_0_speaks_and_writes_for_all,
+        ranks_change_their_nodes_as_one_process_does,
         compressed_exchanges_travel_compact,
         what_cannot_be_shared_out_is_refused_once,
         ranks_that_differ_or_fail_end_all,
@@ -169,4 +170,31 @@ fn the_death_of_a_rank_ends_all_and_the_run_resumes(_: &Device) {
     assert!(!launcher.wait().unwrap().success() && message.contains("signal 9"), "{message}");
     let stop = manynode::Checkpoints::steps_in(sandbox.path("run/checkpoints")).last().unwrap() + 1;
     assert_eq!(sandbox.json(&format!("resume run --stop-after {stop}"))["steps"], stop);
+}
+
+fn ranks_change_their_nodes_as_one_process_does(_: &Device) {
+    let strategies = [
+        "--strategy eager-diloco strategy.sync_every=3",
+        "--strategy ddp optimizer.state=sharded",
+        "--strategy power-sgd",
+    ];
+    for strategy in strategies {
+        let sandbox = Sandbox::new();
+        let lines = |run: &str| {
+            [
+                format!("train {strategy} --nodes 2 --steps 12 --stop-after 4 --out {run}"),
+                format!("resume {run} --nodes 7 --stop-after 8"),
+                format!("resume {run} --nodes 3"),
+            ]
+        };
+        let [.., alone] = lines("alone").map(|line| sandbox.json(&line));
+        let [first, second, third] = lines("spread");
+        let [.., spread] =
+            [(2, first), (3, second), (2, third)].map(|(ranks, line)| json(&sandbox, ranks, &line));
+        let figures = |it: &Value| {
+            ["val_loss", "train_loss", "sim_seconds"].map(|key| it[key].as_f64().unwrap())
+        };
+        assert_close(strategy, &figures(&spread), &figures(&alone), 1e-5);
+        assert_eq!(spread["resizes"], alone["resizes"]);
+    }
 }

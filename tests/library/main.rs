@@ -37,6 +37,7 @@ mod recordings;
 mod reference;
 mod repeatability;
 mod reports;
+mod resizing;
 mod rl;
 mod searches;
 mod server;
@@ -64,6 +65,7 @@ fn main() -> std::process::ExitCode {
         language_models::tests(),
         failures::tests(),
         checkpoints::tests(),
+        resizing::tests(),
         placement::tests(),
         plans::tests(),
         properties::tests(),

@@ -89,6 +89,18 @@ impl Clock {
         Self { nodes, timeline, cross_site_bytes: Some(0), ..Self::default() }
     }
 
+    /// Drops the last nodes, or adds some whose time begins at `time`.
+    pub fn resize(&mut self, nodes: usize, time: f64) {
+        self.nodes.resize(nodes, NodeClock { now: time, ..NodeClock::default() });
+        self.in_flight.values_mut().for_each(|members| members.retain(|it| it.0 < nodes));
+        self.timeline.resize(nodes, time);
+    }
+
+    /// Lets the time of the latest node be the present again.
+    pub fn forget_present(&mut self) {
+        self.present = None;
+    }
+
     /// Lets a node spend its time until `end`, if that is still to come.
     fn advance(&mut self, node: usize, activity: Activity, end: f64) {
         let NodeClock { now, spent, .. } = &mut self.nodes[node];

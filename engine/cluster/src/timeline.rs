@@ -37,6 +37,13 @@ impl Timeline {
         Self { lanes: vec![Vec::new(); nodes.min(LANES)] }
     }
 
+    /// Drops the last lanes, or adds some that were down until `time`. One that is full stays as it is.
+    pub(super) fn resize(&mut self, nodes: usize, time: f64) {
+        if (0..self.lanes.len()).all(|node| self.open_lane(node).is_some()) {
+            self.lanes.resize(nodes.min(LANES), vec![(Activity::Down, time)]);
+        }
+    }
+
     fn open_lane(&mut self, node: usize) -> Option<&mut Vec<(Activity, f64)>> {
         let lanes = self.lanes.len();
         self.lanes.get_mut(node).filter(|lane| lane.len() * lanes < SPANS)

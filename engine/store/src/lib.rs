@@ -6,6 +6,7 @@ mod checkpoint;
 pub mod folder;
 mod history;
 pub mod migrations;
+mod resizing;
 pub mod weights;
 mod written;
 

@@ -105,10 +105,11 @@ impl Schedule {
         self.min_factor + (1.0 - self.min_factor) * remaining
     }
 
-    /// The same for a run whose work lags behind its steps. The warm-up goes by the `done` steps, and the
+    /// The same for a run whose work differs from its steps. The warm-up goes by the `done` steps, and the
     /// decay by those that have `counted`.
     pub(crate) fn factor_by_work(&self, done: u64, counted: u64, total: u64) -> f64 {
-        self.factor(counted.max(self.warmup_steps).min(done), total)
+        let warmup = self.warmup_steps;
+        self.factor(if done < warmup { done } else { counted.max(warmup) }, total)
     }
 
     /// What is probably a mistake in a run of `total` steps.

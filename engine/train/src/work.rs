@@ -27,6 +27,21 @@ impl Work {
         Self { kept: 0, pending: vec![0; nodes], weights: weights.collect() }
     }
 
+    /// Goes on after `step` with nodes that have these batches. A step of the fleet so far is worth `ratio` of
+    /// theirs. What is pending on the nodes that leave is lost.
+    pub(crate) fn resize(&mut self, step: u64, batches: Vec<u64>, ratio: f64) {
+        // Without a count, all steps so far are taken to have counted.
+        if !self.is_counted() {
+            self.kept = step;
+        }
+        let scale = ratio * batches.iter().sum::<u64>() as f64 / self.of_one_step() as f64;
+        self.pending.resize(batches.len(), 0);
+        for steps in self.pending.iter_mut().chain([&mut self.kept]) {
+            *steps = (*steps as f64 * scale).round() as u64;
+        }
+        self.weights = batches;
+    }
+
     /// A run that began before work was counted ends as it would have then.
     pub(crate) fn is_counted(&self) -> bool {
         !self.pending.is_empty()

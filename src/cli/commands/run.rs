@@ -23,8 +23,13 @@ pub(in crate::cli) fn resume(args: &ResumeArgs, caller: &Caller) -> Result<()> {
     for assignment in &args.set {
         run = run.set(assignment);
     }
-    for (key, value) in [("device", &args.device), ("steps", &args.steps), ("tokens", &args.tokens)]
-    {
+    let shorthands = [
+        ("device", &args.device),
+        ("nodes", &args.nodes),
+        ("steps", &args.steps),
+        ("tokens", &args.tokens),
+    ];
+    for (key, value) in shorthands {
         if let Some(value) = value {
             run = run.set(&format!("{key}={value}"));
         }

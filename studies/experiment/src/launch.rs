@@ -85,6 +85,7 @@ impl<'a> Launch<'a> {
         // A crash in an extension may leave the folder with two lengths, of which that in its settings counts.
         let is_extended = self.has_checkpoint || self.request.source.overrides_length();
         writer.is_extendable = self.resumed.is_some() && is_extended;
+        writer.is_resizable = self.resumed.is_some();
         if self.resumed.is_some() {
             job.recall_heritage(&writer.folder);
         }

@@ -56,6 +56,13 @@ impl RunFolder {
         self
     }
 
+    /// Lets a training run go on with more or fewer nodes than the folder's has, as `manynode resume --nodes`
+    /// does.
+    pub fn resizable(mut self) -> Self {
+        self.writer.is_resizable = true;
+        self
+    }
+
     /// Stops with a checkpoint after this step or round.
     pub fn stop_after(mut self, step: u64) -> Self {
         self.controls.stop_after = Some(step);

@@ -27,7 +27,7 @@ impl SavedRun {
     }
 
     /// Changes a setting, as `--set KEY=VALUE` does: a `device`, a `data.path` that has moved, or more
-    /// `steps` for a training run.
+    /// `steps` or other `nodes` for a training run.
     pub fn set(mut self, assignment: &str) -> Self {
         self.overrides.push(assignment.into());
         self
@@ -70,6 +70,10 @@ pub fn resume(run: &SavedRun, controls: Controls) -> Result<Ended<AnyOutcome>> {
     let request = run.request(controls, "run that again to continue it")?;
     if request.source.overrides_length() && request.command != Command::Train {
         let problem = "is no run of `train`, and only those can be extended";
+        return Err(Error::input(run.folder.path(), problem));
+    }
+    if request.source.overridden("nodes").is_some() && request.command != Command::Train {
+        let problem = "is no run of `train`, and only those can go on with other nodes";
         return Err(Error::input(run.folder.path(), problem));
     }
     Launch::resumed(&request, folder, checkpoints)?.run()

@@ -56,6 +56,7 @@ pub struct Checkpoints {
     identity: BTreeMap<String, String>,
     /// The names in that which a resume may change.
     unpinned: &'static [&'static str],
+    is_resizable: bool,
     /// Absent on all MPI ranks but the first, which never touch the folder.
     lock: Option<File>,
 }
@@ -113,6 +114,7 @@ impl Checkpoints {
             keep: 2,
             identity: BTreeMap::new(),
             unpinned: &[],
+            is_resizable: false,
             lock,
         };
         if !world.is_first() {
@@ -169,6 +171,13 @@ impl Checkpoints {
     #[must_use]
     pub fn extendable(self) -> Self {
         Self { unpinned: &LENGTH_KEYS, ..self }
+    }
+
+    /// Lets a training run go on with more or fewer nodes than it was saved with. Its cluster and batches
+    /// may then differ too.
+    #[must_use]
+    pub fn resizable(self) -> Self {
+        Self { is_resizable: true, ..self }
     }
 
     /// The steps of the checkpoints in `folder`, oldest first. It takes no lock.

@@ -74,15 +74,17 @@ impl StateFile {
         self.world.of_first(&self.read(start, height * width)?)
     }
 
-    /// Fills `buffer` with the rows of an array from `first_row` on. Both may differ from rank to rank.
+    /// Fills `buffer` with the rows of an array from `first_row` on, as far as there are any. Both may differ
+    /// from rank to rank.
     pub(super) fn fill(&self, name: &str, first_row: usize, buffer: &mut Rows) -> Result<()> {
-        let Array { start, width, .. } = self.array::<f32>(name)?;
+        let Array { start, height, width } = self.array::<f32>(name)?;
+        let count = buffer.rows().min(height.saturating_sub(first_row));
         let read = |first_row: usize, block: &Block| {
             let position = (first_row + block.rows.start) * width + block.columns.start;
             self.read::<f32>(start + (position * size_of::<f32>()) as u64, block.len())
         };
         let world = self.world;
-        let wanted = world.gather(&[[first_row as u64, buffer.rows() as u64]])?.concat();
+        let wanted = world.gather(&[[first_row as u64, count as u64]])?.concat();
         if world.is_first() {
             for (rank, &[first_row, height]) in wanted.iter().enumerate().skip(1) {
                 for block in blocks(height as usize, width) {
@@ -90,7 +92,7 @@ impl StateFile {
                 }
             }
         }
-        for block in blocks(buffer.rows(), width) {
+        for block in blocks(count, width) {
             let values = if world.is_first() {
                 read(first_row, &block)?
             } else {

@@ -17,6 +17,7 @@ use serde_json::{Map, Value};
 use super::journal::{Logs, json_pieces};
 use super::{Checkpoint, Checkpoints, Entry, Manifest, Resumed, StateFile, ranks, state_file};
 use crate::History;
+use crate::resizing::{follows_nodes, has_other_nodes};
 
 /// Stands for "no value" in a history: a NaN that no arithmetic gives.
 const ABSENT: u64 = 0x7ff8_dead_0000_0000;
@@ -191,7 +192,11 @@ impl Stored {
             logs,
         });
         let mut pinned = stored.as_ref().map(|it| it.manifest.identity.clone()).unwrap_or_default();
-        pinned.retain(|name, _| !checkpoints.unpinned.contains(&name.as_str()));
+        let is_resized =
+            checkpoints.is_resizable && has_other_nodes(&pinned, &checkpoints.identity);
+        pinned.retain(|name, _| {
+            !(checkpoints.unpinned.contains(&name.as_str()) || is_resized && follows_nodes(name))
+        });
         if let Some(stored) = &stored
             && let Some((name, was, now)) = first_difference(&pinned, &checkpoints.identity)
         {
@@ -219,7 +224,12 @@ impl Stored {
 
     /// The steps that its run was to take, if that is a training run.
     pub fn planned_steps(&self) -> Option<u64> {
-        self.manifest.identity.get("steps")?.parse().ok()
+        self.pinned("steps")?.parse().ok()
+    }
+
+    /// What its run had for this part of its identity.
+    pub fn pinned(&self, name: &str) -> Option<&str> {
+        self.manifest.identity.get(name).map(String::as_str)
     }
 
     /// An error that names it.
@@ -262,6 +272,16 @@ impl Stored {
         Ok(rows)
     }
 
+    /// The rows and the width of a buffer.
+    pub fn shape(&self, name: &str) -> Result<[usize; 2]> {
+        self.file.shape(name)
+    }
+
+    /// Overwrites `rows` with those of a buffer of that width from `first_row` on, as far as it has any.
+    pub fn fill(&self, name: &str, first_row: usize, rows: &mut Rows) -> Result<()> {
+        self.file.fill(name, first_row, rows)
+    }
+
     /// This process's part of what [`Snapshot::rows_of_nodes`] added. `fresh` is that buffer in a run
     /// that has just started, if it has one; otherwise the result lies beside `like`.
     pub fn rows_of_nodes(
@@ -295,10 +315,16 @@ impl Stored {
         Ok(state)
     }
 
-    /// Takes `network` back to what [`Snapshot::network`] added.
-    pub fn restore_network(&self, network: &mut Network) -> Result<()> {
+    /// The clock that [`Snapshot::network`] added.
+    pub fn clock(&self) -> Result<Clock> {
         let mut clock: Clock = self.value("clock")?;
         clock.timeline = self.value("timeline")?;
+        Ok(clock)
+    }
+
+    /// Takes `network` back to what [`Snapshot::network`] added.
+    pub fn restore_network(&self, network: &mut Network) -> Result<()> {
+        let clock = self.clock()?;
         let ledger: Ledger = self.value("ledger")?;
         if !have_same_machines(ledger.cluster(), &network.timing.cluster) {
             return Err(self.misfit("belongs to another run: the cluster has changed"));

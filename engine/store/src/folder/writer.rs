@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::identity::Change;
 use super::{CONFIG, Identity, METRICS, MODEL, OutputFolder, SUMMARY, TIMELINE, Trace};
+use crate::resizing::{follows_nodes, has_other_nodes};
 use crate::weights::Weights;
 use crate::{Cadence, Checkpoints, LENGTH_KEYS};
 
@@ -38,6 +39,8 @@ pub struct RunWriter {
     pub identity: Identity,
     /// Whether a training run may have another length than the folder's.
     pub is_extendable: bool,
+    /// Whether it may have another number of nodes.
+    pub is_resizable: bool,
     /// When checkpoints are written.
     pub cadence: Cadence,
     /// How many of them are kept.
@@ -64,6 +67,7 @@ impl RunWriter {
             is_resumed: false,
             identity: Identity::default(),
             is_extendable: false,
+            is_resizable: false,
             cadence: Cadence::default(),
             keep: Self::KEEP,
             model_note: None,
@@ -95,13 +99,18 @@ impl RunWriter {
         let earlier = self.folder.settings()?;
         let shown =
             |value: Option<&toml::Value>| value.map_or("not set".into(), ToString::to_string);
+        let is_resized = self.is_resizable && earlier.get("nodes") != self.settings.get("nodes");
         for (key, _) in flatten(&earlier).into_iter().chain(flatten(&self.settings)) {
             let was = lookup(&earlier, &key);
             let now = lookup(&self.settings, &key);
             // A path is not a part of the identity, because its file may move, but it may not be new.
             let is_new = was.is_none() && !is_incidental(&key);
             let counts = self.identity.settings.contains_key(&key) || is_new;
-            if counts && is_checked(&key) && !self.may_change(&key) && shown(was) != shown(now) {
+            if counts
+                && is_checked(&key)
+                && !self.may_change(&key, is_resized)
+                && shown(was) != shown(now)
+            {
                 return Err(self.another_run(Change {
                     name: key,
                     was: shown(was),
@@ -115,16 +124,19 @@ impl RunWriter {
     /// Refuses a folder whose run started from other settings, data or weights.
     fn require_same_identity(&self) -> Result<()> {
         let Some(mut earlier) = self.folder.inventory() else { return Ok(()) };
-        earlier.identity.retain(|key, _| !self.may_change(key));
-        earlier.description.retain(|key, _| !self.may_change(key));
+        // A crash may leave the inventory with other nodes than the settings, which then count.
+        let is_resized =
+            self.is_resizable && has_other_nodes(&earlier.identity, &self.identity.settings);
+        earlier.identity.retain(|key, _| !self.may_change(key, is_resized));
+        earlier.description.retain(|key, _| !self.may_change(key, is_resized));
         match self.identity.change_since(&earlier) {
             Some(change) => Err(self.another_run(change)),
             None => Ok(()),
         }
     }
 
-    fn may_change(&self, key: &str) -> bool {
-        self.is_extendable && LENGTH_KEYS.contains(&key)
+    fn may_change(&self, key: &str, is_resized: bool) -> bool {
+        (self.is_extendable && LENGTH_KEYS.contains(&key)) || (is_resized && follows_nodes(key))
     }
 
     /// What cannot be compared with the run that the folder holds, if it holds one.
@@ -148,7 +160,7 @@ impl RunWriter {
         for (key, value) in &self.identity.settings {
             checkpoints = checkpoints.pin(key, value);
         }
-        checkpoints
+        if self.is_resizable { checkpoints.resizable() } else { checkpoints }
     }
 
     /// Makes the folder that of a run which has taken `step` steps. One that `keeps_results` has them until

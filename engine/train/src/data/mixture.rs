@@ -5,6 +5,7 @@ use std::ops::Range;
 use manynode_base::{Error, Key, Result, require};
 use manynode_kernels::Permutation;
 
+use super::rests::{Reader, Reading};
 use super::{BatchSizes, Shard};
 
 /// Shares are whole multiples of one over this, so that the counts of examples are exact.
@@ -62,18 +63,47 @@ impl Mixture {
         }
     }
 
+    /// How far each source has been read after so many places of its stream.
+    pub(super) fn readings(&self, mut places: u64, shuffle: Option<Key>) -> Vec<Reading<'_>> {
+        let mut total = self.total_weight();
+        let mut readings = Vec::new();
+        for part @ Part { first_example: source, shard, weight } in &self.parts {
+            let taken = self.taken_by(part, places, total);
+            let shuffle = shuffle.map(|key| key.at(*source as u64));
+            readings.push(Reading { source: *source, shard, shuffle, taken });
+            places -= taken;
+            total -= weight;
+        }
+        readings
+    }
+
+    /// Its parts, on a node with batches of this size.
+    pub(super) fn readers(&mut self, batch: u128) -> Vec<Reader<'_>> {
+        let readers = self.parts.iter_mut().map(|Part { first_example, shard, weight }| Reader {
+            source: *first_example,
+            shard,
+            demand: u128::from(*weight) * batch,
+        });
+        readers.collect()
+    }
+
+    fn total_weight(&self) -> u64 {
+        self.parts.iter().map(|part| part.weight).sum()
+    }
+
+    /// How many of the first `places` a part takes, if it and the parts after it have this `total` weight.
+    fn taken_by(&self, part: &Part, places: u64, total: u64) -> u64 {
+        let credit = u128::from(places) * u128::from(part.weight) + u128::from(self.phase % total);
+        (credit / u128::from(total)) as u64
+    }
+
     /// The part that has this place of the stream, and how many places it has had before. Each takes its
     /// share, evenly spread, of the places that the parts before it have left.
     fn part_at(&self, mut place: u64) -> (&Part, u64) {
-        let mut total: u64 = self.parts.iter().map(|part| part.weight).sum();
+        let mut total = self.total_weight();
         for part in &self.parts {
-            let taken_before = |place: u64| {
-                let credit =
-                    u128::from(place) * u128::from(part.weight) + u128::from(self.phase % total);
-                (credit / u128::from(total)) as u64
-            };
-            let earlier = taken_before(place);
-            if taken_before(place + 1) > earlier {
+            let earlier = self.taken_by(part, place, total);
+            if self.taken_by(part, place + 1, total) > earlier {
                 return (part, earlier);
             }
             place -= earlier;

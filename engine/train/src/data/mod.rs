@@ -6,6 +6,7 @@ mod cohort;
 mod dirichlet;
 mod mixture;
 mod population;
+mod rests;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -20,6 +21,7 @@ pub use self::mixture::DataSource;
 use self::mixture::Mixture;
 pub(crate) use self::mixture::shards_of_sources;
 pub(crate) use self::population::{Population, Seat};
+use self::rests::Continued;
 use manynode_base::{Error, Key, Result, require};
 use manynode_kernels::Permutation;
 
@@ -98,6 +100,7 @@ pub(crate) enum Shard {
     },
     Listed(Vec<u32>),
     Mixed(Mixture),
+    Continued(Box<Continued>),
 }
 
 impl Shard {
@@ -111,6 +114,7 @@ impl Shard {
             Self::Run { len, .. } => *len,
             Self::Listed(examples) => examples.len(),
             Self::Mixed(mixture) => mixture.len(),
+            Self::Continued(continued) => continued.shard.len(),
         }
     }
 
@@ -143,6 +147,7 @@ impl Shard {
                 examples.extend(places().into_iter().map(|place| listed[place as usize] as usize));
             }
             Self::Mixed(mixture) => mixture.draw(stream, shuffle, examples),
+            Self::Continued(continued) => continued.draw(stream, shuffle, examples),
         }
     }
 }
@@ -212,9 +217,24 @@ pub(crate) struct Sampler {
     pub(crate) population: Population,
     /// Under a [`Cohort`], who is at work on each node in this round.
     pub(crate) seats: Option<Vec<Seat>>,
+    /// Whether the shards are nodes' parts of one data set, which other nodes could read on.
+    pub(crate) can_be_dealt_anew: bool,
+    /// If they were dealt out anew, the steps that each node had taken by then.
+    pub(crate) steps_before: Vec<u64>,
 }
 
 impl Sampler {
+    pub(crate) fn new(shards: Vec<Shard>, shuffle: Option<Key>, population: Population) -> Self {
+        Self {
+            shards,
+            shuffle,
+            seats: population.seats(1),
+            can_be_dealt_anew: !population.are_clients,
+            steps_before: Vec::new(),
+            population,
+        }
+    }
+
     /// The shard that a node reads.
     pub(crate) fn client_at(&self, node: usize) -> usize {
         self.seats.as_ref().map_or(node, |seats| seats[node].client)
@@ -236,14 +256,19 @@ impl Sampler {
 
     /// The places in its stream of a node's batch with this number.
     pub(crate) fn batch_at(&self, node: usize, step: u64) -> Range<u64> {
+        // A node that returns takes over another's steps, which may be fewer than it had.
+        let step = self.steps_before.get(node).map_or(step, |before| step.abs_diff(before + 1) + 1);
         self.population.batch(self.client_at(node), step)
     }
 
     /// Appends `count` examples of a node's stream, from its `first`, to `examples`.
     pub(crate) fn draw(&self, node: usize, first: u64, count: usize, examples: &mut Vec<usize>) {
         let client = self.client_at(node);
-        let shuffle = self.shuffle.map(|key| key.at(client as u64));
-        self.shards[client].draw(first..first + count as u64, shuffle, examples);
+        self.shards[client].draw(first..first + count as u64, self.shuffle_of(client), examples);
+    }
+
+    fn shuffle_of(&self, client: usize) -> Option<Key> {
+        self.shuffle.map(|key| key.at(client as u64))
     }
 }
 
@@ -253,7 +278,7 @@ mod tests {
 
     fn sampler(shards: Vec<Shard>, shuffle: Option<Key>) -> Sampler {
         let population = Population::new(shards.iter().map(Shard::len).collect(), 1.into(), 0);
-        Sampler { shards, shuffle, population, seats: None }
+        Sampler::new(shards, shuffle, population)
     }
 
     fn stream(sampler: &Sampler, node: usize, first: u64, count: usize) -> Vec<usize> {

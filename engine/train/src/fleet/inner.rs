@@ -127,6 +127,13 @@ impl Inner {
         Ok(is_elsewhere.then(|| Rows::zeros(1, 1, &Device::flex())).transpose()?)
     }
 
+    /// If the nodes' rows of the state with this name are shards, the columns that they have together.
+    pub(crate) fn sharded_columns(&self, name: &str) -> Option<usize> {
+        let index = name.strip_prefix(INNER)?.split('.').nth(1)?.parse::<usize>().ok()?;
+        let part = self.parts.get(index).filter(|_| self.placement == Placement::Sharded)?;
+        Some(part.columns.len())
+    }
+
     /// Where each part's shard lies in a node's share of the weights.
     fn shard_places(&self, nodes: usize) -> Vec<Range<usize>> {
         let mut end = 0;

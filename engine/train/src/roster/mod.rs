@@ -55,6 +55,20 @@ impl Roster {
         }
     }
 
+    /// After `step`, drops the last nodes, or adds some that are down until the next.
+    pub(crate) fn resize(&mut self, nodes: usize, step: u64) {
+        // Where only some nodes work in a round, a new one waits for the next.
+        let is_resting = self.nodes.iter().any(|node| node.is_resting);
+        let joining =
+            NodeStatus { down_until: Some(step + 1), is_resting, ..NodeStatus::default() };
+        self.nodes.resize(nodes, joining);
+        self.node_steps = step * nodes as u64;
+        if let Some(SyncerState { learners, rounds, .. }) = &mut self.syncer {
+            learners.resize(nodes, None);
+            rounds.iter_mut().for_each(|it| it.answers.retain(|answer| answer.node < nodes));
+        }
+    }
+
     pub(crate) fn those(&self, holds: impl Fn(&NodeStatus) -> bool) -> Vec<usize> {
         (0..self.nodes.len()).filter(|&node| holds(&self.nodes[node])).collect()
     }

@@ -12,6 +12,8 @@ mod grouping;
 pub mod internals;
 mod length;
 mod observe;
+mod resize;
+mod resized_rows;
 mod resume;
 mod start;
 mod stopwatch;
@@ -22,6 +24,7 @@ use std::sync::Arc;
 
 use self::evaluate::Evaluator;
 use self::gradients::Workers;
+use self::resize::Resizes;
 pub use self::training_run::TrainingRun;
 use manynode_base::Result;
 use manynode_base::settings::Description;
@@ -70,6 +73,7 @@ pub struct Run<M: Model> {
     history_table: History,
     /// For the next evaluation.
     distance_before_exchange: Option<f64>,
+    resizes: Resizes,
     checkpoints: Option<Checkpoints>,
     saved_step: u64,
 }

@@ -2,11 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use manynode_base::{Error, Result, require};
+use manynode_base::{Error, Result, listener, require};
+use manynode_comm::StateKind;
+use manynode_kernels::Rows;
 use manynode_store::{Checkpoints, History, Resumed, Snapshot, Stored};
 
 use super::Run;
+use super::resized_rows::ResizedRows;
 use crate::fleet::INNER;
+use crate::roster::Roster;
 use crate::step::{Passes, Timetable};
 use crate::{Model, Record, workflow};
 
@@ -29,7 +33,8 @@ impl<M: Model> Run<M> {
     /// Goes on from the newest whole checkpoint in the folder, if it has any, and saves there.
     ///
     /// The run must have been set up as the first one was, on any device. On the same device it
-    /// then gives the same bits as if it had never stopped.
+    /// then gives the same bits as if it had never stopped. Only under
+    /// [`Checkpoints::resizable`] may it have other nodes.
     pub fn resume_from(&mut self, checkpoints: Checkpoints) -> Result<Resumed> {
         let (checkpoints, resumed) = workflow::resume(self, checkpoints)?;
         self.checkpoints = Some(checkpoints);
@@ -51,10 +56,24 @@ impl<M: Model> Run<M> {
     /// Refuses a length that leaves no step to take, and warns of one that changes the schedule's past.
     pub(super) fn check_new_length(&self, stored: &Stored) -> Result<Option<String>> {
         let steps = self.quota.steps;
+        let taken = stored.step();
+        if let Some(from) = self.other_nodes_of(stored) {
+            if self.steps <= taken {
+                let problem = format!(
+                    "cannot change after the run's last step, {taken}; make it longer too, as with `--steps`"
+                );
+                return Err(Error::setting("nodes", problem));
+            }
+            let to = self.population().sizes.len();
+            listener::note(format!("going from {from} nodes to {to} after step {taken}"));
+            // Other nodes need other steps for the same work, which the schedule follows.
+            if self.quota.work.is_some() {
+                return Ok(None);
+            }
+        }
         let Some(planned) = stored.planned_steps().filter(|&planned| planned != steps) else {
             return Ok(None);
         };
-        let taken = stored.step();
         require(self.steps > taken, "steps", format!("above the {taken} already taken"), steps)?;
         // No decay has a level stretch, so the last step shows whether any differs.
         let factor = |total| self.settings.schedule.factor(taken.saturating_sub(1), total);
@@ -147,27 +166,55 @@ impl<M: Model> Run<M> {
         snapshot.value("roster", &fleet.roster);
         snapshot.value(DISTANCE, &self.distance_before_exchange);
         self.save_cohort(&mut snapshot);
+        self.save_resizes(&mut snapshot);
         snapshot.network(&self.network);
         Ok(snapshot)
     }
 
     pub(super) fn restore(&mut self, stored: &Stored) -> Result<()> {
         self.require_saved_cohort(stored)?;
-        let roster = stored.value("roster")?;
+        let roster: Roster = stored.value("roster")?;
         let step: u64 = stored.value("fleet_step")?;
-        stored.restore_network(&mut self.network)?;
+        let is_resized = self.other_nodes_of(stored).is_some();
+        if !is_resized {
+            stored.restore_network(&mut self.network)?;
+        }
         self.timetable = Timetable::default();
         // Older checkpoints have none.
         self.distance_before_exchange = stored.value(DISTANCE).ok();
+        self.restore_rows(stored, roster.nodes.len())?;
+        self.fleet.step = step;
+        self.fleet.roster = roster;
+        self.restore_resizes(stored)?;
         let fleet = &mut self.fleet;
-        let nodes = self.settings.nodes;
+        let scheduled = self.settings.schedule.factor(step.saturating_sub(1), self.quota.steps);
+        fleet.lr_factor = stored.value(LR_FACTOR).unwrap_or(scheduled);
+        self.network.timing.is_live =
+            fleet.roster.nodes.iter().map(|node| node.down_until.is_none()).collect();
+        self.workers.seat_clients(&mut self.fleet);
+        self.has_ended = false;
+        self.steps = self.last_step()?;
+        Ok(())
+    }
+
+    /// Takes the buffers of a checkpoint that holds so many nodes.
+    fn restore_rows(&mut self, stored: &Stored, stored_nodes: usize) -> Result<()> {
+        let fleet = &mut self.fleet;
+        let nodes = fleet.nodes();
+        let local = fleet.local_nodes();
         let floats = |name| {
             Ok::<_, Error>(Vec::from_iter(stored.doubles(name)?.into_iter().map(|it| it as f32)))
         };
-        fleet.guard.restore(
-            &floats("guard")?,
-            floats("norms")?.get(fleet.local_nodes()).unwrap_or_default(),
-        )?;
+        let mut norms = floats("norms")?;
+        norms.resize(nodes, 0.0);
+        fleet.guard.restore(&floats("guard")?, &norms[local.clone()])?;
+
+        let resized = ResizedRows { stored, stored_nodes, nodes, local, world: fleet.world };
+        let resized = (stored_nodes != nodes).then_some(&resized);
+        let read = |name: &str, kind, fresh, like: &Rows| match resized {
+            Some(resized) => resized.read(name, kind, fresh, like),
+            None => stored.rows_of_nodes(name, nodes, fresh, like),
+        };
         for (name, rows) in [
             ("params", &mut fleet.params),
             ("buffers", &mut fleet.buffers),
@@ -175,12 +222,8 @@ impl<M: Model> Run<M> {
         ] {
             let like = rows.zeros_like(1)?;
             // Lending the buffer out lets it be written in place.
-            *rows = stored.rows_of_nodes(
-                name,
-                nodes,
-                Some(std::mem::replace(rows, like.clone())),
-                &like,
-            )?;
+            let lent = std::mem::replace(rows, like.clone());
+            *rows = read(name, Some(StateKind::PerNode), Some(lent), &like)?;
         }
 
         let mut fresh = fleet.state.clear();
@@ -189,23 +232,17 @@ impl<M: Model> Run<M> {
             let like = host.as_ref().filter(|_| name.starts_with(INNER)).unwrap_or(&fleet.params);
             let started = fresh.remove(&name);
             let is_from_start = started.is_some();
-            let rows =
-                stored.rows_of_nodes(&format!("{STATE_PREFIX}{name}"), nodes, started, like)?;
+            let stored_name = format!("{STATE_PREFIX}{name}");
+            let rows = match resized.zip(fleet.inner.sharded_columns(&name)) {
+                Some((resized, columns)) => resized.read_shards(&stored_name, columns, like)?,
+                None => read(&stored_name, fleet.state.kind(&name), started, like)?,
+            };
             if is_from_start {
                 fleet.state.put(&name, rows);
             } else {
                 fleet.put_saved_state(&name, rows)?;
             }
         }
-        fleet.step = step;
-        fleet.roster = roster;
-        let scheduled = self.settings.schedule.factor(step.saturating_sub(1), self.quota.steps);
-        fleet.lr_factor = stored.value(LR_FACTOR).unwrap_or(scheduled);
-        self.network.timing.is_live =
-            fleet.roster.nodes.iter().map(|node| node.down_until.is_none()).collect();
-        self.workers.seat_clients(&mut self.fleet);
-        self.has_ended = false;
-        self.steps = self.last_step()?;
         Ok(())
     }
 }

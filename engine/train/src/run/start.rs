@@ -12,6 +12,7 @@ use manynode_store::History;
 use super::evaluate::Evaluator;
 use super::gradients::Workers;
 use super::grouping::Grouping;
+use super::resize::Resizes;
 use super::{Outcome, Run, global_rng};
 use crate::data::Sampler;
 use crate::fleet::Inner;
@@ -94,6 +95,7 @@ impl<M: Model> Trainer<M> {
             history: Vec::new(),
             history_table: History::with_columns(&Record::columns()),
             distance_before_exchange: None,
+            resizes: Resizes::default(),
             checkpoints: None,
             saved_step: 0,
         };

@@ -112,6 +112,7 @@ impl<M: Model> Run<M> {
         Summary {
             nodes: self.population().sizes.len(),
             clients_per_round: self.population().cohort.and_then(|cohort| cohort.size),
+            resizes: self.resizes.all.clone(),
             seed: self.settings.seed,
             precision: self.settings.precision.name().into(),
             assumed_accelerator: self.assumed_card.map(String::from),

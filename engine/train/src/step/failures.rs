@@ -26,24 +26,20 @@ impl Simulation<'_> {
 
     /// Brings back the nodes that are due before the step at hand, and takes down those that fail.
     pub(super) fn fail_and_rejoin(&mut self) -> Result<()> {
-        if !has_failures(&self.network.timing.cluster) {
+        // A node that joins a run is down until then.
+        let is_any_down = || self.fleet.roster.nodes.iter().any(|node| node.down_until.is_some());
+        if !has_failures(&self.network.timing.cluster) && !is_any_down() {
             return Ok(());
         }
         let step = self.fleet.step;
         let key = self.failure_key();
         let failing: Vec<_> =
             (0..self.fleet.nodes()).map(|node| self.fails_until(node, step, key)).collect();
-        let mut donors = self.fleet.roster.live();
-        if self.strategy.is_asynchronous() || self.fleet.closes_rounds {
-            // The others may have computed past the present.
-            donors.sort_by(|&a, &b| {
-                self.network.timing.clock.now(a).total_cmp(&self.network.timing.clock.now(b))
-            });
-        }
+        let donor = self.donor();
         for node in
             self.fleet.roster.those(|node| node.down_until.is_some_and(|until| until <= step))
         {
-            if let (None, Some(&donor)) = (failing[node], donors.first()) {
+            if let (None, Some(donor)) = (failing[node], donor) {
                 self.rejoin(node, donor)?;
             }
         }
@@ -68,6 +64,17 @@ impl Simulation<'_> {
         }
     }
 
+    /// The live node from which others get their state.
+    pub(crate) fn donor(&self) -> Option<usize> {
+        let mut live = self.fleet.roster.live().into_iter();
+        if !self.strategy.is_asynchronous() && !self.fleet.closes_rounds {
+            return live.next();
+        }
+        // The others may have computed past the present.
+        let clock = &self.network.timing.clock;
+        live.min_by(|&a, &b| clock.now(a).total_cmp(&clock.now(b)))
+    }
+
     /// Gives `node` the state of `donor`, and charges for all of it. Residuals start again from zero.
     fn rejoin(&mut self, node: usize, donor: usize) -> Result<()> {
         let fleet = &mut *self.fleet;
@@ -78,6 +85,8 @@ impl Simulation<'_> {
         for (name, kind) in fleet.state_kinds()? {
             let rows = fleet.state.get_mut(&name)?;
             match kind {
+                // Shards have been cut anew for a node that joins.
+                _ if fleet.inner.sharded_columns(&name).is_some() => values += rows.width(),
                 StateKind::PerNode => {
                     values += rows.width();
                     self.network.copy(rows, donor, node)?;

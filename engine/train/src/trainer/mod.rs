@@ -10,6 +10,7 @@ use std::sync::Arc;
 use burn::tensor::Device;
 
 pub use self::settings::{Length, Settings};
+pub(crate) use self::shards::Dealing;
 pub use self::timed::{RealModel, TimedSteps};
 use manynode_base::settings::Description;
 

@@ -15,7 +15,7 @@ use manynode_store::{Checkpoints, History, Resumed, Snapshot, Stored, for_device
 use serde::Serialize;
 
 pub use self::rounds::{Pace, summary_of_rounds};
-pub use self::summary::Summary;
+pub use self::summary::{Resize, Summary};
 use crate::Observer;
 
 /// A run that can be kept in a folder, and taken from a checkpoint to its end. A step of one that is no

@@ -24,6 +24,8 @@ pub struct Summary {
     pub nodes: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub clients_per_round: Option<usize>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub resizes: Vec<Resize>,
     pub steps: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tokens: Option<u64>,
@@ -69,4 +71,27 @@ pub struct Summary {
     pub tokens_per_second: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peak_device_bytes: Option<u64>,
+}
+
+/// A change of the number of nodes, when a run was resumed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Resize {
+    /// The last step of the earlier nodes.
+    pub step: u64,
+    /// The simulated time then.
+    pub sim_seconds: f64,
+    /// The nodes until then.
+    pub from: usize,
+    /// The nodes since.
+    pub to: usize,
+}
+
+impl Summary {
+    /// Its nodes, with the step after which each number took over, as in `4, 8 after step 300`.
+    pub fn nodes_in_turn(&self) -> String {
+        let first = self.resizes.first().map_or(self.nodes, |resize| resize.from);
+        let later = self.resizes.iter().map(|it| format!(", {} after step {}", it.to, it.step));
+        format!("{first}{}", String::from_iter(later))
+    }
 }

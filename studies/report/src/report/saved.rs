@@ -9,6 +9,8 @@ use manynode_store::Folder;
 use manynode_store::folder::{METRICS, TIMELINE, Trace};
 use manynode_store::migrations::has_diverged;
 use manynode_train::Timeline;
+use manynode_train::workflow::Summary;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::replay::Replay;
@@ -111,7 +113,11 @@ impl Saved {
         let summary = folder.read_summary::<Value>()?.unwrap_or_default();
         let settings =
             flatten(&table).into_iter().filter(|(key, _)| key != "seed" && !is_incidental(key));
-        let settings = settings.map(|(key, value)| (key, plain(value))).collect();
+        let mut settings: BTreeMap<_, _> =
+            settings.map(|(key, value)| (key, plain(value))).collect();
+        // Its settings have only the nodes that it ended with.
+        let resized = summary.get("resizes").and_then(|_| Summary::deserialize(&summary).ok());
+        settings.extend(resized.map(|summary| ("nodes".into(), summary.nodes_in_turn())));
         let utilisation = summary["utilisation"].as_f64();
         let seed = table.get("seed").map(ToString::to_string);
         Ok(Self {
