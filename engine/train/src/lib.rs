@@ -30,7 +30,8 @@ pub use locking::with_lock;
 pub use memory::{Footprint, StrategyMemory};
 pub use metrics::{Evaluation, Record};
 pub use model::{
-    Binding, Layout, Model, ModelSize, Pass, PassMemory, Score, Span, cast, require_bindable,
+    Binding, Foreign, ForeignPass, Layout, Model, ModelSize, Pass, PassMemory, Score, Span, cast,
+    require_bindable,
 };
 pub use observer::{Observer, Probe};
 pub use optimizer::{

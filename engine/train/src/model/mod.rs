@@ -2,6 +2,7 @@
 
 mod binding;
 mod blueprint;
+mod foreign;
 mod layout;
 mod pass;
 mod pass_memory;
@@ -15,6 +16,7 @@ use burn::tensor::{Int, Tensor};
 pub use binding::Binding;
 pub(crate) use blueprint::Blueprint;
 pub use blueprint::cast;
+pub use foreign::{Foreign, ForeignPass};
 pub use layout::{Layout, Span};
 pub use pass::Pass;
 pub use pass_memory::{PassMemory, require_bindable};
@@ -73,6 +75,11 @@ pub trait Model: Module + Sync + 'static {
     /// The floating-point operations of one example, forward and backward. With them, a cluster's
     /// [accelerators](manynode_cluster::Cluster::accelerators) give the time of a step.
     fn flops_per_example(&self) -> Option<f64> {
+        None
+    }
+
+    /// What computes it, if Burn does not. The Python package's models are such, and have no stacked form.
+    fn foreign(&self) -> Option<&dyn Foreign<Self::Batch>> {
         None
     }
 }

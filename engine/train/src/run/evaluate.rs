@@ -90,33 +90,39 @@ impl<Batch: Send> Evaluator<Batch> {
         model: &M,
         in_parallel: bool,
     ) -> Result<MeanScore> {
-        let batches = self.batches(model);
+        let batches = self.batches(model)?;
         let score = |batch: &Vec<usize>| self.score_batch(model, batch);
-        let scores = if in_parallel {
+        let scores: Result<_> = if in_parallel {
             batches.par_iter().map(score).collect()
         } else {
             batches.iter().map(score).collect()
         };
-        self.add_up(&batches, scores)
+        self.add_up(&batches, scores?)
     }
 
-    fn score_batch<M: Model<Batch = Batch>>(&self, model: &M, batch: &[usize]) -> Score {
-        model.score(self.data.batch(batch, &self.device), &Pass::inference())
+    fn score_batch<M: Model<Batch = Batch>>(&self, model: &M, batch: &[usize]) -> Result<Score> {
+        let batch = self.data.batch(batch, &self.device);
+        match model.foreign() {
+            Some(model) => model.evaluate(batch),
+            None => Ok(model.score(batch, &Pass::inference())),
+        }
     }
 
     /// A model that only counts its correct answers, and does not mark each example, gets one client's
     /// examples at a time.
-    fn batches<M: Model<Batch = Batch>>(&self, model: &M) -> Vec<Vec<usize>> {
-        let only_counts = || {
-            let Score { accuracy, marks, .. } = self.score_batch(model, &[0]);
-            accuracy.is_some() && marks.is_none_or(|marks| marks.dims() != [1])
+    fn batches<M: Model<Batch = Batch>>(&self, model: &M) -> Result<Vec<Vec<usize>>> {
+        let only_counts = || -> Result<bool> {
+            let Score { accuracy, marks, .. } = self.score_batch(model, &[0])?;
+            Ok(accuracy.is_some() && marks.is_none_or(|marks| marks.dims() != [1]))
         };
         if self.data.client(0).is_some()
-            && only_counts()
+            && only_counts()?
             && let Some(clients) = examples_by_client(&*self.data)
         {
             let batches = clients.iter().flat_map(|examples| examples.chunks(self.batch_size));
-            return batches.map(|batch| batch.iter().map(|&it| it as usize).collect()).collect();
+            return Ok(batches
+                .map(|batch| batch.iter().map(|&it| it as usize).collect())
+                .collect());
         }
         // No batch has examples of two sources.
         let mut bounds =
@@ -128,7 +134,7 @@ impl<Batch: Send> Evaluator<Batch> {
             let batch = move |start: usize| Vec::from_iter(start..end.min(start + self.batch_size));
             (run[0]..end).step_by(self.batch_size).map(batch)
         };
-        bounds.windows(2).flat_map(batches_in).collect()
+        Ok(bounds.windows(2).flat_map(batches_in).collect())
     }
 
     fn add_up(&self, batches: &[Vec<usize>], scores: Vec<Score>) -> Result<MeanScore> {
@@ -172,7 +178,7 @@ impl<Batch: Send> Evaluator<Batch> {
     }
 }
 
-fn scalar(tensor: Tensor<1>) -> Result<f64> {
+pub(super) fn scalar(tensor: Tensor<1>) -> Result<f64> {
     let values: Vec<f32> = tensor.try_into_vec_as().map_err(Error::device)?;
     match values[..] {
         [value] => Ok(value.into()),

@@ -9,11 +9,12 @@ use manynode_base::{Error, Key, Result};
 use manynode_kernels::layers::Parameters;
 use manynode_kernels::{Block, Precision, Rows, device};
 
+use super::evaluate::scalar;
 use super::global_rng;
 use super::grouping::Grouping;
 use crate::data::Sampler;
-use crate::model::Blueprint;
 use crate::model::precision::Precisions;
+use crate::model::{Blueprint, Foreign, ForeignPass};
 use crate::trainer::SharedData;
 use crate::{Fleet, Model, Pass};
 
@@ -248,6 +249,9 @@ impl<M: Model> Workers<M> {
         inputs: &StepInputs,
         batches: Batches<M::Batch>,
     ) -> Result<Leftovers> {
+        if let Some(model) = self.blueprint.module().foreign() {
+            return self.run_foreign(model, block, turn, inputs, batches);
+        }
         let StepInputs { params, buffers, loss_scale } = inputs;
         let rows = block.rows();
         // The stacked form takes its weights from the pass. Only a replica needs tensors for them.
@@ -279,6 +283,37 @@ impl<M: Model> Workers<M> {
             parts.push(losses.without_autodiff());
         }
         let losses = parts.into_iter().reduce(|sum, part| sum + part).expect("a batch has a part");
+        Ok(Leftovers { first_row: rows.start, losses, terms: batches.terms, buffers: statistics })
+    }
+
+    /// The passes of one node through a model that takes its own gradient.
+    fn run_foreign(
+        &self,
+        model: &dyn Foreign<M::Batch>,
+        block: &Block,
+        turn: &Turn,
+        inputs: &StepInputs,
+        batches: Batches<M::Batch>,
+    ) -> Result<Leftovers> {
+        let rows = block.rows();
+        let loss_scale = inputs.loss_scale.clone().map_or(Ok(1.0), scalar)? as f32;
+        let mut statistics = self.blueprint.buffers.views(inputs.buffers, rows.clone())?;
+        let mut loss = 0.0;
+        for (index, (batch, shares)) in batches.parts.into_iter().enumerate() {
+            let pass = ForeignPass {
+                layout: &self.blueprint.params,
+                weights: inputs.params.view(rows.clone(), 0..inputs.params.width())?,
+                gradients: block,
+                scale: shares[0] * loss_scale,
+                statistics_layout: &self.blueprint.buffers,
+                statistics: &mut statistics,
+                key: self.key_of(turn.first_node, turn.steps[0]).at(index as u64),
+                precision: self.precisions.products,
+                nodes: self.sampler.population.nodes(),
+            };
+            loss += shares[0] * model.train(batch, pass)?;
+        }
+        let losses = Tensor::from_data([loss], (&self.device, DType::F32));
         Ok(Leftovers { first_row: rows.start, losses, terms: batches.terms, buffers: statistics })
     }
 
