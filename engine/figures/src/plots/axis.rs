@@ -3,12 +3,16 @@ use std::ops::Range;
 use plotters::coord::ranged1d::{KeyPointHint, NoDefaultFormatting, Ranged, ValueFormatter};
 use plotters::coord::types::RangedCoordf64;
 
-use super::text;
+use super::{FONT, text};
 
 /// Amounts that differ by this factor get a logarithmic scale.
 pub const HUNDREDFOLD: f64 = 100.0;
 /// So do levels that differ by more than this one.
 const WIDE_LEVELS: f64 = 20.0;
+/// Values such as 1, 3 and 10, or 2, 4, 8 and 16, are meant to be evenly apart.
+const WIDE_TICKS: f64 = 6.0;
+/// Below a chart, in pixels.
+const SHORTEST_AXIS: usize = 1050;
 const MOST_TICKS: usize = 8;
 
 /// What an axis measures, from which its scale and its labels follow.
@@ -34,8 +38,25 @@ pub enum Unit<'a> {
     Seconds,
     /// Seconds, as a level.
     Duration,
-    /// The index of one of these names.
-    Choice(&'a [String]),
+    /// These values alone, in rising order, on a logarithmic scale if they span a factor of 6.
+    Marked(&'a [Tick]),
+}
+
+/// A named place on an axis.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tick {
+    /// Where it is.
+    pub value: f64,
+    /// What stands there.
+    pub name: String,
+}
+
+impl Tick {
+    /// Whether all names have room below a chart, if they are evenly apart.
+    pub fn all_fit(ticks: &[Self]) -> bool {
+        let room = |tick: &Self| text::width(&tick.name, FONT.1) + FONT.1 / 2;
+        ticks.iter().all(|tick| room(tick) as usize * ticks.len() <= SHORTEST_AXIS)
+    }
 }
 
 pub(super) struct Axis<'a> {
@@ -54,7 +75,8 @@ impl<'a> Axis<'a> {
         let [low, least_positive, high] = values.fold([f64::MAX, f64::MAX, f64::MIN], widen);
         let span = high / least_positive;
         let is_log = match unit {
-            Unit::Count | Unit::Share | Unit::Tokens | Unit::Seconds | Unit::Choice(_) => false,
+            Unit::Count | Unit::Share | Unit::Tokens | Unit::Seconds => false,
+            Unit::Marked(_) => low > 0.0 && span >= WIDE_TICKS,
             Unit::Amount => low > 0.0 && span >= HUNDREDFOLD,
             Unit::Level => low > 0.0 && span > WIDE_LEVELS,
             // These are zero at the start of a run, which a logarithmic axis leaves out.
@@ -67,11 +89,22 @@ impl<'a> Axis<'a> {
             0.05 * high.abs().max(1e-9)
         };
         let range = match unit {
-            Unit::Choice(names) => -0.5..names.len().max(1) as f64 - 0.5,
             _ if low > high => 0.0..1.0,
+            // The first and the last name get as much room as the others.
+            Unit::Marked(ticks @ [_, _, ..]) => {
+                let share = 0.5 / (ticks.len() - 1) as f64;
+                if is_log {
+                    low / span.powf(share)..high * span.powf(share)
+                } else {
+                    low - share * (high - low)..high + share * (high - low)
+                }
+            }
             _ if is_log => least_positive / span.powf(0.03)..high * span.powf(0.03),
-            Unit::Seconds if high > 0.0 => 0.0..high,
-            Unit::Amount | Unit::Tokens if low >= 0.0 && high > 0.0 => 0.0..1.03 * high,
+            Unit::Amount | Unit::Tokens | Unit::Bytes | Unit::Seconds
+                if low >= 0.0 && high > 0.0 =>
+            {
+                0.0..1.02 * high
+            }
             _ if low >= 0.0 && unit != Unit::Share => (low - margin).max(0.0)..high + margin,
             _ => low - margin..high + margin,
         };
@@ -94,18 +127,20 @@ impl<'a> Axis<'a> {
             let needed = room(&self.label(pair[0])) + room(&self.label(pair[1]));
             2 * first.abs_diff(second) >= needed
         };
-        let most = if let Unit::Choice(names) = self.unit { names.len() } else { MOST_TICKS };
-        let mut candidates = (1..=most).rev().map(|most| self.round_values(most));
-        let ticks = candidates.find(|ticks| ticks.windows(2).all(are_apart)).unwrap_or_default();
+        let ticks = if let Unit::Marked(ticks) = self.unit {
+            let values = ticks.iter().map(|tick| tick.value);
+            let mut values: Vec<_> = values.filter(|it| self.range.contains(it)).collect();
+            values.dedup_by(|next, kept| !are_apart(&[*kept, *next]));
+            values
+        } else {
+            let mut candidates = (1..=MOST_TICKS).rev().map(|most| self.round_values(most));
+            candidates.find(|ticks| ticks.windows(2).all(are_apart)).unwrap_or_default()
+        };
         Self { ticks, ..self }
     }
 
     /// At most `most` of them.
     fn round_values(&self, most: usize) -> Vec<f64> {
-        if let Unit::Choice(names) = self.unit {
-            let indices = (0..names.len()).step_by(names.len().div_ceil(most));
-            return indices.map(|index| index as f64).collect();
-        }
         let scale = self.scale().0;
         let low = self.range.start / scale;
         let high = self.range.end / scale;
@@ -163,7 +198,10 @@ impl<'a> Axis<'a> {
             Unit::Amount | Unit::Duration if self.range.end > 1e5 * self.scale().0 => {
                 in_thousands(&COUNTS, "")
             }
-            Unit::Choice(names) => crate::format::printable(&names[value as usize]),
+            Unit::Marked(ticks) => {
+                let named = ticks.iter().find(|tick| tick.value == value);
+                named.map(|tick| crate::format::printable(&tick.name)).unwrap_or_default()
+            }
             _ => tidy(value),
         }
     }

@@ -1,14 +1,13 @@
 use plotters::prelude::*;
 
-use super::axis::{Axis, Unit};
+use super::axis::{Axis, Tick, Unit};
 use super::legend::{Legend, colour, marker};
-use super::{Canvas, Drawn, FONT, LINE_HEIGHT, MARGIN, WIDTH, X_LABELS_HEIGHT, svg};
+use super::{Canvas, Drawn, FONT, LINE_HEIGHT, MARGIN, TICK_LENGTH, WIDTH, X_LABELS_HEIGHT, svg};
 
 /// A line with more points is averaged down to about this many.
 const POINTS: usize = 300;
 const PLOT_HEIGHT: u32 = 900;
-/// The ticks of an axis, and the space between them and their labels.
-const TICK_ROOM: u32 = 30;
+const STROKE: u32 = 5;
 
 /// One line of a [`Chart`].
 #[derive(Clone, Debug)]
@@ -95,10 +94,10 @@ impl Chart<'_> {
 
         let height = PLOT_HEIGHT - 2 * MARGIN - X_LABELS_HEIGHT;
         let y = Axis::spanning(heights, y_unit).upright(height, FONT.1);
-        let left = LINE_HEIGHT + y.label_width(FONT.1) + TICK_ROOM;
-        // The last label may stand on the end of the axis. Half of a choice's own room is there already.
+        let left = LINE_HEIGHT + y.label_width(FONT.1) + 2 * TICK_LENGTH;
+        // The last label may stand on the end of the axis. A named one has its room within the axis.
         let overhang = match x_unit {
-            Unit::Choice(_) => 0,
+            Unit::Marked(ticks) if Tick::all_fit(ticks) => 0,
             _ => x().across(WIDTH, FONT.1).label_width(FONT.1) / 2,
         };
         let right = overhang.max(MARGIN);
@@ -114,6 +113,7 @@ impl Chart<'_> {
             .y_label_area_size(left)
             .build_cartesian_2d(x, y)?;
         let mut mesh = chart.configure_mesh();
+        mesh.set_all_tick_mark_size(TICK_LENGTH);
         mesh.bold_line_style(BLACK.mix(0.1).stroke_width(2)).axis_style(BLACK.stroke_width(2));
         mesh.label_style(FONT).axis_desc_style(FONT).x_desc(x_title).y_desc(y_title).draw()?;
         for (style, points) in
@@ -125,11 +125,17 @@ impl Chart<'_> {
                 .chain(points.iter().rev().map(|it| (it[0], it[3])));
             chart.draw_series([Polygon::new(Vec::from_iter(outline), colour(*style).mix(0.2))])?;
         }
-        for (style, points) in lines.iter().rev() {
+        let pixels = |points: &[[f64; 4]]| {
+            Vec::from_iter(points.iter().map(|it| chart.backend_coord(&(it[0], it[1]))))
+        };
+        let courses: Vec<_> = lines.iter().map(|line| pixels(&line.1)).collect();
+        for (place, (style, points)) in lines.iter().enumerate().rev() {
             if !self.is_scatter {
+                // A line that others would hide is wider, and shows on both sides of them.
+                let above = courses[..place].iter().filter(|it| **it == courses[place]).count();
                 chart.draw_series(LineSeries::new(
                     points.iter().map(|it| (it[0], it[1])),
-                    colour(*style).stroke_width(5),
+                    colour(*style).stroke_width(STROKE * (1 + 2 * above.min(3) as u32)),
                 ))?;
             }
             if !marks.is_empty() {

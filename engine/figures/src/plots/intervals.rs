@@ -5,7 +5,7 @@ use plotters::prelude::*;
 
 use super::axis::{Axis, Unit};
 use super::legend::{MOST_LINES_OF_A_NAME, colour, marker, write};
-use super::{FONT, LINE_HEIGHT, MARGIN, WIDTH, X_LABELS_HEIGHT, svg, text};
+use super::{FONT, LINE_HEIGHT, MARGIN, TICK_LENGTH, WIDTH, X_LABELS_HEIGHT, svg, text};
 
 const BAR_HEIGHT: u32 = 64;
 /// Room for half of the first and the last label.
@@ -50,6 +50,7 @@ pub fn intervals((title, unit): (&str, Unit), rows: &[Interval]) -> Option<Strin
         let axis = axis();
         let mut mesh = chart.configure_mesh();
         mesh.disable_y_mesh().bold_line_style(BLACK.mix(0.1).stroke_width(2));
+        mesh.set_all_tick_mark_size(TICK_LENGTH);
         mesh.axis_style(BLACK.stroke_width(2)).label_style(FONT).axis_desc_style(FONT);
         mesh.x_desc(axis.title(title, length, FONT.1)).draw()?;
 

@@ -9,7 +9,7 @@ const STROKE_LENGTH: u32 = 56;
 const INDENT: u32 = STROKE_LENGTH + 14;
 const COLUMN_GAP: u32 = 40;
 /// A longer name loses its middle.
-pub(super) const MOST_LINES_OF_A_NAME: usize = 3;
+pub(super) const MOST_LINES_OF_A_NAME: usize = 5;
 
 /// Names in as many columns as the longest allows.
 pub(super) struct Legend {

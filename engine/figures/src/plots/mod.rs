@@ -10,7 +10,7 @@ mod timeline;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-pub use self::axis::{HUNDREDFOLD, Unit};
+pub use self::axis::{HUNDREDFOLD, Tick, Unit};
 pub use self::chart::{Chart, Line};
 pub use self::intervals::{Interval, intervals};
 pub use self::timeline::timeline;
@@ -31,7 +31,9 @@ const MARGIN: u32 = 28;
 const FONT: (&str, u32) = ("sans-serif", 56);
 const LINE_HEIGHT: u32 = 62;
 /// Of the labels and the title below a plot.
-const X_LABELS_HEIGHT: u32 = 130;
+const X_LABELS_HEIGHT: u32 = 144;
+/// A label is twice as far from its axis, which keeps those of two axes apart in their corner.
+const TICK_LENGTH: u32 = 14;
 
 type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 type Drawn = Result<(), Box<dyn std::error::Error>>;

@@ -2,17 +2,22 @@ use manynode_cluster::{Activity, Timeline};
 use plotters::prelude::*;
 
 use super::axis::{Axis, Unit};
-use super::{COLOURS, Canvas, Drawn, WIDTH, svg};
+use super::{COLOURS, Canvas, Drawn, MARGIN, WIDTH, X_LABELS_HEIGHT, svg, text};
 
-/// It has two panels, and so less room than a chart.
-const FONT: (&str, u32) = ("sans-serif", 36);
-/// Of the axis of a panel.
-const PANEL_LENGTH: u32 = 550;
+const LANE_HEIGHT: u32 = 54;
+/// For the name of a node.
+const LEFT: u32 = 200;
+const RIGHT: u32 = 70;
+const LEGEND_HEIGHT: u32 = 70;
+/// A little smaller than a chart's, so that the legend takes one line.
+const FONT: (&str, u32) = ("sans-serif", 50);
 const LANES: usize = 8;
-/// The left panel shows about this many spans of the busiest node.
+/// The upper panel shows about this many spans of the busiest node.
 const CLOSE_UP: usize = 12;
-/// The right panel has this many slices, each split by what the node spent it on.
+/// The lower panel has this many slices, each split by what the node spent it on.
 const SLICES: usize = 100;
+/// Up to this many are drawn one by one, since slices that hold only a few would show a false pattern.
+const MOST_SPANS: usize = 4 * SLICES;
 
 type Lane = [(Activity, f64)];
 /// From when to when, and the share of each activity.
@@ -22,7 +27,7 @@ fn colour(activity: usize) -> RGBColor {
     [COLOURS[0], COLOURS[4], RGBColor(205, 205, 205), COLOURS[6]][activity]
 }
 
-/// The first nodes' start in full, beside all of the timeline in slices; `None` if it is empty.
+/// The first nodes' start in full, above all of the timeline in slices; `None` if it is empty.
 pub fn timeline(timeline: &Timeline) -> Option<String> {
     let lanes = &timeline.lanes[..timeline.lanes.len().min(LANES)];
     let end = lanes
@@ -32,23 +37,26 @@ pub fn timeline(timeline: &Timeline) -> Option<String> {
         .filter(|end| end.is_normal())?;
     let close_up =
         lanes.iter().filter_map(|lane| Some(lane.get(CLOSE_UP - 1)?.1)).fold(end, f64::min);
-    Some(svg(170 + 44 * lanes.len() as u32, |canvas| {
-        let (legend, panels) = canvas.split_vertically(56);
+    let panel_height = LANE_HEIGHT * lanes.len() as u32 + X_LABELS_HEIGHT + MARGIN;
+    Some(svg(LEGEND_HEIGHT + 2 * panel_height, |canvas| {
+        let (legend, panels) = canvas.split_vertically(LEGEND_HEIGHT);
+        let mut x = MARGIN as i32;
         for (at, activity) in Activity::ALL.into_iter().enumerate() {
-            let x = 130 + 300 * at as i32;
-            legend.draw(&Rectangle::new([(x, 14), (x + 28, 42)], colour(at).filled()))?;
-            legend.draw(&Text::new(activity.name(), (x + 40, 16), FONT))?;
+            legend.draw(&Rectangle::new([(x, 14), (x + 36, 50)], colour(at).filled()))?;
+            legend.draw(&Text::new(activity.name(), (x + 48, 16), FONT))?;
+            x += 100 + text::width(activity.name(), FONT.1) as i32;
         }
-        let (left, right) = panels.split_horizontally(WIDTH / 2);
+        let (upper, lower) = panels.split_vertically(panel_height);
         panel(
-            &left,
+            &upper,
             "the start",
             close_up,
             lanes.iter().map(|lane| spans(lane, close_up)).collect(),
         )?;
-        let whole =
-            |lane: &Vec<_>| if lane.len() <= SLICES { spans(lane, end) } else { slices(lane, end) };
-        panel(&right, "all that was recorded", end, lanes.iter().map(whole).collect())
+        let whole = |lane: &Vec<_>| {
+            if lane.len() <= MOST_SPANS { spans(lane, end) } else { slices(lane, end) }
+        };
+        panel(&lower, "all that was recorded", end, lanes.iter().map(whole).collect())
     }))
 }
 
@@ -76,14 +84,15 @@ fn slices(lane: &Lane, end: f64) -> Vec<Slice> {
 }
 
 fn panel(canvas: &Canvas, name: &str, end: f64, lanes: Vec<Vec<Slice>>) -> Drawn {
-    let time = Axis::spanning([end].into_iter(), Unit::Seconds).across(PANEL_LENGTH, FONT.1);
+    let length = WIDTH - LEFT - RIGHT;
+    let time = Axis::spanning([end].into_iter(), Unit::Seconds).across(length, FONT.1);
     let count = lanes.len() as f64;
-    let title = time.title(&format!("{name}: simulated time"), PANEL_LENGTH + 100, FONT.1);
+    let title = time.title(&format!("{name}: simulated time"), length, FONT.1);
     let mut chart = ChartBuilder::on(canvas)
-        .margin(10)
-        .margin_right(36)
-        .x_label_area_size(90)
-        .y_label_area_size(120)
+        .margin_left(LEFT)
+        .margin_right(RIGHT)
+        .margin_bottom(MARGIN)
+        .x_label_area_size(X_LABELS_HEIGHT)
         .build_cartesian_2d(time, 0.0..count)?;
     let mut mesh = chart.configure_mesh();
     mesh.disable_mesh()
@@ -94,7 +103,8 @@ fn panel(canvas: &Canvas, name: &str, end: f64, lanes: Vec<Vec<Slice>>) -> Drawn
         .draw()?;
     for (node, slices) in lanes.iter().enumerate() {
         let floor = count - 1.0 - node as f64 + 0.1;
-        canvas.draw(&Text::new(format!("node {node}"), (20, 20 + 44 * node as i32), FONT))?;
+        let corner = (MARGIN as i32, 12 + LANE_HEIGHT as i32 * node as i32);
+        canvas.draw(&Text::new(format!("node {node}"), corner, FONT))?;
         for ([start, end], shares) in slices {
             let mut bottom = floor;
             for (activity, share) in shares.iter().enumerate().filter(|(_, share)| **share > 0.01) {
