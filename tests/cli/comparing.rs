@@ -46,7 +46,7 @@ fn strategies_values_and_seeds_are_crossed(_: &Device) {
             && (loss(0) - loss(2)).abs() < 1e-6
             && (loss(0) - loss(4)).abs() > 1e-3
     );
-    assert_eq!(sandbox.text("all/report-files/table.csv").lines().count(), 1 + 3);
+    assert_eq!(sandbox.text("all/report-files/means.csv").lines().count(), 1 + 3);
     assert!(sandbox.text("all/report.html").contains("fedavg sync_every=5"));
 
     let runs = sandbox.json("compare --strategy ddp --sweep=nodes=2,8 --sweep=model.hidden=[4,4],[8] --total-batch 64 --steps 5 --out fixed");

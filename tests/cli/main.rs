@@ -30,6 +30,7 @@ mod main_job;
 mod memory;
 mod model_files;
 mod own_files;
+mod pages;
 mod planning;
 mod pretrained;
 mod published;
@@ -83,6 +84,7 @@ fn main() -> std::process::ExitCode {
         memory::tests(),
         own_files::tests(),
         comparing::tests(),
+        pages::tests(),
         planning::tests(),
         recommending::tests(),
         tuning::tests(),

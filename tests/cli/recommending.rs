@@ -39,10 +39,10 @@ fn a_grid_shows_the_best_of_each_strategy(_: &Device) {
     assert_eq!(runs[3]["sweep"], json!({ "strategy.sync_every": 20, "optimizer.lr": 3e-3 }));
     let labels = |flags: &str| {
         sandbox.output(&format!("{line} {flags}"));
-        sandbox.column("all/report-files/table.csv", "label")
+        sandbox.column("all/report-files/means.csv", "label")
     };
     assert_eq!(labels(""), ["ddp optimizer.lr=0.01", "fedavg sync_every=1"]);
-    assert!(sandbox.text("all/report.html").contains("<td>ddp optimizer.lr=0.0001</td>"));
+    assert!(sandbox.text("all/report.html").contains(">ddp optimizer.lr=0.0001</td>"));
     assert_eq!(labels("--target-loss 2"), ["ddp optimizer.lr=0.01", "fedavg sync_every=20"]);
 
     // The command line wins over the file's grid, and a single run has no use for that.
@@ -115,7 +115,8 @@ fn another_strategy_wins_beyond_the_bandwidth_that_is_named(_: &Device) {
     );
     assert!(sentences[0].starts_with("On this network, ddp (optimizer.lr=0.01) wins"), "{text}");
     assert!(sentences[0].ends_with(&format!("{margin}, going by a single seed.")), "{text}");
-    assert!(sandbox.text("all/report.html").contains(&sentences.join(" ")));
+    let page = sandbox.text("all/report.html");
+    assert!(sentences.iter().all(|sentence| page.contains(sentence)));
 
     let named = sentences[1].strip_prefix("Below a bandwidth of ").unwrap();
     let named = named.strip_suffix(", fedavg would win.").unwrap();

@@ -1,6 +1,7 @@
 use std::path::{Path, PathBuf};
 
 use manynode_base::{Result, listener};
+use manynode_report::tailor;
 use manynode_search::{report, report_for_params};
 
 use crate::cli::args::ReportArgs;
@@ -22,7 +23,7 @@ pub(in crate::cli) fn run(args: &ReportArgs, caller: &Caller) -> Result<()> {
         report.caveats().iter().for_each(listener::note);
     }
     listener::status(format!("wrote {}", page.display()));
-    caller.result(&report.standings(), |_| report.to_string())
+    caller.result(&tailor::rows(&report), |_| report.to_string())
 }
 
 fn page(args: &ReportArgs) -> PathBuf {

@@ -67,7 +67,12 @@ impl Page {
         self.parts.push(html! { div.figures { (each(figures)) } });
     }
 
-    /// Adds smaller plots under a title, on which a click folds or unfolds them.
+    /// Adds more of them to a row.
+    pub fn small_figures<'a>(&mut self, figures: impl IntoIterator<Item = &'a Figure>) {
+        self.parts.push(html! { div.figures.small { (each(figures)) } });
+    }
+
+    /// Adds small plots under a title, on which a click folds or unfolds them.
     pub fn panels<'a>(
         &mut self,
         title: &str,

@@ -10,6 +10,8 @@ use manynode_store::{Folder, OutputFolder};
 use manynode_train::workflow::{self, Summary};
 use manynode_train::{Model, Trainer, TrainingRun};
 
+use crate::forecast::with_fit;
+
 /// The name of a sweep's page.
 pub(crate) const PAGE: &str = "report.html";
 
@@ -99,7 +101,7 @@ impl<'a> Sweep<'a> {
                 break;
             }
         }
-        let report = Trained::report(&runs)?;
+        let report = with_fit(Trained::report(&runs)?);
         report.write(page)?;
         Ok(report)
     }

@@ -7,7 +7,7 @@ use manynode_train::{Cluster, Ledger};
 use rayon::prelude::*;
 
 use super::saved::{Mean, Point};
-use super::{Report, Saved};
+use super::{Group, Report, Saved};
 
 /// From 100 kbit/s to 100 Gbit/s, with four to a decade, in bytes per second.
 pub(super) fn bandwidths() -> Vec<f64> {
@@ -15,11 +15,14 @@ pub(super) fn bandwidths() -> Vec<f64> {
 }
 
 impl Report {
-    /// A line for each group that can be timed again, whose style is its index, and for the others why they cannot.
-    pub(super) fn against_bandwidth(&self) -> (Vec<Line>, Vec<String>) {
+    /// A line for each of `groups` that can be timed again, whose style is its index, and for the others why they cannot.
+    pub(super) fn against_bandwidth<'a>(
+        &self,
+        groups: impl IntoIterator<Item = &'a Group>,
+    ) -> (Vec<Line>, Vec<String>) {
         let mut lines = Vec::new();
         let mut reasons = Vec::new();
-        for (style, group) in self.groups.iter().enumerate() {
+        for (style, group) in groups.into_iter().enumerate() {
             let runs: Vec<_> = group.sound().collect();
             match runs
                 .par_iter()
@@ -29,7 +32,7 @@ impl Report {
                 Ok(runs) if runs.is_empty() => {}
                 Ok(runs) => {
                     let point = |(at, bandwidth)| {
-                        super::page::band(runs.iter().map(|times| [bandwidth, times[at]]))
+                        super::curves::band(runs.iter().map(|times| [bandwidth, times[at]]))
                     };
                     lines.push(Line {
                         label: group.label.clone(),

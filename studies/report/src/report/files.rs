@@ -7,16 +7,28 @@ use std::path::{Path, PathBuf};
 use manynode_base::Result;
 use manynode_store::Written;
 
+use super::curves::CURVES;
+
 pub(super) const TITLE: &str = "manynode report";
 pub(super) const TABLE: &str = "table.csv";
+pub(super) const MEANS: &str = "means.csv";
 const TABLE_START: &str = "label,status,seeds,loss,loss_deviation,";
+
+// How the names of plots start, beside those of the curves.
+pub(super) const BANDWIDTH: &str = "time-bandwidth";
+pub(super) const FIT: &str = "size-fit";
+pub(super) const TIMELINE: &str = "timeline";
+/// Of the loss and of the time, before the key.
+pub(super) const BY_KEY: [&str; 2] = ["sweep-loss-", "sweep-time-"];
 
 /// Refuses to write a report as `page` if that would replace a file which is not as a report wrote it.
 pub fn require_writable(page: impl AsRef<Path>) -> Result<()> {
     let page = page.as_ref();
     let folder = folder_beside(page);
     let written = written_beside(page)?;
-    let mut files = [page.to_owned(), folder.join(TABLE)].into_iter().chain(plots_in(&folder));
+    let mut files = [page.to_owned(), folder.join(TABLE), folder.join(MEANS)]
+        .into_iter()
+        .chain(plots_in(&folder));
     files.try_for_each(|path| written.require_own(&path))
 }
 
@@ -43,10 +55,12 @@ pub(super) fn plots_in(folder: &Path) -> Vec<PathBuf> {
 fn is_plot(path: &Path) -> bool {
     let name =
         path.file_name().and_then(|name| name.to_str()?.strip_suffix(".svg")).unwrap_or_default();
-    let is_timeline =
-        name.strip_prefix("timeline-").is_some_and(|rank| rank.parse::<usize>().is_ok());
-    is_timeline
-        || ["loss-steps", "loss-bytes", "loss-time", "consensus", "time-bandwidth"].contains(&name)
+    let numbered = name.rsplit_once('-').filter(|(_, number)| number.parse::<usize>().is_ok());
+    let kind = numbered.map_or(name, |(kind, _)| kind);
+    CURVES.iter().any(|curve| curve.file == kind)
+        || [BANDWIDTH, FIT].contains(&kind)
+        || (kind == TIMELINE && numbered.is_some())
+        || BY_KEY.iter().any(|start| name.starts_with(start))
 }
 
 /// Whether the first kilobyte of a file holds `text`.

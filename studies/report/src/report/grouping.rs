@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use manynode_figures::format::printable;
 
+use super::swept::KINDS;
 use super::{Group, Saved};
 
 /// What all runs of a row have in common.
@@ -16,9 +17,7 @@ struct Experiment {
 impl Experiment {
     /// It is called by the run's label, or else by its strategy.
     fn of(run: &Saved) -> Self {
-        let kind = ["strategy.kind", "optimizer.kind", "command"]
-            .into_iter()
-            .find_map(|key| run.settings.get(key));
+        let kind = KINDS.into_iter().find_map(|key| run.settings.get(key));
         let label = run.summary["label"].as_str().or(kind.map(String::as_str)).unwrap_or("run");
         Self { label: printable(label), settings: run.settings.clone() }
     }

@@ -1,16 +1,21 @@
 //! Runs side by side.
 
 mod bandwidth;
+mod by_key;
+mod curves;
 mod files;
 mod grouping;
 mod page;
+mod panels;
 mod ranges;
 mod recommendation;
 mod replay;
 mod retiming;
+mod rows;
 mod saved;
 mod sizes;
 mod standing;
+mod swept;
 pub mod tailor;
 
 use std::collections::BTreeSet;
@@ -23,6 +28,7 @@ use self::grouping::{grouped, without_repeats};
 pub use self::retiming::Retiming;
 use self::saved::{Point, Saved};
 pub use self::standing::Standing;
+use crate::page::Figure;
 use manynode_store::Folder;
 
 /// A loss that is at most this share above the best one is close to it.
@@ -50,6 +56,8 @@ pub struct Report {
     params: Option<usize>,
     /// What does not carry over to that model.
     caveats: Vec<String>,
+    /// The plots of a law that a search has fitted to the runs' sizes.
+    fit: Vec<Figure>,
 }
 
 /// Runs that differ in their seed alone.
@@ -128,14 +136,17 @@ impl Measure {
     }
 }
 
+/// The runs that figures should come from: the finished ones, or if there are none, those that have not failed.
+fn sound(runs: &[Saved]) -> impl Iterator<Item = &Saved> + Clone {
+    let is_finished = |run: &Saved| run.status() == "finished";
+    let is_any_finished = runs.iter().any(is_finished);
+    runs.iter()
+        .filter(move |run| if is_any_finished { is_finished(run) } else { !run.has_failed() })
+}
+
 impl Group {
-    /// The runs that figures should come from: the finished ones, or if there are none, those that have not failed.
     fn sound(&self) -> impl Iterator<Item = &Saved> + Clone {
-        let is_finished = |run: &Saved| run.status() == "finished";
-        let is_any_finished = self.runs.iter().any(is_finished);
-        let is_sound =
-            move |run: &&Saved| if is_any_finished { is_finished(run) } else { !run.has_failed() };
-        self.runs.iter().filter(is_sound)
+        sound(&self.runs)
     }
 
     fn has_failure(&self) -> bool {
@@ -178,6 +189,7 @@ impl Report {
             shares_budget: false,
             params: None,
             caveats: Vec::new(),
+            fit: Vec::new(),
             measure,
             notes,
         };

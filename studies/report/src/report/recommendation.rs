@@ -3,7 +3,7 @@
 use manynode_figures::format::{bandwidth, count, duration, loss, printable};
 
 use super::bandwidth::{Crossing, bandwidths, nearest_crossing};
-use super::page::band;
+use super::curves::band;
 use super::{Group, Report, Saved};
 
 /// A group with the figure that it is judged by, of which less is better.
@@ -171,7 +171,7 @@ impl Report {
     }
 
     fn at_other_bandwidths(&self, contenders: &[Contender]) -> String {
-        let (lines, _) = self.against_bandwidth();
+        let (lines, _) = self.against_bandwidth(&self.groups);
         let line = |contender: &Contender| {
             Some(&lines[lines.binary_search_by_key(&contender.index, |line| line.style).ok()?])
         };

@@ -219,6 +219,11 @@ impl Saved {
         Point::new(measure, FIGURES.map(figure))
     }
 
+    /// Its simulated time, with the collection.
+    pub(super) fn seconds_in_all(&self) -> Option<f64> {
+        Some(self.last_point(f64::NAN).seconds).filter(|it| it.is_finite())
+    }
+
     pub(super) fn timeline(&self) -> Result<Option<Timeline>> {
         match &self.replay {
             Some(replay) => Ok(Some(replay.timeline.clone())),

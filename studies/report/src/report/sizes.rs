@@ -35,7 +35,7 @@ impl Report {
     }
 }
 
-const STEP_TIME: &str = "cluster.step_time";
+pub(super) const STEP_TIME: &str = "cluster.step_time";
 
 /// The operations in a second of a run whose user said nothing of them.
 fn assumed_speed(run: &Saved) -> Option<f64> {

@@ -3,11 +3,11 @@
 use std::fmt;
 
 use manynode_base::format_bytes;
-use manynode_figures::format::{csv, duration, inert, loss, percent, printable, table};
+use manynode_figures::format::{duration, inert, loss, percent, printable, table};
 use manynode_figures::row;
 use serde::Serialize;
 
-use super::{Group, Measure, Report, Saved};
+use super::{Group, Measure, Report, Saved, sound};
 
 /// One row of a report: the mean over seeds of runs that are otherwise the same, without those that failed.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -46,10 +46,18 @@ pub struct Standing {
 
 impl Standing {
     pub(super) fn of(group: &Group, measure: &Measure, target: Option<f64>) -> Self {
-        let count = group.sound().count() as f64;
+        Self::of_runs(&group.label, &group.runs, measure, target)
+    }
+
+    pub(super) fn of_runs(
+        label: &str,
+        runs: &[Saved],
+        measure: &Measure,
+        target: Option<f64>,
+    ) -> Self {
+        let count = sound(runs).count() as f64;
         let mean = |figure: &dyn Fn(&Saved) -> Option<f64>| {
-            group
-                .sound()
+            sound(runs)
                 .map(figure)
                 .sum::<Option<f64>>()
                 .filter(|_| count > 0.0)
@@ -58,23 +66,20 @@ impl Standing {
         let last_loss = |run: &Saved| measure.last(run);
         let loss = mean(&last_loss);
         let variance = mean(&|run| Some((last_loss(run)? - loss?).powi(2))).filter(|_| count > 1.0);
-        let unusual = group
-            .runs
-            .iter()
-            .filter(|run| run.status() != "finished")
-            .max_by_key(|run| run.has_failed());
-        let status = match (unusual.map(Saved::status), group.runs.len()) {
+        let unusual =
+            runs.iter().filter(|run| run.status() != "finished").max_by_key(|run| run.has_failed());
+        let status = match (unusual.map(Saved::status), runs.len()) {
             (None, _) => "finished".into(),
             (Some(status), 1) => status.into(),
             (Some(status), all) => format!(
                 "{status} {}/{all}",
-                group.runs.iter().filter(|run| run.status() == status).count()
+                runs.iter().filter(|run| run.status() == status).count()
             ),
         };
         Self {
-            label: group.label.clone(),
+            label: label.into(),
             status,
-            seeds: group.runs.len(),
+            seeds: runs.len(),
             loss,
             loss_deviation: variance.map(|it| (it * count / (count - 1.0)).sqrt()),
             accuracy: mean(&|run| run.summary["val_accuracy"].as_f64()),
@@ -93,6 +98,30 @@ impl Standing {
             seconds_to_target: mean(&|run| Some(measure.first_at(target?, run)?.seconds)),
             bytes_to_target: mean(&|run| Some(measure.first_at(target?, run)?.bytes)),
         }
+    }
+
+    /// The names of its [`csv_cells`](Self::csv_cells).
+    pub(super) const COLUMNS: &str = "label status seeds loss loss_deviation accuracy bytes_sent sim_seconds utilisation target_loss seconds_to_target bytes_to_target collection_seconds collection_bytes";
+
+    pub(super) fn csv_cells(&self) -> Vec<String> {
+        let figures = [
+            self.loss,
+            self.loss_deviation,
+            self.accuracy,
+            self.bytes_sent,
+            self.sim_seconds,
+            self.utilisation,
+            self.target_loss,
+            self.seconds_to_target,
+            self.bytes_to_target,
+            self.collection_seconds,
+            self.collection_bytes,
+        ];
+        [
+            row![inert(&self.label), inert(&self.status), self.seeds],
+            figures.map(|it| it.map(|it| it.to_string()).unwrap_or_default()).into(),
+        ]
+        .concat()
     }
 }
 
@@ -137,33 +166,6 @@ impl Report {
             rows.iter_mut().for_each(|row| drop(row.remove(2)));
         }
         rows
-    }
-
-    pub(super) fn csv(&self) -> Vec<u8> {
-        let header = "label status seeds loss loss_deviation accuracy bytes_sent sim_seconds utilisation target_loss seconds_to_target bytes_to_target collection_seconds collection_bytes";
-        let line = |it: Standing| {
-            let figures = [
-                it.loss,
-                it.loss_deviation,
-                it.accuracy,
-                it.bytes_sent,
-                it.sim_seconds,
-                it.utilisation,
-                it.target_loss,
-                it.seconds_to_target,
-                it.bytes_to_target,
-                it.collection_seconds,
-                it.collection_bytes,
-            ];
-            [
-                row![inert(&it.label), inert(&it.status), it.seeds],
-                figures.map(|it| it.map(|it| it.to_string()).unwrap_or_default()).into(),
-            ]
-            .concat()
-        };
-        csv([header.split(' ').map(String::from).collect()]
-            .into_iter()
-            .chain(self.standings().into_iter().map(line)))
     }
 }
 

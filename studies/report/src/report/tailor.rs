@@ -2,9 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use manynode_store::Folder;
+
 pub use super::files::require_writable;
+pub use super::panels::MOST_LINES;
 pub use super::retiming::retime_each;
-use super::{Group, Report, Standing};
+pub use super::rows::{Row, rows};
+use super::{Group, Report, Saved, Standing};
+use crate::page::Figure;
 
 /// Says that all runs had the same budget, so that the best loss wins.
 #[must_use]
@@ -53,4 +58,20 @@ pub fn for_params(report: Report, params: usize) -> Report {
 #[must_use]
 pub fn with_caveats(report: Report, caveats: Vec<String>) -> Report {
     Report { caveats, ..report }
+}
+
+/// The finished runs of its table, if it ranks by a loss and they have at least that many sizes.
+pub fn runs_of_sizes(report: &Report, least_sizes: usize) -> Option<Vec<Folder>> {
+    let runs = report.groups.iter().flat_map(Group::sound);
+    let runs: Vec<&Saved> = runs.filter(|run| run.status() == "finished").collect();
+    let sizes = BTreeSet::from_iter(runs.iter().filter_map(|run| run.summary["params"].as_u64()));
+    let is_loss = ["val_loss", "train_loss"].contains(&report.measure.column.as_str());
+    let folders = runs.iter().map(|run| Folder::at(run.folder.path()));
+    (is_loss && sizes.len() >= least_sizes).then(|| folders.collect())
+}
+
+/// Gives its page the plots of a law that was fitted to those.
+#[must_use]
+pub fn with_fit(report: Report, fit: Vec<Figure>) -> Report {
+    Report { fit, ..report }
 }

@@ -19,6 +19,7 @@ use manynode_train::workflow::Summary;
 use serde::Serialize;
 
 use self::cases::{Case, cases};
+use crate::forecast::with_fit;
 use crate::sweep::{self, PAGE, Trained};
 use crate::unfinished;
 
@@ -163,7 +164,7 @@ impl Comparison {
             report = tailor::sharing_a_budget(report);
         }
         let families = trained.iter().map(|(case, _)| (case.label.clone(), case.family.clone()));
-        Ok(tailor::best_of_each(report, &families.collect()))
+        Ok(with_fit(tailor::best_of_each(report, &families.collect())))
     }
 
     /// A bad setting or a taken folder of the last run must show before the first one trains.

@@ -2,6 +2,7 @@
 
 mod curve;
 mod form;
+mod in_report;
 mod ladder;
 mod law;
 mod observation;
@@ -9,5 +10,6 @@ mod plot;
 mod runs;
 mod scaling;
 
+pub(crate) use self::in_report::with_fit;
 pub use self::observation::Observation;
 pub use self::scaling::{Forecast, Scaling};

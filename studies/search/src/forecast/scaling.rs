@@ -14,7 +14,7 @@ use super::observation::{Observation, of_table, require_positive};
 use super::runs::of_runs;
 
 /// Fewer cannot show how a curve bends.
-const LEAST_SIZES: usize = 3;
+pub(super) const LEAST_SIZES: usize = 3;
 /// A fit takes time with the cube of this.
 const MOST_RUNGS: usize = 200;
 

@@ -15,6 +15,7 @@ use manynode_report::{Report, Retiming, tailor};
 use manynode_store::Folder;
 
 use self::resize::{Resized, STEP_KEYS, resize};
+use crate::forecast::with_fit;
 use crate::tuning::judged_as_searched;
 
 /// Reads the runs in and below these folders, as `manynode report` does. With `overrides`, each of the
@@ -66,7 +67,7 @@ pub fn report_for_params(
 }
 
 fn read(folders: &[PathBuf]) -> Result<Report> {
-    Ok(judged_as_searched(Report::of(folders)?, folders))
+    Ok(with_fit(judged_as_searched(Report::of(folders)?, folders)))
 }
 
 /// Refuses a key that is neither one of `[cluster]` nor among `others`.
