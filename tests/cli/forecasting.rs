@@ -9,6 +9,7 @@ pub(crate) fn tests() -> Vec<Test> {
     tests![Cpu:
         a_table_gives_one_forecast_however_it_was_saved,
         a_table_that_cannot_support_a_forecast_is_refused,
+        a_table_that_is_probably_misread_gets_a_warning,
         a_folder_of_runs_has_a_forecast_for_each_variant,
         the_plot_has_a_band_for_each_strategy_and_a_mark_for_each_size,
     ]
@@ -30,6 +31,15 @@ fn a_table_gives_one_forecast_however_it_was_saved(_: &Device) {
     let spreadsheet = format!("\u{feff}{}", spreadsheet.replace("loss", "Loss"));
     let with_steps = TABLE.replace('\n', ",100\n").replacen("100", "step", 1);
     let with_failures = format!("{TABLE}slow,8e6,\nrare,1e6,3.9\n");
+    let as_in_papers = TABLE.replace("1e6", "1M").replace("2e6", "0.002 B").replace("4e6", "4000k");
+    let with_thousands = TABLE.replace("1e6", "\"1,000,000\"").replace("2e6", "2_000_000");
+    // Any of these losses could be a thousand times as large.
+    let with_three_digits = "params;loss;strategy\n1000000;4,800;slow\n2.000.000;4,440;slow\n4M;4,140;slow\n\
+        1M;4,000;ddp\n2M;3,700;ddp\n4M;3,450;ddp\n8M;NaN;ddp\n8M;-;slow\n";
+    for saved in [&as_in_papers, &with_thousands, with_three_digits] {
+        sandbox.write("saved.csv", saved);
+        assert_eq!(sandbox.json("forecast saved.csv --params 8M"), expected, "{saved}");
+    }
     for saved in [utf16(&spreadsheet, u16::to_le_bytes), with_steps.into(), with_failures.into()] {
         sandbox.write("saved.csv", saved);
         assert_eq!(sandbox.json("forecast saved.csv --params 8M"), expected);
@@ -48,6 +58,9 @@ fn a_table_that_cannot_support_a_forecast_is_refused(_: &Device) {
     for (table, options, expected) in [
         (TABLE.replace("4e6", "2e6"), "", "3 sizes or more, not 2"),
         (TABLE.replace("3.7", "-3.7"), "", "line 6"),
+        (TABLE.replace("2e6", "\"2,000M\""), "", "line 3: `params` must be a count such as 35M"),
+        (TABLE.replace("1e6", "0.035"), "", "not `0.035`"),
+        ("params,tokens,loss\n1M,20M,4\n2M,,3\n".into(), "", "line 3: `tokens` is missing"),
         (TABLE.replace("loss", "val_loss"), "", "`val_loss`"),
         ("params,ddp,slow\n1e6,4.0,4.8\n".into(), "", "a row for each run"),
         (TABLE.replace('\n', ",100\n").replacen("100", "seeds", 1), "", "none named `seed`"),
@@ -57,6 +70,18 @@ fn a_table_that_cannot_support_a_forecast_is_refused(_: &Device) {
         sandbox.write("bad.csv", table);
         sandbox.assert_fails(&format!("forecast bad.csv {options}"), 2, &[expected]);
     }
+}
+
+fn a_table_that_is_probably_misread_gets_a_warning(_: &Device) {
+    let sandbox = Sandbox::new();
+    let warnings = |table: &str| {
+        sandbox.write("losses.csv", table);
+        sandbox.stderr("forecast losses.csv")
+    };
+    let seeded = TABLE.replace('\n', ",0\n").replacen(",0", ",seed", 1);
+    assert_eq!(warnings(&seeded), "");
+    assert!(warnings(&seeded.replace("e6", "")).contains("in millions"));
+    assert!(warnings(&seeded.replace("slow", "ddp")).contains("one size and seed of `ddp`"));
 }
 
 fn a_folder_of_runs_has_a_forecast_for_each_variant(_: &Device) {

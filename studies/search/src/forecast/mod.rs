@@ -1,5 +1,6 @@
 //! Fits loss against size, and forecasts it for a larger model.
 
+mod cells;
 mod curve;
 mod form;
 mod in_report;
