@@ -1,7 +1,9 @@
 //! Several runs, side by side.
 
+use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
+use manynode_base::durable::create_folder;
 use manynode_base::{Error, Result, listener, require};
 use manynode_comm::World;
 use manynode_experiment::{Driver, RunFolder, start_in};
@@ -113,11 +115,33 @@ pub(crate) fn require_alone(study: &str) -> Result<()> {
     World::of_process().require_alone(study, why)
 }
 
-/// Refuses a folder that cannot take the runs and the page of a study.
-pub(crate) fn require_room(root: &Path) -> Result<()> {
+/// Creates the folder if need be. No other search can use it while the result lives.
+pub(crate) fn lock(folder: &Path) -> Result<File> {
+    let unusable = |error| Error::input(folder, format!("cannot be written to: {error}"));
+    create_folder(folder).map_err(unusable)?;
+    let file = File::options()
+        .create(true)
+        .append(true)
+        .open(folder.join(".search.lock"))
+        .map_err(unusable)?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(Error::input(folder, "is in use by another search")),
+        // Some network file systems have no locks.
+        Ok(()) | Err(TryLockError::Error(_)) => Ok(file),
+    }
+}
+
+/// Refuses a folder that holds a single run.
+pub(crate) fn require_no_run(root: &Path) -> Result<()> {
     if Folder::at(root).config().exists() {
         return Err(Error::input(root, "holds a single run; choose another --out"));
     }
+    Ok(())
+}
+
+/// Refuses a folder that cannot take the runs and the page of a study.
+pub(crate) fn require_room(root: &Path) -> Result<()> {
+    require_no_run(root)?;
     tailor::require_writable(root.join(PAGE))
 }
 

@@ -4,11 +4,11 @@
 //! is a line in a log beside it.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use manynode_base::durable::{create_folder, write_atomically};
+use manynode_base::durable::write_atomically;
 use manynode_base::{Error, Result};
 use serde::{Deserialize, Serialize};
 use toml::Table;
@@ -18,7 +18,6 @@ use super::trial::Trial;
 
 const FILE: &str = "search.json";
 const LOG: &str = ".search.log";
-const LOCK: &str = ".search.lock";
 /// The first did not count the collection.
 const FORMAT: u64 = 2;
 /// The key of a search's identity.
@@ -106,21 +105,6 @@ impl Journal {
         let mut names = self.searches.values().map(|entry| entry.identity.get(OBJECTIVE));
         let first = names.next()??;
         names.all(|name| name == Some(first)).then_some(first.as_str())
-    }
-
-    /// Creates the folder if need be. No other search can use it while the result lives.
-    pub(super) fn lock(folder: &Path) -> Result<File> {
-        let unusable = |error| Error::input(folder, format!("cannot be written to: {error}"));
-        create_folder(folder).map_err(unusable)?;
-        let file =
-            File::options().create(true).append(true).open(folder.join(LOCK)).map_err(unusable)?;
-        match file.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                Err(Error::input(folder, "is in use by another search"))
-            }
-            // Some network file systems have no locks.
-            Ok(()) | Err(TryLockError::Error(_)) => Ok(file),
-        }
     }
 
     pub(super) fn is_empty(&self) -> bool {

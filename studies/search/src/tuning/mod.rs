@@ -123,7 +123,7 @@ impl Tuning {
         let fitting_runs = searches.iter().map(Search::check).collect::<Result<Vec<_>>>()?;
 
         let folder = self.choose_folder(out, &searches)?;
-        let _lock = Journal::lock(&folder)?;
+        let _lock = sweep::lock(&folder)?;
         let mut journal = self.open_journal(&folder, &searches)?;
         files::list_own_files(&folder, &searches, Journal::is_in(&folder))?;
         journal.save()?;
