@@ -43,7 +43,7 @@ pub use manynode_control::Normaliser;
 pub use manynode_experiment::{Experiment, LanguageModel, Registry, RunFolder, SavedRun};
 pub use manynode_report::{Report, Standing};
 pub use manynode_rl::server;
-pub use manynode_search::{Comparison, Sweep, Tuning};
+pub use manynode_search::{Advisor, Comparison, Sweep, Tuning};
 pub use manynode_train::device::DeviceInfo;
 pub use manynode_train::weights::Weights;
 pub use manynode_train::workflow::{Resize, Summary};
@@ -145,8 +145,8 @@ pub mod experiment {
         TrainingFacts, average, evaluate,
     };
     pub use manynode_search::{
-        CalibratedRow, Calibration, Compared, ComparedRun, Errors, Forecast, Observation, Scaling,
-        Tuned, TunedStrategy, calibrate, report, report_for_params,
+        Advice, Advised, CalibratedRow, Calibration, Compared, ComparedRun, Errors, Forecast,
+        Observation, Scaling, SetAside, Tuned, TunedStrategy, calibrate, report, report_for_params,
     };
 }
 

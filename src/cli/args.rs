@@ -48,6 +48,9 @@ pub(super) enum Command {
     /// Fit loss against size, and predict each strategy's loss for a larger model
     #[command(after_help = examples!("forecast losses.csv --params 10B", "forecast runs/ladder --params 1B --tokens 20B"))]
     Forecast(ForecastArgs),
+    /// Choose a strategy for a real run, with its days, its cost and how sure that is
+    #[command(after_help = examples!("advise llama-1b.toml --set data.path=corpus.txt --budget 10min", "advise run.toml --strategies diloco,sparse-loco --budget 8h --out runs/advice"))]
+    Advise(AdviseArgs),
     /// Fit the simulated clock to measured runs
     #[command(after_help = examples!("calibrate measured.csv --out rig.toml", "calibrate runs/mpi-slow runs/mpi-fast --out rig.toml"))]
     Calibrate(CalibrateArgs),
@@ -302,6 +305,24 @@ pub(super) struct ForecastArgs {
     /// Replace that file if it exists
     #[arg(long, requires = "plot")]
     pub(super) overwrite: bool,
+}
+
+#[derive(Debug, clap::Args)]
+pub(super) struct AdviseArgs {
+    #[command(flatten)]
+    pub(super) settings: SettingArgs,
+    /// The real time to spend, as in 90s, 10min or 8h
+    #[arg(long, value_name = "TIME", value_parser = quantity::<Time>, default_value = "10min")]
+    pub(super) budget: f64,
+    /// The parameters of a transformer, as in 10e9 [default: those of the configured model]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub(super) params: Option<usize>,
+    /// The strategies to hold against DDP [default: all]
+    #[arg(long, value_delimiter = ',', conflicts_with = "strategy")]
+    pub(super) strategies: Vec<String>,
+    /// The folder to write to, and to go on from [default: the one under runs/ with these settings, or a new one]
+    #[arg(long, value_name = "DIR")]
+    pub(super) out: Option<PathBuf>,
 }
 
 #[derive(Debug, clap::Args)]

@@ -22,8 +22,8 @@ pub use self::call::Call;
 use self::caller::Caller;
 pub use self::caller::Reply;
 use self::commands::{
-    average, bench, calibrate, check, compare, devices, eval, export, forecast, inspect, plan,
-    report, run, sample, tune,
+    advise, average, bench, calibrate, check, compare, devices, eval, export, forecast, inspect,
+    plan, report, run, sample, tune,
 };
 use self::progress::INTERRUPTED_STATUS;
 
@@ -103,6 +103,7 @@ fn dispatch(command: Command, caller: &Caller) -> Result<()> {
         Command::Report(args) => report::run(&args, caller),
         Command::Plan(args) => plan::run(&args, caller),
         Command::Forecast(args) => forecast::run(&args, caller),
+        Command::Advise(args) => advise::run(&args, caller),
         Command::Calibrate(args) => calibrate::run(&args, caller),
         Command::Eval(args) => eval::run(&args, caller),
         Command::Sample(args) => sample::run(&args, caller),

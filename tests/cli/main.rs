@@ -1,5 +1,6 @@
 //! The binary, end to end.
 
+mod advising;
 mod as_library;
 mod bad_input;
 mod clients;
@@ -89,6 +90,7 @@ fn main() -> std::process::ExitCode {
         recommending::tests(),
         tuning::tests(),
         forecasting::tests(),
+        advising::tests(),
         figures::tests(),
         workflows::tests(),
         as_library::tests(),

@@ -1,5 +1,6 @@
 //! One file for each command. Each passes its arguments on, and prints the result.
 
+pub(super) mod advise;
 pub(super) mod average;
 pub(super) mod bench;
 pub(super) mod calibrate;

@@ -13,7 +13,7 @@ use manynode_models::decoder::merge_adapters;
 use manynode_store::{OutputFolder, RunWriter};
 use manynode_train::device::{DeviceInfo, gpu_memory, is_cpu};
 use manynode_train::weights::Weights;
-use manynode_train::{Evaluation, Rows, TrainingRun};
+use manynode_train::{Evaluation, Precision, Rows, TrainingRun};
 
 use crate::data_paths;
 use crate::heritage::Heritage;
@@ -85,12 +85,12 @@ impl Job {
     }
 
     /// The same for looking at the data, whatever the run's device.
-    pub(crate) fn load_on_cpu(config: &Training) -> Result<Self> {
+    pub fn load_on_cpu(config: &Training) -> Result<Self> {
         Self::load(&Training { device: "cpu".into(), ..config.clone() })
     }
 
     /// As [`load`](Self::load), without the reader's remarks.
-    pub(crate) fn load_quietly(config: &Training) -> Result<Self> {
+    pub fn load_quietly(config: &Training) -> Result<Self> {
         let (device_info, device) = open_device(&config.device)?;
         let nodes = config.trainer.nodes.min(Rows::MAX_ROWS);
         let examples_per_step = config.trainer.batches().total(nodes);
@@ -159,6 +159,11 @@ impl Job {
             // That of token files depends on their width, and the model's file must not.
             data_checksum: (!is_of_tokens).then(|| self.data_checksum()),
         }
+    }
+
+    /// Whether its device is a card on which `bf16` is several times as fast as `f32`.
+    pub fn prefers_bf16(&self) -> bool {
+        self.device_info.name.starts_with("cuda") && Precision::Bf16.is_on(&self.device)
     }
 
     /// As an identity has it.

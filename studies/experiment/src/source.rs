@@ -52,6 +52,11 @@ impl Source {
         Self { file, ..Self::default() }.with_plan_read()
     }
 
+    /// As if a file had these settings, whose paths need no anchor.
+    pub fn of_table(file: Table) -> Self {
+        Self { file, ..Self::default() }
+    }
+
     /// Settings that have been resolved before.
     pub(crate) fn of_settings(file: Table) -> Self {
         Self { file, is_of_run: true, ..Self::default() }
@@ -110,7 +115,7 @@ impl Source {
     }
 
     /// Whether they name files to train on.
-    pub(crate) fn has_data(&self) -> bool {
+    pub fn has_data(&self) -> bool {
         self.has("data.path") || self.has(data_paths::SOURCES)
     }
 

@@ -1,8 +1,9 @@
 //! Studies of several runs: compares and tunes strategies, times finished runs again, forecasts the loss of
-//! larger ones, and calibrates the clock.
+//! larger ones, advises on a real run, and calibrates the clock.
 //!
 //! This crate is a part of `manynode`; only what that crate re-exports is stable.
 
+mod advice;
 mod axis;
 mod calibration;
 mod comparison;
@@ -14,6 +15,7 @@ mod sweep;
 mod tuning;
 mod unfinished;
 
+pub use advice::{Advice, Advised, Advisor, SetAside, advise};
 pub use calibration::{CalibratedRow, Calibration, Errors, calibrate};
 pub use comparison::{Compared, ComparedRun, Comparison, compare};
 pub use forecast::{Forecast, Observation, Scaling};

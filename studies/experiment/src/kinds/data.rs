@@ -36,7 +36,8 @@ pub struct Data {
     pub(crate) tokenizer: Option<Tokenizer>,
     /// Those of a corpus that are trained on.
     pub(crate) files: Vec<PathBuf>,
-    pub(crate) train_examples: usize,
+    /// The size of the training set.
+    pub train_examples: usize,
     /// The size of the validation set.
     pub validation_examples: usize,
 }

@@ -7,7 +7,7 @@
 
 use nalgebra::{DMatrix, DVector};
 
-use super::form::{Form, Points, Quantity, USUAL_SCATTER};
+use super::form::{Form, Points, Quantity};
 use super::ladder::{Ladder, Place, Rung};
 
 /// The probability below an interval, and that above it.
@@ -20,13 +20,15 @@ const NEGLIGIBLE: f64 = 12.0;
 
 /// A median, and the range that holds nine in ten runs.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Interval {
-    pub(super) low: f64,
-    pub(super) middle: f64,
-    pub(super) high: f64,
+pub(crate) struct Interval {
+    pub(crate) low: f64,
+    pub(crate) middle: f64,
+    pub(crate) high: f64,
 }
 
 impl Interval {
+    pub(crate) const ONE: Self = Self { low: 1.0, middle: 1.0, high: 1.0 };
+
     /// That of the sum of two independent quantities. It is exact if both are normal.
     pub(super) fn plus(self, other: Self) -> Self {
         let middle = self.middle + other.middle;
@@ -152,7 +154,7 @@ impl Deviation {
         let variance_of_seeds = ladder.variance_of_seeds();
         let guess = |drift: f64, scatter: f64| {
             let variance_of_drift = (usual_drift * drift.exp()).powi(2);
-            let variance_of_scatter = (USUAL_SCATTER * scatter.exp()).powi(2);
+            let variance_of_scatter = (quantity.usual_scatter() * scatter.exp()).powi(2);
             let mut covariance = &of_drift * variance_of_drift;
             for (at, rung) in ladder.rungs.iter().enumerate() {
                 covariance[(at, at)] +=

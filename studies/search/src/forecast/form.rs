@@ -4,15 +4,19 @@
 
 use nalgebra::{DMatrix, DVector};
 
+use super::fade::Fade;
 use super::ladder::{Place, mean};
 
 /// The usual distance of a run from the smooth curve, as a share of its loss, beyond the noise of seeds.
-pub(super) const USUAL_SCATTER: f64 = 0.003;
+const USUAL_SCATTER: f64 = 0.003;
 /// Whenever the size grows by a factor of e, the slope of the loss usually strays by this share of itself.
 /// That is about how much published laws bend, so the unforeseen is taken to be as large as the foreseen.
 const USUAL_DRIFT_OF_SLOPE: f64 = 0.1;
 /// The same for a gap, which in published runs fades by about this share.
 const USUAL_DRIFT_OF_GAP: f64 = 0.3;
+/// Both for a factor on tokens, as shares of it. They are larger since a loss falls slowly with tokens.
+const USUAL_SCATTER_OF_TOKENS: f64 = 0.04;
+const USUAL_DRIFT_OF_TOKENS: f64 = 0.04;
 
 /// What a curve describes.
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +25,8 @@ pub(super) enum Quantity {
     Loss,
     /// That less the baseline's.
     Gap,
+    /// The logarithm of the factor on the baseline's tokens that gives its loss.
+    TokenFactor,
 }
 
 /// What a curve is fitted to.
@@ -45,6 +51,8 @@ pub(super) enum Form {
     Floor { exponents: Exponents, factors: DVector<f64> },
     /// A gap of `A / (N^α D^β)`, of either sign.
     Fading(Exponents),
+    /// A multiple of what is left under this.
+    Faded(Fade),
 }
 
 /// A form's value in one place: `level`, plus unknown multiples of the `basis`.
@@ -68,6 +76,18 @@ impl Quantity {
                 let grid = Exponents::grid(has_tokens, |share| 1.2 * share - 0.2);
                 grid.into_iter().map(Form::Fading).collect()
             }
+            Self::TokenFactor => {
+                let top = points.places.iter().map(|it| it.size).fold(f64::MIN, f64::max);
+                Fade::all(top).map(Form::Faded).collect()
+            }
+        }
+    }
+
+    /// The distance of a run from the smooth curve that is likeliest before the points are looked at.
+    pub(super) fn usual_scatter(self) -> f64 {
+        match self {
+            Self::Loss | Self::Gap => USUAL_SCATTER,
+            Self::TokenFactor => USUAL_SCATTER_OF_TOKENS,
         }
     }
 
@@ -82,6 +102,7 @@ impl Quantity {
                 USUAL_DRIFT_OF_SLOPE * slope
             }
             Self::Gap => USUAL_DRIFT_OF_GAP * spread_around(0.0).hypot(USUAL_SCATTER),
+            Self::TokenFactor => USUAL_DRIFT_OF_TOKENS,
         }
     }
 
@@ -95,7 +116,7 @@ impl Quantity {
             match self {
                 _ if a * b <= 0.0 => 0.0,
                 Self::Loss => near * near * (3.0 * far - near) / 6.0,
-                Self::Gap => near,
+                Self::Gap | Self::TokenFactor => near,
             }
         };
         along_axis(a.size, b.size) + along_axis(a.tokens, b.tokens)
@@ -152,6 +173,9 @@ impl Form {
             Self::Fading(Exponents { of_size, of_tokens }) => {
                 let decay = of_size * place.size + of_tokens.unwrap_or(0.0) * place.tokens;
                 Terms { level: 0.0, basis: DVector::from_element(1, (-decay).exp()) }
+            }
+            Self::Faded(fade) => {
+                Terms { level: 0.0, basis: DVector::from_element(1, fade.left_at(place.size)) }
             }
         }
     }

@@ -10,8 +10,8 @@ use super::FLAG;
 use super::objective::Objective;
 use crate::axis::Axis;
 
-pub(super) struct Dimension {
-    pub(super) key: String,
+pub(crate) struct Dimension {
+    pub(crate) key: String,
     values: SearchValues,
     is_whole: bool,
     /// Whether the user gave its range.
@@ -49,6 +49,13 @@ impl Dimension {
             }
         }
         Ok(dimensions)
+    }
+
+    /// Those that the run's parts declare, and that leave its traffic as it is.
+    pub(crate) fn of_loss(config: &Config) -> Vec<Self> {
+        let ranges = config.ranges.iter().filter(|(_, range)| !range.sets_traffic);
+        let dimensions = ranges.map(|(key, range)| Self::new(key, range.values.clone(), config));
+        dimensions.filter(|it| it.check(&it.key).is_ok()).collect()
     }
 
     /// From `--range`. `config` is one in which the key is set.
@@ -101,7 +108,7 @@ impl Dimension {
         values.iter().any(|value| number(value).is_none()).then_some(values.len())
     }
 
-    pub(super) fn value_at(&self, position: f64) -> Value {
+    pub(crate) fn value_at(&self, position: f64) -> Value {
         let Some(interval) = Interval::of(&self.values) else {
             let values = self.extremes();
             return values[((position * values.len() as f64) as usize).min(values.len() - 1)]
@@ -112,7 +119,7 @@ impl Dimension {
     }
 
     /// `None` if the value lies outside its range.
-    pub(super) fn position_of(&self, value: &Value) -> Option<f64> {
+    pub(crate) fn position_of(&self, value: &Value) -> Option<f64> {
         let Some(interval) = Interval::of(&self.values) else {
             let values = self.extremes();
             let is_same =
@@ -120,6 +127,14 @@ impl Dimension {
             return Some((values.iter().position(is_same)? as f64 + 0.5) / values.len() as f64);
         };
         Some(interval.position_of(number(value)?)).filter(|it| (0.0..=1.0).contains(it))
+    }
+
+    /// A change of position that shows in the loss: a quarter of its range, or a doubling if that is less.
+    pub(crate) fn stride(&self) -> f64 {
+        match self.values {
+            SearchValues::Log { low, high } => (high / low).log2().recip().min(0.25),
+            _ => 0.25,
+        }
     }
 
     /// The value that a search starts with: the configured one, unless the user's range leaves that out.
@@ -215,6 +230,7 @@ fn bounds(axis: &Axis) -> Option<[f64; 2]> {
     Some([low.trim().parse().ok()?, high.trim().parse().ok()?])
 }
 
-fn number(value: &Value) -> Option<f64> {
+/// A whole number or not.
+pub(crate) fn number(value: &Value) -> Option<f64> {
     value.as_float().or(value.as_integer().map(|whole| whole as f64))
 }

@@ -23,6 +23,7 @@ use manynode_report::Report;
 use manynode_train::{Partition, setters};
 use toml::Table;
 
+pub(crate) use self::dimension::{Dimension, number};
 use self::journal::Journal;
 use self::objective::Objective;
 pub use self::results::{Tuned, TunedStrategy};
