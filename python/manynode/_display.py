@@ -84,7 +84,8 @@ class Display:
         for name, value in figures[:1]:
             row[name] = int(value)
         if self._names_runs:
-            row["label"] = label
+            row["label"], _, seed = label.rpartition(" seed=")
+            row["seed"] = int(seed)
         if self.callback is not None:
             self.callback(row)
 

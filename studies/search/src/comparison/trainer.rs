@@ -37,7 +37,8 @@ pub(super) fn start(job: &Job, case: &Case, folder: &Path, controls: Controls) -
     let config = &case.config;
     let run = job.start_anew(config)?;
     let folder = OutputFolder::at(folder);
-    let mut driver = config.driver(folder, &case.label, &job.device_info.name, controls)?;
+    let name = format!("{} seed={}", case.label, config.trainer.seed);
+    let mut driver = config.driver(folder, &name, &job.device_info.name, controls)?;
     driver.label = Some(case.label.clone());
     driver.writer.identity.checksums = config.init_checksum()?;
     job.add_identity(&mut driver.writer, config, &run);
