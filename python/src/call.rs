@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use manynode::Level;
 use manynode::cli::Call;
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::Kinds;
@@ -19,8 +20,8 @@ use crate::watch::{Event, Watch};
 
 /// The time between two looks at signals and progress.
 const TICK: Duration = Duration::from_millis(100);
-/// How long a call may take to unwind. After a panic on a device's thread it would wait forever.
-const UNWINDING: Duration = Duration::from_secs(3);
+/// How long a call that has nothing to save is waited for. After a panic on a device's thread it never ends.
+const UNWINDING: Duration = Duration::from_secs(1);
 /// Python code runs on these threads, and expects a stack like that of its main thread.
 const STACK_BYTES: usize = 16 << 20;
 
@@ -43,7 +44,7 @@ pub(crate) fn run(
     let (watch, events) = Watch::new(!display.getattr("callback")?.is_none());
     let registry = kinds.0.clone();
     start(Call { arguments, settings, registry, controls: watch.controls() }, &watch)?;
-    let waiting = Waiting { watch, display, stop: None, panic: None };
+    let waiting = Waiting { watch, display, stop: None };
     let manynode::cli::Reply { json, text, page, .. } = waiting.until_end(events)?;
     Ok(Reply { json, text, page })
 }
@@ -67,30 +68,38 @@ fn start(call: Call, watch: &Arc<Watch>) -> PyResult<()> {
 struct Waiting<'py> {
     watch: Arc<Watch>,
     display: Bound<'py, PyAny>,
-    /// What a signal or a callback has raised. It is raised again once the runs have saved.
-    stop: Option<PyErr>,
-    panic: Option<Panic>,
+    stop: Option<Stop>,
 }
 
-struct Panic {
-    cause: String,
-    at: Instant,
+/// Why a call is to end early.
+struct Stop {
+    /// What a signal or a callback has raised, or what a panic has become. It is raised at the end.
+    exception: PyErr,
+    is_panic: bool,
+    since: Instant,
 }
 
 impl Waiting<'_> {
     fn until_end(mut self, mut events: Receiver<Event>) -> PyResult<manynode::cli::Reply> {
         let py = self.display.py();
         loop {
+            // The threads may have ended without a word, by unwinding.
+            let is_deserted = Arc::strong_count(&self.watch) == 1;
             let receiver = &mut events;
             match py.detach(move || receiver.recv_timeout(TICK)) {
                 Ok(Event::Ended(result)) => return self.conclude(result),
                 Ok(event) => self.handle(event)?,
+                Err(_) if is_deserted => {
+                    let unexplained = || internal_failure("no message");
+                    return Err(self.stop.map_or_else(unexplained, |stop| stop.exception));
+                }
                 Err(_) => {}
             }
-            if let Some(panic) = &self.panic
-                && (panic.at.elapsed() > UNWINDING || Arc::strong_count(&self.watch) == 1)
-            {
-                return Err(internal_failure(&panic.cause));
+            let may_save = self.watch.has_started();
+            let is_overdue =
+                |stop: &mut Stop| (stop.is_panic || !may_save) && stop.since.elapsed() > UNWINDING;
+            if let Some(stop) = self.stop.take_if(is_overdue) {
+                return Err(stop.exception);
             }
             self.stop_on(py.check_signals())?;
             self.stop_on(self.display.call_method1("show", (self.watch.bars(),)))?;
@@ -112,51 +121,50 @@ impl Waiting<'_> {
                 drop(release);
                 handled
             }
-            Event::Panicked(cause) => {
-                self.watch.interrupt();
-                self.panic.get_or_insert(Panic { cause, at: Instant::now() });
+            Event::Panicked(cause) if !self.stop.as_ref().is_some_and(|stop| stop.is_panic) => {
+                self.stop_with(internal_failure(&cause), true);
                 Ok(())
             }
-            Event::Logged { .. } | Event::Ended(_) => Ok(()),
+            Event::Logged { .. } | Event::Panicked(_) | Event::Ended(_) => Ok(()),
         }
     }
 
     /// The first exception has the runs save and stop. A second interrupt does not wait for that.
     fn stop_on<T>(&mut self, outcome: PyResult<T>) -> PyResult<()> {
         let Err(exception) = outcome else { return Ok(()) };
-        let py = self.display.py();
-        let is_interrupt = !exception.is_instance_of::<pyo3::exceptions::PyException>(py);
+        let is_interrupt = !exception.is_instance_of::<PyException>(self.display.py());
         if self.stop.is_some() {
             return if is_interrupt { Err(exception) } else { Ok(()) };
         }
-        self.watch.interrupt();
-        self.stop = Some(exception);
-        if is_interrupt {
+        self.stop_with(exception, false);
+        if is_interrupt && self.watch.has_started() {
             let line = "interrupted: stopping after this step (interrupt again not to wait)";
             return self.stop_on(self.display.call_method1("status", (line,)));
         }
         Ok(())
     }
 
+    fn stop_with(&mut self, exception: PyErr, is_panic: bool) {
+        self.watch.interrupt();
+        self.stop = Some(Stop { exception, is_panic, since: Instant::now() });
+    }
+
     fn conclude(
         self,
         result: manynode::Result<manynode::cli::Reply>,
     ) -> PyResult<manynode::cli::Reply> {
-        if let Some(panic) = self.panic {
-            return Err(internal_failure(&panic.cause));
-        }
+        let py = self.display.py();
         let failure = |error| self.watch.exception_behind(&error).unwrap_or_else(|| raise(error));
-        match (result.map_err(failure), self.stop) {
-            (result, None) => result,
-            (Ok(reply), Some(stop)) => {
-                let py = self.display.py();
-                self.display.call_method1("stopped", (stop.value(py), reply.json))?;
-                Err(stop)
+        let result = result.map_err(failure);
+        let Some(Stop { exception, .. }) = self.stop else { return result };
+        match result {
+            Ok(reply) => {
+                self.display.call_method1("stopped", (exception.value(py), reply.json))?;
             }
-            (Err(failure), Some(stop)) => {
-                stop.set_cause(self.display.py(), Some(failure));
-                Err(stop)
-            }
+            // Such as a checkpoint that could not be written.
+            Err(failure) if self.watch.has_started() => exception.set_cause(py, Some(failure)),
+            Err(_) => {}
         }
+        Err(exception)
     }
 }

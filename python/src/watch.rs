@@ -51,6 +51,8 @@ pub(crate) struct Watch {
     /// Whether anyone takes [`Event::Logged`].
     has_callback: bool,
     interrupt: &'static AtomicBool,
+    /// Whether a run has started, so that there is something to save.
+    has_started: AtomicBool,
     bars: Mutex<BTreeMap<u64, Bar>>,
     /// Those of a user's code, by their messages.
     exceptions: Mutex<BTreeMap<String, PyErr>>,
@@ -65,6 +67,7 @@ impl Watch {
             has_callback,
             // One byte for each call, since a run that was given up on may outlive it.
             interrupt: Box::leak(Box::default()),
+            has_started: AtomicBool::new(false),
             bars: Mutex::default(),
             exceptions: Mutex::default(),
         });
@@ -76,8 +79,11 @@ impl Watch {
 
     /// That of this thread's call. A thread that belongs to none, such as a device's, gets the latest.
     pub(crate) fn current() -> Option<Arc<Self>> {
-        let own = OWN.try_with(|own| own.borrow().upgrade()).ok().flatten();
-        own.or_else(|| lock(&WATCHES).iter().rev().find_map(Weak::upgrade))
+        Self::own().or_else(|| lock(&WATCHES).iter().rev().find_map(Weak::upgrade))
+    }
+
+    fn own() -> Option<Arc<Self>> {
+        OWN.try_with(|own| own.borrow().upgrade()).ok().flatten()
     }
 
     /// Makes this thread one of that call's.
@@ -92,6 +98,10 @@ impl Watch {
     /// Has every run save and stop after its current step.
     pub(crate) fn interrupt(&self) {
         self.interrupt.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_started(&self) -> bool {
+        self.has_started.load(Ordering::Relaxed)
     }
 
     pub(crate) fn send(&self, event: Event) {
@@ -122,6 +132,16 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Unwinds a call that was interrupted before any run started, where the command line would have been killed.
+fn leave_if_interrupted() {
+    let Some(watch) = Watch::own() else { return };
+    if watch.interrupt.load(Ordering::Relaxed) && !watch.has_started() && !std::thread::panicking()
+    {
+        // This does not call the panic hook.
+        std::panic::resume_unwind(Box::new("interrupted"));
+    }
+}
+
 fn tell(event: Event) {
     if let Some(watch) = Watch::current() {
         watch.send(event);
@@ -145,13 +165,17 @@ struct Relay;
 
 impl Listener for Relay {
     fn hear(&self, message: &Message) {
+        leave_if_interrupted();
         tell(Event::Heard(message.level, message.text.clone()));
     }
 
     fn follow(&self, activity: &str, bytes: u64) -> Box<dyn Fn(u64) + Send + Sync> {
         let Some(watch) = Watch::current() else { return Box::new(|_| {}) };
         let shown = Shown::new(watch, activity, bytes);
-        Box::new(move |done| shown.change(|bar| bar.done = done))
+        Box::new(move |done| {
+            leave_if_interrupted();
+            shown.change(|bar| bar.done = done);
+        })
     }
 }
 
@@ -182,6 +206,7 @@ impl Drop for Shown {
 }
 
 fn follow_run(label: &str) -> Box<dyn FnMut(Notice)> {
+    leave_if_interrupted();
     let Some(watch) = Watch::current() else { return Box::new(|_| {}) };
     let mut run = Followed { watch, label: label.into(), bar: None, rows: None };
     Box::new(move |notice| run.hear(notice))
@@ -200,6 +225,7 @@ impl Followed {
     fn hear(&mut self, notice: Notice) {
         match notice {
             Notice::Started { resumed, steps } => {
+                self.watch.has_started.store(true, Ordering::Relaxed);
                 for damage in &resumed.damaged {
                     self.watch.send(Event::Heard(Level::Warning, damage.to_string()));
                 }

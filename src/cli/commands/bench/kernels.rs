@@ -4,13 +4,12 @@ use std::time::Duration;
 
 use burn::tensor::{Device, Distribution, Tensor};
 use manynode::{Result, Rows};
-use manynode_base::host_memory;
+use manynode_base::{host_memory, listener};
 use manynode_kernels::{self as kernels, Guard, Policy, Reduction, RowStep, device};
 use serde::Serialize;
 
 use super::cases::CASES;
 use super::timing::{Spread, Timer};
-use crate::cli::output;
 
 /// Few wide rows, a middle, and many narrow ones; each is 64 MB, which every device can bind.
 const SIZES: [[usize; 2]; 3] = [[8, 2_000_000], [64, 250_000], [1024, 15_600]];
@@ -102,7 +101,7 @@ impl Case {
         device: &Device,
         budget: Duration,
     ) -> Result<KernelResult> {
-        output::note(format!("measuring {} on {nodes} x {width}", self.name));
+        listener::status(format!("measuring {} on {nodes} x {width}", self.name));
         let tensor = |rows| Tensor::random([rows, width], Distribution::Uniform(0.5, 1.0), device);
         let mut tensors = Buffers {
             fleet: (0..self.buffers).map(|_| tensor(nodes)).collect(),

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use burn::tensor::{Device, Distribution, Tensor};
 use manynode::{Precision, Result};
+use manynode_base::listener;
 use manynode_kernels::newton_schulz;
 use manynode_train::device::peak_operations;
 use serde::Serialize;
 
 use super::timing::{Spread, Timer};
-use crate::cli::output;
 
 pub(super) const NAME: &str = "newton-schulz";
 
@@ -28,7 +28,7 @@ pub(super) struct NewtonSchulzResult {
 }
 
 pub(super) fn measure(device: &Device, budget: Duration) -> Result<NewtonSchulzResult> {
-    output::note(format!("measuring {NAME} on {MATRICES} x {LONG} x {SHORT}"));
+    listener::status(format!("measuring {NAME} on {MATRICES} x {LONG} x {SHORT}"));
     // The norm of each matrix is about 1, as Muon makes it.
     let deviation = ((LONG * SHORT) as f64).sqrt().recip();
     let matrices =

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use burn::tensor::Device;
 use manynode::models::{GptConfig, LlamaConfig};
 use manynode::{DeviceInfo, Record, Result};
+use manynode_base::listener;
 use manynode_experiment::{Config, ModelConfig, Registry, Source};
 use manynode_train::device::{is_cpu, peak_operations};
 use serde::Serialize;
@@ -14,7 +15,6 @@ use super::memory;
 use super::timing::Spread;
 use crate::cli::args::BenchArgs;
 use crate::cli::job::Job;
-use crate::cli::output;
 
 struct Workload {
     name: &'static str,
@@ -175,7 +175,7 @@ impl Selection {
         for (workload, configs) in &self.0 {
             let job = Job::load(&configs[0])?;
             for config in configs {
-                output::note(format!("measuring {workload} under {}", config.strategy_name));
+                listener::status(format!("measuring {workload} under {}", config.strategy_name));
                 let (rounds, peak_bytes) =
                     memory::with_peak(device, || time_rounds(&job, config, budget));
                 let Rounds { params, rates } = rounds?;
