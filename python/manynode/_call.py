@@ -9,6 +9,9 @@ from ._display import Callback, Display
 from ._parts import Parts, add_model, add_strategy
 from ._settings import AnyPath, Settings, from_numpy, to_assignments, to_document
 
+# The flags that take no value.
+SWITCHES = {"adapter", "chat", "ignore_end", "overwrite"}
+
 
 class Overrides(Parts, total=False):
     """What counts before the settings: `set` is `--set`, and the others are the flags of their names."""
@@ -32,14 +35,14 @@ class Call:
         self._kinds = _native.Kinds()
 
     def flags(self, **flags: object) -> Self:
-        """Adds those that are neither `None` nor `False`, and one for each item of a list."""
+        """Adds those that are not `None`, and one for each item of a list."""
         for name, given in flags.items():
             flag = "--" + name.replace("_", "-")
-            for value in given if isinstance(given, list) else [given]:
-                value = from_numpy(value)
-                if value is True:
-                    self._flags.append(flag)
-                elif value is not None and value is not False:
+            if name in SWITCHES:
+                self._flags += [flag] if given else []
+                continue
+            for value in map(from_numpy, given if isinstance(given, list) else [given]):
+                if value is not None:
                     self._flags.append(f"{flag}={os.fspath(value) if isinstance(value, os.PathLike) else value}")
         return self
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import tomllib
 from collections.abc import Iterable
@@ -40,7 +41,11 @@ class Run:
     @property
     def metrics(self) -> pandas.DataFrame:
         """A row for each logged step, as `metrics.csv`."""
-        frame: pandas.DataFrame = _pandas().read_csv(self._file("metrics.csv"), float_precision="round_trip")
+        # The reader of older versions of pandas may lose the last bit.
+        with self._file("metrics.csv").open(encoding="utf-8", newline="") as file:
+            reader = csv.DictReader(file)
+            rows = [{name: _number(cell) for name, cell in row.items()} for row in reader]
+            frame: pandas.DataFrame = _pandas().DataFrame(rows, columns=reader.fieldnames)
         return frame
 
     def weights(self) -> dict[str, numpy.typing.NDArray[Any]]:
@@ -155,6 +160,10 @@ def table_of(reply: _native.Reply) -> Table:
 
 def study_of(reply: _native.Reply) -> Study:
     return Study(json.loads(reply.json), reply.text, reply.page or Path())
+
+
+def _number(cell: str | None) -> float:
+    return int(cell) if cell and cell.isdigit() else float(cell or "nan")
 
 
 def _pandas() -> ModuleType:

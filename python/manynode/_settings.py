@@ -45,7 +45,7 @@ def to_value(value: object, key: str, depth: int = 0) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(_pairs(value, f"{key}.", depth + 1)) + "}"
     if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
-        return "[" + ", ".join(to_value(item, key, depth + 1) for item in value) + "]"
+        return "[" + ",".join(to_value(item, key, depth + 1) for item in value) + "]"
     allowed = "a number, bool, str, path, list or dict"
     raise SettingError(f"`{key}` must be {allowed}, not {type(value).__name__}", key)
 

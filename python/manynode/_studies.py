@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, Unpack
 from . import _notebook
 from ._call import Call, Overrides, as_list, with_unit
 from ._display import Callback
+from ._errors import SettingError
 from ._results import Result, Study, Table, result_of, study_of, table_of
 from ._settings import AnyPath, Settings, to_word
 
@@ -36,9 +37,9 @@ def compare(
     """Trains under several strategies, settings and seeds, and ranks them. It gives a row for each run.
 
     `sweep` has the values to try for each key, as in `{"nodes": [2, 4], "diloco:strategy.sync_every": [20, 100]}`.
-    The rows that `callback` is given have their run's `label`.
+    The rows that `callback` is given have their run's `label` and `seed`.
     """
-    call = Call("compare").settings(settings, overrides).strategies(strategies)
+    call = Call("compare").settings(settings, overrides).strategies(_not_empty(strategies))
     call.flags(sweep=_axes(sweep), seeds=seeds, total_batch=total_batch, target_loss=target_loss)
     call.flags(out=out, overwrite=overwrite, stop_after=stop_after)
     return study_of(call.run(progress, callback))
@@ -64,7 +65,7 @@ def tune(
     `range` has a list of values for a key, or its two ends as text, as in `{"optimizer.lr": "1e-4..1e-2"}`. A key in
     `set` is not searched. A budget is in seconds or bytes, or has a unit, as in "90 s" or "50 MB".
     """
-    call = Call("tune").settings(settings, overrides).strategies(strategies)
+    call = Call("tune").settings(settings, overrides).strategies(_not_empty(strategies))
     call.flags(trials=trials, range=_axes(range), seeds=seeds, target_loss=target_loss)
     call.flags(time_budget=with_unit(time_budget, "s"), byte_budget=with_unit(byte_budget, "B"))
     return study_of(call.flags(out=out, overwrite=overwrite).run(progress))
@@ -80,7 +81,7 @@ def plan(
     **overrides: Unpack[Overrides],
 ) -> Table:
     """Predicts the bytes, memory, time and cost of a run without training it, for `params` such as 10e9 or "10B"."""
-    call = Call("plan").settings(settings, overrides).strategies(strategies)
+    call = Call("plan").settings(settings, overrides).strategies(_not_empty(strategies))
     return table_of(call.flags(params=params, sweep=_axes(sweep)).run(progress))
 
 
@@ -127,6 +128,14 @@ def report(
 def calibrate(sources: Paths, *, out: AnyPath | None = None, overwrite: bool = False, progress: bool = True) -> Result:
     """Fits the simulated clock to CSV files of measurements, or to runs that were made under MPI."""
     return result_of(Call("calibrate", *as_list(sources)).flags(out=out, overwrite=overwrite).run(progress))
+
+
+def _not_empty(strategies: Strategies) -> list[object]:
+    """An empty list must not stand for the default ones."""
+    listed = as_list(strategies)
+    if strategies is not None and not listed:
+        raise SettingError("`strategies` is empty", "strategies")
+    return listed
 
 
 def _axes(axes: Axes) -> list[str]:
