@@ -12,7 +12,7 @@ from ._native import __version__
 from ._results import Result, Run, Study, Table
 from ._runs import evolve, league, resume, rl, train
 from ._saved import average, evaluate, export, inspect, sample
-from ._studies import calibrate, compare, forecast, plan, report, tune
+from ._studies import advise, calibrate, compare, forecast, plan, report, tune
 
 __all__ = [
     "DeviceError",
@@ -27,6 +27,7 @@ __all__ = [
     "Study",
     "Table",
     "__version__",
+    "advise",
     "average",
     "bench",
     "calibrate",

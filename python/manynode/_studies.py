@@ -105,6 +105,24 @@ def forecast(
     return table
 
 
+def advise(
+    settings: Settings = None,
+    *,
+    budget: float | str | None = None,
+    params: float | str | None = None,
+    strategies: Strategies = None,
+    out: AnyPath | None = None,
+    progress: bool = True,
+    **overrides: Unpack[Overrides],
+) -> Study:
+    """Chooses a strategy for the real run that the settings describe, with its days and cost, best first.
+
+    It spends a `budget` of real time, in seconds or as in "10 min". The same call again refines the answer.
+    """
+    call = Call("advise").settings(settings, overrides).strategies(_not_empty(strategies))
+    return study_of(call.flags(budget=with_unit(budget, "s"), params=params, out=out).run(progress))
+
+
 def report(
     folders: Paths,
     *,

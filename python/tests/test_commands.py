@@ -85,6 +85,14 @@ def test_plans_forecasts_and_calibrations_are_those_of_the_commands() -> None:
     assert list(Path().iterdir()) == [Path("rig.toml")]
 
 
+def test_advice_has_a_configuration_for_each_row() -> None:
+    real = TINY_GPT | {"steps": 1000, "cluster.step_time": "1 s"}
+    advice = manynode.advise(real, strategies="diloco", budget=1e-3)
+    assert {row["strategy"] for row in advice} == {"ddp", "diloco"}
+    assert manynode.inspect(advice[0]["config"])["settings"]["strategy"]["kind"] == advice[0]["strategy"]
+    assert advice.page == advice.folder / "advice.html"
+
+
 def test_saved_runs_are_scored_described_reported_and_averaged() -> None:
     runs = [manynode.train(SMALL, seed=seed) for seed in range(2)]
     assert manynode.evaluate(runs[0], device="cpu")["val_loss"] == pytest.approx(runs[0].summary["val_loss"])
