@@ -15,11 +15,6 @@ impl Scaling {
     pub fn plot(&self, params: f64, tokens: Option<f64>) -> Result<String> {
         Ok(Fits::up_to(self, params, tokens)?.of_losses())
     }
-
-    /// The same for each strategy's gap to the baseline, or `None` if there is only the baseline.
-    pub fn plot_gaps(&self, params: f64, tokens: Option<f64>) -> Result<Option<String>> {
-        Ok(Fits::up_to(self, params, tokens)?.of_gaps())
-    }
 }
 
 /// The forecasts from the smallest run up to some size, for plots.
