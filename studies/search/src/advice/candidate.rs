@@ -1,5 +1,7 @@
 //! A strategy with its round and compression chosen, and the choices that a strategy has.
 
+use std::collections::BTreeSet;
+
 use manynode_base::settings::SearchValues;
 use manynode_base::settings::table::{lookup, plain};
 use manynode_experiment::Planned;
@@ -93,13 +95,21 @@ impl Choice {
 /// The choices for each setting of `kind` that the user has left open, in a run of so many steps. A search
 /// starts from the first of each.
 pub(super) fn choices(kind: &Kind, real: &RealRun, steps: u64) -> Vec<Vec<Choice>> {
-    let open = |key: &str| lookup(&kind.config.resolved, key).filter(|_| !real.is_fixed(key));
+    let value = |key: &str| lookup(&kind.config.resolved, key);
+    let open = |key: &str| value(key).filter(|_| !real.is_fixed(key));
+    let is_set = |key: &str| kind.config.chosen.contains(key);
     let mut choices = Vec::new();
-    if let Some(own) = open(ROUND).and_then(Value::as_integer) {
-        choices.push(rounds(own, steps));
+    if let Some(own) = value(ROUND).and_then(Value::as_integer) {
+        let rounds =
+            if real.is_fixed(ROUND) { vec![own] } else { rounds(own, is_set(ROUND), steps) };
+        // Sending every twentieth step costs about as much as five times as seldom again.
+        let choice = |round| Choice::of(ROUND, round, (1.0 + round as f64 / 5.0).ln());
+        choices.push(rounds.into_iter().map(choice).collect());
     }
-    if open(COMPRESSION).is_some() && !kind.config.chosen.contains(COMPRESSION) {
-        choices.push(compressions(real));
+    match value(COMPRESSION).and_then(Value::as_str) {
+        Some(_) if !is_set(COMPRESSION) => choices.push(compressions(real)),
+        None | Some("none") => {}
+        Some(own) => choices.push(vec![Choice::of(COMPRESSION, own, 0.0)]),
     }
     for (key, range) in kind.config.ranges.iter().filter(|(_, range)| range.sets_traffic) {
         if let (SearchValues::Log { low, high }, Some(own)) = (&range.values, open(key)) {
@@ -109,15 +119,14 @@ pub(super) fn choices(kind: &Kind, real: &RealRun, steps: u64) -> Vec<Vec<Choice
     choices
 }
 
-fn rounds(own: i64, steps: u64) -> Vec<Choice> {
+/// The strategy's `own` is among them if it is shorter than all, or if the user's file has it.
+fn rounds(own: i64, is_set: bool, steps: u64) -> Vec<i64> {
     let is_possible = |round: &i64| *round as f64 * LEAST_ROUNDS <= steps as f64;
-    let mut rounds = Vec::from_iter(ROUNDS.into_iter().filter(is_possible));
-    if rounds.is_empty() || own < ROUNDS[0] {
-        rounds.insert(0, own);
+    let mut rounds = BTreeSet::from_iter(ROUNDS.into_iter().filter(is_possible));
+    if is_set || rounds.first().is_none_or(|&shortest| own < shortest) {
+        rounds.insert(own);
     }
-    // Sending every twentieth step costs about as much as five times as seldom again.
-    let harshness = |round: i64| (1.0 + round as f64 / 5.0).ln();
-    rounds.into_iter().map(|round| Choice::of(ROUND, round, harshness(round))).collect()
+    rounds.into_iter().collect()
 }
 
 /// Rounding costs far less loss than a round that saves as many bytes.

@@ -14,7 +14,7 @@ use super::evidence::{Evidence, Tuned};
 use super::fleet::Fleet;
 use super::lab::Mode;
 use super::real_run::{set, with_each};
-use super::results::{Advice, Advised, SetAside, amount};
+use super::results::{Advice, Advised, SetAside, time};
 use super::stand_in::{rate_factor, to_digits, with_rates_times};
 use super::support::Shortfall;
 use crate::forecast::Interval;
@@ -151,15 +151,14 @@ impl<'a> Findings<'a> {
 
     fn why_fallen(&self, evidence: &Evidence) -> SetAside {
         let size = |rung: usize| count(self.climb.rungs[rung].params);
-        let days = amount(evidence.hours() / 24.0);
+        let time = time(evidence.hours() / 24.0);
         let reason = match (evidence.diverged_at(), evidence.height) {
             (Some(rung), _) => format!("diverged at {} parameters", size(rung)),
             _ if evidence.readings.is_empty() => "has not been held against DDP".into(),
-            (_, 0) => format!("was not tuned, and one run with its defaults says {days} days"),
-            (_, height) => format!(
-                "went no further than {} parameters, which say {days} days",
-                size(height - 1)
-            ),
+            (_, 0) => format!("was not tuned, and one run with its defaults says {time}"),
+            (_, height) => {
+                format!("went no further than {} parameters, which say {time}", size(height - 1))
+            }
         };
         SetAside::new(&evidence.stand_in.label, reason)
     }
@@ -190,6 +189,8 @@ fn with_rivals(row: &Advised, all: &[Advised]) -> Advised {
 
 /// Adds what a plan chooses by itself, and `train` does not.
 fn as_planned(mut settings: Table, plan: &Planned) -> Table {
+    // That is where the stand-ins trained.
+    settings.remove("device");
     if let Ok(name) = Value::try_from(plan.all_reduce) {
         set(&mut settings, "cluster.all_reduce", name);
     }

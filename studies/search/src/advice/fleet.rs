@@ -84,7 +84,7 @@ impl Fleet {
         kinds: &[Kind],
         steps: u64,
     ) -> Result<()> {
-        let mut probes: Vec<_> = kinds
+        let mut probes: Vec<_> = kinds[1..]
             .par_iter()
             .filter_map(|kind| Some((Outlook::of(&self.real, &[kind], steps)?, kind)))
             .collect();

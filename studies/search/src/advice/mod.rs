@@ -96,7 +96,7 @@ impl Advisor {
         let kinds = kinds(&self.request, &self.strategies)?;
         let corpus = Corpus::read(&real)?;
 
-        listener::status(format!("planning {} strategies", kinds.len()));
+        listener::status(format!("planning {} strategies", kinds.len() - 1));
         let fleet = Fleet::choose(real, &kinds)?;
         let Shortlist { candidates, mut set_aside } = shortlist(&fleet.real, &kinds)?;
         let folder = self.choose_folder(out, &fleet.real, &candidates)?;

@@ -19,11 +19,12 @@ const MOST_CURVES: usize = 4;
 
 pub(super) fn of(Conclusion { advice, finalists }: &Conclusion, climb: &Climb) -> String {
     let mut page = Page::new("Advice");
-    page.verdict(&advice.verdict().join(" "));
-    advice.remarks.iter().for_each(|remark| page.paragraph(remark));
+    let sentences = [advice.verdict(), advice.remarks.clone()].concat();
+    page.verdict(&sentences[0]);
+    sentences[1..].iter().for_each(|sentence| page.paragraph(sentence));
     if !advice.ranking.is_empty() {
         page.table(&advice.table(), 1);
-        page.note("Each row is for the loss that DDP has after the tokens that were given.");
+        page.paragraph("Each row is for the loss that DDP has after the tokens that were given.");
         let days = |it: &Advised| Some([it.days, it.days_low, it.days_high]);
         let figures = [
             intervals(advice, "days", days),
@@ -45,7 +46,9 @@ pub(super) fn of(Conclusion { advice, finalists }: &Conclusion, climb: &Climb) -
 
 fn settings(advice: &Advice) -> Vec<Vec<String>> {
     let line = |it: &Advised| {
-        let settings = it.settings.iter().map(|(key, value)| format!("{key}={}", plain(value)));
+        let settings = it.settings.iter().map(|(key, value)| {
+            format!("{}={}", key.trim_start_matches("strategy."), plain(value))
+        });
         let file = it.config.file_name().unwrap_or_default();
         row![file.display(), Vec::from_iter(settings).join(" ")]
     };
@@ -58,7 +61,7 @@ fn intervals(advice: &Advice, title: &str, of: fn(&Advised) -> Option<[f64; 3]>)
         Some(plots::Interval { label: row.label.clone(), style, value, low, high })
     };
     let rows = Vec::from_iter(advice.ranking.iter().enumerate().filter_map(interval));
-    let svg = plots::intervals((title, Unit::Level), &rows)?;
+    let svg = plots::intervals((title, Unit::Amount), &rows)?;
     Some(Figure { caption: format!("The real run's {title}, with 90 % intervals"), svg })
 }
 

@@ -8,9 +8,9 @@ use manynode_experiment::{Config, GRID, Planned, Request, Source, strategy_names
 use toml::{Table, Value};
 
 /// The strategy whose loss all others have to reach.
-pub(super) const BASELINE: &str = "ddp";
+const BASELINE: &str = "ddp";
 /// The tables whose keys depend on the strategy.
-pub(super) const OWN_TABLES: [&str; 2] = ["strategy", "optimizer"];
+const OWN_TABLES: [&str; 2] = ["strategy", "optimizer"];
 /// Unless the user says otherwise, the rate rises over one of this many parts of a run, up to so many steps.
 pub(super) const WARM_UP_PARTS: u64 = 20;
 const LONGEST_WARM_UP: u64 = 2000;
@@ -31,8 +31,6 @@ pub(super) struct Kind {
     pub(super) config: Config,
     /// The keys of [`OWN_TABLES`] that apply to it.
     pub(super) settings: Table,
-    /// Whether it is to be tried with other settings. The baseline is there even if it is not.
-    pub(super) is_asked_for: bool,
 }
 
 impl RealRun {
@@ -150,18 +148,18 @@ pub(super) fn plan(request: &Request, settings: Table, params: Option<usize>) ->
 }
 
 /// DDP with nothing else set.
-pub(super) fn plain_baseline() -> Table {
+fn plain_baseline() -> Table {
     nest("strategy.kind", BASELINE.into())
 }
 
-/// The baseline, and then the other strategies that are `listed`, or else all.
+/// The baseline, and then the strategies that are `listed`, or else all. Only among those is DDP compressed.
 pub(super) fn kinds(request: &Request, listed: &[String]) -> Result<Vec<Kind>> {
     let Request { source, registry, .. } = request;
     let asked = source.strategies(listed, &strategy_names(registry));
     let names = [&[BASELINE.into()], &asked[..]].concat();
     let mut kinds = Vec::<Kind>::new();
     for config in Config::compared(&source.under_each(&names)?, registry)? {
-        if kinds.iter().any(|kind| kind.config.strategy_name == config.strategy_name) {
+        if kinds.iter().skip(1).any(|kind| kind.config.strategy_name == config.strategy_name) {
             continue;
         }
         let mut settings = Table::new();
@@ -171,9 +169,9 @@ pub(super) fn kinds(request: &Request, listed: &[String]) -> Result<Vec<Kind>> {
                 set(&mut settings, &key, value.clone());
             }
         }
-        let is_asked_for = asked.iter().any(|name| name.eq_ignore_ascii_case(config.strategy_name));
-        kinds.push(Kind { config, settings, is_asked_for });
+        kinds.push(Kind { config, settings });
     }
+    kinds[0].settings.extend(plain_baseline());
     Ok(kinds)
 }
 

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 
-use manynode_figures::format::{count, printable, table};
+use manynode_figures::format::{count, duration, printable, table};
 use manynode_figures::row;
 use serde::Serialize;
 use toml::Table;
@@ -98,10 +98,12 @@ impl Advice {
         if let Some(second) = self.ranking.get(1) {
             lines.push(format!("The runner-up is {}: {}.", second.label, second.outlook()));
         }
-        if !best.too_close_to.is_empty() {
-            let rivals = best.too_close_to.join("; ");
-            lines.push(format!("These are too close to call: {}; {rivals}.", best.label));
-        }
+        let rivals = match best.too_close_to.len() {
+            0 => return lines,
+            1 => best.too_close_to[0].clone(),
+            count => format!("{count} others"),
+        };
+        lines.push(format!("It is too close to call between the first and {rivals}."));
         lines
     }
 
@@ -142,13 +144,18 @@ impl Advised {
     fn outlook(&self) -> String {
         let cost = self.cost.map(|cost| format!(", at a cost of {}", amount(cost)));
         let tokens = count(self.tokens as usize);
-        format!("{tokens} tokens in {} days{}", amount(self.days), cost.unwrap_or_default())
+        format!("{tokens} tokens in {}{}", time(self.days), cost.unwrap_or_default())
     }
 }
 
 /// To as many digits as a forecast can claim.
-pub(super) fn amount(value: f64) -> String {
+fn amount(value: f64) -> String {
     to_digits(value, if value < 10.0 { 2 } else { 3 }).to_string()
+}
+
+/// In days, or in a smaller unit if it is less than two.
+pub(super) fn time(days: f64) -> String {
+    if days < 2.0 { duration(days * 86_400.0) } else { format!("{} days", amount(days)) }
 }
 
 fn span(low: f64, high: f64) -> String {

@@ -27,8 +27,8 @@ pub(super) struct Shortlist<'a> {
 pub(super) fn shortlist<'a>(real: &RealRun, kinds: &'a [Kind]) -> Result<Shortlist<'a>> {
     let baseline = planned(real, &kinds[0], &[])?;
     let steps = baseline.plan.steps;
-    let asked = kinds.par_iter().filter(|kind| kind.is_asked_for);
-    let searched: Vec<_> = asked.map(|kind| (kind, best_of(real, kind, steps))).collect();
+    let searched: Vec<_> =
+        kinds[1..].par_iter().map(|kind| (kind, best_of(real, kind, steps))).collect();
 
     let mut set_aside = Vec::new();
     let mut contenders = Vec::new();
