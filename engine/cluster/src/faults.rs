@@ -8,6 +8,9 @@ use toml::{Table, Value};
 use super::Cluster;
 use super::spot::Spot;
 
+/// Keeps the clock finite where no step ever succeeds.
+const MOST_REPEATS: f64 = 1e9;
+
 /// A node that is down from one step until another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
@@ -113,7 +116,7 @@ impl Cluster {
     pub fn failure_rate(mut self, probability: f64, downtime: u64) -> Self {
         self.faults.failure_rate = probability;
         self.faults.downtime = downtime;
-        self.faults.spot = Spot { timeout: self.faults.spot.timeout, ..Spot::default() };
+        self.faults.spot = Spot::noticed_after(self.faults.spot.timeout);
         self
     }
 
@@ -155,6 +158,20 @@ impl Cluster {
         let slowdown =
             self.faults.straggler_slowdown.filter(|_| key.at(1).uniform() < *straggler_probability);
         planned * (jitter * key.normal() - jitter * jitter / 2.0).exp() * slowdown.unwrap_or(1.0)
+    }
+
+    /// How often so many nodes take a step again after a failure, since each further one spoils it anew.
+    /// Those take no node down: the share of nodes that are down is the same however long steps take.
+    pub(crate) fn repeats_of_step(&self, nodes: usize, key: Key) -> f64 {
+        let Faults { failure_rate, spot, .. } = &self.faults;
+        if !spot.can_repeats_fail || !self.faults.strike_at_random() {
+            return 1.0;
+        }
+        let seconds = spot.timeout.unwrap_or(0.0) + spot.mean_step.unwrap_or(0.0);
+        let of_node = spot.probability(seconds).unwrap_or(*failure_rate);
+        let success = (1.0 - of_node).powi(nodes as i32);
+        let further = (-key.uniform()).ln_1p() / (-success).ln_1p();
+        1.0 + further.floor().min(MOST_REPEATS)
     }
 
     pub(super) fn fails_like(&self, other: &Self) -> bool {

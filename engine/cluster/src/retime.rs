@@ -34,7 +34,9 @@ impl Ledger {
         if cluster.backward_overlap.is_some() && !self.knows_gradients {
             return Err(refuse("its record does not say which exchanges are of gradients"));
         }
-        let cluster = with_batch_shares(cluster.clone(), self.batch_shares.as_ref());
+        let mut cluster = cluster.clone();
+        cluster.faults.spot.mean_step = self.cluster.faults.spot.mean_step;
+        let cluster = with_batch_shares(cluster, self.batch_shares.as_ref());
         let cluster = &with_stage_load(cluster, self.stage_load).for_step_of(self.step_flops)?;
         cluster.check(self.nodes)?;
         let mut timing = Timing::new(cluster, self.nodes, self.seed);

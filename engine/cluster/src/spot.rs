@@ -21,6 +21,9 @@ pub(crate) struct Spot {
     pub(crate) timeout: Option<f64>,
     /// With its share of the exchanges, and without failures.
     pub(crate) mean_step: Option<f64>,
+    /// False without a timeout, and for a run that began when a step that was taken again could not fail.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) can_repeats_fail: bool,
 }
 
 impl Spot {
@@ -34,7 +37,12 @@ impl Spot {
         } else {
             section.optional("failure_timeout")
         };
-        Self { failures_per_day, downtime, timeout: timeout.map(|it| it.value), mean_step: None }
+        Self { failures_per_day, downtime, ..Self::noticed_after(timeout.map(|it| it.value)) }
+    }
+
+    /// With no failures of its own.
+    pub(crate) fn noticed_after(timeout: Option<f64>) -> Self {
+        Self { timeout, can_repeats_fail: timeout.is_some(), ..Self::default() }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -35,6 +35,7 @@ pub fn have_same_machines(cluster: &Cluster, other: &Cluster) -> bool {
         let mut plain = counting_every_link(it.clone().without_empty_sites());
         // A run keeps the times that were worked out for it, even if the formulas have changed since.
         plain.faults.spot.mean_step = None;
+        plain.faults.spot.can_repeats_fail = false;
         plain.pipeline = plain.pipeline.map(Pipeline::unplayed);
         plain
     };

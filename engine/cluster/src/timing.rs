@@ -187,16 +187,18 @@ impl Timing {
     }
 
     /// The first exchange after a failure waits for that node in vain. If it is of a step's gradients, its
-    /// members give that step up, and take it again.
+    /// members give that step up, and take it again until none of them fails.
     fn notice_failure(&mut self, members: &[usize], loses_step: bool) {
         let Self { cluster, clock, key, .. } = self;
         if !std::mem::take(&mut clock.has_unnoticed_failure) {
             return;
         }
         let timeout = cluster.faults.spot.timeout.unwrap_or(0.0);
+        let steps_taken = members.first().map_or(0, |&node| clock.steps(node));
+        let repeats = cluster.repeats_of_step(members.len(), key.with("repeats").at(steps_taken));
         for &node in members {
             let step = cluster.step_seconds(node, clock.steps(node), *key);
-            clock.hold_link(node, if loses_step { timeout + step } else { timeout });
+            clock.hold_link(node, if loses_step { repeats * (timeout + step) } else { timeout });
         }
     }
 

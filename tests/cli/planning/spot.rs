@@ -8,7 +8,7 @@ use crate::sandbox::Sandbox;
 
 pub(super) fn tests() -> Vec<Test> {
     tests![
-        Cpu: a_failure_a_minute_costs_about_what_torchft_measured,
+        Cpu: frequent_failures_cost_about_what_torchft_measured,
         a_failure_costs_the_timeout_and_under_ddp_the_step,
         machines_fail_by_the_day_however_long_the_exchanges_take,
         spot_machines_have_one_clock_in_training_and_plans,
@@ -19,19 +19,23 @@ pub(super) fn tests() -> Vec<Test> {
 const TORCHFT: &str = include_str!("../../reference/clusters/torchft-failures.csv");
 const FREE_LINKS: &str = "cluster.bandwidth=infB/s cluster.latency=0s";
 
-fn a_failure_a_minute_costs_about_what_torchft_measured(_: &Device) {
-    let cells: Vec<_> = TORCHFT.lines().nth(1).unwrap().split(',').collect();
-    let [groups, between, step, mean_groups, efficiency] =
-        [0, 1, 5, 6, 7].map(|column| cells[column].parse::<f64>().unwrap());
-    // The measured step includes the timeouts, and the efficiency is counted in steps.
-    let line = format!(
-        "plan --strategy ddp --nodes {groups} --steps 5145 {FREE_LINKS} cluster.step_time={step}s \
-         cluster.failures_per_day={} cluster.downtime={}s cluster.failure_timeout=0s",
-        86_400.0 / between / groups,
-        (groups - mean_groups) * between,
-    );
-    let utilisation = figure(&Sandbox::new().json(&line)[0], "utilisation");
-    assert_close("efficiency", &[100.0 * utilisation / efficiency], &[1.0], 0.06);
+fn frequent_failures_cost_about_what_torchft_measured(_: &Device) {
+    // Its failures were more evenly spaced than random ones, which leaves fewer steps between them.
+    for (row, tolerance) in TORCHFT.lines().skip(1).zip([0.03, 0.2]) {
+        let cells: Vec<_> = row.split(',').collect();
+        let [groups, between, steps, committed, step, mean_groups] =
+            [0, 1, 3, 4, 5, 6].map(|column| cells[column].parse::<f64>().unwrap());
+        // The measured step includes the timeouts.
+        let line = format!(
+            "plan --strategy ddp --nodes {groups} --steps 5000 {FREE_LINKS} cluster.step_time={step}s \
+             cluster.failures_per_day={} cluster.downtime={}s cluster.failure_timeout=0s",
+            86_400.0 / between / mean_groups,
+            (groups - mean_groups) * between,
+        );
+        let utilisation = figure(&Sandbox::new().json(&line)[0], "utilisation");
+        let measured = committed / steps * mean_groups / groups;
+        assert_close(row, &[utilisation / measured], &[1.0], tolerance);
+    }
 }
 
 fn a_failure_costs_the_timeout_and_under_ddp_the_step(_: &Device) {
