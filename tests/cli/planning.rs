@@ -53,13 +53,15 @@ fn figure(row: &Value, key: &str) -> f64 {
 /// Training across a resume, and timing a run of the default cluster again, both take the plan's time.
 fn assert_one_clock(run: &str, cluster: &str) {
     let sandbox = Sandbox::new();
-    let planned = figure(&sandbox.json(&format!("plan {run} {cluster}"))[0], "sim_seconds");
+    let planned = &sandbox.json(&format!("plan {run} {cluster}"))[0];
     sandbox.output(&format!("train {run} {cluster} --stop-after 3 --out run"));
     let trained = sandbox.json("resume run");
     let plain = sandbox.json(&format!("train {run} --out plain"));
     let retimed = &sandbox.json(&format!("report plain {cluster}"))[0];
-    let seconds = [&trained, retimed].map(|it| figure(it, "sim_seconds") / planned);
-    assert_close(cluster, &seconds, &[1.0, 1.0], 1e-9);
+    for key in ["sim_seconds", "bytes_sent", "utilisation"] {
+        let ratios = [&trained, retimed].map(|it| figure(it, key) / figure(planned, key));
+        assert_close(&format!("{key} with {cluster}"), &ratios, &[1.0, 1.0], 1e-9);
+    }
     assert_ne!(trained["sim_seconds"], plain["sim_seconds"]);
     assert_eq!(trained["val_loss"], plain["val_loss"]);
 }

@@ -53,7 +53,10 @@ use manynode_base::{Result, require, settings};
 pub use methods::{longest_step, relative_speeds, slowest_link, with_uniform_bandwidth};
 pub use payloads::Payloads;
 use pipeline::Pipeline;
-pub use pipeline::{Layers, Stage, StageLoad, longest_whole_step, stage_count, with_stage_load};
+pub use pipeline::{
+    Layers, Stage, StageLoad, busy_share, longest_whole_step, stage_count, stage_traffic,
+    with_stage_load,
+};
 pub use retime::Retimed;
 use serde::{Deserialize, Deserializer, Serialize};
 pub use spot::{needs_mean_step, with_mean_step, without_failures};

@@ -37,6 +37,7 @@ pub fn have_same_machines(cluster: &Cluster, other: &Cluster) -> bool {
         plain.faults.spot.mean_step = None;
         plain.faults.spot.can_repeats_fail = false;
         plain.pipeline = plain.pipeline.map(Pipeline::unplayed);
+        plain.pipeline.iter_mut().for_each(|pipeline| pipeline.crosses_sites = None);
         plain
     };
     plain(cluster) == plain(other)

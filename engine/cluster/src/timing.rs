@@ -3,7 +3,8 @@ use manynode_base::{Key, Result};
 use super::recent_rounds::lower_median;
 use super::{
     BackwardOverlap, Clock, Cluster, Collection, Collective, Cost, Event, Ledger, Messages,
-    NodeTime, Nodes, Payloads, Timeline, collection_cost, message_cost, server_bandwidth,
+    NodeTime, Nodes, Payloads, Timeline, busy_share, collection_cost, message_cost,
+    server_bandwidth, stage_traffic,
 };
 
 /// A cluster at work. Training, re-timing and planning all charge through it, and so agree.
@@ -107,10 +108,14 @@ impl Timing {
 
     /// What each node has spent its time on, up to `end`.
     pub fn node_times(&self, end: f64) -> Vec<NodeTime> {
-        (0..)
-            .zip(&self.is_live)
-            .map(|(node, is_live)| self.clock.spent(node, end, !is_live))
-            .collect()
+        let of_node = |(node, is_live): (usize, &bool)| {
+            let mut spent = self.clock.spent(node, end, !is_live);
+            let bubbles = spent.computing * (1.0 - busy_share(&self.cluster, node));
+            spent.computing -= bubbles;
+            spent.waiting += bubbles;
+            spent
+        };
+        self.is_live.iter().enumerate().map(of_node).collect()
     }
 
     /// The same in order.
@@ -132,6 +137,7 @@ impl Timing {
     /// Lets a node take `steps` steps that share one draw of its jitter.
     pub fn compute(&mut self, node: usize, steps: u64) {
         let count = self.clock.count_step(node);
+        self.clock.count(stage_traffic(&self.cluster, node, steps));
         self.clock.compute(node, steps as f64 * self.cluster.step_seconds(node, count, self.key));
     }
 

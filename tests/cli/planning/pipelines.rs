@@ -12,6 +12,7 @@ pub(super) fn tests() -> Vec<Test> {
         Cpu: a_pipeline_on_slow_links_has_its_measured_step,
         on_free_links_only_the_bubble_is_lost,
         stages_share_the_model_and_are_all_paid_for,
+        bubbles_are_idle_and_the_traffic_between_stages_is_paid_for,
         a_pipeline_has_one_clock_in_training_and_plans,
         bad_pipelines_are_refused,
     ]
@@ -76,6 +77,40 @@ fn stages_share_the_model_and_are_all_paid_for(_: &Device) {
     let small = "cluster.accelerator_memory=2GB";
     assert_eq!(plan(small)["fits"], true);
     assert_eq!(plan(&format!("{small} cluster.stages=1"))["fits"], false);
+}
+
+fn bubbles_are_idle_and_the_traffic_between_stages_is_paid_for(_: &Device) {
+    let dense = MEASURED.lines().find(|line| line.starts_with("dense")).unwrap();
+    let token_bytes: f64 = dense.split(',').nth(1).unwrap().parse().unwrap();
+    let step_bytes = 7.0 * token_bytes * 524_288.0;
+    let sandbox = Sandbox::new();
+    sandbox.write("run.toml", PROTOCOL_NANOGPT);
+    let plan = |settings: &str| {
+        let line = "plan run.toml data.micro_batches=64 price.accelerator_hour=0 price.gigabyte=1";
+        sandbox.json(&format!("{line} {settings}"))[0].take()
+    };
+    // The long ones are not played in full.
+    for (strategy, steps) in [("ddp", 2.0), ("diloco", 1e7), ("async-diloco", 1e7)] {
+        let plan = plan(&format!("--strategy {strategy} --steps {steps}"));
+        let ratios = [
+            figure(&plan, "bytes_sent") / (steps * step_bytes),
+            figure(&plan, "cost") * 1e9 / (steps * step_bytes),
+            figure(&plan, "utilisation") / figure(&plan, "stage_utilisation"),
+        ];
+        assert_close(strategy, &ratios, &[1.0; 3], 1e-6);
+    }
+    for near in [
+        "cluster.stages_across_sites=false",
+        "cluster.stage_bandwidth=25Gbit/s cluster.stage_latency=50us",
+    ] {
+        let plan = plan(&format!("--strategy ddp {near}"));
+        assert_eq!([figure(&plan, "bytes_sent"), figure(&plan, "cost")], [2.0 * step_bytes, 0.0]);
+    }
+    let exchange = |stages| {
+        let settings = format!("--strategy diloco --nodes 2 --steps 40 cluster.stages={stages}");
+        figure(&plan(&settings), "sync_seconds")
+    };
+    assert_eq!(exchange(8), exchange(1));
 }
 
 fn a_pipeline_has_one_clock_in_training_and_plans(_: &Device) {

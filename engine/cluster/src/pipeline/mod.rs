@@ -4,16 +4,18 @@ mod schedule;
 
 use std::collections::HashMap;
 
-use manynode_base::settings::Section;
+use manynode_base::settings::{Either, Section};
 use manynode_base::{Error, Result, require};
 use serde::{Deserialize, Serialize};
 
 use self::schedule::Schedule;
 use crate::checks::{check_bandwidth, check_duration};
 use crate::links::Link;
-use crate::{Cluster, PerNode};
+use crate::{Cluster, Cost, PerNode};
 
 const MOST_STAGES: usize = 256;
+/// No link inside a data centre is worse than this.
+const WORST_NEAR_LINK: Link = Link { latency: 1e-3, bandwidth: 10e9 / 8.0 };
 
 /// How a model can be cut into stages.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,21 +64,31 @@ pub(crate) struct Pipeline {
     load: Option<StageLoad>,
     /// The time of each node's step, once the schedule has been played.
     step_time: Option<PerNode>,
+    /// Whether the messages between its stages leave a site. Absent for a run that began when they were not
+    /// counted, and bubbles counted as computing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) crosses_sites: Option<bool>,
 }
 
 impl Pipeline {
+    fn new(stages: usize, link: Link) -> Self {
+        let crosses_sites = Some(link.slower(WORST_NEAR_LINK) != WORST_NEAR_LINK);
+        Self { stages, link, load: None, step_time: None, crosses_sites }
+    }
+
     /// `None` if a node is one machine.
     pub(crate) fn read(section: &mut Section) -> Option<Self> {
         let Some(stages) = section.optional::<usize>("stages") else {
-            for key in ["stage_bandwidth", "stage_latency"] {
-                if section.optional::<String>(key).is_some() {
+            for key in ["stage_bandwidth", "stage_latency", "stages_across_sites"] {
+                if section.optional::<Either<String, bool>>(key).is_some() {
                     section.refuse(key, "needs `cluster.stages`, the machines of each node");
                 }
             }
             return None;
         };
         let link = Link::read(section, "stage_bandwidth", "stage_latency");
-        let pipeline = Self { stages, link, load: None, step_time: None };
+        let mut pipeline = Self::new(stages, link);
+        pipeline.crosses_sites = section.optional("stages_across_sites").or(pipeline.crosses_sites);
         section.keep_error(pipeline.check());
         (stages > 1).then_some(pipeline)
     }
@@ -157,4 +169,28 @@ pub fn stage_count(cluster: &Cluster) -> usize {
 /// The seconds that the slowest node is planned to take for a step, with the bubbles and messages of its pipeline.
 pub fn longest_whole_step(cluster: &Cluster) -> f64 {
     cluster.telling_nodes().map(|node| cluster.whole_step(node)).fold(0.0, f64::max)
+}
+
+/// The bytes that pass between a node's stages in so many steps. Their time is part of the steps'.
+pub fn stage_traffic(cluster: &Cluster, node: usize, steps: u64) -> Cost {
+    let Some(Pipeline { stages, load: Some(load), crosses_sites: Some(crosses), .. }) =
+        &cluster.pipeline
+    else {
+        return Cost::default();
+    };
+    let batch_bytes = load.message_bytes * load.micro_batches as f64 * cluster.batch_share(node);
+    let bytes = ((2 * (stages - 1)) as f64 * batch_bytes).round() as u64;
+    let bytes = bytes.saturating_mul(steps);
+    Cost { bytes, cross_site_bytes: if *crosses { bytes } else { 0 }, ..Cost::default() }
+}
+
+/// The share of a node's step in which its machines compute. A pipeline's wait for the rest of it.
+pub fn busy_share(cluster: &Cluster, node: usize) -> f64 {
+    match &cluster.pipeline {
+        Some(Pipeline { stages, crosses_sites: Some(_), .. }) if cluster.whole_step(node) > 0.0 => {
+            let computing = cluster.step_time.of(node) * cluster.batch_share(node) / *stages as f64;
+            (computing / cluster.whole_step(node)).min(1.0)
+        }
+        _ => 1.0,
+    }
 }

@@ -2,8 +2,8 @@
 
 use manynode_base::Result;
 use manynode_cluster::{
-    Cost, Messages, collection_cost, has_failures, mean_step_seconds, message_cost,
-    relative_speeds, server_bandwidth,
+    Cost, Messages, busy_share, collection_cost, has_failures, mean_step_seconds, message_cost,
+    relative_speeds, server_bandwidth, stage_traffic,
 };
 use manynode_comm::Exchange;
 use manynode_kernels::Rows;
@@ -132,6 +132,10 @@ fn stretch_steps(nodes: usize, round: u64) -> u64 {
 struct Round {
     steps: f64,
     step_seconds: f64,
+    /// The share of those in which it computes.
+    busy_share: f64,
+    /// In each step, if it is a pipeline.
+    between_stages: Cost,
     talking: Cost,
 }
 
@@ -139,7 +143,9 @@ struct Round {
 #[derive(Default)]
 struct Rates {
     steps: f64,
+    /// To and from the server.
     bytes: f64,
+    stage_bytes: f64,
     cross_site_bytes: f64,
     computing: f64,
 }
@@ -156,7 +162,13 @@ fn steady_step(plan: &Plan, server: Server, pace: Option<Pace>) -> Totals {
             talking.seconds = 0.0;
         }
         let steps = round_steps(server, pace, speed) as f64;
-        Round { steps, step_seconds: mean_step_seconds(cluster, node), talking }
+        Round {
+            steps,
+            step_seconds: mean_step_seconds(cluster, node),
+            busy_share: busy_share(cluster, node),
+            between_stages: stage_traffic(cluster, node, 1),
+            talking,
+        }
     };
     let rounds: Vec<_> = relative_speeds(cluster, *nodes).enumerate().map(round).collect();
     let rates = |wait| rates(&rounds, wait, server.max_lead().is_some());
@@ -179,7 +191,7 @@ fn steady_step(plan: &Plan, server: Server, pace: Option<Pace>) -> Totals {
     let rates = rates(wait);
     let seconds = *nodes as f64 / rates.steps;
     Totals {
-        bytes: rates.bytes * seconds,
+        bytes: (rates.bytes + rates.stage_bytes) * seconds,
         seconds,
         computing: rates.computing / rates.steps,
         cross_site_bytes: rates.cross_site_bytes * seconds,
@@ -211,7 +223,9 @@ fn rates(rounds: &[Round], wait: f64, follows_slowest: bool) -> Rates {
         rates.steps += pace;
         rates.bytes += pace / round.steps * round.talking.bytes as f64;
         rates.cross_site_bytes += pace / round.steps * round.talking.cross_site_bytes as f64;
-        rates.computing += pace * round.step_seconds;
+        rates.stage_bytes += pace * round.between_stages.bytes as f64;
+        rates.cross_site_bytes += pace * round.between_stages.cross_site_bytes as f64;
+        rates.computing += pace * round.step_seconds * round.busy_share;
     }
     rates
 }

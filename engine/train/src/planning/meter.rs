@@ -14,7 +14,7 @@ pub(super) struct Totals {
     /// The seconds for which a node computes, on average.
     pub(super) computing: f64,
     pub(super) cross_site_bytes: f64,
-    /// The steps after which something was sent.
+    /// The steps after which an exchange took time.
     pub(super) exchanges: f64,
     /// The time of those exchanges, whether or not it overlapped with computing.
     pub(super) exchanging: f64,
@@ -59,7 +59,8 @@ impl Meter {
         let Cost { bytes, cross_site_bytes, seconds, .. } = network.timing.clock.take_costs();
         self.bytes += u128::from(bytes);
         self.cross_site_bytes += u128::from(cross_site_bytes);
-        self.exchanges += u64::from(bytes > 0);
+        // A pipeline sends in every step, which is no exchange.
+        self.exchanges += u64::from(bytes > 0 && seconds > 0.0);
         self.exchanging += seconds;
         let allowed = "few enough for the bytes of a round to be counted";
         require(bytes < u64::MAX, "params", allowed, plan.layout.width())
