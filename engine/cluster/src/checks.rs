@@ -20,6 +20,8 @@ impl Cluster {
         require((1..=nodes).contains(&quorum), "cluster.quorum", allowed, quorum)?;
         let has_levels = self.all_reduce != AllReduce::TwoLevel || self.sites.is_some();
         require(has_levels, "cluster.sites", "set for a two-level all-reduce", "absent")?;
+        let has_sites = self.site_uplink.is_none() || self.sites.is_some();
+        require(has_sites, "cluster.sites", "set for `cluster.site_uplink`", "absent")?;
         if let Some((sites, Link { latency, bandwidth })) = &self.sites {
             let allowed = format!("given for each of {nodes} nodes");
             require(sites.len() == nodes, "cluster.sites", allowed, sites.len())?;

@@ -254,10 +254,14 @@ impl Clock {
         let ready: Vec<_> = (0..self.nodes.len()).map(|node| self.ready(node)).collect();
         let mut sent = vec![0; self.nodes.len()];
         hears.iter().flatten().for_each(|&sender| sent[sender] += 1);
+        let on_uplinks = cluster.gossip_on_uplinks(hears, payload);
         for (node, senders) in hears.iter().enumerate().filter(|(_, senders)| !senders.is_empty()) {
             let start = senders.iter().map(|&sender| ready[sender]).fold(ready[node], f64::max);
             let most_sent = senders.iter().map(|&sender| sent[sender]).fold(0, u64::max);
-            let cost = cluster.gossip_cost(node, senders, most_sent, payload);
+            let mut cost = cluster.gossip_cost(node, senders, most_sent, payload);
+            if cost.cross_site_bytes > 0 {
+                cost.seconds = cost.seconds.max(on_uplinks);
+            }
             self.count(cost);
             self.occupy(node, start, cost, background);
         }

@@ -120,6 +120,17 @@ impl Cluster {
         })
     }
 
+    /// The time that the busiest uplink takes, either way, if each node gets a payload from those it `hears`.
+    pub(crate) fn gossip_on_uplinks(&self, hears: &[Vec<usize>], payload: u64) -> f64 {
+        let streams = hears.iter().enumerate().flat_map(|(node, senders)| {
+            senders.iter().map(move |&sender| [sender, node].map(|it| self.site_of(it)))
+        });
+        let crossing = streams.filter(|[from, to]| from != to);
+        let at_end =
+            |end: usize| self.uplink_seconds(crossing.clone().map(|it| it[end]), payload as f64);
+        at_end(0).max(at_end(1))
+    }
+
     fn with_overhead(&self, cost: Cost) -> Cost {
         if cost == Cost::default() {
             return cost;
@@ -223,10 +234,14 @@ impl Cluster {
         };
         let bytes = formula.copies.saturating_mul(payload);
         let link = if formula.is_ring { self.ring_link(members, all) } else { self.link(all) };
+        let stream_bytes = formula.payloads * payload as f64;
+        // A ring may leave a site several times, and a tree enters each once.
+        let hops = self.ring_hops(members).filter(|(from, to)| formula.is_ring && from != to);
+        let on_uplink = self.uplink_seconds(hops.map(|(from, _)| from), stream_bytes);
         Cost {
             bytes,
             cross_site_bytes: self.crossing(bytes, members, formula.is_ring),
-            seconds: self.seconds_on(link, formula.messages, formula.payloads * payload as f64),
+            seconds: self.seconds_on(link, formula.messages, stream_bytes).max(on_uplink),
             hidden_seconds: 0.0,
         }
     }
@@ -260,7 +275,11 @@ impl Cluster {
             let on_inner_link = if self.site_links.is_some() { near + far } else { near };
             transfer = transfer
                 .max(carry(self.slowest_own_link(&site), on_own_link))
-                .max(carry(inner, on_inner_link));
+                .max(carry(inner, on_inner_link))
+                .max(self.uplink_seconds(
+                    site.iter().map(|&it| self.site_of(it)),
+                    far as f64 * stream_bytes,
+                ));
         }
         Cost {
             bytes,
@@ -304,10 +323,8 @@ impl Cluster {
         let others = members.len() - 1;
         let each = |up, down| {
             let messages = Messages::round_trip(up, down);
-            Cost {
-                seconds: message_seconds(self, all, messages),
-                ..self.store_cost(members, messages)
-            }
+            let cost = self.store_cost(members, messages);
+            Cost { seconds: cost.seconds.max(message_seconds(self, all, messages)), ..cost }
         };
         match collective {
             Collective::ReduceScatter => {
@@ -324,11 +341,13 @@ impl Cluster {
 
     /// Each member has these messages, and the store is never the bottleneck.
     fn store_cost(&self, members: &[usize], messages: Messages) -> Cost {
-        let far = members.iter().filter(|&&node| self.is_far_from_server(node)).count();
+        let far = members.iter().filter(|&&node| self.is_far_from_server(node));
+        let far_sites = far.map(|&node| self.site_of(node));
+        let on_uplink = self.uplink_seconds(far_sites.clone(), messages.bytes() as f64);
         Cost {
             bytes: messages.bytes().saturating_mul(members.len() as u64),
-            cross_site_bytes: messages.bytes().saturating_mul(far as u64),
-            seconds: message_seconds(self, members, messages),
+            cross_site_bytes: messages.bytes().saturating_mul(far_sites.count() as u64),
+            seconds: message_seconds(self, members, messages).max(on_uplink),
             hidden_seconds: 0.0,
         }
     }

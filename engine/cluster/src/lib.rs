@@ -29,8 +29,8 @@ mod timing;
 use accelerators::Accelerators;
 pub use accelerators::{NodeHardware, USUAL_CARD, USUAL_SPEED, needs_step_flops, node_hardware};
 pub use batches::{BatchShares, computing_speeds, longest_computing, with_batch_shares};
-use checks::check_duration;
 pub use checks::require_alike;
+use checks::{check_bandwidth, check_duration};
 pub use choice::{all_reduce_of, quickest_all_reduce};
 pub use clock::{Clock, NodeTime};
 pub use collection::{Collection, collection_cost};
@@ -142,6 +142,13 @@ settings! {
         /// The share of `step_time` that each node's batch takes, if that differs.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         batch_shares: Option<PerNode> = None, read no_key;
+        /// Sets the bytes per second of the one way out of each site, which all its nodes share.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        site_uplink: Option<f64> = None, check check::if_set(|key, rate: f64| {
+            require(rate.is_finite(), key, "finite", rate).and(check_bandwidth(key, rate))
+        }),
+            read |own, section, key| section.optional::<Quantity<Rate>>(key).map(|it| it.value).or(own),
+            takes f64;
     }
 }
 

@@ -1,6 +1,7 @@
 //! Which link joins which nodes, and how long bytes take on it.
 
 use std::cmp::Ordering;
+use std::collections::BTreeMap;
 
 use manynode_base::settings::{Quantity, Rate, Section, Time};
 use serde::{Deserialize, Serialize};
@@ -138,8 +139,22 @@ impl Cluster {
     fn path(&self, members: &[usize], own: Link, between: impl FnOnce() -> Link) -> Link {
         match self.inner_link(members) {
             Some(inner) => inner.slower(self.own_links.inside(own)),
-            None => own.slower(between()),
+            None => own.slower(between()).slower(self.way_out()),
         }
+    }
+
+    fn way_out(&self) -> Link {
+        Link { bandwidth: self.site_uplink.unwrap_or(f64::INFINITY), ..Link::PERFECT }
+    }
+
+    /// The time that the busiest site's uplink takes for streams of `bytes` each, which leave these sites.
+    pub(super) fn uplink_seconds(&self, sites: impl Iterator<Item = usize>, bytes: f64) -> f64 {
+        if self.site_uplink.is_none() {
+            return 0.0;
+        }
+        let mut streams = BTreeMap::<usize, f64>::new();
+        sites.for_each(|site| *streams.entry(site).or_default() += 1.0);
+        self.seconds_on(self.way_out(), 0.0, streams.into_values().fold(0.0, f64::max) * bytes)
     }
 
     fn uplink(&self, node: usize) -> Link {
@@ -206,7 +221,7 @@ impl Cluster {
             let inside = self.inner_link(&[node]).filter(|_| !self.is_far_from_server(node));
             let way = |own: Link, between: Link| match inside {
                 Some(inner) => inner.slower(self.own_links.inside(own)),
-                None => own.slower(between),
+                None => own.slower(between).slower(self.way_out()),
             };
             up = up.slower(way(self.uplink(node), self.between_sites(site, SERVER_SITE)));
             down = down.slower(way(self.downlink(node), self.between_sites(SERVER_SITE, site)));
@@ -261,6 +276,7 @@ pub fn message_seconds(cluster: &Cluster, members: &[usize], messages: Messages)
 pub fn server_bandwidth(cluster: &Cluster) -> f64 {
     let fastest_node = cluster.fastest_bandwidth();
     let other_sites = 1..cluster.site_links.as_ref().map_or(0, Vec::len);
-    let into_site = other_sites.map(|site| cluster.between_sites(site, SERVER_SITE).bandwidth);
+    let into_site = other_sites
+        .map(|site| cluster.between_sites(site, SERVER_SITE).slower(cluster.way_out()).bandwidth);
     into_site.reduce(f64::max).map_or(fastest_node, |fastest| fastest.min(fastest_node))
 }

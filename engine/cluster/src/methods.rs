@@ -97,7 +97,8 @@ pub fn with_uniform_bandwidth(mut cluster: Cluster, bytes_per_second: f64) -> Cl
     links.for_each(|link| link.bandwidth = f64::INFINITY);
     // Nodes that had no link of their own keep the speed inside their sites.
     cluster.own_links.bandwidth &= cluster.bandwidth.0.iter().any(|rate| rate.is_finite());
-    Cluster { download_bandwidth: None, ..cluster }.bandwidth(bytes_per_second)
+    let site_uplink = cluster.site_uplink.and(Some(bytes_per_second));
+    Cluster { download_bandwidth: None, site_uplink, ..cluster }.bandwidth(bytes_per_second)
 }
 
 /// The least bytes per second and the longest latency between any two of its nodes.

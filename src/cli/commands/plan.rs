@@ -3,6 +3,7 @@ use manynode_base::{Result, format_bytes, listener};
 use manynode_experiment::plan::Swept;
 use manynode_experiment::{Command, Controls, Planned, Plans, Request, read_value};
 use manynode_search::plan_sweep;
+use manynode_train::AllReduce;
 use serde_json::json;
 
 use crate::cli::args::PlanArgs;
@@ -86,7 +87,15 @@ fn heading(Plans { rows, settings, .. }: &Plans) -> String {
         let busy = output::percent(*busy);
         heading += &format!("\nEach node has {stages} stages, which compute for {busy} of a step");
     }
-    heading + &about_all_reduce(&rows[0], setting("cluster.all_reduce"))
+    heading += &about_all_reduce(&rows[0], setting("cluster.all_reduce"));
+    let has_links_between_sites = has_matrix[..2].iter().any(|key| setting(key).is_some());
+    if rows[0].all_reduce == AllReduce::Butterfly
+        && has_links_between_sites
+        && setting("cluster.site_uplink").is_none()
+    {
+        heading += "\nEach pair of nodes gets the whole rate between its sites; if a site has one way out, set `cluster.site_uplink`";
+    }
+    heading
 }
 
 /// What has accelerators and memory of its own.

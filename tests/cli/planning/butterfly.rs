@@ -10,6 +10,7 @@ pub(super) fn tests() -> Vec<Test> {
     tests![
         Cpu: the_butterfly_predicts_hivemind_across_continents,
         a_plan_takes_the_quickest_all_reduce_and_names_it,
+        the_nodes_of_a_site_share_its_uplink,
         a_butterfly_has_one_clock_in_training_and_plans,
     ]
 }
@@ -96,6 +97,31 @@ fn a_plan_takes_the_quickest_all_reduce_and_names_it(_: &Device) {
         "plan --params 1e9 --nodes 1000 --steps 1 --strategy ddp cluster.preset=cross-region";
     let seconds = figure(&sandbox.json(flat)[0], "sync_seconds");
     assert_close("one network", &[seconds], &[2.0 * 0.05 + 2.0 * 0.999 * 32.0], 1e-9);
+}
+
+fn the_nodes_of_a_site_share_its_uplink(_: &Device) {
+    let sandbox = Sandbox::new();
+    // The model's 1 GB takes the uplink 8 s.
+    let line = "plan --params 250e6 --nodes 8 --steps 1 cluster.regions=[tokyo,london] cluster.site_bandwidth=infB/s";
+    let seconds = |settings: &str| {
+        let links = "cluster.bandwidth_matrix=[[0,'10Gbit/s'],['10Gbit/s',0]] cluster.latency_matrix=[[0,'0s'],['0s',0]] \
+            cluster.site_latency=0s cluster.site_uplink=1Gbit/s";
+        figure(&sandbox.json(&format!("{line} {links} {settings}"))[0], "sync_seconds")
+    };
+    let times = [
+        // Sixteen streams carry two slices each.
+        "--strategy ddp cluster.all_reduce=butterfly",
+        "--strategy ddp",
+        "--strategy ddp cluster.all_reduce=ring cluster.sites=[0,1,0,1,0,1,0,1]",
+        "--strategy gossip strategy.topology=ring cluster.sites=[0,1,0,1,0,1,0,1]",
+        "--strategy parameter-server strategy.mode=sync",
+    ];
+    assert_close("seconds", &times.map(seconds), &[32.0, 8.0, 56.0, 64.0, 64.0], 1e-6);
+
+    let text = |settings| sandbox.output(&format!("{line} --strategy ddp {settings}"));
+    assert!(text("").contains("set `cluster.site_uplink`"));
+    assert!(!text("cluster.site_uplink=1Gbit/s").contains("butterfly"));
+    sandbox.assert_fails("train cluster.site_uplink=1Gbit/s", 2, &["`cluster.sites`"]);
 }
 
 fn a_butterfly_has_one_clock_in_training_and_plans(_: &Device) {
