@@ -22,6 +22,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_node_that_returns_fetches_the_state_and_pays,
         the_run_ends_when_no_node_is_left,
         staleness_follows_from_the_speeds,
+        a_program_can_have_stages_spot_machines_and_an_uplink,
     ]
 }
 
@@ -252,4 +253,20 @@ fn staleness_follows_from_the_speeds(device: &Device) {
     let instant = train(AsyncDiloco::new(2), free().step_time(0.0), [3, 4], device);
     assert_cost(&instant, 12, 0.0);
     assert_eq!(instant.last.staleness, even.last.staleness);
+}
+
+fn a_program_can_have_stages_spot_machines_and_an_uplink(device: &Device) {
+    let seconds = |cluster| train(Ddp::new(), cluster, [4, 20], device).last.sim_seconds;
+    // One micro-batch goes to the second stage and back.
+    let staged = seconds(free().stages(2, f64::INFINITY, 0.25));
+    let noticed = seconds(free().failure(Failure::new(1, 3)).failure_timeout(7.0));
+    let sites = free().sites(vec![0, 0, 1, 1], f64::INFINITY, 0.0).all_reduce(AllReduce::Butterfly);
+    let shared = seconds(sites.site_uplink(S as f64));
+    assert_close("seconds", &[staged, noticed, shared], &[30.0, 28.0, 60.0], 1e-9);
+
+    // Each failure costs the usual timeout and the step.
+    let lost = seconds(free().spot_machines(4000.0, 2.0)) - 20.0;
+    assert!(lost > 0.0 && lost % 6.0 == 0.0, "{lost}");
+    let none = trainer(Ddp::new(), device).cluster(free().stages(0, 1.0, 0.0));
+    assert!(none.train().is_err_and(|error| error.to_string().contains("cluster.stages")));
 }

@@ -73,6 +73,29 @@ impl Spot {
     }
 }
 
+impl Cluster {
+    /// Lets each node fail so often in a day of being up, and return after `downtime` seconds. A failure is
+    /// noticed after 5 s, unless there is a [`failure_timeout`](Self::failure_timeout).
+    #[must_use]
+    pub fn spot_machines(self, failures_per_day: f64, downtime: f64) -> Self {
+        let usual = Quantity::<Time>::literal(USUAL_TIMEOUT).value;
+        let timeout = self.faults.spot.timeout.unwrap_or(usual);
+        let mut cluster = self.failure_rate(0.0, 0).failure_timeout(timeout);
+        cluster.faults.spot.failures_per_day = Some(failures_per_day);
+        cluster.faults.spot.downtime = Some(downtime);
+        cluster
+    }
+
+    /// Makes the first exchange after a failure wait so many seconds. If it is of gradients, all nodes also
+    /// take that step again.
+    #[must_use]
+    pub fn failure_timeout(mut self, seconds: f64) -> Self {
+        self.faults.spot.timeout = Some(seconds);
+        self.faults.spot.can_repeats_fail = true;
+        self
+    }
+}
+
 /// Whether its failures are given in time, and have yet to get their [mean step](with_mean_step).
 pub fn needs_mean_step(cluster: &Cluster) -> bool {
     let spot = &cluster.faults.spot;

@@ -135,6 +135,14 @@ impl Pipeline {
 }
 
 impl Cluster {
+    /// Makes each node a pipeline of `count` machines, with a link of this bandwidth and latency from each to
+    /// the next. The model must say its layers, as transformers and MLPs do.
+    #[must_use]
+    pub fn stages(self, count: usize, bytes_per_second: f64, latency: f64) -> Self {
+        let pipeline = Pipeline::new(count, Link { latency, bandwidth: bytes_per_second });
+        Self { pipeline: (count != 1).then_some(pipeline), ..self }
+    }
+
     pub(crate) fn with_played_pipeline(mut self) -> Result<Self> {
         if let Some(pipeline) = self.pipeline.take_if(|it| it.step_time.is_none()) {
             self.pipeline = Some(Pipeline { step_time: Some(pipeline.play(&self)?), ..pipeline });
