@@ -57,9 +57,9 @@ pub use pipeline::{
     Layers, Stage, StageLoad, busy_share, longest_whole_step, stage_count, stage_traffic,
     with_stage_load,
 };
-pub use retime::Retimed;
+pub use retime::{Retimed, has_same_failures, require_same_members};
 use serde::{Deserialize, Deserializer, Serialize};
-pub use spot::{needs_mean_step, with_mean_step, without_failures};
+pub use spot::{fails_in_time, needs_mean_step, with_mean_step, without_failures};
 pub use stored::{counting_every_link, describe_cluster, have_same_machines};
 pub use timeline::{Activity, Timeline};
 pub use timing::Timing;

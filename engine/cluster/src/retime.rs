@@ -3,7 +3,8 @@
 use manynode_base::{Error, Result};
 
 use crate::{
-    Cluster, Collection, Ledger, NodeTime, Timeline, Timing, with_batch_shares, with_stage_load,
+    Cluster, Collection, Ledger, NodeTime, Timeline, Timing, fails_in_time, have_same_machines,
+    with_batch_shares, with_stage_load, without_failures,
 };
 
 /// What a run would have cost on another cluster.
@@ -22,15 +23,8 @@ pub struct Retimed {
 impl Ledger {
     /// Times the run on `cluster`, up to the last of `steps`, which are in rising order.
     pub fn retime(&self, cluster: &Cluster, steps: &[u64]) -> Result<Retimed> {
-        let refuse = |why| {
-            Error::setting("cluster", format!("cannot be changed without training again: {why}"))
-        };
-        let changes_result = cluster.closes_rounds() || !cluster.fails_like(&self.cluster);
-        if let Some(why) = self.obstacle().or(changes_result
-            .then_some("other failures, a deadline or a quorum would change the losses"))
-        {
-            return Err(refuse(why));
-        }
+        self.obstacle().map_or(Ok(()), |why| Err(refuse(why)))?;
+        require_same_members(&self.cluster, cluster)?;
         if cluster.backward_overlap.is_some() && !self.knows_gradients {
             return Err(refuse("its record does not say which exchanges are of gradients"));
         }
@@ -39,6 +33,9 @@ impl Ledger {
         let cluster = with_batch_shares(cluster, self.batch_shares.as_ref());
         let cluster = &with_stage_load(cluster, self.stage_load).for_step_of(self.step_flops)?;
         cluster.check(self.nodes)?;
+        if !has_same_failures(&self.cluster, cluster) {
+            return Err(refuse("its failures are given in time, and would strike at other steps"));
+        }
         let mut timing = Timing::new(cluster, self.nodes, self.seed);
         timing.ledger.is_of_cohort = self.is_of_cohort;
         let mut totals = Vec::new();
@@ -64,4 +61,22 @@ impl Ledger {
             timeline: timing.timeline(end),
         })
     }
+}
+
+/// Refuses a `changed` cluster whose settings let other nodes take part than those of a run's `own`.
+pub fn require_same_members(own: &Cluster, changed: &Cluster) -> Result<()> {
+    if changed.closes_rounds() || !changed.fails_like(own) {
+        return Err(refuse("other failures, a deadline or a quorum would change the losses"));
+    }
+    Ok(())
+}
+
+/// Whether the same nodes fail at the same steps on both clusters, whose steps have their times.
+pub fn has_same_failures(own: &Cluster, changed: &Cluster) -> bool {
+    let [steady, changed_steady] = [own, changed].map(|it| without_failures(it.clone()));
+    changed.fails_like(own) && (!fails_in_time(own) || have_same_machines(&steady, &changed_steady))
+}
+
+fn refuse(why: &str) -> Error {
+    Error::setting("cluster", format!("cannot be changed without training again: {why}"))
 }

@@ -96,11 +96,15 @@ impl Cluster {
     }
 }
 
-/// Whether its failures are given in time, and have yet to get their [mean step](with_mean_step).
-pub fn needs_mean_step(cluster: &Cluster) -> bool {
+/// Whether its failures are given in time, so that the clock decides at which steps they strike.
+pub fn fails_in_time(cluster: &Cluster) -> bool {
     let spot = &cluster.faults.spot;
-    let is_in_time = spot.has_failures() || spot.downtime.is_some();
-    is_in_time && cluster.faults.strike_at_random() && spot.mean_step.is_none()
+    (spot.has_failures() || spot.downtime.is_some()) && cluster.faults.strike_at_random()
+}
+
+/// Whether they are, and have yet to get their [mean step](with_mean_step).
+pub fn needs_mean_step(cluster: &Cluster) -> bool {
+    fails_in_time(cluster) && cluster.faults.spot.mean_step.is_none()
 }
 
 /// The same cluster, on which a step with its share of the exchanges takes these seconds if no node fails.

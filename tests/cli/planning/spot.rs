@@ -12,6 +12,7 @@ pub(super) fn tests() -> Vec<Test> {
         a_failure_costs_the_timeout_and_under_ddp_the_step,
         machines_fail_by_the_day_however_long_the_exchanges_take,
         spot_machines_have_one_clock_in_training_and_plans,
+        failures_in_time_follow_the_clock_of_a_report,
         bad_spot_machines_are_refused,
     ]
 }
@@ -87,6 +88,26 @@ fn spot_machines_have_one_clock_in_training_and_plans(_: &Device) {
     let sooner = figure(&sandbox.json("report run cluster.failure_timeout=0s")[0], "sim_seconds");
     assert!(sooner <= planned - 5.0 + 1e-9, "{sooner} and {planned}");
     sandbox.assert_fails("report run cluster.failures_per_day=1", 2, &["without training again"]);
+}
+
+fn failures_in_time_follow_the_clock_of_a_report(_: &Device) {
+    let sandbox = Sandbox::new();
+    let run =
+        "--strategy ddp --steps 30 --nodes 6 cluster.failures_per_day=100 cluster.downtime=1min";
+    sandbox.output(&format!("train {run} --out run"));
+    for change in
+        ["cluster.step_time=30s", "--params 2e7 cluster.step_time=1s cluster.all_reduce=ring"]
+    {
+        let planned = &sandbox.json(&format!("plan {run} {change}"))[0];
+        let steady = &sandbox.json(&format!("plan {run} {change} cluster.failures_per_day=0"))[0];
+        let retimed = &sandbox.json(&format!("report run {change}"))[0];
+        let [planned, steady, retimed] =
+            [planned, steady, retimed].map(|it| figure(it, "sim_seconds"));
+        assert_ne!(planned, steady, "no node has failed");
+        assert_close(change, &[retimed / planned], &[1.0], 1e-9);
+        assert!(sandbox.output(&format!("report run {change}")).contains("fail at other steps"));
+    }
+    assert!(!sandbox.output("report run cluster.failure_timeout=1s").contains("at other steps"));
 }
 
 fn bad_spot_machines_are_refused(_: &Device) {

@@ -1,7 +1,7 @@
 //! Runs that were trained apart, differ in size, and all took the default time for a step.
 
 use manynode_base::Result;
-use manynode_cluster::longest_step;
+use manynode_cluster::{fails_in_time, longest_step};
 
 use super::{Report, Saved};
 
@@ -27,6 +27,11 @@ impl Report {
                 Ok(ledger) => ledger,
                 Err(why) => return Ok(Some(format!("its step must follow its size, and {why}"))),
             };
+            if fails_in_time(ledger.cluster()) {
+                return Ok(Some(
+                    "its step must follow its size, and decides when nodes fail".into(),
+                ));
+            }
             let seconds = longest_step(ledger.cluster()) * speed / slowest;
             run.settings.insert(STEP_TIME.into(), format!("{seconds} s"));
             let cluster = run.cluster(&ledger).clone().step_time(seconds);

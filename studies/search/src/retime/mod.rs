@@ -1,5 +1,6 @@
 //! Reports of finished runs, on their own network or on another.
 
+mod rehearsal;
 mod resize;
 
 use std::collections::HashSet;
@@ -7,13 +8,15 @@ use std::path::PathBuf;
 
 use manynode_base::settings::table::{flatten, lookup, plain};
 use manynode_base::{Error, Result, listener, require};
-use manynode_cluster::{longest_computing, longest_step};
-use manynode_experiment::plan::STEP_TIME;
+use manynode_cluster::{fails_in_time, longest_computing, longest_step, require_same_members};
+use manynode_experiment::plan::{STEP_TIME, configured_size};
 use manynode_experiment::{Config, PROGRAM, Registry, Source};
 use manynode_figures::format::duration;
 use manynode_report::{Report, Retiming, tailor};
 use manynode_store::Folder;
+use manynode_train::{Cluster, Ledger};
 
+use self::rehearsal::{about_failures, rehearse};
 use self::resize::{Resized, STEP_KEYS, resize};
 use crate::forecast::with_fit;
 use crate::tuning::judged_as_searched;
@@ -26,8 +29,10 @@ pub fn report(folders: &[PathBuf], overrides: &[String], registry: &Registry) ->
     if overrides.is_empty() {
         return Ok(report);
     }
-    tailor::retime_each(report, |path, own| {
-        let mut source = changed_source(&Folder::at(path), overrides)?;
+    let mut caveats = Vec::new();
+    let report = tailor::retime_each(report, |path, own| {
+        let folder = Folder::at(path);
+        let mut source = changed_source(&folder, overrides)?;
         let mut config = Config::new(&source, registry)?;
         // Among runs of several sizes, the report may have given it another step than its folder has.
         let keeps_step =
@@ -36,8 +41,42 @@ pub fn report(folders: &[PathBuf], overrides: &[String], registry: &Registry) ->
             source = source.with_step_time(Some(&format!("{} s", longest_step(&own))));
             config = Config::new(&source, registry)?;
         }
-        Ok(retiming(&config))
-    })
+        let stand_in = with_failures_drawn_anew(&folder, &own, &config, registry, &mut caveats)?;
+        Ok(Retiming { stand_in, ..retiming(&config) })
+    })?;
+    Ok(with_caveats(report, caveats))
+}
+
+/// The record that a run would have left under `config`, if its failures would strike at other steps there.
+fn with_failures_drawn_anew(
+    folder: &Folder,
+    own: &Cluster,
+    config: &Config,
+    registry: &Registry,
+    caveats: &mut Vec<String>,
+) -> Result<Option<Ledger>> {
+    if !fails_in_time(own) {
+        return Ok(None);
+    }
+    require_same_members(own, &config.trainer.cluster)?;
+    let (size, steps) = match &config.trainer.real {
+        Some(real) => (real.size.clone(), real.steps.clone()),
+        None => {
+            let size = configured_size(config)?;
+            let steps = config.trainer.timed_steps(&size, config.micro_batches())?;
+            (size, steps)
+        }
+    };
+    let Some(caveat) = about_failures(own, &steps) else { return Ok(None) };
+    caveats.push(caveat);
+    rehearse(folder, &size, &steps, registry).map(Some)
+}
+
+/// Each once.
+fn with_caveats(report: Report, mut caveats: Vec<String>) -> Report {
+    let mut seen = HashSet::new();
+    caveats.retain(|caveat| seen.insert(caveat.clone()));
+    tailor::with_caveats(report, caveats)
 }
 
 /// As [`report`], with the bytes and times that a transformer of `params` parameters would have in the
@@ -51,19 +90,18 @@ pub fn report_for_params(
     require((1..=1 << 50).contains(&params), "--params", "from 1 to 1e15", params)?;
     require_only_timing(overrides, &STEP_KEYS)?;
     let mut caveats = Vec::new();
-    let mut seen = HashSet::new();
     let report =
         tailor::retime_each(tailor::for_params(read(folders)?, params), |path, original| {
             let folder = Folder::at(path);
             let source = changed_source(&folder, overrides)?;
             let Resized { config, cluster, ledger, caveats: own } =
                 resize(&folder, original, source, params, registry)?;
-            caveats.extend(own.into_iter().filter(|caveat| seen.insert(caveat.clone())));
+            caveats.extend(own);
             let Retiming { mut settings, .. } = retiming(&config);
             settings.push((STEP_TIME.into(), duration(longest_computing(&cluster))));
             Ok(Retiming { cluster, settings, stand_in: Some(ledger) })
         })?;
-    Ok(tailor::with_caveats(report, caveats))
+    Ok(with_caveats(report, caveats))
 }
 
 fn read(folders: &[PathBuf]) -> Result<Report> {

@@ -1,14 +1,14 @@
 //! Lets a small run stand in for the same run with a larger model.
 
 use manynode_base::{Error, Result};
-use manynode_cluster::{longest_computing, longest_step, needs_step_flops};
-use manynode_experiment::job::LastJob;
-use manynode_experiment::plan::{STEP_TIME, USUAL_CONTEXT, Workload, stand_in_size};
+use manynode_cluster::{longest_computing, longest_step, needs_step_flops, require_same_members};
+use manynode_experiment::plan::{STEP_TIME, USUAL_CONTEXT, stand_in_size};
 use manynode_experiment::{Config, REAL, Registry, Source};
 use manynode_figures::format::{count, duration};
 use manynode_store::Folder;
-use manynode_train::workflow::Summary;
-use manynode_train::{Cluster, Ledger, Quota};
+use manynode_train::{Cluster, Ledger, TimedSteps};
+
+use super::rehearsal::{about_failures, rehearse, summary_of};
 
 /// Besides those of `[cluster]`, the keys that may be set for the larger model. They decide its step's time.
 pub(crate) const STEP_KEYS: [&str; 2] = ["data.batch_size", "model.context"];
@@ -21,7 +21,7 @@ pub(crate) struct Resized {
     /// What training that model would record.
     pub(crate) ledger: Ledger,
     /// What does not carry over, and what was assumed.
-    pub(crate) caveats: [String; 3],
+    pub(crate) caveats: Vec<String>,
 }
 
 /// The run in `folder`, which was trained on `original` and now has `source`, with `params` parameters. Its
@@ -33,9 +33,7 @@ pub(crate) fn resize(
     params: usize,
     registry: &Registry,
 ) -> Result<Resized> {
-    let Some(Summary { steps, params: own_params, .. }) = folder.read_summary()? else {
-        return Err(Error::input(folder.path(), "is still training"));
-    };
+    let own_params = summary_of(folder)?.params;
     // A default that suits the small model is none for the large one. Older runs do not say what was chosen.
     let is_chosen = |source: &Source, key| {
         source.overridden(key).is_some() || folder.was_chosen(key) == Some(true)
@@ -53,17 +51,10 @@ pub(crate) fn resize(
     let size = stand_in_size(params, context)?;
     let timed = config.trainer.timed_steps(&size, config.micro_batches())?;
 
-    // Only under local epochs do the steps follow from the data, and then from the run's own batches.
-    let has_epochs = config.strategy.cohort().is_some_and(|cohort| cohort.has_epochs());
-    let trained = Config::new(&Source::of_run(folder, &[])?, registry)?;
-    let workload = has_epochs
-        .then(|| Workload::of(&trained, trained.model.context(), &mut LastJob::default()));
-    let shard_sizes = workload.transpose()?.map(|it| it.shard_sizes).unwrap_or_default();
-    let plan = trained.plan(&size, Quota::of_steps(steps), original, shard_sizes);
-    let step_flops = config.trainer.step_flops(size.flops_per_example);
-    let mut ledger = plan.ledger(&trained.strategy, step_flops)?;
-    timed.note_in(&mut ledger);
-    let cluster = timed.cluster;
+    require_same_members(&original, &timed.cluster)?;
+    let ledger = rehearse(folder, &size, &timed, registry)?;
+    let about_failures = about_failures(&original, &timed);
+    let TimedSteps { cluster, flops: step_flops, .. } = timed;
 
     let time = duration(longest_computing(&cluster));
     let sequences = format!(
@@ -83,13 +74,18 @@ pub(crate) fn resize(
         refuse_idle_keys(&source)?;
         format!("A step takes {time}, as `cluster.step_time` says.")
     };
+    let mut caveats = about_size(own_params, params).to_vec();
+    caveats.extend([about_step].into_iter().chain(about_failures));
+    Ok(Resized { config, cluster, ledger, caveats })
+}
+
+/// What does not carry over from a model of `own_params` parameters to one of `params`.
+pub(super) fn about_size(own_params: usize, params: usize) -> [String; 2] {
     let [own_params, params] = [own_params, params].map(count);
-    let caveats = [
+    [
         format!("Only the bytes and the times are those of {params} parameters. The loss is the small model's, at {own_params} parameters, and so is the number of steps that reach it."),
         "Small models overstate DiLoCo's penalty in loss, so at full size it may do better against DDP than it does here.".into(),
-        about_step,
-    ];
-    Ok(Resized { config, cluster, ledger, caveats })
+    ]
 }
 
 fn refuse_idle_keys(source: &Source) -> Result<()> {
