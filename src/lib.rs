@@ -147,6 +147,7 @@ pub mod experiment {
     pub use manynode_search::{
         Advice, Advised, CalibratedRow, Calibration, Compared, ComparedRun, Errors, Forecast,
         Observation, Scaling, SetAside, Tuned, TunedStrategy, calibrate, report, report_for_params,
+        report_for_plan,
     };
 }
 

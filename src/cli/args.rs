@@ -256,12 +256,15 @@ pub(super) struct ReportArgs {
     /// Folders of runs, or folders with runs below them
     #[arg(required = true, value_name = "DIR")]
     pub(super) dirs: Vec<PathBuf>,
-    /// The page to write, or a folder for it [default: report.html, or with --set or --params retimed.html; inside DIR if there is one]
+    /// The page to write, or a folder for it [default: report.html, or with --set, --params or --plan retimed.html; inside DIR if there is one]
     #[arg(long, value_name = "PATH")]
     pub(super) out: Option<PathBuf>,
     /// Time the runs as if their model had this many parameters, as in 1B; the losses stay their own
     #[arg(long, value_name = "N", value_parser = count)]
     pub(super) params: Option<usize>,
+    /// Time the runs with the model and the cluster of a file that `plan` takes, and give its days and cost
+    #[arg(long, value_name = "FILE", conflicts_with = "params")]
+    pub(super) plan: Option<PathBuf>,
     /// Time the runs again with this setting of the cluster, as in cluster.latency=80ms; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
     pub(super) set: Vec<String>,

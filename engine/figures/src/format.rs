@@ -58,6 +58,11 @@ pub fn count(count: usize) -> String {
     unit.map_or_else(|| count.to_string(), |(size, unit)| format!("{}{unit}", rounded / size))
 }
 
+/// An amount in any currency, with hundredths only if it is small.
+pub fn money(amount: f64) -> String {
+    if amount < 100.0 { format!("{amount:.2}") } else { format!("{amount:.0}") }
+}
+
 /// Bytes per second as bits, to two digits.
 pub fn bandwidth(bytes_per_second: f64) -> String {
     let bits = 8.0 * bytes_per_second;

@@ -2,6 +2,7 @@ use manynode_base::settings::table::{lookup, plain};
 use manynode_base::{Result, format_bytes, listener};
 use manynode_experiment::plan::Swept;
 use manynode_experiment::{Command, Controls, Planned, Plans, Request, read_value};
+use manynode_figures::format::money;
 use manynode_search::plan_sweep;
 use manynode_train::AllReduce;
 use serde_json::json;
@@ -149,12 +150,7 @@ fn table(rows: &[Planned]) -> String {
                 Some(if *hours < 1.0 { format!("{hours:.4}") } else { format!("{hours:.1}") }),
             ),
             ("days", is_long.then(|| format!("{days:.1}"))),
-            (
-                "cost",
-                cost.map(
-                    |cost| if cost < 100.0 { format!("{cost:.2}") } else { format!("{cost:.0}") },
-                ),
-            ),
+            ("cost", cost.map(money)),
         ]
     };
     let titles =

@@ -2,15 +2,16 @@ use std::path::{Path, PathBuf};
 
 use manynode_base::{Result, listener};
 use manynode_report::tailor;
-use manynode_search::{report, report_for_params};
+use manynode_search::{report, report_for_params, report_for_plan};
 
 use crate::cli::args::ReportArgs;
 use crate::cli::caller::Caller;
 
 pub(in crate::cli) fn run(args: &ReportArgs, caller: &Caller) -> Result<()> {
-    let mut report = match args.params {
-        Some(params) => report_for_params(&args.dirs, params, &args.set, caller.registry)?,
-        None => report(&args.dirs, &args.set, caller.registry)?,
+    let mut report = match (&args.plan, args.params) {
+        (Some(plan), _) => report_for_plan(&args.dirs, plan, &args.set, caller.registry)?,
+        (None, Some(params)) => report_for_params(&args.dirs, params, &args.set, caller.registry)?,
+        (None, None) => report(&args.dirs, &args.set, caller.registry)?,
     };
     if let Some(loss) = args.target.target_loss {
         report = report.target_loss(loss);
@@ -27,7 +28,7 @@ pub(in crate::cli) fn run(args: &ReportArgs, caller: &Caller) -> Result<()> {
 }
 
 fn page(args: &ReportArgs) -> PathBuf {
-    let is_as_trained = args.set.is_empty() && args.params.is_none();
+    let is_as_trained = args.set.is_empty() && args.params.is_none() && args.plan.is_none();
     let name = if is_as_trained { "report.html" } else { "retimed.html" };
     let is_page = |path: &Path| {
         path.extension()

@@ -7,4 +7,4 @@ mod page;
 mod report;
 
 pub use page::{Figure, Page};
-pub use report::{Report, Retiming, Standing, find_runs, tailor};
+pub use report::{Report, Retiming, Standing, WholeRun, find_runs, tailor};

@@ -20,6 +20,6 @@ pub use calibration::{CalibratedRow, Calibration, Errors, calibrate};
 pub use comparison::{Compared, ComparedRun, Comparison, compare};
 pub use forecast::{Forecast, Observation, Scaling};
 pub use plan_sweep::plan_sweep;
-pub use retime::{report, report_for_params};
+pub use retime::{report, report_for_params, report_for_plan};
 pub use sweep::Sweep;
 pub use tuning::{Tuned, TunedStrategy, Tuning, tune};

@@ -12,6 +12,7 @@ pub(super) fn tests() -> Vec<Test> {
         Cpu: a_stand_in_has_the_time_and_bytes_of_the_plan,
         the_real_clock_decides_who_is_late,
         a_stand_in_resumes_without_the_file_of_its_plan,
+        a_report_takes_a_plans_file_and_gives_its_cost,
         bad_real_runs_are_refused,
     ]
 }
@@ -85,6 +86,43 @@ fn a_stand_in_resumes_without_the_file_of_its_plan(_: &Device) {
     let resumed = sandbox.json("resume run");
     assert_same_costs("the resumed run", &resumed, &whole);
     assert_eq!(resumed["val_loss"], whole["val_loss"]);
+}
+
+fn a_report_takes_a_plans_file_and_gives_its_cost(_: &Device) {
+    let sandbox = with_real_run();
+    let rounds = "strategy.sync_every=4";
+    sandbox.output(&format!(
+        "compare --strategies diloco,async-diloco {rounds} --steps 8 --out small"
+    ));
+    let timed = format!("train real.plan=real.toml --strategy async-diloco {rounds} --steps 8");
+    sandbox.output(&format!("{timed} --out timed"));
+    let spot =
+        "cluster.failures_per_day=500 cluster.downtime=30s cluster.preset=cross-region steps=900";
+    for (folder, strategy, change) in [
+        ("small", "diloco", ""),
+        ("small", "diloco", spot),
+        ("timed", "async-diloco", "tokens=3e7"),
+    ] {
+        let rows = sandbox.json(&format!("report {folder} --plan real.toml {change}"));
+        assert_eq!(rows.as_array().unwrap().len(), 1, "{rows}");
+        let plan = format!("plan real.toml --strategy {strategy} {rounds}");
+        let whole = &sandbox.json(&format!("{plan} {change}"))[0];
+        assert_eq!([&rows[0]["days"], &rows[0]["cost"]], [&whole["days"], &whole["cost"]]);
+        let short = format!("{plan} {} steps=8", change.replace("tokens=3e7", ""));
+        assert_same_costs(change, &rows[0], &sandbox.json(&short)[0]);
+    }
+    let text = sandbox.output("report small --plan real.toml");
+    for part in ["whole run", "cost", "100M tokens", "async-diloco (not re-timed)"] {
+        assert!(text.contains(part), "{text}");
+    }
+    for (line, expected) in [
+        ("small --plan real.toml nodes=8 cluster.accelerator=l4", "the same in the plan"),
+        ("small --plan real.toml strategy.sync_every=8", "without training again"),
+        ("small --plan real.toml model.layer=8", "`model.layer` is not a setting"),
+        ("timed --plan real.toml cluster.mfu=0.2", "`--plan` cannot be changed"),
+    ] {
+        sandbox.assert_fails(&format!("report {line}"), 2, &[expected]);
+    }
 }
 
 fn bad_real_runs_are_refused(_: &Device) {

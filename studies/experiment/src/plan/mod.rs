@@ -23,6 +23,7 @@ pub(crate) use self::model::as_stored;
 pub use self::model::{USUAL_CONTEXT, Workload, configured_size, stand_in_size};
 pub use self::narrow::narrowed;
 use self::obstacle::Obstacle;
+pub use self::stand_in::settings_of_plan;
 pub use self::step_time::{AssumedDevice, STEP_TIME};
 use crate::job::LastJob;
 use crate::{Config, Experiment, Request, strategy_names};

@@ -4,8 +4,9 @@ use manynode_base::settings::table::{lookup, merge};
 use manynode_base::{Error, Result};
 use toml::{Table, Value};
 
-use crate::Source;
+use super::settings::for_plan;
 use crate::source::{REAL, REAL_PLAN, read_file};
+use crate::{Config, Registry, Source};
 
 /// The keys that a stand-in shares with the real run.
 pub(super) const SHARED: [&str; 3] = ["nodes", "cluster", "price"];
@@ -55,6 +56,12 @@ impl Source {
         }
         Ok(overridden.into_iter().fold(self, Self::with_real_run))
     }
+}
+
+/// Checks the settings of a plan, and leaves out those of its file that give way to its overrides.
+pub fn settings_of_plan(mut plan: Source, registry: &Registry) -> Result<Source> {
+    plan.displaced = Config::new(&for_plan(&plan, false)?, registry)?.displaced;
+    Ok(plan)
 }
 
 fn for_stand_in(plan: Table) -> Table {

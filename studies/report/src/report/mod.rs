@@ -26,6 +26,7 @@ use rayon::prelude::*;
 
 use self::grouping::{grouped, without_repeats};
 pub use self::retiming::Retiming;
+pub use self::saved::WholeRun;
 use self::saved::{Point, Saved};
 pub use self::standing::Standing;
 use crate::page::Figure;

@@ -20,12 +20,24 @@ pub struct Retiming {
 
 /// As [`retime`](Report::retime). `change` is also given each run's folder.
 pub fn retime_each(
+    report: Report,
+    change: impl FnMut(&Path, Cluster) -> Result<Retiming>,
+) -> Result<Report> {
+    retime_others(report, |_| Ok(false), change)
+}
+
+/// The same for the runs other than those whose folder `is_timed` as it should be.
+pub fn retime_others(
     mut report: Report,
+    is_timed: impl Fn(&Path) -> Result<bool>,
     mut change: impl FnMut(&Path, Cluster) -> Result<Retiming>,
 ) -> Result<Report> {
     report.retime_groups(|run| {
         if run.has_failed() {
             return Ok(Some("it has failed".into()));
+        }
+        if is_timed(run.folder.path())? {
+            return Ok(None);
         }
         let ledger = match run.ledger() {
             Ok(ledger) => ledger,
@@ -37,7 +49,9 @@ pub fn retime_each(
         run.replay(&ledger, stand_in, cluster).map(|()| None)
     })?;
     if report.groups.is_empty() {
-        let key = if report.params.is_some() { "--params" } else { "cluster" };
+        let has_plan =
+            report.apart.iter().flat_map(|it| &it.group.runs).any(|it| it.whole_run.is_some());
+        let key = report.params.map_or("cluster", |_| if has_plan { "--plan" } else { "--params" });
         let problem =
             format!("cannot be changed without training again: {}", report.notes.join("; "));
         return Err(Error::setting(key, problem));

@@ -28,6 +28,16 @@ pub(super) struct Saved {
     pub(super) utilisation: Option<f64>,
     /// If its times are not those in its folder.
     pub(super) replay: Option<Replay>,
+    pub(super) whole_run: Option<WholeRun>,
+}
+
+/// What the run that a small one stands in for would take, at its full length.
+#[derive(Clone, Copy, Debug)]
+pub struct WholeRun {
+    /// Until the cluster holds the final model.
+    pub days: f64,
+    /// If it has prices.
+    pub cost: Option<f64>,
 }
 
 /// A logged step. What it did not measure is NaN.
@@ -129,6 +139,7 @@ impl Saved {
             points: Vec::new(),
             utilisation,
             replay: None,
+            whole_run: None,
         })
     }
 

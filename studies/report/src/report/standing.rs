@@ -3,7 +3,7 @@
 use std::fmt;
 
 use manynode_base::format_bytes;
-use manynode_figures::format::{duration, inert, loss, percent, printable, table};
+use manynode_figures::format::{duration, inert, loss, money, percent, printable, table};
 use manynode_figures::row;
 use serde::Serialize;
 
@@ -42,6 +42,12 @@ pub struct Standing {
     pub seconds_to_target: Option<f64>,
     /// The same in bytes.
     pub bytes_to_target: Option<f64>,
+    /// With a plan's file, the time of that plan's whole run under the row's strategy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub days: Option<f64>,
+    /// Its cost, if the plan has prices.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost: Option<f64>,
 }
 
 impl Standing {
@@ -97,11 +103,13 @@ impl Standing {
             target_loss: target,
             seconds_to_target: mean(&|run| Some(measure.first_at(target?, run)?.seconds)),
             bytes_to_target: mean(&|run| Some(measure.first_at(target?, run)?.bytes)),
+            days: mean(&|run| Some(run.whole_run?.days)),
+            cost: mean(&|run| run.whole_run?.cost),
         }
     }
 
     /// The names of its [`csv_cells`](Self::csv_cells).
-    pub(super) const COLUMNS: &str = "label status seeds loss loss_deviation accuracy bytes_sent sim_seconds utilisation target_loss seconds_to_target bytes_to_target collection_seconds collection_bytes";
+    pub(super) const COLUMNS: &str = "label status seeds loss loss_deviation accuracy bytes_sent sim_seconds utilisation target_loss seconds_to_target bytes_to_target collection_seconds collection_bytes days cost";
 
     pub(super) fn csv_cells(&self) -> Vec<String> {
         let figures = [
@@ -116,6 +124,8 @@ impl Standing {
             self.bytes_to_target,
             self.collection_seconds,
             self.collection_bytes,
+            self.days,
+            self.cost,
         ];
         [
             row![inert(&self.label), inert(&self.status), self.seeds],
@@ -137,7 +147,9 @@ impl Report {
             "simulated time",
             "utilisation",
             format!("time to {target}"),
-            format!("bytes to {target}")
+            format!("bytes to {target}"),
+            "whole run",
+            "cost"
         ];
         let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
         let bytes = |count: Option<f64>| or_dash(count.map(|it| format_bytes(it.round() as u64)));
@@ -157,13 +169,18 @@ impl Report {
                 time,
                 percent(it.utilisation),
                 time_to_target,
-                bytes(it.bytes_to_target)
+                bytes(it.bytes_to_target),
+                or_dash(it.days.map(|days| duration(days * 86_400.0))),
+                or_dash(it.cost.map(money))
             ]
         };
         let standings = groups.iter().map(|group| Standing::of(group, &self.measure, self.target));
         let mut rows: Vec<_> = [header].into_iter().chain(standings.map(line)).collect();
-        if rows[1..].iter().all(|row| row[2] == "-") {
-            rows.iter_mut().for_each(|row| drop(row.remove(2)));
+        for title in ["accuracy", "whole run", "cost"] {
+            let column = rows[0].iter().rposition(|it| it == title);
+            if let Some(column) = column.filter(|&at| rows[1..].iter().all(|row| row[at] == "-")) {
+                rows.iter_mut().for_each(|row| drop(row.remove(column)));
+            }
         }
         rows
     }

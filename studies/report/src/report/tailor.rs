@@ -1,14 +1,16 @@
 //! What a comparison or a search tells its report, and a user does not.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
+use manynode_base::Result;
 use manynode_store::Folder;
 
 pub use super::files::require_writable;
 pub use super::panels::MOST_LINES;
-pub use super::retiming::retime_each;
+pub use super::retiming::{retime_each, retime_others};
 pub use super::rows::{Row, rows};
-use super::{Group, Report, Saved, Standing};
+use super::{Group, Report, Saved, Standing, WholeRun};
 use crate::page::Figure;
 
 /// Says that all runs had the same budget, so that the best loss wins.
@@ -52,6 +54,19 @@ pub fn with_notes(mut report: Report, notes: Vec<String>) -> Report {
 #[must_use]
 pub fn for_params(report: Report, params: usize) -> Report {
     Report { params: Some(params), ..report }
+}
+
+/// Gives each run that has not failed what `of_folder` says of the whole run that it stands in for.
+pub fn with_whole_runs(
+    mut report: Report,
+    mut of_folder: impl FnMut(&Path) -> Result<WholeRun>,
+) -> Result<Report> {
+    for run in report.groups.iter_mut().flat_map(|group| &mut group.runs) {
+        if !run.has_failed() && run.summary.is_object() {
+            run.whole_run = Some(of_folder(run.folder.path())?);
+        }
+    }
+    Ok(report)
 }
 
 /// Sets its [`caveats`](Report::caveats).

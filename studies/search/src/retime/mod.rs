@@ -1,5 +1,6 @@
 //! Reports of finished runs, on their own network or on another.
 
+mod real_run;
 mod rehearsal;
 mod resize;
 
@@ -16,6 +17,7 @@ use manynode_report::{Report, Retiming, tailor};
 use manynode_store::Folder;
 use manynode_train::{Cluster, Ledger};
 
+pub use self::real_run::report_for_plan;
 use self::rehearsal::{about_failures, rehearse};
 use self::resize::{Resized, STEP_KEYS, resize};
 use crate::forecast::with_fit;
