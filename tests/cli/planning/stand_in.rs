@@ -71,6 +71,7 @@ fn the_real_clock_decides_who_is_late(_: &Device) {
     // The L4 needs 55 ms longer than the others for the real model's step, and no time for the stand-in's.
     let runs = sandbox.json(line);
     assert_ne!(runs[0]["val_loss"], runs[1]["val_loss"]);
+    assert!(sandbox.output(line).contains("have the bytes and times of"));
     let waiting = sandbox.json("train --strategy ddp --steps 6 --out plain");
     assert!([0, 1].iter().any(|&run| runs[run]["val_loss"] == waiting["val_loss"]));
 }

@@ -195,6 +195,7 @@ impl Report {
             notes,
         };
         report.time_sizes_on_one_device()?;
+        report.caveats = report.about_real_models();
         report.target = report.default_target();
         let rank = |group: &Group| {
             let loss =

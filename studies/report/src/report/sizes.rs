@@ -1,11 +1,29 @@
-//! Runs that were trained apart, differ in size, and all took the default time for a step.
+//! Runs whose times are not simply those of their own size.
+
+use std::collections::BTreeSet;
 
 use manynode_base::Result;
 use manynode_cluster::{fails_in_time, longest_step};
+use manynode_figures::format::count;
 
 use super::{Report, Saved};
 
 impl Report {
+    /// A sentence for each model that runs have stood in for while they trained.
+    pub(super) fn about_real_models(&self) -> Vec<String> {
+        let firsts = self.groups.iter().flat_map(|group| group.runs.first());
+        let stand_ins =
+            firsts.filter(|run| run.settings.keys().any(|key| key.starts_with("real.")));
+        let sizes = stand_ins.filter_map(|run| run.stored_ledger().ok()?.model_values);
+        let sentence = |params| {
+            let params = count(params);
+            format!(
+                "Runs with `[real]` have the bytes and times of {params} parameters, and the small model's loss."
+            )
+        };
+        BTreeSet::from_iter(sizes).into_iter().map(sentence).collect()
+    }
+
     /// Times those runs on one device: the slowest that any of them has assumed.
     pub(super) fn time_sizes_on_one_device(&mut self) -> Result<()> {
         let runs =

@@ -31,7 +31,7 @@ pub fn report(folders: &[PathBuf], overrides: &[String], registry: &Registry) ->
     if overrides.is_empty() {
         return Ok(report);
     }
-    let mut caveats = Vec::new();
+    let mut caveats = report.caveats().to_vec();
     let report = tailor::retime_each(report, |path, own| {
         let folder = Folder::at(path);
         let mut source = changed_source(&folder, overrides)?;
