@@ -1,8 +1,10 @@
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict, final, type_check_only
+from typing import Any, TypedDict, final, type_check_only
 
+from ._dataset import Examples
 from ._display import Display
+from ._passes import Recipe
 
 __version__: str
 
@@ -19,6 +21,11 @@ class Reply:
     @property
     def page(self) -> Path | None: ...
 
+@final
+class View:
+    def __dlpack__(self, **_options: object) -> Any: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
 @type_check_only
 class Array(TypedDict):
     name: str
@@ -26,6 +33,7 @@ class Array(TypedDict):
     dtype: str
     bytes: bytearray
 
+def add_model(kinds: Kinds, recipe: Recipe, train: Examples, validation: Examples | None) -> str: ...
 def main(arguments: Sequence[str]) -> int: ...
 def run(arguments: Sequence[str], settings: str | None, kinds: Kinds, display: Display) -> Reply: ...
 def read_weights(path: Path) -> list[Array]: ...

@@ -50,10 +50,7 @@ class Run:
 
     def weights(self) -> dict[str, numpy.typing.NDArray[Any]]:
         """The mean of the nodes' weights by name, as `model.safetensors`."""
-        import numpy
-
-        arrays = _native.read_weights(self.folder)
-        return {it["name"]: numpy.frombuffer(it["bytes"], it["dtype"]).reshape(it["shape"]) for it in arrays}
+        return weights_in(self.folder)
 
     def _file(self, name: str) -> Path:
         file = self.folder / name
@@ -136,6 +133,14 @@ class Study(Table):
 
     def __fspath__(self) -> str:
         return str(self.folder)
+
+
+def weights_in(path: Path) -> dict[str, numpy.typing.NDArray[Any]]:
+    """Those of a model's file, or of the model in a folder."""
+    import numpy
+
+    arrays = _native.read_weights(path)
+    return {it["name"]: numpy.frombuffer(it["bytes"], it["dtype"]).reshape(it["shape"]) for it in arrays}
 
 
 def run_of(reply: _native.Reply, parts: Parts) -> Run:

@@ -29,7 +29,6 @@ pub(crate) fn raise(error: Error) -> PyErr {
 
 /// An error that stands for an exception in a user's code. If the call ends with it, or with one that quotes
 /// it, that very exception is raised, with its traceback.
-#[allow(dead_code)]
 pub(crate) fn carry(exception: PyErr) -> Error {
     let message = exception.to_string();
     if let Some(watch) = Watch::current() {

@@ -3,6 +3,7 @@
 mod call;
 mod errors;
 mod kinds;
+mod model;
 mod watch;
 mod weights;
 
@@ -25,6 +26,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<call::Reply>()?;
     module.add_function(wrap_pyfunction!(call::run, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_class::<model::View>()?;
+    module.add_function(wrap_pyfunction!(model::add_model, module)?)?;
     module.add_function(wrap_pyfunction!(weights::read_weights, module)?)?;
     Ok(())
 }
