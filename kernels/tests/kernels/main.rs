@@ -33,9 +33,14 @@ fn main() -> std::process::ExitCode {
         experts::tests(),
         evolution::tests(),
     ];
-    // These force a family of kernels on the whole process.
+    // These force a family of kernels on the whole process, or read its memory.
     manynode_testkit::run(
         &together,
-        &[products::tests(), families::tests(), experts::tests_of_families()],
+        &[
+            products::tests(),
+            families::tests(),
+            experts::tests_of_families(),
+            waiting::tests_of_memory(),
+        ],
     )
 }

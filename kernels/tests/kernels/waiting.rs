@@ -7,7 +7,7 @@ use manynode_kernels::{
     Rounding, RowStep, Rows, Rule, Step, Storage, Tiling, Usage, Waiting, all_reduce, compress,
     masked_reduce, optimizer_step, outer_step, recombine, reduce, scale, trimmed_mean,
 };
-use manynode_testkit::{Test, tests, values};
+use manynode_testkit::{Test, peak_device_bytes, tests, values};
 
 pub(crate) fn tests() -> Vec<Test> {
     tests![
@@ -19,6 +19,11 @@ pub(crate) fn tests() -> Vec<Test> {
         a_folder_that_cannot_hold_the_rows_is_named,
         a_rehearsal_counts_at_least_what_waits,
     ]
+}
+
+/// These read the memory of the whole process.
+pub(crate) fn tests_of_memory() -> Vec<Test> {
+    tests![Gpu: a_round_takes_no_more_of_the_device_for_more_waiting_rows]
 }
 
 const ROWS: usize = 5;
@@ -231,4 +236,34 @@ fn a_rehearsal_counts_at_least_what_waits(device: &Device) {
     exchange(&mut waiting.admit(&random(1, ROWS, device)).unwrap());
     assert_eq!(shape.most_values_held(), Some(13 * WIDTH as u64));
     assert_eq!(waiting.usage().peak, 13 * ROW_BYTES);
+}
+
+fn a_round_takes_no_more_of_the_device_for_more_waiting_rows(device: &Device) {
+    const WIDE: usize = 200_000;
+    const STREAM_BYTES: u64 = 3_000_000;
+    let peak_of_round = |nodes: usize, waiting: Option<&Waiting>| {
+        let everyone = Vec::from_iter(0..nodes);
+        let round = || -> Result<()> {
+            let mut rows = match waiting {
+                Some(waiting) => waiting.zeros(nodes, WIDE, device)?,
+                None => Rows::zeros(nodes, WIDE, device)?,
+            };
+            rows.write(&values(1, nodes * WIDE))?;
+            rows.clip_norms(&Rows::from_values(1, &[1.0], device)?)?;
+            let codec = Codec { run: 256, density: 1.0, rounding: Rounding::Sign };
+            let feedback = Feedback { residual: &mut rows.zeros_like(nodes)?, decay: 1.0 };
+            compress(&mut rows, &everyone, codec, Some(feedback))?;
+            let sgd = OuterSgd { lr: 0.7, momentum: 0.9, nesterov: true, weight_decay: 0.0 };
+            let [mut shared, mut velocity] = [rows.zeros_like(1)?, rows.zeros_like(1)?];
+            let mean = Reduction::mean(std::slice::from_ref(&everyone));
+            outer_step(&mut rows, &mut shared, &mut velocity, &mean, sgd)
+        };
+        peak_device_bytes(device, || round().unwrap())
+    };
+    let waiting = Waiting::new(u64::MAX, "never used".into(), STREAM_BYTES);
+    let peaks = [3, 24].map(|nodes| peak_of_round(nodes, Some(&waiting)));
+    let on_device = peak_of_round(24, None);
+    eprint!("{peaks:?} against {on_device} ");
+    assert!(on_device >= 2 * 24 * 4 * WIDE as u64, "{on_device}");
+    assert!(peaks[1] as f64 <= 1.2 * peaks[0] as f64 && peaks[1] <= STREAM_BYTES, "{peaks:?}");
 }

@@ -3,6 +3,8 @@
 //! Without a usable adapter those tests are reported as ignored, unless `MANYNODE_REQUIRE_GPU` is set, in
 //! which case they fail. `MANYNODE_TEST_GPU` names the device, and is `wgpu` by default.
 
+mod memory;
+
 use std::process::ExitCode;
 use std::sync::{PoisonError, RwLock};
 
@@ -10,6 +12,8 @@ use burn::tensor::Device;
 use libtest_mimic::{Arguments, Trial};
 use manynode_base::Key;
 use manynode_kernels::device::DeviceInfo;
+
+pub use self::memory::peak_device_bytes;
 
 /// Where a test runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
