@@ -39,3 +39,37 @@ impl Block {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use burn::tensor::Device;
+    use manynode_kernels::Waiting;
+
+    use super::*;
+    use crate::{Checkpoints, Snapshot, Stored};
+
+    #[test]
+    fn waiting_rows_are_saved_as_others_are_and_equal_ones_come_back_stored_once() {
+        const WIDTH: usize = BLOCK + 100;
+        let folder = tempfile::tempdir().unwrap();
+        let mut values = vec![1.0; 4 * WIDTH];
+        values[4 * WIDTH - 1] = 2.0;
+        let rows = Rows::from_values(4, &values, &Device::flex()).unwrap();
+        let room = || Waiting::new(4 * WIDTH as u64, folder.path().into(), 1 << 24);
+        let saved_file = |name: &str, rows: &Rows| {
+            let checkpoints = Checkpoints::open(folder.path().join(name)).unwrap();
+            let mut snapshot = Snapshot::default();
+            snapshot.rows_of_nodes("params", rows, 4).unwrap();
+            snapshot.save(&checkpoints, 1).unwrap();
+            std::fs::read(checkpoints.path(1).join(super::super::STATE)).unwrap()
+        };
+        assert!(saved_file("waiting", &room().admit(&rows).unwrap()) == saved_file("plain", &rows));
+
+        let waiting = room();
+        let like = waiting.zeros(4, WIDTH, rows.device()).unwrap();
+        let stored = Stored::required(&folder.path().join("plain"), |it| it).unwrap();
+        let restored = stored.rows_of_nodes("params", 4, None, &like).unwrap();
+        assert!(restored.to_vec().unwrap() == values);
+        assert_eq!(waiting.usage().peak, 2 * 4 * WIDTH as u64);
+    }
+}
