@@ -1,5 +1,6 @@
 //! The only way in which values cross between nodes.
 
+mod blocks;
 mod exchange;
 mod faulty;
 mod network;

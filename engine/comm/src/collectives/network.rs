@@ -10,6 +10,7 @@ use manynode_cluster::{Cluster, Collective, Event, Messages, NodeTime, Timeline,
 use manynode_kernels::{OuterSgd, Reduction, Rows};
 use serde::{Deserialize, Serialize};
 
+use super::blocks::Blocks;
 use super::ranks::{AcrossRanks, upload};
 use super::robust;
 use super::rounds::Round;
@@ -63,7 +64,8 @@ impl Network {
         let transport: Box<dyn Transport> = if world.is_alone() {
             Box::new(OneDevice)
         } else {
-            Box::new(AcrossRanks { world, nodes, local: local.clone() })
+            let blocks = Blocks::for_nodes(nodes);
+            Box::new(AcrossRanks { world, nodes, local: local.clone(), blocks })
         };
         Ok(Self {
             timing: Timing::new(cluster, nodes, seed),

@@ -6,6 +6,7 @@ use std::ops::Range;
 use manynode_base::Result;
 use manynode_kernels::{self as kernels, Codec, Group, Mask, OuterSgd, Reduction, Rows};
 
+use super::blocks::Blocks;
 use super::packed_rows::{self, PackedRows};
 use super::selection::Selection;
 use super::transport::{Shares, Transport};
@@ -19,6 +20,7 @@ pub(super) struct AcrossRanks {
     pub(super) world: World,
     pub(super) nodes: usize,
     pub(super) local: Range<usize>,
+    pub(super) blocks: Blocks,
 }
 
 /// A group, and the ranks that need its result.
@@ -181,6 +183,22 @@ impl AcrossRanks {
             |codec| self.by_packing(rows, tasks, codec),
         )
     }
+
+    fn rows_of_results(&self, rows: &Rows, tasks: &[Task], packing: Option<Codec>) -> Result<Rows> {
+        let height = self.needed(tasks).count();
+        self.blocks_for(tasks, packing).map(rows, height, |rows| {
+            upload(&self.results(rows, tasks, packing)?.concat(), height, rows)
+        })
+    }
+
+    /// A single sum takes only one row of the host's memory, and is not cut.
+    fn blocks_for(&self, tasks: &[Task], packing: Option<Codec>) -> Blocks {
+        if tasks.len() == 1 && packing.is_none() {
+            Blocks { width: usize::MAX }
+        } else {
+            self.blocks
+        }
+    }
 }
 
 /// In rising order.
@@ -209,10 +227,12 @@ impl Transport for AcrossRanks {
         packing: Option<Codec>,
     ) -> Result<()> {
         let tasks = self.for_targets(reduction)?;
-        for (group, result) in self.needed(&tasks).zip(self.results(rows, &tasks, packing)?) {
-            rows.copy_into(&self.target_rows(group), &upload(&result, 1, rows)?)?;
-        }
-        Ok(())
+        self.blocks_for(&tasks, packing).change(rows, |rows| {
+            for (group, result) in self.needed(&tasks).zip(self.results(rows, &tasks, packing)?) {
+                rows.copy_into(&self.target_rows(group), &upload(&result, 1, rows)?)?;
+            }
+            Ok(())
+        })
     }
 
     fn reduce_scatter(
@@ -254,8 +274,11 @@ impl Transport for AcrossRanks {
 
     fn reduce(&self, rows: &Rows, reduction: &Reduction, packing: Option<Codec>) -> Result<Rows> {
         reduction.check("reduce", self.nodes)?;
-        let task = (&reduction.groups()[0], (0..self.world.count()).collect());
-        upload(&self.results(rows, &[task], packing)?.concat(), 1, rows)
+        self.rows_of_results(
+            rows,
+            &[(&reduction.groups()[0], (0..self.world.count()).collect())],
+            packing,
+        )
     }
 
     fn start_reduce(
@@ -293,7 +316,7 @@ impl Transport for AcrossRanks {
         reduction.check("reduce", self.nodes)?;
         let tasks =
             reduction.groups().iter().zip((0..).map(|node| BTreeSet::from([self.rank_of(node)])));
-        upload(&self.results(rows, &Vec::from_iter(tasks), packing)?.concat(), rows.rows(), rows)
+        self.rows_of_results(rows, &Vec::from_iter(tasks), packing)
     }
 
     fn outer_step(
@@ -308,6 +331,8 @@ impl Transport for AcrossRanks {
     }
 
     fn all_gather(&self, rows: &Rows) -> Result<Rows> {
-        upload(&self.world.gather(&rows.to_vec()?)?.concat(), self.nodes, rows)
+        self.blocks.map(rows, self.nodes, |rows| {
+            upload(&self.world.gather(&rows.to_vec()?)?.concat(), self.nodes, rows)
+        })
     }
 }
