@@ -56,7 +56,7 @@ impl Rows {
         let factors: Arc<[_]> = factors.into();
         let rows = (first..).zip(factors.iter());
         // Rows that all become the same one are then stored once.
-        self.discard(rows.filter(|(_, [keep, _])| *keep == 0.0).map(|(row, _)| row))?;
+        self.discard(rows.filter(|(_, [keep, _])| *keep == 0.0).map(|(row, _)| row));
         let treatment = |row: usize| {
             let factors = factors.get(row.checked_sub(first)?)?;
             (*factors != [1.0, 0.0]).then(|| factors.map(f32::to_bits))

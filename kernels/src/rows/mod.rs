@@ -12,7 +12,6 @@ mod values;
 mod waiting;
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use burn::tensor::Device;
 
@@ -24,7 +23,7 @@ pub use self::segment::cut;
 use self::slots::Slots;
 pub use self::storage::Storage;
 use self::tally::Claim;
-use self::values::{Values, Writable};
+use self::values::Values;
 pub use self::waiting::{Usage, Waiting};
 use crate::cpu::ALIGNMENT;
 use crate::launch::Buffer;
@@ -49,8 +48,6 @@ pub struct Rows {
     peers: usize,
     device: Device,
     values: Values,
-    /// Clones share it until one of them is written.
-    version: Arc<()>,
 }
 
 impl Rows {
@@ -112,7 +109,6 @@ impl Rows {
             peers: 0,
             device: device.clone().without_autodiff(),
             values: Values::OnDevice(Vec::new()),
-            version: Arc::default(),
         }
     }
 
@@ -189,7 +185,6 @@ impl Rows {
 
     /// As [`segments`](Self::segments), to be written.
     pub(crate) fn segments_mut(&mut self) -> &mut [Segment] {
-        Arc::make_mut(&mut self.version);
         if let Values::OnDevice(segments) = &mut self.values { segments } else { &mut [] }
     }
 
@@ -201,16 +196,6 @@ impl Rows {
             return Err(Error::mismatch(operation, "one segment on the device", got));
         };
         Ok(segment)
-    }
-
-    fn writable(&mut self) -> Result<Writable<'_>> {
-        self.put_aside()?;
-        Arc::make_mut(&mut self.version);
-        Ok(match &mut self.values {
-            Values::OnDevice(segments) => Writable::OnDevice(segments),
-            Values::Waiting(slots) => Writable::Waiting(slots),
-            Values::Repeated { .. } | Values::Absent(_) => Writable::OnDevice(&mut []),
-        })
     }
 
     fn is_cut_like(&self, other: &Self) -> bool {
@@ -251,11 +236,6 @@ impl Rows {
 }
 
 impl Waiting {
-    /// Zeros that wait here for `device`. They take no room until they are written.
-    pub fn zeros(&self, rows: usize, width: usize, device: &Device) -> Result<Rows> {
-        Rows::blank(usize::MAX, device).in_room(rows, width, self)
-    }
-
     /// The values of `rows`, waiting here. Rows that wait already are not copied.
     pub fn admit(&self, rows: &Rows) -> Result<Rows> {
         if !rows.has_values() {

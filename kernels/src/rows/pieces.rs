@@ -3,6 +3,7 @@
 //! A piece is some columns of all rows. Of buffers on the device, it is a segment as it lies. Of those that
 //! wait, it is copied to the device and back, and so a kernel never learns of the difference.
 
+use std::collections::BTreeSet;
 use std::hash::Hash;
 use std::ops::Range;
 
@@ -10,7 +11,7 @@ use burn::tensor::Device;
 
 use super::segment::{Move, Segment, cut};
 use super::storage::{Storage, sets_by};
-use super::values::Writable;
+use super::values::Values;
 use super::{Rows, stride_of};
 use crate::cpu::ALIGNMENT;
 use crate::launch::Buffer;
@@ -32,7 +33,7 @@ pub(crate) struct Piece {
 /// The rows that an operation needs and those that it changes. Of rows that wait, only these cross.
 /// A buffer with a single row always does.
 pub(crate) struct Reach {
-    read: Vec<usize>,
+    read: BTreeSet<usize>,
     /// All rows of a set get the same values, which are stored once.
     written: Vec<Vec<usize>>,
     /// Pieces start at multiples of this.
@@ -42,10 +43,7 @@ pub(crate) struct Reach {
 impl Reach {
     /// Of an operation across rows. One that is written and not read must be overwritten as a whole.
     pub(crate) fn new(read: impl IntoIterator<Item = usize>, written: Vec<Vec<usize>>) -> Self {
-        let mut read = Vec::from_iter(read);
-        read.sort_unstable();
-        read.dedup();
-        Self { read, written, grain: ALIGNMENT }
+        Self { read: read.into_iter().collect(), written, grain: ALIGNMENT }
     }
 
     /// Of one that takes each row by itself, and leaves those without a `treatment` alone. Rows that have
@@ -141,20 +139,16 @@ fn in_place<const WRITES: usize, const READS: usize>(
 }
 
 fn streamed<const WRITES: usize, const READS: usize>(
-    mut writes: [Option<&mut Rows>; WRITES],
+    writes: [Option<&mut Rows>; WRITES],
     reads: [&Rows; READS],
     reach: &Reach,
     pieces: Vec<Range<usize>>,
     device: &Device,
     mut work: impl FnMut(Piece, [&mut Buffer; WRITES], [&Buffer; READS]),
 ) -> Result<()> {
-    let read_moves = reads.map(|rows| Move::of_rows(&reach.within(rows.rows).read));
-    let mut targets = Vec::new();
-    for (place, rows) in writes.iter_mut().enumerate() {
-        if let Some(rows) = rows {
-            targets.push((place, Target::new(rows, reach)?));
-        }
-    }
+    let read_moves = reads.map(|rows| Move::of_rows(reach.within(rows.rows).read));
+    let target = |(place, rows): (usize, Option<_>)| Some((place, Target::new(rows?, reach)));
+    let mut targets = Vec::from_iter(writes.into_iter().enumerate().filter_map(target));
     for columns in pieces {
         let stride = stride_of(columns.len(), device);
         let load = |rows: &Rows, moves: &[Move]| {
@@ -178,7 +172,8 @@ fn streamed<const WRITES: usize, const READS: usize>(
         // A GPU would otherwise hold all the pieces that are in its queue.
         hardware::synchronise(device)?;
     }
-    targets.into_iter().try_for_each(|(_, target)| target.finish())
+    targets.into_iter().for_each(|(_, target)| target.finish());
+    Ok(())
 }
 
 /// A buffer that is written piece by piece.
@@ -191,31 +186,30 @@ struct Target<'a> {
 }
 
 impl<'a> Target<'a> {
-    fn new(rows: &'a mut Rows, reach: &Reach) -> Result<Self> {
+    fn new(rows: &'a mut Rows, reach: &Reach) -> Self {
         let Reach { read, written: mut sets, .. } = reach.within(rows.rows);
         sets.retain(|set| !set.is_empty());
         if rows.waiting().is_none() {
+            // On the device, each row has memory of its own.
             sets = sets.concat().into_iter().map(|row| vec![row]).collect();
         }
         let written = sets.concat();
-        rows.discard(written.iter().copied().filter(|row| read.binary_search(row).is_err()))?;
-        let moves = |rows: Vec<usize>| Move::of_rows(&Reach::new(rows, Vec::new()).read);
-        let stored = moves(sets.iter().map(|set| set[0]).collect());
-        Ok(Self { rows, loaded: moves([read, written].concat()), stored, sets })
+        rows.discard(written.iter().copied().filter(|row| !read.contains(row)));
+        let loaded = Move::of_rows(read.into_iter().chain(written));
+        let stored = Move::of_rows(sets.iter().map(|set| set[0]));
+        Self { rows, loaded, stored, sets }
     }
 
     fn store(&mut self, segment: &Segment) -> Result<()> {
-        let mut values = self.rows.writable()?;
-        self.stored.iter().try_for_each(|&moved| values.copy_from(segment, moved))
+        self.stored.iter().try_for_each(|&moved| self.rows.values.copy_from(segment, moved))
     }
 
-    fn finish(self) -> Result<()> {
-        if let Writable::Waiting(slots) = self.rows.writable()? {
+    fn finish(self) {
+        if let Values::Waiting(slots) = &mut self.rows.values {
             for set in self.sets {
                 set[1..].iter().for_each(|&row| slots.share(set[0], row));
             }
         }
-        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@ use burn::tensor::{DType, Tensor};
 
 use super::pieces::streamed_columns;
 use super::segment::{Move, Segment, cut};
-use super::values::Writable;
+use super::values::Values;
 use super::{Rows, Storage};
 use crate::cpu::ALIGNMENT;
 use crate::launch::Buffer;
@@ -106,15 +106,12 @@ impl Rows {
         let columns = column..column + width;
         self.check_inside("assign", &rows, &columns)?;
         let values = values.without_autodiff().cast(DType::F32).to_device(&self.device);
+        if let Values::Waiting(slots) = &mut self.values {
+            let source = Segment { buffer: Buffer::flat(values), columns, stride: width };
+            return slots.copy_from(&source, Move { from: 0, to: row, rows: height });
+        }
         let all_rows = self.rows;
-        let segments = match self.writable()? {
-            Writable::OnDevice(segments) => segments,
-            Writable::Waiting(slots) => {
-                let source = Segment { buffer: Buffer::flat(values), columns, stride: width };
-                return slots.copy_from(&source, Move { from: 0, to: row, rows: height });
-            }
-        };
-        for segment in segments {
+        for segment in self.segments_mut() {
             let Some((inside, part)) = segment.overlap(&columns) else { continue };
             let part = if part.len() == width {
                 values.clone()

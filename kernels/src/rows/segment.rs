@@ -1,5 +1,6 @@
 //! Some columns of every row, in one buffer on a device.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
@@ -30,7 +31,8 @@ pub(super) struct Move {
 
 impl Move {
     /// The fewest moves that take each of `rows` to the same row of another buffer.
-    pub(super) fn of_rows(rows: &[usize]) -> Vec<Self> {
+    pub(super) fn of_rows(rows: impl IntoIterator<Item = usize>) -> Vec<Self> {
+        let rows = Vec::from_iter(BTreeSet::from_iter(rows));
         let runs = rows.chunk_by(|row, next| row + 1 == *next);
         runs.map(|run| Self { from: run[0], to: run[0], rows: run.len() }).collect()
     }

@@ -3,14 +3,12 @@
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::ops::Range;
-use std::sync::Arc;
 
 use burn::tensor::{DType, Tensor, TensorData};
 
 use super::Rows;
 use super::segment::Move;
-use super::slots::Slots;
-use super::values::{Values, Writable};
+use super::values::Values;
 use super::waiting::Waiting;
 use crate::{Error, Result};
 
@@ -22,21 +20,11 @@ pub trait Storage: Sized {
     /// Where they wait, if they do.
     fn waiting(&self) -> Option<&Waiting>;
 
-    /// This one row so many times, as rows that wait and are stored once. If it is on the device, it stays
-    /// there until they are written or [put aside](Self::put_aside).
+    /// This one row so many times, as rows that wait and are stored once.
     fn repeated(&self, rows: usize, waiting: &Waiting) -> Result<Self>;
-
-    /// Takes the row that is [repeated](Self::repeated), if there is one, off the device.
-    fn put_aside(&mut self) -> Result<()>;
-
-    /// Whether all rows share their storage, and so are the same.
-    fn is_stored_once(&self) -> bool;
 
     /// Stores each of these rows once with the row before it, if they wait and have the same bits.
     fn share_equal(&mut self, rows: Range<usize>) -> Result<()>;
-
-    /// Whether one is a clone of the other, and neither has been written since.
-    fn is_clone_of(&self, other: &Self) -> bool;
 
     /// Some rows, on the device. On the CPU their norms have the bits that they have here.
     fn fetch(&self, rows: Range<usize>) -> Result<Self>;
@@ -58,45 +46,23 @@ pub trait Storage: Sized {
         values: Vec<f32>,
     ) -> Result<()>;
 
-    /// Without values: the most that it and all buffers that were made from it have held at one time.
-    /// Were they to wait, they would take at most so many floats.
-    fn most_values_held(&self) -> Option<u64>;
+    /// Without values: the most floats that the buffers which were made from it, and have another number of
+    /// rows, have held at one time. [`Rows::most_columns_held`] counts the rest.
+    fn most_other_values_held(&self) -> Option<u64>;
 }
 
 impl Storage for Rows {
     fn waiting(&self) -> Option<&Waiting> {
-        self.values.waiting()
+        if let Values::Waiting(slots) = &self.values { Some(&slots.waiting) } else { None }
     }
 
     fn repeated(&self, rows: usize, waiting: &Waiting) -> Result<Self> {
         if self.rows != 1 {
             return Err(Error::mismatch("repeat", "one row", self.rows));
         }
-        let mut slots = Slots::zeros(rows, self.width, waiting);
-        let values = match &self.values {
-            Values::Absent(_) => return self.zeros_like(rows),
-            Values::OnDevice(row) | Values::Repeated { row, .. } => {
-                Values::Repeated { row: row.clone(), waiting: waiting.clone() }
-            }
-            Values::Waiting(own) => {
-                slots.of_rows.fill(own.of_rows[0].clone());
-                Values::Waiting(slots)
-            }
-        };
-        self.holding(rows, self.width, values)
-    }
-
-    fn put_aside(&mut self) -> Result<()> {
-        let Values::Repeated { row, waiting } = &self.values else { return Ok(()) };
-        let mut slots = Slots::zeros(self.rows, self.width, waiting);
-        row.iter().try_for_each(|it| slots.copy_from(it, Move { from: 0, to: 0, rows: 1 }))?;
-        (1..self.rows).for_each(|row| slots.share(0, row));
-        self.values = Values::Waiting(slots);
-        Ok(())
-    }
-
-    fn is_stored_once(&self) -> bool {
-        (1..self.rows).all(|row| self.values.address(row) == self.values.address(0))
+        let row = waiting.admit(self)?;
+        let mut repeated = row.zeros_like(rows)?;
+        (0..rows).try_for_each(|place| repeated.store(place, &row)).map(|()| repeated)
     }
 
     fn share_equal(&mut self, rows: Range<usize>) -> Result<()> {
@@ -109,19 +75,11 @@ impl Storage for Rows {
         Ok(())
     }
 
-    fn is_clone_of(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.version, &other.version)
-    }
-
     fn fetch(&self, rows: Range<usize>) -> Result<Self> {
         self.check_rows("fetch", &rows)?;
         let mut fetched = match &self.values {
             Values::Absent(_) => return self.zeros_like(rows.len()),
             Values::OnDevice(_) if rows.len() == self.rows => return Ok(self.clone()),
-            Values::Repeated { row, .. } if rows.len() == 1 => {
-                let row = self.holding(1, self.width, Values::OnDevice(row.clone()))?;
-                return Ok(Self { peers: self.peers, ..row });
-            }
             _ => Self::zeros(rows.len(), self.width, &self.device)?,
         };
         let moved = Move { from: rows.start, to: 0, rows: rows.len() };
@@ -131,11 +89,8 @@ impl Storage for Rows {
 
     fn part(&self, rows: Range<usize>) -> Result<Self> {
         self.check_rows("take a part", &rows)?;
-        let values = match &self.values {
-            Values::OnDevice(_) | Values::Absent(_) => return self.fetch(rows),
-            Values::Waiting(slots) => Values::Waiting(slots.part(rows.clone())),
-            repeated @ Values::Repeated { .. } => repeated.clone(),
-        };
+        let Values::Waiting(slots) = &self.values else { return self.fetch(rows) };
+        let values = Values::Waiting(slots.part(rows.clone()));
         Ok(Self { peers: self.peers, ..self.holding(rows.len(), self.width, values)? })
     }
 
@@ -143,23 +98,17 @@ impl Storage for Rows {
         let moved = Move { from: 0, to: first_row, rows: part.rows };
         self.check_like("store", part, part.rows)?;
         self.check_rows("store", &moved.targets())?;
-        let mut part = part.clone();
-        if self.waiting().is_some() {
-            part.put_aside()?;
-        }
-        match (self.writable()?, &part.values) {
-            (Writable::OnDevice(own), values) => {
-                own.iter_mut().try_for_each(|segment| values.copy_to(segment, moved))
-            }
-            (Writable::Waiting(own), Values::Waiting(slots)) => {
+        // A row that is shared would otherwise be copied before it is overwritten.
+        self.discard(moved.targets());
+        match (&mut self.values, &part.values) {
+            (Values::Waiting(own), Values::Waiting(slots)) => {
                 own.of_rows[moved.targets()].clone_from_slice(&slots.of_rows);
                 Ok(())
             }
-            (Writable::Waiting(own), _) => {
-                // A row that is shared would otherwise be copied before it is overwritten.
-                own.of_rows[moved.targets()].fill(None);
-                part.segments().iter().try_for_each(|segment| own.copy_from(segment, moved))
+            (Values::OnDevice(own), values) => {
+                own.iter_mut().try_for_each(|segment| values.copy_to(segment, moved))
             }
+            (own, _) => part.segments().iter().try_for_each(|it| own.copy_from(it, moved)),
         }
     }
 
@@ -183,7 +132,7 @@ impl Storage for Rows {
         if values.len() != rows.len() * columns.len() {
             return Err(Error::mismatch("write", rows.len() * columns.len(), values.len()));
         }
-        if let Writable::Waiting(slots) = self.writable()? {
+        if let Values::Waiting(slots) = &mut self.values {
             let mut runs = rows.zip(values.chunks(columns.len()));
             return runs.try_for_each(|(row, run)| slots.write(row, columns.start, run));
         }
@@ -191,9 +140,9 @@ impl Storage for Rows {
         self.assign(rows.start, columns.start, Tensor::from_data(data, (&self.device, DType::F32)))
     }
 
-    fn most_values_held(&self) -> Option<u64> {
+    fn most_other_values_held(&self) -> Option<u64> {
         let Values::Absent(claim) = &self.values else { return None };
-        Some(claim.most_values())
+        Some(claim.most_other_values())
     }
 }
 
@@ -204,11 +153,10 @@ impl Rows {
     }
 
     /// Says that these rows are about to be overwritten, so that those which wait need no room meanwhile.
-    pub(crate) fn discard(&mut self, rows: impl IntoIterator<Item = usize>) -> Result<()> {
-        if let Writable::Waiting(slots) = self.writable()? {
+    pub(crate) fn discard(&mut self, rows: impl IntoIterator<Item = usize>) {
+        if let Values::Waiting(slots) = &mut self.values {
             rows.into_iter().for_each(|row| slots.of_rows[row] = None);
         }
-        Ok(())
     }
 
     fn check_rows(&self, operation: &'static str, rows: &Range<usize>) -> Result<()> {

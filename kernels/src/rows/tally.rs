@@ -11,7 +11,7 @@ struct Tally {
     rows: usize,
     /// Of the buffers that have so many rows.
     columns: Count,
-    /// Of all.
+    /// Of all others.
     values: Count,
 }
 
@@ -38,15 +38,18 @@ impl Claim {
 
     /// That of another buffer in the same tally.
     pub(super) fn another(&self, rows: usize, width: usize) -> Self {
-        let columns = if rows == self.tally.rows { width as u64 } else { 0 };
-        self.counting(columns, (rows as u64).saturating_mul(width as u64))
+        if rows == self.tally.rows {
+            self.counting(width as u64, 0)
+        } else {
+            self.counting(0, (rows as u64).saturating_mul(width as u64))
+        }
     }
 
     pub(super) fn most_columns(&self) -> usize {
         self.tally.columns.peak.load(Relaxed) as usize
     }
 
-    pub(super) fn most_values(&self) -> u64 {
+    pub(super) fn most_other_values(&self) -> u64 {
         self.tally.values.peak.load(Relaxed)
     }
 

@@ -17,7 +17,7 @@ pub(crate) fn tests() -> Vec<Test> {
         a_group_has_the_norms_that_it_has_in_the_whole,
         a_row_in_the_file_never_shows_what_an_earlier_one_left,
         a_folder_that_cannot_hold_the_rows_is_named,
-        a_rehearsal_counts_at_least_what_waits,
+        a_rehearsal_counts_what_waits,
     ]
 }
 
@@ -38,6 +38,11 @@ fn room(rows_on_host: u64, folder: &Path) -> Waiting {
 
 fn random(seed: u64, rows: usize, device: &Device) -> Rows {
     Rows::from_values(rows, &values(seed, rows * WIDTH), device).unwrap()
+}
+
+fn zeros_in(waiting: &Waiting, [rows, width]: [usize; 2], device: &Device) -> Rows {
+    let like = waiting.admit(&Rows::zeros(1, 1, device).unwrap()).unwrap();
+    like.zeros_shaped(rows, width).unwrap()
 }
 
 fn bits(rows: &Rows) -> Vec<u32> {
@@ -130,7 +135,6 @@ fn a_group_goes_to_the_device_and_back_beside_other_work(device: &Device) {
     let mut expected = random(1, ROWS, device);
     let mut whole = waiting.admit(&expected).unwrap();
     let before = whole.clone();
-    assert!(whole.is_clone_of(&before));
     let porter = Porter::new(device).unwrap();
     for rows in [0..2, 2..5] {
         let part = whole.part(rows.clone()).unwrap();
@@ -141,7 +145,6 @@ fn a_group_goes_to_the_device_and_back_beside_other_work(device: &Device) {
         let back = porter.run(move || waiting.admit(&group)).wait().unwrap().unwrap();
         whole.store(rows.start, &back).unwrap();
     }
-    assert!(!whole.is_clone_of(&before));
     assert_eq!(bits(&before), bits(&expected));
     scale(&mut expected, 2.0).unwrap();
     assert_eq!(bits(&whole), bits(&expected));
@@ -154,20 +157,20 @@ fn identical_rows_are_stored_once_until_one_is_written(device: &Device) {
     let mut params = random(1, 1, device).repeated(ROWS, &waiting).unwrap();
     let [mut first, mut second] = [(); 2].map(|()| params.zeros_like(ROWS).unwrap());
     assert_eq!(bits(&params), bits(&random(1, 1, device)).repeat(ROWS));
-    assert_eq!(stored_rows(), 0);
+    assert_eq!(stored_rows(), 1);
 
     let mut gradients = waiting.admit(&random(2, ROWS, device)).unwrap();
-    assert_eq!(stored_rows(), 5);
+    assert_eq!(stored_rows(), 6);
     all_reduce(&mut gradients, &Reduction::mean(&[(0..ROWS).collect()])).unwrap();
-    assert_eq!(stored_rows(), 1);
+    assert_eq!(stored_rows(), 2);
     let guard = &mut Guard::new(ROWS, Policy::default(), device);
     guard.inspect(&mut gradients, &Rows::zeros(ROWS, 1, device).unwrap(), 1).unwrap();
     adam_step([&mut params, &mut first, &mut second], &gradients, guard, &[]).unwrap();
-    assert!(params.is_stored_once() && stored_rows() == 4);
+    assert_eq!(stored_rows(), 4);
     adam_step([&mut params, &mut first, &mut second], &gradients, guard, &[3]).unwrap();
-    assert!(!params.is_stored_once() && stored_rows() == 7);
+    assert_eq!(stored_rows(), 7);
     params.copy_from(&random(3, 1, device)).unwrap();
-    assert!(params.is_stored_once() && stored_rows() == 6);
+    assert_eq!(stored_rows(), 6);
 
     params.write(&values(4, WIDTH).repeat(ROWS)).unwrap();
     params.assign(4, WIDTH - 1, Tensor::ones([1, 1], device)).unwrap();
@@ -188,7 +191,7 @@ fn a_group_has_the_norms_that_it_has_in_the_whole(device: &Device) {
     let mut gradients = whole.fetch(0..64).unwrap().zeros_like(64).unwrap();
     gradients.copy_from(&some).unwrap();
     assert_eq!(bits(&gradients.norms().unwrap()), expected);
-    let mut waiting = room(1 << 20, Path::new("never used")).zeros(1024, WIDE, device).unwrap();
+    let mut waiting = zeros_in(&room(1 << 20, Path::new("never used")), [1024, WIDE], device);
     waiting.store(0, &some).unwrap();
     assert_eq!(&bits(&waiting.norms().unwrap())[..64], expected);
 }
@@ -197,7 +200,7 @@ fn a_row_in_the_file_never_shows_what_an_earlier_one_left(device: &Device) {
     let folder = tempfile::tempdir().unwrap();
     let waiting = room(0, folder.path());
     drop(waiting.admit(&random(1, 1, device)).unwrap());
-    let mut row = waiting.zeros(1, WIDTH, device).unwrap();
+    let mut row = zeros_in(&waiting, [1, WIDTH], device);
     row.assign(0, 700, Tensor::ones([1, 1], device)).unwrap();
     let expected = Vec::from_iter((0..WIDTH).map(|column| f32::from(column == 700)));
     assert_eq!(row.to_vec().unwrap(), expected);
@@ -223,7 +226,7 @@ fn a_folder_that_cannot_hold_the_rows_is_named(device: &Device) {
     }
 }
 
-fn a_rehearsal_counts_at_least_what_waits(device: &Device) {
+fn a_rehearsal_counts_what_waits(device: &Device) {
     let exchange = |rows: &mut Rows| {
         let mut sent = rows.clone();
         scale(&mut sent, 0.5).unwrap();
@@ -234,8 +237,9 @@ fn a_rehearsal_counts_at_least_what_waits(device: &Device) {
     exchange(&mut shape);
     let waiting = room(100, Path::new("never used"));
     exchange(&mut waiting.admit(&random(1, ROWS, device)).unwrap());
-    assert_eq!(shape.most_values_held(), Some(13 * WIDTH as u64));
-    assert_eq!(waiting.usage().peak, 13 * ROW_BYTES);
+    assert_eq!(shape.most_columns_held(), Some(2 * WIDTH));
+    assert_eq!(shape.most_other_values_held(), Some(3 * WIDTH as u64));
+    assert_eq!(waiting.usage().peak, (2 * ROWS as u64 + 3) * ROW_BYTES);
 }
 
 fn a_round_takes_no_more_of_the_device_for_more_waiting_rows(device: &Device) {
@@ -245,7 +249,7 @@ fn a_round_takes_no_more_of_the_device_for_more_waiting_rows(device: &Device) {
         let everyone = Vec::from_iter(0..nodes);
         let round = || -> Result<()> {
             let mut rows = match waiting {
-                Some(waiting) => waiting.zeros(nodes, WIDE, device)?,
+                Some(waiting) => zeros_in(waiting, [nodes, WIDE], device),
                 None => Rows::zeros(nodes, WIDE, device)?,
             };
             rows.write(&values(1, nodes * WIDE))?;

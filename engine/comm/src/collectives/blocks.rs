@@ -87,6 +87,7 @@ mod tests {
         for (got, expected) in got.iter().zip(&expected) {
             assert!(got.waiting().is_some() && got.to_vec().unwrap() == expected.to_vec().unwrap());
         }
-        assert!(got[3].is_stored_once());
+        // The rows that were reduced in place are stored once.
+        assert_eq!(waiting.usage().on_host, (4 + 1 + 4 + 1) * 4 * 9000);
     }
 }

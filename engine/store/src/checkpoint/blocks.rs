@@ -66,7 +66,7 @@ mod tests {
         assert!(saved_file("waiting", &room().admit(&rows).unwrap()) == saved_file("plain", &rows));
 
         let waiting = room();
-        let like = waiting.zeros(4, WIDTH, rows.device()).unwrap();
+        let like = waiting.admit(&rows.columns(0..2).unwrap()).unwrap().zeros_like(4).unwrap();
         let stored = Stored::required(&folder.path().join("plain"), |it| it).unwrap();
         let restored = stored.rows_of_nodes("params", 4, None, &like).unwrap();
         assert!(restored.to_vec().unwrap() == values);
