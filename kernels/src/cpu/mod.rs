@@ -7,6 +7,7 @@ pub(crate) mod line;
 pub(crate) mod lookahead;
 pub(crate) mod math;
 pub(crate) mod matmul;
+pub(crate) mod past_cache;
 
 use rayon::prelude::*;
 

@@ -196,11 +196,12 @@ struct MaskedReduce {
 impl Kernel<1, 0> for MaskedReduce {
     fn cpu(&self, [data]: [&mut [f32]; 1], []: [&[f32]; 0]) {
         let positions = self.mask.list(self.width);
+        let len = data.len();
         strips(data, self.stride).into_par_iter().for_each(|(start, rows)| {
             let first = self.columns.start + start;
             let below = |end: usize| positions.partition_point(|&it| (it as usize) < end);
             let inside = &positions[below(first)..below(first + rows[0].len())];
-            let mut strip = Strip::new(rows);
+            let mut strip = Strip::new(rows, len);
             let column_of = |place: usize| inside[place] as usize - first;
             for group in self.reduction.groups.iter().filter(|_| !inside.is_empty()) {
                 vectorised!({

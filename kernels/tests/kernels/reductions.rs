@@ -14,6 +14,7 @@ pub(crate) fn tests() -> Vec<Test> {
         groups_that_cannot_work_are_refused;
         Cpu: the_result_has_the_same_bits_for_any_number_of_threads,
         many_wide_rows_are_summed_in_their_order,
+        many_rows_that_fit_in_no_cache_are_reduced,
     ]
 }
 
@@ -101,6 +102,13 @@ fn a_fleet_larger_than_one_binding_is_reduced(device: &Device) {
     let size = larger_than_one_binding(device);
     check_mean(size.fleet(0, device), &size.everyone());
     check_outer_step(size, vec![0, 1, 2], true, device);
+}
+
+fn many_rows_that_fit_in_no_cache_are_reduced(device: &Device) {
+    let size = Size::new(203, 52_003);
+    let all_but_one = Vec::from_iter((0..size.rows).filter(|&row| row != 7));
+    check_mean(size.fleet(0, device), std::slice::from_ref(&all_but_one));
+    check_outer_step(size, all_but_one, true, device);
 }
 
 fn a_launch_of_more_than_65535_workgroups_reaches_every_group(device: &Device) {

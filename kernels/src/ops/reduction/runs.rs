@@ -1,18 +1,23 @@
 //! How the CPU reduces many rows, or some positions of any rows: a run of places at a time.
 //!
 //! Results go to lines that were read a moment ago, which needs no memory. So that the memory does not idle
-//! meanwhile, those of one run are written while the next is read.
+//! meanwhile, those of one run are written while the next is read. With hundreds of rows, the lines have left
+//! the nearer caches by then, and a buffer that fits in no cache is better written past them.
 
 use std::cell::Cell;
 
 use super::Group;
-use crate::cpu::prefetch_at;
+use crate::cpu::line::LINE;
+use crate::cpu::{past_cache, prefetch_at};
 
 /// The rows that are read at a time, and those that are written.
 const AT_ONCE: usize = 4;
 /// The places in a run: enough to be worth a visit to each row, but so few that the rows are still in the
 /// cache when the results are written.
 const RUN: usize = 16;
+/// From so many targets in a buffer of so many floats on, results are written past the cache.
+const MANY_TARGETS: usize = 128;
+const LARGE_BUFFER: usize = 10 << 20;
 
 /// A row may be read and written in the same loop.
 type Row<'a> = &'a [Cell<f32>];
@@ -23,12 +28,18 @@ pub(in crate::ops) struct Strip<'a> {
     /// Those of the latest group. They are kept for their memory.
     sources: Vec<Source<'a>>,
     targets: Vec<Row<'a>>,
+    /// Whether its buffer is large, and its rows start on cache lines.
+    can_pass_cache: bool,
 }
 
 impl<'a> Strip<'a> {
-    pub(in crate::ops) fn new(rows: Vec<&'a mut [f32]>) -> Self {
+    /// Of a buffer of `buffer_len` floats.
+    pub(in crate::ops) fn new(rows: Vec<&'a mut [f32]>, buffer_len: usize) -> Self {
+        let is_aligned =
+            |row: &&mut [f32]| row.as_ptr().addr().is_multiple_of(size_of::<[f32; LINE]>());
+        let can_pass_cache = buffer_len >= LARGE_BUFFER && rows.iter().all(is_aligned);
         let rows = rows.into_iter().map(|row| Cell::from_mut(row).as_slice_of_cells()).collect();
-        Self { rows, sources: Vec::new(), targets: Vec::new() }
+        Self { rows, sources: Vec::new(), targets: Vec::new(), can_pass_cache }
     }
 }
 
@@ -47,11 +58,11 @@ struct Run {
 
 impl Group {
     /// Reduces `places` of `WIDTH` columns each. `finish` may change the results of a run, given the number
-    /// of its first place. The group must not be sparse.
+    /// of its first place. The group must not be sparse, and places must start at multiples of their width.
     #[inline(always)]
     pub(in crate::ops) fn apply_in_runs<const WIDTH: usize>(
         &self,
-        Strip { rows, sources, targets }: &mut Strip,
+        Strip { rows, sources, targets, can_pass_cache }: &mut Strip,
         places: usize,
         column_of: impl Fn(usize) -> usize,
         mut finish: impl FnMut(usize, &mut [[f32; WIDTH]]),
@@ -60,6 +71,10 @@ impl Group {
         sources.extend(self.sources.iter().map(|&(row, weight)| Source { row: rows[row], weight }));
         targets.clear();
         targets.extend(self.targets.iter().map(|&row| rows[row]));
+        let passes_cache = *can_pass_cache && WIDTH == LINE && targets.len() >= MANY_TARGETS;
+        // Reads take longer beside such writes.
+        let lead = if passes_cache { 3 * AT_ONCE } else { AT_ONCE };
+        let end_of_turns = sources.len().next_multiple_of(AT_ONCE);
         let run_at = |first: usize| {
             let mut run = Run { len: places.saturating_sub(first).min(RUN), ..Run::default() };
             (0..run.len).for_each(|place| run.columns[place] = column_of(first + place));
@@ -72,14 +87,19 @@ impl Group {
             let next = run_at(first + RUN);
             let mut sums = [[0.0; WIDTH]; RUN];
             for index in (0..sources.len().max(targets.len())).step_by(AT_ONCE) {
-                let is_last = index + AT_ONCE >= sources.len();
+                let later = index + lead;
+                let is_last = later >= end_of_turns;
                 let turn = Turn {
                     sources: few_from(sources, index),
                     to_read: &to_read,
                     targets: few_from(targets, index),
                     to_write: &to_write,
-                    later_sources: few_from(sources, if is_last { 0 } else { index + AT_ONCE }),
+                    later_sources: few_from(
+                        sources,
+                        if is_last { later - end_of_turns } else { later },
+                    ),
                     to_read_later: if is_last { &next } else { &to_read },
+                    passes_cache,
                 };
                 turn.take(&mut sums, &results);
             }
@@ -88,6 +108,9 @@ impl Group {
             results = sums;
             to_write = to_read;
             to_read = next;
+        }
+        if passes_cache {
+            past_cache::finish();
         }
     }
 }
@@ -104,9 +127,10 @@ struct Turn<'a> {
     to_read: &'a Run,
     targets: &'a [Row<'a>],
     to_write: &'a Run,
-    /// Those of the next turn.
+    /// Those of a turn that is soon to come.
     later_sources: &'a [Source<'a>],
     to_read_later: &'a Run,
+    passes_cache: bool,
 }
 
 impl Turn<'_> {
@@ -160,7 +184,13 @@ impl Turn<'_> {
                 let column = self.to_write.columns[place];
                 let result = results[place];
                 for row in self.targets {
-                    place_at(row, column).set(result);
+                    if WIDTH == LINE && self.passes_cache {
+                        // SAFETY: rows and places start on cache lines. A place is written once, after
+                        // it has been read, and the last is followed by the fence.
+                        unsafe { past_cache::write(place_at(row, column), result) };
+                    } else {
+                        place_at(row, column).set(result);
+                    }
                 }
             }
         }
