@@ -49,13 +49,14 @@ pub use manynode_train::weights::Weights;
 pub use manynode_train::workflow::{Resize, Summary};
 pub use manynode_train::world::Ranks;
 pub use manynode_train::{
-    Adagrad, Adam, Aggregation, AllGather, AllReduce, Asynchronous, Chain, Checkpoints, Cluster,
-    Cohort, Collectives, Communication, Compression, Corruption, DataSource, Dataset, Decay,
-    Estimate, Evaluation, Exchange, Failure, Fleet, History, Layout, Mask, Measured, Model, Moment,
-    Muon, MuonMatrices, MuonPolynomial, MuonScale, NodeTime, Observer, Optimizer, Outcome,
-    OuterOptimizer, Overheads, Partition, Pass, PassMemory, PerNode, Placement, Plan, Precision,
-    Probe, Record, Resumed, RmsProp, Rows, Run, Schedule, Scope, Score, Sgd, Span, Spread, State,
-    StateKind, Strategy, Syncer, Timescale, Trainer, Update,
+    Adagrad, Adam, Aggregation, AllGather, AllReduce, Arrangement, Asynchronous, Chain,
+    Checkpoints, Cluster, Cohort, Collectives, Communication, Compression, Corruption, DataSource,
+    Dataset, Decay, Estimate, Evaluation, Exchange, Failure, Fleet, History, Layout, Mask,
+    Measured, Model, Moment, Muon, MuonMatrices, MuonPolynomial, MuonScale, NodeTime, Observer,
+    Optimizer, Order, Outcome, OuterOptimizer, Overflow, Overheads, Partition, Pass, PassMemory,
+    PerNode, Placement, Plan, Precision, Probe, Record, Resumed, RmsProp, Rows, Run, Schedule,
+    Scope, Score, Sgd, Span, Spread, State, StateKind, Strategy, Syncer, Timescale, Trainer,
+    Update,
 };
 
 // A glob brings the macro `settings!`, and leaves the name of the module to the list below.

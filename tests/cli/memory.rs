@@ -63,7 +63,7 @@ fn training_fits_under_the_lowest_cap_that_it_accepts(_: &Device) {
         format!("--strategy noloco strategy.sync_every=1 {int8}"),
     ] {
         let refusal =
-            fit(&Sandbox::new(), &format!("train {FLEET} --steps 2 {settings}"), DATA, 80);
+            fit(&Sandbox::new(), &format!("train {FLEET} --steps 2 {settings}"), DATA, 56);
         assert!(refusal.contains("the run needs"), "{refusal}");
     }
 }

@@ -122,8 +122,5 @@ fn a_run_that_does_not_fit_is_refused_or_split(device: &Device) {
     let parts = [12_000_000, 6_400_000]
         .map(|memory| trainer(memory).auto_micro_batches().start().unwrap().micro_batches());
     assert_eq!(parts, [1, 4]);
-    assert_refused(
-        trainer(1_000_000).auto_micro_batches().start(),
-        "fewer `nodes` or a smaller model",
-    );
+    assert_refused(trainer(1_000_000).auto_micro_batches().start(), "parameters would fit");
 }

@@ -39,6 +39,7 @@ mod repeatability;
 mod reports;
 mod resizing;
 mod rl;
+mod rounds;
 mod searches;
 mod server;
 mod stacked_experts;
@@ -67,6 +68,7 @@ fn main() -> std::process::ExitCode {
         checkpoints::tests(),
         resizing::tests(),
         placement::tests(),
+        rounds::tests(),
         plans::tests(),
         properties::tests(),
         deliverable::tests(),

@@ -384,17 +384,14 @@ fn an_own_strategy_is_charged_for_its_state_and_its_copies(device: &Device) {
     let bytes = |strategy: &dyn Strategy| plan.estimate(strategy).unwrap().memory_per_node_bytes;
     assert_eq!(bytes(&Keeper) - bytes(&Ddp::new()), 4 * (1 + 1 + 2 + 1000));
 
-    // The copy takes 4.8 MB, and the limits are 2 MB apart.
-    let least_megabytes = |strategy: Arc<dyn Strategy>| {
+    // The copy takes 4.8 MB.
+    let planned = |strategy: Arc<dyn Strategy>| {
         let model = MlpConfig::new(INPUTS, &[770, 770], OUTPUTS).init(0, device).unwrap();
-        let fits = |megabytes: &u64| {
-            let trainer = Trainer::new(model.clone(), regression(0..8, device), strategy.clone());
-            trainer.nodes(2).memory(megabytes * 1_000_000).start().is_ok()
-        };
-        (20..).step_by(2).find(fits).unwrap()
+        let run = Trainer::new(model, regression(0..8, device), strategy).nodes(2).start().unwrap();
+        run.arrangement().device_bytes
     };
-    let more = least_megabytes(Arc::new(Keeper)) - least_megabytes(Arc::new(Ddp::new()));
-    assert!((4..=6).contains(&more), "{more}");
+    let more = planned(Arc::new(Keeper)) - planned(Arc::new(Ddp::new()));
+    assert_eq!(more / 100_000, 48, "{more}");
 }
 
 fn an_own_strategy_can_ask_for_muon(_: &Device) {

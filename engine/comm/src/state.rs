@@ -37,6 +37,11 @@ impl State {
         Self { held_nodes: Some(nodes), ..Self::default() }
     }
 
+    /// The state of a fleet of only these nodes, with all that has been declared and no buffers yet.
+    pub fn emptied_for(&self, nodes: Range<usize>) -> Self {
+        Self { kinds: self.kinds.clone(), ..Self::of_nodes(nodes) }
+    }
+
     /// Says whose the buffer with this name is, and all in the [`scope`](Self::scope) with this name that
     /// are not declared themselves. Do so when the strategy starts, which it also does before a resume.
     ///

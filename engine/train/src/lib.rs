@@ -25,9 +25,9 @@ mod work;
 pub mod workflow;
 
 pub use data::{BatchSizes, Cohort, DataSource, Dataset, Partition, count_clients};
-pub use fleet::{Fleet, Placement, Timescale};
+pub use fleet::{Fleet, Order, Placement, Timescale};
 pub use locking::with_lock;
-pub use memory::{Footprint, StrategyMemory};
+pub use memory::{Arrangement, Footprint, Overflow, StrategyMemory};
 pub use metrics::{Evaluation, Record};
 pub use model::{
     Binding, Foreign, ForeignPass, Layout, Model, ModelSize, Pass, PassMemory, Score, Span, cast,
@@ -40,7 +40,7 @@ pub use optimizer::{
 };
 pub use pieces::{Columns, row_blocks};
 pub use planning::{Estimate, Pace, Plan, strategy_memory};
-pub use run::{Outcome, Run, TrainingRun, internals};
+pub use run::{Outcome, Run, Sizing, TrainingRun, internals};
 pub use schedule::Schedule;
 pub use spread::Spread;
 pub use strategy::{Asynchronous, Chain, Communication, Strategy, Syncer};

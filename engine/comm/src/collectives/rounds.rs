@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use manynode_base::Result;
 use manynode_cluster::{Collective, Event, Nodes, best_sender};
-use manynode_kernels::Reduction;
+use manynode_kernels::{Group, Reduction};
 
 use super::exchange::Route;
 use crate::{Exchange, Network};
@@ -42,6 +42,16 @@ impl Network {
         groups.iter_mut().for_each(|group| group.retain(|&node| self.timing.is_live[node]));
         groups.retain(|group| !group.is_empty());
         Ok(groups)
+    }
+
+    /// The sum that an all-reduce among all nodes would form, if it takes their rows whole and as they are.
+    pub fn exact_mean(&self, exchange: &Exchange) -> Option<Group> {
+        let is_exact = exchange.groups.is_none()
+            && exchange.mask.is_none()
+            && exchange.packing().is_none()
+            && exchange.aggregation.is_mean();
+        let round = self.round(exchange).ok().filter(|_| is_exact)?;
+        round.reduction(exchange).groups().first().cloned()
     }
 
     /// Decides who is in time.

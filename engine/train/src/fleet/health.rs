@@ -6,6 +6,14 @@ use manynode_kernels::{Guard, Policy, Rows, Status};
 
 use crate::Fleet;
 
+/// What was not finite on nodes that a fleet does not hold.
+#[derive(Clone, Copy)]
+pub(crate) enum Trouble {
+    Loss,
+    /// With all losses finite.
+    Gradient,
+}
+
 impl Fleet {
     /// Notes that an outer optimizer has changed the weights in this step. If they then overflow the loss,
     /// the error names that update.
@@ -22,18 +30,29 @@ impl Fleet {
     }
 
     /// Judges this step's losses and gradients. A step that is skipped gets back `buffers_before`.
-    pub(crate) fn inspect(&mut self, buffers_before: Option<Rows>) -> Result<()> {
+    ///
+    /// It is skipped on all nodes or on none. So trouble in another group or rank is planted here, for this
+    /// guard to see.
+    pub(crate) fn inspect(
+        &mut self,
+        buffers_before: Option<Rows>,
+        mut elsewhere: Option<Trouble>,
+    ) -> Result<()> {
         if !self.gradients.has_values() {
             return Ok(());
         }
-        let shared = (!self.world.is_alone() && self.guard.policy().may_skip())
-            .then(|| self.share_faults())
-            .transpose()?;
-        self.guard.inspect(
-            &mut self.gradients,
-            shared.as_ref().unwrap_or(&self.losses),
-            self.step,
-        )?;
+        if !self.world.is_alone() && self.guard.policy().may_skip() {
+            elsewhere = self.trouble_on_any_rank()?;
+        }
+        let mut losses = self.losses.clone();
+        if let Some(trouble) = elsewhere {
+            let troubled = match trouble {
+                Trouble::Loss => &mut losses,
+                Trouble::Gradient => &mut self.gradients,
+            };
+            troubled.assign(0, 0, Tensor::full([1, 1], f32::INFINITY, self.params.device()))?;
+        }
+        self.guard.inspect(&mut self.gradients, &losses, self.step)?;
         if let Some(before) = buffers_before {
             let [after, before] =
                 [&self.buffers, &before].map(|it| it.view(0..it.rows(), 0..it.width()));
@@ -42,25 +61,24 @@ impl Fleet {
         Ok(())
     }
 
-    /// A step is skipped on all ranks or on none. So a fault on any is planted in this one's gradients,
-    /// or in the losses that are returned for its guard to see.
-    fn share_faults(&mut self) -> Result<Rows> {
-        let mut losses = self.losses.clone();
-        let mut probe = Guard::new(self.gradients.rows(), Policy::default(), self.params.device());
-        probe.clip(&self.gradients, 1.0)?;
+    fn trouble_on_any_rank(&self) -> Result<Option<Trouble>> {
         let first_bad = |values: Vec<f32>| -> Result<_> {
             Ok(self.world.gather(&values)?.concat().iter().position(|it| !it.is_finite()))
         };
-        let fault = Tensor::full([1, 1], f32::INFINITY, self.params.device());
-        match (first_bad(self.losses()?)?, first_bad(probe.norms()?)?) {
+        match (first_bad(self.losses()?)?, first_bad(self.own_norms()?)?) {
             (Some(node), _) if !self.guard.policy().skips => {
-                return Err(Error::diverged(node, self.step, None));
+                Err(Error::diverged(node, self.step, None))
             }
-            (Some(_), _) => losses.assign(0, 0, fault)?,
-            (None, Some(_)) => self.gradients.assign(0, 0, fault)?,
-            (None, None) => {}
+            (Some(_), _) => Ok(Some(Trouble::Loss)),
+            (None, bad_norm) => Ok(bad_norm.map(|_| Trouble::Gradient)),
         }
-        Ok(losses)
+    }
+
+    /// The norms of the gradients as they are, unseen by the guard. Waits for the device.
+    pub(crate) fn own_norms(&self) -> Result<Vec<f32>> {
+        let mut probe = Guard::new(self.gradients.rows(), Policy::default(), self.params.device());
+        probe.clip(&self.gradients, 1.0)?;
+        Ok(probe.norms()?)
     }
 
     /// What the guard has seen, or an error if that includes a fault. Waits for the device.

@@ -10,7 +10,7 @@ use manynode_comm::{Collectives, Exchange, Shares, State};
 use manynode_kernels::{Guard, RowStep, Rows, device};
 
 use crate::optimizer::plan_state;
-use crate::{Fleet, Layout, Moment, Optimizer, Span, Update};
+use crate::{Fleet, Layout, Moment, Optimizer, Order, Span, Update};
 
 /// The scope of the inner optimizer's state.
 pub(crate) const INNER: &str = "inner";
@@ -48,15 +48,17 @@ impl Placement {
 }
 
 /// The optimizers of a fleet.
+#[derive(Clone)]
 pub(crate) struct Inner {
     pub(crate) optimizer: Arc<dyn Optimizer>,
     pub(crate) placement: Placement,
-    clip_norm: Option<f32>,
+    pub(crate) clip_norm: Option<f32>,
     /// Empty if `optimizer` takes whole rows.
     parts: Vec<Part>,
 }
 
 /// A run of columns with one optimizer, which holds either matrices or vectors.
+#[derive(Clone)]
 struct Part {
     columns: Range<usize>,
     optimizer: Arc<dyn Optimizer>,
@@ -305,6 +307,11 @@ impl Fleet {
         self.average_buffers(network, exchange)?;
         if exchange.reaches_all() {
             self.note_equal_weights();
+        }
+        if let Some(turn) = self.backlog.last_mut().filter(|_| self.order == Order::OneReplica) {
+            // The gradients have no values yet, so the exchange has only been charged.
+            turn.mean = Some(of_gradients);
+            return Ok(());
         }
         if is_sharded { self.sharded_step(network, is_partial) } else { self.local_step() }
     }

@@ -1,6 +1,8 @@
 //! The nodes of a run.
 
 mod agreement;
+mod backlog;
+mod groups;
 mod health;
 mod inner;
 mod timescales;
@@ -12,6 +14,10 @@ use manynode_kernels::{Guard, Policy};
 
 use self::agreement::Agreed;
 pub(crate) use self::agreement::Differences;
+pub use self::backlog::Order;
+pub(crate) use self::backlog::Turn;
+pub(crate) use self::groups::Outing;
+pub(crate) use self::health::Trouble;
 use self::inner::OF_SERVER;
 pub use self::inner::Placement;
 pub(crate) use self::inner::{INNER, Inner};
@@ -30,7 +36,8 @@ use crate::{Cohort, Layout};
 pub struct Fleet {
     /// Each node's trainable parameters.
     pub params: Rows,
-    /// Each node's gradient, from this step's batch.
+    /// Each node's gradient, from this step's batch. Between steps it has no values if the nodes take their
+    /// rounds in groups that do not all fit on the device.
     pub gradients: Rows,
     /// What the strategy and the optimizers keep between steps.
     pub state: State,
@@ -63,6 +70,9 @@ pub struct Fleet {
     /// The steps that had an outer update. A fault on the device shows only some steps later.
     pub(crate) outer_updates: Vec<u64>,
     agreed: Agreed,
+    pub(crate) order: Order,
+    /// The turns that the rows do not show yet.
+    pub(crate) backlog: Vec<Turn>,
 }
 
 impl Fleet {
@@ -119,6 +129,8 @@ impl Fleet {
             lr_factor: 1.0,
             outer_updates: Vec::new(),
             agreed: Agreed::default(),
+            order: Order::Together,
+            backlog: Vec::new(),
         })
     }
 
@@ -143,20 +155,9 @@ impl Fleet {
         self.roster.those(|node| node.is_stepping)
     }
 
-    /// Makes `nodes`, which are in rising order, the stepping ones.
-    pub(crate) fn begin_turn(&mut self, nodes: &[usize]) -> Result<()> {
-        if self.params.has_values() {
-            // What the nodes that now pause hold from their last step must not count again.
-            let mut pausing = self.stepping_nodes();
-            pausing.retain(|node| nodes.binary_search(node).is_err());
-            let rows = self.rows_of(&pausing);
-            if !rows.is_empty() {
-                self.gradients.copy_into(&rows, &self.gradients.zeros_like(1)?)?;
-                self.losses.copy_into(&rows, &self.losses.zeros_like(1)?)?;
-            }
-        }
-        self.roster.begin_step(nodes);
-        Ok(())
+    /// Those of them whose rows it holds.
+    pub(crate) fn local_stepping_nodes(&self) -> Vec<usize> {
+        self.local_nodes().filter(|&node| self.roster.nodes[node].is_stepping).collect()
     }
 
     /// Whether the step at hand is the first of a [`Cohort`]'s round.
@@ -341,7 +342,7 @@ impl Fleet {
     /// Each local node's gradient norm in the last step: the one that clipping saw, or without
     /// clipping that of its own gradient. Waits for the device.
     pub fn gradient_norms(&self) -> Result<Vec<f32>> {
-        self.gradients.require_values("gradient norms")?;
+        self.params.require_values("gradient norms")?;
         Ok(self.guard.norms()?)
     }
 }

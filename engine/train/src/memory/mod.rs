@@ -1,10 +1,15 @@
 //! Whether a run fits in memory, decided before anything large is allocated.
 
+mod arrangement;
+mod waiting;
+
 use burn::tensor::Device;
 use manynode_base::{Error, Result, format_bytes, host_memory};
 use manynode_comm::World;
 use manynode_kernels::{CPU_PIECE, device, piece_len};
 
+pub use self::arrangement::{Arrangement, Overflow};
+use self::waiting::Groups;
 use crate::{Layout, Optimizer, Placement};
 
 /// The CPU is planned for as if it ran this many passes at once.
@@ -21,7 +26,6 @@ const NODE_BYTES: u64 = 4096;
 /// What the nodes of a run hold, apart from the passes of the moment.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
-    pub(crate) world: World,
     /// Those of this process.
     pub(crate) nodes: usize,
     params: usize,
@@ -45,7 +49,9 @@ pub struct Footprint {
     pub(crate) validation_bytes: u64,
     pub(crate) reserve: Reserve,
     /// Those that share a GPU's memory.
-    ranks_on_card: usize,
+    pub(crate) ranks_on_card: usize,
+    /// Set if the nodes are not all on the device.
+    pub(crate) groups: Option<Groups>,
 }
 
 /// The values that a strategy holds.
@@ -53,6 +59,8 @@ pub struct Footprint {
 pub struct StrategyMemory {
     /// Each node's state, with the most that it copies during an exchange.
     pub(crate) per_node: usize,
+    /// Those of them that it has added to the optimizer's state.
+    pub(crate) moments: usize,
     /// The state that all nodes have alike.
     pub(crate) shared: usize,
 }
@@ -92,7 +100,6 @@ impl Footprint {
         };
         let nodes = nodes.div_ceil(world.count());
         Self {
-            world,
             nodes,
             params,
             frozen_values: 0,
@@ -107,6 +114,7 @@ impl Footprint {
             validation_bytes: 0,
             reserve: Reserve::default(),
             ranks_on_card: 1,
+            groups: None,
         }
     }
 
@@ -155,7 +163,7 @@ impl Footprint {
 
     /// The same with the strategy's state and the frozen values, on a machine that shares nothing.
     pub(crate) fn bytes_of_lone_node(&self) -> u64 {
-        let StrategyMemory { per_node, shared } = self.strategy;
+        let StrategyMemory { per_node, shared, .. } = self.strategy;
         sum([
             self.bytes_per_node(),
             floats(1, per_node),
@@ -164,9 +172,23 @@ impl Footprint {
         ])
     }
 
-    /// The bytes of all nodes on the CPU, with the strategy's state and the room to work in.
+    /// The bytes of all nodes that do not wait, on the CPU, with the strategy's state and the room to work in.
     pub fn bytes(&self) -> u64 {
         sum([self.device_bytes(), self.host_bytes()])
+    }
+
+    /// What counts against `memory` on `device`, with `activations` bytes for the passes.
+    pub(crate) fn bytes_with(&self, activations: u64, device: &Device) -> u64 {
+        if device::is_cpu(device) {
+            sum([self.bytes(), self.with_copies(activations), self.reserve.bytes])
+        } else {
+            sum([self.gpu_bytes(device), activations])
+        }
+    }
+
+    /// The nodes that are on the device and at work at one time.
+    pub(crate) fn working_nodes(&self) -> usize {
+        self.groups.map_or(self.nodes, |groups| groups.nodes)
     }
 
     /// Refuses a run that needs more than `limit`, or than the device has, with `activations` bytes
@@ -178,9 +200,8 @@ impl Footprint {
         device: &Device,
     ) -> Result<()> {
         if !device::is_cpu(device) {
-            let state = sum([self.device_bytes(), self.temporaries(piece_len(device))]);
             let share = || available(device) / self.ranks_on_card as u64;
-            self.require(state, activations, limit.unwrap_or_else(share))?;
+            self.require(self.gpu_bytes(device), activations, limit.unwrap_or_else(share))?;
             let on_host = sum([self.host_bytes(), self.crossing_bytes()]);
             return self.require(on_host, self.reserve.bytes, host_memory::free());
         }
@@ -196,6 +217,9 @@ impl Footprint {
 
     /// How many such runs fit on the CPU at once, with `activations` bytes for the passes of each.
     pub(crate) fn fitting_runs(&self, activations: u64, limit: Option<u64>) -> usize {
+        if self.groups.is_some() {
+            return 1;
+        }
         let passes = self.on_all_threads(self.with_copies(activations));
         let needed = sum([self.bytes(), passes, self.reserve.bytes]);
         // Half stays free, so that a run which starts late is planned as it would be alone.
@@ -205,7 +229,10 @@ impl Footprint {
 
     /// Adds the weights that passes on the CPU copy.
     fn with_copies(&self, activations: u64) -> u64 {
-        sum([activations, floats(self.pass_rows * self.nodes.min(CPU_PASSES), self.params)])
+        sum([
+            activations,
+            floats(self.pass_rows * self.working_nodes().min(CPU_PASSES), self.params),
+        ])
     }
 
     fn require(&self, state: u64, passes: u64, room: u64) -> Result<()> {
@@ -213,24 +240,42 @@ impl Footprint {
         if needed <= room {
             return Ok(());
         }
-        let advice =
-            if state > room { "use fewer `nodes` or a smaller model" } else { self.reserve.advice };
+        let Self { nodes, params, .. } = *self;
+        // What grows with the model may take the room that the passes leave, or half of it.
+        let share = (room - passes.min(room / 2)) as f64 / state as f64;
+        let fitting = (params as f64 * share) as usize;
+        let advice = match self.groups {
+            _ if state <= room => self.reserve.advice.to_owned(),
+            None if nodes > 1 => {
+                format!("about {} nodes would fit", (nodes as f64 * share) as usize)
+            }
+            _ => format!("a model of about {fitting} parameters would fit"),
+        };
+        let held = match self.working_nodes() {
+            working if working < nodes => format!("{working} of {nodes} nodes at a time"),
+            _ => format!("{nodes} nodes"),
+        };
         let [needed, room, state] = [needed, room, state].map(format_bytes);
-        let Self { nodes, params, .. } = self;
         let problem = format!(
-            "of {room} is too little: the run needs {needed}, of which {state} are the state of {nodes} nodes with {params} parameters; {advice}"
+            "of {room} is too little: the run needs {needed}, of which {state} are the state of {held} with {params} parameters; {advice}"
         );
         Err(Error::setting("memory", problem))
     }
 
+    fn gpu_bytes(&self, device: &Device) -> u64 {
+        sum([self.device_bytes(), self.temporaries(piece_len(device))])
+    }
+
     /// The rows of the nodes and the strategy, with the initial model, the mean one, and what is frozen.
     fn device_bytes(&self) -> u64 {
-        let StrategyMemory { per_node, shared } = self.strategy;
+        let StrategyMemory { per_node, shared, .. } = self.strategy;
         let of_node =
             sum([self.bytes_per_node(), floats(1, self.scratch_values), floats(1, per_node)]);
-        let shared =
-            sum([floats(2, self.params), floats(1, shared), floats(1, self.frozen_floats())]);
-        sum([of_node.saturating_mul(self.nodes as u64), shared])
+        let rows = match self.groups {
+            Some(groups) => sum([self.group_bytes(groups), self.stream_bytes()]),
+            None => sum([of_node.saturating_mul(self.nodes as u64), floats(1, shared)]),
+        };
+        sum([rows, floats(2, self.params), floats(1, self.frozen_floats())])
     }
 
     /// What lies on the host whatever the device.
@@ -257,7 +302,7 @@ impl Footprint {
     }
 
     fn temporaries(&self, block_values: usize) -> u64 {
-        let block = floats(self.nodes, self.params).min(floats(1, block_values));
+        let block = floats(self.working_nodes(), self.params).min(floats(1, block_values));
         block.saturating_mul(TEMPORARIES)
     }
 
@@ -270,9 +315,9 @@ impl Footprint {
     /// keeps its buffers, so those of an evaluation come on top.
     fn on_all_threads(&self, training: u64) -> u64 {
         let threads = rayon::current_num_threads();
-        let planned = self.nodes.clamp(1, CPU_PASSES);
+        let planned = self.working_nodes().clamp(1, CPU_PASSES);
         let pass = training / planned as u64;
-        let more_passes = threads.min(self.nodes).saturating_sub(planned);
+        let more_passes = threads.min(self.working_nodes()).saturating_sub(planned);
         let scoring = pass.max(floats(1, PASS_VALUES)).saturating_mul(threads as u64);
         sum([training, pass.saturating_mul(more_passes as u64), scoring.min(self.validation_bytes)])
     }

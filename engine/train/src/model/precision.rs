@@ -2,8 +2,6 @@ use burn::tensor::Device;
 use manynode_base::{Result, require};
 use manynode_kernels::{Precision, device};
 
-use crate::Model;
-
 /// What a pass multiplies in, and what it keeps the results in.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Precisions {
@@ -18,9 +16,8 @@ impl Precisions {
 
     /// A CPU computes everything but products in `f32`, so storing `bf16` would only add conversions. That
     /// can be spared if the model takes all its weights from the pass, whose products then round them.
-    pub(crate) fn of(precision: Precision, model: &impl Model, device: &Device) -> Self {
-        let is_stacked = model.stacked_activations().is_some();
-        if precision == Precision::Bf16 && is_stacked && device::is_cpu(device) {
+    pub(crate) fn of(precision: Precision, has_stacked_form: bool, device: &Device) -> Self {
+        if precision == Precision::Bf16 && has_stacked_form && device::is_cpu(device) {
             return Self { products: precision, stored: Precision::F32 };
         }
         Self { products: precision, stored: precision.stored_on(device) }

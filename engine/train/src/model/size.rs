@@ -2,7 +2,7 @@
 
 use manynode_cluster::Layers;
 
-use super::{Blueprint, Layout, Model};
+use super::{Blueprint, Layout, Model, PassMemory};
 
 /// The tensors of a model, and what a pass through it takes.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +25,12 @@ pub struct ModelSize {
     pub tokens_per_example: Option<usize>,
     /// How it can be cut into stages.
     pub layers: Option<Layers>,
+    /// As [`Model::pass_memory`].
+    pub pass_memory: PassMemory,
+    /// Whether it has [`Model::stacked_activations`].
+    pub has_stacked_form: bool,
+    /// Whether some parameter is computed from others.
+    pub is_reparameterised: bool,
 }
 
 impl ModelSize {
@@ -40,6 +46,9 @@ impl ModelSize {
             flops_per_example: model.flops_per_example(),
             tokens_per_example: model.tokens_per_example(),
             layers: model.pass_memory().layers,
+            pass_memory: model.pass_memory(),
+            has_stacked_form: model.stacked_activations().is_some(),
+            is_reparameterised: blueprint.is_reparameterised,
         }
     }
 

@@ -14,7 +14,7 @@ use crate::strategy::Server;
 use crate::{Fleet, Layout, Optimizer, Placement, Strategy, panics};
 
 /// The most steps that are searched for the next exchange.
-const HORIZON: u64 = 1 << 20;
+pub(super) const HORIZON: u64 = 1 << 20;
 /// The most times that every part of a strategy exchanges, should its state keep growing.
 const MOST_ROUNDS: usize = 1 << 12;
 
@@ -54,9 +54,11 @@ fn measure(plan: &Plan, strategy: &dyn Strategy) -> Result<StrategyMemory> {
         }
     }
     // Moments that the strategy has added to the optimizer are its own.
-    counted_elsewhere += of_optimizer.min(plan.optimizer.needs(width, Some(&plan.layout)).state);
+    let moments =
+        of_optimizer.saturating_sub(plan.optimizer.needs(width, Some(&plan.layout)).state);
+    counted_elsewhere += of_optimizer - moments;
     let held = fleet.params.most_columns_held().unwrap_or(0);
-    Ok(StrategyMemory { per_node: held.saturating_sub(counted_elsewhere), shared })
+    Ok(StrategyMemory { per_node: held.saturating_sub(counted_elsewhere), moments, shared })
 }
 
 /// State is made when it is first used, so this goes on until two rounds have added none.

@@ -4,29 +4,11 @@ use manynode_base::Result;
 use manynode_store::{Snapshot, Stored};
 
 use super::Run;
-use super::gradients::Workers;
+use crate::Model;
 use crate::data::Population;
-use crate::step::Passes;
-use crate::{Fleet, Model};
 
 /// Marks the checkpoint of a run that has a cohort.
 const HAS_COHORT: &str = "has_cohort";
-
-impl<M: Model> Passes for Workers<M> {
-    fn seat_clients(&mut self, fleet: &mut Fleet) {
-        self.sampler.seats = self.sampler.population.seats(fleet.step);
-        fleet.shard_sizes = self.sampler.shard_sizes();
-    }
-
-    fn local_steps(&self, _: u64) -> Option<Vec<u64>> {
-        self.sampler.population.epochs()?;
-        Some(self.sampler.seats.as_ref()?.iter().map(|seat| seat.steps).collect())
-    }
-
-    fn fill_gradients(&mut self, fleet: &mut Fleet, nodes: &[usize]) -> Result<()> {
-        self.compute_gradients(fleet, nodes)
-    }
-}
 
 impl<M: Model> Run<M> {
     pub(super) fn population(&self) -> &Population {

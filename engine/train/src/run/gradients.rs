@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use manynode_base::{Error, Key, Result};
 use manynode_kernels::layers::Parameters;
-use manynode_kernels::{Block, Precision, Rows, device};
+use manynode_kernels::{Block, Porter, Precision, Rows, Storage, device};
 
 use super::evaluate::scalar;
 use super::global_rng;
@@ -16,7 +16,7 @@ use crate::data::Sampler;
 use crate::model::precision::Precisions;
 use crate::model::{Blueprint, Foreign, ForeignPass};
 use crate::trainer::SharedData;
-use crate::{Fleet, Model, Pass};
+use crate::{Arrangement, Fleet, Model, Pass};
 
 /// Computes the nodes' gradients, a group of nodes in each pass.
 pub(super) struct Workers<M: Model> {
@@ -27,6 +27,9 @@ pub(super) struct Workers<M: Model> {
     pub(super) device: Device,
     key: Key,
     pub(super) grouping: Grouping,
+    pub(super) arrangement: Arrangement,
+    /// Copies groups to the device and back while another works.
+    pub(super) porter: Option<Porter>,
     precisions: Precisions,
     pub(super) uses_global_rng: bool,
     /// Batches that were made during the step before, on the guess that the same nodes step again.
@@ -75,11 +78,14 @@ impl<M: Model> Workers<M> {
         data: Vec<SharedData<M::Batch>>,
         sampler: Sampler,
         grouping: Grouping,
+        arrangement: Arrangement,
         precision: Precision,
         fleet: &Fleet,
     ) -> Result<Self> {
         let device = fleet.params.device().clone();
         let key = fleet.key.with("passes");
+        let overlaps_copies = arrangement.overflow.iter().any(|it| it.overlaps_copies);
+        let porter = overlaps_copies.then(|| Porter::new(&device)).transpose()?;
         let mut workers = Self {
             precisions: Precisions { products: precision, stored: blueprint.precision },
             blueprint,
@@ -88,6 +94,8 @@ impl<M: Model> Workers<M> {
             device,
             key,
             grouping,
+            porter,
+            arrangement,
             uses_global_rng: false,
             ahead: Mutex::default(),
         };
@@ -99,22 +107,23 @@ impl<M: Model> Workers<M> {
     /// Runs node 0's first micro-batch and throws the result away.
     fn rehearse(&self, fleet: &Fleet) -> Result<()> {
         let turn = Turn { first_node: 0, steps: vec![1] };
-        let inputs =
-            StepInputs { params: &fleet.params, buffers: &fleet.buffers, loss_scale: None };
+        let fetched = fleet.params.waiting().map(|_| fleet.params.fetch(0..1)).transpose()?;
+        let params = fetched.as_ref().unwrap_or(&fleet.params);
+        let inputs = StepInputs { params, buffers: &fleet.buffers, loss_scale: None };
         let rehearsal = |block: &Block| {
             let (batch, terms) = self.batch(&turn, 0);
             let batches = Batches { parts: vec![(batch, vec![1.0])], terms };
             self.run_group(block, &turn, &inputs, batches)
         };
-        let mut gradients = fleet.params.zeros_like(1)?;
+        let mut gradients = params.zeros_like(1)?;
         Block::fill_each(&mut gradients, std::slice::from_ref(&(0..1)), false, rehearsal).map(drop)
     }
 
-    /// Fills the gradients and losses of `nodes`, which are in rising order, and updates their buffers.
+    /// Fills the gradients and losses of those of `nodes` that `fleet` holds, and updates their buffers. The
+    /// nodes are in rising order, and their rows on the device.
     pub(super) fn compute_gradients(&self, fleet: &mut Fleet, nodes: &[usize]) -> Result<()> {
         let rows = fleet.rows_of(nodes);
         let first_node = fleet.local_nodes().start;
-        let local = fleet.local_nodes();
         let Fleet { params, gradients, buffers, losses, guard, roster, terms, .. } = fleet;
         let step_at = |node: usize| {
             let status = &roster.nodes[node];
@@ -156,10 +165,6 @@ impl<M: Model> Workers<M> {
         })?;
         *ahead() = next;
 
-        // Every rank has all the data, which spares an exchange in each step.
-        for &node in nodes.iter().filter(|node| !local.contains(node)) {
-            terms[node] = self.terms_of(node, step_at(node));
-        }
         for Leftovers { first_row, losses: values, terms: counts, buffers: statistics } in results {
             terms[first_node + first_row..][..counts.len()].copy_from_slice(&counts);
             losses.assign(first_row, 0, values.unsqueeze_dim(1))?;
@@ -168,6 +173,15 @@ impl<M: Model> Workers<M> {
             }
         }
         Ok(())
+    }
+
+    /// Counts the terms of the losses that `nodes` have in the turn at hand.
+    pub(super) fn count_terms_of(&self, fleet: &mut Fleet, nodes: impl Iterator<Item = usize>) {
+        for node in nodes {
+            let status = &fleet.roster.nodes[node];
+            let step = self.sampler.step_at(node, status.steps, status.round_steps);
+            fleet.terms[node] = self.terms_of(node, step);
+        }
     }
 
     /// On the CPU every core is busy already, and a batch is best made where it is used. Under a cohort,

@@ -1,11 +1,10 @@
 use burn::tensor::{DType, Device};
 use manynode_base::{Error, Result, format_bytes, require};
-use manynode_kernels::{device, layers};
+use manynode_kernels::{Precision, device, layers};
 
 use crate::memory::CPU_PASSES;
-use crate::model::Blueprint;
 use crate::trainer::Settings;
-use crate::{Footprint, Model, PassMemory};
+use crate::{Footprint, ModelSize, PassMemory};
 
 /// On the CPU, nodes are stacked while one pass still fits a core's own cache, or twice that in a large fleet.
 const CPU_GROUP_BYTES: u64 = 1 << 20;
@@ -35,27 +34,27 @@ pub(super) struct Grouping {
 
 impl Grouping {
     /// Fails if the run does not fit in memory, or one of its activations in a buffer.
-    pub(super) fn new<M: Model>(
-        blueprint: &Blueprint<M>,
+    pub(super) fn new(
+        model: &ModelSize,
+        stored: Precision,
         shares_data: bool,
         settings: &Settings,
         footprint: &Footprint,
         device: &Device,
     ) -> Result<Self> {
-        let can_stack = blueprint.buffers.width() == 0 && !blueprint.is_reparameterised;
-        let is_stacked = can_stack && blueprint.module().stacked_activations().is_some();
+        let can_stack = model.buffer_values == 0 && !model.is_reparameterised;
+        let is_stacked = can_stack && model.has_stacked_form;
         if !is_stacked {
             crate::model::precision::check_unstacked(settings.precision, device)?;
         }
-        let needs = PassNeeds::new(blueprint, settings.recompute, device);
+        let needs = PassNeeds::new(model, stored, settings.recompute, device);
         let can_recompute = is_stacked && needs.memory.recomputed_activations.is_some();
         let allowed = "false for this model, which has no blocks to compute again";
         require(can_recompute || !settings.recompute, "recompute", allowed, true)?;
 
-        let nodes = footprint.nodes;
+        let nodes = footprint.working_nodes();
         let is_cpu = device::is_cpu(device);
-        let ranks = footprint.world.most_ranks_on_a_card(device)?;
-        let footprint = footprint.on_card_of(ranks);
+        let ranks = footprint.ranks_on_card;
         let with_parts = |micro_batches: usize| {
             let micro_batch_size = settings.batch_size.largest() / micro_batches;
             let bindable = needs.bindable_nodes(micro_batch_size, device)?;
@@ -137,17 +136,16 @@ struct PassNeeds {
 }
 
 impl PassNeeds {
-    fn new<M: Model>(blueprint: &Blueprint<M>, recomputes: bool, device: &Device) -> Self {
-        let module = blueprint.module();
-        let mut memory = module.pass_memory();
-        let scores = memory.count_stored_scores(blueprint.precision, device) as u64;
+    fn new(model: &ModelSize, stored: Precision, recomputes: bool, device: &Device) -> Self {
+        let mut memory = model.pass_memory;
+        let scores = memory.count_stored_scores(stored, device) as u64;
         let recomputed = memory.recomputed_activations.filter(|_| recomputes);
-        let values = recomputed.or(module.activations()).unwrap_or(0) as u64;
-        let param_bytes = FLOAT * blueprint.params.width() as u64;
-        let largest_param = blueprint.params.spans().iter().map(|span| span.columns.len()).max();
+        let values = recomputed.or(model.activations).unwrap_or(0) as u64;
+        let param_bytes = FLOAT * model.layout.width() as u64;
+        let largest_param = model.layout.spans().iter().map(|span| span.columns.len()).max();
         let largest_param_bytes =
             FLOAT * largest_param.unwrap_or(0).max(memory.largest_joined_weight) as u64;
-        let is_half = blueprint.precision.dtype() != DType::F32;
+        let is_half = stored.dtype() != DType::F32;
         // Under half precision the residual stream, at most a quarter of a transformer's values, keeps `f32`.
         let full_values = if is_half && !recomputes { values / 4 } else { values };
         let half_values = values - full_values;
@@ -158,7 +156,7 @@ impl PassNeeds {
         let head_copies = if device::is_cpu(device) { 1 } else { 2 };
         let head_bytes =
             if memory.chunked_logits > 0 { head_copies * largest_param_bytes } else { 0 };
-        let piece_bytes = layers::product_scratch(largest_param_bytes, blueprint.precision, device);
+        let piece_bytes = layers::product_scratch(largest_param_bytes, stored, device);
         Self {
             memory,
             example_bytes,

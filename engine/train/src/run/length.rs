@@ -20,17 +20,20 @@ impl<M: Model> Run<M> {
     }
 
     /// The step with which it ends, unless more work is lost.
-    pub(super) fn last_step(&self) -> Result<u64> {
+    pub(super) fn last_step(&mut self) -> Result<u64> {
         if !self.follows_work() {
             return Ok(self.quota.steps);
         }
         let step = self.fleet.step;
-        let last_step = |counted| self.quota.last_step(step, counted, self.fleet.nodes());
-        match last_step(counted_steps(&self.fleet, &self.network.timing, &*self.strategy))? {
-            // Only now is the device asked for the steps that it has skipped.
-            last if last == step => last_step(self.finite_steps()?),
-            last => Ok(last),
+        let nodes = self.fleet.nodes();
+        let counted = counted_steps(&self.fleet, &self.network.timing, &*self.strategy);
+        let last = self.quota.last_step(step, counted, nodes)?;
+        if last > step {
+            return Ok(last);
         }
+        // Only now is the device asked for the steps that it has skipped.
+        self.catch_up()?;
+        self.quota.last_step(step, self.finite_steps()?, nodes)
     }
 
     /// After the last step, brings the work that is under way to the model. The checkpoint is of the state

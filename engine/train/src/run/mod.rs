@@ -12,9 +12,13 @@ mod grouping;
 pub mod internals;
 mod length;
 mod observe;
+mod passes;
+mod replica;
 mod resize;
 mod resized_rows;
 mod resume;
+mod rounds;
+mod sizing;
 mod start;
 mod stopwatch;
 mod training_run;
@@ -25,6 +29,7 @@ use std::sync::Arc;
 use self::evaluate::Evaluator;
 use self::gradients::Workers;
 use self::resize::Resizes;
+pub use self::sizing::Sizing;
 pub use self::training_run::TrainingRun;
 use manynode_base::Result;
 use manynode_base::settings::Description;
@@ -37,7 +42,7 @@ use self::stopwatch::Stopwatch;
 use crate::step::{self, Simulation, Timetable};
 use crate::trainer::{Settings, SharedData};
 use crate::workflow::Supervision;
-use crate::{Fleet, Footprint, Model, Observer, Quota, Record, Strategy};
+use crate::{Arrangement, Fleet, Footprint, Model, Observer, Quota, Record, Strategy};
 
 /// Measures a model, and names the column of each figure.
 type Figures<M> = Box<dyn Fn(&M) -> Result<Vec<(String, f64)>> + Send + Sync>;
@@ -120,6 +125,11 @@ impl<M: Model> Run<M> {
         self.workers.grouping.micro_batches
     }
 
+    /// How its nodes share the memory.
+    pub fn arrangement(&self) -> &Arrangement {
+        &self.workers.arrangement
+    }
+
     /// The logged steps so far, with those before a resume.
     pub fn history(&self) -> &[Record] {
         &self.history
@@ -133,11 +143,29 @@ impl<M: Model> Run<M> {
     /// Takes one step on every working node; under an asynchronous strategy, one for each node on
     /// average, and under local epochs a whole round. As a rule it reads nothing back from the device.
     pub fn step(&mut self) -> Result<()> {
+        self.begin_step()?;
+        self.catch_up()
+    }
+
+    /// Takes a step, whose work may stay in the backlog.
+    fn begin_step(&mut self) -> Result<()> {
         self.fleet.lr_factor = self.next_lr_factor();
         let (mut simulation, workers) = self.simulation();
         simulation.take_step(workers)?;
         self.steps = self.last_step()?;
         Ok(())
+    }
+
+    /// Must come before any look at the nodes' values.
+    fn catch_up(&mut self) -> Result<()> {
+        let (mut simulation, workers) = self.simulation();
+        simulation.catch_up(workers)
+    }
+
+    /// Lets all work end that has begun, and stops the watch.
+    fn pause(&mut self, stopwatch: &mut Stopwatch) -> Result<()> {
+        self.catch_up()?;
+        stopwatch.pause()
     }
 
     fn simulation(&mut self) -> (Simulation<'_>, &mut Workers<M>) {
@@ -166,17 +194,20 @@ impl<M: Model> Run<M> {
         let mut peak_device_bytes = None;
         while self.fleet.step < self.steps && !is_stopping {
             self.measure_before_exchange(&mut stopwatch)?;
+            if stopwatch.is_about_to_start() {
+                self.catch_up()?;
+            }
             stopwatch.start_step()?;
-            self.step()?;
+            self.begin_step()?;
             let step = self.fleet.step;
             if step == self.steps {
-                stopwatch.pause()?;
+                self.pause(&mut stopwatch)?;
                 self.end_if_due(checkpoints.is_some())?;
             }
             let is_evaluated = step == self.steps || step.is_multiple_of(eval_every);
             if is_evaluated || step.is_multiple_of(log_every) {
+                self.pause(&mut stopwatch)?;
                 let mut record = self.record()?;
-                stopwatch.pause()?;
                 // CubeCL keeps what a step has freed for the next, so this is that step's peak.
                 peak_device_bytes =
                     peak_device_bytes.max(device::reserved_memory(&self.workers.device));
@@ -194,7 +225,7 @@ impl<M: Model> Run<M> {
             }
             let is_last = is_stopping || step == self.steps;
             if is_last || checkpoints.map_or(Ok(false), |it| is_due(it, step))? {
-                stopwatch.pause()?;
+                self.pause(&mut stopwatch)?;
                 self.save(checkpoints, is_last)?;
             }
         }

@@ -121,7 +121,7 @@ impl<M: Model> Run<M> {
         let evaluated = periodic.unwrap_or(u64::MAX).min(self.steps);
         let exchanges = |step| self.strategy.exchanges_after(step);
         if exchanges(step) && !(step + 1..=evaluated).any(exchanges) {
-            stopwatch.pause()?;
+            self.pause(stopwatch)?;
             self.distance_before_exchange = Some(self.consensus()?.consensus_distance);
         }
         Ok(())

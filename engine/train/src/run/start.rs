@@ -6,13 +6,13 @@ use burn::tensor::Device;
 use manynode_base::{Key, Result, require};
 use manynode_cluster::Ledger;
 use manynode_comm::{Network, World};
-use manynode_kernels::{Policy, Precision};
+use manynode_kernels::{Rows, Storage};
 use manynode_store::History;
 
 use super::evaluate::Evaluator;
 use super::gradients::Workers;
-use super::grouping::Grouping;
 use super::resize::Resizes;
+use super::sizing::{Fit, Sizing};
 use super::{Outcome, Run, global_rng};
 use crate::data::Sampler;
 use crate::fleet::Inner;
@@ -21,8 +21,8 @@ use crate::model::precision::{self, Precisions};
 use crate::step::Timetable;
 use crate::trainer::Settings;
 use crate::{
-    Fleet, Footprint, Model, ModelSize, Optimizer, Plan, Quota, Record, Strategy, Trainer,
-    require_bindable, strategy_memory,
+    Fleet, Model, ModelSize, Optimizer, Order, Plan, Quota, Record, Strategy, Trainer,
+    require_bindable,
 };
 
 /// What every part of a run is made from.
@@ -64,14 +64,15 @@ impl<M: Model> Trainer<M> {
         let setup = Setup { settings, strategy, optimizer, special_optimizers, device, world };
 
         let blueprint = setup.blueprint(model)?;
-        let footprint =
-            setup.footprint(&blueprint, validation.as_ref().map_or(0, |it| it.examples()));
-        let Setup { settings, device, .. } = &setup;
-        let grouping = Grouping::new(&blueprint, data.len() == 1, settings, &footprint, device)?;
-        let network = setup.network(&blueprint, &sampler, quota, grouping.micro_batches)?;
-        let fleet = setup.fleet(&blueprint, &sampler, &network)?;
+        let validation_examples = validation.as_ref().map_or(0, |it| it.examples());
+        let fit = setup.fit(&blueprint, data.len() == 1, validation_examples)?;
+        let network = setup.network(&blueprint, &sampler, quota, fit.grouping.micro_batches)?;
+        let fleet = setup.fleet(&blueprint, &sampler, &network, &fit)?;
         let data_sets = data.iter().chain(&validation).cloned().collect();
-        let workers = Workers::new(blueprint, data, sampler, grouping, settings.precision, &fleet)?;
+        let Fit { footprint, grouping, arrangement } = fit;
+        let precision = setup.settings.precision;
+        let workers =
+            Workers::new(blueprint, data, sampler, grouping, arrangement, precision, &fleet)?;
         let evaluator = validation.map(|data| Evaluator::new(data, &workers)).transpose()?;
 
         let run = Run {
@@ -139,7 +140,8 @@ impl Setup {
             for device in model.devices() {
                 device.seed(Key::new(settings.seed).with("initial weights").bits());
             }
-            let precisions = Precisions::of(settings.precision, &model, device);
+            let has_stacked_form = model.stacked_activations().is_some();
+            let precisions = Precisions::of(settings.precision, has_stacked_form, device);
             Blueprint::new(model, precisions, device)
         });
         let has_params = blueprint.params.width() > 0;
@@ -147,44 +149,19 @@ impl Setup {
         Ok(blueprint)
     }
 
-    fn footprint<M: Model>(
+    fn fit<M: Model>(
         &self,
         blueprint: &Blueprint<M>,
+        shares_data: bool,
         validation_examples: usize,
-    ) -> Footprint {
-        let Self { settings, strategy, optimizer, world, .. } = self;
-        let layout = &blueprint.params;
-        let placement = settings.optimizer_state;
-        let mut footprint = Footprint::new(
-            settings.nodes,
-            layout.width(),
-            Some(layout),
-            optimizer,
-            placement,
-            *world,
-        );
-        if !footprint.is_small() {
-            let memory = strategy_memory(strategy, settings.nodes, layout, optimizer.clone());
-            footprint = footprint.with_strategy(memory);
-        }
-        footprint.reserve = settings.reserve;
-        footprint.frozen_values = blueprint.frozen_values;
-        footprint.frozen_halves = blueprint.frozen_halves;
-        if !self.special_optimizers.is_empty() {
-            // A part's weights and gradients are copied out, by way of a third copy.
-            footprint.scratch_values = footprint.scratch_values.max(3 * layout.width());
-        }
-
-        let module = blueprint.module();
-        // Only the stacked form at full precision works on the rows without copies.
-        let is_in_place =
-            module.stacked_activations().is_some() && blueprint.precision == Precision::F32;
-        footprint.pass_rows = if is_in_place { 0 } else { 3 };
-        let values =
-            module.activations().unwrap_or(0).saturating_add(module.pass_memory().chunked_logits);
-        let example_bytes = values.saturating_mul(size_of::<f32>()) as u64;
-        footprint.validation_bytes = example_bytes.saturating_mul(validation_examples as u64);
-        footprint
+    ) -> Result<Fit> {
+        let Self { settings, strategy, optimizer, device, .. } = self;
+        let model = ModelSize::of(blueprint);
+        let mut sizing = Sizing::new(&model, settings, strategy, optimizer, device);
+        sizing.has_special_optimizers = !self.special_optimizers.is_empty();
+        sizing.shares_data = shares_data;
+        sizing.validation_examples = validation_examples;
+        sizing.fit()
     }
 
     fn network<M: Model>(
@@ -229,6 +206,7 @@ impl Setup {
         blueprint: &Blueprint<M>,
         sampler: &Sampler,
         network: &Network,
+        fit: &Fit,
     ) -> Result<Fleet> {
         let Self { settings, device, .. } = self;
         let layout = blueprint.params.clone();
@@ -239,18 +217,26 @@ impl Setup {
             settings.clip_norm,
             &layout,
         )?;
-        let policy = Policy {
-            skips: settings.skip_non_finite,
-            scales_loss: settings.precision == Precision::F16,
-        };
+        let policy = settings.policy();
         let rows = network.local_nodes().len();
-        let params = blueprint.rows(&layout, rows, device)?;
+        let waiting = fit.waiting()?;
+        let params = match &waiting {
+            Some(waiting) => {
+                waiting.admit(&blueprint.rows(&layout, 1, device)?)?.repeated(rows, waiting)?
+            }
+            None => blueprint.rows(&layout, rows, device)?,
+        };
         let shard_sizes = sampler.shard_sizes();
         let mut fleet =
             Fleet::new(params, layout, inner, shard_sizes, policy, network, settings.seed)?;
         fleet.buffers = blueprint.rows(&blueprint.buffers, rows, device)?;
         if let Some(real) = &settings.real {
             fleet.timed_layout = real.size.layout.clone().into();
+        }
+        fleet.order = fit.arrangement.order;
+        if waiting.is_some() && fleet.order != Order::Steps {
+            // Only the group that is at work has gradients.
+            fleet.gradients = Rows::without_values(rows, fleet.params.width())?;
         }
         fleet.has_clients = sampler.population.are_clients;
         fleet.cohort = sampler.population.cohort;

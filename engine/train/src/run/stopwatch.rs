@@ -20,6 +20,11 @@ impl Stopwatch {
         Self { warm_up, steps: 0, elapsed: Duration::ZERO, since: None, device: device.clone() }
     }
 
+    /// Whether the next step starts the watch.
+    pub(super) fn is_about_to_start(&self) -> bool {
+        self.warm_up == 0 && self.since.is_none()
+    }
+
     /// Call it before each step.
     pub(super) fn start_step(&mut self) -> Result<()> {
         if self.warm_up > 0 {

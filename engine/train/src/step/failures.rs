@@ -4,7 +4,7 @@ use manynode_base::{Error, Key, Result};
 use manynode_cluster::{Collective, Event, Messages, Nodes, fails_until, has_failures};
 use manynode_comm::{Exchange, StateKind};
 
-use super::{Simulation, arrivals};
+use super::{Passes, Simulation, arrivals};
 use crate::fleet::INNER;
 use crate::roster::{NodeStatus, Roster};
 use crate::strategy::Server;
@@ -25,7 +25,7 @@ impl Simulation<'_> {
     }
 
     /// Brings back the nodes that are due before the step at hand, and takes down those that fail.
-    pub(super) fn fail_and_rejoin(&mut self) -> Result<()> {
+    pub(super) fn fail_and_rejoin(&mut self, passes: &mut impl Passes) -> Result<()> {
         // A node that joins a run is down until then.
         let is_any_down = || self.fleet.roster.nodes.iter().any(|node| node.down_until.is_some());
         if !has_failures(&self.network.timing.cluster) && !is_any_down() {
@@ -40,6 +40,7 @@ impl Simulation<'_> {
             self.fleet.roster.those(|node| node.down_until.is_some_and(|until| until <= step))
         {
             if let (None, Some(donor)) = (failing[node], donor) {
+                self.catch_up(passes)?;
                 self.rejoin(node, donor)?;
             }
         }

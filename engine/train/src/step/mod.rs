@@ -1,4 +1,7 @@
 //! One step of all nodes. Training takes it with a model, and a plan on rows without values.
+//!
+//! Steps are always counted and charged in order. Depending on the fleet's [`Order`], the nodes' own work
+//! may go into a backlog until their values are needed.
 
 mod arrivals;
 mod failures;
@@ -16,7 +19,8 @@ pub(crate) use self::present::{counted_steps, nodes_in_time, sim_seconds};
 use self::syncer::Schedule;
 pub(crate) use self::syncer::real_round;
 use self::turns::Turns;
-use crate::{Fleet, Strategy};
+use crate::strategy::is_due_now;
+use crate::{Fleet, Order, Strategy};
 
 /// A strategy at work on a fleet, which is the weights, gradients and state of all nodes.
 pub(crate) struct Simulation<'a> {
@@ -31,8 +35,9 @@ impl Simulation<'_> {
     /// average, and under local epochs a whole round.
     pub(crate) fn take_step(&mut self, passes: &mut impl Passes) -> Result<()> {
         self.fleet.step += 1;
-        self.fail_and_rejoin()?;
+        self.fail_and_rejoin(passes)?;
         if self.fleet.starts_round_of_clients() {
+            self.catch_up(passes)?;
             passes.seat_clients(self.fleet);
             self.fleet.reset_optimizers()?;
         }
@@ -48,24 +53,56 @@ impl Simulation<'_> {
     fn take_turns(&mut self, mut turns: Turns, passes: &mut impl Passes) -> Result<()> {
         while let Some(nodes) = self.next_turn(&mut turns, passes)? {
             self.fleet.begin_turn(&nodes)?;
-            // If the guard finds the gradients not finite, it undoes what the passes do to BatchNorm.
-            let statistics = self.fleet.statistics_to_revert_to();
-            passes.fill_gradients(self.fleet, &nodes)?;
-            self.fleet.inspect(statistics)?;
             self.network.timing.charge(Event::Compute(Nodes::of(&nodes)))?;
-            if passes.runs_strategy() {
-                self.update_and_exchange()?;
+            self.take_turn(&nodes, passes)?;
+            if self.fleet.is_backlog_full() {
+                self.catch_up(passes)?;
             }
         }
         Ok(())
     }
 
-    fn update_and_exchange(&mut self) -> Result<()> {
-        let Self { fleet, network, strategy, .. } = self;
+    fn take_turn(&mut self, nodes: &[usize], passes: &mut impl Passes) -> Result<()> {
+        let strategy = self.strategy;
+        match (self.fleet.order, strategy.communication()) {
+            (Order::Rounds, Some(module)) => {
+                if !is_due_now(module, self.fleet) {
+                    return Ok(());
+                }
+                self.catch_up(passes)?;
+                return self.with_network(|fleet, network| module.communicate(fleet, network));
+            }
+            (Order::OneReplica, _) => passes.count_terms(self.fleet, nodes),
+            _ => {
+                // If the guard finds the gradients not finite, it undoes what the passes do to BatchNorm.
+                let statistics = self.fleet.statistics_to_revert_to();
+                passes.fill_gradients(self.fleet, nodes)?;
+                self.fleet.inspect(statistics, None)?;
+            }
+        }
+        if passes.runs_strategy() {
+            self.with_network(|fleet, network| strategy.step(fleet, network))?;
+        }
+        Ok(())
+    }
+
+    /// Lets the nodes compute the turns in the backlog. It must come before any use of their values.
+    pub(crate) fn catch_up(&mut self, passes: &mut impl Passes) -> Result<()> {
+        if self.fleet.backlog.is_empty() {
+            return Ok(());
+        }
+        passes.work_off_backlog(self.fleet, self.network, self.strategy)
+    }
+
+    fn with_network(
+        &mut self,
+        work: impl FnOnce(&mut Fleet, &mut Network) -> Result<()>,
+    ) -> Result<()> {
+        let Self { fleet, network, .. } = self;
         // The network spoils what the nodes of `cluster.faulty_nodes` send.
         let is_corrupted = fleet.has_faulty_nodes() && fleet.params.has_values();
         network.faulty = is_corrupted.then(|| Faulty::new(fleet.key, fleet.step));
-        let result = strategy.step(fleet, *network);
+        let result = work(fleet, network);
         network.faulty = None;
         result
     }
@@ -85,6 +122,7 @@ impl Simulation<'_> {
 
     /// After the last step, brings the work that is under way to the model.
     pub(crate) fn finish(&mut self, passes: &mut impl Passes) -> Result<()> {
+        self.catch_up(passes)?;
         if let Some(turns) = self.last_turns() {
             self.take_turns(turns, passes)?;
         } else {
@@ -109,6 +147,14 @@ pub(crate) trait Passes {
 
     /// Fills the gradients and losses of `nodes`, which are in rising order.
     fn fill_gradients(&mut self, fleet: &mut Fleet, nodes: &[usize]) -> Result<()>;
+
+    /// Counts the terms of the losses of `nodes`, without their passes.
+    fn count_terms(&self, _: &mut Fleet, _nodes: &[usize]) {}
+
+    /// Takes the turns in the fleet's backlog, and empties it. A plan has none.
+    fn work_off_backlog(&mut self, _: &mut Fleet, _: &Network, _: &dyn Strategy) -> Result<()> {
+        Ok(())
+    }
 
     /// False in a plan that only times an asynchronous strategy: the engine charges its messages itself.
     fn runs_strategy(&self) -> bool {

@@ -16,7 +16,8 @@ pub trait Communication: Send + Sync {
         Ok(())
     }
 
-    /// May change the gradients before each local step.
+    /// May change the gradients before each local step. Like an MPI rank, it may be given only
+    /// [some of the nodes](Fleet::local_nodes), which take several steps before the others do.
     fn before_local_step(&self, _fleet: &mut Fleet) -> Result<()> {
         Ok(())
     }
@@ -73,6 +74,10 @@ impl<C: Communication> Strategy for C {
         self.round_cohort()
     }
 
+    fn communication(&self) -> Option<&dyn Communication> {
+        Some(self)
+    }
+
     fn start(&self, fleet: &mut Fleet) -> Result<()> {
         Communication::start(self, fleet)
     }
@@ -93,8 +98,12 @@ fn communicate_if_due(
     fleet: &mut Fleet,
     network: &mut dyn Collectives,
 ) -> Result<()> {
-    let is_due = !fleet.has_local_steps_left() && module.is_due(fleet.step_number());
-    if is_due { module.communicate(fleet, network) } else { Ok(()) }
+    if is_due_now(module, fleet) { module.communicate(fleet, network) } else { Ok(()) }
+}
+
+/// Whether `module` runs after the turn at hand.
+pub(crate) fn is_due_now(module: &dyn Communication, fleet: &Fleet) -> bool {
+    !fleet.has_local_steps_left() && module.is_due(fleet.step_number())
 }
 
 /// Two exchanges in a row; see [`Communication::then`].

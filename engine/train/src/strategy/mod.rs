@@ -9,6 +9,7 @@ use manynode_base::Result;
 use manynode_base::settings::Description;
 use manynode_comm::Collectives;
 
+pub(crate) use self::communication::is_due_now;
 pub use self::communication::{Chain, Communication};
 pub(crate) use self::server::Server;
 pub use self::server::{Asynchronous, Syncer};
@@ -54,13 +55,19 @@ pub trait Strategy: Send + Sync {
         steps.find(|&step| self.exchanges_after(step))
     }
 
-    /// Whether it updates through [`Fleet::step_with_mean`] alone, which lets optimizer state be sharded.
+    /// Whether it updates through [`Fleet::step_with_mean`] alone, which lets optimizer state be sharded,
+    /// and one replica serve all nodes.
     fn steps_with_mean(&self) -> bool {
         false
     }
 
     /// Who works in each round and for how long, if its nodes are federated clients.
     fn cohort(&self) -> Option<Cohort> {
+        None
+    }
+
+    /// Itself, if it is a [`Communication`]. Its nodes can then take a round's steps a group at a time.
+    fn communication(&self) -> Option<&dyn Communication> {
         None
     }
 

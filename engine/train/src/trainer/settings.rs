@@ -1,5 +1,6 @@
 //! The settings of a training run that belong to none of its parts: their defaults, keys and checks.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use manynode_base::settings::{
@@ -11,7 +12,7 @@ use manynode_cluster::{
     Cluster, DEFAULT_STEP_TIME, Layers, StageLoad, USUAL_CARD, USUAL_SPEED, describe_cluster,
     longest_step, read_cluster,
 };
-use manynode_kernels::{Precision, Rows};
+use manynode_kernels::{Policy, Precision, Rows};
 
 use super::{RealModel, Trainer};
 use crate::memory::Reserve;
@@ -32,6 +33,7 @@ settings! {
         pub skip_non_finite: bool = false, key "on_non_finite",
             read |own, top, key| top.choice_or(key, own, &[("stop", false), ("skip", true)]);
         pub memory: Option<u64> = None, read |own, top, _| Self::read_memory(top).or(own);
+        pub spill_folder: Option<PathBuf> = None;
         pub(crate) reserve: Reserve = Reserve::default(), read no_key;
 
         pub partition: Partition = Partition::Iid, in "data", read read_partition;
@@ -110,6 +112,12 @@ impl<M: Model> Trainer<M> {
     #[doc(hidden)]
     pub fn reserve(mut self, bytes: u64, advice: &'static str) -> Self {
         self.settings.reserve = Reserve { bytes, advice };
+        self
+    }
+
+    /// Sets where nodes wait that fit neither the device nor the host's memory; by default, in the cache.
+    pub fn spill_folder(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.settings.spill_folder = Some(folder.into());
         self
     }
 
@@ -254,6 +262,7 @@ impl Settings {
             assumes_step_time: _,
             // These change only the memory that it takes.
             memory: _,
+            spill_folder: _,
             reserve: _,
             recompute: _,
             nodes,
@@ -292,6 +301,11 @@ impl Settings {
             .with("real.params", &real.as_ref().map(|real| real.size.layout.width()))
             .with("log.every", log_every)
             .with("eval.every", eval_every)
+    }
+
+    /// Which steps that are not finite the run goes on after.
+    pub(crate) fn policy(&self) -> Policy {
+        Policy { skips: self.skip_non_finite, scales_loss: self.precision == Precision::F16 }
     }
 
     /// The nodes that hold weights under this strategy: all, or the clients of one round.

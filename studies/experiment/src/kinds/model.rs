@@ -124,7 +124,7 @@ fn run_of<Kind: ModelKind>(
             settings.optimizer_state,
             World::of_process(),
         )
-        .require_room(0, settings.memory, device)?;
+        .require_least_room(settings.memory, device)?;
     }
     // The trainer moves the model to the device, once it has seen that each tensor fits there.
     let precision = settings.precision.stored_on(device);

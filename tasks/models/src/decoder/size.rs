@@ -126,5 +126,8 @@ pub fn model_size(family: &dyn Family, vocab: usize) -> Result<ModelSize> {
         flops_per_example: Some(sizes.flops),
         tokens_per_example: Some(architecture.context),
         layers: Some(sizes.layers),
+        pass_memory: sizes.pass_memory,
+        has_stacked_form: true,
+        is_reparameterised: false,
     })
 }

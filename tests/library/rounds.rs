@@ -1,0 +1,331 @@
+//! Nodes that work a group at a time, while the others wait, give what they give together.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::Arc;
+
+use manynode::data::{self, Table};
+use manynode::models::{CnnConfig, Mlp, MlpConfig};
+use manynode::prelude::*;
+use manynode::strategies::sparse_loco;
+use manynode::{Checkpoints, Compression, Error, Exchange, Order, Outcome, Precision};
+use manynode_testkit::{On, Test, assert_close, tests, values};
+
+use crate::contract::{Entry, entries, rough_cluster};
+use crate::fixtures::{INPUTS, OUTPUTS, assert_refused, in_order, regression};
+use crate::recordings::flat_params;
+
+const NODES: usize = 5;
+
+pub(crate) fn tests() -> Vec<Test> {
+    let mut tests = tests![
+        Both: a_step_that_one_node_spoils_is_skipped_on_all;
+        Cpu: the_first_nan_is_named_whichever_group_meets_it,
+        the_loss_scale_and_running_statistics_move_as_they_do_together,
+        clients_with_local_epochs_give_the_same_bits,
+        a_run_that_is_killed_in_mid_round_resumes_in_any_memory,
+        only_a_plain_mean_lets_the_nodes_share_a_replica,
+        an_exchange_that_reads_the_gradients_keeps_them,
+        nodes_join_and_leave_as_they_do_together,
+        groups_in_the_cache_give_the_bits_of_single_steps,
+        what_cannot_wait_either_is_refused_with_a_size_that_fits;
+        Gpu: a_gpu_gives_what_it_gives_with_all_nodes_on_it,
+    ];
+    tests.extend(entries().into_iter().map(|entry| Test {
+        name: format!("{}::{}::gives_the_same_bits", module_path!(), entry.name),
+        on: On::Cpu,
+        body: Arc::new(move |device| gives_the_same_bits(&entry, device)),
+    }));
+    tests
+}
+
+fn model(hidden: &[usize], device: &Device) -> Mlp {
+    MlpConfig::new(INPUTS, hidden, OUTPUTS).init(0, device).unwrap()
+}
+
+/// Its logs and evaluations fall both inside rounds of five steps and on their ends.
+fn trainer_on(data: Table, strategy: impl Strategy + 'static, device: &Device) -> Trainer<Mlp> {
+    let trainer = Trainer::new(model(&[200], device), data, strategy);
+    let trainer = trainer.validation(regression(900..910, device)).log_every(10).eval_every(14);
+    let trainer = trainer.schedule(Schedule::cosine(0.1).warmup_steps(3));
+    trainer.nodes(NODES).steps(16).batch_size(4).optimizer(Adam::decoupled(0.02))
+}
+
+fn trainer(strategy: impl Strategy + 'static, device: &Device) -> Trainer<Mlp> {
+    trainer_on(regression(0..100, device), strategy, device)
+}
+
+/// The trainer with a little less memory than its nodes need together.
+fn cramped<M: Model>(trainer: &impl Fn() -> Trainer<M>, folder: &Path) -> Trainer<M> {
+    let within = |bytes| trainer().memory(bytes).spill_folder(folder);
+    let mut bytes = u64::MAX;
+    // A GPU first tries smaller passes.
+    loop {
+        let arrangement = within(bytes).start().unwrap().arrangement().clone();
+        if arrangement.overflow.is_some() {
+            return within(bytes);
+        }
+        bytes = arrangement.device_bytes - 1;
+    }
+}
+
+/// Every figure that a run logs, to the last digit.
+fn records<M>(outcome: &Outcome<M>) -> String {
+    format!("{:#?} {:#?} {:?}", outcome.history, outcome.last, outcome.node_times)
+}
+
+/// Returns the order in which the nodes worked, and what came of it.
+#[track_caller]
+fn assert_same_when_cramped<M: Model>(trainer: impl Fn() -> Trainer<M>) -> (Order, Outcome<M>) {
+    let folder = tempfile::tempdir().unwrap();
+    let run = cramped(&trainer, folder.path()).start().unwrap();
+    let arrangement = run.arrangement().clone();
+    assert!(arrangement.overflow.is_some() && arrangement.group_nodes < run.fleet().nodes());
+    let actual = run.train(&mut []).unwrap();
+    let expected = trainer().train().unwrap();
+    for (actual, expected) in records(&actual).lines().zip(records(&expected).lines()) {
+        assert_eq!(actual, expected, "{arrangement}");
+    }
+    assert!(flat_params(&actual.model) == flat_params(&expected.model), "{arrangement}");
+    (arrangement.order, actual)
+}
+
+fn gives_the_same_bits(entry: &Entry, device: &Device) {
+    let healthy = || trainer(entry.strategy.clone(), device).optimizer(entry.optimizer.clone());
+    let (order, _) = assert_same_when_cramped(healthy);
+    assert_eq!(order == Order::Rounds, entry.strategy.communication().is_some());
+    let rough = || rough_cluster().step_time(vec![0.1, 0.3, 0.15, 0.1, 0.2]);
+    assert_same_when_cramped(|| healthy().clip_norm(0.5).cluster(rough()));
+}
+
+/// Each node reads sixteen batches in order, of which the `spoiled` ones, by node and step, have a NaN.
+fn spoiled(
+    spoiled: &[(usize, usize)],
+    strategy: Arc<dyn Strategy>,
+    device: &Device,
+) -> Trainer<Mlp> {
+    let examples = NODES * 16 * 4;
+    let mut inputs = values(1, examples * INPUTS);
+    for &(node, step) in spoiled {
+        inputs[(node * 16 + step - 1) * 4 * INPUTS] = f32::NAN;
+    }
+    let data = Table::of_values(examples, inputs, values(2, examples * OUTPUTS), device).unwrap();
+    in_order(trainer_on(data, strategy, device))
+}
+
+fn one_strategy_for_each_order() -> [(Order, Arc<dyn Strategy>); 3] {
+    let compressed = Ddp::new().compression(Compression::bits(8).error_feedback(1.0));
+    [
+        (Order::Rounds, Arc::new(Diloco::new(5))),
+        (Order::OneReplica, Arc::new(Ddp::new())),
+        (Order::Steps, Arc::new(compressed)),
+    ]
+}
+
+fn a_step_that_one_node_spoils_is_skipped_on_all(device: &Device) {
+    for (order, strategy) in one_strategy_for_each_order() {
+        let trainer = || {
+            let trainer = spoiled(&[(4, 2), (0, 3), (2, 3), (1, 10)], strategy.clone(), device);
+            trainer.skip_non_finite(true).clip_norm(0.5)
+        };
+        if *device == Device::flex() {
+            assert_eq!(assert_same_when_cramped(trainer).0, order);
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let actual = cramped(&trainer, folder.path()).train().unwrap();
+        let expected = flat_params(&trainer().train().unwrap().model);
+        assert_eq!(actual.last.skipped_steps, 3);
+        assert_close("params", &flat_params(&actual.model), &expected, crate::contract::ROUNDED);
+    }
+}
+
+fn the_first_nan_is_named_whichever_group_meets_it(device: &Device) {
+    for (_, strategy) in one_strategy_for_each_order() {
+        let trainer = || spoiled(&[(0, 4), (4, 3), (3, 3), (1, 7)], strategy.clone(), device);
+        let folder = tempfile::tempdir().unwrap();
+        let error = cramped(&trainer, folder.path()).train().unwrap_err();
+        assert!(matches!(error, Error::Diverged { node: 3, step: 3, .. }), "{error}");
+    }
+}
+
+fn the_loss_scale_and_running_statistics_move_as_they_do_together(device: &Device) {
+    let digits = data::digits(0.02, device).unwrap();
+    let mut config = CnnConfig::new([1, 8, 8], 10);
+    config.dropout = 0.2;
+    let strategies: [Arc<dyn Strategy>; 2] = [Arc::new(Diloco::new(4)), Arc::new(Ddp::new())];
+    for strategy in strategies {
+        let (_, outcome) = assert_same_when_cramped(|| {
+            let model = config.init(0, device).unwrap();
+            let trainer = Trainer::new(model, digits.train.clone(), strategy.clone());
+            let trainer = trainer.validation(digits.validation.clone().unwrap());
+            trainer
+                .nodes(3)
+                .batch_size(2)
+                .steps(9)
+                .precision(Precision::F16)
+                .optimizer(Adam::new(0.3))
+        });
+        assert!(outcome.last.skipped_steps > 0, "the loss scale must move");
+    }
+    let (order, outcome) = assert_same_when_cramped(|| {
+        trainer(Ddp::new(), device).precision(Precision::F16).optimizer(Adam::new(0.3))
+    });
+    assert!(order == Order::OneReplica && outcome.last.skipped_steps > 0);
+}
+
+fn clients_with_local_epochs_give_the_same_bits(device: &Device) {
+    let strategy = || FedAvg::new(1).local_epochs(2_u64).clients_per_round(NODES).proximal(0.1);
+    assert_same_when_cramped(|| {
+        trainer_on(regression(0..100, device), strategy(), device).nodes(8).batch_size(3).steps(4)
+    });
+}
+
+fn a_run_that_is_killed_in_mid_round_resumes_in_any_memory(device: &Device) {
+    let sparse = sparse_loco(5, Compression::top_k(0.1, 4096).value_bits(2), 0.95, 1.0);
+    let strategies = one_strategy_for_each_order().map(|(_, strategy)| strategy);
+    for strategy in strategies.into_iter().chain([Arc::new(sparse) as Arc<dyn Strategy>]) {
+        let trainer = || trainer(strategy.clone(), device);
+        let expected = trainer().train().unwrap();
+        let [spill, folder] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        // Each leg dies at its first log after a checkpoint, and loses the steps since that.
+        let leg = |trainer: Trainer<Mlp>, death: u64| {
+            let mut run = trainer.start().unwrap();
+            let resumed = run.resume_from(Checkpoints::open(folder.path()).unwrap().every(4));
+            let mut killer = |record: &manynode::Record| match record.step == death {
+                true => Err(Error::Contract("killed".into())),
+                false => Ok(ControlFlow::Continue(())),
+            };
+            (resumed.unwrap().step, run.train(&mut [&mut killer]))
+        };
+        assert!(leg(cramped(&trainer, spill.path()), 10).1.is_err());
+        assert!(matches!(leg(trainer(), 14), (8, Err(_))));
+        let (step, actual) = leg(cramped(&trainer, spill.path()), 0);
+        let actual = actual.unwrap();
+        assert_eq!((step, records(&actual)), (12, records(&expected)));
+        assert!(flat_params(&actual.model) == flat_params(&expected.model));
+    }
+}
+
+/// Steps with the mean of the gradients' signs, and hides that from the exchange.
+struct Signs;
+
+impl Strategy for Signs {
+    fn step(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> manynode::Result<()> {
+        if fleet.gradients.has_values() {
+            fleet.gradients.map(|gradients| gradients.sign())?;
+        }
+        fleet.step_with_mean(network, &Exchange::everyone())
+    }
+
+    fn steps_with_mean(&self) -> bool {
+        true
+    }
+}
+
+fn only_a_plain_mean_lets_the_nodes_share_a_replica(device: &Device) {
+    assert_eq!(assert_same_when_cramped(|| trainer(Signs, device)).0, Order::Steps);
+    let uneven = || trainer(Ddp::new(), device).batch_sizes(vec![4, 1, 2, 4, 3]);
+    assert_eq!(assert_same_when_cramped(uneven).0, Order::OneReplica);
+}
+
+/// Averages the weights after a further step along the last gradient.
+struct LookAhead;
+
+impl Communication for LookAhead {
+    fn is_due(&self, step: u64) -> bool {
+        step.is_multiple_of(5)
+    }
+
+    fn communicate(
+        &self,
+        fleet: &mut Fleet,
+        network: &mut dyn Collectives,
+    ) -> manynode::Result<()> {
+        fleet.params.combine(1.0, -0.1, &fleet.gradients)?;
+        network.all_reduce(&mut fleet.params, &Exchange::everyone())
+    }
+}
+
+fn an_exchange_that_reads_the_gradients_keeps_them(device: &Device) {
+    assert_eq!(assert_same_when_cramped(|| trainer(LookAhead, device)).0, Order::Steps);
+}
+
+fn nodes_join_and_leave_as_they_do_together(device: &Device) {
+    for (_, strategy) in one_strategy_for_each_order() {
+        let [actual, expected] = [true, false].map(|is_cramped| {
+            let [spill, folder] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+            let [.., last] = [(4, 7), (6, 12), (3, 16)].map(|(nodes, steps)| {
+                let trainer = || trainer(strategy.clone(), device).nodes(nodes).steps(steps);
+                let trainer = if is_cramped { cramped(&trainer, spill.path()) } else { trainer() };
+                let mut run = trainer.start().unwrap();
+                run.resume_from(Checkpoints::open(folder.path()).unwrap().resizable()).unwrap();
+                run.train(&mut []).unwrap()
+            });
+            (records(&last), flat_params(&last.model))
+        });
+        assert!(actual == expected);
+    }
+}
+
+fn groups_in_the_cache_give_the_bits_of_single_steps(device: &Device) {
+    let start = || {
+        let model = model(&[256, 256], device);
+        let trainer = Trainer::new(model, regression(0..90, device), FedAvg::new(6).proximal(0.1));
+        let cluster = rough_cluster().step_time(0.1);
+        trainer
+            .nodes(9)
+            .batch_size(2)
+            .steps(13)
+            .log_every(20)
+            .clip_norm(0.5)
+            .cluster(cluster)
+            .start()
+    };
+    let in_groups = start().unwrap();
+    let arrangement = in_groups.arrangement();
+    assert!(arrangement.order == Order::Rounds && arrangement.overflow.is_none());
+    let actual = in_groups.train(&mut []).unwrap();
+    // A single step is taken by all nodes together.
+    let mut stepped = start().unwrap();
+    (0..13).for_each(|_| stepped.step().unwrap());
+    let expected = stepped.train(&mut []).unwrap();
+    assert_eq!(actual.last.train_loss, expected.last.train_loss);
+    assert_eq!(actual.last.grad_norm, expected.last.grad_norm);
+    assert!(flat_params(&actual.model) == flat_params(&expected.model));
+}
+
+fn what_cannot_wait_either_is_refused_with_a_size_that_fits(device: &Device) {
+    let folder = tempfile::tempdir().unwrap();
+    let sized = |hidden: usize| {
+        let data = regression(0..100, device);
+        let trainer = Trainer::new(model(&[hidden], device), data, Diloco::new(5)).batch_size(1);
+        trainer.memory(1_000_000).spill_folder(folder.path())
+    };
+    let refusal = sized(10_000).start().err().unwrap().to_string();
+    assert!(refusal.contains("1 of 4 nodes at a time"), "{refusal}");
+    let fitting: usize =
+        refusal.split("about ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
+    let hidden = fitting / (INPUTS + 1 + OUTPUTS);
+    assert!(sized(hidden).start().is_ok() && sized(3 * hidden).start().is_err(), "{refusal}");
+
+    let file = folder.path().join("file");
+    std::fs::write(&file, "").unwrap();
+    assert_refused(sized(hidden).nodes(100).memory(2_000_000).spill_folder(&file).start(), "file");
+}
+
+/// The strategies that large models are usually trained with.
+fn usual_entries() -> impl Iterator<Item = Entry> {
+    let usual = ["diloco", "sparse-loco", "muloco", "fedavg", "ddp"];
+    entries().into_iter().filter(move |entry| usual.contains(&entry.name))
+}
+
+fn a_gpu_gives_what_it_gives_with_all_nodes_on_it(device: &Device) {
+    for Entry { name, strategy, optimizer, .. } in usual_entries() {
+        let trainer = || trainer(strategy.clone(), device).optimizer(optimizer.clone()).steps(6);
+        let folder = tempfile::tempdir().unwrap();
+        let run = cramped(&trainer, folder.path()).start().unwrap();
+        let [actual, expected] = [run.train(&mut []), trainer().train()].map(Result::unwrap);
+        assert_eq!(actual.last.bytes_sent, expected.last.bytes_sent, "{name}");
+        assert_close(name, &flat_params(&actual.model), &flat_params(&expected.model), 1e-5);
+    }
+}
