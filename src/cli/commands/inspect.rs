@@ -32,6 +32,7 @@ fn training_rows(params: usize, facts: &TrainingFacts) -> Vec<Vec<String>> {
     let layers = facts.layers.iter().map(|(name, count)| format!("{count} {name}"));
     let per_node = format_bytes(facts.memory_per_node_bytes);
     let in_all = format_bytes(facts.memory_bytes);
+    let arrangement = facts.arrangement.as_ref().map(ToString::to_string);
     vec![
         row!["parameters", format!("{params}, of which {trainable_params} are trainable")],
         row!["layers", list(layers.collect())],
@@ -40,6 +41,7 @@ fn training_rows(params: usize, facts: &TrainingFacts) -> Vec<Vec<String>> {
             format!("{train_examples} for training, {validation_examples} for validation")
         ],
         row!["memory", format!("{per_node} per node, {in_all} in all, without activations")],
+        row!["here", arrangement.or_else(|| facts.refusal.clone()).unwrap_or_default()],
     ]
 }
 

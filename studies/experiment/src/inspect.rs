@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use burn::tensor::Device;
 use manynode_base::Result;
+use manynode_train::device::DeviceInfo;
 use manynode_train::weights::Weights;
 use manynode_train::workflow::Workflow;
-use manynode_train::{Footprint, World, strategy_memory};
+use manynode_train::{Arrangement, Footprint, ModelSize, Sizing, World, strategy_memory};
 use serde::Serialize;
 
 use crate::job::Job;
@@ -46,6 +47,10 @@ pub struct TrainingFacts {
     pub memory_per_node_bytes: u64,
     /// The same for all nodes, with the strategy's state.
     pub memory_bytes: u64,
+    /// How the nodes would share the memory of the run's device, on this machine and now.
+    pub arrangement: Option<Arrangement>,
+    /// Or else why the run cannot start here.
+    pub refusal: Option<String>,
 }
 
 impl Experiment {
@@ -85,6 +90,10 @@ impl Request {
             config.optimizer.clone(),
         ))
         .with_frozen_values(size.frozen_values, size.frozen_halves);
+        let inspection = Inspection::new(config.resolved.clone(), Some(&run.workflow.weights()?));
+        // The run would have the memory that its miniature holds.
+        drop(run.workflow);
+        let arrangement = arrangement(&config, &size, job.data.validation_examples);
         let training = TrainingFacts {
             trainable_params: layout.width(),
             layers: run.layers,
@@ -92,11 +101,10 @@ impl Request {
             validation_examples: job.data.validation_examples,
             memory_per_node_bytes: footprint.bytes_per_node(),
             memory_bytes: footprint.bytes(),
+            refusal: arrangement.as_ref().err().map(ToString::to_string),
+            arrangement: arrangement.ok(),
         };
-        Ok(Inspection {
-            training: Some(training),
-            ..Inspection::new(config.resolved, Some(&run.workflow.weights()?))
-        })
+        Ok(Inspection { training: Some(training), ..inspection })
     }
 
     fn inspect_workflow<Kind: WorkflowConfig>(&self) -> Result<Inspection> {
@@ -104,6 +112,18 @@ impl Request {
         let weights = config.start(Device::flex(), None)?.weights()?;
         Ok(Inspection::new(config.resolved, Some(&weights)))
     }
+}
+
+fn arrangement(
+    config: &Config,
+    size: &ModelSize,
+    validation_examples: usize,
+) -> Result<Arrangement> {
+    let device = DeviceInfo::find(&config.device)?.open()?;
+    let mut sizing =
+        Sizing::new(size, &config.trainer, &config.strategy, &config.optimizer, &device);
+    sizing.validation_examples = validation_examples;
+    sizing.arrangement()
 }
 
 impl SavedRun {
