@@ -13,6 +13,18 @@ const NAMES: &str = "auto, cpu, wgpu, vulkan, metal or cuda, with `:N` for an in
 /// Of Mesa.
 const OLDEST_LAVAPIPE: u32 = 25;
 
+/// wgpu's runtime refuses to be started twice for one adapter.
+static OPENED: Mutex<Vec<(Source, Device)>> = Mutex::new(Vec::new());
+
+/// Has every GPU that was opened give back the memory that it keeps for reuse, which only the thread that
+/// freed it could take again.
+pub fn release_memory() {
+    let opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+    for (_, device) in opened.iter().filter(|(source, _)| *source != Source::Cpu) {
+        device.memory_cleanup();
+    }
+}
+
 /// A device that is present on this machine.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -115,8 +127,6 @@ impl DeviceInfo {
     }
 
     fn start(&self) -> Result<Device> {
-        // wgpu's runtime refuses to be started twice for one adapter.
-        static OPENED: Mutex<Vec<(Source, Device)>> = Mutex::new(Vec::new());
         let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, device)) = opened.iter().find(|(source, _)| *source == self.source) {
             return Ok(device.clone());

@@ -6,7 +6,7 @@ mod discovery;
 mod display;
 mod peak;
 
-pub use self::discovery::DeviceInfo;
+pub use self::discovery::{DeviceInfo, release_memory};
 pub use self::display::silence_display_probe;
 pub use self::peak::peak_operations;
 pub use crate::hardware::{
