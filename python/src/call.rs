@@ -5,12 +5,15 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::mpsc::Receiver;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
+use burn_std::stream::StreamId;
 use manynode::Level;
 use manynode::cli::Call;
+use manynode_train::device::release_memory;
+use manynode_train::panics;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
@@ -49,7 +52,7 @@ pub(crate) fn run(
     Ok(Reply { json, text, page })
 }
 
-/// Each call has its own pool, so that it may be made from a callback, another thread or a forked process.
+/// Each call has its own pool, so that it may be made from a callback or from another thread.
 fn start(call: Call, watch: &Arc<Watch>) -> PyResult<()> {
     let own = Arc::downgrade(watch);
     let pool = rayon::ThreadPoolBuilder::new()
@@ -60,7 +63,20 @@ fn start(call: Call, watch: &Arc<Watch>) -> PyResult<()> {
         .build()
         .map_err(|error| internal_failure(&error.to_string()))?;
     let watch = watch.clone();
-    pool.spawn(move || watch.send(Event::Ended(call.run())));
+    pool.spawn(move || {
+        // A GPU keeps some buffers for each stream, and a new thread would get a new one.
+        static STREAM: LazyLock<StreamId> = LazyLock::new(StreamId::allocate);
+        let result = STREAM.executes(|| call.run());
+        // That may move buffers, which another call's model could be pointing into.
+        if Watch::is_alone() {
+            // A device that has failed is in the result already.
+            let _ = panics::catch(|| {
+                release_memory();
+                manynode::Result::Ok(())
+            });
+        }
+        watch.send(Event::Ended(result));
+    });
     Ok(())
 }
 

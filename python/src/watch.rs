@@ -100,6 +100,11 @@ impl Watch {
         self.interrupt.store(true, Ordering::Relaxed);
     }
 
+    /// Whether no other call is under way.
+    pub(crate) fn is_alone() -> bool {
+        lock(&WATCHES).iter().filter(|it| it.strong_count() > 0).count() == 1
+    }
+
     pub(crate) fn has_started(&self) -> bool {
         self.has_started.load(Ordering::Relaxed)
     }
