@@ -1,16 +1,20 @@
 """Turns a function's arguments into those of its command."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from . import _native
 from ._display import Callback, Display
+from ._errors import Error
 from ._parts import Parts, add_model, add_strategy
 from ._settings import AnyPath, Settings, from_numpy, to_assignments, to_document
 
 # The flags that take no value.
 SWITCHES = {"adapter", "chat", "ignore_end", "overwrite"}
+# The flags that may be given more than once.
+REPEATED = {"only", "range", "set", "strategies", "sweep"}
 
 
 class Overrides(Parts, total=False):
@@ -41,9 +45,8 @@ class Call:
             if name in SWITCHES:
                 self._flags += [flag] if given else []
                 continue
-            for value in map(from_numpy, given if isinstance(given, list) else [given]):
-                if value is not None:
-                    self._flags.append(f"{flag}={os.fspath(value) if isinstance(value, os.PathLike) else value}")
+            values = given if name in REPEATED and isinstance(given, list) else [given]
+            self._flags += [f"{flag}={_as_typed(value, name)}" for value in values if value is not None]
         return self
 
     def set(self, settings: Mapping[str, Any] | None) -> Self:
@@ -75,6 +78,7 @@ class Call:
         return self
 
     def run(self, progress: bool = True, callback: Callback | None = None) -> _native.Reply:
+        _require_own_process()
         display = Display(progress=progress, callback=callback, names_runs=self._command == "compare")
         arguments = [self._command, *self._flags, "--", *self._paths]
         try:
@@ -92,6 +96,28 @@ class Call:
     def _refuse_unknown(self, keywords: Mapping[str, object], known: frozenset[str]) -> None:
         for name in keywords.keys() - known:
             raise TypeError(f"`{self._command}` has no keyword {name!r}; a setting goes into the settings, or `set`")
+
+
+def _as_typed(value: object, name: str) -> str:
+    value = from_numpy(value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, str | os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, int | float):
+        return str(value)
+    raise TypeError(f"{name} must be a number, str or path, not {type(value).__name__}")
+
+
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
+
+
+def _require_own_process() -> None:
+    """A fork leaves the engine's threads behind, and a call would wait for them forever."""
+    if _first_process() != os.getpid():
+        raise Error('this process was forked from one that had used manynode; use multiprocessing\'s "spawn" method')
 
 
 def as_list(items: object) -> list[Any]:

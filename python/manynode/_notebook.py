@@ -16,13 +16,19 @@ def to_html(text: str, plots: Iterable[str]) -> str:
 
 
 def plots_of_page(page: Path) -> list[str]:
-    """Those that the page shows without a click."""
+    """Those that the page shows without a click, under their headings."""
     try:
         shown = re.sub(r"<details.*?</details>", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     except OSError:
         return []
-    figures = re.findall(r"<figcaption>(.*?)</figcaption>(.*?)</figure>", shown, flags=re.DOTALL)
-    return [_figure(svg, caption) for caption, svg in figures]
+    parts = []
+    for section in shown.split("<h2>"):
+        heading, has_heading, _ = section.partition("</h2>")
+        figures = re.findall(r"<figcaption>(.*?)</figcaption>(.*?)</figure>", section, flags=re.DOTALL)
+        if figures and has_heading:
+            parts.append(f'<b style="width: 100%">{heading}</b>')
+        parts += [_figure(svg, caption) for caption, svg in figures]
+    return parts
 
 
 def plots_of_run(folder: Path) -> list[str]:

@@ -62,11 +62,11 @@ def tune(
 ) -> Study:
     """Searches each strategy's settings with the same budget, and confirms the best on other seeds.
 
-    `range` has a list of values for a key, or its two ends as text, as in `{"optimizer.lr": "1e-4..1e-2"}`. A key in
+    `range` has a list of values for a key, or a tuple of its two ends, as in `{"optimizer.lr": (1e-4, 1e-2)}`. A key in
     `set` is not searched. A budget is in seconds or bytes, or has a unit, as in "90 s" or "50 MB".
     """
     call = Call("tune").settings(settings, overrides).strategies(_not_empty(strategies))
-    call.flags(trials=trials, range=_axes(range), seeds=seeds, target_loss=target_loss)
+    call.flags(trials=trials, range=_axes(range, pairs_are_ends=True), seeds=seeds, target_loss=target_loss)
     call.flags(time_budget=with_unit(time_budget, "s"), byte_budget=with_unit(byte_budget, "B"))
     return study_of(call.flags(out=out, overwrite=overwrite).run(progress))
 
@@ -128,16 +128,18 @@ def report(
     *,
     out: AnyPath | None = None,
     params: float | str | None = None,
+    plan: AnyPath | None = None,
     set: Mapping[str, Any] | None = None,
     target_loss: float | None = None,
     strategies: Strategies = None,
     progress: bool = True,
 ) -> Table:
-    """Writes one page about finished runs, or times them again for `params` or the cluster in `set`.
+    """Writes one page about finished runs, or times them again for `params`, the file `plan` or the cluster in `set`.
 
     Timing them again needs those of their `strategies` that are written in Python.
     """
-    call = Call("report", *as_list(folders)).set(set).flags(out=out, params=params, target_loss=target_loss)
+    call = Call("report", *as_list(folders)).set(set)
+    call.flags(out=out, params=params, plan=plan, target_loss=target_loss)
     for strategy in as_list(strategies):
         call.parts({"strategy": strategy})
     return table_of(call.run(progress))
@@ -156,12 +158,15 @@ def _not_empty(strategies: Strategies) -> list[object]:
     return listed
 
 
-def _axes(axes: Axes) -> list[str]:
+def _axes(axes: Axes, *, pairs_are_ends: bool = False) -> list[str]:
     if not isinstance(axes, Mapping | None):
         raise TypeError(f"the values to try must be a dict of lists, not {type(axes).__name__}")
-    return [f"{key}={_values(values, key)}" for key, values in (axes or {}).items()]
+    return [f"{key}={_values(values, key, pairs_are_ends)}" for key, values in (axes or {}).items()]
 
 
-def _values(values: Iterable[Any], key: str) -> str:
+def _values(values: Iterable[Any], key: str, pairs_are_ends: bool) -> str:
     """Text is taken as the command line takes it."""
-    return values if isinstance(values, str) else ",".join(to_word(value, key) for value in as_list(values))
+    if isinstance(values, str):
+        return values
+    are_ends = pairs_are_ends and isinstance(values, tuple) and len(values) == 2
+    return (".." if are_ends else ",").join(to_word(value, key) for value in as_list(values))

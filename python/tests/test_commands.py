@@ -64,7 +64,7 @@ def test_a_sweep_takes_lists_text_and_arrays() -> None:
 
 def test_tuning_finds_what_the_command_finds() -> None:
     study = manynode.tune(
-        SMALL, strategies="ddp", trials=3, seeds=1, range={"optimizer.lr": "1e-3..1e-1"}, time_budget=60
+        SMALL, strategies="ddp", trials=3, seeds=1, range={"optimizer.lr": (1e-3, 1e-1)}, time_budget=60
     )
     rows = printed(
         f"tune {SMALL_FLAGS} --strategies ddp --trials 3 --seeds 1 --range optimizer.lr=1e-3..1e-1 --time-budget 60s"
@@ -86,8 +86,8 @@ def test_plans_forecasts_and_calibrations_are_those_of_the_commands() -> None:
 
 
 def test_advice_has_a_configuration_for_each_row() -> None:
-    real = TINY_GPT | {"steps": 1000, "cluster.step_time": "1 s"}
-    advice = manynode.advise(real, strategies="diloco", budget=1e-3)
+    real = TINY_GPT | {"steps": 40, "cluster.step_time": "1 s"}
+    advice = manynode.advise(real, strategies="diloco", budget=3600)
     assert {row["strategy"] for row in advice} == {"ddp", "diloco"}
     assert manynode.inspect(advice[0]["config"])["settings"]["strategy"]["kind"] == advice[0]["strategy"]
     assert advice.page == advice.folder / "advice.html"

@@ -85,7 +85,9 @@ def test_a_value_that_cannot_work_is_refused_by_name(arguments: dict[str, Any], 
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("arguments", [{"settings": 3}, {"lr": 0.1}, {"set": "nodes=2"}, {"callback": 3}])
+@pytest.mark.parametrize(
+    "arguments", [{"settings": 3}, {"lr": 0.1}, {"set": "nodes=2"}, {"callback": 3}, {"nodes": [2, 4]}]
+)
 def test_an_argument_of_the_wrong_kind_is_a_type_error(arguments: dict[str, Any]) -> None:
     with pytest.raises(TypeError, match=next(iter(arguments))):
         manynode.train(**arguments)

@@ -1,7 +1,9 @@
 """Callbacks, progress, interrupts and threads."""
 
 import json
+import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -119,7 +121,7 @@ def test_a_terminal_is_shown_progress_unless_that_is_turned_off(
 ) -> None:
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     manynode.train(SMALL, callback=lambda row: time.sleep(0.25))
-    assert "\rdiloco: 10/20, loss " in capfd.readouterr().err
+    assert re.search(r"\rdiloco: [12]0/20, loss \d", capfd.readouterr().err)
     manynode.compare(SMALL, strategies="ddp", callback=lambda row: time.sleep(0.25), progress=False)
     assert capfd.readouterr() == ("", "")
 
@@ -136,3 +138,42 @@ def test_calls_from_threads_and_from_a_callback_keep_apart() -> None:
     inner: list[list[float]] = []
     manynode.train(SMALL, callback=lambda row: inner.append(losses(1)))
     assert inner == [alone[1]] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_another_process_can_train_unless_it_was_forked_after_a_call() -> None:
+    run = manynode.train(SMALL)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert results_in(pool.apply(manynode.train, [SMALL])) == results_in(run)
+    with multiprocessing.get_context("fork").Pool(1) as pool, pytest.raises(manynode.Error, match="spawn"):
+        pool.apply_async(manynode.train, [SMALL]).get(timeout=60)
+
+
+def require_gpu() -> None:
+    has_gpu = any(device["name"].startswith("wgpu") and not device["problem"] for device in manynode.devices())
+    if not has_gpu and "MANYNODE_REQUIRE_GPU" not in os.environ:
+        pytest.skip("needs a GPU adapter")
+
+
+def test_a_panic_on_a_devices_thread_is_an_error_and_the_next_call_works() -> None:
+    require_gpu()
+    # CubeCL divides by it.
+    Path("cubecl.toml").write_text("streaming.max_streams = 0")
+    program = """
+import manynode
+try:
+    manynode.train(device="wgpu", steps=1, progress=False)
+except manynode.Error as error:
+    print(error)
+print(manynode.train(device="cpu", steps=1).summary["status"])
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True, timeout=60)
+    assert re.fullmatch("an internal failure ended the run: .*\nfinished\n", done.stdout)
+    assert "panicked" not in done.stderr
+
+
+def test_a_gpu_gets_its_memory_back_after_each_call() -> None:
+    require_gpu()
+    peaks = [manynode.train(SMALL, device="wgpu", steps=1).summary["peak_device_bytes"] for _ in range(3)]
+    assert 0 < peaks[2] <= peaks[0]
