@@ -31,7 +31,9 @@ pub use block::Block;
 pub use family::KernelFamily;
 pub use manynode_base::DeviceError as Error;
 pub use ops::{
+    arithmetic::{Operand, Operation, apply},
     compress::{Codec, Feedback, MiniFloat, Rounding, compress},
+    fold::{Fold, fold},
     guard::{Fault, Guard, Policy, Status},
     mask::{Mask, masked_reduce},
     newton_schulz::newton_schulz,

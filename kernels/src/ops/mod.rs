@@ -1,10 +1,12 @@
 //! One file for each operation, with its CPU version and its CubeCL kernel side by side.
 
+pub(crate) mod arithmetic;
 pub(crate) mod column_sums;
 mod combine;
 pub(crate) mod compress;
 mod dct;
 pub(crate) mod dropout;
+pub(crate) mod fold;
 pub(crate) mod guard;
 pub(crate) mod mask;
 pub(crate) mod newton_schulz;

@@ -1,5 +1,6 @@
 //! Every kernel and every fused layer against a plain `f64` loop.
 
+mod arithmetic;
 mod attention;
 mod buffers;
 mod compression;
@@ -22,6 +23,7 @@ fn main() -> std::process::ExitCode {
     let together = [
         buffers::tests(),
         waiting::tests(),
+        arithmetic::tests(),
         reductions::tests(),
         robust::tests(),
         masks::tests(),

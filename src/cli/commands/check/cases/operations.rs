@@ -6,17 +6,18 @@ use manynode_kernels::control::{Control, OBSERVATIONS, Perceptron, roll_out};
 use manynode_kernels::{
     self as kernels, Codec, Feedback, Guard, OuterSgd, Policy, Reduction, Tiling,
 };
-use manynode_kernels::{MiniFloat, Rounding, RowStep, Rule, Step};
+use manynode_kernels::{Fold, MiniFloat, Operand, Operation, Rounding, RowStep, Rule, Step};
 
 use super::{Case, Results, random_values};
 
 const NODES: usize = 5;
 const WIDTH: usize = 9000;
 
-pub(super) const CASES: [Case; 10] = [
+pub(super) const CASES: [Case; 11] = [
     Case { name: "means of rows", compute: means },
     Case { name: "masked means", compute: masked_means },
     Case { name: "robust means", compute: robust_means },
+    Case { name: "arithmetic on rows", compute: arithmetic },
     Case { name: "outer step", compute: outer_step },
     Case { name: "optimizers and clipping", compute: optimizers },
     Case { name: "values that are not finite", compute: faults },
@@ -68,6 +69,22 @@ fn robust_means(device: &Device, _: Precision) -> Result<Results> {
     let clipped = rows.to_vec()?;
     rows.set_norms(&median_norm)?;
     Ok(vec![trimmed.to_vec()?, median_norm.to_vec()?, clipped, rows.to_vec()?])
+}
+
+fn arithmetic(device: &Device, _: Precision) -> Result<Results> {
+    let mut positive = random_rows(0, NODES, device)?;
+    kernels::apply(&mut positive, Operation::Add, Operand::Number(2.0))?;
+    let shared = positive.row(1)?;
+    let mut results = Vec::new();
+    for &operation in Operation::ALL {
+        let mut rows = positive.clone();
+        kernels::apply(&mut rows, operation, Operand::Rows(&shared))?;
+        results.push(rows.to_vec()?);
+    }
+    for how in [Fold::Sum, Fold::Maximum, Fold::Minimum] {
+        results.push(kernels::fold(&positive, how)?.to_vec()?);
+    }
+    Ok(results)
 }
 
 fn outer_step(device: &Device, _: Precision) -> Result<Results> {
