@@ -64,6 +64,7 @@ fn play_sample(player: &mut Rounds, effort: u64) -> Result<Vec<Round>> {
     while player.steps_done() < last && (player.steps_done() < least_end || player.effort < enough)
     {
         sample.push(player.play_round(last)?);
+        least_end = least_end.max(player.rehearsal.strategy.least_planned_steps());
     }
     Ok(sample)
 }

@@ -48,6 +48,11 @@ pub trait Communication: Send + Sync {
         steps.find(|&step| self.is_due(step))
     }
 
+    /// As [`Strategy::least_planned_steps`].
+    fn least_planned_steps(&self) -> u64 {
+        0
+    }
+
     /// This exchange followed by `next`, each when it is due.
     fn then<Next: Communication>(self, next: Next) -> Chain<Self, Next>
     where
@@ -68,6 +73,10 @@ impl<C: Communication> Strategy for C {
 
     fn all_exchanged_by(&self, steps: Range<u64>) -> Option<u64> {
         Communication::all_exchanged_by(self, steps)
+    }
+
+    fn least_planned_steps(&self) -> u64 {
+        Communication::least_planned_steps(self)
     }
 
     fn cohort(&self) -> Option<Cohort> {
@@ -138,6 +147,10 @@ impl<First: Communication, Second: Communication> Communication for Chain<First,
     fn all_exchanged_by(&self, steps: Range<u64>) -> Option<u64> {
         let first = Communication::all_exchanged_by(&self.0, steps.clone());
         first.max(Communication::all_exchanged_by(&self.1, steps))
+    }
+
+    fn least_planned_steps(&self) -> u64 {
+        Communication::least_planned_steps(&self.0).max(Communication::least_planned_steps(&self.1))
     }
 
     fn communicate(&self, fleet: &mut Fleet, network: &mut dyn Collectives) -> Result<()> {

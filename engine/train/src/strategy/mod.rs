@@ -55,6 +55,12 @@ pub trait Strategy: Send + Sync {
         steps.find(|&step| self.exchanges_after(step))
     }
 
+    /// The steps that a long plan must play, if some part is seldom due and
+    /// [`all_exchanged_by`](Self::all_exchanged_by) cannot tell.
+    fn least_planned_steps(&self) -> u64 {
+        0
+    }
+
     /// Whether it updates through [`Fleet::step_with_mean`] alone, which lets optimizer state be sharded,
     /// and one replica serve all nodes.
     fn steps_with_mean(&self) -> bool {
