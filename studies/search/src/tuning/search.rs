@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result};
-use manynode_experiment::job::{DATA_CHECKSUM, Job};
+use manynode_experiment::job::{CODE_CHECKSUM, DATA_CHECKSUM, Job};
 use manynode_experiment::plan::{AssumedDevice, STEP_TIME};
 use manynode_experiment::{Config, Registry, Source};
 use manynode_train::TrainingRun;
@@ -99,6 +99,9 @@ impl<'a> Search<'a> {
         let mut identity = self.config.deciding_settings();
         identity.extend(self.config.init_checksum()?);
         identity.insert(DATA_CHECKSUM.into(), self.ground.job.data_checksum());
+        if let Some(checksum) = self.config.strategy.describe().values().get(CODE_CHECKSUM) {
+            identity.insert(format!("strategy.{CODE_CHECKSUM}"), checksum.clone());
+        }
         identity.insert(OBJECTIVE.into(), self.ground.objective.to_string());
         identity.insert("ranges".into(), ranges.join(" "));
         Ok(identity)
