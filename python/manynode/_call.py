@@ -7,8 +7,9 @@ from typing import Any, Self
 
 from . import _native
 from ._display import Callback, Display
-from ._errors import Error
-from ._parts import Parts, add_model, add_strategy
+from ._errors import Error, SettingError
+from ._own_strategies import add_strategy, disagreements, require_agreement, table_in
+from ._parts import Parts, add_model
 from ._settings import AnyPath, Settings, from_numpy, to_assignments, to_document
 
 # The flags that take no value.
@@ -63,12 +64,21 @@ class Call:
             self._paths.append(os.fspath(settings))
         elif settings is not None:
             raise TypeError(f"settings must be a dict or the path of a TOML file, not {type(settings).__name__}")
+        self.set(disagreements(overrides.get("strategy"), self._strategy_table()))
         self.set(self._add_model(overrides)).set(overrides.get("set"))
         self.flags(**{name: overrides.get(name) for name in ("device", "nodes", "steps", "tokens", "seed")})
         return self.flags(strategy=self._add_strategy(overrides))
 
     def strategies(self, strategies: object) -> Self:
-        return self.flags(strategies=[add_strategy(self._kinds, it) for it in as_list(strategies)])
+        listed = as_list(strategies)
+        for strategy in listed:
+            require_agreement(strategy, self._strategy_table(), "the settings", "leave out one, or use `sweep`")
+        return self.flags(strategies=[add_strategy(self._kinds, it) for it in listed])
+
+    def same_strategy(self, strategy: object) -> Self:
+        """Refuses an object that was given other settings than the run in the folder has."""
+        require_agreement(strategy, self._strategy_table(), "the run", "a run goes on with its own settings")
+        return self
 
     def parts(self, parts: Parts) -> Self:
         """Makes known the kinds that a run's folder names."""
@@ -83,6 +93,10 @@ class Call:
         arguments = [self._command, *self._flags, "--", *self._paths]
         try:
             return _native.run(arguments, self._settings, self._kinds, display)
+        except SettingError as error:
+            if error.key == "strategy.kind":
+                error.add_note("A strategy that is written in Python must be given as an object, in every call.")
+            raise
         finally:
             display.clear()
 
@@ -91,7 +105,10 @@ class Call:
 
     def _add_strategy(self, parts: Parts) -> str | None:
         strategy = parts.get("strategy")
-        return None if strategy is None else add_strategy(self._kinds, strategy)
+        return None if strategy is None else add_strategy(self._kinds, strategy, self._strategy_table())
+
+    def _strategy_table(self) -> Mapping[str, Any]:
+        return table_in(self._settings, self._paths)
 
     def _refuse_unknown(self, keywords: Mapping[str, object], known: frozenset[str]) -> None:
         for name in keywords.keys() - known:

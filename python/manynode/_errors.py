@@ -48,5 +48,13 @@ class DeviceError(Error):
     """A device is absent or has failed."""
 
 
+class ExpiredError(Error, RuntimeError):
+    """A fleet, a network or rows were used after the call of the hook that got them."""
+
+
+class NoValuesError(Error):
+    """A strategy asked for the values of rows in a plan. A small plan then runs it again on made-up values."""
+
+
 class ResultWarning(UserWarning):
     """A reason to doubt a result."""

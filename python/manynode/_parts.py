@@ -5,22 +5,16 @@ from typing import Any, TypedDict
 from . import _native
 from ._model import Dataset, Model
 from ._native import Kinds
+from ._own_strategies import AnyStrategy
 
 
 class Parts(TypedDict, total=False):
     """What a run may be given as objects. A command that opens its folder needs the same again."""
 
-    strategy: str | None
     model: Model | None
     data: Dataset | None
     validation: Dataset | None
-
-
-def add_strategy(kinds: Kinds, strategy: object) -> str:
-    """Gives the `strategy.kind` that chooses it."""
-    if not isinstance(strategy, str):
-        raise TypeError(f"a strategy must be a name, not {type(strategy).__name__}")
-    return strategy
+    strategy: AnyStrategy | None
 
 
 def add_model(kinds: Kinds, model: object, data: object, validation: object) -> dict[str, Any]:

@@ -53,8 +53,9 @@ def resume(
 
     A strategy, model and data from Python must be given again, unless `run` is the `Run` that they have made.
     """
+    call = Call("resume", run).same_strategy(parts.get("strategy"))
     parts = with_parts_of(run, parts)
-    call = Call("resume", run).parts(parts).set(set)
+    call.parts(parts).set(set)
     call.flags(steps=steps, tokens=tokens, nodes=nodes, device=device, stop_after=stop_after)
     return run_of(call.run(progress, callback), parts)
 

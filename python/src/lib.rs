@@ -4,6 +4,7 @@ mod call;
 mod errors;
 mod kinds;
 mod model;
+mod strategy;
 mod watch;
 mod weights;
 
@@ -29,5 +30,5 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<model::View>()?;
     module.add_function(wrap_pyfunction!(model::add_model, module)?)?;
     module.add_function(wrap_pyfunction!(weights::read_weights, module)?)?;
-    Ok(())
+    strategy::add_to(module)
 }

@@ -1,0 +1,71 @@
+"""Names the strategies that are given as objects, and settles whose settings count."""
+
+import dataclasses
+import itertools
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from . import _native
+from ._errors import SettingError
+from ._fields import TABLES, settings_of
+from ._runner import Runner
+from ._strategy import Communication, Strategy
+
+# A built-in one's name, or one's own.
+AnyStrategy: TypeAlias = str | Communication | Strategy
+
+
+def add_strategy(kinds: _native.Kinds, strategy: object, saved: Mapping[str, Any] | None = None) -> str:
+    """Gives the `strategy.kind` that chooses it. `saved` is the table `[strategy]` of a run that it has made."""
+    if isinstance(strategy, str):
+        return strategy
+    if not isinstance(strategy, Communication | Strategy):
+        got = f"the class {strategy.__name__} itself" if isinstance(strategy, type) else type(strategy).__name__
+        raise TypeError(f"a strategy must be a name, or an object of a Communication or Strategy, not {got}")
+    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])|[\W_]+", "-", type(strategy).__name__).strip("-").lower() or "own"
+    if name in _native.strategy_kinds(_native.Kinds()):
+        name = f"python-{name}"
+    numbered = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    kind = next(it for it in numbered if it not in _native.strategy_kinds(kinds))
+    if saved and re.fullmatch(rf"{name}-\d+", str(saved.get("kind"))):
+        kind = saved["kind"]
+    _native.add_strategy(kinds, Runner(strategy, kind))
+    return kind
+
+
+def disagreements(strategy: object, table: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that it was given and that `table`, a `[strategy]`, has other values for, by dotted key."""
+    if not isinstance(strategy, Communication | Strategy) or not dataclasses.is_dataclass(strategy):
+        return {}
+    defaults = {field.name: field.default for field in dataclasses.fields(strategy)}
+    found = {}
+    for setting in settings_of(strategy):
+        name = setting.name
+        default = defaults[name]
+        is_changed = default is not dataclasses.MISSING and getattr(strategy, name) != default
+        if name in table and (name in strategy._given or is_changed):
+            value = setting.value.settings if isinstance(setting.value, TABLES) else setting.value
+            if table[name] != (list(value) if isinstance(value, tuple) else value):
+                found[f"strategy.{name}"] = value
+    return found
+
+
+def require_agreement(strategy: object, table: Mapping[str, Any], holder: str, advice: str) -> None:
+    for key, value in disagreements(strategy, table).items():
+        other = table[key.removeprefix("strategy.")]
+        raise SettingError(f"`{key}` is {value} in {type(strategy).__name__}, but {other} in {holder}; {advice}", key)
+
+
+def table_in(document: str | None, paths: list[str]) -> Mapping[str, Any]:
+    """The `[strategy]` of some settings, of a file or of a run's folder. The engine reports one that is unreadable."""
+    try:
+        if document is None and len(paths) == 1:
+            path = Path(paths[0])
+            document = (path / "config.toml" if path.is_dir() else path).read_text(encoding="utf-8-sig")
+        table = tomllib.loads(document or "").get("strategy")
+    except (OSError, ValueError):
+        return {}
+    return table if isinstance(table, dict) else {}
