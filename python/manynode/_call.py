@@ -8,7 +8,7 @@ from typing import Any, Self
 from . import _native
 from ._display import Callback, Display
 from ._errors import Error, SettingError
-from ._own_strategies import add_strategy, disagreements, require_agreement, table_in
+from ._own_strategies import add_strategy, disagreements, require_agreement, require_same, table_in
 from ._parts import Parts, add_model
 from ._settings import AnyPath, Settings, from_numpy, to_assignments, to_document
 
@@ -76,8 +76,8 @@ class Call:
         return self.flags(strategies=[add_strategy(self._kinds, it) for it in listed])
 
     def same_strategy(self, strategy: object) -> Self:
-        """Refuses an object that was given other settings than the run in the folder has."""
-        require_agreement(strategy, self._strategy_table(), "the run", "a run goes on with its own settings")
+        """Refuses one that is not that of the run in the folder."""
+        require_same(strategy, self._strategy_table())
         return self
 
     def parts(self, parts: Parts) -> Self:

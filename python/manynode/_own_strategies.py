@@ -25,15 +25,32 @@ def add_strategy(kinds: _native.Kinds, strategy: object, saved: Mapping[str, Any
     if not isinstance(strategy, Communication | Strategy):
         got = f"the class {strategy.__name__} itself" if isinstance(strategy, type) else type(strategy).__name__
         raise TypeError(f"a strategy must be a name, or an object of a Communication or Strategy, not {got}")
-    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])|[\W_]+", "-", type(strategy).__name__).strip("-").lower() or "own"
-    if name in _native.strategy_kinds(_native.Kinds()):
-        name = f"python-{name}"
+    name = _name_of(strategy)
     numbered = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
     kind = next(it for it in numbered if it not in _native.strategy_kinds(kinds))
-    if saved and re.fullmatch(rf"{name}-\d+", str(saved.get("kind"))):
+    if saved and _has_made(strategy, saved) and saved["kind"] != name:
         kind = saved["kind"]
     _native.add_strategy(kinds, Runner(strategy, kind))
     return kind
+
+
+def _name_of(strategy: object) -> str:
+    name = re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])|[\W_]+", "-", type(strategy).__name__).strip("-").lower() or "own"
+    return f"python-{name}" if name in _native.strategy_kinds(_native.Kinds()) else name
+
+
+def _has_made(strategy: object, saved: Mapping[str, Any]) -> bool:
+    pattern = re.escape(strategy.strip()) if isinstance(strategy, str) else rf"{_name_of(strategy)}(-\d+)?"
+    return re.fullmatch(pattern, str(saved.get("kind")), re.IGNORECASE) is not None
+
+
+def require_same(strategy: object, saved: Mapping[str, Any]) -> None:
+    """Refuses another strategy, or other settings, than a run's `[strategy]` has."""
+    advice = "a run goes on with its own settings"
+    if strategy is not None and "kind" in saved and not _has_made(strategy, saved):
+        given = strategy if isinstance(strategy, str) else _name_of(strategy)
+        raise SettingError(f"`strategy` is {given}, but {saved['kind']} in the run; {advice}", "strategy")
+    require_agreement(strategy, saved, "the run", advice)
 
 
 def disagreements(strategy: object, table: Mapping[str, Any]) -> dict[str, Any]:

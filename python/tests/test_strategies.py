@@ -128,6 +128,9 @@ def test_other_settings_are_refused_on_a_resume() -> None:
     stopped = train(Elastic(pull=0.9), stop_after=5)
     with pytest.raises(manynode.SettingError, match="`strategy.pull` is 0.5 in Elastic, but 0.9 in the run"):
         manynode.resume(stopped.folder, strategy=Elastic(pull=0.5))
+    for other in ("ddp", Diloco()):
+        with pytest.raises(manynode.SettingError, match="but elastic in the run"):
+            manynode.resume(stopped.folder, strategy=other)
     with pytest.raises(manynode.Error, match="strategy.pull"):
         manynode.resume(stopped, set={"strategy.pull": 0.2})
     assert_same(manynode.resume(stopped.folder, strategy=Elastic(), progress=False), train(Elastic(pull=0.9)))
