@@ -50,7 +50,7 @@ pub use ops::{
 pub use precision::Precision;
 pub use random::Permutation;
 pub use rows::{
-    CPU_PIECE, Porter, Rows, Storage, Trip, Usage, Waiting, cut, piece_len, piece_len_of,
+    CPU_PIECE, Porter, Rows, Storage, Stretch, Trip, Usage, Waiting, cut, piece_len, piece_len_of,
 };
 
 /// The result of a device operation.

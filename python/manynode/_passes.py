@@ -61,13 +61,13 @@ class Passes(abc.ABC):
         data: Examples,
         examples: Sequence[int],
         weights: Mapping[str, View],
-        gradients: Mapping[str, View] | None,
+        gradients: Mapping[str, View],
         seed: int,
         scale: float,
         precision: str,
         peers: int,
     ) -> Trained:
-        """One node's loss, and `scale` times its gradient, which goes into `gradients` if those are given."""
+        """One node's loss, and `scale` times its gradient, which goes into `gradients` if there are any."""
 
     @abc.abstractmethod
     def score(self, data: Examples, examples: Sequence[int], weights: Mapping[str, View], peers: int) -> Scored:

@@ -49,7 +49,7 @@ class PlainPasses(Passes):
         data: Examples,
         examples: Sequence[int],
         weights: Mapping[str, View],
-        gradients: Mapping[str, View] | None,
+        gradients: Mapping[str, View],
         seed: int,
         scale: float,
         precision: str,

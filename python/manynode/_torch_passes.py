@@ -62,7 +62,7 @@ class TorchPasses(Passes):
         data: Examples,
         examples: Sequence[int],
         weights: Mapping[str, View],
-        gradients: Mapping[str, View] | None,
+        gradients: Mapping[str, View],
         seed: int,
         scale: float,
         precision: str,
@@ -83,7 +83,7 @@ class TorchPasses(Passes):
                 if not found:
                     raise ValueError("the loss does not depend on the parameters of the module that `loss` is given")
                 statistics = {name: floats(to_numpy(it)) for name, it in replica.statistics().items()}
-                if gradients is None:
+                if not gradients:
                     return Trained(loss.item(), {name: floats(to_numpy(it)) for name, it in found.items()}, statistics)
                 for name, gradient in found.items():
                     from_dlpack(gradients[name]).view(gradient.shape).copy_(gradient.to_dense())

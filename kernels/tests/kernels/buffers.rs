@@ -1,6 +1,8 @@
 use burn::tensor::{Device, Tensor};
 use manynode_base::Key;
-use manynode_kernels::{Block, Error, Mask, Reduction, Rows, masked_reduce, reduce, scale};
+use manynode_kernels::{
+    Block, Error, Mask, Reduction, Rows, Stretch, masked_reduce, reduce, scale,
+};
 use manynode_testkit::{Test, tests};
 
 use crate::fleets::{Fleet, Size, for_many_sizes};
@@ -9,6 +11,7 @@ pub(crate) fn tests() -> Vec<Test> {
     tests![
         Both: combinations_match_a_loop,
         a_write_leaves_clones_and_views_as_they_were,
+        a_stretch_lies_in_the_buffer_unless_it_crosses_segments,
         blocks_add_up_their_runs_and_zero_the_rest,
         buffers_that_do_not_fit_each_other_are_refused;
         Cpu: a_buffer_without_values_takes_every_change_and_shows_nothing,
@@ -46,6 +49,16 @@ fn a_write_leaves_clones_and_views_as_they_were(device: &Device) {
     scale(&mut fleet.rows, 0.0).unwrap();
     let seen: Vec<f64> = view.try_into_vec_as().unwrap();
     assert_eq!(seen, fleet.expected[1][64..]);
+}
+
+fn a_stretch_lies_in_the_buffer_unless_it_crosses_segments(device: &Device) {
+    let fleet = Size { limit: Some(5 * 64), ..Size::new(5, 100) }.fleet(0, device);
+    for (columns, is_copied) in [(3..20, false), (70..99, false), (60..70, true)] {
+        let Stretch { buffer, range } = Stretch::of(&fleet.rows, 2, columns.clone()).unwrap();
+        let values: Vec<f64> = buffer.try_into_vec_as().unwrap();
+        assert_eq!(values.len() == columns.len(), is_copied);
+        assert_eq!(values[range], fleet.expected[2][columns]);
+    }
 }
 
 fn blocks_add_up_their_runs_and_zero_the_rest(device: &Device) {

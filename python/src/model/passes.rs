@@ -5,8 +5,10 @@
 use std::collections::HashMap;
 
 use burn::tensor::{DType, Device, Tensor};
-use manynode::{Error, Layout, Model, Pass, Result, Score};
-use manynode_train::{Foreign, ForeignPass};
+use manynode::{Error, Model, Pass, Result, Score};
+use manynode_kernels::Stretch;
+use manynode_kernels::device::{is_cpu, synchronise};
+use manynode_train::{Foreign, ForeignPass, Span};
 use pyo3::prelude::*;
 
 use super::data::Batch;
@@ -21,8 +23,8 @@ struct Request<'a> {
     data: &'a Py<PyAny>,
     examples: &'a [usize],
     weights: Views<'a>,
-    /// Where the gradient goes if it cannot come back as arrays on the host.
-    gradients: Option<Views<'a>>,
+    /// Where the gradient goes. Without any, it comes back as arrays on the host.
+    gradients: Views<'a>,
     seed: u64,
     scale: f32,
     precision: &'static str,
@@ -73,23 +75,30 @@ impl Model for PythonModel {
 impl Foreign<Batch> for PythonModel {
     fn train(&self, batch: Batch, pass: ForeignPass) -> Result<f32> {
         let device = pass.weights.device();
-        let row = View::of(pass.weights.reshape([-1]), self.takes_cuda)?;
-        let mut weights = parts_of(&row, pass.layout);
-        for (span, values) in pass.statistics_layout.spans().iter().zip(&*pass.statistics) {
-            weights.insert(&span.name, View::of(values.clone().reshape([-1]), self.takes_cuda)?);
+        let row = pass.gradients.rows().start;
+        let spans = pass.layout.spans();
+        let mut stretches = Vec::new();
+        for span in spans {
+            stretches.push((&*span.name, Stretch::of(pass.weights, row, span.columns.clone())?));
         }
+        for (span, values) in pass.statistics_layout.spans().iter().zip(&*pass.statistics) {
+            stretches.push((&span.name, values.clone().into()));
+        }
+        let weights = self.views(stretches, device)?;
         // CubeCL cannot read memory that it has not allocated, so on CUDA Python writes into some of ours.
-        let gathered = row.is_on_cuda().then(|| Tensor::zeros([row.len()], (&device, DType::F32)));
-        let gathered_view = gathered.clone().map(|it| View::of(it, true)).transpose()?;
+        let zeros = |span: &Span| Tensor::<2>::zeros([1, span.columns.len()], (device, DType::F32));
+        let lent =
+            if are_on_cuda(&weights) { spans.iter().map(zeros).collect() } else { Vec::new() };
+        let named = spans.iter().zip(&lent).map(|(span, it)| (&*span.name, it.clone().into()));
         let request = Request {
             data: batch.set(),
             examples: &batch.examples,
             weights,
-            gradients: gathered_view.map(|view| parts_of(&view, pass.layout)),
+            gradients: self.views(named, device)?,
             seed: pass.key.bits(),
             scale: pass.scale,
             precision: pass.precision.name(),
-            peers: peers_on(&device, pass.nodes),
+            peers: peers_on(device, pass.nodes),
         };
         let call = |py: Python| {
             let keywords = request.into_pyobject(py)?;
@@ -97,17 +106,17 @@ impl Foreign<Batch> for PythonModel {
         };
         let trained: Trained = Python::attach(call).map_err(carry)?;
 
-        if let Some(gathered) = gathered {
-            pass.gradients.add(0, gathered.unsqueeze());
+        for (span, gradient) in spans.iter().zip(lent) {
+            pass.gradients.add(span.columns.start, gradient);
         }
-        for span in pass.layout.spans() {
+        for span in spans {
             if let Some(gradient) = trained.gradients.get(&span.name) {
-                pass.gradients.add(span.columns.start, gradient.as_operand(span, &device)?);
+                pass.gradients.add(span.columns.start, gradient.as_operand(span, device)?);
             }
         }
         for (span, values) in pass.statistics_layout.spans().iter().zip(pass.statistics) {
             if let Some(updated) = trained.statistics.get(&span.name) {
-                *values = updated.copied(span, &device)?;
+                *values = updated.copied(span, device)?;
             }
         }
         let loss = trained.loss;
@@ -130,32 +139,47 @@ impl Foreign<Batch> for PythonModel {
 impl PythonModel {
     /// Gives Python the frozen tensors, after others have been loaded than it has declared.
     pub(super) fn hand_over_frozen(&self) -> Result<()> {
-        let frozen = self.views(|role| role == Role::Frozen)?;
+        let frozen = self.views(self.stretches(|role| role == Role::Frozen), &Device::flex())?;
         Python::attach(|py| self.passes.call_method1(py, "take_frozen", (frozen,)).map(drop))
             .map_err(carry)
     }
 
     fn scored(&self, batch: &Batch) -> Result<Scored> {
-        let weights = self.views(|role| role != Role::Frozen)?;
         let trained = self.entries.iter().find(|entry| entry.role == Role::Trained);
         let trained = trained.ok_or_else(|| Error::setting("model", "has nothing to train"))?;
-        let peers = peers_on(&trained.values().device(), usize::MAX);
+        let device = trained.values().device();
+        let weights = self.views(self.stretches(|role| role != Role::Frozen), &device)?;
+        let peers = peers_on(&device, usize::MAX);
         let arguments = (batch.set(), &batch.examples, weights, peers);
         Python::attach(|py| self.passes.bind(py).call_method1("score", arguments)?.extract())
             .map_err(carry)
     }
 
-    fn views(&self, is_wanted: impl Fn(Role) -> bool) -> Result<Views<'_>> {
+    fn stretches(&self, is_wanted: impl Fn(Role) -> bool) -> Vec<(&str, Stretch)> {
         let entries = self.entries.iter().filter(|entry| is_wanted(entry.role));
-        entries.map(|it| Ok((&*it.name, View::of(it.values(), self.takes_cuda)?))).collect()
+        entries.map(|entry| (&*entry.name, entry.values().into())).collect()
     }
+
+    fn views<'a>(
+        &self,
+        stretches: impl IntoIterator<Item = (&'a str, Stretch)>,
+        device: &Device,
+    ) -> Result<Views<'a>> {
+        let view = |(name, stretch)| Ok((name, View::of(stretch, self.takes_cuda)?));
+        let views = stretches.into_iter().map(view).collect::<Result<_>>()?;
+        if are_on_cuda(&views) {
+            // Python's kernels run on another stream.
+            synchronise(device)?;
+        }
+        Ok(views)
+    }
+}
+
+fn are_on_cuda(views: &Views) -> bool {
+    views.values().any(View::is_on_cuda)
 }
 
 /// A GPU takes one pass after another.
 fn peers_on(device: &Device, passes: usize) -> usize {
-    if manynode_kernels::device::is_cpu(device) { passes } else { 1 }
-}
-
-fn parts_of<'a>(row: &View, layout: &'a Layout) -> Views<'a> {
-    layout.spans().iter().map(|span| (span.name.as_str(), row.part(&span.columns))).collect()
+    if is_cpu(device) { passes } else { 1 }
 }

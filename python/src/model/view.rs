@@ -1,11 +1,11 @@
 //! The engine's memory, as Python sees it.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use burn::backend::Flex;
 use burn::tensor::{Device, Tensor, TensorData};
 use manynode::{Error, Result};
+use manynode_kernels::Stretch;
 use manynode_kernels::device::is_cpu;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -26,26 +26,35 @@ pub(crate) struct View {
 }
 
 impl View {
-    /// Of the tensor itself on the CPU, and on CUDA if Python `takes_cuda`. Otherwise of a copy on the host.
-    pub(super) fn of(mut values: Tensor<1>, takes_cuda: bool) -> Result<Self> {
-        if takes_cuda && let Some(view) = Self::on_cuda(&values)? {
-            return Ok(view);
-        }
-        let [len] = values.dims();
-        if !is_cpu(&values.device()) {
-            let read: Vec<f32> = values.try_into_vec_as().map_err(Error::device)?;
-            values = Tensor::from_data(TensorData::new(read, [len]), &Device::flex());
-        }
+    /// Of the values themselves on the CPU, and on CUDA if Python `takes_cuda`. Otherwise of a copy on the host.
+    pub(super) fn of(Stretch { buffer, range }: Stretch, takes_cuda: bool) -> Result<Self> {
+        assert!(range.end <= buffer.dims()[0], "a stretch lies inside its buffer");
+        let whole = if is_cpu(&buffer.device()) {
+            Self::on_host(buffer)
+        } else if takes_cuda && let Some(view) = Self::on_cuda(&buffer)? {
+            view
+        } else {
+            let len = range.len();
+            let read: Vec<f32> = buffer.slice([range]).try_into_vec_as().map_err(Error::device)?;
+            return Ok(Self::on_host(Tensor::from_data(
+                TensorData::new(read, [len]),
+                &Device::flex(),
+            )));
+        };
+        let address = whole.address + range.start * size_of::<f32>();
+        Ok(Self { address, len: range.len(), ..whole })
+    }
+
+    fn on_host(values: Tensor<1>) -> Self {
         let mut tensor = values.try_into_primitive::<Flex>().expect("on the CPU");
         if tensor.as_slice::<f32>().is_none() {
             tensor = tensor.to_contiguous();
         }
         let floats: &[f32] = tensor.as_slice().expect("contiguous floats");
         let address = floats.as_ptr().expose_provenance();
-        Ok(Self { address, len, place: Place::HOST, _owner: Arc::new(tensor) })
+        Self { address, len: floats.len(), place: Place::HOST, _owner: Arc::new(tensor) }
     }
 
-    /// Waits until the device has written the values, since Python's kernels run on another stream.
     #[cfg(all(feature = "cuda", not(target_os = "macos")))]
     fn on_cuda(values: &Tensor<1>) -> Result<Option<Self>> {
         use std::any::Any;
@@ -68,7 +77,6 @@ impl View {
         let memory = (tensor.client)
             .get_resource::<<CudaRuntime as Runtime>::Server>(tensor.handle.clone())
             .map_err(Error::device)?;
-        manynode_kernels::device::synchronise(&values.device())?;
         Ok(Some(Self {
             address: memory.resource().ptr as usize,
             len: values.dims()[0],
@@ -83,24 +91,14 @@ impl View {
         Ok(None)
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.len
-    }
-
     pub(super) fn is_on_cuda(&self) -> bool {
         self.place != Place::HOST
-    }
-
-    pub(super) fn part(&self, columns: &Range<usize>) -> Self {
-        assert!(columns.end <= self.len, "a span lies inside its row");
-        let address = self.address + columns.start * size_of::<f32>();
-        Self { address, len: columns.len(), ..self.clone() }
     }
 }
 
 #[pymethods]
 impl View {
-    /// The values are complete, so there is no stream to wait for.
+    /// The engine has waited for its own stream, so the consumer's need not.
     #[pyo3(signature = (**_options))]
     fn __dlpack__<'py>(
         &self,

@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 use manynode_base::{Key, Result};
-use manynode_kernels::{Block, Precision};
+use manynode_kernels::{Block, Precision, Rows};
 
 use super::{Layout, Score};
 
@@ -20,9 +20,9 @@ pub trait Foreign<Batch> {
 pub struct ForeignPass<'a> {
     /// Where the tensors lie in `weights` and `gradients`.
     pub layout: &'a Layout,
-    /// A view of the node's row, as `[1, width]`.
-    pub weights: Tensor<2>,
-    /// The node's row of gradients.
+    /// Those of several nodes.
+    pub weights: &'a Rows,
+    /// The node's row of gradients, which has the same number as that of its weights.
     pub gradients: &'a Block,
     /// What the gradient is multiplied by: this batch's share of the step, and the loss scale of `f16`.
     pub scale: f32,

@@ -316,7 +316,7 @@ impl<M: Model> Workers<M> {
         for (index, (batch, shares)) in batches.parts.into_iter().enumerate() {
             let pass = ForeignPass {
                 layout: &self.blueprint.params,
-                weights: inputs.params.view(rows.clone(), 0..inputs.params.width())?,
+                weights: inputs.params,
                 gradients: block,
                 scale: shares[0] * loss_scale,
                 statistics_layout: &self.blueprint.buffers,
