@@ -1,5 +1,6 @@
 """Replays the runs in `tests/reference` through `TorchModel`."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,30 @@ def built_in(recording: dict[str, Any]) -> dict[str, Any]:
     return strategy
 
 
+def recorded_choices(recording: dict[str, Any]) -> manynode.Communication:
+    """The built-in strategies draw their masks and islands, and the recording has its own."""
+    offsets = {tensor["name"]: tensor["offset"] for tensor in recording["model"]["tensors"]}
+    strategy = recording["strategy"]
+
+    @dataclasses.dataclass
+    class AsRecorded(manynode.Communication):
+        def start(self, fleet: manynode.Fleet) -> None:
+            fleet.state.create("theta", "shared", fleet.initial_params())
+
+        def communicate(self, fleet: manynode.Fleet, network: manynode.Network) -> None:
+            if recording["masks"]:
+                places = [offsets[it.name] + at for it in fleet.layout for at in range(numpy.prod(it.shape))]
+                columns = numpy.flatnonzero(numpy.isin(places, recording["masks"][fleet.step - 1]))
+                network.all_reduce(fleet.params, mask=manynode.Mask.listed(columns.tolist()))
+            elif islands := recording["islands"][fleet.step - 1]:
+                network.all_reduce(fleet.params, groups=islands)
+            if "outer_optimizer" in strategy and fleet.step % strategy["H"] == 0:
+                sgd = {key: value for key, value in strategy["outer_optimizer"].items() if key != "kind"}
+                network.outer_step(fleet.params, "theta", **sgd)
+
+    return AsRecorded()
+
+
 def test_there_are_recordings() -> None:
     assert len(NAMES) >= 14
 
@@ -85,9 +110,11 @@ def test_every_node_has_the_recorded_weights_at_every_step(name: str) -> None:
         return torch.nn.functional.mse_loss(prediction, batch["y"])
 
     model = manynode.TorchModel(Recorded(recording), loss)
+    given: dict[str, Any] = {"model": model, "data": examples(recording)}
     if recording["masks"] or recording["islands"]:
-        pytest.skip("its masks or islands need a strategy in Python")
-    run = manynode.train(settings(recording) | {"strategy": built_in(recording)}, model=model, data=examples(recording))
+        run = manynode.train(settings(recording), strategy=recorded_choices(recording), **given)
+    else:
+        run = manynode.train(settings(recording) | {"strategy": built_in(recording)}, **given)
 
     later_steps = range(1, recording["steps"])
     weights = [[seen[step, node] for node in range(recording["nodes"])] for step in later_steps]
