@@ -10,7 +10,7 @@ from ._display import Callback, Display
 from ._errors import Error, SettingError
 from ._own_strategies import add_strategy, disagreements, require_agreement, require_same, table_in
 from ._parts import Parts, add_model
-from ._settings import AnyPath, Settings, from_numpy, to_assignments, to_document
+from ._settings import AnyPath, Settings, from_numpy, settings_in, to_assignments, to_document
 
 # The flags that take no value.
 SWITCHES = {"adapter", "chat", "ignore_end", "overwrite"}
@@ -67,7 +67,7 @@ class Call:
         self.set(disagreements(overrides.get("strategy"), self._strategy_table()))
         self.set(self._add_model(overrides)).set(overrides.get("set"))
         self.flags(**{name: overrides.get(name) for name in ("device", "nodes", "steps", "tokens", "seed")})
-        return self.flags(strategy=self._add_strategy(overrides))
+        return self.flags(device=self._device_for_model(overrides), strategy=self._add_strategy(overrides))
 
     def strategies(self, strategies: object) -> Self:
         listed = as_list(strategies)
@@ -96,12 +96,25 @@ class Call:
         except SettingError as error:
             if error.key == "strategy.kind":
                 error.add_note("A strategy that is written in Python must be given as an object, in every call.")
+            if error.key == "model.kind" and "not `python`" in str(error):
+                error.add_note("A model that is written in Python must be given again, with its `data`.")
             raise
         finally:
             display.clear()
 
     def _add_model(self, parts: Parts) -> dict[str, Any]:
         return add_model(self._kinds, parts.get("model"), parts.get("data"), parts.get("validation"))
+
+    def _device_for_model(self, overrides: Overrides) -> str | None:
+        """A model that computes on the host would only have its weights copied from a GPU, pass after pass."""
+        model = overrides.get("model")
+        places: list[Mapping[str, Any]] = [
+            overrides,
+            overrides.get("set") or {},
+            settings_in(self._settings, self._paths),
+        ]
+        is_chosen = any(place.get("device") for place in places)
+        return None if model is None or is_chosen or model._takes_cuda() else "cpu"
 
     def _add_strategy(self, parts: Parts) -> str | None:
         strategy = parts.get("strategy")

@@ -67,6 +67,9 @@ class Model(abc.ABC):
             return tuple(Model.collate(self, field) for field in zip(*examples, strict=True))
         return numpy.stack(examples)
 
+    def _takes_cuda(self) -> bool:
+        return False
+
     def _recipe(self, data: Examples) -> Recipe:
         from ._plain_passes import PlainRecipe
 

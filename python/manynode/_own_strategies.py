@@ -3,15 +3,14 @@
 import dataclasses
 import itertools
 import re
-import tomllib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from . import _native
 from ._errors import SettingError
 from ._fields import TABLES, settings_of
 from ._runner import Runner
+from ._settings import settings_in
 from ._strategy import Communication, Strategy
 
 # A built-in one's name, or one's own.
@@ -77,12 +76,6 @@ def require_agreement(strategy: object, table: Mapping[str, Any], holder: str, a
 
 
 def table_in(document: str | None, paths: list[str]) -> Mapping[str, Any]:
-    """The `[strategy]` of some settings, of a file or of a run's folder. The engine reports one that is unreadable."""
-    try:
-        if document is None and len(paths) == 1:
-            path = Path(paths[0])
-            document = (path / "config.toml" if path.is_dir() else path).read_text(encoding="utf-8-sig")
-        table = tomllib.loads(document or "").get("strategy")
-    except (OSError, ValueError):
-        return {}
+    """The `[strategy]` of some settings, of a file or of a run's folder."""
+    table = settings_in(document, paths).get("strategy")
     return table if isinstance(table, dict) else {}

@@ -7,6 +7,7 @@ import re
 import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from ._errors import SettingError
@@ -21,6 +22,17 @@ DEEPEST = 32
 def to_document(settings: Mapping[str, Any]) -> str:
     """The text of a file with these settings."""
     return "".join(f"{pair}\n" for pair in _pairs(settings, "", 0))
+
+
+def settings_in(document: str | None, paths: list[str]) -> Mapping[str, Any]:
+    """Those of a text, or else of a file or a run's folder. The engine reports any that are unreadable."""
+    try:
+        if document is None and len(paths) == 1:
+            path = Path(paths[0])
+            document = (path / "config.toml" if path.is_dir() else path).read_text(encoding="utf-8-sig")
+        return tomllib.loads(document or "")
+    except (OSError, ValueError):
+        return {}
 
 
 def to_assignments(settings: Mapping[str, Any]) -> list[str]:

@@ -9,6 +9,7 @@ from . import _notebook
 from ._call import Call, Overrides, as_list, with_unit
 from ._display import Callback
 from ._errors import SettingError
+from ._model import Dataset, Model
 from ._results import Result, Study, Table, result_of, study_of, table_of
 from ._settings import AnyPath, Settings, to_word
 
@@ -132,17 +133,19 @@ def report(
     set: Mapping[str, Any] | None = None,
     target_loss: float | None = None,
     strategies: Strategies = None,
+    model: Model | None = None,
+    data: Dataset | None = None,
     progress: bool = True,
 ) -> Table:
     """Writes one page about finished runs, or times them again for `params`, the file `plan` or the cluster in `set`.
 
-    Timing them again needs those of their `strategies` that are written in Python.
+    Timing them again needs those of their `strategies`, and the `model` and `data`, that are written in Python.
     """
     call = Call("report", *as_list(folders)).set(set)
     call.flags(out=out, params=params, plan=plan, target_loss=target_loss)
     for strategy in as_list(strategies):
         call.parts({"strategy": strategy})
-    return table_of(call.run(progress))
+    return table_of(call.parts({"model": model, "data": data}).run(progress))
 
 
 def calibrate(sources: Paths, *, out: AnyPath | None = None, overwrite: bool = False, progress: bool = True) -> Result:

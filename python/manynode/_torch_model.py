@@ -109,6 +109,11 @@ class TorchModel(Model):
         load_into(module, weights)
         return module
 
+    def _takes_cuda(self) -> bool:
+        import torch
+
+        return torch.cuda.is_available() and torch.version.cuda is not None
+
     def _recipe(self, data: Examples) -> Recipe:
         from ._torch_recipe import TorchRecipe
 

@@ -41,7 +41,7 @@ class TorchPasses(Passes):
         """Whether training draws from a global generator, as the first pass has shown."""
         self.tokens_per_example = model.tokens_per_example
         self.flops_per_example = model.flops_per_example
-        self.takes_cuda = torch.cuda.is_available() and torch.version.cuda is not None
+        self.takes_cuda = model._takes_cuda()
 
     def declare(self) -> list[Declared]:
         parts = self._model.module.modules()

@@ -1,5 +1,6 @@
 """`TorchModel` under the strategies and commands."""
 
+import dataclasses
 import random
 import traceback
 from typing import Any
@@ -12,6 +13,34 @@ from torch import nn
 from torch_cases import DILOCO, SETTINGS, assert_same_bits, blobs, classifier, cross_entropy, parts
 
 SLOW_CARDS = {"cluster.accelerator": "h100", "cluster.accelerator_tflops": 1e-6}
+
+
+@dataclasses.dataclass
+class Elastic(manynode.Communication):
+    sync_every: int = 10
+    pull: float = 0.5
+
+    def is_due(self, step: int) -> bool:
+        return step % self.sync_every == 0
+
+    def communicate(self, fleet: manynode.Fleet, network: manynode.Network) -> None:
+        mean = network.mean(fleet.params)
+        fleet.params += self.pull * (mean - fleet.params)
+
+
+def test_it_learns_under_a_strategy_in_python_with_the_default_settings() -> None:
+    model = manynode.TorchModel(classifier(), cross_entropy)
+    run = manynode.train({"nodes": 8}, strategy=Elastic(), model=model, data=blobs(), validation=blobs(40, seed=1))
+    assert run.summary["val_loss"] < 0.3 and run.summary["bytes_sent"] > 0
+
+
+def test_a_report_times_its_run_again_once_it_is_given_the_model() -> None:
+    given = parts() | {"validation": None}
+    run = manynode.train(DILOCO, **given)
+    with pytest.raises(manynode.SettingError, match="must be given again"):
+        manynode.report(run, params="1B")
+    [row] = manynode.report(run, params="1B", model=given["model"], data=given["data"])
+    assert row["bytes_sent"] > 1e6 * run.summary["bytes_sent"]
 
 
 def test_it_learns_under_every_strategy() -> None:
@@ -181,6 +210,7 @@ def test_a_gpu_without_cuda_gives_the_same_run() -> None:
         pytest.skip("there is no adapter")
     given = parts(classifier(nn.BatchNorm1d(16, affine=False)))
     settings = DILOCO | {"optimizer.kind": "sgd", "steps": 5}
+    assert manynode.train(settings | {"device": None}, **given).settings["device"] in ("cpu", "cuda")
     on_gpu = manynode.train(settings, device="wgpu", **given).weights()
     for name, on_cpu in manynode.train(settings, **given).weights().items():
         numpy.testing.assert_allclose(on_gpu[name], on_cpu, atol=1e-5)
