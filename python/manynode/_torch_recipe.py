@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from ._passes import Passes, Role, checksum
@@ -62,14 +62,13 @@ class TorchRecipe:
         module = copy_of(model.module, {}, training=True)
         module = getattr(module, "_orig_mod", module)
         examples = [index % len(data) for index in range(TRIAL_EXAMPLES)]
-        counter = FlopCounterMode(display=False)
+        counter = _flop_counter()
         counts = model.flops_per_example is None
         strays = []
         # The model may need a batch of another size. If it is broken, the run's first pass will say so.
         with alone(), seeded(0), torch.enable_grad(), contextlib.suppress(Exception):
             batch = moved(model.collate(data.read(examples)), next(iter(before.values())).device)
-            # PyTorch does not count the operations of its fused attention on the CPU.
-            with counter if counts else contextlib.nullcontext(), sdpa_kernel(SDPBackend.MATH):
+            with counter if counts else contextlib.nullcontext():
                 loss = model.loss_function(module, batch)
                 leaves = _leaves(loss)
                 strays = [name for name, parameter in given.named_parameters() if id(parameter) in leaves]
@@ -101,6 +100,22 @@ def _check(model: TorchModel) -> None:
     for name in model.statistics:
         if name not in tensors or tensors[name].requires_grad:
             raise ValueError(f"statistics names `{name}`, which is no persistent buffer or frozen parameter")
+
+
+def _flop_counter() -> FlopCounterMode:
+    """PyTorch has no formula for its fused attention on the CPU. These are given the operands' shapes."""
+
+    def forward(query: torch.Size, key: torch.Size, *_: object, **__: object) -> int:
+        return 4 * math.prod(query) * key[-2]
+
+    def backward(gradient: torch.Size, query: torch.Size, key: torch.Size, *_: object, **__: object) -> int:
+        return 2 * forward(query, key)
+
+    formulas = {
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: forward,
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
+    }
+    return FlopCounterMode(display=False, custom_mapping=formulas)
 
 
 def _leaves(loss: Tensor) -> set[int]:

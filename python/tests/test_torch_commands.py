@@ -73,14 +73,31 @@ def test_a_plan_has_the_bytes_and_time_of_the_run() -> None:
     assert row["sim_seconds"] == pytest.approx(run.summary["sim_seconds"])
 
 
+class Attention(nn.Module):
+    """It takes 16 values as four tokens."""
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        tokens = inputs.view(-1, 1, 4, 4)
+        return nn.functional.scaled_dot_product_attention(tokens, tokens, tokens).flatten(1)
+
+
 def test_the_clock_takes_the_operations_that_pytorch_counts() -> None:
-    settings = DILOCO | SLOW_CARDS
+    def seconds(flops: int | None) -> float:
+        given = parts(classifier(Attention()), flops_per_example=flops)
+        return float(manynode.train(DILOCO | SLOW_CARDS, **given).summary["sim_seconds"])
+
     # The first layer's input needs no gradient.
-    by_hand = 2 * (2 * 6 * 16 + 3 * 16 * 3)
-    times = [
-        manynode.train(settings, **parts(flops_per_example=it)).summary["sim_seconds"] for it in (None, by_hand, 1)
-    ]
-    assert times[0] == times[1] > times[2]
+    by_hand = 2 * (2 * 6 * 16 + 3 * 2 * 4 * 16 + 3 * 16 * 3)
+    assert seconds(None) == seconds(by_hand) > seconds(by_hand - 1)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "diloco", "demo"])
+def test_nodes_that_take_turns_in_the_memory_give_the_same_bits(strategy: str) -> None:
+    given = parts(classifier(nn.Linear(16, 2000), nn.Dropout(0.1), nn.Linear(2000, 16), nn.BatchNorm1d(16)))
+    settings = SETTINGS | {"nodes": 32, "steps": 3, "strategy.kind": strategy}
+    crowded = manynode.train(settings | {"memory": "16 MB"}, **given)
+    assert "wait on the host" in str(manynode.inspect(crowded))
+    assert_same_bits(crowded, manynode.train(settings, **given))
 
 
 def test_tuning_finds_a_rate_that_learns() -> None:
