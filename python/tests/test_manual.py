@@ -2,9 +2,12 @@
 
 import re
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
+import nbclient
+import nbformat
 import pytest
 from support import ROOT
 
@@ -26,6 +29,15 @@ def test_weights_and_biases_is_given_each_row_and_the_summary(monkeypatch: pytes
     log = wandb.init.return_value.__enter__.return_value
     assert [call.kwargs["step"] for call in log.log.call_args_list] == list(range(10, 201, 10))
     assert log.log.call_args.args[0]["val_loss"] == log.summary.update.call_args.args[0]["val_loss"]
+
+
+def test_the_notebook_runs_in_two_minutes_and_shows_a_table_and_a_plot() -> None:
+    notebook = nbformat.read(ROOT / "examples/own_strategy.ipynb", as_version=4)
+    started = time.monotonic()
+    nbclient.NotebookClient(notebook, timeout=120).execute()
+    assert time.monotonic() - started < 120
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert {"text/html", "image/png"} <= {kind for output in outputs for kind in output.get("data", {})}
 
 
 def blocks_of(page: str) -> list[str]:
