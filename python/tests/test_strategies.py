@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from manynode import Compression, Fleet, Network
 from own_strategies import SMALL, Diloco, Elastic, assert_same, train
+from support import TINY_GPT
 
 
 @dataclasses.dataclass
@@ -166,6 +167,7 @@ import os, sys
 os.environ["RAYON_NUM_THREADS"] = "6"
 sys.path.insert(0, {str(Path(__file__).parent)!r})
 from own_strategies import *
+from support import TINY_GPT
 settings = SMALL | {{"model.hidden": 600, "steps": 6}}
 study = manynode.compare(settings, strategies=[Elastic(1), Diloco(1)], seeds=4, progress=False)
 for run in study.runs[:1]:
@@ -210,3 +212,22 @@ def test_a_long_plan_sees_an_exchange_that_is_seldom_due() -> None:
 
     [planned] = manynode.plan({"nodes": 2, "steps": 200_000}, params="1B", strategies=[Seldom()], progress=False)
     assert planned["bytes_sent"] == pytest.approx(50 * 2 * 4e9)
+
+
+@pytest.mark.parametrize("strategy", [Delayed(), Diloco(3)])
+def test_nodes_that_wait_off_the_device_give_the_same_bits(strategy: manynode.Communication) -> None:
+    large = {"nodes": 32, "steps": 6, "model.hidden": 400}
+    run = train(strategy, large | {"memory": "8 MB"})
+    assert "rounds" in str(manynode.inspect(run))
+    assert_same(run, train(strategy, large))
+
+
+def test_a_run_goes_on_with_more_nodes() -> None:
+    own, built_in = (train(it, {"strategy.sync_every": 3}, stop_after=7) for it in (Diloco(), "diloco"))
+    assert_same(manynode.resume(own, nodes=6, progress=False), manynode.resume(built_in, nodes=6, progress=False))
+
+
+def test_advice_takes_it_as_a_candidate() -> None:
+    real = TINY_GPT | {"steps": 40, "cluster.step_time": "1 s"}
+    advice = manynode.advise(real, strategies=[Elastic()], budget=3600, progress=False)
+    assert {row["strategy"] for row in advice} == {"ddp", "elastic"}
