@@ -64,6 +64,16 @@ def test_an_exception_comes_back_with_its_traceback_and_leaves_the_checkpoint(mo
     assert_same(resumed, train(Delayed()))
 
 
+def test_mended_code_resumes_the_run() -> None:
+    def broken(self: Elastic, fleet: Fleet, network: Network) -> None:
+        assert fleet.step < 9
+        Elastic.communicate(self, fleet, network)
+
+    with pytest.raises(AssertionError):
+        train(type("Elastic", (Elastic,), {"communicate": broken})(), {"checkpoint.every": 4}, out="run")
+    assert_same(manynode.resume("run", strategy=Elastic(), progress=False), train(Elastic()))
+
+
 def test_an_exception_in_is_due_comes_back_too() -> None:
     with pytest.raises(ZeroDivisionError):
         train(Elastic(sync_every=0))
