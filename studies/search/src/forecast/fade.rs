@@ -7,6 +7,8 @@
 /// In the published runs of DiLoCo and MuLoCo, the share is between -0.15 and 0.2.
 const USUAL_SHARE: f64 = 0.1;
 const SPREAD_OF_SHARE: f64 = 0.15;
+/// Among tiny models it varies this many times as much, and is cut down by that when it is carried on.
+const EXAGGERATION: f64 = 3.0;
 /// A trend lasts for about this many factors of e.
 const MEMORY: f64 = 2.0;
 /// The middles of nine equally likely parts of a standard normal distribution.
@@ -17,8 +19,8 @@ const NORMAL: [f64; 9] = [-1.593, -0.967, -0.589, -0.282, 0.0, 0.282, 0.589, 0.9
 pub(super) struct Fade {
     /// The logarithm of the largest run's size.
     top: f64,
-    /// Within the runs.
-    share: f64,
+    /// How far the share is from the usual one within the runs, in standard deviations.
+    trend: f64,
     /// How far it strays beyond them, in standard deviations.
     luck: f64,
 }
@@ -26,19 +28,19 @@ pub(super) struct Fade {
 impl Fade {
     /// Equally likely ones.
     pub(super) fn all(top: f64) -> impl Iterator<Item = Self> {
-        let shares = NORMAL.map(|it| USUAL_SHARE + SPREAD_OF_SHARE * it);
-        shares.into_iter().flat_map(move |share| NORMAL.map(|luck| Self { top, share, luck }))
+        NORMAL.into_iter().flat_map(move |trend| NORMAL.map(|luck| Self { top, trend, luck }))
     }
 
     /// What is left at the logarithm of a size, of what the largest run has.
     pub(super) fn left_at(self, size: f64) -> f64 {
         let distance = size - self.top;
         if distance <= 0.0 {
-            return (-self.share * distance).exp();
+            let share = USUAL_SHARE + EXAGGERATION * SPREAD_OF_SHARE * self.trend;
+            return (-share * distance).exp();
         }
         let kept = (-distance / MEMORY).exp();
-        let mean = USUAL_SHARE * distance + (self.share - USUAL_SHARE) * MEMORY * (1.0 - kept);
         let variance = (2.0 * distance / MEMORY - 3.0 + 4.0 * kept - kept * kept).max(0.0);
-        (-mean - self.luck * SPREAD_OF_SHARE * MEMORY * variance.sqrt()).exp()
+        let straying = self.trend * (1.0 - kept) + self.luck * variance.sqrt();
+        (-USUAL_SHARE * distance - SPREAD_OF_SHARE * MEMORY * straying).exp()
     }
 }
