@@ -53,19 +53,19 @@ def names_winner(forecasts: list[Any], name: str, winner: str) -> bool:
     return winner in [forecasts[0][name], *forecasts[0]["too_close_to"]]
 
 
-def check(manynode: str, corpus: Path, folder: Path) -> bool:
+def check(manynode: str, corpus: Path, folder: Path, seed: int) -> bool:
     real = folder / "real.toml"
     real.write_text(REAL)
-    advise = ["advise", real, "--strategies=diloco,sparse-loco,demo", "--budget=1h", "--out", folder / "advice"]
-    rows = run(manynode, *advise, f"--set=data.path={corpus}")
+    options = ["--strategies=diloco,sparse-loco,demo", "--budget=1h", f"--set=data.path={corpus}", f"--seed={seed}"]
+    rows = run(manynode, "advise", real, *options, "--out", folder / "advice")
     held_out = min(0.1, HELD_OUT / len(corpus.read_text()))
 
     def train(row: Any, tokens: float) -> Any:
         out = folder / f"{Path(row['config']).stem}-{tokens:.0f}"
         if (out / "config.toml").exists():
             return run(manynode, "resume", out)
-        settings = [f"--tokens={tokens}", "--seed=100", "--set=eval.every=0", f"--set=data.validation={held_out}"]
-        return run(manynode, "train", row["config"], *settings, "--out", out)
+        settings = [f"--tokens={tokens}", "--set=eval.every=0", f"--set=data.validation={held_out}"]
+        return run(manynode, "train", row["config"], *settings, f"--seed={seed + 100}", "--out", out)
 
     summaries = {row["label"]: train(row, TOKENS) for row in rows}
     losses = {label: summary["val_loss"] for label, summary in summaries.items()}
@@ -103,12 +103,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path, help="a plain text of 1 MB or more, such as Tiny Shakespeare")
     parser.add_argument("--manynode", default="target/release/manynode")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="a folder to keep the runs in, and to go on from")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.out or Path(scratch)
         folder.mkdir(exist_ok=True)
-        sys.exit(0 if check(args.manynode, args.corpus.resolve(), folder) else 1)
+        sys.exit(0 if check(args.manynode, args.corpus.resolve(), folder, args.seed) else 1)
 
 
 if __name__ == "__main__":
