@@ -317,7 +317,7 @@ pub(super) struct AdviseArgs {
     /// The real time to spend, as in 90s, 10min or 8h
     #[arg(long, value_name = "TIME", value_parser = quantity::<Time>, default_value = "10min")]
     pub(super) budget: f64,
-    /// The parameters of a transformer, as in 10e9 [default: those of the configured model]
+    /// Take a GPT with about this many parameters, as in 10e9 [default: those of the configured model]
     #[arg(long, value_name = "N", value_parser = count)]
     pub(super) params: Option<usize>,
     /// The strategies to hold against DDP [default: all]

@@ -13,6 +13,8 @@ pub(crate) fn tests() -> Vec<Test> {
         advice_that_is_cut_short_goes_on_to_the_same_answer,
         a_ladder_that_is_too_small_says_what_budget_would_be_enough,
         nodes_that_do_not_fit_or_do_not_pay_are_left_out,
+        one_dear_node_is_found_and_free_ones_do_not_displace_the_rest,
+        a_model_that_is_given_by_its_size_is_written_with_a_shape,
         what_cannot_be_advised_on_is_refused_before_any_work,
     ]
 }
@@ -92,8 +94,9 @@ fn a_strategy_that_equals_ddp_needs_its_tokens(_: &Device) {
     );
     let [ddp, server] = &advice.as_array().unwrap()[..] else { panic!("{advice}") };
     assert_eq!([&ddp["strategy"], &server["strategy"]], ["ddp", "parameter-server"]);
-    assert!((figure(server, "tokens") / TOKENS - 1.0).abs() < 0.01, "{server}");
-    assert_eq!(server["settings"], ddp["settings"]);
+    // It is tuned on its own, so its rate is near DDP's and not the same.
+    assert!((figure(server, "tokens") / TOKENS - 1.0).abs() < 0.1, "{server}");
+    assert!(figure(server, "tokens_low") < TOKENS && TOKENS < figure(server, "tokens_high"));
 }
 
 fn advice_that_is_cut_short_goes_on_to_the_same_answer(_: &Device) {
@@ -125,6 +128,12 @@ fn a_ladder_that_is_too_small_says_what_budget_would_be_enough(_: &Device) {
     }
     // A rank of two is hardly a compression of a small matrix.
     assert!(sandbox.text("advice/advice.html").contains("has no stand-in"));
+
+    // Nor may its speed on paper drop the others.
+    sandbox.output("advise mixed.toml --strategies ddp,power-sgd cluster.bandwidth=1Gbit/s --budget 1ms --out b");
+    let page = sandbox.text("b/advice.html");
+    let (_, reason) = page.split_once(">ddp int4<").unwrap();
+    assert!(!reason.split_once("</tr>").unwrap().0.contains("as long as"), "{page}");
 }
 
 fn nodes_that_do_not_fit_or_do_not_pay_are_left_out(_: &Device) {
@@ -144,6 +153,31 @@ fn nodes_that_do_not_fit_or_do_not_pay_are_left_out(_: &Device) {
     assert!(dear.contains("Nodes 1, 4 (8 x a100") && dear.contains("% less time"), "{dear}");
 }
 
+fn one_dear_node_is_found_and_free_ones_do_not_displace_the_rest(_: &Device) {
+    let sandbox = sandbox();
+    let advise = |cards: &str, prices: &str| {
+        let fleet = format!("cluster.accelerator={cards} cluster.accelerators_per_node=8");
+        let fleet = format!("{fleet} price.accelerator_hour={prices}");
+        sandbox.output(&format!("advise mixed.toml --strategies diloco {fleet} --budget 1ms"))
+    };
+    let market = advise("h100", "[2.01,2.02,2.03,2.04,900,2.05]");
+    assert_eq!(market.matches("not worth having").count(), 1, "{market}");
+    assert!(market.contains("Node 4 ("), "{market}");
+    let owned = advise("[a100,a100,h100,h100,h100,h100]", "[0,0,2.5,2.5,2.5,2.5]");
+    assert!(!owned.contains("not worth having"), "{owned}");
+}
+
+fn a_model_that_is_given_by_its_size_is_written_with_a_shape(_: &Device) {
+    let sandbox = sandbox();
+    let advice = sandbox.json(
+        "advise small.toml --params 40k model.context=16 --strategies ddp --budget 1h --out a",
+    );
+    let ddp = advice.as_array().unwrap().iter().find(|row| row["label"] == "ddp").unwrap();
+    let plan = &sandbox.json("plan a/ddp.toml --strategy ddp")[0];
+    assert_eq!(plan["days"], ddp["days"]);
+    assert!((figure(plan, "params") / 40e3 - 1.0).abs() < 0.15, "{plan}");
+}
+
 fn what_cannot_be_advised_on_is_refused_before_any_work(_: &Device) {
     let sandbox = sandbox();
     sandbox.write("table.csv", "x,y\n1,a\n2,b\n");
@@ -153,6 +187,7 @@ fn what_cannot_be_advised_on_is_refused_before_any_work(_: &Device) {
         ("small.toml data.path=absent.txt", "absent.txt"),
         ("small.toml --nodes 1", "at least 2"),
         ("small.toml model.lora.rank=4", "stand-ins start from nothing"),
+        ("small.toml cluster.faulty_nodes=1", "would spoil DDP"),
         ("small.toml --strategies dilco", "diloco"),
         ("small.toml strategy.sync_evry=5", "sync_every"),
         ("small.toml --budget 0s", "--budget"),

@@ -17,8 +17,9 @@ pub(in crate::cli) fn run(args: &AdviseArgs, caller: &Caller) -> Result<()> {
     let advice = advise(&advisor, args.out.as_deref())?;
     caller.wrote(&advice.page);
     listener::status(format!(
-        "wrote {}, with advice.html and a configuration for each row; the same command refines the answer",
-        advice.folder.display()
+        "wrote {}, with advice.html and {} configurations; the same command refines the answer",
+        advice.folder.display(),
+        advice.ranking.len()
     ));
     if caller.json {
         advice.verdict().iter().chain(&advice.remarks).for_each(listener::status);

@@ -13,15 +13,14 @@ use super::climb::{Ceiling, Climb};
 use super::evidence::{Evidence, Tuned};
 use super::fleet::Fleet;
 use super::lab::Mode;
-use super::real_run::{set, with_each};
+use super::real_run::{Kind, set, with_each};
 use super::results::{Advice, Advised, SetAside, time};
-use super::stand_in::{rate_factor, to_digits, with_rates_times};
+use super::stand_in::to_digits;
 use super::support::Shortfall;
 use crate::forecast::Interval;
 use crate::tuning::number;
 
 pub(super) const PAGE: &str = "advice.html";
-const RATE: &str = "optimizer.lr";
 /// The best rate of a small model is known only roughly, so a larger ratio of two is taken for noise.
 const LARGEST_RATIO: f64 = 4.0;
 const TRANSFER_FACTOR: &str = "cluster.transfer_factor";
@@ -56,7 +55,12 @@ impl<'a> Findings<'a> {
         let (finalists, fallen) = finalists(evidence.collect::<Result<_>>()?);
         let params = self.climb.stand_ins[0].candidate.plan.params;
         let sizes = finalists.iter().map(Evidence::sizes).min_by_key(Vec::len).unwrap_or_default();
-        let shortfall = Shortfall::of(self.climb, self.ceiling, &sizes, params);
+        let shortfall = Shortfall::of(self.climb, self.ceiling, &sizes, params)?;
+        let mut remarks = self.fleet.remarks.clone();
+        if finalists.len() == 1 {
+            remarks.push(format!("No other strategy could be ranked beside DDP; {PAGE} says why."));
+        }
+        remarks.extend(shortfall.as_ref().map(|it| it.remark.clone()));
 
         let mut rows = Vec::new();
         for evidence in finalists {
@@ -68,13 +72,7 @@ impl<'a> Findings<'a> {
         let advice = Advice {
             ranking: ranking.iter().map(|row| with_rivals(row, &ranking)).collect(),
             set_aside: fallen.iter().map(|it| self.why_fallen(it)).chain(set_aside).collect(),
-            remarks: self
-                .fleet
-                .remarks
-                .iter()
-                .cloned()
-                .chain(shortfall.map(|it| it.remark))
-                .collect(),
+            remarks,
             folder: self.folder.into(),
             page: self.folder.join(PAGE),
         };
@@ -138,15 +136,20 @@ impl<'a> Findings<'a> {
     fn tuned_for_real_run(&self, evidence: &Evidence) -> Result<Table> {
         let last = evidence.last_tuned(self.climb.trials(Mode::Recall))?;
         let Some(Tuned { rung, own, of_baseline }) = last else { return Ok(Table::new()) };
-        let baseline = self.climb.stand_ins[0].candidate.kind;
-        let carried = rate_factor(self.climb.rungs[rung].width, self.fleet.real.width(baseline));
-        let rate = |tuned: &Table| tuned.get(RATE).and_then(number);
-        let Some((own_rate, of_baseline)) = rate(&own).zip(rate(&of_baseline)) else {
-            return Ok(with_rates_times(&own, carried));
-        };
-        let given = lookup(&baseline.settings, RATE).and_then(number);
-        let ratio = (own_rate / of_baseline).clamp(LARGEST_RATIO.recip(), LARGEST_RATIO);
-        Ok(with_rates_times(&own, ratio * given.unwrap_or(of_baseline * carried) / own_rate))
+        let baseline = &self.climb.stand_ins[0];
+        let Kind { config, settings: given } = baseline.candidate.kind;
+        let width = lookup(&config.resolved, "model.width").and_then(number).unwrap_or(1.0);
+        let widths = [self.climb.rungs[rung].width, width as usize];
+        let mut settings = evidence.stand_in.carried(&own, widths[0], widths[1]);
+        for (key, carried) in &baseline.carried(&of_baseline, widths[0], widths[1]) {
+            let rates = [own.get(key), of_baseline.get(key), lookup(given, key).or(Some(carried))];
+            if let [Some(own), Some(of_baseline), Some(real)] = rates.map(|it| it.and_then(number))
+            {
+                let ratio = (own / of_baseline).clamp(LARGEST_RATIO.recip(), LARGEST_RATIO);
+                settings.insert(key.clone(), to_digits(real * ratio, 3).into());
+            }
+        }
+        Ok(settings)
     }
 
     fn why_fallen(&self, evidence: &Evidence) -> SetAside {

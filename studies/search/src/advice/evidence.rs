@@ -133,15 +133,19 @@ impl<'a> Evidence<'a> {
         self.readings.iter().map(observation).collect()
     }
 
-    /// The highest rung on which both it and the baseline were tuned, with the settings of both.
+    /// The highest rung on which both it and the baseline were tuned, with the settings of both. If it was
+    /// not tuned, it has those of its first trial.
     pub(super) fn last_tuned(&self, trials: Trials) -> Result<Option<Tuned>> {
         let on = |rung| {
             let place = Place::of_trials(rung);
-            let own = trials.tuned(self.stand_in, place)?;
+            let own = match self.height {
+                0 => trials.start(self.stand_in, place)?,
+                _ => trials.tuned(self.stand_in, place)?,
+            };
             Ok(Tuned { rung, own, of_baseline: trials.tuned(trials.baseline, place)? })
         };
         let mut last = None;
-        for rung in 0..self.height {
+        for rung in 0..self.height.max(1) {
             let Some(tuned) = if_done(on(rung))? else { break };
             last = Some(tuned);
         }

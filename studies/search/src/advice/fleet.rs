@@ -8,6 +8,7 @@ use toml::Value;
 
 use super::real_run::{Kind, RealRun};
 use super::screening::best_of;
+use crate::tuning::number;
 
 /// Nodes compute alike if they agree in these.
 const SPEED_KEYS: [&str; 5] = [
@@ -17,13 +18,14 @@ const SPEED_KEYS: [&str; 5] = [
     "cluster.mfu",
     "cluster.step_time",
 ];
-/// With those, they make nodes of one sort. So does the order of magnitude of [`BANDWIDTH`].
-const OTHER_KEYS: [&str; 2] = ["cluster.accelerator_memory", "price.accelerator_hour"];
+/// With those, memory, and about the same bandwidth and price, they are of one sort.
+const MEMORY: &str = "cluster.accelerator_memory";
 const BANDWIDTH: &str = "cluster.bandwidth";
+const PRICE: &str = "price.accelerator_hour";
+/// Nodes without which the run would take this many times as long are worth having at any price.
+const INDISPENSABLE: f64 = 2.0;
 /// A fleet is judged by this many of the strategies that suit the whole of it best.
 const PROBES: usize = 3;
-/// Each sort costs some dozen plans, so only the most numerous are judged.
-const MOST_SORTS: usize = 8;
 
 /// The nodes that the advice is for.
 pub(super) struct Fleet {
@@ -65,12 +67,15 @@ impl Fleet {
                 return Err(Error::setting("model", format!("{problem}; {advice}")));
             };
             fleet.leave_out(&whole, &sort, "the model does not fit")?;
+            if fleet.nodes.len() == 1 {
+                let problem =
+                    format!("fits only node {}, so there is no strategy to choose", fleet.nodes[0]);
+                return Err(Error::setting("model", problem));
+            }
             plan = fleet.real.plan(&kinds[0].settings)?;
         }
         if sorts.len() > 1 {
-            sorts.sort_by_key(|sort| std::cmp::Reverse(sort.len()));
-            sorts.truncate(MOST_SORTS);
-            fleet.leave_out_bad_buys(&whole, sorts, kinds, plan.steps)?;
+            fleet.leave_out_bad_buys(&whole, &sorts, kinds, plan.steps)?;
         }
         fleet.real.complete_schedule(fleet.real.plan(&kinds[0].settings)?.steps);
         Ok(fleet)
@@ -80,7 +85,7 @@ impl Fleet {
     fn leave_out_bad_buys(
         &mut self,
         whole: &RealRun,
-        mut sorts: Vec<Vec<usize>>,
+        sorts: &[Vec<usize>],
         kinds: &[Kind],
         steps: u64,
     ) -> Result<()> {
@@ -91,20 +96,23 @@ impl Fleet {
         probes.sort_by(|a, b| a.0.hours.total_cmp(&b.0.hours));
         let Some(&(mut with, _)) = probes.first() else { return Ok(()) };
         let probes = Vec::from_iter(probes.iter().take(PROBES).map(|(_, kind)| *kind));
-        loop {
-            let without = |(at, sort): (usize, &Vec<usize>)| {
-                let rest = self.nodes_without(sort);
-                let real = whole.on(&rest).ok().filter(|_| rest.len() >= 2)?;
-                Some((Outlook::of(&real, &probes, steps)?, at))
-            };
-            let outlooks = sorts.par_iter().enumerate().filter_map(without);
-            let best = outlooks.min_by(|a, b| a.0.burden().total_cmp(&b.0.burden()));
-            let Some((without, at)) = best.filter(|(it, _)| it.burden() <= with.burden()) else {
-                return Ok(());
-            };
-            self.leave_out(whole, &sorts.remove(at), &with.against(without))?;
-            with = without;
+        let without = |fleet: &Self, sort: &[usize]| {
+            let rest = fleet.nodes_without(sort);
+            Outlook::of(&whole.on(&rest).ok().filter(|_| rest.len() >= 2)?, &probes, steps)
+        };
+        let judged = sorts.par_iter().filter_map(|sort| Some((without(self, sort)?, sort)));
+        let mut judged: Vec<_> = judged.collect();
+        judged.sort_by(|a, b| a.0.burden().total_cmp(&b.0.burden()));
+        let mut is_whole = true;
+        for (outlook, sort) in judged {
+            let outlook = if is_whole { Some(outlook) } else { without(self, sort) };
+            if let Some(outlook) = outlook.filter(|it| it.is_no_worse_than(with)) {
+                self.leave_out(whole, sort, &with.against(outlook))?;
+                with = outlook;
+                is_whole = false;
+            }
         }
+        Ok(())
     }
 
     fn nodes_without(&self, sort: &[usize]) -> Vec<usize> {
@@ -128,7 +136,7 @@ impl Outlook {
         let best = kinds.iter().filter_map(|kind| best_of(real, kind, steps).ok());
         let outlooks = best.map(|it| Self {
             hours: it[0].guessed_hours(),
-            cost: it[0].plan.cost.filter(|&cost| cost > 0.0).map(|cost| cost * it[0].penalty()),
+            cost: it[0].plan.cost.map(|cost| cost * it[0].penalty()),
         });
         outlooks.min_by(|a, b| a.hours.total_cmp(&b.hours))
     }
@@ -138,13 +146,25 @@ impl Outlook {
         self.hours * self.cost.unwrap_or(1.0)
     }
 
+    /// Where both are free, the time decides.
+    fn is_no_worse_than(self, other: Self) -> bool {
+        let is_better_buy =
+            self.burden() < other.burden() && self.hours < INDISPENSABLE * other.hours;
+        is_better_buy || (self.hours <= other.hours && self.burden() <= other.burden())
+    }
+
     fn against(self, without: Self) -> String {
         let change = |with: f64, without: f64| match with / without {
+            f64::INFINITY => "money, where without them it is free".into(),
             times @ 2.0.. => format!("{times:.1} times as much"),
             times @ 1.0.. => format!("{:.0} % more", 100.0 * (times - 1.0)),
             times => format!("{:.0} % less", 100.0 * (1.0 - times)),
         };
-        let cost = self.cost.zip(without.cost).map(|(with, without)| change(with, without));
+        let cost = self
+            .cost
+            .filter(|&cost| cost > 0.0)
+            .zip(without.cost)
+            .map(|(with, without)| change(with, without));
         let cost = cost.map(|change| format!(", and cost {change}")).unwrap_or_default();
         format!("the run would take {} time{cost}", change(self.hours, without.hours))
     }
@@ -165,7 +185,9 @@ fn sorts(real: &RealRun, nodes: &[usize]) -> Vec<Vec<usize>> {
     for &node in nodes {
         let bandwidth = value(real, BANDWIDTH, node).and_then(Quantity::<Rate>::from_toml);
         let magnitude = bandwidth.map(|it| (8.0 * it.value).log10().round() as i64);
-        let sort = (values(real, &SPEED_KEYS, node), values(real, &OTHER_KEYS, node), magnitude);
+        let price = value(real, PRICE, node).and_then(number).map(|it| it.log2().round() as i64);
+        let alike = [values(real, &SPEED_KEYS, node), values(real, &[MEMORY], node)];
+        let sort = (alike, magnitude, price);
         sorts.entry(sort).or_default().push(node);
     }
     sorts.into_values().collect()
@@ -177,6 +199,6 @@ fn describe(real: &RealRun, node: usize) -> String {
     let count = text("cluster.accelerators_per_node").unwrap_or_else(|| "1".into());
     let cards = text("cluster.accelerator").map(|card| format!("{count} x {card}"));
     let step = text("cluster.step_time").map(|time| format!("steps of {time}"));
-    let price = text("price.accelerator_hour").map(|price| format!("{price} an hour"));
+    let price = text(PRICE).map(|price| format!("{price} an hour"));
     Vec::from_iter([cards, step, price, text(BANDWIDTH)].into_iter().flatten()).join(", ")
 }

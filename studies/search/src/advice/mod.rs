@@ -20,6 +20,7 @@ mod rungs;
 mod screening;
 mod stand_in;
 mod support;
+mod thrift;
 mod trials;
 
 use std::path::{Path, PathBuf};
@@ -35,7 +36,7 @@ use self::conclusion::Findings;
 use self::corpus::Corpus;
 use self::fleet::Fleet;
 use self::lab::Lab;
-use self::real_run::{RealRun, kinds};
+use self::real_run::{RealRun, kinds, with_model_of};
 pub use self::results::{Advice, Advised, SetAside};
 use self::rungs::rungs;
 use self::screening::{Shortlist, refusal, shortlist};
@@ -77,7 +78,7 @@ impl Advisor {
         Self { strategies: kinds.into_iter().map(Into::into).collect(), ..self }
     }
 
-    /// Takes a transformer of this size in place of the configured model.
+    /// Takes a GPT of about this size in place of the configured model.
     pub fn params(self, params: impl Into<Option<usize>>) -> Self {
         Self { params: params.into(), ..self }
     }
@@ -92,14 +93,18 @@ impl Advisor {
         sweep::require_alone("advice")?;
         let is_usable = !self.budget.is_zero() && self.budget <= LONGEST_BUDGET;
         require(is_usable, "--budget", "above 0 and at most a year", format!("{:?}", self.budget))?;
-        let real = RealRun::new(&self.request, self.params)?;
-        let kinds = kinds(&self.request, &self.strategies)?;
+        let request = match self.params {
+            Some(params) => with_model_of(&self.request, params)?,
+            None => self.request.clone(),
+        };
+        let real = RealRun::new(&request)?;
+        let kinds = kinds(&request, &self.strategies)?;
         let corpus = Corpus::read(&real)?;
 
         listener::status(format!("planning {} strategies", kinds.len() - 1));
         let fleet = Fleet::choose(real, &kinds)?;
-        let Shortlist { candidates, mut set_aside } = shortlist(&fleet.real, &kinds)?;
-        let folder = self.choose_folder(out, &fleet.real, &candidates)?;
+        let Shortlist { candidates, mut set_aside } = shortlist(&fleet.real, &kinds, corpus.vocab)?;
+        let folder = choose_folder(out, &fleet.real, &candidates)?;
 
         let end = started + self.budget - CLOSING.min(self.budget / 10);
         let deadline = end.max(Instant::now() + LEAST_TRAINING);
@@ -107,10 +112,13 @@ impl Advisor {
         let rungs = rungs(&candidates, corpus.vocab);
         let mut stand_ins = Vec::new();
         for candidate in &candidates {
-            let stand_in = StandIn::new(candidate, &fleet.real, &rungs, corpus.vocab);
-            match flaw(&stand_in, &lab, stand_ins.is_empty())? {
-                Some(why) => set_aside.push(SetAside::new(stand_in.label, why)),
-                None => stand_ins.push(stand_in),
+            let stand_in = StandIn::new(candidate, &fleet.real, &rungs);
+            match lab.start(&stand_in.specimen(Place::of_trials(0), &Table::new())?) {
+                // Only the baseline has to run.
+                Err(error @ Error::Setting { .. }) if !stand_ins.is_empty() => {
+                    set_aside.push(SetAside::new(stand_in.label, refusal(&error)));
+                }
+                started => started.map(|_| stand_ins.push(stand_in))?,
             }
         }
 
@@ -121,31 +129,15 @@ impl Advisor {
         files::write(&conclusion, &climb)?;
         Ok(conclusion.advice)
     }
-
-    fn choose_folder(
-        &self,
-        out: Option<&Path>,
-        real: &RealRun,
-        candidates: &[Candidate],
-    ) -> Result<PathBuf> {
-        let labels = Vec::from_iter(candidates.iter().map(Candidate::label));
-        let own = candidates.iter().map(|it| it.settings().to_string());
-        let settings =
-            format!("{}{}params = {:?}\n", real.settings, String::from_iter(own), self.params);
-        // Advice can always be refined, so its folder is never marked as finished.
-        match out.map(PathBuf::from).or_else(|| unfinished::find(&settings)) {
-            Some(folder) => files::require_room(&folder, &labels).map(|()| folder),
-            None => unfinished::create("advise", &settings),
-        }
-    }
 }
 
-/// Why a stand-in is of no use. If that of the baseline refuses its settings, that is an error.
-fn flaw(stand_in: &StandIn, lab: &Lab, is_baseline: bool) -> Result<Option<String>> {
-    let started =
-        stand_in.specimen(Place::of_trials(0), &Table::new()).and_then(|it| lab.start(&it));
-    match started {
-        Err(error @ Error::Setting { .. }) if !is_baseline => Ok(Some(refusal(&error))),
-        started => started.and_then(|_| stand_in.flaw()),
+fn choose_folder(out: Option<&Path>, real: &RealRun, candidates: &[Candidate]) -> Result<PathBuf> {
+    let labels = Vec::from_iter(candidates.iter().map(Candidate::label));
+    let own = candidates.iter().map(|it| it.settings().to_string());
+    let settings = real.settings.to_string() + &String::from_iter(own);
+    // Advice can always be refined, so its folder is never marked as finished.
+    match out.map(PathBuf::from).or_else(|| unfinished::find(&settings)) {
+        Some(folder) => files::require_room(&folder, &labels).map(|()| folder),
+        None => unfinished::create("advise", &settings),
     }
 }

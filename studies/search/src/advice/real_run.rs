@@ -3,7 +3,7 @@
 use manynode_base::settings::table::{flatten, lookup, merge, nest, remove};
 use manynode_base::{Error, Result, require};
 use manynode_experiment::job::Job;
-use manynode_experiment::plan::{PlanCase, narrowed};
+use manynode_experiment::plan::{PlanCase, USUAL_CONTEXT, narrowed};
 use manynode_experiment::{Config, GRID, Planned, Request, Source, strategy_names};
 use toml::{Table, Value};
 
@@ -22,8 +22,6 @@ pub(super) struct RealRun {
     pub(super) request: Request,
     /// Without [`OWN_TABLES`], and with its length in tokens.
     pub(super) settings: Table,
-    /// That of `--params`.
-    params: Option<usize>,
 }
 
 /// A kind of strategy, with what the user has said about it.
@@ -34,7 +32,7 @@ pub(super) struct Kind {
 }
 
 impl RealRun {
-    pub(super) fn new(request: &Request, params: Option<usize>) -> Result<Self> {
+    pub(super) fn new(request: &Request) -> Result<Self> {
         let source = &request.source;
         if !source.has_data() {
             let problem = "is needed: the stand-ins train on a sample of your text, as in `--set data.path=corpus.txt`";
@@ -43,6 +41,10 @@ impl RealRun {
         if source.has("model.lora") {
             let problem = "cannot be forecast, since stand-ins start from nothing; `tune` can train your model itself";
             return Err(Error::setting("model.lora", problem));
+        }
+        if source.has("cluster.faulty_nodes") {
+            let problem = "would spoil DDP's loss, which all others are held against; `compare` shows which means withstand them";
+            return Err(Error::setting("cluster.faulty_nodes", problem));
         }
         let config = kinds(request, &[])?.swap_remove(0).config;
         if config.model.context().is_none() {
@@ -54,8 +56,8 @@ impl RealRun {
         let mut settings = source.merged();
         let unwanted = config.displaced.iter().map(String::as_str).chain(OWN_TABLES).chain([GRID]);
         unwanted.for_each(|key| remove(&mut settings, key));
-        let mut real = Self { request: request.clone(), settings, params };
-        if params.is_none() && !source.has("model.init") && !source.has("data.vocab") {
+        let mut real = Self { request: request.clone(), settings };
+        if !source.has("model.init") && !source.has("data.vocab") {
             // Otherwise each plan would read the corpus to count them.
             real.set("data.vocab", Job::load_on_cpu(&config)?.data.schema.outputs as i64);
         }
@@ -89,7 +91,7 @@ impl RealRun {
 
     /// What it costs with `own` on top, which names a strategy.
     pub(super) fn plan(&self, own: &Table) -> Result<Planned> {
-        plan(&self.request, self.with(own), self.params)
+        plan(&self.request, self.with(own))
     }
 
     /// The same run on these of its nodes.
@@ -120,15 +122,7 @@ impl RealRun {
     pub(super) fn clock_for(&self, stand_in: Table) -> Table {
         let mut real = self.settings.clone();
         remove(&mut real, "price");
-        real.extend(self.params.map(|params| ("params".into(), (params as i64).into())));
         Source::of_table(stand_in).standing_for(&Source::of_table(real)).merged()
-    }
-
-    /// That of its model. One that is given by its size is 128 times as wide as deep.
-    pub(super) fn width(&self, kind: &Kind) -> usize {
-        let configured = lookup(&kind.config.resolved, "model.width").and_then(Value::as_integer);
-        let of_size = self.params.map(|params| (params as f64 * 128.0 / 12.0).cbrt() as usize);
-        of_size.or(configured.map(|width| width as usize)).unwrap_or(1)
     }
 
     /// The same run on the default cluster.
@@ -139,12 +133,31 @@ impl RealRun {
     }
 }
 
+/// The same with a GPT of about `params` as its model, which is about 128 times as wide as deep. It is given
+/// a shape so that the configurations that are written describe it.
+pub(super) fn with_model_of(request: &Request, params: usize) -> Result<Request> {
+    let mut source = request.source.clone();
+    let given = |key| lookup(&request.source.merged(), key).and_then(Value::as_integer);
+    let context = given("model.context").unwrap_or(USUAL_CONTEXT as i64);
+    let rows = (context + given("data.vocab").unwrap_or(0)) as f64;
+    let params = params as f64;
+    let layers = (params / (12.0 * 128.0 * 128.0)).cbrt().round().max(1.0);
+    // It solves 12 x layers x width^2 + rows x width = params.
+    let width = ((rows * rows + 48.0 * layers * params).sqrt() - rows) / (24.0 * layers);
+    let heads = (width / 64.0).ceil();
+    let width = heads * (width / heads).round().max(1.0);
+    source.remove("model");
+    let shape = format!("kind = 'gpt', layers = {layers}, heads = {heads}, width = {width}");
+    let source = source.with(&format!("model={{ {shape}, context = {context} }}"))?;
+    Ok(Request { source, ..request.clone() })
+}
+
 /// The plan of `settings`, which name a strategy.
-pub(super) fn plan(request: &Request, settings: Table, params: Option<usize>) -> Result<Planned> {
+pub(super) fn plan(request: &Request, settings: Table) -> Result<Planned> {
     let strategy = lookup(&settings, "strategy.kind").and_then(Value::as_str).unwrap_or(BASELINE);
     let case = PlanCase { strategy: strategy.into(), swept: Vec::new() };
     let request = Request { source: Source::of_table(settings), ..request.clone() };
-    Ok(request.plan(&[case], true, params)?.rows.swap_remove(0))
+    Ok(request.plan(&[case], true, None)?.rows.swap_remove(0))
 }
 
 /// DDP with nothing else set.

@@ -43,6 +43,7 @@ const LEAST_BATCH: f64 = 2.0;
 pub(super) struct Rung {
     pub(super) width: usize,
     layers: usize,
+    pub(super) vocab: usize,
     pub(super) params: usize,
     context: usize,
     /// One for each node.
@@ -81,7 +82,7 @@ pub(super) fn rungs(candidates: &[Candidate], vocab: usize) -> Vec<Rung> {
         let steps = between(first_steps as f64, real.steps as f64);
         let rounds = (steps / longest_round as f64).round().max(1.0) as u64;
         let batches = batches.map(|batch| batch as usize).collect();
-        Rung { width, layers, params, context, batches, steps: rounds * longest_round }
+        Rung { width, layers, vocab, params, context, batches, steps: rounds * longest_round }
     };
     let is_wanted = |(at, rung): &(usize, Rung)| {
         *at < LEAST_RUNGS || rung.params as f64 <= LARGEST_SHARE * real.params as f64

@@ -9,6 +9,8 @@ use toml::Table;
 use super::candidate::{Candidate, Choice, choices};
 use super::real_run::{Kind, RealRun, with_each};
 use super::results::SetAside;
+use super::rungs::rungs;
+use super::thrift::Thrift;
 
 /// A candidate is dropped if it would lose to one that needs this many times its tokens.
 const HOPELESS: f64 = 5.0;
@@ -23,22 +25,34 @@ pub(super) struct Shortlist<'a> {
     pub(super) set_aside: Vec<SetAside>,
 }
 
-/// The first of `kinds` is the baseline.
-pub(super) fn shortlist<'a>(real: &RealRun, kinds: &'a [Kind]) -> Result<Shortlist<'a>> {
+/// The first of `kinds` is the baseline. Stand-ins have `vocab` tokens.
+pub(super) fn shortlist<'a>(
+    real: &RealRun,
+    kinds: &'a [Kind],
+    vocab: usize,
+) -> Result<Shortlist<'a>> {
     let baseline = planned(real, &kinds[0], &[])?;
     let steps = baseline.plan.steps;
     let searched: Vec<_> =
         kinds[1..].par_iter().map(|kind| (kind, best_of(real, kind, steps))).collect();
 
+    let smallest = &rungs(std::slice::from_ref(&baseline), vocab)[0];
     let mut set_aside = Vec::new();
     let mut contenders = Vec::new();
     for (kind, best) in searched {
-        match best {
-            Ok(best) => contenders.extend(best.into_iter().zip([1.0, HANDICAP_OF_SECOND])),
-            Err(why) => set_aside.push(SetAside::new(kind.config.strategy_name, why)),
+        let name = kind.config.strategy_name;
+        let best = best.unwrap_or_else(|why| {
+            set_aside.push(SetAside::new(name, why));
+            Vec::new()
+        });
+        let others = best.into_iter().filter(|it| it.label() != baseline.label());
+        for (candidate, handicap) in others.zip([1.0, HANDICAP_OF_SECOND]) {
+            match Thrift::of(&candidate, real, smallest)?.flaw() {
+                Some(why) => set_aside.push(SetAside::new(candidate.label(), why)),
+                None => contenders.push((candidate, handicap)),
+            }
         }
     }
-    contenders.retain(|(it, _)| it.label() != baseline.label());
     let rank = |(candidate, handicap): &(Candidate, f64)| candidate.guessed_hours() * handicap;
     contenders.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
 

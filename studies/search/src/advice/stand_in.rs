@@ -3,19 +3,19 @@
 use std::sync::OnceLock;
 
 use manynode_base::Result;
-use manynode_base::settings::SearchValues;
 use manynode_base::settings::table::{lookup, merge, remove};
-use manynode_experiment::Planned;
 use toml::{Table, Value};
 
 use super::candidate::Candidate;
 use super::lab::Specimen;
-use super::real_run::{RealRun, WARM_UP_PARTS, plan, set, with_each};
+use super::real_run::{RealRun, WARM_UP_PARTS, set, with_each};
 use super::rungs::Rung;
+use super::thrift::Thrift;
 use crate::tuning::{Dimension, number};
 
-/// A stand-in may send this many times as much for each parameter as the real model.
-const MOST_EXCESS: f64 = 3.0;
+/// Their rates do not fall with the width as Adam's do.
+const OPTIMIZERS_WITH_STEADY_RATE: [&str; 2] = ["muon", "sgd"];
+const RATE: &str = "optimizer.lr";
 
 /// A candidate at all sizes.
 pub(super) struct StandIn<'a> {
@@ -25,9 +25,8 @@ pub(super) struct StandIn<'a> {
     pub(super) dimensions: Vec<Dimension>,
     real: &'a RealRun,
     rungs: &'a [Rung],
-    vocab: usize,
     /// For each rung.
-    matches: Vec<OnceLock<Match>>,
+    thrifts: Vec<OnceLock<Thrift>>,
 }
 
 /// One run of a stand-in, but for its tuned settings.
@@ -40,37 +39,13 @@ pub(super) struct Place {
     pub(super) shortened_by: u64,
 }
 
-/// A setting such as a rank compresses a small matrix less than a large one, so it is lowered to match.
-#[derive(Default)]
-struct Match {
-    /// By dotted key.
-    settings: Table,
-    /// How many times as much as the real model it still sends for each parameter.
-    excess: f64,
-}
-
 impl<'a> StandIn<'a> {
-    pub(super) fn new(
-        candidate: &'a Candidate<'a>,
-        real: &'a RealRun,
-        rungs: &'a [Rung],
-        vocab: usize,
-    ) -> Self {
+    pub(super) fn new(candidate: &'a Candidate<'a>, real: &'a RealRun, rungs: &'a [Rung]) -> Self {
         let mut dimensions = Dimension::of_loss(&candidate.kind.config);
         // A rate that the user gives is the real model's.
         dimensions.retain(|it| is_rate(&it.key) || !real.is_fixed(&it.key));
-        let matches = rungs.iter().map(|_| OnceLock::new()).collect();
-        Self { candidate, label: candidate.label(), dimensions, real, rungs, vocab, matches }
-    }
-
-    /// Why it would not show what its candidate loses.
-    pub(super) fn flaw(&self) -> Result<Option<String>> {
-        let excess = self.matched(0)?.excess;
-        Ok((excess > MOST_EXCESS).then(|| {
-            format!(
-                "has no stand-in: a small model sends {excess:.0} times as much for each parameter"
-            )
-        }))
+        let thrifts = rungs.iter().map(|_| OnceLock::new()).collect();
+        Self { candidate, label: candidate.label(), dimensions, real, rungs, thrifts }
     }
 
     /// `tuned` has dotted keys.
@@ -81,7 +56,7 @@ impl<'a> StandIn<'a> {
         let mut settings = rung.settings();
         merge(&mut settings, self.candidate.settings());
         let mut settings =
-            with_each(&with_each(&settings, &self.matched(place.rung)?.settings), tuned);
+            with_each(&with_each(&settings, &self.thrift(place.rung)?.settings), tuned);
 
         settings.extend(self.real.get("schedule").map(|it| ("schedule".into(), it.clone())));
         remove(&mut settings, "schedule.decay_steps");
@@ -102,32 +77,23 @@ impl<'a> StandIn<'a> {
         Ok(Specimen { label, settings, operations: tokens * rung.operations_per_token() })
     }
 
-    fn matched(&self, rung: usize) -> Result<&Match> {
-        if let Some(known) = self.matches[rung].get() {
+    fn thrift(&self, rung: usize) -> Result<&Thrift> {
+        if let Some(known) = self.thrifts[rung].get() {
             return Ok(known);
         }
-        let found = self.find_match(&self.rungs[rung])?;
-        Ok(self.matches[rung].get_or_init(|| found))
+        let found = Thrift::of(self.candidate, self.real, &self.rungs[rung])?;
+        Ok(self.thrifts[rung].get_or_init(|| found))
     }
 
-    fn find_match(&self, rung: &Rung) -> Result<Match> {
-        let ranges = self.candidate.kind.config.ranges.iter();
-        let mut amounts = ranges
-            .filter(|(_, it)| it.sets_traffic && matches!(it.values, SearchValues::Log { .. }));
-        let count_of =
-            |(key, _): (&'a String, _)| Some((key, self.candidate.value(key)?.as_integer()?));
-        let Some((key, count)) = amounts.find_map(count_of) else { return Ok(Match::default()) };
-
-        let own = self.candidate.settings();
-        let mut small = rung.settings();
-        merge(&mut small, own.clone());
-        set(&mut small, "data.vocab", self.vocab as i64);
-        let share = |it: Planned| it.estimate.bytes_sent / (it.steps as f64 * it.params as f64);
-        let excess = share(plan(&self.real.request, small, None)?)
-            / share(self.real.without_cluster().plan(&own)?);
-        let lowered = (count as f64 / excess).round().clamp(1.0, count as f64);
-        let settings = Table::from_iter([(key.clone(), (lowered as i64).into())]);
-        Ok(Match { settings, excess: excess * lowered / count as f64 })
+    /// Settings that were tuned at one width, for another. It takes Adam's rate of 0.025 at a width of 16 to
+    /// 0.0005 at 2,048, which is about what published models use.
+    pub(super) fn carried(&self, tuned: &Table, from_width: usize, to_width: usize) -> Table {
+        let optimizer = self.candidate.value("optimizer.kind").and_then(Value::as_str);
+        let mut carried = with_rates_times(tuned, (from_width as f64 / to_width as f64).powf(0.8));
+        if optimizer.is_some_and(|kind| OPTIMIZERS_WITH_STEADY_RATE.contains(&kind)) {
+            carried.extend(tuned.get(RATE).map(|rate| (RATE.into(), rate.clone())));
+        }
+        carried
     }
 
     /// Its own defaults, with these `rates` where it has their keys.
@@ -153,12 +119,6 @@ pub(super) fn with_rates_times(tuned: &Table, factor: f64) -> Table {
         None => (key.clone(), value.clone()),
     };
     tuned.iter().map(scaled).collect()
-}
-
-/// The factor on a rate when a model's width changes. It takes 0.025 at a width of 16 to 0.0005 at 2,048,
-/// which is about what published models use.
-pub(super) fn rate_factor(from_width: usize, to_width: usize) -> f64 {
-    (from_width as f64 / to_width as f64).powf(0.8)
 }
 
 pub(super) fn to_digits(value: f64, digits: usize) -> f64 {

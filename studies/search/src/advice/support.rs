@@ -1,5 +1,6 @@
 //! Whether a ladder is large enough for a forecast, and what would make it so.
 
+use manynode_base::Result;
 use manynode_figures::format::count;
 
 use super::climb::{Ceiling, Climb};
@@ -24,7 +25,7 @@ impl Shortfall {
         ceiling: Ceiling,
         sizes: &[usize],
         params: usize,
-    ) -> Option<Self> {
+    ) -> Result<Option<Self>> {
         let rungs = climb.rungs;
         let reach = |rung: usize| params as f64 / rungs[rung].params as f64;
         let height = sizes.last().map_or(0, |top| top + 1);
@@ -38,11 +39,19 @@ impl Shortfall {
             let times = to_digits(reach(height - 1), 2);
             format!("your model has {times} times the parameters of its largest")
         } else {
-            return None;
+            return Ok(None);
         };
         let mut remark = format!("The ladder is too small to support a forecast: {lack}.");
         if height > 0 {
             remark += " The intervals lean on how other runs have scaled.";
+        }
+
+        let baseline = climb.evidence(&climb.stand_ins[0])?;
+        let idle = baseline.height - baseline.sizes().len();
+        if idle > 0 {
+            remark += &format!(
+                " At {idle} of the sizes, DDP gained nothing from more tokens of this corpus."
+            );
         }
 
         let size = count(rungs[needed].params);
@@ -50,13 +59,11 @@ impl Shortfall {
             Ceiling::Memory => {
                 Some(format!("It needs a device with room for all nodes at {size} parameters."))
             }
-            Ceiling::Model => {
-                Some("More time would not help; `tune` can train so small a run itself.".into())
-            }
+            Ceiling::Model => Some("More time would not help.".into()),
             Ceiling::Budget | Ceiling::Corpus => None,
         };
         if let Some(obstacle) = obstacle {
-            return Some(Self { seconds: None, remark: format!("{remark} {obstacle}") });
+            return Ok(Some(Self { seconds: None, remark: format!("{remark} {obstacle}") }));
         }
         let of_rung = |rung| climb.seconds_for(rung, Climb::climbers_on(rung));
         let seconds = (height..=needed).map(of_rung).sum();
@@ -73,7 +80,7 @@ impl Shortfall {
         }
         let is_slow = climb.lab.corpus.is_on_cpu && seconds > 86_400.0;
         remark += if is_slow { ". That is work for a GPU." } else { "." };
-        Some(Self { seconds: Some(seconds), remark })
+        Ok(Some(Self { seconds: Some(seconds), remark }))
     }
 }
 

@@ -6,7 +6,7 @@ use toml::Table;
 
 use super::lab::{Attempt, Lab, Mode};
 use super::rungs::Rung;
-use super::stand_in::{Place, StandIn, is_rate, rate_factor, with_rates_times};
+use super::stand_in::{Place, StandIn, is_rate, with_rates_times};
 
 /// A rung has the settings that were tuned this many rungs below it, where that costs a tenth.
 const TUNING_LAG: usize = 2;
@@ -79,7 +79,7 @@ impl Trials<'_> {
     }
 
     /// The settings that its search starts from.
-    fn start(self, stand_in: &StandIn, place: Place) -> Attempt<Table> {
+    pub(super) fn start(self, stand_in: &StandIn, place: Place) -> Attempt<Table> {
         if let Some(below) = place.rung.checked_sub(1) {
             return self.tuned_below(stand_in, place, below);
         }
@@ -95,8 +95,8 @@ impl Trials<'_> {
     /// The settings that were tuned on the rung `from`, carried to `place`.
     fn tuned_below(self, stand_in: &StandIn, place: Place, from: usize) -> Attempt<Table> {
         let of_trials = Place { shortened_by: place.shortened_by, ..Place::of_trials(from) };
-        let factor = rate_factor(self.rungs[from].width, self.rungs[place.rung].width);
-        Ok(with_rates_times(&self.tuned(stand_in, of_trials)?, factor))
+        let tuned = self.tuned(stand_in, of_trials)?;
+        Ok(stand_in.carried(&tuned, self.rungs[from].width, self.rungs[place.rung].width))
     }
 
     fn loss_with(self, stand_in: &StandIn, place: Place, tuned: &Table) -> Attempt<f64> {
