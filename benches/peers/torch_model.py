@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Sets `manynode.TorchModel` beside the plain loop of `peers/torch_loop.py`, with the same PyTorch and the same loss.
+"""Sets `manynode.TorchModel` beside the plain loop of `torch_loop.py`, with the same PyTorch and the same loss.
 
 It needs the Python package and torch. Both sides take turns, each time in a new process.
 """
@@ -12,12 +12,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-PEERS = Path(__file__).parent / "peers"
 SYNC_EVERY = 10
 
 
 def through_manynode(args):
-    sys.path.insert(0, str(PEERS))
     import manynode
     import torch
     import torch_loop
@@ -61,7 +59,7 @@ def main():
     shared = [args.workload, f"--strategy={args.strategy}", f"--device={args.device}", f"--rounds={args.rounds}"]
     rates = {"plain loop": [], "TorchModel": []}
     for _ in range(args.repeats):
-        rates["plain loop"].append(rate(PEERS / "torch_loop.py", *shared))
+        rates["plain loop"].append(rate(Path(__file__).with_name("torch_loop.py"), *shared))
         rates["TorchModel"].append(rate(__file__, *shared, "--ours", *["--serial"] * args.serial))
     for side, values in rates.items():
         print(f"{side}: {statistics.median(values):.1f} node-steps/s ({min(values):.1f} to {max(values):.1f})")
