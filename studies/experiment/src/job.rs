@@ -25,8 +25,6 @@ use crate::training::{Config, Training, init};
 
 /// The name under which a run's identity has the checksum of its data.
 pub const DATA_CHECKSUM: &str = "checksum of the data";
-/// The key under which a strategy describes its own code, if that can change without a new build.
-pub const CODE_CHECKSUM: &str = "code_checksum";
 
 const CHOICES: &str = "eval.choices";
 

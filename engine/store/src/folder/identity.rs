@@ -8,6 +8,9 @@ use super::Inventory;
 
 /// Stands for the checksum of a data set that gives none.
 pub const UNKNOWN_CHECKSUM: &str = "unknown";
+/// The key under which a part describes its own code, if that can change without a new build. Only a resume
+/// accepts another, since that may be the mending of what ended the run.
+pub const CODE_CHECKSUM: &str = "code_checksum";
 
 /// Everything that a run's result depends on. A folder goes on only with a run that has the identity
 /// which the folder has noted. What is known on only one side is no change.

@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use crate::Checkpoints;
 
-pub use self::identity::{Identity, UNKNOWN_CHECKSUM};
+pub use self::identity::{CODE_CHECKSUM, Identity, UNKNOWN_CHECKSUM};
 pub use self::inventory::{INVENTORY, Inventory, RUN_FILES, files_of};
 pub use self::output::OutputFolder;
 pub use self::trace::Trace;

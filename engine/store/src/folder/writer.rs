@@ -7,7 +7,7 @@ use manynode_base::{Error, Result};
 use manynode_cluster::Timeline;
 use serde::Serialize;
 
-use super::identity::Change;
+use super::identity::{CODE_CHECKSUM, Change};
 use super::{CONFIG, Identity, METRICS, MODEL, OutputFolder, SUMMARY, TIMELINE, Trace};
 use crate::resizing::{follows_nodes, has_other_nodes};
 use crate::weights::Weights;
@@ -136,7 +136,9 @@ impl RunWriter {
     }
 
     fn may_change(&self, key: &str, is_resized: bool) -> bool {
-        (self.is_extendable && LENGTH_KEYS.contains(&key)) || (is_resized && follows_nodes(key))
+        (self.is_extendable && LENGTH_KEYS.contains(&key))
+            || (is_resized && follows_nodes(key))
+            || (self.is_resumed && key.ends_with(CODE_CHECKSUM))
     }
 
     /// What cannot be compared with the run that the folder holds, if it holds one.

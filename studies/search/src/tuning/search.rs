@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use manynode_base::settings::table::lookup;
 use manynode_base::{Error, Result};
-use manynode_experiment::job::{CODE_CHECKSUM, DATA_CHECKSUM, Job};
+use manynode_experiment::job::{DATA_CHECKSUM, Job};
 use manynode_experiment::plan::{AssumedDevice, STEP_TIME};
 use manynode_experiment::{Config, Registry, Source};
+use manynode_store::folder::CODE_CHECKSUM;
 use manynode_train::TrainingRun;
 use toml::Table;
 
