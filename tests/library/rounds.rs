@@ -9,6 +9,7 @@ use manynode::models::{CnnConfig, Mlp, MlpConfig};
 use manynode::prelude::*;
 use manynode::strategies::sparse_loco;
 use manynode::{Checkpoints, Compression, Error, Exchange, Order, Outcome, Precision};
+use manynode_kernels::Storage;
 use manynode_testkit::{On, Test, assert_close, tests, values};
 
 use crate::contract::{Entry, entries, rough_cluster};
@@ -28,6 +29,7 @@ pub(crate) fn tests() -> Vec<Test> {
         an_exchange_that_reads_the_gradients_keeps_them,
         nodes_join_and_leave_as_they_do_together,
         groups_in_the_cache_give_the_bits_of_single_steps,
+        no_more_waits_than_was_announced,
         what_cannot_wait_either_is_refused_with_a_size_that_fits;
         Gpu: a_gpu_gives_what_it_gives_with_all_nodes_on_it,
     ];
@@ -292,6 +294,27 @@ fn groups_in_the_cache_give_the_bits_of_single_steps(device: &Device) {
     assert_eq!(actual.last.train_loss, expected.last.train_loss);
     assert_eq!(actual.last.grad_norm, expected.last.grad_norm);
     assert!(flat_params(&actual.model) == flat_params(&expected.model));
+}
+
+/// The model is just large enough for its strategy to be rehearsed.
+fn no_more_waits_than_was_announced(device: &Device) {
+    let folder = tempfile::tempdir().unwrap();
+    let mut excesses = Vec::new();
+    for entry in entries() {
+        let trainer = || {
+            let data = regression(0..100, device);
+            let trainer = Trainer::new(model(&[460, 460], device), data, entry.strategy.clone());
+            trainer.optimizer(entry.optimizer.clone()).nodes(NODES).steps(12).batch_size(1)
+        };
+        let run = cramped(&trainer, folder.path()).start().unwrap();
+        let overflow = run.arrangement().overflow.clone().unwrap();
+        let waiting = run.fleet().params.waiting().unwrap().clone();
+        run.train(&mut []).unwrap();
+        let announced = overflow.host_bytes + overflow.file_bytes;
+        let share = waiting.usage().peak as f64 / announced as f64;
+        excesses.extend((share > 1.0).then_some((entry.name, share)));
+    }
+    assert_eq!(excesses, []);
 }
 
 fn what_cannot_wait_either_is_refused_with_a_size_that_fits(device: &Device) {

@@ -63,6 +63,8 @@ pub struct StrategyMemory {
     pub(crate) moments: usize,
     /// The state that all nodes have alike.
     pub(crate) shared: usize,
+    /// The most that an exchange makes beside those, such as a mean.
+    pub(crate) temporaries: usize,
 }
 
 /// What the owner of a run takes beside it.

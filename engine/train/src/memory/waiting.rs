@@ -15,7 +15,7 @@ const CPU_GROUP_BYTES: u64 = 1 << 28;
 const DEVICE_PARTS: u64 = 8;
 /// The most that an exchange among waiting nodes brings to the device at a time.
 const STREAM_BYTES: u64 = 1 << 28;
-/// The rows that an exchange or an evaluation makes of all nodes' at one time, such as their mean.
+/// The rows that an evaluation makes of all nodes' at one time, such as their mean.
 const SINGLE_ROWS: usize = 2;
 
 /// How nodes come to the device.
@@ -87,24 +87,19 @@ impl Footprint {
         sum([model, gradients, besides, next]).saturating_mul(groups.nodes as u64)
     }
 
-    /// Where the nodes wait beside `activations` bytes of passes. Fails if the disk is too small too.
-    pub(crate) fn overflow(
-        &self,
-        activations: u64,
-        limit: Option<u64>,
-        folder: &Path,
-        device: &Device,
-    ) -> Result<Option<Overflow>> {
+    /// Where the nodes wait, if they may take `spare` bytes of the host. Fails if the disk is too small too.
+    pub(crate) fn overflow(&self, spare: u64, folder: &Path) -> Result<Option<Overflow>> {
         let Some(groups) = self.groups else { return Ok(None) };
         let node_bytes = self.waiting_bytes(groups);
         let rows = if groups.order == Order::OneReplica { 1 } else { self.nodes };
+        let passing = floats(1, self.strategy.temporaries).max(floats(SINGLE_ROWS, self.params));
+        let shared = sum([floats(1, self.strategy.shared), passing]);
         // A group that comes back is there twice for a moment.
-        let shared = sum([floats(1, self.strategy.shared), floats(SINGLE_ROWS, self.params)]);
         let bytes = sum([node_bytes.saturating_mul((rows + groups.nodes) as u64), shared]);
-        let host_bytes = bytes.min(self.spare_on_host(activations, limit, device));
+        let host_bytes = bytes.min(spare);
         let file_bytes = bytes - host_bytes;
         // A tenth of the disk is left to checkpoints and other programs.
-        let disk = || (Waiting::room_in(folder) / 10 * 9).min(host_memory::address_space() / 2);
+        let disk = || Waiting::room_in(folder) / 10 * 9;
         if let Some(disk) = (file_bytes > 0).then(disk).filter(|&disk| file_bytes > disk) {
             let room = sum([host_bytes, disk]).saturating_sub(shared);
             let fitting = (room / node_bytes).saturating_sub(groups.nodes as u64);
@@ -139,7 +134,12 @@ impl Footprint {
     }
 
     /// What the run leaves of the host's memory. A fifth of what is free stays so, for the system's cache.
-    fn spare_on_host(&self, activations: u64, limit: Option<u64>, device: &Device) -> u64 {
+    pub(crate) fn spare_on_host(
+        &self,
+        activations: u64,
+        limit: Option<u64>,
+        device: &Device,
+    ) -> u64 {
         let free = host_memory::free() / 5 * 4;
         let is_cpu = device::is_cpu(device);
         let taken = if is_cpu {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use manynode_base::Result;
 use manynode_cluster::Cluster;
 use manynode_comm::StateKind;
+use manynode_kernels::Storage;
 
 use super::Plan;
 use super::rehearsal::Rehearsal;
@@ -41,6 +42,7 @@ fn measure(plan: &Plan, strategy: &dyn Strategy) -> Result<StrategyMemory> {
     let fleet = &run.fleet;
     let width = plan.layout.width();
     let mut shared = 0;
+    let mut temporaries = fleet.params.most_other_values_held().unwrap_or(0) as usize;
     let mut of_optimizer = 0;
     // The weights and gradients, and shared buffers that happen to have a row for each node.
     let mut counted_elsewhere = 2 * width;
@@ -48,7 +50,11 @@ fn measure(plan: &Plan, strategy: &dyn Strategy) -> Result<StrategyMemory> {
         let rows = fleet.state.get(&name)?;
         if kind == StateKind::Shared {
             shared += rows.rows() * rows.width();
-            counted_elsewhere += if rows.rows() == plan.nodes { rows.width() } else { 0 };
+            if rows.rows() == plan.nodes {
+                counted_elsewhere += rows.width();
+            } else {
+                temporaries = temporaries.saturating_sub(rows.rows() * rows.width());
+            }
         } else if name.starts_with(INNER) {
             of_optimizer += rows.width();
         }
@@ -58,7 +64,12 @@ fn measure(plan: &Plan, strategy: &dyn Strategy) -> Result<StrategyMemory> {
         of_optimizer.saturating_sub(plan.optimizer.needs(width, Some(&plan.layout)).state);
     counted_elsewhere += of_optimizer - moments;
     let held = fleet.params.most_columns_held().unwrap_or(0);
-    Ok(StrategyMemory { per_node: held.saturating_sub(counted_elsewhere), moments, shared })
+    Ok(StrategyMemory {
+        per_node: held.saturating_sub(counted_elsewhere),
+        moments,
+        shared,
+        temporaries,
+    })
 }
 
 /// State is made when it is first used, so this goes on until two rounds have added none.

@@ -42,6 +42,8 @@ pub(super) struct Fit {
     pub(super) footprint: Footprint,
     pub(super) grouping: Grouping,
     pub(super) arrangement: Arrangement,
+    /// What nodes that wait may take of the host's memory, should they need more than was reckoned.
+    spare_on_host: u64,
 }
 
 impl Fit {
@@ -51,7 +53,8 @@ impl Fit {
         else {
             return Ok(None);
         };
-        let waiting = Waiting::new(*host_bytes, folder.clone(), self.footprint.stream_bytes());
+        let waiting =
+            Waiting::new(self.spare_on_host, folder.clone(), self.footprint.stream_bytes());
         waiting.require_room(host_bytes + file_bytes)?;
         listener::note(format!("the nodes do not fit in memory together: {}", self.arrangement));
         Ok(Some(waiting))
@@ -137,13 +140,15 @@ impl<'a> Sizing<'a> {
         let grouping = Grouping::new(model, precision, *shares_data, settings, &footprint, device)?;
         let folder = settings.spill_folder.clone().or_else(cache_folder);
         let folder = folder.unwrap_or_else(std::env::temp_dir);
+        let spare = |_| footprint.spare_on_host(grouping.pass_bytes, settings.memory, device);
+        let spare_on_host = footprint.groups.map_or(0, spare);
         let arrangement = Arrangement {
             order: footprint.groups.map_or(Order::Together, |groups| groups.order),
             group_nodes: footprint.working_nodes(),
             device_bytes: footprint.bytes_with(grouping.pass_bytes, device),
-            overflow: footprint.overflow(grouping.pass_bytes, settings.memory, &folder, device)?,
+            overflow: footprint.overflow(spare_on_host, &folder)?,
         };
-        Ok(Fit { footprint, grouping, arrangement })
+        Ok(Fit { footprint, grouping, arrangement, spare_on_host })
     }
 
     /// The order that moves the least, for nodes that must wait.
@@ -169,7 +174,7 @@ impl<'a> Sizing<'a> {
 
     /// On the CPU, nodes that all fit in memory still take their rounds in groups, each in a core's cache.
     fn with_cached_groups(&self, mut fit: Fit) -> Fit {
-        let Fit { footprint, grouping, arrangement } = &mut fit;
+        let Fit { footprint, grouping, arrangement, .. } = &mut fit;
         let nodes = footprint.nodes;
         let node_bytes = footprint.bytes_per_node();
         let passes = nodes.div_ceil(grouping.group_size);

@@ -69,7 +69,7 @@ impl<M: Model> Trainer<M> {
         let network = setup.network(&blueprint, &sampler, quota, fit.grouping.micro_batches)?;
         let fleet = setup.fleet(&blueprint, &sampler, &network, &fit)?;
         let data_sets = data.iter().chain(&validation).cloned().collect();
-        let Fit { footprint, grouping, arrangement } = fit;
+        let Fit { footprint, grouping, arrangement, .. } = fit;
         let precision = setup.settings.precision;
         let workers =
             Workers::new(blueprint, data, sampler, grouping, arrangement, precision, &fleet)?;
@@ -221,9 +221,7 @@ impl Setup {
         let rows = network.local_nodes().len();
         let waiting = fit.waiting()?;
         let params = match &waiting {
-            Some(waiting) => {
-                waiting.admit(&blueprint.rows(&layout, 1, device)?)?.repeated(rows, waiting)?
-            }
+            Some(waiting) => blueprint.rows(&layout, 1, device)?.repeated(rows, waiting)?,
             None => blueprint.rows(&layout, rows, device)?,
         };
         let shard_sizes = sampler.shard_sizes();
