@@ -100,6 +100,12 @@ impl World {
         self.gather(card.unwrap_or_default().as_bytes()).map(most_alike)
     }
 
+    /// The most ranks that share one machine's memory and disk.
+    pub fn most_ranks_on_a_machine(self) -> Result<usize> {
+        let places = self.gather(&[self.rank_on_machine()])?.concat();
+        Ok(places.into_iter().max().unwrap_or(0) + 1)
+    }
+
     pub(crate) fn sum_floats(self, values: &mut [f32]) -> Result<()> {
         count_sent(size_of_val(values));
         self.0.map_or(Ok(()), |joined| joined.link.sum_floats(values))

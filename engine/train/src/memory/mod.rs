@@ -50,6 +50,8 @@ pub struct Footprint {
     pub(crate) reserve: Reserve,
     /// Those that share a GPU's memory.
     pub(crate) ranks_on_card: usize,
+    /// Those that share the host's memory and disk.
+    ranks_on_machine: usize,
     /// Set if the nodes are not all on the device.
     pub(crate) groups: Option<Groups>,
 }
@@ -116,6 +118,7 @@ impl Footprint {
             validation_bytes: 0,
             reserve: Reserve::default(),
             ranks_on_card: 1,
+            ranks_on_machine: 1,
             groups: None,
         }
     }
@@ -138,9 +141,10 @@ impl Footprint {
         self.nodes.saturating_mul(self.params) <= CPU_PIECE
     }
 
-    /// The same on a GPU that this many ranks share.
-    pub(crate) fn on_card_of(self, ranks_on_card: usize) -> Self {
-        Self { ranks_on_card, ..self }
+    /// The same beside the ranks of `world` that share its machine or its `device`. All must call it.
+    pub(crate) fn among_ranks(self, world: World, device: &Device) -> Result<Self> {
+        let ranks_on_card = world.most_ranks_on_a_card(device)?;
+        Ok(Self { ranks_on_card, ranks_on_machine: world.most_ranks_on_a_machine()?, ..self })
     }
 
     /// The values of the model that are not trained. No checkpoint holds them.
@@ -202,17 +206,17 @@ impl Footprint {
         device: &Device,
     ) -> Result<()> {
         if !device::is_cpu(device) {
-            let share = || available(device) / self.ranks_on_card as u64;
+            let share = || self.share_of(device);
             self.require(self.gpu_bytes(device), activations, limit.unwrap_or_else(share))?;
             let on_host = sum([self.host_bytes(), self.crossing_bytes()]);
-            return self.require(on_host, self.reserve.bytes, host_memory::free());
+            return self.require(on_host, self.reserve.bytes, self.share_of_host());
         }
         let training = self.with_copies(activations);
         if let Some(limit) = limit {
             self.require(self.bytes(), sum([training, self.reserve.bytes]), limit)?;
         }
         // Threads count only against the machine, so that a `limit` gives the same run on any.
-        let room = if limit.is_some() { host_memory::below_caps() } else { available(device) };
+        let room = if limit.is_some() { host_memory::below_caps() } else { self.share_of_host() };
         let passes = sum([self.on_all_threads(training), self.reserve.bytes]);
         self.require(self.bytes(), passes, room)
     }
@@ -227,6 +231,21 @@ impl Footprint {
         // Half stays free, so that a run which starts late is planned as it would be alone.
         let room = (host_memory::free() / 2).min(limit.unwrap_or(u64::MAX));
         usize::try_from(room / needed).unwrap_or(usize::MAX).max(1)
+    }
+
+    /// What this rank may take of the memory that the machine can still give.
+    fn share_of_host(&self) -> u64 {
+        host_memory::free() / self.ranks_on_machine as u64
+    }
+
+    /// The same of `device`, which for a GPU is most of its memory.
+    fn share_of(&self, device: &Device) -> u64 {
+        if device::is_cpu(device) || device::is_software(device) {
+            return self.share_of_host();
+        }
+        // The driver and the gaps between buffers take the rest. The host's memory says nothing of a card's.
+        let usable = device::gpu_memory(device).map_or(u64::MAX, |bytes| bytes / 10 * 9);
+        usable / self.ranks_on_card as u64
     }
 
     /// Adds the weights that passes on the CPU copy.
@@ -332,13 +351,4 @@ fn floats(rows: usize, width: usize) -> u64 {
 
 fn sum<const N: usize>(parts: [u64; N]) -> u64 {
     parts.into_iter().fold(0, u64::saturating_add)
-}
-
-/// What a run may take: most of a GPU's memory, or what the machine can still give.
-fn available(device: &Device) -> u64 {
-    if device::is_cpu(device) || device::is_software(device) {
-        return host_memory::free();
-    }
-    // The driver and the gaps between buffers take the rest. The host's memory says nothing of a card's.
-    device::gpu_memory(device).map_or(u64::MAX, |bytes| bytes / 10 * 9)
 }

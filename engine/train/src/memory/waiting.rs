@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use burn::tensor::Device;
-use manynode_base::{Error, Result, format_bytes, host_memory};
+use manynode_base::{Error, Result, format_bytes};
 use manynode_kernels::{Waiting, device};
 
-use super::{Footprint, Overflow, available, floats, sum};
+use super::{Footprint, Overflow, floats, sum};
 use crate::{Order, Placement};
 
 /// On the CPU, a group has nodes enough for all cores, unless they would take more than this.
@@ -43,7 +43,7 @@ impl Footprint {
             return Vec::new();
         }
         let is_cpu = device::is_cpu(device);
-        let room = limit.unwrap_or_else(|| available(device) / self.ranks_on_card as u64);
+        let room = limit.unwrap_or_else(|| self.share_of(device));
         let bytes = (room / DEVICE_PARTS).min(if is_cpu { CPU_GROUP_BYTES } else { u64::MAX });
         let fitting = (bytes / self.bytes_per_node().max(1)).clamp(1, self.nodes as u64) as usize;
         let has_one_group = order == Order::OneReplica;
@@ -99,7 +99,7 @@ impl Footprint {
         let host_bytes = bytes.min(spare);
         let file_bytes = bytes - host_bytes;
         // A tenth of the disk is left to checkpoints and other programs.
-        let disk = || Waiting::room_in(folder) / 10 * 9;
+        let disk = || Waiting::room_in(folder) / 10 * 9 / self.ranks_on_machine as u64;
         if let Some(disk) = (file_bytes > 0).then(disk).filter(|&disk| file_bytes > disk) {
             let room = sum([host_bytes, disk]).saturating_sub(shared);
             let fitting = (room / node_bytes).saturating_sub(groups.nodes as u64);
@@ -140,7 +140,7 @@ impl Footprint {
         limit: Option<u64>,
         device: &Device,
     ) -> u64 {
-        let free = host_memory::free() / 5 * 4;
+        let free = self.share_of_host() / 5 * 4;
         let is_cpu = device::is_cpu(device);
         let taken = if is_cpu {
             sum([self.bytes(), self.on_all_threads(self.with_copies(activations))])

@@ -89,8 +89,7 @@ impl<'a> Sizing<'a> {
 
     /// All nodes are on the device if they fit there, even at the price of smaller passes.
     pub(super) fn fit(&self) -> Result<Fit> {
-        let ranks = World::of_process().most_ranks_on_a_card(self.device)?;
-        let footprint = self.footprint().on_card_of(ranks);
+        let footprint = self.footprint().among_ranks(World::of_process(), self.device)?;
         let mut fit = self.fit_with(footprint).map(|together| self.with_cached_groups(together));
         if fit.is_err() {
             let Settings { memory, .. } = self.settings;
