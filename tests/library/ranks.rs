@@ -15,12 +15,13 @@ use manynode_testkit::{Test, assert_close, mpirun, tests};
 use crate::clients::federation;
 use crate::contract::{REORDERED, ROUNDED, entries, rough_cluster};
 use crate::fixtures::{assert_refused, regression, trainer};
-use crate::{evolution, recordings, rl};
+use crate::{evolution, recordings, rl, rounds};
 
 pub(crate) fn tests() -> Vec<Test> {
     tests![
         Cpu: the_recordings_are_reproduced,
         every_run_matches_one_process_and_resumes_on_any_number_of_ranks,
+        nodes_that_wait_on_one_rank_or_on_all_give_the_same_bits,
         a_rank_goes_on_while_its_reduction_waits_and_a_reduce_scatter_brings_its_share,
     ]
 }
@@ -46,6 +47,7 @@ pub(crate) fn serve_as_rank() -> bool {
             let probe = Probe { started: Path::new(&arguments[1]).join("started") };
             trainer(probe, &Device::flex()).nodes(4).steps(2).log_every(1).train().unwrap();
         }
+        Err(_) if arguments[2] == "waiting" => rounds::compare_as_rank(ranks.rank()),
         Err(_) => {
             recordings::replay_all(ranks.count());
             let asynchronous =
@@ -64,6 +66,10 @@ pub(crate) fn serve_as_rank() -> bool {
 
 fn the_recordings_are_reproduced(_: &Device) {
     [2, 3].into_iter().for_each(|ranks| spread(ranks, Path::new("."), "recordings"));
+}
+
+fn nodes_that_wait_on_one_rank_or_on_all_give_the_same_bits(_: &Device) {
+    spread(2, Path::new("."), "waiting");
 }
 
 /// Checks two collectives from inside a run of four nodes.

@@ -100,6 +100,32 @@ fn gives_the_same_bits(entry: &Entry, device: &Device) {
     assert_same_when_cramped(|| healthy().clip_norm(0.5).cluster(rough()));
 }
 
+/// As one of several ranks: whether its own nodes wait, or those of others, changes no bit.
+#[cfg(feature = "mpi")]
+pub(crate) fn compare_as_rank(rank: usize) {
+    let device = &Device::flex();
+    let folder = tempfile::tempdir().unwrap();
+    let compare = |name: &str, trainer: &dyn Fn() -> Trainer<Mlp>| {
+        let result = |outcome: Outcome<Mlp>| (records(&outcome), flat_params(&outcome.model));
+        let expected = result(trainer().train().unwrap());
+        for is_cramped in [true, rank == 1] {
+            let cramped = cramped(&trainer, folder.path());
+            let actual = if is_cramped { cramped } else { trainer() }.train().unwrap();
+            assert!(result(actual) == expected, "{name}");
+        }
+    };
+    for entry in entries().into_iter().filter(|entry| !entry.strategy.is_asynchronous()) {
+        let healthy = || trainer(entry.strategy.clone(), device).optimizer(entry.optimizer.clone());
+        let rough = || rough_cluster().step_time(vec![0.1, 0.3, 0.15, 0.1, 0.2]);
+        compare(entry.name, &|| healthy().clip_norm(0.5).cluster(rough()));
+    }
+    for (order, strategy) in one_strategy_for_each_order() {
+        let skipping =
+            || spoiled(&[(4, 2), (0, 3)], strategy.clone(), device).skip_non_finite(true);
+        compare(&format!("skipping under {order:?}"), &skipping);
+    }
+}
+
 /// Each node reads sixteen batches in order, of which the `spoiled` ones, by node and step, have a NaN.
 fn spoiled(
     spoiled: &[(usize, usize)],
