@@ -55,6 +55,15 @@ impl<M: Model> Workflow for Run<M> {
         Ok(checksums)
     }
 
+    fn checkpoint_bytes(&self) -> u64 {
+        let weights = (self.fleet.params.width() * size_of::<f32>()) as u64;
+        let of_node = weights + self.footprint.optimizer_bytes();
+        // Ranks with one node each save equal rows as one.
+        let rows = if self.fleet.params.rows() > 1 { self.fleet.nodes() } else { 1 };
+        // Only the first rank sees the folder.
+        if self.network.world.is_first() { of_node.saturating_mul(rows as u64) } else { 0 }
+    }
+
     fn is_on_gpu(&self) -> bool {
         !device::is_cpu(self.fleet.params.device())
     }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use manynode_base::settings::Description;
-use manynode_base::{Error, Result};
+use manynode_base::{Error, Result, durable, format_bytes, listener};
 use manynode_cluster::Timeline;
 use manynode_store::folder::OutputFile;
 use manynode_store::weights::Weights;
@@ -47,6 +47,11 @@ pub trait Workflow {
     /// Whether its state is on a GPU, from which it is saved less often.
     fn is_on_gpu(&self) -> bool {
         false
+    }
+
+    /// The least that one of its checkpoints takes, if that can be much.
+    fn checkpoint_bytes(&self) -> u64 {
+        0
     }
 
     /// Its whole state but the history.
@@ -133,7 +138,22 @@ pub fn resume(
         run.go_back_to(&stored)?;
         resumed.warning = run.check_length(&stored)?;
     }
+    if let Some(warning) = want_of_disk(run.checkpoint_bytes(), checkpoints.folder()) {
+        listener::warn(warning);
+    }
     Ok((checkpoints, resumed))
+}
+
+/// Nodes that wait can be more than a disk holds, which the first save would show only after hours.
+fn want_of_disk(needed: u64, folder: &Path) -> Option<String> {
+    let free = durable::free_bytes(folder);
+    (needed > free).then(|| {
+        let [needed, free] = [needed, free].map(format_bytes);
+        format!(
+            "a checkpoint takes at least {needed}, and {} has only {free} free; the run will fail when it saves one",
+            folder.display()
+        )
+    })
 }
 
 /// Writes a checkpoint into `folder`.
@@ -145,4 +165,17 @@ pub fn save(run: &impl Workflow, folder: &Path) -> Result<()> {
 /// Goes back to the newest checkpoint in `folder`, which must have one.
 pub fn restore(run: &mut impl Workflow, folder: &Path) -> Result<()> {
     run.go_back_to(&Stored::required(folder, |checkpoints| pinned(checkpoints, run))?)
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_checkpoint_that_the_disk_cannot_hold_is_warned_of() {
+        let folder = Path::new("not made yet");
+        assert_eq!(want_of_disk(1, folder), None);
+        let warning = want_of_disk(1 << 62, folder).unwrap();
+        assert!(warning.contains("at least 4.61 EB, and not made yet has only"), "{warning}");
+    }
 }
