@@ -9,6 +9,25 @@ from ._display import Display
 from ._passes import Recipe
 from ._runner import Runner
 
+__all__ = [
+    "Aggregation",
+    "Call",
+    "Compression",
+    "Handle",
+    "Key",
+    "Kinds",
+    "Mask",
+    "Network",
+    "Reply",
+    "View",
+    "__version__",
+    "add_model",
+    "add_strategy",
+    "main",
+    "read_weights",
+    "run",
+    "strategy_kinds",
+]
 __version__: str
 
 @final
@@ -68,7 +87,8 @@ class Mask:
 class Compression:
     """A lossy form in which values travel, with the keys of `[strategy.compression]`."""
 
-    def __new__(cls, kind: str = "none", **settings: float | str) -> Compression: ...
+    def __new__(cls, kind: str = ..., **settings: float | str) -> Compression: ...
+    def __getnewargs_ex__(self) -> tuple[tuple[str], dict[str, float | str]]: ...
     @property
     def settings(self) -> dict[str, float | str]: ...
     def payload_bytes(self, width: int) -> int: ...
@@ -77,7 +97,8 @@ class Compression:
 class Aggregation:
     """What takes the place of a mean, with the keys of `[strategy.aggregation]`."""
 
-    def __new__(cls, kind: str = "mean", **settings: float | str) -> Aggregation: ...
+    def __new__(cls, kind: str = ..., **settings: float | str) -> Aggregation: ...
+    def __getnewargs_ex__(self) -> tuple[tuple[str], dict[str, float | str]]: ...
     @property
     def settings(self) -> dict[str, float | str]: ...
 
