@@ -91,6 +91,7 @@ fn main() -> std::process::ExitCode {
     let alone = [
         // Launches are counted for the whole process.
         launches::tests(),
+        rounds::lone_tests(),
         // Burn has one random generator, which these seed.
         repeatability::tests(),
         own_parts::tests(),

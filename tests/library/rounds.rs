@@ -7,10 +7,10 @@ use std::sync::Arc;
 use manynode::data::{self, Table};
 use manynode::models::{CnnConfig, Mlp, MlpConfig};
 use manynode::prelude::*;
-use manynode::strategies::sparse_loco;
-use manynode::{Checkpoints, Compression, Error, Exchange, Order, Outcome, Precision};
+use manynode::strategies::{muloco, sparse_loco};
+use manynode::{Checkpoints, Compression, Error, Exchange, Optimizer, Order, Outcome, Precision};
 use manynode_kernels::Storage;
-use manynode_testkit::{On, Test, assert_close, tests, values};
+use manynode_testkit::{On, Test, assert_close, peak_device_bytes, tests, values};
 
 use crate::contract::{Entry, entries, rough_cluster};
 use crate::fixtures::{INPUTS, OUTPUTS, assert_refused, in_order, regression};
@@ -39,6 +39,11 @@ pub(crate) fn tests() -> Vec<Test> {
         body: Arc::new(move |device| gives_the_same_bits(&entry, device)),
     }));
     tests
+}
+
+/// They count the memory of the whole process.
+pub(crate) fn lone_tests() -> Vec<Test> {
+    tests![Gpu: the_devices_memory_does_not_grow_with_the_nodes]
 }
 
 fn model(hidden: &[usize], device: &Device) -> Mlp {
@@ -312,7 +317,9 @@ fn groups_in_the_cache_give_the_bits_of_single_steps(device: &Device) {
     let in_groups = start().unwrap();
     let arrangement = in_groups.arrangement();
     assert!(arrangement.order == Order::Rounds && arrangement.overflow.is_none());
-    let actual = in_groups.train(&mut []).unwrap();
+    // With more threads, rounds as short as these would not be taken in groups.
+    let threads = rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap();
+    let actual = threads.install(|| in_groups.train(&mut [])).unwrap();
     // A single step is taken by all nodes together.
     let mut stepped = start().unwrap();
     (0..13).for_each(|_| stepped.step().unwrap());
@@ -377,4 +384,35 @@ fn a_gpu_gives_what_it_gives_with_all_nodes_on_it(device: &Device) {
         assert_eq!(actual.last.bytes_sent, expected.last.bytes_sent, "{name}");
         assert_close(name, &flat_params(&actual.model), &flat_params(&expected.model), 1e-5);
     }
+}
+
+fn the_devices_memory_does_not_grow_with_the_nodes(device: &Device) {
+    let sparse = sparse_loco(1, Compression::top_k(0.1, 4096).value_bits(2), 0.95, 1.0);
+    let (muloco, muon) = muloco(1);
+    let adam = || Arc::new(Adam::decoupled(0.02));
+    assert_same_peak("diloco", Arc::new(Diloco::new(1)), adam(), device);
+    assert_same_peak("sparse-loco", Arc::new(sparse), adam(), device);
+    assert_same_peak("muloco", Arc::new(muloco), Arc::new(muon), device);
+    assert_same_peak("fedavg", Arc::new(FedAvg::new(1)), adam(), device);
+    assert_same_peak("ddp", Arc::new(Ddp::new()), adam(), device);
+}
+
+fn assert_same_peak(
+    name: &str,
+    strategy: Arc<dyn Strategy>,
+    optimizer: Arc<dyn Optimizer>,
+    device: &Device,
+) {
+    let folder = tempfile::tempdir().unwrap();
+    let trainer = || {
+        let trainer =
+            Trainer::new(model(&[16, 8192], device), regression(0..100, device), strategy.clone());
+        trainer.optimizer(optimizer.clone()).nodes(3).batch_size(1).steps(2)
+    };
+    let [few, many] = [3, 24].map(|nodes| {
+        let trainer = cramped(&trainer, folder.path()).nodes(nodes);
+        peak_device_bytes(device, || drop(trainer.train().unwrap()))
+    });
+    // A node's weights, gradients and moments take 2.8 MB.
+    assert!(few > 2_000_000 && many * 10 <= few * 12, "{name}: {few} bytes, and then {many}");
 }
