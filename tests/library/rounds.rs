@@ -303,12 +303,12 @@ fn nodes_join_and_leave_as_they_do_together(device: &Device) {
 fn groups_in_the_cache_give_the_bits_of_single_steps(device: &Device) {
     let start = || {
         let model = model(&[256, 256], device);
-        let trainer = Trainer::new(model, regression(0..90, device), FedAvg::new(6).proximal(0.1));
+        let trainer = Trainer::new(model, regression(0..90, device), FedAvg::new(16).proximal(0.1));
         let cluster = rough_cluster().step_time(0.1);
         trainer
             .nodes(9)
             .batch_size(2)
-            .steps(13)
+            .steps(17)
             .log_every(20)
             .clip_norm(0.5)
             .cluster(cluster)
@@ -322,7 +322,7 @@ fn groups_in_the_cache_give_the_bits_of_single_steps(device: &Device) {
     let actual = threads.install(|| in_groups.train(&mut [])).unwrap();
     // A single step is taken by all nodes together.
     let mut stepped = start().unwrap();
-    (0..13).for_each(|_| stepped.step().unwrap());
+    (0..17).for_each(|_| stepped.step().unwrap());
     let expected = stepped.train(&mut []).unwrap();
     assert_eq!(actual.last.train_loss, expected.last.train_loss);
     assert_eq!(actual.last.grad_norm, expected.last.grad_norm);

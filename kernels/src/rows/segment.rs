@@ -57,6 +57,15 @@ impl Segment {
         Self { buffer: Buffer::scratch(rows * stride, device), columns, stride }
     }
 
+    /// Some rows of one on the CPU, in memory that this thread uses again, and so takes no page faults for.
+    pub(super) fn reusable_copy(&self, rows: Range<usize>) -> Self {
+        let Self { buffer, columns, stride } = self;
+        let mut copy = Self::scratch(rows.len(), columns.clone(), *stride, &buffer.device());
+        let places = rows.start * stride..rows.end * stride;
+        on_host([&mut copy.buffer], [buffer], |[copy], [all]| copy.copy_from_slice(&all[places]));
+        copy
+    }
+
     pub(crate) fn holds(&self, columns: &Range<usize>) -> bool {
         self.columns.start <= columns.start && columns.end <= self.columns.end
     }

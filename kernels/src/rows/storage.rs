@@ -10,6 +10,7 @@ use super::Rows;
 use super::segment::Move;
 use super::values::Values;
 use super::waiting::Waiting;
+use crate::hardware::is_cpu;
 use crate::{Error, Result};
 
 /// Where the values of [`Rows`] lie. That is the engine's choice, which no strategy sees.
@@ -80,6 +81,11 @@ impl Storage for Rows {
         let mut fetched = match &self.values {
             Values::Absent(_) => return self.zeros_like(rows.len()),
             Values::OnDevice(_) if rows.len() == self.rows => return Ok(self.clone()),
+            Values::OnDevice(own) if is_cpu(&self.device) => {
+                let segments = own.iter().map(|it| it.reusable_copy(rows.clone())).collect();
+                let fetched = self.holding(rows.len(), self.width, Values::OnDevice(segments))?;
+                return Ok(Self { peers: self.peers, ..fetched });
+            }
             _ => Self::zeros(rows.len(), self.width, &self.device)?,
         };
         let moved = Move { from: rows.start, to: 0, rows: rows.len() };

@@ -43,9 +43,13 @@ impl<'a> Outing<'a> {
             let is_own = fleet.has_row_for_each(name, buffer);
             state.put(name, if is_own { buffer.part(rows.clone())? } else { buffer.clone() });
         }
+        let gradients = match fleet.params.waiting() {
+            Some(_) => Rows::without_values(rows.len(), fleet.params.width())?,
+            None => fleet.gradients.part(rows.clone())?,
+        };
         Ok(Fleet {
             params: fleet.params.part(rows.clone())?,
-            gradients: Rows::without_values(rows.len(), fleet.params.width())?,
+            gradients,
             state,
             buffers: fleet.buffers.part(rows.clone())?,
             losses: fleet.losses.part(rows.clone())?,

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 use std::slice;
+use std::sync::{Mutex, PoisonError};
 
 use manynode_base::Result;
 use manynode_kernels::{Porter, Storage, Waiting};
@@ -12,8 +13,9 @@ use super::gradients::Workers;
 use crate::fleet::{Outing, Trouble, Turn};
 use crate::{Communication, Fleet, Model};
 
-/// With fewer turns, the cache does not repay the copies of a group.
-const FEWEST_TURNS_IN_CACHE: usize = 4;
+/// Groups are copied one at a time, in about the time of a turn. With fewer turns than this for each
+/// thread, the cache does not repay that.
+const TURNS_FOR_EACH_THREAD: usize = 4;
 
 /// The steps that nodes take by themselves, between two exchanges.
 pub(super) struct LocalSteps<'a, M: Model> {
@@ -24,7 +26,8 @@ pub(super) struct LocalSteps<'a, M: Model> {
 impl<M: Model> LocalSteps<'_, M> {
     /// Lets all nodes take `turns`.
     pub(super) fn take(&self, fleet: &mut Fleet, turns: &[Turn]) -> Result<()> {
-        if fleet.params.waiting().is_none() && turns.len() < FEWEST_TURNS_IN_CACHE {
+        let is_short = turns.len() < TURNS_FOR_EACH_THREAD * rayon::current_num_threads().max(2);
+        if is_short && fleet.params.waiting().is_none() {
             let present = fleet.now();
             self.take_together(fleet, turns, None)?;
             return fleet.go_to(&present);
@@ -104,7 +107,6 @@ impl<M: Model> Workers<M> {
         let groups = Vec::from_iter(groups.filter(has_work));
 
         let waiting = fleet.params.waiting().cloned();
-        let work = |group: &mut Fleet| group.make_gradients().and_then(|()| work(group));
         let buffers = fleet.state.iter().count();
         let mut outing = Outing::of(fleet);
         match (waiting, &self.porter) {
@@ -135,15 +137,20 @@ fn side_by_side(
     lanes: usize,
     work: impl Fn(&mut Fleet) -> Result<()> + Sync,
 ) -> Result<()> {
-    for wave in groups.chunks(lanes) {
-        let worked = |rows: &Range<usize>| {
-            let mut group = outing.group(rows.clone())?.brought()?;
-            work(&mut group).map(|()| group)
-        };
-        let groups: Vec<_> = wave.par_iter().map(worked).collect();
-        groups.into_iter().try_for_each(|group| outing.welcome(group?))?;
-    }
-    Ok(())
+    // No other job can run on a thread that holds this lock, since copies hand none to the pool.
+    let shared = Mutex::new((outing, groups.iter()));
+    let lock = || shared.lock().unwrap_or_else(PoisonError::into_inner);
+    let next_group = || {
+        let (outing, groups) = &mut *lock();
+        groups.next().map(|rows| outing.group(rows.clone())).transpose()
+    };
+    (0..lanes).into_par_iter().try_for_each(|_| {
+        while let Some(mut group) = next_group()? {
+            work(&mut group)?;
+            lock().0.welcome(group)?;
+        }
+        Ok(())
+    })
 }
 
 fn one_by_one(
@@ -154,6 +161,7 @@ fn one_by_one(
 ) -> Result<()> {
     for rows in groups {
         let mut group = outing.group(rows.clone())?.brought()?;
+        group.make_gradients()?;
         work(&mut group)?;
         outing.welcome(group.sent_to(waiting)?)?;
     }
@@ -178,6 +186,7 @@ fn overlapped(
     while let Some(trip) = coming {
         let mut group = trip.wait()??;
         coming = send_for_next(outing)?;
+        group.make_gradients()?;
         work(&mut group)?;
         let waiting = waiting.clone();
         if let Some(trip) = leaving.replace(porter.run(move || group.sent_to(&waiting))) {
