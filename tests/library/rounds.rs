@@ -337,9 +337,11 @@ fn no_more_waits_than_was_announced(device: &Device) {
         let trainer = || {
             let data = regression(0..100, device);
             let trainer = Trainer::new(model(&[460, 460], device), data, entry.strategy.clone());
-            trainer.optimizer(entry.optimizer.clone()).nodes(NODES).steps(12).batch_size(1)
+            trainer.optimizer(entry.optimizer.clone()).nodes(NODES).steps(11).batch_size(1)
         };
-        let run = cramped(&trainer, folder.path()).start().unwrap();
+        let mut run = cramped(&trainer, folder.path()).start().unwrap();
+        let checkpoints = tempfile::tempdir().unwrap();
+        run.checkpoint_to(Checkpoints::open(checkpoints.path()).unwrap()).unwrap();
         let overflow = run.arrangement().overflow.clone().unwrap();
         let waiting = run.fleet().params.waiting().unwrap().clone();
         run.train(&mut []).unwrap();

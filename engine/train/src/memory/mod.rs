@@ -67,6 +67,8 @@ pub struct StrategyMemory {
     pub(crate) shared: usize,
     /// The most that an exchange makes beside those, such as a mean.
     pub(crate) temporaries: usize,
+    /// Whether work can be under way after the last step, which then changes the nodes once more.
+    pub(crate) has_ending: bool,
 }
 
 /// What the owner of a run takes beside it.

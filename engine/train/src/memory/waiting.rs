@@ -93,11 +93,14 @@ impl Footprint {
         let node_bytes = self.waiting_bytes(groups);
         let rows = if groups.order == Order::OneReplica { 1 } else { self.nodes };
         let passing = floats(1, self.strategy.temporaries).max(floats(SINGLE_ROWS, self.params));
-        let shared = sum([floats(1, self.strategy.shared), passing]);
+        let copies = 1 + usize::from(self.strategy.has_ending);
+        let shared = sum([floats(copies, self.strategy.shared), passing]);
         // A group that comes back is there twice for a moment.
         let bytes = sum([node_bytes.saturating_mul((rows + groups.nodes) as u64), shared]);
         let host_bytes = bytes.min(spare);
-        let file_bytes = bytes - host_bytes;
+        // The host takes only whole rows.
+        let file_bytes =
+            if bytes > spare { sum([bytes - spare, floats(1, self.params)]) } else { 0 };
         // A tenth of the disk is left to checkpoints and other programs.
         let disk = || Waiting::room_in(folder) / 10 * 9 / self.ranks_on_machine as u64;
         if let Some(disk) = (file_bytes > 0).then(disk).filter(|&disk| file_bytes > disk) {
@@ -130,7 +133,9 @@ impl Footprint {
             _ if groups.keeps_backup => model,
             _ => 0,
         };
-        sum([model, of_strategy, besides])
+        // The last checkpoint is of the state before the ending, and keeps what that overwrites.
+        let before_ending = if self.strategy.has_ending { sum([model, of_strategy]) } else { 0 };
+        sum([model, of_strategy, besides, before_ending])
     }
 
     /// What the run leaves of the host's memory. A fifth of what is free stays so, for the system's cache.

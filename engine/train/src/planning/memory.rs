@@ -35,9 +35,10 @@ pub fn strategy_memory(
 
 fn measure(plan: &Plan, strategy: &dyn Strategy) -> Result<StrategyMemory> {
     let mut run = Rehearsal::new(plan, strategy, None)?;
+    let mut has_ending = strategy.is_asynchronous();
     drop(match Server::of(strategy) {
         Some(server) => serve_once(&mut run, server),
-        None => exchange_until_steady(&mut run),
+        None => exchange_until_steady(&mut run, &mut has_ending),
     });
     let fleet = &run.fleet;
     let width = plan.layout.width();
@@ -69,11 +70,12 @@ fn measure(plan: &Plan, strategy: &dyn Strategy) -> Result<StrategyMemory> {
         moments,
         shared,
         temporaries,
+        has_ending,
     })
 }
 
 /// State is made when it is first used, so this goes on until two rounds have added none.
-fn exchange_until_steady(run: &mut Rehearsal) -> Result<()> {
+fn exchange_until_steady(run: &mut Rehearsal, is_ever_under_way: &mut bool) -> Result<()> {
     let buffers = |fleet: &Fleet| fleet.state.iter().count();
     let mut most_buffers = 0;
     let mut steady_rounds = 0;
@@ -85,6 +87,7 @@ fn exchange_until_steady(run: &mut Rehearsal) -> Result<()> {
         for step in earlier.into_iter().chain([last]) {
             run.fleet.step = step - 1;
             run.try_step()?;
+            *is_ever_under_way |= !run.network.timing.clock.names_in_flight().is_empty();
         }
         steady_rounds = if buffers(&run.fleet) > most_buffers { 0 } else { steady_rounds + 1 };
         most_buffers = most_buffers.max(buffers(&run.fleet));
