@@ -105,10 +105,7 @@ fn query_gradient_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
     let end_key = sizes.length.min(tile.first_query + tiles.own);
     met.fetch_keys_and_values::<N>(qkv, &tile, start_key, sizes);
     for first_key in range_stepped(start_key, end_key, tiles.met) {
-        met.advance();
-        if first_key + tiles.met < end_key {
-            met.fetch_keys_and_values::<N>(qkv, &tile, first_key + tiles.met, sizes);
-        }
+        met.advance_to_keys::<N>(qkv, &tile, first_key, end_key, sizes);
         T::score::<S>(&mut work, &upstreams, &met.second, tiles);
         let mut slopes = Array::<Lanes>::new(comptime!(tiles.own_scores()));
         #[unroll]
@@ -163,10 +160,11 @@ fn key_gradient_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
     }
     for turn in 0..tile.turns {
         let queries = tile.queries(turn, sizes, tiles.met);
-        if !is_ahead {
-            met.fetch_queries::<N>(qkv, upstream, &queries, sizes);
+        if is_ahead {
+            met.advance();
+        } else {
+            met.load_queries::<N>(qkv, upstream, &queries, sizes);
         }
-        met.advance();
         if is_ahead && turn + 1 < tile.turns {
             met.fetch_queries::<N>(qkv, upstream, &tile.queries(turn + 1, sizes, tiles.met), sizes);
         }

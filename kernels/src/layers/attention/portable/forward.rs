@@ -61,10 +61,7 @@ fn attention_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
     let end_key = sizes.length.min(tile.first_query + tiles.own);
     met.fetch_keys_and_values::<N>(qkv, &tile, start_key, sizes);
     for first_key in range_stepped(start_key, end_key, tiles.met) {
-        met.advance();
-        if first_key + tiles.met < end_key {
-            met.fetch_keys_and_values::<N>(qkv, &tile, first_key + tiles.met, sizes);
-        }
+        met.advance_to_keys::<N>(qkv, &tile, first_key, end_key, sizes);
         T::score::<S>(&mut work, &queries, &met.first, tiles);
 
         let mut scores = Array::<Lanes>::new(comptime!(tiles.own_scores()));

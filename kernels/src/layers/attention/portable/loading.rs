@@ -128,13 +128,34 @@ pub(super) fn own_tile<S: Float, E: Float, N: Size>(
     tile
 }
 
+/// Fills a tile that is met one vector after another, which takes hardly any registers.
+#[cube]
+fn copy_rows<S: Float, E: Float, N: Size>(
+    tile: &mut HeadTile<S>,
+    buffer: &[Vector<E, N>],
+    rows: &HeadRows,
+    sizes: &Sizes,
+    #[comptime] tiles: Tiles,
+) {
+    let of_row = comptime!(tiles.width / LANES);
+    let vectors = comptime!(tiles.met * of_row);
+    for at in range_stepped(UNIT_POS as usize, vectors, comptime!(tiles.threads())) {
+        let row = at / of_row;
+        let vector = at % of_row;
+        let values = load(buffer, rows.row_start(row), vector * LANES, rows.columns(row, sizes));
+        tile[row * comptime!(tiles.head_stride()) + vector] = Quad::<S>::cast_from(values);
+    }
+}
+
 /// The two tiles that a workgroup meets in a turn, and those of the next turn.
 #[derive(CubeType)]
 pub(super) struct Met<S: Float, E: Float> {
     pub(super) first: HeadTile<S>,
     pub(super) second: HeadTile<S>,
-    pub(super) next_first: Coming<E>,
-    pub(super) next_second: Coming<E>,
+    next_first: Coming<E>,
+    next_second: Coming<E>,
+    #[cube(comptime)]
+    tiles: Tiles,
 }
 
 #[cube]
@@ -145,6 +166,7 @@ impl<S: Float, E: Float> Met<S, E> {
             second: head_tile::<S>(tiles.met, tiles),
             next_first: Coming::<E>::new(tiles.met, tiles),
             next_second: Coming::<E>::new(tiles.met, tiles),
+            tiles,
         }
     }
 
@@ -157,7 +179,8 @@ impl<S: Float, E: Float> Met<S, E> {
         sync_cube();
     }
 
-    /// Begins to load the keys and the values that a head's queries meet, from `first_key` on.
+    /// Begins to load the keys and the values that a head's queries meet from `first_key` on, if threads
+    /// can hold them.
     pub(super) fn fetch_keys_and_values<N: Size>(
         &mut self,
         qkv: &[Vector<E, N>],
@@ -165,14 +188,65 @@ impl<S: Float, E: Float> Met<S, E> {
         first_key: usize,
         sizes: &Sizes,
     ) {
-        let head = sizes.heads + queries.head / sizes.group();
-        let keys = HeadRows::of_qkv(sizes, queries.sequence, head, first_key);
-        let values = HeadRows::of_qkv(sizes, queries.sequence, head + sizes.kv_heads, first_key);
-        self.next_first.fetch::<N>(qkv, &keys, sizes);
-        self.next_second.fetch::<N>(qkv, &values, sizes);
+        if comptime!(self.tiles.holds_next) {
+            self.next_first.fetch::<N>(qkv, &key_rows(queries, first_key, sizes), sizes);
+            self.next_second.fetch::<N>(qkv, &value_rows(queries, first_key, sizes), sizes);
+        }
     }
 
-    /// The same for queries and their upstream gradient.
+    /// Replaces the tiles with those from `first_key` on, and fetches the next ones before `end_key`.
+    pub(super) fn advance_to_keys<N: Size>(
+        &mut self,
+        qkv: &[Vector<E, N>],
+        queries: &QueryTile,
+        first_key: usize,
+        end_key: usize,
+        sizes: &Sizes,
+    ) {
+        if comptime!(self.tiles.holds_next) {
+            self.advance();
+            let next_key = first_key + comptime!(self.tiles.met);
+            if next_key < end_key {
+                self.fetch_keys_and_values::<N>(qkv, queries, next_key, sizes);
+            }
+        } else {
+            let keys = key_rows(queries, first_key, sizes);
+            self.copy::<N>(qkv, &keys, qkv, &value_rows(queries, first_key, sizes), sizes);
+        }
+    }
+
+    /// Replaces the tiles with queries and their upstream gradient, which have not been fetched.
+    pub(super) fn load_queries<N: Size>(
+        &mut self,
+        qkv: &[Vector<E, N>],
+        upstream: &[Vector<E, N>],
+        tile: &QueryTile,
+        sizes: &Sizes,
+    ) {
+        if comptime!(self.tiles.holds_next) {
+            self.fetch_queries::<N>(qkv, upstream, tile, sizes);
+            self.advance();
+        } else {
+            let queries = query_rows(tile, sizes);
+            self.copy::<N>(qkv, &queries, upstream, &output_rows(tile, sizes), sizes);
+        }
+    }
+
+    fn copy<N: Size>(
+        &mut self,
+        first: &[Vector<E, N>],
+        first_rows: &HeadRows,
+        second: &[Vector<E, N>],
+        second_rows: &HeadRows,
+        sizes: &Sizes,
+    ) {
+        sync_cube();
+        copy_rows::<S, E, N>(&mut self.first, first, first_rows, sizes, self.tiles);
+        copy_rows::<S, E, N>(&mut self.second, second, second_rows, sizes, self.tiles);
+        sync_cube();
+    }
+
+    /// Begins to load queries and their upstream gradient.
     pub(super) fn fetch_queries<N: Size>(
         &mut self,
         qkv: &[Vector<E, N>],
@@ -183,6 +257,18 @@ impl<S: Float, E: Float> Met<S, E> {
         self.next_first.fetch::<N>(qkv, &query_rows(tile, sizes), sizes);
         self.next_second.fetch::<N>(upstream, &output_rows(tile, sizes), sizes);
     }
+}
+
+#[cube]
+fn key_rows(queries: &QueryTile, first_key: usize, sizes: &Sizes) -> HeadRows {
+    let head = sizes.heads + queries.head / sizes.group();
+    HeadRows::of_qkv(sizes, queries.sequence, head, first_key)
+}
+
+#[cube]
+fn value_rows(queries: &QueryTile, first_key: usize, sizes: &Sizes) -> HeadRows {
+    let head = sizes.heads + queries.head / sizes.group() + sizes.kv_heads;
+    HeadRows::of_qkv(sizes, queries.sequence, head, first_key)
 }
 
 #[cube]

@@ -29,6 +29,8 @@ pub(in super::super) struct Tiles {
     pub(super) sharers: usize,
     /// The type that products take.
     pub(super) factors: ElemType,
+    /// Whether threads have the registers for their parts of the next two tiles.
+    pub(super) holds_next: bool,
     /// If they are used, each crew has one fragment's height of own rows.
     pub(in super::super) cores: Option<Cores>,
 }
@@ -80,12 +82,13 @@ impl Tiles {
                 width,
                 sharers,
                 factors,
+                holds_next: can_hold(met * width * dtype.size(), own * sharers),
                 cores,
             })
         });
         all.find(|tiles| {
             width <= WIDEST_HEAD
-                && (tiles.can_hold_next(dtype.size()) || tiles.met == shortest)
+                && (tiles.holds_next || tiles.met == shortest)
                 && tiles.shared_bytes(own_tiles) <= hardware.max_shared_memory_size
                 && tiles.threads() <= hardware.max_units_per_cube as usize
         })
@@ -95,15 +98,10 @@ impl Tiles {
         self.own * self.sharers
     }
 
-    /// Whether threads have the registers for the next tiles, whose values have this many bytes.
-    pub(super) fn can_hold_next(self, bytes: usize) -> bool {
-        self.met * self.width * bytes / self.threads() <= MOST_HELD_BYTES
-    }
-
     /// Beside two heads of sums, wide tiles leave no room to load a turn ahead.
     pub(super) fn loads_queries_ahead(self) -> bool {
         let is_crowded = self.cores.is_some() && 2 * self.width > WIDEST_HEAD;
-        !is_crowded && self.can_hold_next(self.factors.size())
+        !is_crowded && can_hold(self.met * self.width * self.factors.size(), self.threads())
     }
 
     /// The vectors of a head's row that each thread has.
@@ -148,6 +146,12 @@ impl Tiles {
     /// At most how many turns the loops of a thread take, in the kernel with the most.
     pub(in super::super) fn loop_turns(self, sizes: Sizes) -> usize {
         let of_product = (self.width + self.met) / LANES + 3 * self.width.div_ceil(self.own) + 2;
-        sizes.group() * (sizes.length.div_ceil(self.met) + 1) * (4 * of_product + 2)
+        let of_copy = (self.met * self.width / LANES).div_ceil(self.threads()) + 1;
+        let of_copies = if self.holds_next { 0 } else { 2 * of_copy };
+        sizes.group() * (sizes.length.div_ceil(self.met) + 1) * (4 * of_product + of_copies + 2)
     }
+}
+
+fn can_hold(tile_bytes: usize, threads: usize) -> bool {
+    tile_bytes / threads <= MOST_HELD_BYTES
 }
