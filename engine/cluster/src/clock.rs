@@ -221,6 +221,15 @@ impl Clock {
         self.nodes[node].steps = self.nodes[donor].steps;
     }
 
+    /// Takes all nodes down between these times. What they have computed past the `start` is lost.
+    pub(crate) fn outage(&mut self, start: f64, end: f64) {
+        for node in 0..self.nodes.len() {
+            self.cut_off(node, start);
+            self.advance(node, Activity::Down, end);
+        }
+        self.reach(end);
+    }
+
     /// Lets a node wait for the server's link, which it needs for `seconds` after a `delay` on its own.
     pub(crate) fn queue(&mut self, node: usize, delay: f64, seconds: f64) {
         let start = self.ready(node).max(self.server_free - delay);

@@ -36,6 +36,10 @@ pub enum Event {
         node: usize,
         donor: usize,
     },
+    /// All nodes are down, for as long as so many mean steps take.
+    Outage {
+        steps: u64,
+    },
     /// From now on, these nodes are up.
     Live(Nodes),
     /// A step has ended. These nodes will bring their work to the next exchange unless they are late, and
@@ -72,7 +76,7 @@ impl Event {
             | Self::Follow { nodes, .. }
             | Self::Progress { lasting: nodes, .. } => 2 * nodes.0.len(),
             Self::Collective { members, .. } => 8 + 2 * members.0.len(),
-            Self::Wait(_) | Self::Revive { .. } => 2,
+            Self::Wait(_) | Self::Revive { .. } | Self::Outage { .. } => 2,
         }
     }
 
@@ -91,7 +95,7 @@ impl Event {
             Self::Follow { nodes, leader } => fit(nodes) && *leader < count,
             Self::Progress { lasting, returning } => fit(lasting) && *returning <= count,
             Self::Revive { node, donor } => *node.max(donor) < count,
-            Self::Wait(_) => true,
+            Self::Wait(_) | Self::Outage { .. } => true,
         }
     }
 }

@@ -171,6 +171,11 @@ impl Timing {
                 nodes.iter().for_each(|node| clock.wait_until(node, clock.ready(*leader)))
             }
             Event::Revive { node, donor } => clock.revive(*node, *donor),
+            Event::Outage { steps } => {
+                let seconds = *steps as f64 * cluster.faults.spot.mean_step.unwrap_or(0.0);
+                let start = self.present();
+                self.clock.outage(start, start + seconds);
+            }
             Event::Live(nodes) => {
                 let was_live = is_live.clone();
                 is_live.fill(false);

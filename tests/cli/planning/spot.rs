@@ -13,6 +13,7 @@ pub(super) fn tests() -> Vec<Test> {
         machines_fail_by_the_day_however_long_the_exchanges_take,
         spot_machines_have_one_clock_in_training_and_plans,
         failures_in_time_follow_the_clock_of_a_report,
+        a_run_waits_while_all_its_spot_machines_are_down,
         bad_spot_machines_are_refused,
     ]
 }
@@ -108,6 +109,38 @@ fn failures_in_time_follow_the_clock_of_a_report(_: &Device) {
         assert!(sandbox.output(&format!("report run {change}")).contains("fail at other steps"));
     }
     assert!(!sandbox.output("report run cluster.failure_timeout=1s").contains("at other steps"));
+}
+
+fn a_run_waits_while_all_its_spot_machines_are_down(_: &Device) {
+    let sandbox = Sandbox::new();
+    // Up for 100 s and down for as long, a node works for half of the time, however many there are.
+    let spot = "cluster.failures_per_day=864 cluster.downtime=100s cluster.failure_timeout=0s";
+    for (nodes, strategy) in [(1, "ddp"), (2, "ddp"), (3, "diloco"), (2, "async-diloco")] {
+        let line = format!(
+            "plan --nodes {nodes} --strategy {strategy} --steps 20000 cluster.step_time=1s"
+        );
+        let utilisation =
+            figure(&sandbox.json(&format!("{line} {FREE_LINKS} {spot}"))[0], "utilisation");
+        assert_close(&line, &[utilisation], &[0.5], 0.04);
+    }
+
+    for strategy in ["ddp", "diloco", "async-diloco", "decoupled-diloco"] {
+        let run = format!(
+            "--strategy {strategy} --nodes 2 --steps 40 cluster.step_time=50s cluster.failures_per_day=864 \
+             cluster.downtime=500s"
+        );
+        let planned = figure(&sandbox.json(&format!("plan {run}"))[0], "sim_seconds");
+        let whole = sandbox.json(&format!("train {run} --out whole --overwrite"));
+        sandbox.output(&format!("train {run} --stop-after 17 --out run --overwrite"));
+        let resumed = sandbox.json("resume run");
+        let seconds = [&whole, &resumed].map(|it| figure(it, "sim_seconds") / planned);
+        assert_close(strategy, &seconds, &[1.0, 1.0], 1e-9);
+        assert_eq!(resumed["val_loss"], whole["val_loss"]);
+        if strategy == "ddp" {
+            let retimed = &sandbox.json("report run cluster.failure_timeout=5s")[0];
+            assert_close("retimed", &[figure(retimed, "sim_seconds") / planned], &[1.0], 1e-9);
+        }
+    }
 }
 
 fn bad_spot_machines_are_refused(_: &Device) {

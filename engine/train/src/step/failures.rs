@@ -1,10 +1,12 @@
 //! Nodes that fail, and nodes that return.
 
 use manynode_base::{Error, Key, Result};
-use manynode_cluster::{Collective, Event, Messages, Nodes, fails_until, has_failures};
+use manynode_cluster::{
+    Collective, Event, Messages, Nodes, fails_in_time, fails_steadily, fails_until, has_failures,
+};
 use manynode_comm::{Exchange, StateKind};
 
-use super::{Passes, Simulation, arrivals};
+use super::{Forecast, Passes, Simulation, arrivals};
 use crate::fleet::INNER;
 use crate::roster::{NodeStatus, Roster};
 use crate::strategy::Server;
@@ -33,7 +35,7 @@ impl Simulation<'_> {
         }
         let step = self.fleet.step;
         let key = self.failure_key();
-        let failing: Vec<_> =
+        let mut failing: Vec<_> =
             (0..self.fleet.nodes()).map(|node| self.fails_until(node, step, key)).collect();
         let donor = self.donor();
         for node in
@@ -44,6 +46,7 @@ impl Simulation<'_> {
                 self.rejoin(node, donor)?;
             }
         }
+        self.wait_if_all_fail(&mut failing, passes)?;
         let present = self
             .strategy
             .is_asynchronous()
@@ -63,6 +66,41 @@ impl Simulation<'_> {
             live if live.is_empty() => Err(Error::no_node_left(step)),
             live => self.network.timing.charge(Event::Live(Nodes::of(&live))),
         }
+    }
+
+    /// If no spot machine would be left, waits for the first that returns. It goes on from the state of the
+    /// last ones, as from a checkpoint. No steps pass meanwhile, so the others return after fewer.
+    fn wait_if_all_fail(
+        &mut self,
+        failing: &mut [Option<u64>],
+        passes: &mut impl Passes,
+    ) -> Result<()> {
+        let cluster = &self.network.timing.cluster;
+        let has_spot_machines = fails_in_time(cluster)
+            && fails_steadily(cluster)
+            && !self.fleet.cohort.is_some_and(Cohort::is_drawn);
+        let step = self.fleet.step;
+        let returns =
+            self.fleet.roster.nodes.iter().zip(&*failing).map(|(status, &failing)| {
+                status.down_until.filter(|&until| until > step).or(failing)
+            });
+        let returns: Option<Vec<u64>> = returns.collect();
+        let Some(returns) = returns.filter(|_| has_spot_machines) else { return Ok(()) };
+        let first = (0..returns.len()).min_by_key(|&node| returns[node]);
+        let Some((first, donor)) = first.zip(self.donor()) else { return Ok(()) };
+
+        let steps = returns[first] - step;
+        self.catch_up(passes)?;
+        self.network.timing.charge(Event::Outage { steps })?;
+        self.fleet.roster.work.lose(first);
+        self.rejoin(first, donor)?;
+        for (node, status) in self.fleet.roster.nodes.iter_mut().enumerate() {
+            let until = (node != first).then(|| (returns[node] - steps).max(step + 1));
+            failing[node] = until;
+            status.down_until = status.down_until.and(until);
+        }
+        self.timetable.failures = Forecast::default();
+        Ok(())
     }
 
     /// The live node from which others get their state.
