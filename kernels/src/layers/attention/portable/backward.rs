@@ -15,6 +15,17 @@ use super::{HeadSums, Tiles};
 use crate::lanes::{fill_outside, load, vector_size};
 use crate::launch::{Gpu, LANES, Lanes, again};
 
+/// The gradients that one launch of the kernel for keys and values gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Wanted {
+    keys: bool,
+    values: bool,
+}
+
+const TOGETHER: &[Wanted] = &[Wanted { keys: true, values: true }];
+const APART: &[Wanted] =
+    &[Wanted { keys: true, values: false }, Wanted { keys: false, values: true }];
+
 pub(in super::super) fn backward<T: HeadSums>(
     gpu: &Gpu,
     sizes: Sizes,
@@ -43,21 +54,24 @@ pub(in super::super) fn backward<T: HeadSums>(
             tiles,
             [dtype, tiles.factors],
         );
-        key_gradient_kernel::launch_unchecked::<T>(
-            &gpu.client,
-            gpu.workgroups(sizes.kv_heads * tiles_per_head),
-            dim,
-            size,
-            gradient,
-            qkv,
-            upstream,
-            again(&log_sums),
-            deltas,
-            log_sums,
-            sizes.arg(),
-            tiles,
-            [dtype, tiles.factors],
-        );
+        for &wanted in if tiles.holds_two_sums() { TOGETHER } else { APART } {
+            key_gradient_kernel::launch_unchecked::<T>(
+                &gpu.client,
+                gpu.workgroups(sizes.kv_heads * tiles_per_head),
+                dim,
+                size,
+                again(&gradient),
+                again(&qkv),
+                again(&upstream),
+                again(&log_sums),
+                again(&deltas),
+                again(&log_sums),
+                sizes.arg(),
+                tiles,
+                wanted,
+                [dtype, tiles.factors],
+            );
+        }
     }
 }
 
@@ -138,6 +152,7 @@ fn key_gradient_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
     limits: &[f32],
     sizes: &Sizes,
     #[comptime] tiles: Tiles,
+    #[comptime] wanted: Wanted,
     #[define(E, S)] _types: [ElemType; 2],
 ) {
     let tile = KeyTile::of_workgroup(sizes, limits, tiles.own, tiles.met);
@@ -180,18 +195,25 @@ fn key_gradient_kernel<T: HeadSums, E: Float, S: Float, N: Size>(
             weights[vector] = fill_outside(weight, query, key, own_end, 0.0f32);
             work.set_own_weights(vector, weights[vector]);
         }
-        T::add_mixed::<S>(&mut value_sums, &mut work, &met.second, tiles);
-
-        T::score::<S>(&mut work, &values, &met.second, tiles);
-        #[unroll]
-        for vector in 0..comptime!(tiles.own_scores()) {
-            let query = queries.first_query + own_column(vector, tiles);
-            let delta = deltas[(statistics + query) / LANES];
-            let slope = weights[vector] * (work.own_result(vector) - delta) * scale;
-            work.set_own_weights(vector, slope);
+        if comptime!(wanted.values) {
+            T::add_mixed::<S>(&mut value_sums, &mut work, &met.second, tiles);
         }
-        T::add_mixed::<S>(&mut key_sums, &mut work, &met.first, tiles);
+        if comptime!(wanted.keys) {
+            T::score::<S>(&mut work, &values, &met.second, tiles);
+            #[unroll]
+            for vector in 0..comptime!(tiles.own_scores()) {
+                let query = queries.first_query + own_column(vector, tiles);
+                let delta = deltas[(statistics + query) / LANES];
+                let slope = weights[vector] * (work.own_result(vector) - delta) * scale;
+                work.set_own_weights(vector, slope);
+            }
+            T::add_mixed::<S>(&mut key_sums, &mut work, &met.first, tiles);
+        }
     }
-    T::store::<S, E, N>(&key_sums, &mut work, gradient, &key_rows, sizes, tiles);
-    T::store::<S, E, N>(&value_sums, &mut work, gradient, &value_rows, sizes, tiles);
+    if comptime!(wanted.keys) {
+        T::store::<S, E, N>(&key_sums, &mut work, gradient, &key_rows, sizes, tiles);
+    }
+    if comptime!(wanted.values) {
+        T::store::<S, E, N>(&value_sums, &mut work, gradient, &value_rows, sizes, tiles);
+    }
 }

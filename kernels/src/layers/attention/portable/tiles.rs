@@ -104,6 +104,11 @@ impl Tiles {
         !is_crowded && can_hold(self.met * self.width * self.factors.size(), self.threads())
     }
 
+    /// Whether a thread has the registers for the sums of keys and of values at once.
+    pub(super) fn holds_two_sums(self) -> bool {
+        self.cores.is_some() || self.holds_next || 2 * self.width <= WIDEST_HEAD
+    }
+
     /// The vectors of a head's row that each thread has.
     pub(super) fn own_columns(self) -> usize {
         (self.width / LANES).div_ceil(self.sharers)
