@@ -8,8 +8,16 @@ from typing import Any, Self
 from . import _native
 from ._display import Callback, Display
 from ._errors import Error, SettingError
-from ._own_strategies import add_strategy, disagreements, require_agreement, require_same, table_in
+from ._own_strategies import (
+    add_strategy,
+    disagreements,
+    require_agreement,
+    require_same,
+    table_in,
+    warn_of_skipped_exchanges,
+)
 from ._parts import Parts, add_model
+from ._runner import Rehearsals
 from ._settings import AnyPath, Settings, from_numpy, settings_in, to_assignments, to_document
 
 # The flags that take no value.
@@ -38,6 +46,7 @@ class Call:
         self._flags: list[str] = []
         self._settings: str | None = None
         self._kinds = _native.Kinds()
+        self._rehearsals: dict[str, Rehearsals] = {}
 
     def flags(self, **flags: object) -> Self:
         """Adds those that are not `None`, and one for each item of a list."""
@@ -73,7 +82,7 @@ class Call:
         listed = as_list(strategies)
         for strategy in listed:
             require_agreement(strategy, self._strategy_table(), "the settings", "leave out one, or use `sweep`")
-        return self.flags(strategies=[add_strategy(self._kinds, it) for it in listed])
+        return self.flags(strategies=[add_strategy(self._kinds, it, self._rehearsals) for it in listed])
 
     def same_strategy(self, strategy: object) -> Self:
         """Refuses one that is not that of the run in the folder."""
@@ -92,7 +101,7 @@ class Call:
         display = Display(progress=progress, callback=callback, names_runs=self._command == "compare")
         arguments = [self._command, *self._flags, "--", *self._paths]
         try:
-            return _native.run(arguments, self._settings, self._kinds, display)
+            reply = _native.run(arguments, self._settings, self._kinds, display)
         except SettingError as error:
             if error.key == "strategy.kind":
                 error.add_note("A strategy that is written in Python must be given as an object, in every call.")
@@ -101,6 +110,10 @@ class Call:
             raise
         finally:
             display.clear()
+        has_budget = any(flag.startswith(("--time-budget", "--byte-budget")) for flag in self._flags)
+        if self._command in ("plan", "advise") or has_budget:
+            warn_of_skipped_exchanges(self._rehearsals)
+        return reply
 
     def _add_model(self, parts: Parts) -> dict[str, Any]:
         return add_model(self._kinds, parts.get("model"), parts.get("data"), parts.get("validation"))
@@ -118,7 +131,9 @@ class Call:
 
     def _add_strategy(self, parts: Parts) -> str | None:
         strategy = parts.get("strategy")
-        return None if strategy is None else add_strategy(self._kinds, strategy, self._strategy_table())
+        return (
+            None if strategy is None else add_strategy(self._kinds, strategy, self._rehearsals, self._strategy_table())
+        )
 
     def _strategy_table(self) -> Mapping[str, Any]:
         return table_in(self._settings, self._paths)

@@ -77,6 +77,9 @@ def _check(search: Range) -> None:
 
 def settings_of(strategy: object) -> list[Setting]:
     """The fields that its constructor takes."""
+    for name in dir(type(strategy)):
+        if isinstance(getattr(type(strategy), name, None), dataclasses.Field):
+            raise TypeError(f"{type(strategy).__name__}.{name} is a field, so its class needs `@dataclasses.dataclass`")
     fields = dataclasses.fields(strategy) if dataclasses.is_dataclass(strategy) else ()
     return [_setting(strategy, field) for field in fields if field.init]
 

@@ -55,7 +55,10 @@ class State(MutableMapping[str, Rows]):
         if name not in self:
             raise KeyError(name)
         handle = self._call.state(name)
-        return Rows(self._call, handle, is_common=handle.shape[0] == 1 or self._call.is_shared(name))
+        rows = Rows(self._call, handle, is_common=handle.shape[0] == 1 or self._call.is_shared(name))
+        # With one node, its own row is also that of all.
+        rows._is_shared_state = rows._is_common and self._call.facts()["rows"] > 1
+        return rows
 
     def __setitem__(self, name: str, values: Operand) -> None:
         rows = as_rows(self._call, values)
@@ -81,11 +84,12 @@ class State(MutableMapping[str, Rows]):
 class Fleet:
     """The weights, gradients and state of the nodes. It serves only during the call that got it."""
 
-    __slots__ = ("_call", "_is_starting")
+    __slots__ = ("_call", "_is_starting", "_was_asked_for_values")
 
     def __init__(self, call: Call, *, is_starting: bool) -> None:
         self._call = call
         self._is_starting = is_starting
+        self._was_asked_for_values = False
 
     @property
     def params(self) -> Rows:
@@ -152,7 +156,10 @@ class Fleet:
 
     @property
     def learning_rate(self) -> float:
-        """That of the nodes' optimizer in this step, after the schedule."""
+        """That of the nodes' optimizer in this step, after the schedule. A plan has no schedule."""
+        # It tells the step, so a plan must know that it was read.
+        self._call.step()
+        self._was_asked_for_values = True
         return self._call.facts()["learning_rate"]
 
     @property
@@ -162,7 +169,11 @@ class Fleet:
 
     @property
     def has_values(self) -> bool:
-        """False in a plan and in a run's check of its memory, where rows have only a shape."""
+        """False in a plan and in a run's check of its memory, where rows have only a shape.
+
+        Skip only the reading of values then. A plan charges for the collectives that are still called.
+        """
+        self._was_asked_for_values = True
         return self._call.facts()["has_values"]
 
     @property
@@ -174,7 +185,7 @@ class Fleet:
     def losses(self) -> Rows:
         """Each node's loss in this step, as `[nodes, 1]`. This waits for the device."""
         losses = self.zeros(1)
-        if self.has_values:
+        if self._call.facts()["has_values"]:
             losses[:] = [[loss] for loss in self._call.losses()]
         return losses
 

@@ -3,13 +3,14 @@
 import dataclasses
 import itertools
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from . import _native
-from ._errors import SettingError
+from ._errors import ResultWarning, SettingError
 from ._fields import TABLES, settings_of
-from ._runner import Runner
+from ._runner import Rehearsals, Runner
 from ._settings import settings_in
 from ._strategy import Communication, Strategy
 
@@ -17,7 +18,9 @@ from ._strategy import Communication, Strategy
 AnyStrategy: TypeAlias = str | Communication | Strategy
 
 
-def add_strategy(kinds: _native.Kinds, strategy: object, saved: Mapping[str, Any] | None = None) -> str:
+def add_strategy(
+    kinds: _native.Kinds, strategy: object, rehearsals: dict[str, Rehearsals], saved: Mapping[str, Any] | None = None
+) -> str:
     """Gives the `strategy.kind` that chooses it. `saved` is the table `[strategy]` of a run that it has made."""
     if isinstance(strategy, str):
         return strategy
@@ -29,8 +32,15 @@ def add_strategy(kinds: _native.Kinds, strategy: object, saved: Mapping[str, Any
     kind = next(it for it in numbered if it not in _native.strategy_kinds(kinds))
     if saved and _has_made(strategy, saved) and saved["kind"] != name:
         kind = saved["kind"]
-    _native.add_strategy(kinds, Runner(strategy, kind))
+    _native.add_strategy(kinds, Runner(strategy, kind, rehearsals.setdefault(kind, Rehearsals())))
     return kind
+
+
+def warn_of_skipped_exchanges(rehearsals: Mapping[str, Rehearsals]) -> None:
+    for kind, seen in rehearsals.items():
+        if seen.has_asked_for_values and not seen.has_exchanged:
+            advice = "a plan has no values and no schedule, so call the collectives even without `fleet.has_values`"
+            warnings.warn(f"{kind} was planned as sending nothing; {advice}", ResultWarning, stacklevel=4)
 
 
 def _name_of(strategy: object) -> str:

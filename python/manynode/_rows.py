@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
@@ -67,13 +68,14 @@ class Rows:
     A comparison gives 1 or 0. Rows serve only during the call of the hook that got or made them.
     """
 
-    __slots__ = ("_call", "_handle", "_is_common", "_whole")
+    __slots__ = ("_call", "_handle", "_is_common", "_is_shared_state", "_whole")
 
     def __init__(self, call: Call, handle: Handle, *, is_common: bool = False, whole: Rows | None = None) -> None:
         self._call = call
         self._handle = handle
         # Whether every node has all of these rows.
         self._is_common = is_common
+        self._is_shared_state = False
         # A slice keeps alive what it is a part of.
         self._whole = whole
 
@@ -260,15 +262,27 @@ class Rows:
         """Of values that are about to go into these."""
         rows = as_rows(self._call, values)
         if not _fits(rows.shape, self.shape):
-            advice = "; to make one row of many, use `network.mean`" if self.shape[0] == 1 < rows.shape[0] else ""
+            advice = (
+                "; `network.mean` of all nodes, or through a server, gives one row"
+                if self.shape[0] == 1 < rows.shape[0]
+                else ""
+            )
             raise ValueError(f"values of shape {rows.shape} do not fit into rows of shape {self.shape}{advice}")
-        self._is_common &= rows._is_common
+        if not rows._is_common:
+            self._become_each_nodes_own()
         return rows._handle
+
+    def _become_each_nodes_own(self) -> None:
+        if self._is_shared_state:
+            raise ValueError("all nodes have the same of shared state, so it cannot take rows that each has alone")
+        if self._whole is not None:
+            self._whole._become_each_nodes_own()
+        self._is_common = False
 
     def _is_across(self, axis: object) -> bool:
         if axis not in (0, 1, -1):
             raise ValueError(f"`axis` must be 1, for each row, or 0, not {axis}")
-        if axis == 0 and not self._is_common:
+        if axis == 0 and not (self._is_common and (self._whole is None or self._whole._is_common)):
             raise ValueError(CROSSES_NODES)
         return axis == 0
 
@@ -311,16 +325,32 @@ def _is_all(nodes: object) -> bool:
     return nodes is ... or (isinstance(nodes, slice) and nodes == slice(None))
 
 
+def _goes_across_rows(function: Callable[..., Any], inputs: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    """Going by its `axis`, be that named, in its place, or left at its default."""
+    if function.__name__ in ("reduce", "accumulate"):
+        axis = options.get("axis", 0)
+    else:
+        try:
+            arguments = inspect.signature(function).bind(*inputs, **options)
+            arguments.apply_defaults()
+            axis = arguments.arguments.get("axis", 1)
+        except (TypeError, ValueError):
+            axis = options.get("axis", 1)
+    return any(it in (None, 0, -2) for it in (axis if isinstance(axis, tuple) else [axis]))
+
+
 def _on_host(function: Callable[..., Any], inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """Gives NumPy arrays in place of rows."""
     outputs = options.get("out")
     if any(isinstance(it, Rows) for it in (outputs if isinstance(outputs, tuple) else [outputs])):
         raise TypeError("NumPy cannot write into rows; assign its result, as in `rows[:] = ...`")
 
+    is_across = _goes_across_rows(function, inputs, options)
+
     def convert(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(convert, value))
-        if isinstance(value, Rows) and options.get("axis") == 0:
+        if isinstance(value, Rows) and is_across:
             value._is_across(0)
         return value.numpy() if isinstance(value, Rows) else value
 

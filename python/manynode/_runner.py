@@ -3,13 +3,10 @@
 import copy
 import dataclasses
 import functools
-import re
-import types
-import zlib
-from collections.abc import Iterator
 from typing import Any, Self
 
 from ._fields import settings_of
+from ._fingerprints import code_checksum, snapshot
 from ._fleet import Fleet
 from ._native import Call
 from ._network import Network
@@ -19,14 +16,23 @@ WITHOUT_NETWORK = ("start", "before_local_step")
 HOOKS = (*WITHOUT_NETWORK, "is_due", "communicate", "exchanges_after", "step", "finish")
 
 
+@dataclasses.dataclass
+class Rehearsals:
+    """What the hooks of one kind of strategy have done on rows without values."""
+
+    has_asked_for_values: bool = False
+    has_exchanged: bool = False
+
+
 class Runner:
     """One strategy with one choice of settings, under the `strategy.kind` that names it."""
 
-    def __init__(self, strategy: Algorithm, kind: str, code_checksum: str | None = None) -> None:
+    def __init__(self, strategy: Algorithm, kind: str, rehearsals: Rehearsals, checksum: str | None = None) -> None:
         self._strategy = strategy
         self.kind = kind
         self.settings = settings_of(strategy)
-        self.code_checksum = code_checksum or _checksum(strategy)
+        self.code_checksum = checksum or code_checksum(strategy, {setting.name for setting in self.settings})
+        self._rehearsals = rehearsals
         self.is_communication = isinstance(strategy, Communication)
         base = Communication if self.is_communication else Strategy
         own = type(strategy)
@@ -40,7 +46,7 @@ class Runner:
                 values[name] = tuple(value)
         is_dataclass = dataclasses.is_dataclass(strategy)
         strategy = dataclasses.replace(strategy, **values) if is_dataclass else copy.copy(strategy)  # type: ignore[type-var]
-        return type(self)(strategy, self.kind, self.code_checksum)
+        return type(self)(strategy, self.kind, self._rehearsals, self.code_checksum)
 
     def run(self, hook: str, call: Call) -> None:
         fleet = Fleet(call, is_starting=hook == "start")
@@ -48,7 +54,11 @@ class Runner:
         if hook in WITHOUT_NETWORK:
             result = getattr(self._strategy, hook)(fleet)
         else:
-            result = getattr(self._strategy, hook)(fleet, Network(call))
+            network = Network(call)
+            result = getattr(self._strategy, hook)(fleet, network)
+            if not call.facts()["has_values"]:
+                self._rehearsals.has_asked_for_values |= fleet._was_asked_for_values
+                self._rehearsals.has_exchanged |= network._was_used
         name = f"{type(self._strategy).__name__}.{hook}"
         if result is not None:
             raise TypeError(f"{name} must return nothing; it changes the fleet, as in `fleet.params = ...`")
@@ -62,41 +72,14 @@ class Runner:
         return step
 
     def _attributes(self) -> dict[str, object]:
-        return {it.name: getattr(self._strategy, it.name) for it in self.settings} | vars(self._strategy)
+        values = {it.name: getattr(self._strategy, it.name) for it in self.settings} | vars(self._strategy)
+        return {name: snapshot(value) for name, value in values.items()}
 
     def _require_unchanged(self, before: dict[str, object], hook: str) -> None:
         for name, value in self._attributes().items():
             is_cached = isinstance(getattr(type(self._strategy), name, None), functools.cached_property)
-            if not is_cached and (name not in before or before[name] is not value):
+            if not is_cached and (name not in before or before[name] != value):
                 raise AttributeError(
-                    f"{hook} has set `self.{name}`, which a checkpoint would lose and a plan would spoil; "
+                    f"{hook} has changed `self.{name}`, which a checkpoint would lose and a plan would spoil; "
                     "keep it in `fleet.state`, or derive it from `fleet.step`"
                 )
-
-
-def _checksum(strategy: Algorithm) -> str:
-    """Of its classes, so that a folder does not pass off the results of an earlier version as this one's."""
-    fields = {setting.name for setting in settings_of(strategy)}
-    owners = [it for it in type(strategy).__mro__ if it not in (Communication, *Strategy.__mro__)]
-    members = [item for owner in [*owners, strategy] for item in sorted(vars(owner).items())]
-    is_own = re.compile("__post_init__|(?!__)").match
-    counted = [value for name, value in members if name not in fields and is_own(name)]
-    return f"{zlib.crc32(repr([list(_essence(it)) for it in counted]).encode()):08x}"
-
-
-def _essence(value: object) -> Iterator[object]:
-    """Code without its place in a file, and constants."""
-    if isinstance(value, staticmethod | classmethod):
-        yield from _essence(value.__func__)
-    elif isinstance(value, property):
-        yield from _essence(value.fget)
-    elif isinstance(value, types.FunctionType):
-        yield from _essence(value.__code__)
-    elif isinstance(value, types.CodeType):
-        yield from (value.co_code, value.co_names)
-        yield from _essence(value.co_consts)
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _essence(item)
-    elif isinstance(value, int | float | str):
-        yield value

@@ -116,12 +116,15 @@ def test_each_collective_moves_its_values() -> None:
         def check(rows: manynode.Rows, expected: Any) -> None:
             np.testing.assert_allclose(rows.numpy(), np.atleast_2d(expected), rtol=1e-6)
 
-        check(network.sum(VALUES, among=[1, 3]), VALUES[1] + VALUES[3])
+        both = VALUES[1] + VALUES[3]
+        check(network.sum(VALUES, among=[1, 3]), [VALUES[0], both, VALUES[2], both])
+        check(network.sum(VALUES, among=[1, 3], route="server"), both)
+        check(network.mean(VALUES, groups=[[0], [1, 3]]), [VALUES[0], both / 2, VALUES[2], both / 2])
         check(network.mean(VALUES, weights=[1, 0, 0, 3], route="server"), (VALUES[0] + 3 * VALUES[3]) / 4)
-        check(network.all_gather(VALUES, among=range(3)), VALUES * [[1], [1], [1], [0]])
+        check(network.all_gather(VALUES, among=range(4)), VALUES)
         pairs = network.all_reduce(fleet.rows(VALUES), groups=[[0, 1], [2, 3]])
         check(pairs, VALUES.reshape(2, 2, 8).mean(1).repeat(2, 0))
-        check(network.reduce_scatter(fleet.rows(VALUES))[2, 4:6], VALUES.mean(0)[4:6])
+        check(network.all_gather(network.reduce_scatter(fleet.rows(VALUES)))[2, 4:6], VALUES.mean(0)[4:6])
         check(network.broadcast(fleet.rows(VALUES), 2), VALUES[[2, 2, 2, 2]])
         check(network.send(fleet.rows(VALUES), 3, 0), VALUES[[3, 1, 2, 3]])
         decoded = fleet.rows(VALUES).compressed(Compression("int2")).numpy()

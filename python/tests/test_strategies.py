@@ -11,7 +11,7 @@ import manynode
 import numpy as np
 import pytest
 from manynode import Compression, Fleet, Network
-from own_strategies import SMALL, Diloco, Elastic, assert_same, train
+from own_strategies import SMALL, Diloco, Elastic, assert_same, probing, train
 from support import TINY_GPT
 
 
@@ -241,3 +241,81 @@ def test_advice_takes_it_as_a_candidate() -> None:
     real = TINY_GPT | {"steps": 40, "cluster.step_time": "1 s"}
     advice = manynode.advise(real, strategies=[Elastic()], budget=3600, progress=False)
     assert {row["strategy"] for row in advice} == {"ddp", "elastic"}
+
+
+def test_shared_state_takes_no_rows_that_each_node_has_alone() -> None:
+    class Smuggling(manynode.Communication):
+        def start(self, fleet: Fleet) -> None:
+            fleet.state.create("all", "shared", np.zeros((fleet.nodes, fleet.width)))
+
+        def communicate(self, fleet: Fleet, network: Network) -> None:
+            fleet.state["all"] = network.all_gather(fleet.params)
+            with pytest.raises(ValueError, match="shared state"):
+                fleet.state["all"][:, :2] += fleet.params[:, :2]
+            with pytest.raises(ValueError, match="shared state"):
+                fleet.state["all"] = fleet.params
+
+    assert train(Smuggling()).summary["bytes_sent"] > 0
+
+
+@pytest.mark.parametrize(
+    ("kept", "change"),
+    [
+        ([], lambda it: it.append(1)),
+        ({"sums": np.zeros(3)}, lambda it: it["sums"].fill(1)),
+        (np.random.default_rng(0), lambda it: it.random()),
+    ],
+)
+def test_a_change_inside_an_attribute_is_refused(kept: object, change: Any) -> None:
+    class Keeping(manynode.Communication):
+        def __init__(self) -> None:
+            self.kept = kept
+
+        def communicate(self, fleet: Fleet, network: Network) -> None:
+            if fleet.has_values:
+                change(self.kept)
+
+    with pytest.raises(AttributeError, match="`self.kept`"):
+        train(Keeping())
+
+
+@pytest.mark.parametrize("edit", [("* rate", "* rate / 2"), ("rate=0.5", "rate=0.4"), ("SCALE = 1", "SCALE = 2")])
+def test_a_study_notices_an_edited_helper(edit: tuple[str, str]) -> None:
+    cell = """
+SCALE = 1
+def pulled(rows, mean, rate=0.5):
+    return rows + SCALE * (mean - rows) * rate
+class Helped(manynode.Communication):
+    def communicate(self, fleet, network):
+        fleet.params = pulled(fleet.params, network.mean(fleet.params))
+"""
+
+    def compare(source: str) -> None:
+        names: dict[str, Any] = {"__name__": "__main__", "manynode": manynode}
+        exec(source, names)  # noqa: S102
+        manynode.compare(SMALL, strategies=[names["Helped"]()], out="study", progress=False)
+
+    compare(cell)
+    compare("\n" + cell)
+    with pytest.raises(manynode.InputError, match="code_checksum"):
+        compare(cell.replace(*edit))
+
+
+class Late(manynode.Communication):
+    def communicate(self, fleet: Fleet, network: Network) -> None:
+        if fleet.learning_rate < 5e-4:
+            network.all_reduce(fleet.params)
+
+
+@pytest.mark.parametrize("strategy", [Late(), probing(lambda fleet, network: network.all_reduce(fleet.params))])
+def test_a_plan_warns_of_a_strategy_that_skips_its_exchanges(strategy: manynode.Communication) -> None:
+    with pytest.warns(manynode.ResultWarning, match="planned as sending nothing"):
+        manynode.plan(SMALL | {"schedule.kind": "cosine"}, strategies=[strategy], progress=False)
+
+
+def test_a_field_outside_a_dataclass_is_named() -> None:
+    class Bare(Elastic):
+        rate: float = manynode.tuned(0.5, log=(0.1, 1))
+
+    with pytest.raises(TypeError, match="Bare.rate is a field"):
+        train(Bare())
