@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 
 from ._errors import SettingError
+from ._model_code import name_with_code
 from ._passes import Declared, Floats, Passes, Scored, Trained, checksum, floats
 from ._turns import alone, seeded
 
@@ -23,7 +24,7 @@ class PlainRecipe:
         self._model = model
         weights = _initial_weights(model, 0)
         settings = repr(model) if dataclasses.is_dataclass(model) else ""
-        self.name = type(model).__name__
+        self.name = name_with_code(model, [model])
         self.structure = checksum([settings, *(f"{name} {values.shape}" for name, values in weights.items())])
         self.initial_weights = checksum(map(floats, weights.values()))
 

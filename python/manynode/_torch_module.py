@@ -13,11 +13,15 @@ from torch.utils._pytree import tree_map
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    """Those of its `state_dict`, without empty ones. A tied tensor is there once, under its first name."""
-    saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
-    named: list[tuple[str, Tensor]] = [*module.named_parameters()]
-    named += [(name, buffer) for name, buffer in module.named_buffers() if id(buffer) in saved]
+    """Its parameters and buffers, without empty ones. A tied tensor is there once, under its first name."""
+    named: list[tuple[str, Tensor]] = [*module.named_parameters(), *module.named_buffers()]
     return {name.replace("_orig_mod.", ""): tensor for name, tensor in named if tensor.numel() > 0}
+
+
+def not_persistent(module: nn.Module) -> set[str]:
+    """The names of the buffers that its `state_dict` leaves out, which are mostly caches."""
+    saved = {id(tensor) for tensor in [*module.parameters(), *module.state_dict(keep_vars=True).values()]}
+    return {name for name, tensor in tensors_of(module).items() if id(tensor) not in saved}
 
 
 def copy_of(module: nn.Module, replacements: Mapping[str, Tensor], *, training: bool) -> nn.Module:
@@ -69,7 +73,13 @@ def load_into(module: nn.Module, weights: Mapping[str, ArrayLike]) -> None:
         raise ValueError("\n  ".join(["the weights do not fit the module:", *problems]))
     with torch.no_grad():
         for name, array in arrays.items():
-            tensors[name].copy_(in_form_of(tensors[name], torch.from_numpy(array)))
+            tensors[name].copy_(replacement_for(tensors[name], torch.from_numpy(array)))
+
+
+def replacement_for(tensor: Tensor, values: Tensor) -> Tensor:
+    """The tensor itself if the values only round it, as a run's file does with a frozen one in `float64`."""
+    is_rounding = torch.equal(tensor.detach().to(values).flatten(), values.flatten())
+    return tensor if is_rounding and values.is_floating_point() else in_form_of(tensor, values)
 
 
 def in_form_of(like: Tensor, values: Tensor) -> Tensor:

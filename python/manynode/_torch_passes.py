@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
 from ._passes import Declared, Passes, Role, Scored, Trained, floats
-from ._torch_module import in_form_of, moved, tensors_of, to_numpy
+from ._torch_module import moved, not_persistent, replacement_for, tensors_of, to_numpy
 from ._torch_replica import Replica
 from ._torch_threads import workers
 from ._turns import alone, generator_states, one_of, seeded
@@ -34,7 +34,8 @@ class TorchPasses(Passes):
         self._roles = roles
         self._threads = threads
         self._tensors = tensors_of(model.module)
-        self._constants = {name: it for name, it in self._tensors.items() if roles.get(name, "frozen") == "frozen"}
+        own = not_persistent(model.module) | {name for name, role in roles.items() if role != "frozen"}
+        self._constants = {name: tensor for name, tensor in self._tensors.items() if name not in own}
         self._idle: dict[bool, list[Replica]] = collections.defaultdict(list)
         self._copying = threading.Lock()
         self._draws: bool | None = None
@@ -54,7 +55,7 @@ class TorchPasses(Passes):
     def take_frozen(self, frozen: Mapping[str, View]) -> None:
         for name, view in frozen.items():
             old = self._constants[name]
-            self._constants[name] = _like(old, in_form_of(old, from_dlpack(view)).clone())
+            self._constants[name] = _like(old, replacement_for(old, from_dlpack(view)).clone())
 
     def train(
         self,

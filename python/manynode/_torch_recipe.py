@@ -6,6 +6,7 @@ import contextlib
 import copy
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from ._errors import ResultWarning
+from ._model_code import name_with_code
 from ._passes import Passes, Role, checksum
-from ._torch_module import copy_of, moved, tensors_of
+from ._torch_module import copy_of, moved, not_persistent, tensors_of
 from ._torch_passes import TorchPasses
 from ._turns import alone, seeded
 
@@ -33,8 +36,9 @@ class TorchRecipe:
         self._model = copy.copy(model)
         self._model.module = copy_of(model.module, {}, training=True)
         self._threads = torch.get_num_threads()
-        tensors = tensors_of(self._model.module)
         changed = {*model.statistics, *self._try_a_pass(data, given=model.module)}
+        caches = not_persistent(self._model.module) - changed
+        tensors = {name: it for name, it in tensors_of(self._model.module).items() if name not in caches}
 
         self._roles: dict[str, Role] = {}
         for name, tensor in tensors.items():
@@ -48,7 +52,8 @@ class TorchRecipe:
         moving = [name for name, role in self._roles.items() if role != "frozen"]
         layers = re.sub(r"0x[0-9a-f]+", "", repr(getattr(model.module, "_orig_mod", model.module)))
         shapes = [f"{name} {tuple(it.shape)} {self._roles.get(name)}" for name, it in tensors.items()]
-        self.name = type(model.module).__name__
+        functions = [model.loss_function, model.collate_function, model.correct_function]
+        self.name = name_with_code(model.module, [*self._model.module.modules(), *functions])
         self.structure = checksum([layers, *shapes, *_bytes(it for name, it in tensors.items() if name not in moving)])
         self.initial_weights = checksum(_bytes(tensors[name] for name in moving))
 
@@ -65,9 +70,11 @@ class TorchRecipe:
         counter = _flop_counter()
         counts = model.flops_per_example is None
         strays = []
+        counters = []
         # The model may need a batch of another size. If it is broken, the run's first pass will say so.
         with alone(), seeded(0), torch.enable_grad(), contextlib.suppress(Exception):
             batch = moved(model.collate(data.read(examples)), next(iter(before.values())).device)
+            numbers = _numbers_on(module)
             with counter if counts else contextlib.nullcontext():
                 loss = model.loss_function(module, batch)
                 leaves = _leaves(loss)
@@ -75,6 +82,13 @@ class TorchRecipe:
                 if counts and not strays:
                     loss.backward()  # type: ignore[no-untyped-call]
                     model.flops_per_example = counter.get_total_flops() / len(examples) or None
+            # A cache changes too, but only in the first of two equal passes.
+            if (later := _numbers_on(module)) != numbers and not strays:
+                model.loss_function(module, batch)
+                counters = [name for name, number in _numbers_on(module).items() if number != later.get(name)]
+        if counters:
+            problem = f"each pass changes the module's `{counters[0]}`, which no node, evaluation or checkpoint keeps"
+            warnings.warn(f"{problem}; if the loss depends on it, make it a buffer", ResultWarning, stacklevel=1)
         if strays:
             advice = "`loss`, and any hook, must use the module that it is given, which has a node's weights"
             raise ValueError(f"the loss depends on `{strays[0]}` of the original module; {advice}")
@@ -82,7 +96,9 @@ class TorchRecipe:
         after = tensors_of(module)
         norms = [part for part in module.modules() if part.training and getattr(part, "track_running_stats", False)]
         of_norms = {id(buffer) for norm in norms for buffer in norm.buffers()}
-        return {name for name, it in after.items() if id(it) in of_norms or not _are_equal(it, before.get(name))}
+        changed = {name for name, it in after.items() if id(it) in of_norms or not _are_equal(it, before.get(name))}
+        resized = {name for name in changed if name not in before or before[name].shape != after[name].shape}
+        return changed - (resized & not_persistent(module))
 
 
 def _check(model: TorchModel) -> None:
@@ -99,7 +115,13 @@ def _check(model: TorchModel) -> None:
         raise ValueError("the module has no parameters that require a gradient")
     for name in model.statistics:
         if name not in tensors or tensors[name].requires_grad:
-            raise ValueError(f"statistics names `{name}`, which is no persistent buffer or frozen parameter")
+            raise ValueError(f"statistics names `{name}`, which is no buffer or frozen parameter")
+
+
+def _numbers_on(module: nn.Module) -> dict[str, float]:
+    """The plain attributes of all its parts that are numbers."""
+    attributes = [(path, *attribute) for path, part in module.named_modules() for attribute in vars(part).items()]
+    return {f"{path}.{name}".lstrip("."): it for path, name, it in attributes if isinstance(it, int | float)}
 
 
 def _flop_counter() -> FlopCounterMode:

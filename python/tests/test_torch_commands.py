@@ -150,6 +150,20 @@ def test_a_resume_needs_no_initial_weights_but_the_same_model_and_data() -> None
     assert_same_bits(manynode.resume("half", **anew), whole)
 
 
+def test_a_comparison_refuses_the_results_of_other_code() -> None:
+    def compare(source: str, loss: Any = cross_entropy) -> manynode.Study:
+        """As a notebook's cell that is edited and run again."""
+        cell: dict[str, Any] = {"__name__": "cell", "torch": torch}
+        exec(f"class Layer(torch.nn.Module):\n    def forward(self, x):\n        return {source}", cell)  # noqa: S102
+        return manynode.compare(SETTINGS, strategies="ddp", out="study", **parts(classifier(cell["Layer"]()), loss))
+
+    assert compare("x.relu()")[0]["val_loss"] == compare("x.relu()")[0]["val_loss"]
+    with pytest.raises(manynode.Error, match="code"):
+        compare("x.tanh()")
+    with pytest.raises(manynode.Error, match="code"):
+        compare("x.relu()", lambda module, batch: 2 * cross_entropy(module, batch))
+
+
 def test_dropout_differs_by_node_step_and_seed_and_spares_the_users_generator() -> None:
     draws = set()
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch_cases import DILOCO, SETTINGS, blobs, classifier, cross_entropy, parts
+from torch_cases import DILOCO, SETTINGS, assert_same_bits, blobs, classifier, cross_entropy, parts
 
 IN_ORDER = {"data.partition": "contiguous", "data.shuffle": False, "optimizer.kind": "sgd"}
 
@@ -124,6 +124,50 @@ def test_a_compiled_module_trains_as_the_plain_one(wrap: Any) -> None:
     plain = manynode.train(DILOCO | IN_ORDER, **parts(classifier(nn.BatchNorm1d(16))))
     compiled = manynode.train(DILOCO | IN_ORDER, **parts(wrap(classifier(nn.BatchNorm1d(16)))))
     torch.testing.assert_close(compiled.weights(), plain.weights())
+
+
+class Centring(nn.Module):
+    """Neither of its buffers is in its `state_dict`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(16), persistent=False)
+        self.cache = nn.Buffer(torch.ones(1, 1), persistent=False)
+        self.cached_rows = 1
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        if self.training:
+            self.mean.lerp_(inputs.detach().mean(0), 0.5)
+        if len(inputs) > self.cached_rows:
+            self.cached_rows = len(inputs)
+            self.cache = torch.ones(len(inputs), 1)
+        return (inputs - self.mean) * self.cache[: len(inputs)]
+
+
+@pytest.mark.filterwarnings("error::manynode.ResultWarning")
+def test_each_node_keeps_a_changing_buffer_that_is_not_persistent_but_no_cache() -> None:
+    given = parts(classifier(Centring()))
+    whole = manynode.train(DILOCO, **given)
+    assert_same_bits(manynode.resume(manynode.train(DILOCO, stop_after=5, **given)), whole)
+    assert "1.cache" not in whole.weights()
+    assert given["model"].load(whole)[1].mean.any()
+
+
+def test_a_counter_that_is_no_buffer_is_warned_of() -> None:
+    def counting(module: Any, batch: Any) -> torch.Tensor:
+        module[0].calls = getattr(module[0], "calls", 0) + 1
+        return cross_entropy(module, batch)
+
+    with pytest.warns(manynode.ResultWarning, match="`0.calls`.*make it a buffer"):
+        manynode.train(DILOCO, **parts(loss=counting))
+
+
+def test_loading_does_not_round_a_frozen_tensor() -> None:
+    module = InDouble()
+    module.bias.requires_grad_(False).fill_(0.1)
+    given = parts(module)
+    given["model"].load(manynode.train(DILOCO, **given))
+    assert module.bias.tolist() == [0.1] * 3
 
 
 def test_a_layer_that_was_put_in_evaluation_mode_stays_there() -> None:
