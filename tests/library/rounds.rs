@@ -8,7 +8,9 @@ use manynode::data::{self, Table};
 use manynode::models::{CnnConfig, Mlp, MlpConfig};
 use manynode::prelude::*;
 use manynode::strategies::{muloco, sparse_loco};
-use manynode::{Checkpoints, Compression, Error, Exchange, Optimizer, Order, Outcome, Precision};
+use manynode::{
+    Checkpoints, Compression, Error, Exchange, Optimizer, Order, Outcome, Placement, Precision,
+};
 use manynode_kernels::Storage;
 use manynode_testkit::{On, Test, assert_close, peak_device_bytes, tests, values};
 
@@ -355,20 +357,29 @@ fn no_more_waits_than_was_announced(device: &Device) {
 fn what_cannot_wait_either_is_refused_with_a_size_that_fits(device: &Device) {
     let folder = tempfile::tempdir().unwrap();
     let sized = |hidden: usize| {
-        let data = regression(0..100, device);
+        let data = regression(0..1000, device);
         let trainer = Trainer::new(model(&[hidden], device), data, Diloco::new(5)).batch_size(1);
         trainer.memory(1_000_000).spill_folder(folder.path())
     };
-    let refusal = sized(10_000).start().err().unwrap().to_string();
-    assert!(refusal.contains("1 of 4 nodes at a time"), "{refusal}");
-    let fitting: usize =
-        refusal.split("about ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
-    let hidden = fitting / (INPUTS + 1 + OUTPUTS);
-    assert!(sized(hidden).start().is_ok() && sized(3 * hidden).start().is_err(), "{refusal}");
+    let number_after = |words: &str, trainer: Trainer<Mlp>| -> usize {
+        let refusal = trainer.start().err().unwrap().to_string();
+        let rest = refusal.split_once(words).unwrap_or_else(|| panic!("{refusal}")).1;
+        rest.split([' ', '`']).next().unwrap().parse().unwrap()
+    };
+    let hidden = number_after("A model of ", sized(10_000)) / (INPUTS + 1 + OUTPUTS) - 1;
+    assert!(sized(hidden).start().is_ok() && sized(2 * hidden).start().is_err());
+
+    for placement in [Placement::Device, Placement::Host] {
+        let on = |nodes| sized(50).nodes(nodes).optimizer_state(placement);
+        let nodes = number_after("`nodes = ", on(1000));
+        assert!(on(nodes).start().is_ok() && on(nodes + 1).start().is_err());
+    }
+    let on_host = sized(50).nodes(100).optimizer_state(Placement::Host);
+    assert_refused(on_host.start(), "by taking turns");
 
     let file = folder.path().join("file");
     std::fs::write(&file, "").unwrap();
-    assert_refused(sized(hidden).nodes(100).memory(2_000_000).spill_folder(&file).start(), "file");
+    assert_refused(sized(50).spill_folder(file.join("below")).start(), "must be a folder");
 }
 
 /// The strategies that large models are usually trained with.

@@ -138,6 +138,29 @@ impl Footprint {
         Self { strategy, ..self }
     }
 
+    /// That of a model of the same proportions with fewer parameters.
+    pub(crate) fn shrunk_to(self, params: usize) -> Self {
+        let shrunk =
+            |values: usize| (values as f64 * params as f64 / self.params as f64).ceil() as usize;
+        let strategy = StrategyMemory {
+            per_node: shrunk(self.strategy.per_node),
+            moments: shrunk(self.strategy.moments),
+            shared: shrunk(self.strategy.shared),
+            temporaries: shrunk(self.strategy.temporaries),
+        };
+        Self {
+            params,
+            frozen_values: shrunk(self.frozen_values),
+            frozen_halves: shrunk(self.frozen_halves),
+            largest_tensor: shrunk(self.largest_tensor),
+            optimizer_values: shrunk(self.optimizer_values),
+            kept_values: shrunk(self.kept_values),
+            scratch_values: shrunk(self.scratch_values),
+            strategy,
+            ..self
+        }
+    }
+
     /// Whether the room for temporaries is enough for a strategy's state too, so that it need not be measured.
     pub(crate) fn is_small(&self) -> bool {
         self.nodes.saturating_mul(self.params) <= CPU_PIECE
@@ -264,16 +287,8 @@ impl Footprint {
             return Ok(());
         }
         let Self { nodes, params, .. } = *self;
-        // What grows with the model may take the room that the passes leave, or half of it.
-        let share = (room - passes.min(room / 2)) as f64 / state as f64;
-        let fitting = (params as f64 * share) as usize;
-        let advice = match self.groups {
-            _ if state <= room => self.reserve.advice.to_owned(),
-            None if nodes > 1 => {
-                format!("about {} nodes would fit", (nodes as f64 * share) as usize)
-            }
-            _ => format!("a model of about {fitting} parameters would fit"),
-        };
+        let advice =
+            if state > room { "use fewer `nodes` or a smaller model" } else { self.reserve.advice };
         let held = match self.working_nodes() {
             working if working < nodes => format!("{working} of {nodes} nodes at a time"),
             _ => format!("{nodes} nodes"),

@@ -59,13 +59,17 @@ impl Footprint {
         ways.into_iter().map(footprint).collect()
     }
 
-    /// Refuses a run that has no room in `limit` however its nodes are arranged, even without its passes.
+    /// Refuses a run before its model is built, if the machine has no room for it however its nodes are
+    /// arranged. One that only exceeds `limit` is left to the full check, which knows what would fit.
     pub fn require_least_room(&self, limit: Option<u64>, device: &Device) -> Result<()> {
-        let together = self.require_room(0, limit, device);
-        match self.in_groups(Order::Rounds, false, limit, device).last() {
-            Some(smallest) if together.is_err() => smallest.require_room(0, limit, device),
-            _ => together,
-        }
+        let require = |limit| {
+            let together = self.require_room(0, limit, device);
+            match self.in_groups(Order::Rounds, false, limit, device).last() {
+                Some(smallest) if together.is_err() => smallest.require_room(0, limit, device),
+                _ => together,
+            }
+        };
+        require(None).or_else(|_| require(limit))
     }
 
     /// What an exchange among waiting nodes brings to the device at a time.
@@ -104,14 +108,11 @@ impl Footprint {
         // A tenth of the disk is left to checkpoints and other programs.
         let disk = || Waiting::room_in(folder) / 10 * 9 / self.ranks_on_machine as u64;
         if let Some(disk) = (file_bytes > 0).then(disk).filter(|&disk| file_bytes > disk) {
-            let room = sum([host_bytes, disk]).saturating_sub(shared);
-            let fitting = (room / node_bytes).saturating_sub(groups.nodes as u64);
             let [bytes, host_bytes, disk] = [bytes, host_bytes, disk].map(format_bytes);
             let problem = format!(
-                "is too little: the run needs {bytes} for the {} nodes that wait, and has {host_bytes} on the host and {disk} in {}; {} nodes would fit, or set `spill_folder`",
+                "is too little: the run needs {bytes} for the {} nodes that wait, and has {host_bytes} on the host and {disk} in {}; `spill_folder` can name a larger disk",
                 self.nodes,
                 folder.display(),
-                fitting.max(1),
             );
             return Err(Error::setting("memory", problem));
         }

@@ -13,6 +13,7 @@ pub mod internals;
 mod length;
 mod observe;
 mod passes;
+mod refusal;
 mod replica;
 mod resize;
 mod resized_rows;

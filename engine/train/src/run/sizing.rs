@@ -1,9 +1,10 @@
 //! Chooses how a run's nodes share the memory, before anything large is allocated.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use burn::tensor::Device;
-use manynode_base::{Result, cache_folder, listener};
+use manynode_base::{Result, cache_folder, listener, require};
 use manynode_cluster::has_failures;
 use manynode_comm::World;
 use manynode_kernels::{Precision, Waiting, device};
@@ -23,10 +24,11 @@ const CACHE_BYTES: u64 = 8 << 20;
 const MOST_CACHED_GROUPS: usize = 64;
 
 /// What decides a run's memory.
+#[derive(Clone)]
 pub struct Sizing<'a> {
-    model: &'a ModelSize,
+    pub(super) model: &'a ModelSize,
     /// Their `nodes` are those that hold weights.
-    settings: Settings,
+    pub(super) settings: Settings,
     strategy: &'a dyn Strategy,
     optimizer: &'a Arc<dyn Optimizer>,
     device: &'a Device,
@@ -87,9 +89,23 @@ impl<'a> Sizing<'a> {
         Ok(self.fit()?.arrangement)
     }
 
-    /// All nodes are on the device if they fit there, even at the price of smaller passes.
     pub(super) fn fit(&self) -> Result<Fit> {
-        let footprint = self.footprint().among_ranks(World::of_process(), self.device)?;
+        if let Some(folder) = &self.settings.spill_folder {
+            let is_folder = folder.ancestors().find(|it| it.exists()).is_none_or(Path::is_dir);
+            require(is_folder, "spill_folder", "a folder", folder.display())?;
+        }
+        let fit = self.choose(self.footprint_here()?);
+        // Ranks would have to search in step.
+        if World::of_process().is_alone() { fit.map_err(|it| self.explain(it)) } else { fit }
+    }
+
+    /// With this process's share of the machine.
+    pub(super) fn footprint_here(&self) -> Result<Footprint> {
+        self.footprint().among_ranks(World::of_process(), self.device)
+    }
+
+    /// All nodes are on the device if they fit there, even at the price of smaller passes.
+    pub(super) fn choose(&self, footprint: Footprint) -> Result<Fit> {
         let mut fit = self.fit_with(footprint).map(|together| self.with_cached_groups(together));
         if fit.is_err() {
             let Settings { memory, .. } = self.settings;
