@@ -282,6 +282,10 @@ fn anchor_paths(table: &mut Table, base: &Path) {
         }
         anchor(text, base);
     }
+    // It is no input, as the others are.
+    if let Some(Value::String(folder)) = table.get_mut("spill_folder") {
+        anchor(folder, base);
+    }
     if let Some(Value::Table(real)) = table.get_mut(REAL) {
         anchor_paths(real, base);
         if let Some(Value::String(plan)) = real.get_mut("plan") {

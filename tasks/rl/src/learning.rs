@@ -1,5 +1,6 @@
 //! How PPO learns, whatever it plays: the defaults, and their keys.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use manynode_base::settings;
@@ -23,6 +24,7 @@ settings! {
         pub(crate) learners: usize = 1, key "nodes";
         pub(crate) env_steps: u64 = 100_000;
         pub(crate) memory: Option<u64> = None, read |_, top, _| TrainerSettings::read_memory(top);
+        pub(crate) spill_folder: Option<PathBuf> = None;
         pub(crate) precision: Precision = Precision::F32;
         pub(crate) actor_precision: Precision = Precision::F32;
         /// What it plays and learns by. In a file, the default worlds are shared out among the learners.

@@ -182,6 +182,9 @@ impl<N: Networks> Ppo<N> {
         if let Some(limit) = self.learning.memory {
             trainer = trainer.memory(limit);
         }
+        if let Some(folder) = &self.learning.spill_folder {
+            trainer = trainer.spill_folder(folder);
+        }
         for (model, optimizer) in &self.learning.special_optimizers {
             trainer = trainer.optimizer_for(&format!("networks.{model}"), optimizer.clone());
         }
