@@ -147,6 +147,7 @@ impl Footprint {
             moments: shrunk(self.strategy.moments),
             shared: shrunk(self.strategy.shared),
             temporaries: shrunk(self.strategy.temporaries),
+            ..self.strategy
         };
         Self {
             params,
