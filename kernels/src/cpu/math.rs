@@ -1,5 +1,13 @@
 //! Arithmetic without branches or library calls, which the compiler can vectorise.
 
+use burn::tensor::bf16;
+
+/// The same value.
+#[inline(always)]
+pub(crate) fn widen(half: bf16) -> f32 {
+    f32::from_bits(u32::from(half.to_bits()) << 16)
+}
+
 /// `e^x` for `x <= 0`, within two units in the last place. Below `e^-87` it is zero.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {

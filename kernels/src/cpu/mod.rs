@@ -8,6 +8,7 @@ pub(crate) mod lookahead;
 pub(crate) mod math;
 pub(crate) mod matmul;
 pub(crate) mod past_cache;
+pub(crate) mod pool;
 
 use rayon::prelude::*;
 

@@ -17,8 +17,9 @@ const OLDEST_LAVAPIPE: u32 = 25;
 static OPENED: Mutex<Vec<(Source, Device)>> = Mutex::new(Vec::new());
 
 /// Has every GPU that was opened give back the memory that it keeps for reuse, which only the thread that
-/// freed it could take again.
+/// freed it could take again. The host does so too.
 pub fn release_memory() {
+    super::release_host_memory();
     let opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
     for (_, device) in opened.iter().filter(|(source, _)| *source != Source::Cpu) {
         device.memory_cleanup();

@@ -34,6 +34,16 @@ pub(super) struct Workers<M: Model> {
     pub(super) uses_global_rng: bool,
     /// Batches that were made during the step before, on the guess that the same nodes step again.
     ahead: Mutex<HashMap<Turn, Batches<M::Batch>>>,
+    _releases_memory: ReleasesMemory,
+}
+
+/// The next run counts on the memory that these passes had.
+struct ReleasesMemory;
+
+impl Drop for ReleasesMemory {
+    fn drop(&mut self) {
+        device::release_host_memory();
+    }
 }
 
 /// What a group of nodes trains on in one step.
@@ -98,6 +108,7 @@ impl<M: Model> Workers<M> {
             arrangement,
             uses_global_rng: false,
             ahead: Mutex::default(),
+            _releases_memory: ReleasesMemory,
         };
         workers.uses_global_rng =
             global_rng::is_used_by(&workers.device, || workers.rehearse(fleet))?;
