@@ -5,7 +5,7 @@
 
 use std::ops::{Add, Div, Index, IndexMut, Mul, Sub};
 
-use pulp::Simd;
+use pulp::{MemMask, Simd};
 
 /// The floats in a cache line.
 pub(crate) const LINE: usize = 16;
@@ -80,7 +80,7 @@ impl<S: Simd> Lines<S> {
                 let values = &values[start..start + S::F32_LANES];
                 *vector = bytemuck::pod_read_unaligned(bytemuck::cast_slice(values));
             } else if start < values.len() {
-                *vector = self.0.partial_load_f32s(&values[start..]);
+                *vector = load_part(self.0, &values[start..]);
             }
         }
         line
@@ -97,6 +97,32 @@ impl<S: Simd> Lines<S> {
     }
 }
 
+/// A vector that starts with these few values, and goes on with zeros.
+#[inline(always)]
+pub(super) fn load_part<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
+    if S::F32_LANES < LINE {
+        return simd.partial_load_f32s(values);
+    }
+    // SAFETY: the mask has only the lanes of `values`.
+    unsafe { simd.mask_load_ptr_f32s(mask_of_first(simd, values.len()), values.as_ptr()) }
+}
+
+/// Writes as much of a vector as `out` has room for.
+#[inline(always)]
+pub(super) fn store_part<S: Simd>(simd: S, out: &mut [f32], vector: S::f32s) {
+    if S::F32_LANES < LINE {
+        return simd.partial_store_f32s(out, vector);
+    }
+    // SAFETY: the mask has only the lanes of `out`.
+    unsafe { simd.mask_store_ptr_f32s(mask_of_first(simd, out.len()), out.as_mut_ptr(), vector) }
+}
+
+/// Given only the mask, `pulp` uses one instruction in place of a call. That is faster with AVX-512 alone.
+#[inline(always)]
+fn mask_of_first<S: Simd>(simd: S, lanes: usize) -> MemMask<S::m32s> {
+    MemMask::new(simd.mask_between_m32s(0, lanes.min(LINE) as u32).mask())
+}
+
 /// Applies an expression to the vectors of some lines, which it knows by the lines' names.
 macro_rules! each_vector {
     ($simd:expr, [$($line:ident),+] => $vector:expr) => {{
@@ -107,6 +133,31 @@ macro_rules! each_vector {
             *out = $vector;
         }
         result
+    }};
+}
+
+/// Joins the upper half of a line's lanes to the lower, until one is left. The steps are written out, since a
+/// loop over them may go through memory.
+macro_rules! fold {
+    ($line:expr, |$lower:ident, $upper:ident| $joined:expr) => {{
+        let mut line = $line;
+        fold!(line, 8, |$lower, $upper| $joined);
+        fold!(line, 4, |$lower, $upper| $joined);
+        fold!(line, 2, |$lower, $upper| $joined);
+        fold!(line, 1, |$lower, $upper| $joined);
+        line.values.0[0]
+    }};
+    ($line:ident, $half:literal, |$lower:ident, $upper:ident| $joined:expr) => {{
+        let simd = $line.simd;
+        let vectors = $line.vectors();
+        for at in 0..usize::div_ceil($half, S::F32_LANES) {
+            let $lower = vectors[at];
+            let $upper = match $half / S::F32_LANES {
+                0 => simd.rotate_left_f32s($lower, $half),
+                apart => vectors[at + apart],
+            };
+            vectors[at] = $joined;
+        }
     }};
 }
 
@@ -133,7 +184,7 @@ impl<S: Simd> Line<S> {
             if is_whole || start + S::F32_LANES <= out.len() {
                 out[start..start + S::F32_LANES].copy_from_slice(bytemuck::cast_slice(&[vector]));
             } else if start < out.len() {
-                simd.partial_store_f32s(&mut out[start..], vector);
+                store_part(simd, &mut out[start..], vector);
             }
         }
     }
@@ -173,26 +224,20 @@ impl<S: Simd> Line<S> {
         })
     }
 
-    /// Joins the upper half of its lanes to the lower, until one is left.
-    #[inline(always)]
-    fn fold(self, join: impl Fn(f32, f32) -> f32) -> f32 {
-        let mut lanes = self.values.0;
-        for half in [8, 4, 2, 1] {
-            for lane in 0..half {
-                lanes[lane] = join(lanes[lane], lanes[lane + half]);
-            }
-        }
-        lanes[0]
-    }
-
     #[inline(always)]
     pub(crate) fn sum(self) -> f32 {
-        self.fold(|a, b| a + b)
+        let simd = self.simd;
+        fold!(self, |lower, upper| simd.add_f32s(lower, upper))
     }
 
     #[inline(always)]
     pub(crate) fn largest(self) -> f32 {
-        self.fold(|a, b| if a < b { b } else { a })
+        let simd = self.simd;
+        fold!(self, |lower, upper| simd.select_f32s(
+            simd.less_than_f32s(lower, upper),
+            upper,
+            lower
+        ))
     }
 
     /// `2^x` for `x` up to 127, within two units in the last place. Below `2^-126` it is zero.

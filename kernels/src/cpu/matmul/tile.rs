@@ -7,6 +7,7 @@ use pulp::Simd;
 
 use super::arithmetic::{Arithmetic, Vector};
 use super::{Matrix, Onto, Triangle};
+use crate::cpu::line::{load_part, store_part};
 use crate::cpu::{lookahead, prefetch_at, prefetch_run};
 
 /// The most rows of a tile.
@@ -232,7 +233,7 @@ impl Band {
                     let initial = initial.add(row_at(at) * self.initial_stride + column);
                     for (vector, sum) in sums.iter_mut().enumerate() {
                         *sum = if is_narrow {
-                            simd.partial_load_f32s(std::slice::from_raw_parts(initial, len))
+                            load_part(simd, std::slice::from_raw_parts(initial, len))
                         } else {
                             initial.add(place(vector)).cast::<Vector<A>>().read_unaligned()
                         };
@@ -270,7 +271,7 @@ impl Band {
                 let out = self.out.add(row_at(at) * self.stride + column);
                 for (vector, &sum) in sums.iter().enumerate() {
                     if is_narrow {
-                        simd.partial_store_f32s(std::slice::from_raw_parts_mut(out, len), sum);
+                        store_part(simd, std::slice::from_raw_parts_mut(out, len), sum);
                     } else {
                         out.add(place(vector)).cast::<Vector<A>>().write_unaligned(sum);
                     }
