@@ -8,7 +8,7 @@ use pulp::Simd;
 
 use super::arithmetic::Arithmetic;
 use super::tile::{self, Origin, Panels, Tiles};
-use super::{Matrix, Onto, Product, Share};
+use super::{Matrix, Onto, Share};
 use crate::cpu::copy::transpose;
 use crate::cpu::line::{LINE, Lines, for_lines};
 use crate::cpu::{Floats, lookahead, prefetch_run};
@@ -44,7 +44,7 @@ impl Space {
 impl Share<'_> {
     #[inline(always)]
     pub(super) fn in_blocks<A: Arithmetic>(&mut self, arithmetic: A) {
-        let Product { ref mut out, stride, left, right, onto, triangle } = self.product;
+        let Self { out, stride, left, right, onto, triangle, first_row, first_column } = *self;
         let [rows, inner] = left.shape;
         let columns = right.shape[1];
         let [depth, block_columns] = block_shape::<A>(inner.div_ceil(A::VALUES), columns);
@@ -59,11 +59,7 @@ impl Share<'_> {
             let left = left.columns(first, depth * A::VALUES);
             let right = right.rows(first, depth * A::VALUES);
             for column in starts(columns, block_columns) {
-                let onto = match onto {
-                    _ if first > 0 => Onto::Itself,
-                    Onto::Row(row) => Onto::Row(&row[column..]),
-                    other => other,
-                };
+                let onto = if first > 0 { Onto::Itself } else { onto.skipping(column) };
                 let block = right.columns(column, block_columns);
                 let space = right_words.of(converted(BLOCK));
                 let right = panels(arithmetic, block, rows, space, &mut packed_right);
@@ -76,14 +72,18 @@ impl Share<'_> {
                     let is_scattered = words.strides[1] > DENSE_STRIDE;
                     let packed_len = if is_scattered { MOST_DEPTH * tile::ROWS } else { 0 };
                     let tiles = Tiles {
-                        out: &mut out[top * stride + column..],
+                        out: &out[top * stride + column..],
                         stride,
                         left: words,
                         packed_left: packed_left.of(packed_len),
                         right,
                         onto,
                         triangle,
-                        origin: Origin { row: self.first_row + top, inner: first, column },
+                        origin: Origin {
+                            row: first_row + top,
+                            inner: first,
+                            column: first_column + column,
+                        },
                     };
                     tiles.multiply(arithmetic);
                 }

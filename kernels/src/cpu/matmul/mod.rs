@@ -8,22 +8,17 @@ mod arithmetic;
 #[cfg(target_arch = "x86_64")]
 mod avx512_bf16;
 mod blocks;
+mod share;
 #[cfg(test)]
 mod tests;
 mod tile;
 
-use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use self::arithmetic::{Exact, Rounded};
+use self::share::{RoundedShare, Share};
 use super::copy::transpose;
 use super::lookahead::Region;
 use super::{Floats, instructions};
-
-/// Multiplications below which a product is not worth sharing between threads.
-const TASK: usize = 1 << 22;
-/// Each thread packs the right factor for itself, which takes about as long as this many rows do.
-const LEAST_ROWS_OF_TASK: usize = 192;
 
 /// A strided view of a matrix.
 #[derive(Clone, Copy)]
@@ -109,6 +104,12 @@ impl Onto<'_> {
     pub(crate) fn itself_if(add: bool) -> Self {
         if add { Self::Itself } else { Self::Zeros }
     }
+
+    /// The same for the columns after these.
+    #[inline(always)]
+    fn skipping(self, columns: usize) -> Self {
+        if let Self::Row(row) = self { Self::Row(&row[columns..]) } else { self }
+    }
 }
 
 /// The half of a matrix that matters to a product, with the diagonal. The other half may be skipped.
@@ -158,25 +159,13 @@ pub(crate) fn gram(out: &mut [f32], matrix: Matrix) {
 }
 
 impl Factors {
-    /// Gives each thread some rows, if there are enough.
+    /// Gives each thread a part of the result, if it is large enough.
     pub(crate) fn multiply(self, product: Product) {
-        let [rows, inner] = product.left.shape;
-        let [right_rows, columns] = product.right.shape;
-        assert_eq!(inner, right_rows);
-        let tasks = (rows * inner * columns / TASK).min(rows / LEAST_ROWS_OF_TASK);
-        if tasks < 2 {
-            return self.run(&mut Share { product, first_row: 0 });
+        let mut whole = Share::whole(product);
+        match whole.parts() {
+            Some(parts) => parts.into_par_iter().for_each(|mut part| self.run(&mut part)),
+            None => self.run(&mut whole),
         }
-        let Product { out, stride, left, right, onto, triangle } = product;
-        let out = &mut out[..(rows - 1) * stride + columns];
-        let share =
-            rows.div_ceil(tasks.min(rayon::current_num_threads())).next_multiple_of(tile::ROWS);
-        out.par_chunks_mut(share * stride).enumerate().for_each(|(task, out)| {
-            let first_row = task * share;
-            let left = left.rows(first_row, share);
-            let product = Product { out, stride, left, right, onto, triangle };
-            self.run(&mut Share { product, first_row });
-        });
     }
 
     /// Itself if the processor has instructions for it, and otherwise exact factors.
@@ -199,31 +188,5 @@ impl Factors {
             Self::Exact => instructions::best().dispatch(share),
             Self::Bf16 => instructions::best().dispatch(RoundedShare(share)),
         }
-    }
-}
-
-/// The rows of a product that one thread works out.
-struct Share<'a> {
-    product: Product<'a>,
-    first_row: usize,
-}
-
-impl WithSimd for &mut Share<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        self.in_blocks(Exact(simd));
-    }
-}
-
-struct RoundedShare<'a, 'b>(&'a mut Share<'b>);
-
-impl WithSimd for RoundedShare<'_, '_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        self.0.in_blocks(Rounded(simd));
     }
 }

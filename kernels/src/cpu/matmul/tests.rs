@@ -1,7 +1,8 @@
 use manynode_base::Key;
 use proptest::prelude::*;
+use pulp::{Simd, WithSimd};
 
-use super::arithmetic::{Arithmetic, Vector, round_to_bf16};
+use super::arithmetic::{Arithmetic, Exact, Vector, round_to_bf16};
 use super::*;
 
 fn values(seed: u64, len: usize) -> Vec<f32> {
@@ -135,19 +136,21 @@ proptest! {
         let before = values(3, rows * stride);
         let bias = values(4, columns);
         let onto = [Onto::Zeros, Onto::Itself, Onto::Row(&bias)][start];
-        let result_of = |run: &dyn Fn(Share)| {
+        let result_of_product = |run: &dyn Fn(Product)| {
             let mut out = before.clone();
-            let product = Product { out: &mut out, stride, left, right, onto, triangle };
-            run(Share { product, first_row: 0 });
+            run(Product { out: &mut out, stride, left, right, onto, triangle });
             if let Some(Triangle::UpperResult) = triangle {
                 (0..rows).for_each(|row| out[row * stride..][..row.min(columns)].fill(0.0));
             }
             out
         };
-        let exact = result_of(&|it| plain_loop(it.product, |value| value));
-        let rounded = result_of(&|it| plain_loop(it.product, round_to_bf16));
+        let result_of = |run: &dyn Fn(Share)| result_of_product(&|it| run(Share::whole(it)));
+        let exact = result_of_product(&|it| plain_loop(it, |value| value));
+        let rounded = result_of_product(&|it| plain_loop(it, round_to_bf16));
 
-        prop_assert!(result_of(&|it| Factors::Exact.multiply(it.product)) == exact);
+        prop_assert!(result_of_product(&|it| Factors::Exact.multiply(it)) == exact);
+        let in_parts = |mut it: Share| it.cut(2, 3).iter_mut().for_each(|part| Factors::Exact.run(part));
+        prop_assert!(result_of(&in_parts) == exact);
         prop_assert!(result_of(&|mut it| (&mut it).with_simd(pulp::Scalar::new())) == exact);
         prop_assert!(result_of(&|mut it| it.in_blocks(Wide(Exact(pulp::Scalar128b)))) == exact);
         prop_assert!(result_of(&|mut it| it.in_blocks(Wide(Exact(pulp::Scalar512b)))) == exact);
@@ -159,7 +162,7 @@ proptest! {
             prop_assert!(result_of(&|mut it| Simd::vectorize(avx2, RoundedShare(&mut it))) == rounded);
         }
         // A processor's own instructions for `bf16` add the two products of a pair in their own order.
-        let best = result_of(&|it| Factors::Bf16.multiply(it.product));
+        let best = result_of_product(&|it| Factors::Bf16.multiply(it));
         prop_assert!(best.iter().zip(&rounded).all(|(got, expected)| (got - expected).abs() < 2e-5));
     }
 }

@@ -3,6 +3,8 @@
 //! A tile of a small product is done in a hundred cycles. So all bounds are checked once for many
 //! tiles, which then work on pointers.
 
+use std::cell::Cell;
+
 use pulp::Simd;
 
 use super::arithmetic::{Arithmetic, Vector};
@@ -42,7 +44,7 @@ pub(super) struct Panels<'a> {
 
 /// The product of some rows and some panels.
 pub(super) struct Tiles<'a> {
-    pub(super) out: &'a mut [f32],
+    pub(super) out: &'a [Cell<f32>],
     pub(super) stride: usize,
     pub(super) left: Matrix<'a>,
     /// Room for a tile's rows of a transposed `left`, each inner index of which lies in another cache line. It is
@@ -74,7 +76,7 @@ impl Tiles<'_> {
         assert!(last_row + (right.columns - last_panel * width).max(lanes) <= right.words.len());
         assert!(last_panel == 0 || right.panel_stride >= width);
         assert!((all_rows - 1) * stride + right.columns <= out.len());
-        let out = out.as_mut_ptr();
+        let out = out.as_ptr().cast::<f32>().cast_mut();
         let (initial, initial_stride) = match onto {
             Onto::Zeros => (None, 0),
             Onto::Itself => (Some(out.cast_const()), stride),
