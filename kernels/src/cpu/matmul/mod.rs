@@ -8,6 +8,7 @@ mod arithmetic;
 #[cfg(target_arch = "x86_64")]
 mod avx512_bf16;
 mod blocks;
+pub(crate) mod one_row;
 mod share;
 #[cfg(test)]
 mod tests;

@@ -6,6 +6,7 @@ mod groups;
 mod hopper;
 mod jobs;
 mod mma;
+mod one_row;
 mod plain;
 mod results;
 mod tensor_cores;
@@ -73,6 +74,9 @@ impl<'a> Product<'a> {
 
     pub(crate) fn write(self, target: Target) {
         assert!(self.bias.is_none() || (!target.add && self.groups.is_none()));
+        if self.is_one_row_on_cpu(&target) {
+            return self.write_one_row(target);
+        }
         match self.method(&target) {
             Method::Plain => self.launch(target, Method::Plain),
             method => self.write_aligned(target, method),
