@@ -52,6 +52,11 @@ impl Grid {
         Self { start: self.row_start(0, rows.start), rows: rows.len(), ..self }
     }
 
+    /// Some columns of each matrix.
+    pub(crate) fn columns(self, columns: Range<usize>) -> Self {
+        Self { start: self.start + columns.start, columns: columns.len(), ..self }
+    }
+
     /// The matrices that the buffer holds: one, if all nodes share it.
     pub(crate) fn stored(self) -> Self {
         if self.node_stride > 0 {

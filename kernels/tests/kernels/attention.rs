@@ -184,7 +184,13 @@ fn tiles_outside_a_window_are_never_read(device: &Device) {
 }
 
 fn a_cache_keeps_the_window_and_the_scale(device: &Device) {
-    let form = Form { window: Some(4), scale: Some(0.9), ..causal([10, 2, 1, 8]) };
+    // The longer texts outgrow its room, with and without a window.
+    for (length, window) in [(10, Some(4)), (130, Some(4)), (130, None), (70, Some(1))] {
+        compare_cached(&Form { window, scale: Some(0.9), ..causal([length, 2, 1, 8]) }, device);
+    }
+}
+
+fn compare_cached(form: &Form, device: &Device) {
     let attention = form.attention(1, device);
     let qkv = form.random_input(device);
     let leaves: Vec<_> = read(qkv.clone()).into_iter().map(|it| Exact::new(it.into())).collect();
