@@ -4,6 +4,7 @@ use burn::module::Module;
 use burn::tensor::{Int, Tensor, TensorData};
 use manynode_base::{Error, Key, Result, require};
 use manynode_train::Pass;
+use manynode_train::device::is_cpu;
 use manynode_train::layers::KeyValueCache;
 
 use super::Decoder;
@@ -59,12 +60,18 @@ impl Decoder {
     /// Draws the tokens that follow `prompt`, until there are `count` or the last is an end token.
     pub fn sample(&self, prompt: &[u32], count: usize, sampling: &Sampling) -> Result<Vec<u32>> {
         sampling.check()?;
-        let architecture = &self.design.architecture;
-        let vocab = architecture.tokens().inputs;
+        let vocab = self.design.architecture.tokens().inputs;
         require(!prompt.is_empty(), "prompt", "at least one token", "empty")?;
         for token in prompt {
             require((*token as usize) < vocab, "prompt", format!("tokens below {vocab}"), token)?;
         }
+        let write = || self.write(prompt, count, sampling);
+        // A thread of the pool shares a product with the others far faster than one from outside.
+        if self.devices().iter().all(is_cpu) { rayon::scope(|_| write()) } else { write() }
+    }
+
+    fn write(&self, prompt: &[u32], count: usize, sampling: &Sampling) -> Result<Vec<u32>> {
+        let architecture = &self.design.architecture;
         let model = self.valid();
         let pass = Pass::inference();
         let device = model.devices().remove(0);
@@ -102,34 +109,54 @@ fn penalise(logits: &mut [f32], seen: &[u32], penalty: f32) {
     }
 }
 
-/// How many of the `sorted` logits, from the largest, it takes to reach `top_p` of their probability.
-fn nucleus(sorted: impl Iterator<Item = f32>, temperature: f64, top_p: f64) -> usize {
-    let logits = Vec::from_iter(sorted.map(f64::from));
-    let weight = |logit: &f64| ((logit - logits[0]) / temperature).exp();
-    let needed = top_p * logits.iter().map(weight).sum::<f64>();
+/// The tokens that may be drawn. Only as many are sorted as must be.
+fn candidates(logits: &[f32], sampling: &Sampling) -> Vec<usize> {
+    let likelier_first = |a: &usize, b: &usize| logits[*b].total_cmp(&logits[*a]).then(a.cmp(b));
+    if sampling.temperature == 0.0 {
+        return Vec::from_iter((0..logits.len()).min_by(likelier_first));
+    }
+    let mut tokens = Vec::from_iter(0..logits.len());
+    if let Some(top_k) = sampling.top_k.filter(|&it| it < tokens.len()) {
+        tokens.select_nth_unstable_by(top_k, likelier_first);
+        tokens.truncate(top_k);
+    }
+    let Some(top_p) = sampling.top_p else { return tokens };
+    let largest = tokens.iter().map(|&token| logits[token]).fold(f32::MIN, f32::max);
+    let weight = |token: usize| (f64::from(logits[token] - largest) / sampling.temperature).exp();
+    let weights = Vec::from_iter(tokens.iter().map(|&token| weight(token)));
+    let total: f64 = weights.iter().sum();
+    // Those below this have less than `1 - top_p` together.
+    let least = (1.0 - top_p) * total / tokens.len() as f64 / 2.0;
+    let mut weights = weights.into_iter();
+    tokens.retain(|_| weights.next().is_some_and(|weight| weight >= least));
+    tokens.sort_unstable_by(likelier_first);
     let mut sum = 0.0;
-    let last = logits.iter().position(|logit| {
-        sum += weight(logit);
-        sum >= needed
+    let last = tokens.iter().position(|&token| {
+        sum += weight(token);
+        sum >= top_p * total
     });
-    last.map_or(logits.len(), |last| last + 1)
+    tokens.truncate(last.map_or(usize::MAX, |last| last + 1));
+    tokens
 }
 
 /// The Gumbel-max trick: the largest of the logits plus noise is a draw from their softmax.
 fn draw(logits: &[f32], sampling: &Sampling, key: Key) -> u32 {
-    let mut tokens: Vec<_> = (0..logits.len()).collect();
-    tokens.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    tokens.truncate(sampling.top_k.unwrap_or(usize::MAX));
-    if let Some(top_p) = sampling.top_p.filter(|_| sampling.temperature > 0.0) {
-        let sorted = tokens.iter().map(|&token| logits[token]);
-        let count = nucleus(sorted, sampling.temperature, top_p);
-        tokens.truncate(count);
+    let gumbel = |uniform: f64| -(-uniform.max(f64::MIN_POSITIVE).ln()).ln();
+    // Most tokens are too far behind for any but a rare noise, and need no logarithms.
+    let rare = 0.99;
+    let most_usual_noise = sampling.temperature * gumbel(rare);
+    let (mut drawn, mut highest) = (0, f64::NEG_INFINITY);
+    for token in candidates(logits, sampling) {
+        let logit = f64::from(logits[token]);
+        let uniform = key.at(token as u64).uniform();
+        if uniform >= rare || logit + most_usual_noise > highest {
+            let noisy = logit + sampling.temperature * gumbel(uniform);
+            if noisy > highest {
+                (drawn, highest) = (token, noisy);
+            }
+        }
     }
-    let noisy = |token: usize| {
-        let gumbel = -(-key.at(token as u64).uniform().max(f64::MIN_POSITIVE).ln()).ln();
-        f64::from(logits[token]) + sampling.temperature * gumbel
-    };
-    tokens.into_iter().max_by(|&a, &b| noisy(a).total_cmp(&noisy(b))).unwrap_or(0) as u32
+    drawn as u32
 }
 
 #[cfg(test)]
