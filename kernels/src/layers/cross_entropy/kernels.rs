@@ -1,8 +1,10 @@
 use burn::tensor::Device;
 use cubecl::ir::ElemType;
 use cubecl::prelude::*;
+use rayon::prelude::*;
 
 use super::{IGNORED, cpu};
+use crate::cpu::TASK;
 use crate::lanes::{LOWEST, fill_from, largest, load, store, vector_size};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, THREADS, launch};
 use crate::matrices::Grid;
@@ -47,9 +49,16 @@ impl Kernel<3, 1> for Softmax {
         for (node, logits) in logits.chunks_exact_mut(grid.rows * classes).enumerate() {
             let first = node * all_rows + first_row;
             let rows = first..first + grid.rows;
-            let losses = &mut losses[rows.clone()];
-            let hits = &mut hits[rows.clone()];
-            cpu::Rows { logits, classes, targets: &targets[rows], losses, hits, scale }.softmax();
+            let of_task = (16 * TASK).div_ceil(classes);
+            let tasks = (
+                logits.par_chunks_mut(of_task * classes),
+                targets[rows.clone()].par_chunks(of_task),
+                losses[rows.clone()].par_chunks_mut(of_task),
+                hits[rows].par_chunks_mut(of_task),
+            );
+            tasks.into_par_iter().for_each(|(logits, targets, losses, hits)| {
+                cpu::Rows { logits, classes, targets, losses, hits, scale }.softmax();
+            });
         }
     }
 
