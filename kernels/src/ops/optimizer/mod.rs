@@ -154,8 +154,8 @@ impl Kernel<3, 3> for Update {
             })
             .collect();
         let rule = self.rule.coefficients();
-        // The rows that were last read or written are the likeliest to be in the cache.
-        tasks.into_par_iter().enumerate().rev().for_each(|(task, mut rest)| {
+        // In this order, a thread mostly gets the rows whose passes it has run. A core's cache may be far from another's.
+        tasks.into_par_iter().enumerate().for_each(|(task, mut rest)| {
             let mut at = task * TASK;
             // A task is cut wherever the row changes or weight decay ends.
             while !rest[0].is_empty() {
