@@ -10,11 +10,11 @@ use super::Group;
 use crate::cpu::line::LINE;
 use crate::cpu::{past_cache, prefetch_at};
 
-/// The rows that are read at a time, and those that are written.
-const AT_ONCE: usize = 4;
 /// The places in a run: enough to be worth a visit to each row, but so few that the rows are still in the
 /// cache when the results are written.
-const RUN: usize = 16;
+const NEAR_RUN: usize = 16;
+/// The same if they will have left it anyway.
+const FAR_RUN: usize = 64;
 /// From so many targets in a buffer of so many floats on, results are written past the cache.
 const MANY_TARGETS: usize = 128;
 const LARGE_BUFFER: usize = 10 << 20;
@@ -50,8 +50,8 @@ struct Source<'a> {
 }
 
 /// The columns at which the places of a run start.
-#[derive(Clone, Copy, Default)]
-struct Run {
+#[derive(Clone, Copy)]
+struct Run<const RUN: usize> {
     columns: [usize; RUN],
     len: usize,
 }
@@ -62,25 +62,41 @@ impl Group {
     #[inline(always)]
     pub(in crate::ops) fn apply_in_runs<const WIDTH: usize>(
         &self,
-        Strip { rows, sources, targets, can_pass_cache }: &mut Strip,
+        strip: &mut Strip,
         places: usize,
         column_of: impl Fn(usize) -> usize,
-        mut finish: impl FnMut(usize, &mut [[f32; WIDTH]]),
+        finish: impl FnMut(usize, &mut [[f32; WIDTH]]),
     ) {
+        let Strip { rows, sources, targets, can_pass_cache } = strip;
         sources.clear();
         sources.extend(self.sources.iter().map(|&(row, weight)| Source { row: rows[row], weight }));
         targets.clear();
         targets.extend(self.targets.iter().map(|&row| rows[row]));
-        let passes_cache = *can_pass_cache && WIDTH == LINE && targets.len() >= MANY_TARGETS;
-        // Reads take longer beside such writes.
-        let lead = if passes_cache { 3 * AT_ONCE } else { AT_ONCE };
+        if *can_pass_cache && WIDTH == LINE && targets.len() >= MANY_TARGETS {
+            self.take_runs::<WIDTH, FAR_RUN, 1>(strip, places, column_of, finish);
+            past_cache::finish();
+        } else {
+            self.take_runs::<WIDTH, NEAR_RUN, 4>(strip, places, column_of, finish);
+        }
+    }
+
+    /// `AT_ONCE` rows are read at a time, and as many are written.
+    #[inline(always)]
+    fn take_runs<const WIDTH: usize, const RUN: usize, const AT_ONCE: usize>(
+        &self,
+        Strip { sources, targets, .. }: &Strip,
+        places: usize,
+        column_of: impl Fn(usize) -> usize,
+        mut finish: impl FnMut(usize, &mut [[f32; WIDTH]]),
+    ) {
+        let lead = AT_ONCE.max(2);
         let end_of_turns = sources.len().next_multiple_of(AT_ONCE);
         let run_at = |first: usize| {
-            let mut run = Run { len: places.saturating_sub(first).min(RUN), ..Run::default() };
+            let mut run = Run { columns: [0; RUN], len: places.saturating_sub(first).min(RUN) };
             (0..run.len).for_each(|place| run.columns[place] = column_of(first + place));
             run
         };
-        let mut to_write = Run::default();
+        let mut to_write = run_at(places);
         let mut to_read = run_at(0);
         let mut results = [[0.0; WIDTH]; RUN];
         for first in (0..places + RUN).step_by(RUN) {
@@ -90,18 +106,17 @@ impl Group {
                 let later = index + lead;
                 let is_last = later >= end_of_turns;
                 let turn = Turn {
-                    sources: few_from(sources, index),
+                    sources: few_from::<_, AT_ONCE>(sources, index),
                     to_read: &to_read,
-                    targets: few_from(targets, index),
+                    targets: few_from::<_, AT_ONCE>(targets, index),
                     to_write: &to_write,
-                    later_sources: few_from(
+                    later_sources: few_from::<_, AT_ONCE>(
                         sources,
                         if is_last { later - end_of_turns } else { later },
                     ),
                     to_read_later: if is_last { &next } else { &to_read },
-                    passes_cache,
                 };
-                turn.take(&mut sums, &results);
+                turn.take::<WIDTH, AT_ONCE>(&mut sums, &results);
             }
             sums.as_flattened_mut().iter_mut().for_each(|sum| *sum /= self.divisor);
             finish(first, &mut sums[..to_read.len]);
@@ -109,33 +124,29 @@ impl Group {
             to_write = to_read;
             to_read = next;
         }
-        if passes_cache {
-            past_cache::finish();
-        }
     }
 }
 
 #[inline(always)]
-fn few_from<T>(all: &[T], first: usize) -> &[T] {
+fn few_from<T, const AT_ONCE: usize>(all: &[T], first: usize) -> &[T] {
     &all[first.min(all.len())..(first + AT_ONCE).min(all.len())]
 }
 
 /// A visit to a few rows.
 #[derive(Clone, Copy)]
-struct Turn<'a> {
+struct Turn<'a, const RUN: usize> {
     sources: &'a [Source<'a>],
-    to_read: &'a Run,
+    to_read: &'a Run<RUN>,
     targets: &'a [Row<'a>],
-    to_write: &'a Run,
+    to_write: &'a Run<RUN>,
     /// Those of a turn that is soon to come.
     later_sources: &'a [Source<'a>],
-    to_read_later: &'a Run,
-    passes_cache: bool,
+    to_read_later: &'a Run<RUN>,
 }
 
-impl Turn<'_> {
+impl<const RUN: usize> Turn<'_, RUN> {
     #[inline(always)]
-    fn take<const WIDTH: usize>(
+    fn take<const WIDTH: usize, const AT_ONCE: usize>(
         self,
         sums: &mut [[f32; WIDTH]; RUN],
         results: &[[f32; WIDTH]; RUN],
@@ -184,7 +195,7 @@ impl Turn<'_> {
                 let column = self.to_write.columns[place];
                 let result = results[place];
                 for row in self.targets {
-                    if WIDTH == LINE && self.passes_cache {
+                    if WIDTH == LINE && RUN == FAR_RUN {
                         // SAFETY: rows and places start on cache lines. A place is written once, after
                         // it has been read, and the last is followed by the fence.
                         unsafe { past_cache::write(place_at(row, column), result) };
