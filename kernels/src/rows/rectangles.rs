@@ -8,8 +8,9 @@ use super::pieces::streamed_columns;
 use super::segment::{Move, Segment, cut};
 use super::values::Values;
 use super::{Rows, Storage};
-use crate::cpu::ALIGNMENT;
-use crate::launch::Buffer;
+use crate::cpu::{ALIGNMENT, vectorised};
+use crate::hardware::is_cpu;
+use crate::launch::{Buffer, on_host};
 use crate::matrices::{Grid, Matrices};
 use crate::{Error, Result};
 
@@ -169,14 +170,49 @@ impl Rows {
         Ok(values)
     }
 
-    /// Shows all rows to `visit` in order, a few whole rows at a time, so that the host never holds
-    /// a second copy of a large buffer.
-    pub fn read_in_blocks<E: From<Error>>(
+    /// Shows `visit` each row of a rectangle on the host. What lies there already is not copied.
+    pub fn with_rectangle<T>(
         &self,
-        mut visit: impl FnMut(&[f32]) -> std::result::Result<(), E>,
-    ) -> std::result::Result<(), E> {
-        cut(0..self.rows, TRANSFER / self.width.max(1))
-            .try_for_each(|rows| visit(&self.read(rows)?))
+        rows: Range<usize>,
+        columns: Range<usize>,
+        visit: impl FnOnce(&[&[f32]]) -> T,
+    ) -> Result<T> {
+        self.check_inside("read", &rows, &columns)?;
+        let Some(segment) = self.segment_on_host(&columns) else {
+            let values = self.read_rectangle(rows, columns.clone())?;
+            return Ok(visit(&Vec::from_iter(values.chunks(columns.len().max(1)))));
+        };
+        let segment = &self.segments()[segment];
+        let grid = segment.grid(rows, columns.start, [1, columns.len()]);
+        let mut result = None;
+        on_host([], [&segment.buffer], |[], [all]| {
+            result =
+                Some(visit(&Vec::from_iter((0..grid.nodes).map(|row| &all[grid.row(row, 0)]))));
+        });
+        Ok(result.expect("the work has run"))
+    }
+
+    /// Which segment has these columns, if one has them all and lies on the CPU.
+    fn segment_on_host(&self, columns: &Range<usize>) -> Option<usize> {
+        let Values::OnDevice(segments) = &self.values else { return None };
+        segments.iter().position(|it| it.holds(columns)).filter(|_| is_cpu(&self.device))
+    }
+
+    /// The first row that has a value which is not finite.
+    pub fn first_row_not_finite(&self) -> Result<Option<usize>> {
+        let is_finite =
+            |run: &[f32]| vectorised!({ run.iter().fold(true, |all, it| all & it.is_finite()) });
+        for rows in cut(0..self.rows, TRANSFER / self.width.max(1)) {
+            for columns in cut(0..self.width, TRANSFER) {
+                let found = self.with_rectangle(rows.clone(), columns, |runs| {
+                    runs.iter().position(|run| !is_finite(run))
+                })?;
+                if let Some(row) = found {
+                    return Ok(Some(rows.start + row));
+                }
+            }
+        }
+        Ok(None)
     }
 
     /// Copies all rows to the host.

@@ -89,15 +89,7 @@ impl Fleet {
 
     /// Fails if the last update overflowed, which no gradient has shown yet.
     pub(crate) fn check_finite_params(&self) -> Result<()> {
-        let mut seen = 0;
-        let mut first = None;
-        self.params.read_in_blocks(|values| {
-            first = first
-                .or_else(|| values.iter().position(|value| !value.is_finite()).map(|at| seen + at));
-            seen += values.len();
-            Ok::<_, Error>(())
-        })?;
-        self.fail_at_first(first.map(|at| (self.step, at / self.params.width())))
+        self.fail_at_first(self.params.first_row_not_finite()?.map(|row| (self.step, row)))
     }
 
     /// Given this rank's fault, as a step and a row, reports the earliest of all ranks'.

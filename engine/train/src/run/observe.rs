@@ -102,11 +102,7 @@ impl<M: Model> Run<M> {
     }
 
     fn consensus_of(&self, rows: &Rows) -> Result<Evaluation> {
-        consensus::measure(
-            rows,
-            &self.network.timing.is_live[self.fleet.local_nodes()],
-            self.network.world,
-        )
+        consensus::measure(rows, &self.network.timing.is_live, self.network.world)
     }
 
     /// Measures how far the nodes are apart, if the next step ends with the last exchange before an
