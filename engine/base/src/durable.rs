@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::ops::Deref;
 use std::path::Path;
 
 use crate::{Error, Result};
@@ -10,6 +11,11 @@ use crate::{Error, Result};
 /// Replaces a file so that a crash at any moment leaves the old content or the new, and a power cut
 /// after it has returned leaves the new.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
+    write_pieces_atomically(path, &[bytes])
+}
+
+/// The same for a content that lies in several places.
+pub fn write_pieces_atomically(path: &Path, pieces: &[impl Deref<Target = [u8]>]) -> Result<()> {
     // No file of a user's has such a name, and the next write replaces one that a crash has left.
     let mut name = OsString::from(".");
     name.push(path.file_name().unwrap_or_default());
@@ -19,7 +25,7 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
         let mut builder = tempfile::Builder::new();
         let mut partial =
             builder.prefix(&name).rand_bytes(0).make_in(folder, |path| File::create(path))?;
-        partial.as_file_mut().write_all(bytes)?;
+        pieces.iter().try_for_each(|piece| partial.as_file_mut().write_all(piece))?;
         partial.as_file().sync_all()?;
         partial.persist(path)?;
         sync_folder(folder)

@@ -7,6 +7,7 @@ pub mod folder;
 mod history;
 pub mod migrations;
 mod resizing;
+mod safetensors_file;
 pub mod weights;
 mod written;
 

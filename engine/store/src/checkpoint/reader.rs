@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use bytemuck::Pod;
@@ -14,6 +14,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::blocks::{Block, blocks};
 use super::{Manifest, STATE, Unreadable};
+use crate::safetensors_file::read_header;
 
 /// A file whose size and checksum are those in its manifest.
 pub(super) struct StateFile {
@@ -124,15 +125,6 @@ impl StateFile {
             .map_err(|error| Error::input(&self.path, error))?;
         Ok(values)
     }
-}
-
-fn read_header(mut file: &File) -> io::Result<Vec<u8>> {
-    let mut len = [0; size_of::<u64>()];
-    file.rewind()?;
-    file.read_exact(&mut len)?;
-    let mut header = Vec::new();
-    file.take(u64::from_le_bytes(len)).read_to_end(&mut header)?;
-    Ok(header)
 }
 
 fn list_arrays(header: &[u8]) -> serde_json::Result<BTreeMap<String, TensorInfo>> {

@@ -1,16 +1,17 @@
 //! Writes the arrays of a checkpoint, which pass from the devices to the file a block at a time.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use manynode_base::{Error, Result};
 use manynode_comm::World;
 use manynode_kernels::Rows;
-use safetensors::tensor::{Dtype, Metadata, TensorInfo};
+use safetensors::tensor::Dtype;
 
 use super::blocks::blocks;
 use super::ranks;
+use crate::safetensors_file::{Form, start_of_file};
 
 const _: () = assert!(cfg!(target_endian = "little"), "arrays are written as they lie in memory");
 
@@ -51,33 +52,31 @@ pub(super) fn sort(entries: &mut [(String, Entry)]) {
 /// Writes and syncs the file, and returns its size and checksum. `entries` must have been [`sort`]ed.
 pub(super) fn write(path: &Path, entries: &[(String, Entry)], world: World) -> Result<(u64, u32)> {
     let failed = |error: &dyn std::fmt::Display| Error::output(path, error);
-    let mut end = 0;
     let describe = |(name, entry): &(String, Entry)| {
         let (dtype, shape) = entry.form();
-        let start = end;
-        end += entry.bytes();
-        (name.clone(), TensorInfo { dtype, shape: shape.into(), data_offsets: (start, end) })
+        Form { name: name.clone(), dtype, shape: shape.into() }
     };
-    let header =
-        Metadata::new(None, entries.iter().map(describe).collect()).map_err(|it| failed(&it))?;
-    let mut header = serde_json::to_vec(&header).map_err(|it| failed(&it))?;
-    header.resize(header.len().next_multiple_of(8), b' ');
+    let start = start_of_file(None, entries.iter().map(describe)).map_err(|it| failed(&it))?;
 
-    let mut file = File::create(path).map_err(|it| failed(&it))?;
+    // Narrow rows are gathered, and wide ones pass the buffer by.
+    let mut file =
+        BufWriter::with_capacity(256 << 10, File::create(path).map_err(|it| failed(&it))?);
     let mut checksum = crc32fast::Hasher::new();
     let mut append = |bytes: &[u8]| {
         checksum.update(bytes);
         file.write_all(bytes).map_err(|it| failed(&it))
     };
-    append(&(header.len() as u64).to_le_bytes())?;
-    append(&header)?;
+    append(&start)?;
     for (number, (_, entry)) in entries.iter().enumerate() {
         match entry {
             Entry::Doubles(values, _) => append(bytemuck::cast_slice(values))?,
             Entry::Bytes(bytes) => append(bytes)?,
             Entry::Rows(own) | Entry::Spread { own, .. } => {
                 for block in blocks(own.rows(), own.width()) {
-                    append(bytemuck::cast_slice(&block.read(own)?))?;
+                    let append_rows = |rows: &[&[f32]]| {
+                        rows.iter().try_for_each(|row| append(bytemuck::cast_slice(row)))
+                    };
+                    own.with_rectangle(block.rows, block.columns, append_rows)??;
                 }
             }
         }
@@ -86,6 +85,7 @@ pub(super) fn write(path: &Path, entries: &[(String, Entry)], world: World) -> R
             ranks::fetch(world, number, *nodes, own.width(), append)?;
         }
     }
-    file.sync_all().map_err(|it| failed(&it))?;
-    Ok(((8 + header.len() + end) as u64, checksum.finalize()))
+    file.flush().and_then(|()| file.get_ref().sync_all()).map_err(|it| failed(&it))?;
+    let values: usize = entries.iter().map(|(_, entry)| entry.bytes()).sum();
+    Ok(((start.len() + values) as u64, checksum.finalize()))
 }

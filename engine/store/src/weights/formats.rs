@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 
 use burn::tensor::TensorData;
 use manynode_base::{Error, Result, host_memory, text};
-use safetensors::tensor::{Metadata, SafeTensors};
+use safetensors::tensor::Metadata;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{NOTE, TYPES, pytorch};
+use crate::safetensors_file::{self, Contents, LARGEST_HEADER, for_burn};
 
 pub(super) type Tensors = BTreeMap<String, TensorData>;
 
@@ -23,9 +24,6 @@ pub const FILE_NAMES: [&str; 5] = [
     "pytorch_model.bin.index.json",
     "ckpt.pt",
 ];
-
-/// The most bytes in a safetensors header, as that format has it, and in an index of shards.
-const LARGEST_HEADER: u64 = 100_000_000;
 
 /// The file that holds the model in a folder, or lists its shards. A file stands for itself.
 pub fn file_in(path: &Path) -> Result<PathBuf> {
@@ -115,11 +113,7 @@ pub fn read_shapes(path: &Path) -> BTreeMap<String, Vec<usize>> {
 }
 
 fn read_header<T: DeserializeOwned>(path: &Path) -> Option<T> {
-    let length = u64::from_le_bytes(first_bytes(path, 8).ok()?.try_into().ok()?);
-    if length > LARGEST_HEADER {
-        return None;
-    }
-    serde_json::from_slice(first_bytes(path, 8 + length).ok()?.get(8..)?).ok()
+    serde_json::from_slice(&safetensors_file::read_header(&File::open(path).ok()?).ok()?).ok()
 }
 
 /// The shards that an index lists. Any other file stands for itself.
@@ -132,7 +126,7 @@ fn parts_of(path: &Path) -> Result<Vec<PathBuf>> {
 
 pub(super) fn read_tensors(path: &Path) -> Result<Tensors> {
     let files = parts_of(path)?;
-    // The tensors are copied out of the file's bytes, and then meet a model of the same size.
+    // The tensors may become twice as wide, while the file's are still held.
     let size: u64 = files.iter().map(|file| fs::metadata(file).map_or(0, |it| it.len())).sum();
     host_memory::require_for_file(path, size.saturating_mul(3))?;
     let mut tensors = Tensors::new();
@@ -157,14 +151,16 @@ fn read_file(path: &Path) -> Result<Tensors> {
 }
 
 fn read_safetensors(path: &Path) -> Result<Tensors> {
-    let bytes = fs::read(path).map_err(|error| Error::input(path, error))?;
     let damaged = |error| Error::input(path, format!("is not a whole safetensors file ({error})"));
+    let contents = Contents::of(path).map_err(damaged)?;
     let mut tensors = Tensors::new();
-    for (name, view) in SafeTensors::deserialize(&bytes).map_err(damaged)?.iter() {
-        let unknown = || Error::input(path, format!("`{name}` has the type {}", view.dtype()));
-        let (_, dtype) = TYPES.iter().find(|(it, _)| *it == view.dtype()).ok_or_else(unknown)?;
-        let data = TensorData::from_bytes_vec(view.data().to_vec(), view.shape().to_vec(), *dtype);
-        tensors.insert(name.to_owned(), data);
+    for (name, (info, bytes)) in contents.read().map_err(|error| Error::input(path, error))? {
+        let unknown = || Error::input(path, format!("`{name}` has the type {}", info.dtype));
+        let (_, dtype) = TYPES.iter().find(|(it, _)| *it == info.dtype).ok_or_else(unknown)?;
+        tensors.insert(
+            name.into(),
+            TensorData::from_bytes(for_burn(bytes), info.shape.clone(), *dtype),
+        );
     }
     Ok(tensors)
 }

@@ -10,14 +10,16 @@ mod pytorch;
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use burn::tensor::{DType, TensorData};
-use safetensors::tensor::{Dtype, TensorView};
+use burn::tensor::{Bytes, DType, TensorData};
+use manynode_base::durable::write_pieces_atomically;
+use manynode_base::{Error, Result};
+use rayon::prelude::*;
+use safetensors::tensor::Dtype;
 
 pub use self::formats::{FILE_NAMES, file_in, file_names, read_note, read_shapes, shard_names};
 pub use self::modules::layers_by_type;
 pub use self::pytorch::read_model_args;
-use manynode_base::durable::write_atomically;
-use manynode_base::{Error, Result};
+use crate::safetensors_file::{Form, start_of_file};
 
 /// The one metadata key that is written. With several, their order would differ from run to run.
 const NOTE: &str = "manynode";
@@ -75,30 +77,60 @@ impl Weights {
 
     /// Writes a safetensors file, which is afterwards either whole or as it was before.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
-        write_atomically(path.as_ref(), &self.bytes(path.as_ref())?)
+        self.with_pieces(path.as_ref(), |pieces| write_pieces_atomically(path.as_ref(), pieces))?
     }
 
     /// The content of a file that errors call `path`.
     pub fn bytes(&self, path: &Path) -> Result<Vec<u8>> {
-        self.serialize(self.note.clone().map(|note| HashMap::from([(NOTE.into(), note)])), path)
+        self.with_pieces(path, |pieces| pieces.concat())
     }
 
-    /// The same with the mark that `transformers` asks for in place of the note.
-    pub fn bytes_for_transformers(&self, path: &Path) -> Result<Vec<u8>> {
-        self.serialize(Some([("format".into(), "pt".into())].into()), path)
+    fn with_pieces<T>(&self, path: &Path, take: impl FnOnce(&[&[u8]]) -> T) -> Result<T> {
+        let metadata = self.note.clone().map(|note| HashMap::from([(NOTE.into(), note)]));
+        let (start, names) = self.start_of_file(metadata, path)?;
+        let values = names.iter().map(|name| self.tensors[name].as_bytes());
+        Ok(take(&Vec::from_iter([start.as_slice()].into_iter().chain(values))))
     }
 
-    fn serialize(&self, metadata: Option<HashMap<String, String>>, path: &Path) -> Result<Vec<u8>> {
-        let mut views = Vec::new();
+    /// The pieces of a file that has the mark which `transformers` asks for in place of the note. Errors call
+    /// it `path`.
+    pub fn into_file_for_transformers(mut self, path: &Path) -> Result<Vec<Bytes>> {
+        let (start, names) =
+            self.start_of_file(Some([("format".into(), "pt".into())].into()), path)?;
+        let values =
+            names.iter().filter_map(|name| self.tensors.remove(name)).map(TensorData::into_bytes);
+        Ok([Bytes::from_bytes_vec(start)].into_iter().chain(values).collect())
+    }
+
+    /// With the names of the tensors in the order in which their values must follow.
+    fn start_of_file(
+        &self,
+        metadata: Option<HashMap<String, String>>,
+        path: &Path,
+    ) -> Result<(Vec<u8>, Vec<String>)> {
+        let mut forms = Vec::new();
         for (name, data) in &self.tensors {
             let unknown =
                 || Error::output(path, format!("`{name}` has the type {:?}", data.dtype()));
             let (dtype, _) =
                 TYPES.iter().find(|(_, it)| *it == data.dtype()).ok_or_else(unknown)?;
-            let view = TensorView::new(*dtype, data.shape().to_vec(), data.as_bytes());
-            views.push((name, view.map_err(|error| Error::output(path, error))?));
+            forms.push(Form { name: name.clone(), dtype: *dtype, shape: data.shape().to_vec() });
         }
-        safetensors::serialize(views, metadata).map_err(|error| Error::output(path, error))
+        forms.sort_by_key(|form| std::cmp::Reverse(form.dtype));
+        let names = forms.iter().map(|form| form.name.clone()).collect();
+        let start = start_of_file(metadata, forms.into_iter())
+            .map_err(|error| Error::output(path, error))?;
+        Ok((start, names))
+    }
+
+    /// Gives each tensor the type that `dtype_of` its name says, if it says any. It works on all threads.
+    pub fn convert(&mut self, dtype_of: impl Fn(&str) -> Option<DType> + Sync) {
+        let tensors = std::mem::take(&mut self.tensors).into_par_iter();
+        let converted = |(name, data): (String, TensorData)| {
+            let dtype = dtype_of(&name).unwrap_or(data.dtype());
+            (name, data.convert_dtype(dtype))
+        };
+        self.tensors = tensors.map(converted).collect();
     }
 
     /// A checksum of the tensors and the note, by which a change of either shows.

@@ -1,12 +1,16 @@
 //! Takes the tensors out of a module, and puts them into one.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
 
+use burn::backend::Flex;
+use burn::backend::flex::FlexTensor;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Gradients, Int, Tensor, TensorData};
 use manynode_base::{Error, Result};
 
 use super::Weights;
+use crate::safetensors_file::for_burn;
 
 impl Weights {
     /// The float and integer tensors of a module.
@@ -41,7 +45,8 @@ impl Weights {
         if !has_field_like_wrapper(&module) {
             self.remove_wrappers();
         }
-        let mut importer = Importer { tensors: self.tensors, ..Importer::default() };
+        let mut importer =
+            Importer { tensors: self.tensors, tied: tied_tensors(&module), ..Importer::default() };
         let module = module.map(&mut importer);
         let mut problems = importer.problems;
         problems
@@ -55,6 +60,11 @@ impl Weights {
             ))
         }
     }
+}
+
+fn tied_tensors(module: &impl Module) -> HashSet<ParamId> {
+    let mut seen = HashSet::new();
+    burn::module::list_param_ids(module).into_iter().filter(|&id| !seen.insert(id)).collect()
 }
 
 /// Whether the names of its own tensors may start as DDP makes those of others start.
@@ -154,7 +164,8 @@ impl ModuleVisitor for Exporter {
     follow_names!();
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.keep(param.id, self.names.relayout(param.val()).try_into_data());
+        let tensor = self.names.relayout(param.val());
+        self.keep(param.id, shared_data(&tensor).map_or_else(|| tensor.try_into_data(), Ok));
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
@@ -162,11 +173,32 @@ impl ModuleVisitor for Exporter {
     }
 }
 
+/// The values of a tensor that lies in one piece on the CPU. Burn would copy them, since the module has them too.
+fn shared_data<const D: usize>(tensor: &Tensor<D>) -> Option<TensorData> {
+    struct Owner(FlexTensor, Range<usize>);
+
+    impl AsRef<[u8]> for Owner {
+        fn as_ref(&self) -> &[u8] {
+            &self.0.bytes()[self.1.clone()]
+        }
+    }
+
+    let flex =
+        tensor.clone().try_into_primitive::<Flex>().ok().filter(FlexTensor::is_contiguous)?;
+    let size = flex.dtype().size();
+    let start = flex.layout().start_offset() * size;
+    let place = start..start + flex.layout().num_elements() * size;
+    let bytes = for_burn(bytes::Bytes::from_owner(Owner(flex, place)));
+    Some(TensorData::from_bytes(bytes, tensor.shape(), tensor.dtype()))
+}
+
 #[derive(Default)]
 struct Importer {
     names: Names,
     tensors: BTreeMap<String, TensorData>,
-    /// What each tensor was given, for its other names if it is tied.
+    /// The tensors that it will meet again under another name.
+    tied: HashSet<ParamId>,
+    /// What each of those was given.
     loaded: HashMap<ParamId, TensorData>,
     problems: Vec<String>,
 }
@@ -183,7 +215,10 @@ impl Importer {
             Some(data) if data.dtype().is_float() != is_float => {
                 format!("has the type {:?}", data.dtype())
             }
-            Some(data) => return Some(self.loaded.entry(id).or_insert(data).clone()),
+            Some(data) if self.tied.contains(&id) => {
+                return Some(self.loaded.entry(id).or_insert(data).clone());
+            }
+            Some(data) => return Some(data),
         };
         self.problems.push(format!("`{name}` {problem}"));
         None

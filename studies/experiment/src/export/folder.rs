@@ -6,7 +6,10 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use manynode_base::durable::{checksum, create_folder, exchange, sync_folder, write_atomically};
+use burn::tensor::Bytes;
+use manynode_base::durable::{
+    checksum, create_folder, exchange, sync_folder, write_atomically, write_pieces_atomically,
+};
 use manynode_base::{Error, Result};
 use manynode_data::TOKENIZER_COMPANIONS;
 use manynode_store::Folder;
@@ -19,8 +22,13 @@ const RECORD: &str = ".manynode-export.json";
 /// The folder in which an export is put together.
 const STAGE: &str = ".manynode-partial";
 
-/// The content of each file, by its path within the folder.
-pub(super) type Files = BTreeMap<String, Vec<u8>>;
+/// The pieces of each file, by its path within the folder.
+pub(super) type Files = BTreeMap<String, Vec<Bytes>>;
+
+/// A file of one piece.
+pub(super) fn whole(content: impl Into<Vec<u8>>) -> Vec<Bytes> {
+    vec![Bytes::from_bytes_vec(content.into())]
+}
 
 /// The checksums that each file of an export may have: one, or two while it is being replaced.
 type Record = BTreeMap<String, BTreeSet<u32>>;
@@ -49,10 +57,13 @@ impl<'a> ExportFolder<'a> {
 
     /// Makes `files` the folder's export.
     pub(super) fn replace(self, files: &Files, form: Form, overwrite: bool) -> Result<()> {
-        let new: Record = files
-            .iter()
-            .map(|(name, bytes)| (name.clone(), [crc32fast::hash(bytes)].into()))
-            .collect();
+        let checksum = |pieces: &[Bytes]| {
+            let mut checksum = crc32fast::Hasher::new();
+            pieces.iter().for_each(|piece| checksum.update(piece));
+            checksum.finalize()
+        };
+        let new: Record =
+            files.iter().map(|(name, pieces)| (name.clone(), [checksum(pieces)].into())).collect();
         self.require_room(&new, form, overwrite)?;
 
         let failed = |error| Error::output(self.path, error);
@@ -178,11 +189,11 @@ struct Stage {
 
 impl Stage {
     fn fill(&self, files: &Files, record: &Record) -> Result<()> {
-        for (name, bytes) in files {
+        for (name, pieces) in files {
             let file = self.place.join(name);
             create_folder(file.parent().unwrap_or(&self.place))
                 .map_err(|it| Error::output(&file, it))?;
-            write_atomically(&file, bytes)?;
+            write_pieces_atomically(&file, pieces)?;
         }
         write_record(&self.place, record)
     }

@@ -13,7 +13,7 @@ use manynode_train::weights::Weights;
 use manynode_train::{Precision, setters};
 use serde::Serialize;
 
-use self::folder::{ExportFolder, Files};
+use self::folder::{ExportFolder, Files, whole};
 use self::shards::weight_files;
 use crate::SavedRun;
 use crate::heritage::Heritage;
@@ -172,8 +172,7 @@ impl Writer<'_> {
                 ));
             }
         };
-        let tensors = std::mem::take(&mut weights.tensors).into_iter();
-        weights.tensors = tensors.map(|(name, data)| (name, data.convert_dtype(dtype))).collect();
+        weights.convert(|_| Some(dtype));
         let params = weights.tensors.values().map(|tensor| tensor.num_elements()).sum();
         // PEFT reads no shards.
         let mut shard_bytes = usize::MAX;
@@ -183,11 +182,12 @@ impl Writer<'_> {
         }
 
         let SavedModel { schema, tokenizer, .. } = self.model;
-        let mut files = tokenizer_files(tokenizer.as_ref(), schema, self.base);
+        let texts = tokenizer_files(tokenizer.as_ref(), schema, self.base).into_iter();
+        let mut files: Files = texts.map(|(name, text)| (name, whole(text))).collect();
         files.extend(weight_files(weights, form.weights, shard_bytes, self.out)?);
-        files.insert(form.config.into(), format!("{config:#}\n").into());
+        files.insert(form.config.into(), whole(format!("{config:#}\n")));
         if let Some(generation) = generation {
-            files.insert(GENERATION.into(), format!("{generation:#}\n").into());
+            files.insert(GENERATION.into(), whole(format!("{generation:#}\n")));
         }
         Ok(Contents { files, params })
     }

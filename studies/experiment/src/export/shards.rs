@@ -6,7 +6,7 @@ use manynode_base::Result;
 use manynode_train::weights::Weights;
 use serde_json::{Map, json};
 
-use super::folder::Files;
+use super::folder::{Files, whole};
 
 /// One file called `name`, or shards of at most `limit` bytes of tensors and their index, as `transformers`
 /// names those. A tensor that is larger has a shard to itself. Errors name the folder `out`.
@@ -37,12 +37,12 @@ pub(super) fn weight_files(
         let numbered = format!("-{:05}-of-{count:05}.", index + 1);
         let file = if count == 1 { name.into() } else { name.replace('.', &numbered) };
         weight_map.extend(shard.tensors.keys().map(|tensor| (tensor.clone(), file.clone().into())));
-        let bytes = shard.bytes_for_transformers(&out.join(&file))?;
-        files.insert(file, bytes);
+        let pieces = shard.into_file_for_transformers(&out.join(&file))?;
+        files.insert(file, pieces);
     }
     if count > 1 {
         let index = json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map });
-        files.insert(format!("{name}.index.json"), format!("{index:#}\n").into());
+        files.insert(format!("{name}.index.json"), whole(format!("{index:#}\n")));
     }
     Ok(files)
 }

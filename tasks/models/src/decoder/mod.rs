@@ -12,6 +12,7 @@ mod sample;
 mod size;
 mod tensors;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use burn::tensor::{Device, Tensor};
@@ -96,8 +97,18 @@ impl Decoder {
     ) -> Result<Self> {
         let design = Design::new(family, vocab, seed)?;
         design.import(&mut weights)?;
-        let source = Source { weights: &weights, keeps_bf16: precision == Precision::Bf16 };
-        Self::with_design(design, Some(source), &Device::flex()).fill(weights)
+        let source = Source { weights: &weights, halves };
+        let model = Self::with_design(design, Some(source), &Device::flex());
+        // Filling would widen them too, but on one thread.
+        let matrices = model.design.tensors.matrices.iter().zip(&model.values.matrices);
+        let is_float =
+            |name: &String| weights.tensors.get(name).is_some_and(|it| it.dtype().is_float());
+        let types: HashMap<_, _> = matrices
+            .map(|(entry, it)| (entry.name(), it.val().dtype()))
+            .filter(|(name, _)| is_float(name))
+            .collect();
+        weights.convert(|name| types.get(name).copied());
+        model.fill(weights)
     }
 
     fn with_design(design: Design, source: Option<Source>, device: &Device) -> Self {

@@ -142,7 +142,7 @@ pub(super) fn stack(weights: &mut Weights, files: &ExpertFiles) -> Result<()> {
                 weights.tensors.contains_key(&name_of(&block, *expert, matrices[0]))
             };
             let experts = (0..).take_while(has).count();
-            let mut bytes = Vec::new();
+            let mut bytes = Vec::with_capacity(experts * matrices.len() * first.as_bytes().len());
             for index in 0..experts * matrices.len() {
                 let name =
                     name_of(&block, index / matrices.len(), matrices[index % matrices.len()]);
