@@ -4,10 +4,11 @@ use burn::tensor::{DType, Device};
 use manynode_base::settings::Settings;
 use manynode_base::{Error, Result, host_memory};
 use manynode_data::Schema;
+use manynode_train::device::is_cpu;
 use manynode_train::weights::Weights;
 use manynode_train::{Model, Precision};
 
-use crate::decoder::{self, Decoder, Family, Sampling};
+use crate::decoder::{self, Decoder, Family, Halves, Sampling};
 
 /// The settings of one `model.kind`, from which a model is made once the data is known.
 pub trait ModelKind: Settings + Send + Sync + 'static {
@@ -27,6 +28,16 @@ pub trait ModelKind: Settings + Send + Sync + 'static {
         _precision: Precision,
     ) -> Result<Self::Model> {
         Self::load(self.build(data, seed, &Device::flex())?, weights)
+    }
+
+    /// The same for a model that will only be asked, on `device`. It must give the results of `f32`.
+    fn build_for_inference(
+        &self,
+        data: &Schema,
+        weights: Weights,
+        _device: &Device,
+    ) -> Result<Self::Model> {
+        self.build_from(data, 0, weights, Precision::F32)
     }
 
     /// The parameters that it would have, so that one that cannot fit is refused before it is made.
@@ -75,13 +86,23 @@ impl<F: Family + Settings> ModelKind for F {
         weights: Weights,
         precision: Precision,
     ) -> Result<Decoder> {
-        let frozen = decoder::model_size(self, data.outputs)?.frozen_values;
-        let is_bf16 = weights.tensors.values().any(|it| it.dtype() == DType::BF16);
-        require_room(
-            frozen,
-            if is_bf16 && precision == Precision::Bf16 { DType::BF16 } else { DType::F32 },
-        )?;
-        Decoder::from_weights(self, data.outputs, seed, weights, precision)
+        let halves = if precision == Precision::Bf16 { Halves::Frozen } else { Halves::None };
+        decoder_from(self, data, seed, weights, halves)
+    }
+
+    fn build_for_inference(
+        &self,
+        data: &Schema,
+        weights: Weights,
+        device: &Device,
+    ) -> Result<Decoder> {
+        decoder_from(
+            self,
+            data,
+            0,
+            weights,
+            if is_cpu(device) { Halves::Matrices } else { Halves::None },
+        )
     }
 
     /// Under LoRA, those of the adapters.
@@ -109,6 +130,19 @@ impl<F: Family + Settings> ModelKind for F {
     ) -> Result<Vec<u32>> {
         model.sample(prompt, count, sampling)
     }
+}
+
+fn decoder_from(
+    family: &(impl Family + Settings),
+    data: &Schema,
+    seed: u64,
+    weights: Weights,
+    halves: Halves,
+) -> Result<Decoder> {
+    let is_bf16 = weights.tensors.values().any(|it| it.dtype() == DType::BF16);
+    let dtype = if is_bf16 && halves != Halves::None { DType::BF16 } else { DType::F32 };
+    require_room(decoder::model_size(family, data.outputs)?.frozen_values, dtype)?;
+    Decoder::from_weights(family, data.outputs, seed, weights, halves)
 }
 
 /// Refuses a frozen base that the host cannot hold. It lies in no node's row, so nothing else has counted it yet.

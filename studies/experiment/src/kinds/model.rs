@@ -11,8 +11,8 @@ use manynode_models::decoder::score_choices;
 use manynode_models::{Decoder, Family, ModelKind, Sampling};
 use manynode_train::weights::Weights;
 use manynode_train::{
-    Evaluation, Footprint, Model, Optimizer, Precision, Run, Strategy, Trainer, TrainerSettings,
-    TrainingRun, World, internals, require_bindable,
+    Evaluation, Footprint, Model, Optimizer, Run, Strategy, Trainer, TrainerSettings, TrainingRun,
+    World, internals, require_bindable,
 };
 
 use super::data::Data;
@@ -94,7 +94,7 @@ impl<Kind: ModelKind> AnyKind for Kind {
     }
 
     fn built(&self, schema: &Schema, weights: Weights, device: &Device) -> Result<Built> {
-        let model = self.build_from(schema, 0, weights, Precision::F32)?;
+        let model = self.build_for_inference(schema, weights, device)?;
         require_bindable(&model, device)?;
         let model = model.valid().to_device(device);
         let decoder = as_decoder(&model).cloned();

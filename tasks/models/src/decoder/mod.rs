@@ -21,7 +21,7 @@ use manynode_base::settings::{Description, Section, Settings};
 use manynode_base::{Error, Key, Result};
 use manynode_data::Sequences;
 use manynode_train::weights::Weights;
-use manynode_train::{Model, Pass, PassMemory, Precision, Score};
+use manynode_train::{Model, Pass, PassMemory, Score};
 
 pub use self::architecture::{Architecture, Block, Form, Hidden, Layer, Role, Routing};
 pub use self::choices::{ChoiceScores, score_choices};
@@ -33,6 +33,7 @@ use self::module::Values;
 pub use self::sample::Sampling;
 use self::size::Sizes;
 pub use self::size::{model_size, params};
+pub(crate) use self::tensors::Halves;
 use self::tensors::{Source, TensorList};
 use crate::config_file::ConfigFile;
 
@@ -86,14 +87,13 @@ impl Decoder {
         Ok(Self::with_design(Design::new(family, vocab, seed)?, None, device))
     }
 
-    /// The same with the tensors of `weights`, so that only adapters are drawn. A frozen matrix that comes in
-    /// `bf16` stays so if that is the `precision` in which the run keeps its values.
+    /// The same with the tensors of `weights`, so that only adapters are drawn.
     pub(crate) fn from_weights(
         family: &(impl Family + Settings),
         vocab: usize,
         seed: u64,
         mut weights: Weights,
-        precision: Precision,
+        halves: Halves,
     ) -> Result<Self> {
         let design = Design::new(family, vocab, seed)?;
         design.import(&mut weights)?;

@@ -219,15 +219,29 @@ impl<const D: usize> Entry<D> {
 #[derive(Clone, Copy)]
 pub(super) struct Source<'a> {
     pub(super) weights: &'a Weights,
-    /// Whether a frozen matrix stays in `bf16` if the file has it so.
-    pub(super) keeps_bf16: bool,
+    pub(super) halves: Halves,
+}
+
+/// The tensors that stay in `bf16` if the file has them so.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Halves {
+    None,
+    /// All frozen ones but vectors.
+    Frozen,
+    /// All matrices, for a model that is not trained. The CPU reads half as much of them for each token.
+    Matrices,
 }
 
 impl Source<'_> {
     /// The type that the tensor will have. `None` for an adapter, which a file need not have.
     fn dtype_of<const D: usize>(self, entry: &Entry<D>) -> Option<DType> {
         let stored = self.weights.tensors.get(&entry.name()).map(TensorData::dtype);
-        let stays = self.keeps_bf16 && D > 1 && !entry.is_trained && stored == Some(DType::BF16);
+        let may_stay = match self.halves {
+            Halves::None => false,
+            Halves::Frozen => D > 1 && !entry.is_trained,
+            Halves::Matrices => D == 2,
+        };
+        let stays = may_stay && stored == Some(DType::BF16);
         (entry.name.container != "Struct:Adapter").then_some(if stays {
             DType::BF16
         } else {
