@@ -31,7 +31,7 @@ pub use cross_entropy::{
 pub use dropout::dropout;
 pub use embedding::{add_positions, embedding};
 pub use experts::{Balance, Experts};
-pub use linear::{linear, linear_transposed, linear_transposed_with_bias};
+pub use linear::{Linear, SideBySide, linear, linear_transposed};
 pub use norm::{Norm, layer_norm, norm_heads, rms_norm};
 pub use parameters::Parameters;
 pub use residual::Residual;

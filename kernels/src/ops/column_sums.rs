@@ -46,7 +46,7 @@ pub(crate) struct Standardised<'a> {
     pub(crate) statistics: &'a Buffer,
 }
 
-/// Sums the rows of dense `values` into the first row of `target`, each value times its counterpart
+/// Sums the rows of `values` into the first row of `target`, each value times its counterpart
 /// in `weights` if there are any. A second row of `target` gets the sums without weights.
 pub(crate) fn column_sums(target: Target, values: &Matrices, weights: Option<Standardised>) {
     let kernel = ColumnSums {

@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Device, Int, Tensor};
 use manynode_base::Key;
 use manynode_kernels::Precision;
-use manynode_kernels::layers::{self, Heads, Norm, Residual, Rotary, Weight};
+use manynode_kernels::layers::{self, Heads, Linear, Norm, Residual, Rotary, SideBySide, Weight};
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::exact::{Exact, dot, log_sum_exp};
@@ -13,6 +13,7 @@ pub(crate) fn tests() -> Vec<Test> {
     tests![
         Both: linear_is_exact,
         joined_weights_multiply_as_one,
+        layers_write_side_by_side_and_add_to_each_other,
         a_sum_longer_than_a_thread_may_loop_is_whole,
         a_weight_that_is_used_twice_gets_both_gradients,
         positions_are_added,
@@ -82,6 +83,37 @@ fn joined_weights_multiply_as_one(device: &Device) {
                 layers::linear_transposed(input[0].clone(), joined)
             },
             |node| times_transposed(node.inputs[0], &order.map(|at| node.weights[at]).concat(), 7),
+        );
+    }
+}
+
+fn layers_write_side_by_side_and_add_to_each_other(device: &Device) {
+    for [rows, inputs, left, right] in
+        shapes(2, &[[5, 7, 3, 2], [24, 16, 32, 24], [1, 70, 18, 5], [20, 17, 19, 21]], device)
+    {
+        Case {
+            inputs: &[[rows, inputs]],
+            weights: &[&[left, inputs], &[right, inputs], &[right], &[right, inputs]],
+        }
+        .compare(
+            device,
+            |input, weights| {
+                let layer = |at: usize| Linear::transposed(weights[at].clone());
+                let second = Linear { bias: Some(weights[2].clone()), ..layer(1) };
+                let input = || input[0].clone();
+                let results =
+                    SideBySide::new(&[layer(0), second.clone()], &input()).push(layer(0), input());
+                results.push(second, input()).plus(layer(3), input()).into_tensor()
+            },
+            |Node { inputs: input, weights, .. }| {
+                let of_row = |row: &[Exact]| {
+                    let [first, second, added] =
+                        [0, 1, 3].map(|at| times_transposed(row, weights[at], inputs));
+                    [first, (0..right).map(|at| second[at] + weights[2][at] + added[at]).collect()]
+                        .concat()
+                };
+                input[0].chunks(inputs).flat_map(of_row).collect()
+            },
         );
     }
 }

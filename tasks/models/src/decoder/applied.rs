@@ -2,7 +2,7 @@
 
 use burn::module::Param;
 use burn::tensor::Tensor;
-use manynode_train::layers::{self, Norm, Residual, Weight};
+use manynode_train::layers::{self, Linear, Norm, Residual, SideBySide, Weight};
 use manynode_train::{Pass, Precision};
 
 use super::tensors::Indices;
@@ -81,31 +81,30 @@ impl Applied<'_> {
         let parts: Vec<_> = self.with_role(role).collect();
         let lora = self.model.design.architecture.lora.as_ref();
         // Weights that are being trained lie side by side in the rows. Joining others would copy them.
-        if self.pass.is_training() && lora.is_none() {
-            return self.product(&parts, input);
+        if lora.is_none() && (self.pass.is_training() || parts.len() == 1) {
+            return self.joined(&parts).apply(input);
         }
-        let adapted = |part: &Indices| {
-            let Some((a, lora)) = part.adapter.zip(lora) else {
-                return self.product(&[*part], input.clone());
-            };
-            let low_rank = layers::linear_transposed(input.clone(), self.matrix(a)) * lora.scale();
-            self.product(&[*part], input.clone())
-                + layers::linear_transposed(low_rank, self.matrix(a + 1))
-        };
-        match parts.as_slice() {
-            [only] => adapted(only),
-            several => Tensor::cat(several.iter().map(adapted).collect(), 2),
+        let layers = Vec::from_iter(parts.iter().map(|part| self.joined(&[*part])));
+        let mut results = SideBySide::new(&layers, &input);
+        for (part, layer) in parts.iter().zip(layers) {
+            results = results.push(layer, input.clone());
+            if let Some((a, lora)) = part.adapter.zip(lora) {
+                let low_rank =
+                    layers::linear_transposed(input.clone(), self.matrix(a)) * lora.scale();
+                results = results.plus(Linear::transposed(self.matrix(a + 1)), low_rank);
+            }
         }
+        results.into_tensor()
     }
 
-    /// Multiplies by these layers as one matrix.
-    fn product(&self, parts: &[Indices], input: Tensor<3>) -> Tensor<3> {
+    /// These layers as one.
+    fn joined(&self, parts: &[Indices]) -> Linear {
         let weights: Vec<_> = parts.iter().map(|part| self.matrix(part.weight)).collect();
         let biases: Option<Vec<_>> = parts.iter().map(|it| Some(self.vector(it.bias?))).collect();
-        let bias = biases.map(|biases| Weight::join(&biases));
-        match parts[0].form {
-            Form::Linear => layers::linear(input, Weight::join(&weights), bias),
-            _ => layers::linear_transposed_with_bias(input, Weight::join(&weights), bias),
+        Linear {
+            weight: Weight::join(&weights),
+            bias: biases.map(|biases| Weight::join(&biases)),
+            is_transposed: parts[0].form != Form::Linear,
         }
     }
 }
