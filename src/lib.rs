@@ -133,9 +133,10 @@ pub mod rl {
 /// fixed order. Like Burn's own operations, they panic when shapes do not fit.
 pub mod layers {
     pub use manynode_kernels::layers::{
-        Balance, Experts, Heads, Norm, Predictions, Residual, Rotary, Weight, add_positions,
-        cross_entropy, embedding, gelu, gelu_tanh, grouped_causal_attention, layer_norm, linear,
-        linear_cross_entropy, linear_transposed, relu, rms_norm, swiglu, tanh,
+        Balance, Experts, Heads, Moments, Norm, Predictions, Residual, Rotary, Weight,
+        add_positions, batch_norm_and_pool, convolution, cross_entropy, embedding, gelu, gelu_tanh,
+        grouped_causal_attention, layer_norm, linear, linear_cross_entropy, linear_transposed,
+        relu, rms_norm, swiglu, tanh,
     };
 }
 

@@ -9,6 +9,8 @@
 
 mod activations;
 mod attention;
+mod batch_norm;
+mod convolution;
 mod cross_entropy;
 mod dropout;
 mod embedding;
@@ -24,6 +26,8 @@ mod weight;
 
 pub use activations::{gelu, gelu_tanh, relu, tanh};
 pub use attention::{Attention, Heads, KeyValueCache, Packing, grouped_causal_attention};
+pub use batch_norm::{Moments, batch_norm_and_pool};
+pub use convolution::convolution;
 pub use cross_entropy::{
     IGNORED, Predictions, cross_entropy, linear_cross_entropy, linear_cross_entropy_within,
     logits_held,

@@ -10,6 +10,7 @@ mod experts;
 mod families;
 mod fleets;
 mod guard;
+mod images;
 mod layer_case;
 mod layers;
 mod masks;
@@ -31,6 +32,7 @@ fn main() -> std::process::ExitCode {
         guard::tests(),
         compression::tests(),
         layers::tests(),
+        images::tests(),
         attention::tests(),
         experts::tests(),
         evolution::tests(),

@@ -3,14 +3,15 @@
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use manynode::{Error, Key, Precision, Result};
 use manynode_kernels::layers::{
-    self, Attention, Balance, Experts, Heads, Norm, Packing, Residual, Rotary, Weight,
+    self, Attention, Balance, Experts, Heads, Linear, Norm, Packing, Residual, Rotary, SideBySide,
+    Weight,
 };
 
 use super::{Case, Results, random_values};
 
 const NODES: usize = 2;
 
-pub(super) const MULTIPLYING: [Case; 12] = [
+pub(super) const MULTIPLYING: [Case; 14] = [
     Case {
         name: "linear of many tiles",
         compute: |device, at| linear([2048, 16, 1024], device, at),
@@ -43,10 +44,12 @@ pub(super) const MULTIPLYING: [Case; 12] = [
         compute: |device, at| limited_attention(70, 256, device, at),
     },
     Case { name: "output layer and cross-entropy", compute: output_layer },
+    Case { name: "linear layers side by side", compute: side_by_side },
+    Case { name: "convolution", compute: convolution },
     Case { name: "mixture of experts", compute: experts },
 ];
 
-pub(super) const OTHERS: [Case; 10] = [
+pub(super) const OTHERS: [Case; 11] = [
     Case { name: "embedding and positions", compute: embedding },
     Case { name: "GELU", compute: |device, at| pointwise(layers::gelu, device, at) },
     Case { name: "GELU by tanh", compute: |device, at| pointwise(layers::gelu_tanh, device, at) },
@@ -56,6 +59,7 @@ pub(super) const OTHERS: [Case; 10] = [
     Case { name: "GeGLU", compute: |device, at| pointwise(layers::geglu, device, at) },
     Case { name: "norms of queries and keys", compute: norms_of_heads },
     Case { name: "norms with residual and dropout", compute: norms },
+    Case { name: "BatchNorm and pooling", compute: pooled_norm },
     Case { name: "ignored targets", compute: ignored_targets },
 ];
 
@@ -115,6 +119,33 @@ fn linear([rows, inputs, outputs]: [usize; 3], device: &Device, at: Precision) -
     let weight = operands.weight(&[inputs, outputs]);
     let bias = operands.weight(&[outputs]);
     operands.results(layers::linear(input, weight, Some(bias)))
+}
+
+fn side_by_side(device: &Device, at: Precision) -> Result<Results> {
+    let mut operands = Operands::new(device, at);
+    let input = operands.input(70, 48);
+    let [first, second, added] =
+        [72, 24, 24].map(|outputs| Linear::transposed(operands.weight(&[outputs, 48])));
+    let results =
+        SideBySide::new(&[first.clone(), second.clone()], &input).push(first, input.clone());
+    operands.results(results.push(second, input.clone()).plus(added, input).into_tensor())
+}
+
+fn convolution(device: &Device, at: Precision) -> Result<Results> {
+    let mut operands = Operands::new(device, at);
+    let images = operands.input(4 * 14 * 10, 16).reshape([NODES * 4, 14, 10, 16]);
+    let weight = operands.weight(&[24, 16, 3, 3]);
+    operands.results(layers::convolution(images, weight))
+}
+
+/// The images have so few bits that every type holds them, since rounding would change the choices.
+fn pooled_norm(device: &Device, at: Precision) -> Result<Results> {
+    let mut operands = Operands::new(device, at);
+    let values = operands.leaf(NODES * 3 * 7 * 10 * 12) * 32.0;
+    let whole = values.clone() + (values.clone().round() - values).without_autodiff();
+    let images = at.cast(whole).reshape([NODES * 3, 7, 10, 12]);
+    let [gain, bias] = [(); 2].map(|()| operands.weight(&[12]));
+    operands.results(layers::batch_norm_and_pool(images, gain, bias, 1e-5, None).0)
 }
 
 fn embedding(device: &Device, at: Precision) -> Result<Results> {
