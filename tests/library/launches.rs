@@ -65,6 +65,18 @@ fn a_stacked_step_takes_no_more_launches_for_more_nodes(device: &Device) {
     let counts = [3, 33].map(|nodes| launches_of_a_step(gpt(), nodes));
     assert!(counts[0] > 0 && counts[1] <= counts[0], "gpt: {counts:?}");
     eprint!("gpt: {counts:?} ");
+
+    let digits = data::digits(0.0, device).unwrap().train;
+    let cnn = || {
+        Trainer::new(
+            CnnConfig::new([1, 8, 8], 10).init(0, device).unwrap(),
+            digits.clone(),
+            strategy(),
+        )
+    };
+    let counts = [3, 33].map(|nodes| launches_of_a_step(cnn(), nodes));
+    assert!(counts[0] > 0 && counts[1] <= counts[0], "cnn: {counts:?}");
+    eprint!("cnn: {counts:?} ");
 }
 
 /// Calls `measure` on a step between exchanges of each kind of transformer, and returns its results.

@@ -1,6 +1,9 @@
 //! The built-in models: their forms, their initial weights and their files.
 
-use manynode::data::{self, Windows};
+use burn::nn::conv::{Conv2d, Conv2dConfig};
+use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, PaddingConfig2d};
+use burn::tensor::activation::relu;
+use manynode::data::{self, Examples, Windows};
 use manynode::models::{Activation, CnnConfig, GptConfig, MlpConfig};
 use manynode::prelude::*;
 use manynode::{Precision, Weights};
@@ -12,6 +15,7 @@ use crate::recordings::flat_params;
 pub(crate) fn tests() -> Vec<Test> {
     tests![
         Both: the_stacked_form_gives_what_one_node_at_a_time_gives,
+        the_cnn_trains_as_burns_own_layers_do,
         half_precision_trains_or_is_refused;
         Cpu: the_gpt_does_not_see_the_future,
         the_gpt_starts_as_gpt2_does,
@@ -68,6 +72,66 @@ fn the_stacked_form_gives_what_one_node_at_a_time_gives(device: &Device) {
     assert_close("mlp", &train(mlp(device), regression(0..60, device)), &expected, 2e-6);
     let expected = train(OneAtATime { inner: gpt(cpu) }, tokens(cpu));
     assert_close("gpt", &train(gpt(device), tokens(device)), &expected, 1e-5);
+}
+
+/// The built-in one for images of 3 x 9 x 10, with channels `[4, 5]`, no hidden layer and six classes.
+#[derive(Module, Debug)]
+struct BurnsCnn {
+    convs: Vec<Conv2d>,
+    norms: Vec<BatchNorm>,
+    layers: Vec<Linear>,
+}
+
+impl Model for BurnsCnn {
+    type Batch = Examples;
+
+    fn loss(&self, batch: Examples, _: &Pass) -> Tensor<1> {
+        let mut images = batch.inputs.reshape([-1, 3, 9, 10]);
+        let pool = burn::nn::pool::MaxPool2dConfig::new([2, 2]).with_strides([2, 2]).init();
+        for (conv, norm) in self.convs.iter().zip(&self.norms) {
+            images = pool.forward(relu(norm.forward(conv.forward(images))));
+        }
+        batch.targets.loss(self.layers[0].forward(images.flatten(1, 3)), 1)
+    }
+}
+
+fn the_cnn_trains_as_burns_own_layers_do(device: &Device) {
+    /// The validation loss, and all tensors with the running statistics.
+    fn train<M: Model<Batch = Examples>>(model: M, device: &Device) -> Vec<f64> {
+        let data = data::synthetic_classes(60, 270, 6, 0.25, device).unwrap();
+        let trainer =
+            Trainer::new(model, data.train, Diloco::new(2)).validation(data.validation.unwrap());
+        let outcome = trainer
+            .nodes(3)
+            .batch_size(4)
+            .micro_batches(2)
+            .steps(3)
+            .optimizer(Sgd::new(0.1))
+            .train()
+            .unwrap();
+        let tensors = Weights::of(&outcome.model).unwrap().tensors;
+        let loss = outcome.last.evaluation.unwrap().val_loss.unwrap();
+        tensors.values().flat_map(|it| it.iter::<f64>()).chain([loss]).collect()
+    }
+    let cpu = &Device::flex();
+    let mut config = CnnConfig::new([3, 9, 10], 6);
+    config.channels = vec![4, 5];
+    config.hidden = Vec::new();
+    let ours = |device| config.init(0, device).unwrap();
+    let conv = |channels| {
+        Conv2dConfig::new(channels, [3, 3])
+            .with_bias(false)
+            .with_padding(PaddingConfig2d::Same)
+            .init(cpu)
+    };
+    let burns = BurnsCnn {
+        convs: vec![conv([3, 4]), conv([4, 5])],
+        norms: [4, 5].map(|it| BatchNormConfig::new(it).init(cpu)).into(),
+        layers: vec![LinearConfig::new(20, 6).init(cpu)],
+    };
+    let expected = train(Weights::of(&ours(cpu)).unwrap().load_into(burns).unwrap(), cpu);
+    assert_close("stacked", &train(ours(device), device), &expected, 1e-5);
+    assert_close("one at a time", &train(OneAtATime { inner: ours(cpu) }, cpu), &expected, 1e-5);
 }
 
 fn half_precision_trains_or_is_refused(device: &Device) {

@@ -1,13 +1,12 @@
 use burn::module::Module;
 use burn::nn::conv::{Conv2d, Conv2dConfig};
-use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, PaddingConfig2d};
-use burn::tensor::{Device, Tensor, activation};
+use burn::tensor::{Device, Tensor};
 use manynode_base::settings::{Description, Settings, check, no_key};
 use manynode_base::{Error, Key, Result, require, settings};
 use manynode_data::{Examples, Schema, TargetScale};
 use manynode_train::weights::Weights;
-use manynode_train::{Model, Pass, PassMemory, Score};
+use manynode_train::{Model, Pass, PassMemory, Score, layers};
 
 use crate::activation::Activation;
 use crate::kind::ModelKind;
@@ -37,7 +36,6 @@ settings! {
 pub struct Cnn {
     convs: Vec<Conv2d>,
     norms: Vec<BatchNorm>,
-    pool: MaxPool2d,
     layers: Vec<Linear>,
     #[module(skip)]
     image: [usize; 3],
@@ -80,7 +78,6 @@ impl CnnConfig {
         Ok(Cnn {
             convs: self.stages().enumerate().map(conv).collect(),
             norms: self.channels.iter().map(|&it| BatchNormConfig::new(it).init(device)).collect(),
-            pool: MaxPool2dConfig::new([2, 2]).with_strides([2, 2]).init(),
             layers: init::linear_layers(&self.sizes(), key.with("layers"), device),
             image: self.image,
             dropout: self.dropout,
@@ -145,11 +142,14 @@ impl Cnn {
     pub fn forward(&self, inputs: Tensor<2>, pass: &Pass) -> Tensor<2> {
         let [rows, _] = inputs.dims();
         let [channels, height, width] = self.image;
-        let mut images = pass.cast(inputs).reshape([rows, channels, height, width]);
+        // The layers have the channels last, and the data and the first linear layer have them first.
+        let mut images =
+            pass.cast(inputs).reshape([rows, channels, height, width]).permute([0, 2, 3, 1]);
         for (conv, norm) in self.convs.iter().zip(&self.norms) {
-            images = activation::relu(self.pool.forward(norm.forward(conv.forward(images))));
+            let convolved = layers::convolution(images, pass.weight(&conv.weight));
+            images = layers::relu(pass.batch_norm_and_pool(norm, convolved));
         }
-        let features = pass.dropout(images.flatten(1, 3), self.dropout);
+        let features = pass.dropout(images.permute([0, 3, 1, 2]).flatten(1, 3), self.dropout);
         mlp::perceptron(&self.layers, Activation::Relu, self.dropout, features, pass)
     }
 
@@ -175,8 +175,8 @@ impl Model for Cnn {
     fn loss(&self, batch: Examples, pass: &Pass) -> Tensor<1> {
         let outputs = self.forward(batch.inputs, pass);
         match &self.target_scale {
-            Some(scale) => scale.loss(batch.targets, outputs, 1),
-            None => batch.targets.loss(outputs, 1),
+            Some(scale) => scale.loss(batch.targets, outputs, pass.nodes()),
+            None => batch.targets.loss(outputs, pass.nodes()),
         }
     }
 
@@ -201,7 +201,11 @@ impl Model for Cnn {
         PassMemory::new("the largest feature map", self.of_stages(usize::max).max().unwrap_or(0))
     }
 
-    fn activations(&self) -> Option<usize> {
+    fn stacks_statistics(&self) -> bool {
+        true
+    }
+
+    fn stacked_activations(&self) -> Option<usize> {
         Some(self.of_stages(|inputs, outputs| 9 * inputs + 6 * outputs).sum())
     }
 }

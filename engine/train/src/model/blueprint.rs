@@ -20,7 +20,7 @@ pub(crate) struct Blueprint<M> {
     /// That in which its passes keep their values.
     pub(crate) precision: Precision,
     pub(crate) params: Arc<Layout>,
-    pub(crate) buffers: Layout,
+    pub(crate) buffers: Arc<Layout>,
     /// The values of the parameters that are not trained, and so are in no row.
     pub(crate) frozen_values: usize,
     /// Those of them that are stored in two bytes.
@@ -50,7 +50,7 @@ impl<M: Module> Blueprint<M> {
             precision,
             original,
             params: Arc::new(Layout::new(trainable)),
-            buffers,
+            buffers: Arc::new(buffers),
             frozen_values,
             frozen_halves: as_given.frozen_halves,
             is_reparameterised: as_given.is_reparameterised,

@@ -9,6 +9,7 @@ mod pass_memory;
 pub(crate) mod precision;
 mod roles;
 mod size;
+mod statistics;
 
 use burn::module::Module;
 use burn::tensor::{Int, Tensor};
@@ -23,6 +24,7 @@ pub use pass_memory::{PassMemory, require_bindable};
 pub(crate) use roles::hidden_matrices;
 pub use size::ModelSize;
 pub(crate) use size::transformer_shapes;
+pub(crate) use statistics::Statistics;
 
 use manynode_base::settings::Description;
 
@@ -49,6 +51,12 @@ pub trait Model: Module + Sync + 'static {
     /// batch holds equally many examples of each of [`Pass::nodes`] nodes, node after node.
     fn stacked_activations(&self) -> Option<usize> {
         None
+    }
+
+    /// Whether all its running statistics are those of [`Pass::batch_norm_and_pool`], which keeps each node's
+    /// apart. A model with others computes one node at a time.
+    fn stacks_statistics(&self) -> bool {
+        false
     }
 
     /// About how many values a pass holds for each example, from which its memory is planned.

@@ -3,13 +3,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use burn::module::Param;
-use burn::nn::{Embedding, LayerNorm, Linear};
+use burn::nn::{BatchNorm, Embedding, LayerNorm, Linear};
 use burn::tensor::{Int, Tensor};
 use manynode_base::Key;
 use manynode_kernels::Precision;
-use manynode_kernels::layers::{self, Attention, Heads, Parameters, Residual, Weight};
+use manynode_kernels::layers::{self, Attention, Heads, Moments, Parameters, Residual, Weight};
 
 use crate::Layout;
+use crate::model::Statistics;
 use crate::model::precision::Precisions;
 
 /// One forward pass: whose weights it uses, and where its randomness comes from.
@@ -21,6 +22,7 @@ pub struct Pass {
     layout: Arc<Layout>,
     /// The rows that hold the layout's tensors. Without them, the module's own parameters count.
     parameters: Option<Parameters>,
+    statistics: Statistics,
     /// One for each node; none outside training.
     keys: Vec<Key>,
     precisions: Precisions,
@@ -50,13 +52,14 @@ impl Pass {
     pub(crate) fn training(
         layout: Arc<Layout>,
         parameters: Option<Parameters>,
+        statistics: Statistics,
         keys: Vec<Key>,
         precisions: Precisions,
         recomputes: bool,
     ) -> Self {
         let asked = layout.spans().iter().map(|_| AtomicBool::new(false)).collect();
         let progress = Progress { asked, dropouts: Cell::new(0) };
-        Self { layout, parameters, keys, precisions, recomputes, progress }
+        Self { layout, parameters, statistics, keys, precisions, recomputes, progress }
     }
 
     /// The number of nodes that it computes.
@@ -108,6 +111,24 @@ impl Pass {
         layers::layer_norm(input, self.weight(&layer.gamma), bias, eps)
     }
 
+    /// Applies Burn's `BatchNorm` through [`layers::batch_norm_and_pool`]. In training, it updates each node's
+    /// running statistics.
+    pub fn batch_norm_and_pool(&self, layer: &BatchNorm, images: Tensor<4>) -> Tensor<4> {
+        let BatchNorm { running_mean, running_var, momentum, epsilon, .. } = layer;
+        let learns =
+            (self.is_training() || images.device().is_autodiff()) && layer.training.is_enabled();
+        let running = |state| self.statistics.read(state);
+        let fixed = (!learns)
+            .then(|| Moments { mean: running(running_mean), variance: running(running_var) });
+        let [gain, bias] = [&layer.gamma, &layer.beta].map(|param| self.weight(param));
+        let (pooled, moments) = layers::batch_norm_and_pool(images, gain, bias, *epsilon, fixed);
+        if learns {
+            self.statistics.update(running_mean, moments.mean, *momentum);
+            self.statistics.update(running_var, moments.variance, *momentum);
+        }
+        pooled
+    }
+
     /// Applies Burn's `Embedding` through [`layers::embedding`].
     pub fn embedding(&self, layer: &Embedding, indices: Tensor<2, Int>) -> Tensor<3> {
         layers::embedding(self.weight(&layer.weight), indices)
@@ -144,7 +165,7 @@ impl Pass {
     /// kept for the backward pass, which runs the block again.
     ///
     /// The block must take its weights and its randomness from the pass that it is given, and use
-    /// no tensor with a gradient but the stream.
+    /// no running statistics, and no tensor with a gradient but the stream.
     pub fn recomputable(
         &self,
         stream: Residual,
@@ -182,6 +203,7 @@ impl Pass {
         Self {
             layout: self.layout.clone(),
             parameters,
+            statistics: self.statistics.clone(),
             keys: self.keys.clone(),
             precisions: self.precisions,
             recomputes: false,

@@ -29,6 +29,8 @@ pub struct ModelSize {
     pub pass_memory: PassMemory,
     /// Whether it has [`Model::stacked_activations`].
     pub has_stacked_form: bool,
+    /// As [`Model::stacks_statistics`].
+    pub stacks_statistics: bool,
     /// Whether some parameter is computed from others.
     pub is_reparameterised: bool,
 }
@@ -48,6 +50,7 @@ impl ModelSize {
             layers: model.pass_memory().layers,
             pass_memory: model.pass_memory(),
             has_stacked_form: model.stacked_activations().is_some(),
+            stacks_statistics: model.stacks_statistics(),
             is_reparameterised: blueprint.is_reparameterised,
         }
     }

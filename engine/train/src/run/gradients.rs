@@ -14,7 +14,7 @@ use super::global_rng;
 use super::grouping::Grouping;
 use crate::data::Sampler;
 use crate::model::precision::Precisions;
-use crate::model::{Blueprint, Foreign, ForeignPass};
+use crate::model::{Blueprint, Foreign, ForeignPass, Statistics};
 use crate::trainer::SharedData;
 use crate::{Arrangement, Fleet, Model, Pass};
 
@@ -293,8 +293,8 @@ impl<M: Model> Workers<M> {
             let keys = turn.nodes().map(|(node, step)| self.key_of(node, step).at(index as u64));
             let weights: Vec<_> =
                 leaves.iter().map(|leaf| self.blueprint.precision.cast(leaf.clone())).collect();
-            let pass = self.pass(params, block, keys.collect());
-            let losses = self.forward(batch, &pass, &weights, &mut statistics)?;
+            let pass = |statistics| self.pass(params, block, statistics, keys.collect());
+            let losses = self.forward(batch, pass, &weights, &mut statistics)?;
             let losses = weigh(Precision::F32.cast(losses), shares);
             let mut gradients = match loss_scale {
                 Some(scale) => (losses.clone() * scale.clone()).backward(),
@@ -342,29 +342,42 @@ impl<M: Model> Workers<M> {
         Ok(Leftovers { first_row: rows.start, losses, terms: batches.terms, buffers: statistics })
     }
 
-    fn pass(&self, params: &Rows, block: &Block, keys: Vec<Key>) -> Pass {
+    fn pass(&self, params: &Rows, block: &Block, statistics: Statistics, keys: Vec<Key>) -> Pass {
         let Blueprint { params: layout, is_reparameterised, .. } = &self.blueprint;
         // A reparameterised tensor is not the values in its span; only its module can compute it.
         let parameters = (!is_reparameterised).then(|| Parameters::new(params, block));
-        Pass::training(layout.clone(), parameters, keys, self.precisions, self.grouping.recomputes)
+        Pass::training(
+            layout.clone(),
+            parameters,
+            statistics,
+            keys,
+            self.precisions,
+            self.grouping.recomputes,
+        )
     }
 
     /// Each node's loss. Running statistics are updated in `statistics`.
     fn forward(
         &self,
         batch: M::Batch,
-        pass: &Pass,
+        pass_with: impl FnOnce(Statistics) -> Pass,
         leaves: &[Tensor<2>],
         statistics: &mut Vec<Tensor<2>>,
     ) -> Result<Tensor<1>> {
-        let losses = if self.grouping.is_stacked {
-            self.blueprint.module().loss(batch, pass)
+        let pass;
+        let losses;
+        if self.grouping.is_stacked {
+            let of_nodes =
+                Statistics::new(self.blueprint.buffers.clone(), std::mem::take(statistics));
+            pass = pass_with(of_nodes.clone());
+            losses = self.blueprint.module().loss(batch, &pass);
+            *statistics = of_nodes.into_values();
         } else {
             let replica = self.blueprint.for_training(leaves, statistics);
-            let losses = replica.loss(batch, pass);
+            pass = pass_with(Statistics::default());
+            losses = replica.loss(batch, &pass);
             *statistics = self.blueprint.buffers_of(&replica);
-            losses
-        };
+        }
         let [got] = losses.dims();
         let nodes = pass.nodes();
         let broken = match pass.unused_weight() {

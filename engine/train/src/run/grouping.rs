@@ -42,7 +42,8 @@ impl Grouping {
         footprint: &Footprint,
         device: &Device,
     ) -> Result<Self> {
-        let can_stack = model.buffer_values == 0 && !model.is_reparameterised;
+        let can_stack =
+            (model.buffer_values == 0 || model.stacks_statistics) && !model.is_reparameterised;
         let is_stacked = can_stack && model.has_stacked_form;
         if !is_stacked {
             crate::model::precision::check_unstacked(settings.precision, device)?;

@@ -33,7 +33,7 @@ enum Size {
     Huge,
 }
 
-const WORKLOADS: [Workload; 10] = [
+const WORKLOADS: [Workload; 11] = [
     Workload {
         name: "mlp",
         size: Size::Small,
@@ -43,6 +43,11 @@ const WORKLOADS: [Workload; 10] = [
         name: "swarm",
         size: Size::Small,
         settings: "nodes=1024 data.batch_size=16 data.features=64 model.hidden=32",
+    },
+    Workload {
+        name: "cnn",
+        size: Size::Small,
+        settings: "nodes=4 data.batch_size=32 data.features=784 model.kind=cnn",
     },
     Workload {
         name: "gpt-tiny",

@@ -128,6 +128,7 @@ pub fn model_size(family: &dyn Family, vocab: usize) -> Result<ModelSize> {
         layers: Some(sizes.layers),
         pass_memory: sizes.pass_memory,
         has_stacked_form: true,
+        stacks_statistics: false,
         is_reparameterised: false,
     })
 }
