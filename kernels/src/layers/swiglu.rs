@@ -3,11 +3,11 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 use rayon::prelude::*;
 
-use super::activations::{CUBIC, ROOT};
 use super::tape::Tape;
 use crate::cpu::{TASK, math, vectorised};
 use crate::lanes::{load, sigmoid, store, vector_size};
 use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, dispatch, launch, thread};
+use crate::ops::activation::{CUBIC, ROOT};
 
 /// `gate · sigmoid(gate) · up`, the function in a Llama's MLP.
 ///

@@ -1,5 +1,6 @@
 //! One file for each operation, with its CPU version and its CubeCL kernel side by side.
 
+pub(crate) mod activation;
 pub(crate) mod arithmetic;
 pub(crate) mod column_sums;
 mod combine;
