@@ -76,7 +76,7 @@ pub fn add_positions(input: Tensor<3>, table: Weight) -> Tensor<3> {
 
     tape.finish(output.buffer, shape, move |upstream, gradients| {
         let upstream = Matrices::new(upstream, grid);
-        gradients.of_weight(table.gradient, |target| column_sums(target, &upstream, None));
+        gradients.of_weight(table.gradient, |target| column_sums(target, &upstream));
         gradients.of_input(input.gradient, || upstream.buffer);
     })
 }

@@ -195,7 +195,7 @@ impl Linear {
                 product(left.factor().transposed(), right.factor()).write(target);
             });
             if let Some(bias) = bias {
-                gradients.of_weight(bias.gradient, |target| column_sums(target, &upstream, None));
+                gradients.of_weight(bias.gradient, |target| column_sums(target, &upstream));
             }
             // Each earlier layer reads only its own columns of it.
             gradients.of_input(earlier_slot, || upstream.buffer);

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 
 use crate::cpu::line::{for_lines, with_lines};
 use crate::lanes::{load, store, vector_size};
-use crate::launch::{Buffer, Gpu, Kernel, LANES, Lanes, launch};
+use crate::launch::{Gpu, Kernel, LANES, Lanes, launch};
 use crate::matrices::{Grid, Matrices, Target};
 
 /// The rows that the CPU adds up before it goes on to the next columns.
@@ -40,55 +40,33 @@ impl Workgroup {
     }
 }
 
-/// A norm's input, with the mean and one over the deviation of each of its rows.
-pub(crate) struct Standardised<'a> {
-    pub(crate) input: &'a Buffer,
-    pub(crate) statistics: &'a Buffer,
-}
-
-/// Sums the rows of `values` into the first row of `target`, each value times its counterpart
-/// in `weights` if there are any. A second row of `target` gets the sums without weights.
-pub(crate) fn column_sums(target: Target, values: &Matrices, weights: Option<Standardised>) {
-    let kernel = ColumnSums {
-        from: values.grid,
-        to: target.grid,
-        add: target.add,
-        is_weighted: weights.is_some(),
-    };
-    let unused = Buffer::unused(&values.buffer.device());
-    let weights = weights.unwrap_or(Standardised { input: &unused, statistics: &unused });
-    launch(kernel, [target.buffer], [&values.buffer, weights.input, weights.statistics]);
+/// Sums the rows of `values` into the one row of `target`.
+pub(crate) fn column_sums(target: Target, values: &Matrices) {
+    launch(
+        ColumnSums { from: values.grid, to: target.grid, add: target.add },
+        [target.buffer],
+        [&values.buffer],
+    );
 }
 
 struct ColumnSums {
     from: Grid,
     to: Grid,
     add: bool,
-    is_weighted: bool,
 }
 
-impl Kernel<1, 3> for ColumnSums {
-    fn cpu(&self, [target]: [&mut [f32]; 1], [values, input, statistics]: [&[f32]; 3]) {
-        let Self { from, to, add, is_weighted } = *self;
-        let statistics = statistics.as_chunks().0;
+impl Kernel<1, 1> for ColumnSums {
+    fn cpu(&self, [target]: [&mut [f32]; 1], [values]: [&[f32]; 1]) {
+        let Self { from, to, add } = *self;
         with_lines!(|lines| {
-            for (node, sums_row) in
-                (0..from.nodes).flat_map(|node| (0..to.rows).map(move |row| (node, row)))
-            {
-                let sums = &mut target[to.row(node, sums_row)];
+            for node in 0..from.nodes {
+                let sums = &mut target[to.row(node, 0)];
                 for top in (0..from.rows).step_by(ROWS_IN_REGISTERS) {
                     for_lines!(at in from.columns => {
                         let is_begun = add || top > 0;
                         let mut sum = if is_begun { lines.read(&sums[at]) } else { lines.splat(0.0) };
                         for row in top..from.rows.min(top + ROWS_IN_REGISTERS) {
-                            let at = at.after(from.row_start(node, row));
-                            let mut term = lines.read(&values[at]);
-                            if is_weighted && sums_row == 0 {
-                                let [mean, scale] = statistics[node * from.rows + row];
-                                let centred = lines.read(&input[at]) - lines.splat(mean);
-                                term = term * (centred * lines.splat(scale));
-                            }
-                            sum = sum + term;
+                            sum = sum + lines.read(&values[at.after(from.row_start(node, row))]);
                         }
                         sum.write(&mut sums[at]);
                     });
@@ -97,17 +75,11 @@ impl Kernel<1, 3> for ColumnSums {
         });
     }
 
-    fn gpu(
-        &self,
-        gpu: &Gpu,
-        [target]: [BufferArg; 1],
-        [values, input, statistics]: [BufferArg; 3],
-    ) {
-        let Self { from, to, add, is_weighted } = *self;
+    fn gpu(&self, gpu: &Gpu, [target]: [BufferArg; 1], [values]: [BufferArg; 1]) {
+        let Self { from, to, add } = *self;
         let Workgroup { threads, team } = Workgroup::new(from, &gpu.client.properties().hardware);
         let strips = from.columns.div_ceil(threads / team * LANES);
-        // SAFETY: the kernel stays inside both grids. It reads the input, which has the grid of
-        // the values, and two statistics for each row only if it was given them.
+        // SAFETY: the kernel stays inside both grids.
         unsafe {
             column_sums_kernel::launch_unchecked(
                 &gpu.client,
@@ -116,15 +88,12 @@ impl Kernel<1, 3> for ColumnSums {
                 vector_size([from.sizes(), to.sizes()].concat()),
                 target,
                 values,
-                input,
-                statistics,
                 from.arg(),
                 to.arg(),
                 strips,
                 team,
                 u32::from(add),
                 threads,
-                is_weighted,
                 gpu.types(),
             );
         }
@@ -135,15 +104,12 @@ impl Kernel<1, 3> for ColumnSums {
 fn column_sums_kernel<T: Float, S: Float, N: Size>(
     target: &mut [Vector<T, N>],
     values: &[Vector<S, N>],
-    input: &[Vector<f32, N>],
-    statistics: &[f32],
     from: &Grid,
     to: &Grid,
     strips: usize,
     team: usize,
     add: u32,
     #[comptime] threads: usize,
-    #[comptime] is_weighted: bool,
     #[define(T, S)] _types: [ElemType; 2],
 ) {
     let node = CUBE_POS / strips;
@@ -154,44 +120,36 @@ fn column_sums_kernel<T: Float, S: Float, N: Size>(
     let vectors = threads / team;
     let member = unit / vectors;
     let column = (CUBE_POS % strips * vectors + unit % vectors) * LANES;
-    let mut weighted = Lanes::new(0.0f32);
-    let mut plain = Lanes::new(0.0f32);
+    let mut own = Lanes::new(0.0f32);
     for first_row in range_stepped(member, from.rows, BATCH * team) {
         #[unroll]
         for offset in 0..BATCH {
             let row = first_row + offset * team;
-            let start = from.row_start(node, row);
-            let columns = select(row < from.rows, from.columns, 0usize);
-            let mut term = load(values, start, column, columns);
-            plain += term;
-            if is_weighted {
-                let at = 2 * (node * from.rows + row.min(from.rows - 1));
-                let centred = load(input, start, column, columns) - Lanes::new(statistics[at]);
-                term *= centred * Lanes::new(statistics[at + 1]);
-            }
-            weighted += term;
+            own += load(
+                values,
+                from.row_start(node, row),
+                column,
+                select(row < from.rows, from.columns, 0usize),
+            );
         }
     }
     let mut shared = Shared::<[Lanes]>::new_slice(threads);
-    for sums_row in 0..to.rows {
-        shared[unit] = select(sums_row == 0, weighted, plain);
-        let mut half = team / 2;
-        while half > 0 {
-            sync_cube();
-            if member < half {
-                let other = shared[unit + half * vectors];
-                shared[unit] += other;
-            }
-            half /= 2;
-        }
-        if member == 0 {
-            let start = to.row_start(node, sums_row);
-            let mut sum = shared[unit];
-            if add != 0 {
-                sum += load(&*target, start, column, to.columns);
-            }
-            store(target, start, column, to.columns, sum);
-        }
+    shared[unit] = own;
+    let mut half = team / 2;
+    while half > 0 {
         sync_cube();
+        if member < half {
+            let other = shared[unit + half * vectors];
+            shared[unit] += other;
+        }
+        half /= 2;
+    }
+    if member == 0 {
+        let start = to.row_start(node, 0usize);
+        let mut sum = shared[unit];
+        if add != 0 {
+            sum += load(&*target, start, column, to.columns);
+        }
+        store(target, start, column, to.columns, sum);
     }
 }

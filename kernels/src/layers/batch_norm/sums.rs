@@ -35,7 +35,7 @@ pub(super) fn channel_sums(
     let reads = [&values.buffer, factors.unwrap_or(&values.buffer), &Buffer::flat(centres)];
     launch(kernel, [&mut of_runs.buffer], reads);
     let mut sums = Matrices::scratch(Grid { rows: 1, ..grid }, DType::F32, &device);
-    column_sums(sums.target(), &of_runs, None);
+    column_sums(sums.target(), &of_runs);
     let sums = sums.buffer.take().reshape([nodes, 2 * columns]);
     [0, columns].map(|start| sums.clone().narrow(1, start, columns))
 }

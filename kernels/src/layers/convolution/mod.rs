@@ -110,7 +110,7 @@ fn correlate(sums: Target, images: &Images, upstream: &Images, precision: Precis
             parts.target(),
         );
         let parts = Matrices::new(parts.buffer, Grid::dense(nodes, pieces, len));
-        return column_sums(Target { grid: Grid::dense(nodes, 1, len), ..sums }, &parts, None);
+        return column_sums(Target { grid: Grid::dense(nodes, 1, len), ..sums }, &parts);
     }
     let upstream = Matrices::new(upstream.values.clone(), Grid::dense(nodes, pixels, outputs));
     for chunk in chunks {

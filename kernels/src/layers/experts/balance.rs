@@ -180,6 +180,6 @@ fn stack(layers: &[Report], of: fn(&Report) -> &Buffer) -> Tensor<3> {
 /// Unlike Burn's sums, these have a fixed order.
 fn sum_rows(values: Buffer, [nodes, rows, columns]: [usize; 3]) -> Matrices {
     let mut sums = Matrices::scratch(Grid::dense(nodes, 1, columns), DType::F32, &values.device());
-    column_sums(sums.target(), &Matrices::new(values, Grid::dense(nodes, rows, columns)), None);
+    column_sums(sums.target(), &Matrices::new(values, Grid::dense(nodes, rows, columns)));
     sums
 }

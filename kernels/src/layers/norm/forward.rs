@@ -154,9 +154,9 @@ fn norm_kernel<O: Float, B: Float, N: Size>(
     // Each thread reads back only the sums that it wrote itself.
     let mut shared = Shared::<[f32]>::new_slice(THREADS);
     let statistics = if has_branch {
-        row_statistics(&*sums, grid.columns, eps, teams, &mut shared, is_centred)
+        row_statistics(&*sums, start, columns, grid.columns, eps, teams, &mut shared, is_centred)
     } else {
-        row_statistics(stream, grid.columns, eps, teams, &mut shared, is_centred)
+        row_statistics(stream, start, columns, grid.columns, eps, teams, &mut shared, is_centred)
     };
     for column in range_stepped(teams.first_column(), columns, teams.column_step()) {
         let values = if has_branch {

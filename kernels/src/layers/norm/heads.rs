@@ -4,12 +4,11 @@ use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
 
-use super::{Backward, Form, Forward, Norm};
+use super::{Backward, Form, Forward, Norm, add_up};
 use crate::launch::{Buffer, launch};
 use crate::layers::Heads;
 use crate::layers::tape::{Gradients, Sink, Tape};
 use crate::matrices::{Grid, Matrices, Target};
-use crate::ops::column_sums::{Standardised, column_sums};
 use crate::ops::dropout::Masks;
 
 /// Takes the norms of the queries and of the keys, and leaves the values as they are. The norms have no bias.
@@ -80,21 +79,20 @@ impl Part {
         let device = upstream.device();
         let of_normed = take(upstream, place, upstream.dtype());
         let mut of_input = Buffer::scratch(place.len(), &device);
-        let mut statistics = Buffer::scratch(2 * form.rows(), &device);
         let kernel = Backward {
             form,
             gains: gains.grid,
             masks: Masks::default(),
             add: false,
             has_branch: false,
+            weights: 1,
         };
-        let writes = [&mut Buffer::unused(&device), &mut of_input, &mut statistics];
-        launch(kernel, writes, [&of_normed, &input, &gains.buffer]);
+        let parts = kernel.run(
+            [&mut Buffer::unused(&device), &mut of_input],
+            [&of_normed, &input, &gains.buffer],
+        );
         put(upstream, place, of_input);
-        gradients.of_weight(of_gain, |target| {
-            let weights = Standardised { input: &input, statistics: &statistics };
-            column_sums(target, &Matrices::new(of_normed, form.grid), Some(weights));
-        });
+        gradients.of_weight(of_gain, |target| add_up(target, &parts, 0));
     }
 }
 

@@ -16,8 +16,8 @@ use super::tape::Tape;
 use crate::cpu::line::{Line, Lines, for_lines};
 use crate::lanes::{fill_from, load};
 use crate::launch::{Buffer, Lanes, launch};
-use crate::matrices::{Grid, Matrices};
-use crate::ops::column_sums::{Standardised, column_sums};
+use crate::matrices::{Grid, Matrices, Target};
+use crate::ops::column_sums::column_sums;
 use crate::ops::dropout::Masks;
 use crate::team::Teams;
 
@@ -148,31 +148,25 @@ impl Norm {
             } else {
                 Buffer::unused(&device)
             };
+            let weights = 1 + usize::from(bias.is_some());
             let kernel = Backward {
                 form,
                 gains: gains.grid,
                 masks,
                 add: of_sum.is_some(),
                 has_branch: has_own,
+                weights,
             };
             let mut of_stream = of_sum.unwrap_or_else(|| Buffer::scratch(grid.len(), &device));
-            let mut statistics = Buffer::scratch(2 * form.rows(), &device);
-            launch(
-                kernel,
-                [&mut of_branch, &mut of_stream, &mut statistics],
-                [&of_normed, &sum, &gains.buffer],
-            );
+            let parts =
+                kernel.run([&mut of_branch, &mut of_stream], [&of_normed, &sum, &gains.buffer]);
 
-            let of_normed = Matrices::new(of_normed, grid);
             // A gain and the bias after it get their gradients from one launch.
             let mut gain_sink = gain.gradient;
             let bias_sink = bias.and_then(|bias| gain_sink.absorb(bias.gradient));
-            gradients.of_weight(gain_sink, |target| {
-                let weights = Standardised { input: &sum, statistics: &statistics };
-                column_sums(target, &of_normed, Some(weights));
-            });
+            gradients.of_weight(gain_sink, |target| add_up(target, &parts, 0));
             if let Some(sink) = bias_sink {
-                gradients.of_weight(sink, |target| column_sums(target, &of_normed, None));
+                gradients.of_weight(sink, |target| add_up(target, &parts, grid.columns));
             }
             gradients.of_input(branch_slot, || if has_own { of_branch } else { of_stream.clone() });
             gradients.of_input(stream.gradient, || of_stream);
@@ -193,6 +187,17 @@ impl Norm {
             is_centred: self.is_centred,
         }
     }
+}
+
+/// Sums the `parts` of the gradients of one weight or two, which have them from this column on.
+fn add_up(target: Target, parts: &Matrices, first_column: usize) {
+    let len = target.grid.rows * target.grid.columns;
+    let parts =
+        Matrices::new(parts.buffer.clone(), parts.grid.columns(first_column..first_column + len));
+    column_sums(
+        Target { grid: Grid { rows: 1, columns: len, row_stride: len, ..target.grid }, ..target },
+        &parts,
+    );
 }
 
 /// What the forward and the backward kernel both know.
@@ -246,19 +251,19 @@ fn centred<S: Simd>(lines: Lines<S>, values: &[f32], mean: f32) -> Line<S> {
     (lines.read(values) - lines.splat(mean)).first(values.len(), lines.splat(0.0))
 }
 
-/// The statistics of this team's row of `values`. It reads the row twice, from the cache, since the
-/// mean of the squares less the square of the mean would lose digits.
+/// The statistics of the row of `values` at `start`, of which this team takes `columns`: all or none. It reads
+/// the row twice, from the cache, since the mean of the squares less the square of the mean would lose digits.
 #[cube]
 fn row_statistics<N: Size>(
     values: &[Vector<f32, N>],
+    start: usize,
+    columns: usize,
     width: usize,
     eps: f32,
     teams: &Teams,
     shared: &mut Shared<[f32]>,
     #[comptime] is_centred: bool,
 ) -> Statistics {
-    let start = teams.row() * width;
-    let columns = teams.columns(width);
     let mut mean = 0.0f32;
     if is_centred {
         let mut sum = Lanes::new(0.0f32);
