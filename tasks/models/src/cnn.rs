@@ -198,7 +198,13 @@ impl Model for Cnn {
     }
 
     fn pass_memory(&self) -> PassMemory {
-        PassMemory::new("the largest feature map", self.of_stages(usize::max).max().unwrap_or(0))
+        let largest = self.of_stages(usize::max).max().unwrap_or(0);
+        let mut memory = PassMemory::new("the largest feature map", largest);
+        // Patches are made a chunk at a time, as logits are. The images themselves need no gradient.
+        let of_gradients = self.of_stages(|_, outputs| 9 * outputs).skip(1);
+        memory.chunked_logits =
+            self.of_stages(|inputs, _| 9 * inputs).chain(of_gradients).max().unwrap_or(0);
+        memory
     }
 
     fn stacks_statistics(&self) -> bool {
@@ -206,6 +212,6 @@ impl Model for Cnn {
     }
 
     fn stacked_activations(&self) -> Option<usize> {
-        Some(self.of_stages(|inputs, outputs| 9 * inputs + 6 * outputs).sum())
+        Some(self.of_stages(|inputs, outputs| inputs + 4 * outputs).sum())
     }
 }

@@ -7,8 +7,8 @@ use std::ops::Range;
 use burn::tensor::{DType, Tensor};
 
 use self::patches::{Images, Sizes};
-use super::Weight;
 use super::tape::Tape;
+use super::{Weight, logits_held};
 use crate::Precision;
 use crate::hardware::{binding_limit, is_gpu};
 use crate::launch::Buffer;
@@ -17,9 +17,10 @@ use crate::ops::column_sums::column_sums;
 use crate::ops::product::Product;
 use crate::rows::cut;
 
-/// The values of the patches that a node holds at once. On the CPU they stay in a core's cache.
+/// On the CPU, a node makes so many values of patches at once, which stay in a core's cache.
 const HELD_IN_CACHE: usize = 1 << 15;
-const HELD: usize = 1 << 24;
+/// Unless they have fewer pixels than this, for which a product would not repay packing its weights.
+const FEWEST_PIXELS: usize = 96;
 /// A GPU cuts the sums of the weight's gradient into at most so many pieces, of at least so many pixels.
 const MOST_PIECES: usize = 64;
 const SHORTEST_PIECE: usize = 256;
@@ -56,7 +57,7 @@ pub fn convolution(images: Tensor<4>, weight: Weight) -> Tensor<4> {
         gradients.of_weight(weight.gradient, |mut target| {
             let grid = Grid::dense(nodes, taps * inputs, outputs);
             let mut sums = Matrices::scratch(grid, DType::F32, &images.values.device());
-            correlate(sums.target(), &images, &upstream, precision);
+            correlate(&mut sums, &images, &upstream, precision);
             let sums = sums.buffer.take().reshape([nodes, taps, inputs, outputs]);
             let grid = Grid::dense(nodes, outputs, inputs * taps);
             target.copy(&Matrices::new(Buffer::flat(sums.permute([0, 3, 2, 1])), grid));
@@ -86,49 +87,59 @@ fn convolve(images: &Images, filters: Tensor<4>, precision: Precision) -> Buffer
 }
 
 /// Sums each pixel's patch times its gradient.
-fn correlate(sums: Target, images: &Images, upstream: &Images, precision: Precision) {
+fn correlate(sums: &mut Matrices, images: &Images, upstream: &Images, precision: Precision) {
     let Sizes { nodes, pixels, channels: outputs, .. } = upstream.sizes;
-    let device = images.values.device();
-    let multiply = |patches: &Matrices, upstream: &Matrices, target: Target| {
-        Product::new(patches.factor().transposed(), upstream.factor(), precision).write(target);
-    };
-    let chunks = chunks(images);
-    if is_gpu(&device) && chunks.len() == 1 {
-        // The result has few tiles, so it keeps a card busy only in pieces. Each counts as a node.
-        let len = sums.grid.rows * outputs;
-        let most = (pixels / SHORTEST_PIECE.max(sums.grid.rows)).clamp(1, MOST_PIECES);
-        let pieces = (1..=most).rfind(|&it| pixels.is_multiple_of(it)).unwrap_or(1);
-        let in_pieces = |buffer, columns| {
-            Matrices::new(buffer, Grid::dense(nodes * pieces, pixels / pieces, columns))
-        };
-        let patches = images.patches(0..pixels);
-        let mut parts =
-            Matrices::scratch(Grid { nodes: nodes * pieces, ..sums.grid }, DType::F32, &device);
-        multiply(
-            &in_pieces(patches.buffer, patches.grid.columns),
-            &in_pieces(upstream.values.clone(), outputs),
-            parts.target(),
-        );
-        let parts = Matrices::new(parts.buffer, Grid::dense(nodes, pieces, len));
-        return column_sums(Target { grid: Grid::dense(nodes, 1, len), ..sums }, &parts);
-    }
     let upstream = Matrices::new(upstream.values.clone(), Grid::dense(nodes, pixels, outputs));
-    for chunk in chunks {
-        let target = Target { buffer: &mut *sums.buffer, grid: sums.grid, add: chunk.start > 0 };
-        multiply(&images.patches(chunk.clone()), &upstream.narrow(chunk), target);
+    for chunk in chunks(images) {
+        let target = sums.target().adding(chunk.start > 0);
+        let patches = images.patches(chunk.clone());
+        let upstream = upstream.narrow(chunk);
+        if is_gpu(&patches.buffer.device()) {
+            sum_in_pieces(target, patches, upstream, precision);
+        } else {
+            Product::new(patches.factor().transposed(), upstream.factor(), precision).write(target);
+        }
     }
 }
 
-/// The runs of a node's pixels whose patches are made at once.
-fn chunks(images: &Images) -> Vec<Range<usize>> {
+/// The result has few tiles, so it keeps a card busy only in pieces. Each counts as a node.
+fn sum_in_pieces(target: Target, patches: Matrices, mut upstream: Matrices, precision: Precision) {
+    let Grid { nodes, rows, columns, node_stride, .. } = upstream.grid;
+    if node_stride > rows * columns {
+        upstream = upstream.dense_copy([rows, columns], upstream.buffer.dtype());
+    }
+    let most = (rows / SHORTEST_PIECE.max(target.grid.rows)).clamp(1, MOST_PIECES);
+    let pieces = (1..=most).rfind(|&it| rows.is_multiple_of(it)).unwrap_or(1);
+    let [patches, upstream] = [patches, upstream].map(|it| {
+        Matrices::new(it.buffer, Grid::dense(nodes * pieces, rows / pieces, it.grid.columns))
+    });
+    let mut parts = Matrices::scratch(
+        Grid { nodes: nodes * pieces, ..target.grid },
+        DType::F32,
+        &patches.buffer.device(),
+    );
+    Product::new(patches.factor().transposed(), upstream.factor(), precision).write(parts.target());
+    let len = target.grid.rows * columns;
+    column_sums(
+        Target { grid: Grid::dense(nodes, 1, len), ..target },
+        &Matrices::new(parts.buffer, Grid::dense(nodes, pieces, len)),
+    );
+}
+
+/// The runs of a node's pixels whose patches are made at once. As with logits, they do not depend on the nodes
+/// unless the buffer forces it, and so neither does the order of the sums.
+fn chunks(images: &Images) -> impl Iterator<Item = Range<usize>> {
+    let Sizes { nodes, pixels, .. } = images.sizes;
+    let patch_len = images.sizes.patch_len();
     let device = images.values.device();
     // In another type, the CPU converts all the images for each run.
-    let stays_in_cache = !is_gpu(&device) && images.values.dtype() == DType::F32;
-    let bindable = binding_limit(&device) / size_of::<f32>() / images.sizes.nodes;
-    let held = if stays_in_cache {
-        HELD_IN_CACHE.max(96 * images.sizes.patch_len())
-    } else {
-        HELD.min(bindable / 2)
-    };
-    cut(0..images.sizes.pixels, held / images.sizes.patch_len()).collect()
+    if !is_gpu(&device) && images.values.dtype() == DType::F32 {
+        return cut(0..pixels, (HELD_IN_CACHE / patch_len).max(FEWEST_PIXELS));
+    }
+    let most =
+        logits_held(&device).min(binding_limit(&device) / size_of::<f32>() / nodes) / patch_len;
+    cut(
+        0..pixels,
+        if most < pixels && most > MOST_PIECES { most - most % MOST_PIECES } else { most },
+    )
 }
