@@ -4,7 +4,7 @@
 
 use cubecl::prelude::*;
 
-use crate::launch::{Gpu, LANES, THREADS, thread};
+use crate::launch::{Gpu, LANES, THREADS};
 
 /// The vectors that each thread should have, so that combining costs little beside reading.
 const VECTORS_PER_THREAD: usize = 6;
@@ -14,20 +14,30 @@ const VECTORS_PER_THREAD: usize = 6;
 pub(crate) struct Teams {
     pub(crate) rows: usize,
     pub(crate) size: usize,
+    /// Of a workgroup.
+    pub(crate) threads: usize,
 }
 
 impl Teams {
     pub(crate) fn for_rows(rows: usize, columns: usize) -> Self {
-        let size = columns.div_ceil(LANES * VECTORS_PER_THREAD).next_power_of_two();
-        Self { rows, size: size.min(THREADS) }
+        Self::of_at_most(THREADS, rows, columns)
+    }
+
+    /// Only for a kernel that sizes its shared memory by `threads`.
+    pub(crate) fn of_at_most(largest: usize, rows: usize, columns: usize) -> Self {
+        let size = columns.div_ceil(LANES * VECTORS_PER_THREAD).next_power_of_two().min(largest);
+        Self { rows, size, threads: size.max(THREADS) }
     }
 
     pub(crate) fn threads(self, gpu: &Gpu) -> (CubeCount, CubeDim) {
-        gpu.threads(self.rows * self.size)
+        (
+            gpu.workgroups((self.rows * self.size).div_ceil(self.threads)),
+            CubeDim::new_1d(self.threads as u32),
+        )
     }
 
     pub(crate) fn arg(self) -> TeamsLaunch {
-        TeamsLaunch::new(self.rows, self.size)
+        TeamsLaunch::new(self.rows, self.size, self.threads)
     }
 }
 
@@ -35,7 +45,7 @@ impl Teams {
 impl Teams {
     /// This thread's row, which may lie past the last.
     pub(crate) fn row(&self) -> usize {
-        thread() / self.size
+        CUBE_POS * (self.threads / self.size) + UNIT_POS as usize / self.size
     }
 
     /// The first column that this thread takes.

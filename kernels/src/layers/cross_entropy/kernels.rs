@@ -64,7 +64,13 @@ impl Kernel<3, 1> for Softmax {
 
     fn gpu(&self, gpu: &Gpu, [logits, losses, hits]: [BufferArg; 3], [targets]: [BufferArg; 1]) {
         let Self { grid, classes, first_row, all_rows, scale } = *self;
-        let teams = Teams::for_rows(grid.nodes * grid.rows, classes);
+        // Only CUDA promises so large a workgroup whatever registers the kernel needs.
+        let is_cuda = gpu.client.properties().hardware.num_streaming_multiprocessors.is_some();
+        let teams = Teams::of_at_most(
+            if is_cuda { LARGEST_TEAM } else { THREADS },
+            grid.nodes * grid.rows,
+            classes,
+        );
         let (count, dim) = teams.threads(gpu);
         let [dtype] = gpu.types();
         // SAFETY: the kernel stays inside the grid, whatever the targets are, and its rows are
@@ -85,12 +91,16 @@ impl Kernel<3, 1> for Softmax {
                 first_row,
                 all_rows,
                 scale,
+                teams.threads,
                 dtype,
             );
         }
     }
 }
 
+/// With so many threads on a row, few rows are under way at once. They are then still in the cache when they are
+/// read for the second time.
+const LARGEST_TEAM: usize = 1024;
 const IGNORED_BITS: u32 = IGNORED.cast_unsigned();
 /// The vectors that a thread reads at once, so that many loads are under way.
 const BATCH: usize = 4;
@@ -126,6 +136,7 @@ fn softmax_kernel<E: Float, N: Size>(
     first_row: usize,
     all_rows: usize,
     scale: f32,
+    #[comptime] threads: usize,
     #[define(E)] _dtype: ElemType,
 ) {
     let start = teams.row() * grid.columns;
@@ -162,7 +173,7 @@ fn softmax_kernel<E: Float, N: Size>(
             own_sum += (batch[at] - Lanes::new(next)).exp();
         }
     }
-    let mut shared = Shared::<[f32]>::new_slice(THREADS);
+    let mut shared = Shared::<[f32]>::new_slice(threads);
     let row_largest = teams.max(own_largest, &mut shared);
     let sum = teams.sum(own_sum.vector_sum() * (own_largest - row_largest).exp(), &mut shared);
     let rival = teams.max(before_target, &mut shared);

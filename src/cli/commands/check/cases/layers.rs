@@ -49,7 +49,7 @@ pub(super) const MULTIPLYING: [Case; 14] = [
     Case { name: "mixture of experts", compute: experts },
 ];
 
-pub(super) const OTHERS: [Case; 11] = [
+pub(super) const OTHERS: [Case; 12] = [
     Case { name: "embedding and positions", compute: embedding },
     Case { name: "GELU", compute: |device, at| pointwise(layers::gelu, device, at) },
     Case { name: "GELU by tanh", compute: |device, at| pointwise(layers::gelu_tanh, device, at) },
@@ -60,6 +60,7 @@ pub(super) const OTHERS: [Case; 11] = [
     Case { name: "norms of queries and keys", compute: norms_of_heads },
     Case { name: "norms with residual and dropout", compute: norms },
     Case { name: "BatchNorm and pooling", compute: pooled_norm },
+    Case { name: "softmax of many classes", compute: many_classes },
     Case { name: "ignored targets", compute: ignored_targets },
 ];
 
@@ -216,6 +217,14 @@ fn output_layer(device: &Device, at: Precision) -> Result<Results> {
     let two_chunks = rows * classes * 2 / 3;
     operands
         .results(layers::linear_cross_entropy_within(input, weight, targets, two_chunks).losses())
+}
+
+fn many_classes(device: &Device, at: Precision) -> Result<Results> {
+    let [rows, classes] = [2, 20_004];
+    let mut operands = Operands::new(device, at);
+    let logits = operands.input(rows, classes).flatten(0, 1) * 4.0;
+    let targets = operands.indices(rows, classes as u64).flatten(0, 1);
+    operands.results(layers::cross_entropy(logits, targets, NODES))
 }
 
 fn ignored_targets(device: &Device, at: Precision) -> Result<Results> {
