@@ -103,7 +103,16 @@ pub(crate) fn largest(values: Lanes) -> f32 {
 pub(crate) fn sigmoid(x: Lanes) -> Lanes {
     let one = Lanes::new(1.0f32);
     let small = (-x.abs()).exp();
-    select_many(x.less_than(&Lanes::new(0.0f32)), small, one) / (one + small)
+    select_many(x.less_than(&Lanes::new(0.0f32)), small, one) * reciprocal(one + small)
+}
+
+/// `1 / x` for a finite `x` of one or more. CUDA's division calls a function for rare cases, around which a
+/// product would spill its sums.
+#[cube]
+pub(crate) fn reciprocal(x: Lanes) -> Lanes {
+    let root = x.inverse_sqrt();
+    let guess = root * root;
+    guess + guess * (Lanes::new(1.0f32) - x * guess)
 }
 
 /// Stands for minus infinity, since shader compilers may assume that every float is finite.

@@ -71,15 +71,20 @@ pub(crate) fn ln(x: f32) -> f32 {
     (power as f32).mul_add(std::f32::consts::LN_2, ratio * series)
 }
 
-/// The distribution and density of the standard normal at `x`, within 3e-7
-/// (Abramowitz and Stegun, formula 7.1.26).
+/// The normal distribution's tail is a polynomial in `1 / (1 + TAIL_SCALE · |x|)`, times its density
+/// (Abramowitz and Stegun, formula 7.1.26). The terms start with the highest.
+pub(crate) const TAIL_SCALE: f32 = 0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2;
+pub(crate) const TAIL_TERMS: [f32; 5] =
+    [1.061_405_4, -1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6];
+
+/// The distribution and density of the standard normal at `x`, within 3e-7.
 #[inline(always)]
 pub(crate) fn normal_cdf_and_density(x: f32) -> (f32, f32) {
     use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
     let bell = exp(-0.5 * x * x);
-    let t = 1.0 / x.abs().mul_add(0.327_591_1 * FRAC_1_SQRT_2, 1.0);
-    let mut series: f32 = 1.061_405_4;
-    for term in [-1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6] {
+    let t = 1.0 / x.abs().mul_add(TAIL_SCALE, 1.0);
+    let [mut series, terms @ ..] = TAIL_TERMS;
+    for term in terms {
         series = series.mul_add(t, term);
     }
     let tail = 0.5 * series * t * bell;

@@ -8,37 +8,40 @@ use crate::ops::activation::{Activate, Function, Multiply};
 
 /// `x · Φ(x)`: the exact GELU, not its approximation by `tanh`.
 pub fn gelu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
-    activate(input, Function::Gelu)
+    Function::Gelu.apply(input)
 }
 
 /// GELU's approximation by `tanh`, which GPT-2 was trained with.
 pub fn gelu_tanh<const D: usize>(input: Tensor<D>) -> Tensor<D> {
-    activate(input, Function::GeluTanh)
+    Function::GeluTanh.apply(input)
 }
 
 /// `max(0, x)`, with a slope of zero at zero. A NaN stays one.
 pub fn relu<const D: usize>(input: Tensor<D>) -> Tensor<D> {
-    activate(input, Function::Relu)
+    Function::Relu.apply(input)
 }
 
 /// The hyperbolic tangent.
 pub fn tanh<const D: usize>(input: Tensor<D>) -> Tensor<D> {
-    activate(input, Function::Tanh)
+    Function::Tanh.apply(input)
 }
 
-fn activate<const D: usize>(input: Tensor<D>, function: Function) -> Tensor<D> {
-    let shape = input.dims();
-    let len = shape.iter().product();
-    let mut tape = Tape::default();
-    let input = tape.input(input);
-    let mut values = input.values;
-    let mut slopes = Buffer::scratch_of(len, values.dtype(), &values.device());
-    launch(Activate { function, len }, [&mut values, &mut slopes], []);
+impl Function {
+    /// Its value for each of `input`.
+    pub fn apply<const D: usize>(self, input: Tensor<D>) -> Tensor<D> {
+        let shape = input.dims();
+        let len = shape.iter().product();
+        let mut tape = Tape::default();
+        let input = tape.input(input);
+        let mut values = input.values;
+        let mut slopes = Buffer::scratch_of(len, values.dtype(), &values.device());
+        launch(Activate { function: self, len }, [&mut values, &mut slopes], []);
 
-    tape.finish(values, shape, move |upstream, gradients| {
-        gradients.of_input(input.gradient, || {
-            launch(Multiply { len }, [&mut slopes], [&upstream]);
-            slopes
-        });
-    })
+        tape.finish(values, shape, move |upstream, gradients| {
+            gradients.of_input(input.gradient, || {
+                launch(Multiply { len }, [&mut slopes], [&upstream]);
+                slopes
+            });
+        })
+    }
 }

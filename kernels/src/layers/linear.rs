@@ -4,7 +4,8 @@ use super::Weight;
 use super::tape::Tape;
 use crate::device::is_cpu;
 use crate::launch::Buffer;
-use crate::matrices::{Grid, Matrices, Target};
+use crate::matrices::{Grid, Matrices};
+use crate::ops::activation::Function;
 use crate::ops::column_sums::column_sums;
 use crate::ops::product::{Groups, Product};
 
@@ -31,7 +32,19 @@ pub fn linear_transposed<const D: usize>(input: Tensor<D>, weight: Weight) -> Te
 
 /// [`linear_transposed`] with a matrix for each group of rows: `weight` is `[groups, outputs, inputs]`.
 pub(super) fn grouped_linear(input: Tensor<2>, weight: Weight, groups: &Groups) -> Tensor<2> {
-    Linear::transposed(weight).product(input, Some(groups.clone()), None)
+    Linear::transposed(weight).product(input, Extra::Groups(groups.clone()))
+}
+
+/// `second(function(first(input)))`, in which the products apply the function and its slopes themselves.
+pub fn two_layers<const D: usize>(
+    input: Tensor<D>,
+    first: Linear,
+    function: Function,
+    second: Linear,
+) -> Tensor<D> {
+    let mut slopes = None;
+    let hidden = first.product(input, Extra::Activation(function, &mut slopes));
+    second.product(hidden, Extra::AfterActivation(slopes.expect("the product has left them")))
 }
 
 /// A linear layer with its weights.
@@ -50,6 +63,17 @@ pub struct SideBySide<const D: usize> {
     values: Tensor<D>,
     /// Where the results of the latest layer start and end.
     latest: [usize; 2],
+}
+
+/// What a product does beside multiplying.
+enum Extra<'a, const D: usize> {
+    Nothing,
+    Groups(Groups),
+    Into(Place<D>),
+    /// It applies the function, and leaves the slopes here. Its upstream gradient must have been multiplied by them.
+    Activation(Function, &'a mut Option<Buffer>),
+    /// It multiplies its input's gradient by these slopes.
+    AfterActivation(Buffer),
 }
 
 /// Some columns of an earlier result, which a product takes as its own.
@@ -76,7 +100,7 @@ impl<const D: usize> SideBySide<D> {
         let [_, first_column] = self.latest;
         let latest = [first_column, first_column + layer.outputs()];
         let place = Place { values: self.values, first_column, add: false };
-        Self { values: layer.product(input, None, Some(place)), latest }
+        Self { values: layer.product(input, Extra::Into(place)), latest }
     }
 
     /// Adds the results of a layer without a bias to those of the latest one.
@@ -85,7 +109,7 @@ impl<const D: usize> SideBySide<D> {
         let [first_column, end] = self.latest;
         assert_eq!(first_column + layer.outputs(), end, "linear: the width of what is added");
         let place = Place { values: self.values, first_column, add: true };
-        Self { values: layer.product(input, None, Some(place)), ..self }
+        Self { values: layer.product(input, Extra::Into(place)), ..self }
     }
 
     /// All results.
@@ -103,19 +127,22 @@ impl Linear {
 
     /// As [`linear`].
     pub fn apply<const D: usize>(self, input: Tensor<D>) -> Tensor<D> {
-        self.product(input, None, None)
+        self.product(input, Extra::Nothing)
     }
 
     fn outputs(&self) -> usize {
         self.weight.shape::<2>("linear")[usize::from(!self.is_transposed)]
     }
 
-    fn product<const D: usize>(
-        self,
-        input: Tensor<D>,
-        groups: Option<Groups>,
-        place: Option<Place<D>>,
-    ) -> Tensor<D> {
+    fn product<const D: usize>(self, input: Tensor<D>, extra: Extra<D>) -> Tensor<D> {
+        let (mut groups, mut place, mut activation, mut slopes) = (None, None, None, None);
+        match extra {
+            Extra::Nothing => {}
+            Extra::Groups(it) => groups = Some(it),
+            Extra::Into(it) => place = Some(it),
+            Extra::Activation(function, slopes) => activation = Some((function, slopes)),
+            Extra::AfterActivation(it) => slopes = Some(it),
+        }
         let Self { weight, bias, is_transposed } = self;
         let [matrices, height, width] = if groups.is_some() {
             weight.shape("linear")
@@ -161,20 +188,26 @@ impl Linear {
         let is_widened = dtype == DType::F32 && is_cpu(&device);
         let weight_values = if is_widened { weight.values } else { weight.values.cast(dtype) };
         let bias_values = bias.as_ref().map(|bias| bias.values.clone().cast(DType::F32));
-        let mut output = match earlier {
+        let output = match earlier {
             Some(earlier) => earlier.values.cast(dtype),
             None => Buffer::scratch_of(whole_grid.len(), dtype, &device),
         };
-        Product {
+        let mut output = Matrices::new(output, output_grid);
+        let product = Product {
             left: input_values.factor(),
             right: weight_values.factor().transposed_if(is_transposed),
             bias: bias_values.as_ref(),
             groups: groups.as_ref(),
             precision,
+        };
+        match activation {
+            Some((function, slopes)) => {
+                *slopes = Some(product.write_activated(&mut output, function))
+            }
+            None => product.write(output.target().adding(add)),
         }
-        .write(Target { buffer: &mut output, grid: output_grid, add });
 
-        tape.finish(output, shape, move |upstream, gradients| {
+        tape.finish(output.buffer, shape, move |upstream, gradients| {
             let upstream = Matrices::new(upstream, output_grid);
             let product = |left, right| Product {
                 groups: groups.as_ref(),
@@ -183,7 +216,11 @@ impl Linear {
             gradients.of_input(input.gradient, || {
                 let mut gradient = Matrices::scratch(input_grid, dtype, &device);
                 let right = weight_values.factor().transposed_if(!is_transposed);
-                product(upstream.factor(), right).write(gradient.target());
+                let product = product(upstream.factor(), right);
+                match slopes {
+                    Some(slopes) => product.write_times(&mut gradient, slopes.cast(dtype)),
+                    None => product.write(gradient.target()),
+                }
                 gradient.buffer
             });
             gradients.of_weight(weight.gradient, |target| {

@@ -35,7 +35,7 @@ pub use cross_entropy::{
 pub use dropout::dropout;
 pub use embedding::{add_positions, embedding};
 pub use experts::{Balance, Experts};
-pub use linear::{Linear, SideBySide, linear, linear_transposed};
+pub use linear::{Linear, SideBySide, linear, linear_transposed, two_layers};
 pub use norm::{Norm, layer_norm, norm_heads, rms_norm};
 pub use parameters::Parameters;
 pub use residual::Residual;
@@ -43,4 +43,5 @@ pub use rotary::Rotary;
 pub use swiglu::{geglu, swiglu};
 pub use weight::Weight;
 
+pub use crate::ops::activation::Function;
 pub use crate::ops::product::product_scratch;

@@ -7,14 +7,19 @@ use cubecl::prelude::*;
 use rayon::prelude::*;
 
 use crate::cpu::{TASK, math, vectorised};
-use crate::lanes::{load, sigmoid, store, vector_size};
+use crate::lanes::{load, reciprocal, sigmoid, store, vector_size};
 use crate::launch::{Gpu, Kernel, LANES, Lanes, dispatch, thread};
 
+/// What stands between two linear layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Function {
+pub enum Function {
+    /// As [`gelu`](crate::layers::gelu).
     Gelu,
+    /// As [`gelu_tanh`](crate::layers::gelu_tanh).
     GeluTanh,
+    /// As [`relu`](crate::layers::relu).
     Relu,
+    /// As [`tanh`](crate::layers::tanh).
     Tanh,
 }
 
@@ -92,6 +97,53 @@ fn bounded_tanh(x: Lanes) -> Lanes {
     select_many(x.less_than(&-bound), -bound, bounded).tanh()
 }
 
+/// As [`math::normal_cdf_and_density`]. Both share one power, so it costs about half as much as `erf` would.
+#[cube]
+fn normal_cdf_and_density(x: Lanes) -> (Lanes, Lanes) {
+    let one = Lanes::new(1.0f32);
+    let half = Lanes::new(0.5f32);
+    let bell = (-half * x * x).exp();
+    let t = reciprocal(one + x.abs() * Lanes::new(math::TAIL_SCALE));
+    let mut series = Lanes::new(0.0f32);
+    #[unroll]
+    for at in 0..5usize {
+        series = (series + Lanes::new(comptime!(math::TAIL_TERMS[at]))) * t;
+    }
+    let tail = half * series * bell;
+    (
+        select_many(x.less_than(&Lanes::new(0.0f32)), tail, one - tail),
+        bell * half * Lanes::new(ROOT),
+    )
+}
+
+/// The function's values, and its slopes there.
+#[cube]
+pub(crate) fn values_and_slopes(x: Lanes, #[comptime] function: Function) -> (Lanes, Lanes) {
+    let one = Lanes::new(1.0f32);
+    match function {
+        Function::Gelu => {
+            let (cdf, density) = normal_cdf_and_density(x);
+            (x * cdf, cdf + x * density)
+        }
+        Function::GeluTanh => {
+            let cubic = Lanes::new(CUBIC) * x * x;
+            let twice_root = Lanes::new(2.0f32) * Lanes::new(ROOT);
+            let open = sigmoid(twice_root * x * (one + cubic));
+            let inner_slope = twice_root * (one + Lanes::new(3.0f32) * cubic);
+            (x * open, open + x * open * (one - open) * inner_slope)
+        }
+        Function::Relu => {
+            let zero = Lanes::new(0.0f32);
+            let is_shut = x.less_equal(&zero);
+            (select_many(is_shut, zero, x), select_many(is_shut, zero, one))
+        }
+        Function::Tanh => {
+            let tanh = bounded_tanh(x);
+            (tanh, one - tanh * tanh)
+        }
+    }
+}
+
 #[cube(launch_unchecked)]
 fn activate_kernel<E: Float, N: Size>(
     values: &mut [Vector<E, N>],
@@ -101,31 +153,9 @@ fn activate_kernel<E: Float, N: Size>(
     #[define(E)] _dtype: ElemType,
 ) {
     let at = thread() * LANES;
-    let x = load(&*values, 0usize, at, len);
-    let one = Lanes::new(1.0f32);
-    let half = Lanes::new(0.5f32);
-    if comptime!(function == Function::Gelu) {
-        let cdf = half * (one + (x * Lanes::new(FRAC_1_SQRT_2)).erf());
-        let density = half * Lanes::new(ROOT) * (-half * x * x).exp();
-        store(values, 0usize, at, len, x * cdf);
-        store(slopes, 0usize, at, len, cdf + x * density);
-    } else if comptime!(function == Function::GeluTanh) {
-        let cubic = Lanes::new(CUBIC) * x * x;
-        let twice_root = Lanes::new(2.0f32) * Lanes::new(ROOT);
-        let open = sigmoid(twice_root * x * (one + cubic));
-        let inner_slope = twice_root * (one + Lanes::new(3.0f32) * cubic);
-        store(values, 0usize, at, len, x * open);
-        store(slopes, 0usize, at, len, open + x * open * (one - open) * inner_slope);
-    } else if comptime!(function == Function::Relu) {
-        let zero = Lanes::new(0.0f32);
-        let is_shut = x.less_equal(&zero);
-        store(values, 0usize, at, len, select_many(is_shut, zero, x));
-        store(slopes, 0usize, at, len, select_many(is_shut, zero, one));
-    } else {
-        let tanh = bounded_tanh(x);
-        store(values, 0usize, at, len, tanh);
-        store(slopes, 0usize, at, len, one - tanh * tanh);
-    }
+    let (results, own_slopes) = values_and_slopes(load(&*values, 0usize, at, len), function);
+    store(values, 0usize, at, len, results);
+    store(slopes, 0usize, at, len, own_slopes);
 }
 
 pub(crate) struct Multiply {

@@ -3,7 +3,9 @@
 use burn::tensor::{DType, Device, Int, Tensor};
 use manynode_base::Key;
 use manynode_kernels::Precision;
-use manynode_kernels::layers::{self, Heads, Linear, Norm, Residual, Rotary, SideBySide, Weight};
+use manynode_kernels::layers::{
+    self, Function, Heads, Linear, Norm, Residual, Rotary, SideBySide, Weight,
+};
 use manynode_testkit::{Test, assert_close, tests};
 
 use crate::exact::{Exact, dot, log_sum_exp};
@@ -16,6 +18,7 @@ pub(crate) fn tests() -> Vec<Test> {
         layers_write_side_by_side_and_add_to_each_other,
         a_sum_longer_than_a_thread_may_loop_is_whole,
         a_weight_that_is_used_twice_gets_both_gradients,
+        linear_layers_around_an_activation_are_exact,
         positions_are_added,
         activations_are_exact,
         gated_activations_are_exact,
@@ -113,6 +116,40 @@ fn layers_write_side_by_side_and_add_to_each_other(device: &Device) {
                         .concat()
                 };
                 input[0].chunks(inputs).flat_map(of_row).collect()
+            },
+        );
+    }
+}
+
+fn linear_layers_around_an_activation_are_exact(device: &Device) {
+    for [rows, width, hidden] in shapes(1, &[[20, 16, 24], [5, 7, 3], [70, 24, 136]], device) {
+        Case {
+            inputs: &[[rows, width]],
+            weights: &[&[hidden, width], &[hidden], &[width, hidden]],
+        }
+        .compare(
+            device,
+            |input, weights| {
+                let first = Linear {
+                    bias: Some(weights[1].clone()),
+                    ..Linear::transposed(weights[0].clone())
+                };
+                layers::two_layers(
+                    input[0].clone() * 0.25,
+                    first,
+                    Function::Gelu,
+                    Linear::transposed(weights[2].clone()),
+                )
+            },
+            |Node { inputs, weights, .. }| {
+                let sums = times_transposed(inputs[0], weights[0], width).into_iter();
+                let widened =
+                    sums.zip(weights[1].iter().cycle()).map(|(sum, &bias)| sum * 0.25 + bias);
+                times_transposed(
+                    &Vec::from_iter(widened.map(|x| x * x.normal_cdf())),
+                    weights[2],
+                    hidden,
+                )
             },
         );
     }

@@ -1,5 +1,4 @@
-use burn::tensor::Tensor;
-use manynode_train::layers;
+use manynode_train::layers::Function;
 
 /// The function between two layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,12 +22,12 @@ manynode_base::choices!(Activation {
 });
 
 impl Activation {
-    pub(crate) fn apply<const D: usize>(self, input: Tensor<D>) -> Tensor<D> {
+    pub(crate) fn function(self) -> Function {
         match self {
-            Self::Relu => layers::relu(input),
-            Self::Tanh => layers::tanh(input),
-            Self::Gelu => layers::gelu(input),
-            Self::GeluTanh => layers::gelu_tanh(input),
+            Self::Relu => Function::Relu,
+            Self::Tanh => Function::Tanh,
+            Self::Gelu => Function::Gelu,
+            Self::GeluTanh => Function::GeluTanh,
         }
     }
 }

@@ -137,7 +137,7 @@ pub(super) fn perceptron(
 ) -> Tensor<2> {
     for (index, layer) in layers.iter().enumerate() {
         if index > 0 {
-            values = pass.dropout(activation.apply(values), dropout);
+            values = pass.dropout(activation.function().apply(values), dropout);
         }
         values = pass.linear(layer, values);
     }

@@ -4,7 +4,7 @@ use burn::tensor::{DType, Device, Int, Tensor};
 use manynode_base::Key;
 
 use super::groups::LARGEST_TILE;
-use super::{GroupBounds, Groups, Product, fragments};
+use super::{Finish, GroupBounds, Groups, Product, fragments};
 use crate::family::{KernelFamily, Work};
 use crate::fragments::Cores;
 use crate::launch::Buffer;
@@ -24,7 +24,7 @@ pub(super) enum Method {
 }
 
 impl Product<'_> {
-    pub(super) fn method(self, target: &Target) -> Method {
+    pub(super) fn method(self, target: &Target, finish: Finish) -> Method {
         let left = &self.left.matrices.buffer;
         let device = left.device();
         let sides = [target.grid.rows, self.left.placed().columns(), target.grid.columns];
@@ -42,6 +42,7 @@ impl Product<'_> {
             has_bias: self.bias.is_some(),
             has_groups: self.groups.is_some(),
             add: target.add,
+            finish,
             is_large: fragments::is_large(target.grid),
         };
         kind.choose(&device).map_or(Method::Plain, |(_, method)| method)
@@ -77,6 +78,7 @@ struct Kind {
     has_bias: bool,
     has_groups: bool,
     add: bool,
+    finish: Finish,
     is_large: bool,
 }
 
@@ -91,6 +93,7 @@ impl Kind {
             has_bias: false,
             has_groups: false,
             add: false,
+            finish: Finish::Nothing,
             is_large: true,
         }
     }
@@ -120,6 +123,7 @@ impl Kind {
         let left = signs(0, 1, [rows, inner], left_is_transposed, self.factors);
         let right = signs(1, of_right, [inner, columns], right_is_transposed, self.factors);
         let bias = signs(2, 1, [1, columns], false, DType::F32);
+        let mut slopes = signs(4, of_out, [rows, columns], false, out).buffer;
         let mut out = signs(3, of_out, [rows, columns], false, out);
         let product = Product {
             left: left.factor().transposed_if(left_is_transposed),
@@ -128,8 +132,19 @@ impl Kind {
             groups: groups.as_ref(),
             precision: self.precision,
         };
-        product.launch(out.target().adding(self.add), method);
-        out.buffer.read()
+        match (method, self.finish) {
+            (Method::Plain, Finish::Activate(function)) => {
+                slopes = product.write_activated(&mut out, function)
+            }
+            (Method::Plain, Finish::TimesSlopes) => product.write_times(&mut out, slopes.clone()),
+            _ => product.launch_finishing(
+                out.target().adding(self.add),
+                method,
+                self.finish,
+                &mut slopes,
+            ),
+        }
+        Ok([out.buffer.read()?, slopes.read()?].concat())
     }
 }
 
@@ -165,11 +180,18 @@ impl Work for Kind {
         }
     }
 
-    /// All values are -1, 0 or 1, so every type holds the sums exactly.
+    /// All values are -1, 0 or 1, so every type holds the sums exactly. Only an activation rounds.
     fn is_right(&self, method: Method, device: &Device) -> Result<bool> {
         let expected = self.small_product(Method::Plain, DType::F32, &Device::flex())?;
-        let is_right = |out| Ok(self.small_product(method, out, device)? == expected);
+        let rounding = if self.finish.function().is_some() { 1.0 / 128.0 } else { 0.0 };
+        let is_close = |(got, expected): (f32, &f32)| {
+            (got - expected).abs() <= rounding * expected.abs().max(0.01)
+        };
+        let is_right = |out| {
+            Ok(self.small_product(method, out, device)?.into_iter().zip(&expected).all(is_close))
+        };
         // A result that is not aligned, or whose sums are cut into pieces, is first written in `f32`.
-        Ok(is_right(self.out)? && (self.out == DType::F32 || is_right(DType::F32)?))
+        Ok(is_right(self.out)?
+            && (self.out == DType::F32 || self.finish != Finish::Nothing || is_right(DType::F32)?))
     }
 }

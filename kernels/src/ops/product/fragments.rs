@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 
 use super::Multiply;
 use super::jobs::{Jobs, Origin, Tile};
-use super::results::Results;
+use super::results::{InTile, Results};
 use crate::fragments::*;
 use crate::launch::{Gpu, LANES, Lanes, again};
 use crate::matrices::Grid;
@@ -106,12 +106,13 @@ impl Multiply {
         &self,
         gpu: &Gpu,
         cores: Cores,
-        [out, left, right, bias, starts]: [&BufferArg; 5],
+        [out, slopes, left, right, bias, starts]: [&BufferArg; 6],
     ) {
         let form = Form::new(self, cores, &gpu.client.properties().hardware);
         let jobs = Jobs::new(self, form.tile);
-        let [out_type, stored_type] = gpu.types();
-        // SAFETY: the kernel stays inside the four grids, which are aligned for its vectors.
+        let [out_type, _, stored_type] = gpu.types();
+        // SAFETY: the kernel stays inside the four grids, which are aligned for its vectors. It touches
+        // the slopes only if it finishes with them.
         unsafe {
             fragments_product_kernel::launch_unchecked(
                 &gpu.client,
@@ -119,6 +120,7 @@ impl Multiply {
                 CubeDim::new_1d(form.threads as u32),
                 form.left.layout.vector,
                 again(out),
+                again(slopes),
                 again(left),
                 again(right),
                 again(bias),
@@ -137,6 +139,7 @@ impl Multiply {
 #[cube(launch_unchecked)]
 fn fragments_product_kernel<O: Float, E: Float, S: Float, N: Size>(
     out: &mut [Vector<O, Const<LANES>>],
+    slopes: &mut [Vector<O, Const<LANES>>],
     left: &[Vector<E, N>],
     right: &[Vector<E, N>],
     bias: &[Lanes],
@@ -197,7 +200,14 @@ fn fragments_product_kernel<O: Float, E: Float, S: Float, N: Size>(
             {
                 let shown = sums.shown(at, vector);
                 let column = first_column + shown.column;
-                results.write(out, bias, &job, top + shown.row, column, window[shown.index]);
+                results.write(
+                    out,
+                    slopes,
+                    bias,
+                    &job,
+                    InTile { row: top + shown.row, column },
+                    window[shown.index],
+                );
             }
         }
     }

@@ -7,7 +7,7 @@ use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
 use super::jobs::{Job, Jobs, Origin, Tile};
-use super::results::Results;
+use super::results::{InTile, Results};
 use super::{Multiply, Placed};
 use crate::launch::{Gpu, LANES, Lanes, again};
 use crate::ptx::mma::{self, SQUARE};
@@ -39,9 +39,9 @@ impl Multiply {
     pub(super) fn launch_on_mma(
         &self,
         gpu: &Gpu,
-        [out, left, right, bias, starts]: [&BufferArg; 5],
+        [out, slopes, left, right, bias, starts]: [&BufferArg; 6],
     ) {
-        let [out_type, factor_type] = gpu.types();
+        let [out_type, _, factor_type] = gpu.types();
         let form = Form {
             half_type: type_name(factor_type),
             left_rows_are_outer: !self.left.is_transposed,
@@ -49,13 +49,15 @@ impl Multiply {
         };
         let jobs = Jobs::new(self, TILE);
         let factor = |buffer, it: Placed| Region::bind(buffer, factor_type, it.grid, 1, PANEL);
-        // SAFETY: the kernel stays inside the four grids, which are aligned for its copies.
+        // SAFETY: the kernel stays inside the four grids, which are aligned for its copies. It touches
+        // the slopes only if it finishes with them.
         unsafe {
             mma_product_kernel::launch_unchecked(
                 &gpu.client,
                 gpu.workgroups(jobs.count),
                 CubeDim::new_1d(WARPGROUP as u32),
                 again(out),
+                again(slopes),
                 factor(left, self.left),
                 factor(right, self.right),
                 again(bias),
@@ -72,6 +74,7 @@ impl Multiply {
 #[cube(launch_unchecked)]
 fn mma_product_kernel<O: Float>(
     out: &mut [Vector<O, Const<LANES>>],
+    slopes: &mut [Vector<O, Const<LANES>>],
     left: &Region,
     right: &Region,
     bias: &[Lanes],
@@ -113,7 +116,7 @@ fn mma_product_kernel<O: Float>(
     }
 
     wait_for_copies(0usize);
-    write(out, bias, results, &job, &sums.values(), memory + own_warp() * SLOT_BYTES);
+    write(out, slopes, bias, results, &job, &sums.values(), memory + own_warp() * SLOT_BYTES);
 }
 
 #[cube]
@@ -207,6 +210,7 @@ fn block(stage: usize, number: usize, #[comptime] rows_are_outer: bool) -> Facto
 #[cube]
 fn write<O: Float>(
     out: &mut [Vector<O, Const<LANES>>],
+    slopes: &mut [Vector<O, Const<LANES>>],
     bias: &[Lanes],
     results: &Results,
     job: &Job,
@@ -225,7 +229,14 @@ fn write<O: Float>(
         sync_warp();
         for round in 0..4usize {
             let row = 4 * round + lane() / 8;
-            results.write(out, bias, job, top + row, column, slot_floats(slot, row, piece));
+            results.write(
+                out,
+                slopes,
+                bias,
+                job,
+                InTile { row: top + row, column },
+                slot_floats(slot, row, piece),
+            );
         }
     }
 }

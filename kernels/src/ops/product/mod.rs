@@ -1,5 +1,6 @@
 //! The product of each node's two matrices.
 
+mod activated;
 mod choice;
 mod fragments;
 mod groups;
@@ -15,6 +16,7 @@ use std::ops::Range;
 
 use cubecl::prelude::*;
 
+use self::activated::Finish;
 use self::choice::Method;
 pub(crate) use self::groups::{GroupBounds, Groups};
 pub(crate) use self::tensor_cores::ALIGNED;
@@ -77,13 +79,18 @@ impl<'a> Product<'a> {
         if self.is_one_row_on_cpu(&target) {
             return self.write_one_row(target);
         }
-        match self.method(&target) {
+        match self.method(&target, Finish::Nothing) {
             Method::Plain => self.launch(target, Method::Plain),
-            method => self.write_aligned(target, method),
+            method => self.with_aligned_factors(|product| product.write_aligned(target, method)),
         }
     }
 
     fn launch(self, target: Target, method: Method) {
+        let mut unused = Buffer::unused(&target.buffer.device());
+        self.launch_finishing(target, method, Finish::Nothing, &mut unused);
+    }
+
+    fn launch_finishing(self, target: Target, method: Method, finish: Finish, slopes: &mut Buffer) {
         let [left, right] = [self.left, self.right].map(|factor| &factor.matrices.buffer);
         let bias = self.bias.map_or_else(|| Buffer::unused(&left.device()), |it| it.buffer.clone());
         let starts = self.groups.map_or(&bias, |groups| &groups.starts);
@@ -95,9 +102,10 @@ impl<'a> Product<'a> {
             out: target.grid,
             add: target.add,
             method,
+            finish,
             factors: self.precision.into(),
         };
-        launch(multiply, [target.buffer], [left, right, &bias, starts]);
+        launch(multiply, [target.buffer, slopes], [left, right, &bias, starts]);
     }
 }
 
@@ -142,6 +150,8 @@ struct Multiply {
     out: Grid,
     add: bool,
     method: Method,
+    /// On tensor cores. The slopes have the grid of the result.
+    finish: Finish,
     /// On the CPU.
     factors: Factors,
 }
@@ -153,8 +163,8 @@ impl Multiply {
     }
 }
 
-impl Kernel<1, 4> for Multiply {
-    fn cpu(&self, [out]: [&mut [f32]; 1], [left, right, biases, starts]: [&[f32]; 4]) {
+impl Kernel<2, 4> for Multiply {
+    fn cpu(&self, [out, _]: [&mut [f32]; 2], [left, right, biases, starts]: [&[f32]; 4]) {
         if self.groups.is_some() {
             return self.groups_on_host(out, [left, right], bytemuck::cast_slice(starts));
         }
@@ -184,8 +194,13 @@ impl Kernel<1, 4> for Multiply {
         }
     }
 
-    fn gpu(&self, gpu: &Gpu, [out]: [BufferArg; 1], [left, right, bias, starts]: [BufferArg; 4]) {
-        let buffers = [&out, &left, &right, &bias, &starts];
+    fn gpu(
+        &self,
+        gpu: &Gpu,
+        [out, slopes]: [BufferArg; 2],
+        [left, right, bias, starts]: [BufferArg; 4],
+    ) {
+        let buffers = [&out, &slopes, &left, &right, &bias, &starts];
         match self.method {
             Method::Plain => self.launch_plain(gpu, buffers),
             Method::Fragments(cores) => self.launch_on_fragments(gpu, cores, buffers),

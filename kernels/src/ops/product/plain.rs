@@ -71,7 +71,7 @@ impl Multiply {
     pub(super) fn launch_plain(
         &self,
         gpu: &Gpu,
-        [out, left, right, bias, starts]: [&BufferArg; 5],
+        [out, _, left, right, bias, starts]: [&BufferArg; 6],
     ) {
         let [most_rows, longest_sum] = match self.groups {
             None => [self.out.rows, self.left.columns()],
@@ -80,6 +80,7 @@ impl Multiply {
         };
         let tile = Tile::for_result(self.out, most_rows);
         let jobs = Jobs::new(self, tile.of_job());
+        let [out_type, _, factor_type] = gpu.types();
         let no_bias = Grid::dense(0, 0, 0);
         let grids = [self.out, self.left.grid, self.right.grid, self.bias.unwrap_or(no_bias)];
         for first_step in (0..longest_sum.div_ceil(DEPTH)).step_by(STEPS_OF_LAUNCH) {
@@ -106,7 +107,7 @@ impl Multiply {
                     tile,
                     !self.left.is_transposed,
                     self.right.is_transposed,
-                    gpu.types(),
+                    [out_type, factor_type],
                 );
             }
         }

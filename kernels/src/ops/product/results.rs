@@ -2,11 +2,12 @@
 
 use cubecl::prelude::*;
 
-use super::Multiply;
 use super::jobs::Job;
+use super::{Finish, Multiply};
 use crate::lanes::{load, store};
 use crate::launch::{LANES, Lanes};
 use crate::matrices::Grid;
+use crate::ops::activation::values_and_slopes;
 
 #[derive(CubeLaunch, CubeType)]
 pub(super) struct Results {
@@ -15,36 +16,52 @@ pub(super) struct Results {
     bias: Grid,
     /// One to add to what is there, and zero to overwrite it.
     add: u32,
+    #[cube(comptime)]
+    finish: Finish,
+}
+
+/// A place in a job's tile.
+#[derive(CubeType)]
+pub(super) struct InTile {
+    pub(super) row: usize,
+    pub(super) column: usize,
 }
 
 impl Multiply {
     pub(super) fn results(&self) -> ResultsLaunch {
         let bias = self.bias.unwrap_or(Grid::dense(0, 0, 0)).arg();
-        ResultsLaunch::new(self.out.arg(), bias, self.add.into())
+        ResultsLaunch::new(self.out.arg(), bias, self.add.into(), self.finish)
     }
 }
 
 #[cube]
 impl Results {
-    /// Writes four sums at a row and a column of the job's tile, unless they lie past an edge.
+    /// Writes four sums at a place, unless they lie past an edge.
     pub(super) fn write<O: Float>(
         &self,
         out: &mut [Vector<O, Const<LANES>>],
+        slopes: &mut [Vector<O, Const<LANES>>],
         bias: &[Lanes],
         job: &Job,
-        row_in_tile: usize,
-        column_in_tile: usize,
+        in_tile: InTile,
         sums: Lanes,
     ) {
-        let row = job.top + row_in_tile;
-        let column = job.first_column + column_in_tile;
+        let row = job.top + in_tile.row;
+        let column = job.first_column + in_tile.column;
         let columns = select(row < job.end_row, self.grid.columns, 0usize);
         let start = self.grid.row_start(job.matrix, row);
         let mut values = sums;
         if self.bias.columns > 0 {
             values += load(bias, self.bias.row_start(job.node, 0usize), column, self.bias.columns);
         }
-        if self.add != 0 {
+        if comptime!(self.finish == Finish::TimesSlopes) {
+            values *= load(&*slopes, start, column, columns);
+        } else if comptime!(self.finish != Finish::Nothing) {
+            let (results, own_slopes) =
+                values_and_slopes(values, comptime!(self.finish.function().unwrap()));
+            store(slopes, start, column, columns, own_slopes);
+            values = results;
+        } else if self.add != 0 {
             values += load(&*out, start, column, columns);
         }
         store(out, start, column, columns, values);

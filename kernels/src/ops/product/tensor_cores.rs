@@ -21,7 +21,7 @@ pub fn product_scratch(result_bytes: u64, precision: Precision, device: &Device)
     result_bytes.saturating_mul(pieces).min(MOST_BYTES_OF_PIECES)
 }
 
-fn is_aligned(grid: Grid) -> bool {
+pub(super) fn is_aligned(grid: Grid) -> bool {
     grid.sizes().into_iter().all(|size| size.is_multiple_of(ALIGNED))
 }
 
@@ -34,24 +34,28 @@ fn aligned(matrices: &Matrices) -> Matrices {
 }
 
 impl Product<'_> {
-    /// Copies stand in for matrices that are not aligned.
-    pub(super) fn write_aligned(self, mut target: Target, method: Method) {
+    /// Shows `work` the same product, in which copies stand in for factors that are not aligned.
+    pub(super) fn with_aligned_factors(self, work: impl FnOnce(Product)) {
         let left = aligned(self.left.matrices);
         let right = aligned(self.right.matrices);
         let bias = self.bias.map(aligned);
-        let product = Product {
+        work(Product {
             left: Factor { matrices: &left, ..self.left },
             right: Factor { matrices: &right, ..self.right },
             bias: bias.as_ref(),
             ..self
-        };
+        });
+    }
+
+    /// A copy stands in for a result that is not aligned.
+    pub(super) fn write_aligned(self, mut target: Target, method: Method) {
         if is_aligned(target.grid) {
-            return product.write_in_pieces(target, method);
+            return self.write_in_pieces(target, method);
         }
         let Grid { nodes, rows, columns, .. } = target.grid;
         let padded = Grid::dense(nodes, rows, columns.next_multiple_of(ALIGNED));
-        let mut whole = Matrices::scratch(padded, DType::F32, &left.buffer.device());
-        product.write_in_pieces(whole.target(), method);
+        let mut whole = Matrices::scratch(padded, DType::F32, &target.buffer.device());
+        self.write_in_pieces(whole.target(), method);
         target.copy(&whole);
     }
 
@@ -82,6 +86,6 @@ impl Product<'_> {
         let len = rows * columns;
         let pieces = Matrices::new(pieces.buffer, Grid::dense(nodes, count, len));
         let grid = Grid { rows: 1, columns: len, row_stride: len, ..target.grid };
-        column_sums(Target { grid, ..target }, &pieces, None);
+        column_sums(Target { grid, ..target }, &pieces);
     }
 }

@@ -98,7 +98,7 @@ impl Applied<'_> {
     }
 
     /// These layers as one.
-    fn joined(&self, parts: &[Indices]) -> Linear {
+    pub(super) fn joined(&self, parts: &[Indices]) -> Linear {
         let weights: Vec<_> = parts.iter().map(|part| self.matrix(part.weight)).collect();
         let biases: Option<Vec<_>> = parts.iter().map(|it| Some(self.vector(it.bias?))).collect();
         Linear {

@@ -171,9 +171,15 @@ impl Decoder {
     }
 
     fn mlp(&self, block: &Applied, input: Tensor<3>) -> Tensor<3> {
+        let Architecture { hidden, ref lora, .. } = self.design.architecture;
+        if let (Hidden::Plain(activation), None) = (hidden, lora) {
+            let [first, second] = [Role::MlpInput, Role::MlpOutput]
+                .map(|role| block.joined(&Vec::from_iter(block.with_role(role))));
+            return layers::two_layers(input, first, activation.function(), second);
+        }
         let widened = block.linear(Role::MlpInput, input);
-        let activated = match self.design.architecture.hidden {
-            Hidden::Plain(activation) => activation.apply(widened),
+        let activated = match hidden {
+            Hidden::Plain(activation) => activation.function().apply(widened),
             Hidden::Swiglu => layers::swiglu(widened),
             Hidden::Geglu => layers::geglu(widened),
         };

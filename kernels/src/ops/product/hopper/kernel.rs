@@ -1,13 +1,15 @@
 //! Each multiprocessor runs one workgroup, which takes job after job. One thread of it keeps the copy
 //! engine loading factors ahead, and two warpgroups multiply them and send off the results.
 
+use cubecl::ir::ElemType;
 use cubecl::prelude::*;
 
-use super::{best_width, processors};
+use super::finishing::{Pair, prefetch_slopes, send_activated, send_times_slopes};
+use super::{WIDTHS, WIDTHS_WITH_ACTIVATION, best_width, processors};
 use crate::launch::{Gpu, again};
 use crate::matrices::Grid;
 use crate::ops::product::jobs::{Job, Jobs, Tile};
-use crate::ops::product::{Multiply, Placed};
+use crate::ops::product::{Finish, Multiply, Placed};
 use crate::ptx::*;
 
 /// The rows of a tile: a panel's worth for each warpgroup.
@@ -25,6 +27,7 @@ struct Form {
     left_rows_are_outer: bool,
     right_rows_are_outer: bool,
     has_bias: bool,
+    finish: Finish,
     writing: Writing,
 }
 
@@ -46,13 +49,15 @@ impl Multiply {
     pub(in super::super) fn launch_on_hopper(
         &self,
         gpu: &Gpu,
-        [out, left, right, bias, starts]: [&BufferArg; 5],
+        [out, slopes, left, right, bias, starts]: [&BufferArg; 6],
     ) {
         let properties = gpu.client.properties();
         let processors = processors(properties);
         let steps = self.left.columns().div_ceil(PANEL).div_ceil(self.pieces());
-        let width = best_width(self.out, steps, processors).width;
-        let [out_type, factor_type] = gpu.types();
+        let activates = self.finish.function().is_some();
+        let widths = if self.finish == Finish::Nothing { WIDTHS } else { WIDTHS_WITH_ACTIVATION };
+        let width = best_width(widths, self.out, steps, processors).width;
+        let [out_type, _, factor_type] = gpu.types();
         // The widest tiles need the room for a fourth stage.
         let slots = if width == 256 { 2 } else { 4 };
         let room = properties.hardware.max_shared_memory_size - outbox_bytes(slots);
@@ -64,43 +69,53 @@ impl Multiply {
             left_rows_are_outer: !self.left.is_transposed,
             right_rows_are_outer: self.right.is_transposed,
             has_bias: self.bias.is_some(),
+            finish: self.finish,
             writing: Writing { dtype: out_type, add: self.add },
         };
         let jobs = Jobs::new(self, form.tile());
         let factor = |buffer, it: Placed| Map::bind(buffer, factor_type, it.grid, 1, PANEL);
-        // SAFETY: the copy engine stays inside the three grids, and the kernel inside that of the bias.
+        // SAFETY: the copy engine stays inside the three grids, and the kernel inside that of the bias. The
+        // slopes have the grid of the result, and are touched only if the kernel finishes with them.
         unsafe {
             hopper_product_kernel::launch_unchecked(
                 &gpu.client,
                 gpu.workgroups(jobs.count.min(processors)),
                 CubeDim::new_1d(((MULTIPLYING_WARPS + 1) * WARP) as u32),
                 Map::bind(out, out_type, self.out, 1, WARP_ROWS),
+                Map::bind(if activates { slopes } else { out }, out_type, self.out, 1, WARP_ROWS),
                 factor(left, self.left),
                 factor(right, self.right),
+                again(if self.finish == Finish::TimesSlopes { slopes } else { bias }),
                 again(bias),
                 again(starts),
+                self.out.arg(),
                 self.bias.unwrap_or(Grid::dense(0, 0, 0)).arg(),
                 jobs.arg(),
                 self.left.grid.stored().nodes,
                 self.right.grid.stored().nodes,
                 form,
+                factor_type,
             );
         }
     }
 }
 
 #[cube(launch_unchecked)]
-fn hopper_product_kernel(
+fn hopper_product_kernel<E: Float>(
     out: &mut Map,
+    new_slopes: &mut Map,
     left: &Map,
     right: &Map,
+    slopes: &[Pair<E>],
     bias: &[f32],
     starts: &[u32],
+    out_grid: &Grid,
     bias_grid: &Grid,
     jobs: &Jobs,
     left_nodes: usize,
     right_nodes: usize,
     #[comptime] form: Form,
+    #[define(E)] _factor_type: ElemType,
 ) {
     let sums = Sums::declare("sums", form.width, form.half_type, HOPPER);
     let ring_offset = comptime!(outbox_bytes(form.slots));
@@ -122,6 +137,11 @@ fn hopper_product_kernel(
         for number in range_stepped(CUBE_POS, jobs.count, CUBE_COUNT) {
             let job = jobs.job(number, starts, comptime!(form.tile()));
             let end_turn = turn + job.end_step - job.first_step;
+            let row = job.top + warp * WARP_ROWS;
+            let place = Place { matrix: job.matrix, row, head: 0usize, column: job.first_column };
+            if comptime!(form.finish == Finish::TimesSlopes) {
+                prefetch_slopes(slopes, out_grid, &place, form.width);
+            }
             if comptime!(form.has_bias) {
                 start_with_bias(&sums, bias, bias_grid, &job, form.width);
             }
@@ -130,9 +150,30 @@ fn hopper_product_kernel(
             }
             turn = end_turn;
 
-            let row = job.top + warp * WARP_ROWS;
-            let place = Place { matrix: job.matrix, row, head: 0usize, column: job.first_column };
-            if !jobs.skips(&job, row) {
+            if comptime!(form.finish == Finish::TimesSlopes) {
+                send_times_slopes(
+                    &mut outbox,
+                    &sums.values(),
+                    &*out,
+                    slopes,
+                    out_grid,
+                    &place,
+                    form.width,
+                    form.writing,
+                );
+            } else if comptime!(form.finish != Finish::Nothing) {
+                let function = comptime!(form.finish.function().unwrap());
+                send_activated(
+                    &mut outbox,
+                    &sums.values(),
+                    &*out,
+                    &*new_slopes,
+                    &place,
+                    form.width,
+                    function,
+                    form.writing,
+                );
+            } else if !jobs.skips(&job, row) {
                 outbox.send(&sums.values(), &*out, &place, form.width, form.writing);
             }
         }

@@ -3,15 +3,15 @@
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use manynode::{Error, Key, Precision, Result};
 use manynode_kernels::layers::{
-    self, Attention, Balance, Experts, Heads, Linear, Norm, Packing, Residual, Rotary, SideBySide,
-    Weight,
+    self, Attention, Balance, Experts, Function, Heads, Linear, Norm, Packing, Residual, Rotary,
+    SideBySide, Weight,
 };
 
 use super::{Case, Results, random_values};
 
 const NODES: usize = 2;
 
-pub(super) const MULTIPLYING: [Case; 14] = [
+pub(super) const MULTIPLYING: [Case; 16] = [
     Case {
         name: "linear of many tiles",
         compute: |device, at| linear([2048, 16, 1024], device, at),
@@ -44,6 +44,14 @@ pub(super) const MULTIPLYING: [Case; 14] = [
         compute: |device, at| limited_attention(70, 256, device, at),
     },
     Case { name: "output layer and cross-entropy", compute: output_layer },
+    Case {
+        name: "linear layers around GELU",
+        compute: |device, at| two_layers([150, 40, 264], Function::Gelu, device, at),
+    },
+    Case {
+        name: "narrow linear layers around tanh",
+        compute: |device, at| two_layers([40, 24, 56], Function::Tanh, device, at),
+    },
     Case { name: "linear layers side by side", compute: side_by_side },
     Case { name: "convolution", compute: convolution },
     Case { name: "mixture of experts", compute: experts },
@@ -120,6 +128,23 @@ fn linear([rows, inputs, outputs]: [usize; 3], device: &Device, at: Precision) -
     let weight = operands.weight(&[inputs, outputs]);
     let bias = operands.weight(&[outputs]);
     operands.results(layers::linear(input, weight, Some(bias)))
+}
+
+fn two_layers(
+    [rows, width, hidden]: [usize; 3],
+    function: Function,
+    device: &Device,
+    at: Precision,
+) -> Result<Results> {
+    let mut operands = Operands::new(device, at);
+    let input = operands.input(rows, width) * 0.5;
+    let first = Linear {
+        weight: operands.weight(&[width, hidden]),
+        bias: Some(operands.weight(&[hidden])),
+        is_transposed: false,
+    };
+    let second = Linear::transposed(operands.weight(&[width, hidden]));
+    operands.results(layers::two_layers(input, first, function, second))
 }
 
 fn side_by_side(device: &Device, at: Precision) -> Result<Results> {
