@@ -45,6 +45,7 @@ pub use ops::{
     reduction::{Group, Reduction},
     scale::scale,
     tiling::Tiling,
+    transpose::transposed,
     trimmed_mean::trimmed_mean,
 };
 pub use precision::Precision;

@@ -59,6 +59,7 @@ pub use manynode_comm::{
 };
 pub use manynode_kernels::{
     Mask, Permutation, Precision, Rows, Tiling, control, device, layers, perturb, recombine,
+    transposed,
 };
 pub use manynode_store::{Cadence, Checkpoints, History, Resumed, Snapshot, Stored, weights};
 

@@ -22,4 +22,5 @@ pub(crate) mod reduction;
 mod rescale;
 pub(crate) mod scale;
 pub(crate) mod tiling;
+pub(crate) mod transpose;
 pub(crate) mod trimmed_mean;

@@ -47,13 +47,19 @@ pub struct Weights {
     pub note: Option<String>,
     /// The file that they came from, for messages.
     origin: PathBuf,
+    has_inputs_first: bool,
 }
 
 impl Weights {
     /// Reads a safetensors or PyTorch file, an index of shards, or the model in a folder.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let origin = file_in(path.as_ref())?;
-        Ok(Self { tensors: formats::read_tensors(&origin)?, note: read_note(&origin), origin })
+        Ok(Self {
+            tensors: formats::read_tensors(&origin)?,
+            note: read_note(&origin),
+            origin,
+            has_inputs_first: false,
+        })
     }
 
     /// The file that they came from. It is empty if they came from a module.
@@ -67,6 +73,12 @@ impl Weights {
         if self.tensors.keys().all(|name| name.starts_with("module.")) {
             self.rename(|name| name["module.".len()..].into());
         }
+    }
+
+    /// Tells [`load_into`](Self::load_into) that the weights of `Linear` layers are `[inputs, outputs]` already,
+    /// as GPT-2 was published.
+    pub fn mark_inputs_first(&mut self) {
+        self.has_inputs_first = true;
     }
 
     /// Gives every tensor a new name.

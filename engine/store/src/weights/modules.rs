@@ -8,6 +8,7 @@ use burn::backend::flex::FlexTensor;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::{Gradients, Int, Tensor, TensorData};
 use manynode_base::{Error, Result};
+use manynode_kernels::transposed;
 
 use super::Weights;
 use crate::safetensors_file::for_burn;
@@ -45,8 +46,12 @@ impl Weights {
         if !has_field_like_wrapper(&module) {
             self.remove_wrappers();
         }
-        let mut importer =
-            Importer { tensors: self.tensors, tied: tied_tensors(&module), ..Importer::default() };
+        let mut importer = Importer {
+            tensors: self.tensors,
+            has_inputs_first: self.has_inputs_first,
+            tied: tied_tensors(&module),
+            ..Importer::default()
+        };
         let module = module.map(&mut importer);
         let mut problems = importer.problems;
         problems
@@ -125,10 +130,9 @@ impl Names {
         parts.collect::<Vec<_>>().join(".")
     }
 
-    /// Turns Burn's layout of the tensor at hand into PyTorch's, or back.
-    fn relayout<const D: usize>(&self, tensor: Tensor<D>) -> Tensor<D> {
-        let is_linear = self.0.last().is_some_and(|(_, container)| container == "Struct:Linear");
-        if is_linear && D == 2 { tensor.swap_dims(0, 1) } else { tensor }
+    /// Whether Burn has the tensor at hand as `[inputs, outputs]`, and PyTorch the other way round.
+    fn is_linear(&self, rank: usize) -> bool {
+        rank == 2 && self.0.last().is_some_and(|(_, container)| container == "Struct:Linear")
     }
 }
 
@@ -164,7 +168,7 @@ impl ModuleVisitor for Exporter {
     follow_names!();
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let tensor = self.names.relayout(param.val());
+        let tensor = if self.names.is_linear(D) { transposed(param.val()) } else { param.val() };
         self.keep(param.id, shared_data(&tensor).map_or_else(|| tensor.try_into_data(), Ok));
     }
 
@@ -196,6 +200,7 @@ fn shared_data<const D: usize>(tensor: &Tensor<D>) -> Option<TensorData> {
 struct Importer {
     names: Names,
     tensors: BTreeMap<String, TensorData>,
+    has_inputs_first: bool,
     /// The tensors that it will meet again under another name.
     tied: HashSet<ParamId>,
     /// What each of those was given.
@@ -229,12 +234,18 @@ impl ModuleMapper for Importer {
     follow_names!();
 
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let dims = self.names.relayout(param.base().without_autodiff()).dims();
+        let is_swapped = self.names.is_linear(D) && !self.has_inputs_first;
+        let mut dims = param.base().dims();
+        if is_swapped {
+            dims.reverse();
+        }
         let Some(data) = self.find(param.id, &dims, true) else { return param };
         param.map(|old| {
             let new =
                 Tensor::from_data(data.convert_dtype(old.dtype()), (&old.device(), old.dtype()));
-            self.names.relayout(new).set_require_grad(old.is_require_grad())
+            let new = if is_swapped { transposed(new) } else { new };
+            let new = if old.device().is_autodiff() { new.autodiff() } else { new };
+            new.set_require_grad(old.is_require_grad())
         })
     }
 

@@ -31,6 +31,7 @@ pub trait Family: Debug + Send + Sync + 'static {
     fn read_config(&self, config: ConfigFile) -> Result<Shape>;
 
     /// Gives the tensors of a file the names and layouts of our own files.
+    /// In place of transposing them, it may say so with [`Weights::mark_inputs_first`], for loading alone.
     fn import(&self, architecture: &Architecture, weights: &mut Weights) -> Result<()>;
 
     /// Gives our tensors the layouts of a published model, and returns its `config.json`. The names are

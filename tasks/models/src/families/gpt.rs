@@ -1,6 +1,6 @@
 //! GPT-2's form: pre-norm blocks, learned positions, and an output layer that is tied to the embedding.
 
-use burn::tensor::{Device, Tensor};
+use burn::tensor::Device;
 use manynode_base::settings::{Settings, check, no_key};
 use manynode_base::{Error, Result, require, settings};
 use manynode_train::layers::Heads;
@@ -207,7 +207,7 @@ impl Family for GptConfig {
                 return Err(Error::setting("model.init", problem));
             }
             if !is_nanogpt {
-                transpose_blocks(weights);
+                weights.mark_inputs_first();
             }
         }
         if let Some(positions) = weights.tensors.get_mut(POSITIONS)
@@ -250,7 +250,7 @@ impl Family for GptConfig {
 fn transpose_blocks(weights: &mut Weights) {
     for (name, data) in &mut weights.tensors {
         if name.starts_with("blocks.") && name.ends_with(".weight") {
-            change(data, Tensor::transpose);
+            change(data, manynode_train::transposed);
         }
     }
 }
