@@ -7,6 +7,7 @@ use manynode_data::Tokenizer;
 use manynode_models::decoder::score_choices;
 use manynode_models::hugging_face::Base;
 use manynode_models::{ChoiceScores, Sampling};
+use manynode_train::{Precision, cast};
 
 use crate::job::open_device;
 use crate::kinds::Built;
@@ -94,7 +95,9 @@ impl LanguageModel {
         };
         let questions = examinee.read(KEY, file.as_ref())?;
         questions.note.iter().for_each(listener::note);
-        let decoder = self.built.decoder.as_ref();
-        score_choices(decoder.ok_or_else(|| Error::setting(KEY, "needs a decoder"))?, &questions)
+        let decoder =
+            self.built.decoder.clone().ok_or_else(|| Error::setting(KEY, "needs a decoder"))?;
+        // Otherwise each thread would widen the matrices for itself, in every pass.
+        score_choices(&cast(decoder, Precision::F32), &questions)
     }
 }
