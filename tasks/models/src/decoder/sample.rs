@@ -125,6 +125,9 @@ fn candidates(logits: &[f32], sampling: &Sampling) -> Vec<usize> {
     let weight = |token: usize| (f64::from(logits[token] - largest) / sampling.temperature).exp();
     let weights = Vec::from_iter(tokens.iter().map(|&token| weight(token)));
     let total: f64 = weights.iter().sum();
+    if !total.is_finite() {
+        return tokens;
+    }
     // Those below this have less than `1 - top_p` together.
     let least = (1.0 - top_p) * total / tokens.len() as f64 / 2.0;
     let mut weights = weights.into_iter();
@@ -145,8 +148,9 @@ fn draw(logits: &[f32], sampling: &Sampling, key: Key) -> u32 {
     // Most tokens are too far behind for any but a rare noise, and need no logarithms.
     let rare = 0.99;
     let most_usual_noise = sampling.temperature * gumbel(rare);
-    let (mut drawn, mut highest) = (0, f64::NEG_INFINITY);
-    for token in candidates(logits, sampling) {
+    let candidates = candidates(logits, sampling);
+    let (mut drawn, mut highest) = (candidates.first().copied().unwrap_or(0), f64::NEG_INFINITY);
+    for token in candidates {
         let logit = f64::from(logits[token]);
         let uniform = key.at(token as u64).uniform();
         if uniform >= rare || logit + most_usual_noise > highest {
@@ -168,6 +172,12 @@ mod tests {
         let mut shares = [0.0; 3];
         (0..20_000).for_each(|at| shares[draw(&logits, sampling, Key::new(at)) as usize] += 5e-5);
         shares
+    }
+
+    #[test]
+    fn an_infinite_logit_is_always_drawn() {
+        let sampling = Sampling { top_p: Some(0.9), ..Sampling::default() };
+        assert_eq!(draw(&[1.0, 4.0, f32::INFINITY, 2.0], &sampling, Key::new(0)), 2);
     }
 
     #[test]
