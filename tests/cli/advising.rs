@@ -94,8 +94,8 @@ fn a_strategy_that_equals_ddp_needs_its_tokens(_: &Device) {
     );
     let [ddp, server] = &advice.as_array().unwrap()[..] else { panic!("{advice}") };
     assert_eq!([&ddp["strategy"], &server["strategy"]], ["ddp", "parameter-server"]);
-    // It is tuned on its own, so its rate is near DDP's and not the same.
-    assert!((figure(server, "tokens") / TOKENS - 1.0).abs() < 0.1, "{server}");
+    assert!((figure(server, "tokens") / TOKENS - 1.0).abs() < 0.01, "{server}");
+    assert_eq!(server["settings"], ddp["settings"]);
     assert!(figure(server, "tokens_low") < TOKENS && TOKENS < figure(server, "tokens_high"));
 }
 

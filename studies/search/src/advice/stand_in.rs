@@ -77,6 +77,14 @@ impl<'a> StandIn<'a> {
         Ok(Specimen { label, settings, operations: tokens * rung.operations_per_token() })
     }
 
+    /// Whether its optimizer gets the mean gradient of all nodes in every step.
+    pub(super) fn steps_as_ddp(&self) -> bool {
+        let config = &self.candidate.kind.config;
+        let is_synchronous_server =
+            config.strategy_name == "parameter-server" && !config.strategy.is_asynchronous();
+        config.strategy.steps_with_mean() || is_synchronous_server
+    }
+
     fn thrift(&self, rung: usize) -> Result<&Thrift> {
         if let Some(known) = self.thrifts[rung].get() {
             return Ok(known);

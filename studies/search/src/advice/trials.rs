@@ -12,7 +12,7 @@ use super::stand_in::{Place, StandIn, is_rate, with_rates_times};
 const TUNING_LAG: usize = 2;
 /// The baseline's search starts this far up in the range of a rate, since small models like high ones.
 const FIRST_RATE: f64 = 0.8;
-/// The others start lower, since a node that steps alone has a noisier gradient.
+/// Those whose nodes step alone start lower, since their gradients are noisier.
 const SHARE_OF_BASELINE_S_RATE: f64 = 0.5;
 /// The most strides that a setting takes at one size.
 const MOST_STRIDES: usize = 4;
@@ -87,7 +87,8 @@ impl Trials<'_> {
             let rates = stand_in.dimensions.iter().filter(|it| is_rate(&it.key));
             rates.map(|it| (it.key.clone(), it.value_at(FIRST_RATE))).collect()
         } else {
-            with_rates_times(&self.tuned(self.baseline, place)?, SHARE_OF_BASELINE_S_RATE)
+            let share = if stand_in.steps_as_ddp() { 1.0 } else { SHARE_OF_BASELINE_S_RATE };
+            with_rates_times(&self.tuned(self.baseline, place)?, share)
         };
         Ok(stand_in.untuned(&rates))
     }
