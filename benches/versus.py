@@ -8,18 +8,23 @@ median over the repeats is shown. The peers' figure is that of the fastest varia
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 PEERS = Path(__file__).parent / "peers"
 SMALL_MODELS = ["mlp", "swarm", "gpt-tiny", "gpt-small"]
 LANGUAGE_MODELS = ["gpt-long", "gpt-vocab", "llama-small"]
+SMOL = "hf:HuggingFaceTB/SmolLM2-135M"
 MLP = ["nodes=8", "data.kind=synthetic", "data.batch_size=64", "data.features=784", "model.hidden=256"]
 
 # Makes each side work as on a processor without AVX-512.
@@ -147,6 +152,46 @@ def strategies(args: argparse.Namespace) -> Iterator[Pair]:
         yield Pair(f"`{strategy}` on `mlp`", rate(strategy), rate("ddp"), "`ddp`")
 
 
+def tasks(args: argparse.Namespace) -> Iterator[Pair]:
+    """Loading is not timed, so a command's rate is that of the work which a longer call adds."""
+
+    def seconds(*command: object) -> float:
+        start = time.perf_counter()
+        subprocess.run([str(it) for it in (args.manynode, *command)], capture_output=True, check=True)
+        return time.perf_counter() - start
+
+    def added_seconds(short: list[object], long: list[object]) -> float:
+        return min(seconds(*long) for _ in range(2)) - min(seconds(*short) for _ in range(3))
+
+    def sample() -> float:
+        command = ["sample", SMOL, "--device", args.device, "--temperature=0", "--ignore-end", "--tokens"]
+        return 192 / added_seconds([*command, 1], [*command, 193])
+
+    def score() -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            files = [Path(folder) / f"{windows}.npy" for windows in (2, 18)]
+            for file in files:
+                numpy.save(file, numpy.random.randint(49_152, size=256 * int(file.stem) + 1, dtype=numpy.uint16))
+            short, long = (["eval", SMOL, "--device", args.device, f"--set=data.validation={it}"] for it in files)
+            return 16 * 256 / added_seconds([*short], [*long])
+
+    def lora() -> float:
+        model = [f"model.init={SMOL}", "model.lora.rank=8", "model.context=128", "data.batch_size=2"]
+        run = summary(args, "train", *model, "data.kind=synthetic", "data.validation=0", "nodes=1", "steps=10")
+        return float(run["tokens_per_second"])
+
+    def cnn() -> float:
+        return float(min(it["node_steps_per_second"]["median"] for it in bench(args, "cnn")))
+
+    measures = {measure.__name__: measure for measure in (cnn, sample, score, lora)}
+    for task in chosen(args, list(measures)):
+        ours = measures[task]()
+        yield Pair(f"`{task}`", ours, peer("torch_tasks.py", task)[0]["rate"], "PyTorch")
+        if task == "sample" and shutil.which("llama-bench"):
+            best = max(peer("llama_cpp.py"), key=lambda it: float(it["rate"]))
+            yield Pair("`sample`, beside llama.cpp", ours, best["rate"], f"llama.cpp, {best['weights']}")
+
+
 def evosax(args: argparse.Namespace) -> Iterator[Pair]:
     ours = summary(args, "evolve", "generations=300")["env_steps_per_second"]
     variants = peer("evosax_loop.py", "--stepping", "raw")[1:]
@@ -175,7 +220,7 @@ def row(pairs: list[Pair]) -> str:
 
 
 def main() -> None:
-    measures = (small_models, language_models, strategies, torch, evosax, sb3)
+    measures = (small_models, language_models, tasks, strategies, torch, evosax, sb3)
     groups = {measure.__name__.replace("_", "-"): measure for measure in measures}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("group", choices=groups, help="`torch` is `small-models` without JAX")
