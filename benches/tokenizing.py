@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 TINY_MODEL = ["model.layers=1", "model.width=8", "model.heads=2", "model.context=128"]
@@ -25,14 +26,14 @@ class Usage:
 
 
 def write_corpus(path: Path, megabytes: float) -> None:
-    """Words of random syllables, with the frequencies of Zipf's law."""
+    """Words of random syllables, with the frequencies of Zipf's law. As in real text, new ones keep coming."""
     chance = random.Random(0)
     syllables = [consonant + vowel for consonant in "bdfghklmnprst" for vowel in "aeioué"]
-    words = ["".join(chance.choices(syllables, k=chance.randint(1, 3))) for _ in range(5000)]
-    weights = [1 / rank for rank in range(1, len(words) + 1)]
+    words = ["".join(chance.choices(syllables, k=chance.randint(1, 4))) for _ in range(500_000)]
+    weights = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
     with path.open("w", encoding="utf-8") as file:
         while file.tell() < megabytes * 1e6:
-            document = ".\n".join(" ".join(chance.choices(words, weights, k=600)).split(" ", 3))
+            document = ".\n".join(" ".join(chance.choices(words, cum_weights=weights, k=600)).split(" ", 3))
             file.write((json.dumps({"text": document}) if path.suffix == ".jsonl" else document) + "\n")
 
 

@@ -5,6 +5,7 @@ mod chat_template;
 mod end_of_text;
 mod files;
 mod in_model;
+mod known_words;
 mod subwords;
 
 use std::fmt;

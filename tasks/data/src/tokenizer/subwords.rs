@@ -7,14 +7,16 @@ use tokenizers::ModelWrapper;
 
 use super::files::{Files, MAIN, is_tokenizer_file};
 use super::in_model::InModel;
+use super::known_words::KnownWords;
 use super::{added_tokens, end_of_text};
-use crate::LARGEST_VOCAB;
 use crate::files::panics;
 use crate::hub::{self, Part};
 use crate::rules::{Edition, Marks, StartOfText};
+use crate::{LARGEST_VOCAB, Problem};
 
 pub(super) struct Subwords {
     tokenizer: tokenizers::Tokenizer,
+    known_words: Option<KnownWords>,
     pub(super) size: usize,
     pub(super) start: StartOfText,
     pub(super) end_of_text: Option<u32>,
@@ -64,10 +66,18 @@ impl Subwords {
             None => end_of_text::find(&tokenizer, &files)?,
         };
         let checksum = crc32fast::hash(json.as_bytes());
-        Ok(Self { tokenizer, size, start, end_of_text, checksum, added, files })
+        let known_words = KnownWords::of(&tokenizer);
+        Ok(Self { tokenizer, known_words, size, start, end_of_text, checksum, added, files })
     }
 
-    pub(super) fn encode(&self, text: &str) -> std::result::Result<Vec<u32>, String> {
+    pub(super) fn encode(&self, text: &str) -> std::result::Result<Vec<u32>, Problem> {
+        match &self.known_words {
+            Some(known) => known.encode(text, |word| self.encode_anew(word)),
+            None => self.encode_anew(text),
+        }
+    }
+
+    fn encode_anew(&self, text: &str) -> std::result::Result<Vec<u32>, Problem> {
         match panics::catch(|| self.tokenizer.encode_fast(text, false)) {
             Ok(encoding) => Ok(encoding.get_ids().to_vec()),
             Err(cause) => {
