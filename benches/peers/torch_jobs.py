@@ -125,6 +125,23 @@ def largest(values: Tensor, count: int) -> Tensor:
 EXCHANGES = {"power-sgd": power_sgd, "demo": demo, "top-k": top_k}
 
 
+class Muon(torch.optim.Optimizer):  # type: ignore[misc]
+    """In `f32`, as manynode's. PyTorch's own multiplies in `bf16`, which is very slow where a processor lacks that."""
+
+    def step(self) -> None:
+        for weight in self.param_groups[0]["params"]:
+            if "velocity" not in self.state[weight]:
+                self.state[weight]["velocity"] = torch.zeros_like(weight)
+            velocity = self.state[weight]["velocity"]
+            direction = velocity.mul_(0.95).add_(weight.grad)
+            wide = direction.T if len(direction) > direction.shape[1] else direction
+            x = wide / wide.norm().clamp_min(1e-7)
+            for _ in range(5):
+                gram = x @ x.T
+                x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+            weight.data.sub_(x if wide is direction else x.T, alpha=0.02)
+
+
 class Perceptrons:
     """Unless `method` is among the exchanges, its nodes exchange nothing, so no strategy in PyTorch is faster."""
 
@@ -138,7 +155,7 @@ class Perceptrons:
                 return [torch.optim.SGD(replica.parameters(), fused=True)]
             hidden = [layer.weight for layer in replica[:-1:2]] if method == "muloco" else []
             others = [tensor for tensor in replica.parameters() if all(tensor is not it for it in hidden)]
-            return [torch.optim.AdamW(others, fused=True), *([torch.optim.Muon(hidden)] if hidden else [])]
+            return [torch.optim.AdamW(others, fused=True), *([Muon(hidden, {})] if hidden else [])]
 
         self.replicas = [build() for _ in range(nodes)]
         self.optimizers = [optimizers(replica) for replica in self.replicas]
