@@ -5,8 +5,56 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::ops::Deref;
 use std::path::Path;
+use std::thread::{self, JoinHandle};
 
 use crate::{Error, Result};
+
+/// The bytes that a [`SyncingFile`] takes before the disk is told to store them.
+const STRETCH: usize = 8 << 20;
+
+/// Writes a file while the disk stores what has come before, which leaves little for the last sync.
+#[derive(Debug)]
+pub struct SyncingFile<'a> {
+    file: &'a File,
+    unsynced: usize,
+    sync: Option<JoinHandle<io::Result<()>>>,
+}
+
+impl<'a> SyncingFile<'a> {
+    /// Nothing is sure to be stored before [`finish`](Self::finish).
+    pub fn new(file: &'a File) -> Self {
+        Self { file, unsynced: 0, sync: None }
+    }
+
+    /// Returns once the disk has all of it.
+    pub fn finish(mut self) -> io::Result<()> {
+        self.await_sync().and_then(|()| self.file.sync_all())
+    }
+
+    /// The system reports a failure to one sync only, so none may be passed over.
+    fn await_sync(&mut self) -> io::Result<()> {
+        self.sync.take().map_or(Ok(()), |sync| sync.join().expect("a sync does not panic"))
+    }
+}
+
+impl Write for SyncingFile<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.unsynced >= STRETCH && self.sync.as_ref().is_none_or(JoinHandle::is_finished) {
+            self.await_sync()?;
+            let file = self.file.try_clone()?;
+            // Without a thread, `finish` does all the syncing.
+            self.sync = thread::Builder::new().spawn(move || file.sync_data()).ok();
+            self.unsynced = 0;
+        }
+        let count = self.file.write(&bytes[..bytes.len().min(STRETCH)])?;
+        self.unsynced += count;
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
 
 /// Replaces a file so that a crash at any moment leaves the old content or the new, and a power cut
 /// after it has returned leaves the new.
@@ -23,10 +71,11 @@ pub fn write_pieces_atomically(path: &Path, pieces: &[impl Deref<Target = [u8]>]
     let folder = parent_of(path);
     let write = || {
         let mut builder = tempfile::Builder::new();
-        let mut partial =
+        let partial =
             builder.prefix(&name).rand_bytes(0).make_in(folder, |path| File::create(path))?;
-        pieces.iter().try_for_each(|piece| partial.as_file_mut().write_all(piece))?;
-        partial.as_file().sync_all()?;
+        let mut file = SyncingFile::new(partial.as_file());
+        pieces.iter().try_for_each(|piece| file.write_all(piece))?;
+        file.finish()?;
         partial.persist(path)?;
         sync_folder(folder)
     };
@@ -113,6 +162,23 @@ mod tests {
     pub(super) fn note_sync(folder: &Path) {
         let entries = fs::read_dir(folder).into_iter().flatten().flatten();
         SYNCED.with_borrow_mut(|synced| synced.extend(entries.map(|entry| entry.path())));
+    }
+
+    #[test]
+    fn a_file_of_several_stretches_is_whole() {
+        let root = tempfile::tempdir().unwrap();
+        let path = root.path().join("large");
+        let pieces = [vec![1; 2 * STRETCH + 3], vec![2; 5], vec![3; STRETCH]];
+        write_pieces_atomically(&path, &pieces).unwrap();
+        assert!(fs::read(path).unwrap() == pieces.concat());
+    }
+
+    #[test]
+    fn a_failure_of_an_earlier_sync_is_reported() {
+        let file = tempfile::tempfile().unwrap();
+        let sync = Some(thread::spawn(|| Err(ErrorKind::StorageFull.into())));
+        let error = SyncingFile { sync, ..SyncingFile::new(&file) }.finish().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::StorageFull);
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
+use manynode_base::durable::SyncingFile;
 use manynode_base::{Error, Result};
 use manynode_comm::World;
 use manynode_kernels::Rows;
@@ -58,9 +59,9 @@ pub(super) fn write(path: &Path, entries: &[(String, Entry)], world: World) -> R
     };
     let start = start_of_file(None, entries.iter().map(describe)).map_err(|it| failed(&it))?;
 
+    let file = File::create(path).map_err(|it| failed(&it))?;
     // Narrow rows are gathered, and wide ones pass the buffer by.
-    let mut file =
-        BufWriter::with_capacity(256 << 10, File::create(path).map_err(|it| failed(&it))?);
+    let mut file = BufWriter::with_capacity(256 << 10, SyncingFile::new(&file));
     let mut checksum = crc32fast::Hasher::new();
     let mut append = |bytes: &[u8]| {
         checksum.update(bytes);
@@ -85,7 +86,7 @@ pub(super) fn write(path: &Path, entries: &[(String, Entry)], world: World) -> R
             ranks::fetch(world, number, *nodes, own.width(), append)?;
         }
     }
-    file.flush().and_then(|()| file.get_ref().sync_all()).map_err(|it| failed(&it))?;
+    file.into_inner().map_err(|it| failed(it.error()))?.finish().map_err(|it| failed(&it))?;
     let values: usize = entries.iter().map(|(_, entry)| entry.bytes()).sum();
     Ok(((start.len() + values) as u64, checksum.finalize()))
 }
