@@ -7,7 +7,7 @@ use burn::backend::Flex;
 use burn::tensor::{DType, Tensor};
 use rayon::prelude::*;
 
-use crate::cpu::borrowed_tensor;
+use crate::cpu::{borrowed_tensor, unshared};
 use crate::hardware::is_cpu;
 use crate::launch::Buffer;
 use crate::matrices::{Grid, Matrices, Target};
@@ -186,7 +186,7 @@ impl Block {
         job: impl Fn(&Block) -> Result<T, E> + Sync,
     ) -> Result<Vec<T>, E> {
         let stride = *stride;
-        let mut tensor = buffer.take().try_into_primitive::<Flex>().expect("on the CPU");
+        let mut tensor = unshared(buffer.take().try_into_primitive::<Flex>().expect("on the CPU"));
         let mut parts = Vec::new();
         let mut rest: &mut [f32] = tensor.storage_mut();
         let mut rows_passed = 0;

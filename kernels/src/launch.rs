@@ -9,7 +9,7 @@ use burn::tensor::{DType, Device, FloatDType, Int, Tensor};
 use burn_cubecl::{CubeBackend, kernel::into_contiguous, tensor::CubeTensor};
 use cubecl::{calculate_cube_count_elemwise, client::Client, ir::ElemType, prelude::*};
 
-use crate::cpu::Floats;
+use crate::cpu::{Floats, unshared};
 use crate::hardware::is_cpu;
 use crate::{Error, Result};
 
@@ -142,7 +142,7 @@ fn with_slices<const WRITES: usize, const READS: usize>(
 ) -> [FlexTensor; WRITES] {
     let mut types = writes.each_ref().map(FlexTensor::dtype).into_iter();
     // A buffer that spans its whole allocation is its own contiguous form.
-    let mut writes = writes.map(|tensor| convert(tensor, DType::F32).to_contiguous());
+    let mut writes = writes.map(|tensor| convert(tensor, DType::F32).to_contiguous()).map(unshared);
     let reads = reads.map(|tensor| convert(tensor, DType::F32)).map(|tensor| {
         if tensor.as_slice::<f32>().is_some() { tensor } else { tensor.to_contiguous() }
     });

@@ -35,6 +35,17 @@ pub(crate) unsafe fn borrowed_tensor(values: &mut [f32]) -> FlexTensor {
     Floats { holding: Holding::Borrowed(values), len }.into_tensor([len])
 }
 
+/// The floats of `tensor`, in memory that no other tensor has. Burn would copy on one thread, onto small pages.
+pub(crate) fn unshared(tensor: FlexTensor) -> FlexTensor {
+    let Some(values) = tensor.as_slice::<f32>().filter(|_| !tensor.is_unique()) else {
+        return tensor;
+    };
+    let mut copy = Floats::zeros(values.len());
+    let tasks = copy.par_chunks_mut(8 * TASK).zip(values.par_chunks(8 * TASK));
+    tasks.for_each(|(copy, values)| copy.copy_from_slice(values));
+    copy.into_tensor(tensor.layout().shape().clone())
+}
+
 impl Floats {
     /// Zeros that are meant to live long, and go back to the system when dropped.
     pub(crate) fn zeros(len: usize) -> Self {

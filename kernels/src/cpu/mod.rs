@@ -12,7 +12,7 @@ pub(crate) mod pool;
 
 use rayon::prelude::*;
 
-pub(crate) use self::floats::{Floats, borrowed_tensor};
+pub(crate) use self::floats::{Floats, borrowed_tensor, unshared};
 
 /// Floats below which a task is not worth handing to another thread.
 pub(crate) const TASK: usize = 1 << 14;
