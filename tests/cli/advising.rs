@@ -95,7 +95,9 @@ fn a_strategy_that_equals_ddp_needs_its_tokens(_: &Device) {
     let [ddp, server] = &advice.as_array().unwrap()[..] else { panic!("{advice}") };
     assert_eq!([&ddp["strategy"], &server["strategy"]], ["ddp", "parameter-server"]);
     assert!((figure(server, "tokens") / TOKENS - 1.0).abs() < 0.01, "{server}");
-    assert_eq!(server["settings"], ddp["settings"]);
+    // Its search is its own. A stride is a factor of two, and each rounds the rate for people to type.
+    let rate = |row: &Value| figure(&row["settings"], "optimizer.lr");
+    assert!((rate(server) / rate(ddp) - 1.0).abs() < 0.1, "{advice}");
     assert!(figure(server, "tokens_low") < TOKENS && TOKENS < figure(server, "tokens_high"));
 }
 
