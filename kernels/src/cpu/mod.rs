@@ -7,7 +7,6 @@ pub(crate) mod line;
 pub(crate) mod lookahead;
 pub(crate) mod math;
 pub(crate) mod matmul;
-pub(crate) mod past_cache;
 pub(crate) mod pool;
 
 use rayon::prelude::*;

@@ -15,6 +15,9 @@ use crate::random::{device_draw, device_permute, draw, threshold};
 use crate::rows::{Piece, Reach, for_pieces};
 use crate::{Error, Permutation, Reduction, Result, Rows};
 
+/// The positions that the CPU takes in each visit to a row.
+const RUN: usize = 16;
+
 /// Some positions of a row. One that comes from a key is derived where it is used, and is the same
 /// on every device.
 #[derive(Clone, Debug)]
@@ -196,16 +199,15 @@ struct MaskedReduce {
 impl Kernel<1, 0> for MaskedReduce {
     fn cpu(&self, [data]: [&mut [f32]; 1], []: [&[f32]; 0]) {
         let positions = self.mask.list(self.width);
-        let len = data.len();
         strips(data, self.stride).into_par_iter().for_each(|(start, rows)| {
             let first = self.columns.start + start;
             let below = |end: usize| positions.partition_point(|&it| (it as usize) < end);
             let inside = &positions[below(first)..below(first + rows[0].len())];
-            let mut strip = Strip::new(rows, len);
+            let mut strip = Strip::new(rows);
             let column_of = |place: usize| inside[place] as usize - first;
             for group in self.reduction.groups.iter().filter(|_| !inside.is_empty()) {
                 vectorised!({
-                    group.apply_in_runs::<1>(&mut strip, inside.len(), column_of, |_, _| ())
+                    group.apply_in_runs::<1, RUN>(&mut strip, inside.len(), column_of, |_, _| ())
                 });
             }
         });

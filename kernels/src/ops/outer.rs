@@ -74,7 +74,6 @@ fn descend(shared: f32, velocity: f32, mean: f32, sgd: &Coefficients) -> (f32, f
 
 impl Kernel<3, 0> for OuterStep {
     fn cpu(&self, [data, shared, velocity]: [&mut [f32]; 3], []: [&[f32]; 0]) {
-        let len = data.len();
         let strips = strips(data, self.stride);
         let width = strips[0].1[0].len();
         let state = shared.par_chunks_mut(width).zip(velocity.par_chunks_mut(width));
@@ -82,7 +81,7 @@ impl Kernel<3, 0> for OuterStep {
             vectorised!({
                 let sgd = self.sgd;
                 self.mean.groups[0].apply(
-                    &mut Strip::new(rows, len),
+                    &mut Strip::new(rows),
                     #[inline(always)]
                     |start, tile| {
                         let state = shared[start..][..TILE].iter_mut().zip(&mut velocity[start..]);

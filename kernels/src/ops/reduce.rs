@@ -46,9 +46,8 @@ struct AllReduce {
 
 impl Kernel<1, 0> for AllReduce {
     fn cpu(&self, [data]: [&mut [f32]; 1], []: [&[f32]; 0]) {
-        let len = data.len();
         strips(data, self.stride).into_par_iter().for_each(|(_, rows)| {
-            let mut strip = Strip::new(rows, len);
+            let mut strip = Strip::new(rows);
             for group in self.reduction.groups.iter() {
                 vectorised!({ group.apply(&mut strip, |_, _| ()) });
             }

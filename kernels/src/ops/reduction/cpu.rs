@@ -22,15 +22,15 @@ impl Group {
     ) {
         let width = strip.rows[0].len();
         if self.sources.len() > FEW_SOURCES && !self.is_sparse {
-            return self.apply_in_runs::<LINE>(
+            // A run is one tile, so that a thousand rows are still in the cache when its results are written.
+            return self.apply_in_runs::<LINE, { TILE / LINE }>(
                 strip,
                 width / LINE,
                 |line| line * LINE,
                 #[inline(always)]
                 |first, results| {
-                    let tiles = results.as_flattened_mut().as_chunks_mut().0;
-                    for (index, tile) in tiles.iter_mut().enumerate() {
-                        finish(first * LINE + index * TILE, tile);
+                    if let Some(tile) = results.as_flattened_mut().first_chunk_mut() {
+                        finish(first * LINE, tile);
                     }
                 },
             );

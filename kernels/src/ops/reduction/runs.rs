@@ -1,23 +1,18 @@
 //! How the CPU reduces many rows, or some positions of any rows: a run of places at a time.
 //!
 //! Results go to lines that were read a moment ago, which needs no memory. So that the memory does not idle
-//! meanwhile, those of one run are written while the next is read. With hundreds of rows, the lines have left
-//! the nearer caches by then, and a buffer that fits in no cache is better written past them.
+//! meanwhile, those of one run are written while the next is read. Writes that pass the cache by are no
+//! faster on Zen 5, and several times slower on Zen 3.
 
 use std::cell::Cell;
 
 use super::Group;
-use crate::cpu::line::LINE;
-use crate::cpu::{past_cache, prefetch_at};
+use crate::cpu::prefetch_at;
 
-/// The places in a run: enough to be worth a visit to each row, but so few that the rows are still in the
-/// cache when the results are written.
-const NEAR_RUN: usize = 16;
-/// The same if they will have left it anyway.
-const FAR_RUN: usize = 64;
-/// From so many targets in a buffer of so many floats on, results are written past the cache.
-const MANY_TARGETS: usize = 128;
-const LARGE_BUFFER: usize = 10 << 20;
+/// The rows that are read at a time. As many are written.
+const AT_ONCE: usize = 4;
+/// The places that are asked for before they are read.
+const LEAD: usize = 64;
 
 /// A row may be read and written in the same loop.
 type Row<'a> = &'a [Cell<f32>];
@@ -28,18 +23,12 @@ pub(in crate::ops) struct Strip<'a> {
     /// Those of the latest group. They are kept for their memory.
     sources: Vec<Source<'a>>,
     targets: Vec<Row<'a>>,
-    /// Whether its buffer is large, and its rows start on cache lines.
-    can_pass_cache: bool,
 }
 
 impl<'a> Strip<'a> {
-    /// Of a buffer of `buffer_len` floats.
-    pub(in crate::ops) fn new(rows: Vec<&'a mut [f32]>, buffer_len: usize) -> Self {
-        let is_aligned =
-            |row: &&mut [f32]| row.as_ptr().addr().is_multiple_of(size_of::<[f32; LINE]>());
-        let can_pass_cache = buffer_len >= LARGE_BUFFER && rows.iter().all(is_aligned);
+    pub(in crate::ops) fn new(rows: Vec<&'a mut [f32]>) -> Self {
         let rows = rows.into_iter().map(|row| Cell::from_mut(row).as_slice_of_cells()).collect();
-        Self { rows, sources: Vec::new(), targets: Vec::new(), can_pass_cache }
+        Self { rows, sources: Vec::new(), targets: Vec::new() }
     }
 }
 
@@ -57,39 +46,20 @@ struct Run<const RUN: usize> {
 }
 
 impl Group {
-    /// Reduces `places` of `WIDTH` columns each. `finish` may change the results of a run, given the number
-    /// of its first place. The group must not be sparse, and places must start at multiples of their width.
+    /// Reduces `places` of `WIDTH` columns each, `RUN` at a time. `finish` may change the results of a run,
+    /// given the number of its first place. The group must not be sparse.
     #[inline(always)]
-    pub(in crate::ops) fn apply_in_runs<const WIDTH: usize>(
+    pub(in crate::ops) fn apply_in_runs<const WIDTH: usize, const RUN: usize>(
         &self,
-        strip: &mut Strip,
-        places: usize,
-        column_of: impl Fn(usize) -> usize,
-        finish: impl FnMut(usize, &mut [[f32; WIDTH]]),
-    ) {
-        let Strip { rows, sources, targets, can_pass_cache } = strip;
-        sources.clear();
-        sources.extend(self.sources.iter().map(|&(row, weight)| Source { row: rows[row], weight }));
-        targets.clear();
-        targets.extend(self.targets.iter().map(|&row| rows[row]));
-        if *can_pass_cache && WIDTH == LINE && targets.len() >= MANY_TARGETS {
-            self.take_runs::<WIDTH, FAR_RUN, 1>(strip, places, column_of, finish);
-            past_cache::finish();
-        } else {
-            self.take_runs::<WIDTH, NEAR_RUN, 4>(strip, places, column_of, finish);
-        }
-    }
-
-    /// `AT_ONCE` rows are read at a time, and as many are written.
-    #[inline(always)]
-    fn take_runs<const WIDTH: usize, const RUN: usize, const AT_ONCE: usize>(
-        &self,
-        Strip { sources, targets, .. }: &Strip,
+        Strip { rows, sources, targets }: &mut Strip,
         places: usize,
         column_of: impl Fn(usize) -> usize,
         mut finish: impl FnMut(usize, &mut [[f32; WIDTH]]),
     ) {
-        let lead = AT_ONCE.max(2);
+        sources.clear();
+        sources.extend(self.sources.iter().map(|&(row, weight)| Source { row: rows[row], weight }));
+        targets.clear();
+        targets.extend(self.targets.iter().map(|&row| rows[row]));
         let end_of_turns = sources.len().next_multiple_of(AT_ONCE);
         let run_at = |first: usize| {
             let mut run = Run { columns: [0; RUN], len: places.saturating_sub(first).min(RUN) };
@@ -103,20 +73,20 @@ impl Group {
             let next = run_at(first + RUN);
             let mut sums = [[0.0; WIDTH]; RUN];
             for index in (0..sources.len().max(targets.len())).step_by(AT_ONCE) {
-                let later = index + lead;
+                let later = index + LEAD / RUN;
                 let is_last = later >= end_of_turns;
                 let turn = Turn {
-                    sources: few_from::<_, AT_ONCE>(sources, index),
+                    sources: few_from(sources, index),
                     to_read: &to_read,
-                    targets: few_from::<_, AT_ONCE>(targets, index),
+                    targets: few_from(targets, index),
                     to_write: &to_write,
-                    later_sources: few_from::<_, AT_ONCE>(
+                    later_sources: few_from(
                         sources,
                         if is_last { later - end_of_turns } else { later },
                     ),
                     to_read_later: if is_last { &next } else { &to_read },
                 };
-                turn.take::<WIDTH, AT_ONCE>(&mut sums, &results);
+                turn.take(&mut sums, &results);
             }
             sums.as_flattened_mut().iter_mut().for_each(|sum| *sum /= self.divisor);
             finish(first, &mut sums[..to_read.len]);
@@ -128,7 +98,7 @@ impl Group {
 }
 
 #[inline(always)]
-fn few_from<T, const AT_ONCE: usize>(all: &[T], first: usize) -> &[T] {
+fn few_from<T>(all: &[T], first: usize) -> &[T] {
     &all[first.min(all.len())..(first + AT_ONCE).min(all.len())]
 }
 
@@ -146,7 +116,7 @@ struct Turn<'a, const RUN: usize> {
 
 impl<const RUN: usize> Turn<'_, RUN> {
     #[inline(always)]
-    fn take<const WIDTH: usize, const AT_ONCE: usize>(
+    fn take<const WIDTH: usize>(
         self,
         sums: &mut [[f32; WIDTH]; RUN],
         results: &[[f32; WIDTH]; RUN],
@@ -195,13 +165,7 @@ impl<const RUN: usize> Turn<'_, RUN> {
                 let column = self.to_write.columns[place];
                 let result = results[place];
                 for row in self.targets {
-                    if WIDTH == LINE && RUN == FAR_RUN {
-                        // SAFETY: rows and places start on cache lines. A place is written once, after
-                        // it has been read, and the last is followed by the fence.
-                        unsafe { past_cache::write(place_at(row, column), result) };
-                    } else {
-                        place_at(row, column).set(result);
-                    }
+                    place_at(row, column).set(result);
                 }
             }
         }
