@@ -2,7 +2,7 @@
 """Measures how the time and the memory of tokenizing grow when a corpus is ten times as large.
 
 It runs `manynode inspect`, which loads the data and trains nothing, on made-up prose: once with an empty cache,
-and once more with the tokens in it. Times are CPU seconds of all threads, less those of a run on a tiny corpus.
+and once more with the tokens in it. Times are CPU seconds of all threads. The first is less that of a tiny corpus.
 """
 
 import argparse
@@ -58,19 +58,19 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, default=5, help="of the smaller corpus")
     args = parser.parse_args()
 
-    print("| Corpus | CPU seconds | Peak memory | CPU seconds from the cache |\n| --- | --- | --- | --- |")
+    print("| Corpus | CPU seconds | Peak memory | The whole call from the cache |\n| --- | --- | --- | --- |")
     for suffix in [".txt", ".jsonl"]:
         with tempfile.TemporaryDirectory() as folder:
             corpus = Path(folder) / f"corpus{suffix}"
             write_corpus(corpus, 0.02)
-            start_up = load(args, corpus).cpu_seconds
+            start_up = min(load(args, corpus).cpu_seconds for _ in range(3))
             for megabytes in [args.megabytes, 10 * args.megabytes]:
                 write_corpus(corpus, megabytes)
                 first = load(args, corpus)
                 again = load(args, corpus)
                 print(
                     f"| {megabytes:g} MB of `{suffix}` | {first.cpu_seconds - start_up:.2f} "
-                    f"| {first.peak_megabytes:.0f} MB | {again.cpu_seconds - start_up:.2f} |",
+                    f"| {first.peak_megabytes:.0f} MB | {again.cpu_seconds:.2f} |",
                     flush=True,
                 )
 
