@@ -145,7 +145,8 @@ macro_rules! fold {
         fold!(line, 4, |$lower, $upper| $joined);
         fold!(line, 2, |$lower, $upper| $joined);
         fold!(line, 1, |$lower, $upper| $joined);
-        line.values.0[0]
+        // Were it read from the line, the compiler would keep that lane apart in the loop that made the line.
+        bytemuck::cast_slice::<_, f32>(&[line.vectors()[0]])[0]
     }};
     ($line:ident, $half:literal, |$lower:ident, $upper:ident| $joined:expr) => {{
         let simd = $line.simd;
