@@ -154,33 +154,60 @@ impl Outbox {
         #[comptime] writing: Writing,
     ) {
         let slot_columns = comptime!(ROW_BYTES / writing.dtype.size());
-        let others = comptime!(self.slots - 1);
-        let instruction = comptime!(writing.instruction());
         #[unroll]
         for panel in 0..comptime!(columns / slot_columns) {
-            let slot = self.start + self.sent % self.slots * SLOT_BYTES;
-            if lane() == 0 {
-                gpu_asm!("cp.async.bulk.wait_group.read {others};");
-            }
-            sync_warp();
+            self.wait_for_slots(1usize);
+            let slot = self.slot(0usize);
             let first = comptime!(panel * slot_columns / 2);
             if comptime!(writing.dtype.size() == 4) {
                 put_floats(slot, values, first);
             } else {
-                put_halves(slot, values, first, comptime!(type_name(writing.dtype)));
+                let half_type = comptime!(type_name(writing.dtype));
+                #[unroll]
+                for square in 0..SQUARES_IN_SLOT {
+                    let own = halves(values, comptime!(first + 8 * square), half_type);
+                    put_square(slot, square, own);
+                }
             }
-            gpu_asm!("fence.proxy.async.shared::cta; bar.warp.sync -1;");
-            if lane() == 0 {
-                gpu_asm!(
-                    "{instruction} [{map}, {{{column}, {head}, {row}, {matrix}}}], [{slot}];",
-                    "cp.async.bulk.commit_group;",
-                    map = in(_) tensor_map_address(map), slot = in(_) slot,
-                    column = in(_) place.column + comptime!(panel * slot_columns),
-                    head = in(_) place.head, row = in(_) place.row, matrix = in(_) place.matrix,
-                );
-            }
-            self.sent += 1;
+            self.send_slot(map, place, comptime!(panel * slot_columns), writing);
         }
+    }
+
+    /// Waits until the next `count` slots may be filled.
+    pub(crate) fn wait_for_slots(&self, #[comptime] count: usize) {
+        let others = comptime!(self.slots - count);
+        if lane() == 0 {
+            gpu_asm!("cp.async.bulk.wait_group.read {others};");
+        }
+        sync_warp();
+    }
+
+    /// The address of the slot that is sent after `before` others.
+    pub(crate) fn slot(&self, #[comptime] before: usize) -> usize {
+        self.start + (self.sent + before) % self.slots * SLOT_BYTES
+    }
+
+    /// Writes the next slot, `offset` columns after `place`.
+    pub(crate) fn send_slot(
+        &mut self,
+        map: &Map,
+        place: &Place,
+        #[comptime] offset: usize,
+        #[comptime] writing: Writing,
+    ) {
+        let instruction = comptime!(writing.instruction());
+        let slot = self.slot(0usize);
+        gpu_asm!("fence.proxy.async.shared::cta; bar.warp.sync -1;");
+        if lane() == 0 {
+            gpu_asm!(
+                "{instruction} [{map}, {{{column}, {head}, {row}, {matrix}}}], [{slot}];",
+                "cp.async.bulk.commit_group;",
+                map = in(_) tensor_map_address(map), slot = in(_) slot,
+                column = in(_) place.column + offset,
+                head = in(_) place.head, row = in(_) place.row, matrix = in(_) place.matrix,
+            );
+        }
+        self.sent += 1;
     }
 
     /// A warp must not end before the copy engine has read its slots.
@@ -191,24 +218,17 @@ impl Outbox {
     }
 }
 
-/// Fills a slot with this thread's 32 values from `first` on, rounded to a half type.
+/// Of 16 x 16 values in a half type.
+pub(crate) const SQUARES_IN_SLOT: usize = 4;
+
+/// The warp stores one of a slot's squares at once, and each lane says where one piece goes.
 #[cube]
-fn put_halves(
-    slot: usize,
-    values: &Array<f32>,
-    #[comptime] first: usize,
-    #[comptime] half_type: &'static str,
-) {
-    #[unroll]
-    for square in 0..4usize {
-        // The warp stores 16 x 16 values at once, and each lane says where one piece goes.
-        let piece = comptime!(2 * square) + lane() / WARP_ROWS;
-        let pairs = halves(values, comptime!(first + 8 * square), half_type);
-        gpu_asm!(
-            "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{}, {}, {}, {}}};",
-            in(_) piece_address(slot, lane() % WARP_ROWS, piece, ROW_BYTES),
-            in(_) pairs.extract(0usize), in(_) pairs.extract(1usize),
-            in(_) pairs.extract(2usize), in(_) pairs.extract(3usize),
-        );
-    }
+pub(crate) fn put_square(slot: usize, #[comptime] square: usize, pairs: Halves) {
+    let piece = comptime!(2 * square) + lane() / WARP_ROWS;
+    gpu_asm!(
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{}, {}, {}, {}}};",
+        in(_) piece_address(slot, lane() % WARP_ROWS, piece, ROW_BYTES),
+        in(_) pairs.extract(0usize), in(_) pairs.extract(1usize),
+        in(_) pairs.extract(2usize), in(_) pairs.extract(3usize),
+    );
 }

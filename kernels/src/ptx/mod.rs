@@ -24,7 +24,9 @@ use burn::tensor::{DType, Device};
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::*;
 
-pub(crate) use self::copy_engine::{Map, Outbox, Writing, prefetch_map};
+pub(crate) use self::copy_engine::{
+    Map, Outbox, SQUARES_IN_SLOT, Writing, prefetch_map, put_square,
+};
 pub(crate) use self::panels::{
     Bind, Copies, Factor, Place, SLOT_BYTES, factor_place, put_floats, slot_floats,
 };

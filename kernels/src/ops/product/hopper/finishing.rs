@@ -12,6 +12,7 @@ pub(super) type Pair<E> = Vector<E, Const<2>>;
 
 /// The sums that a thread has in each panel.
 const OF_PANEL: usize = PANEL / 2;
+const OF_SQUARE: usize = OF_PANEL / SQUARES_IN_SLOT;
 
 /// Four of a thread's sums: a pair in each of its two rows.
 #[cube]
@@ -42,7 +43,8 @@ fn panel_at(place: &Place, #[comptime] panel: usize) -> Place {
     }
 }
 
-/// Sends the function's values to `out`, and its slopes to `slopes`.
+/// Sends the function's values to `out`, and its slopes to `slopes`. Both have a half type. They go to their
+/// slots square by square, since the registers would not hold a panel of each.
 #[cube]
 pub(super) fn send_activated(
     outbox: &mut Outbox,
@@ -54,20 +56,27 @@ pub(super) fn send_activated(
     #[comptime] function: Function,
     #[comptime] writing: Writing,
 ) {
+    let half_type = comptime!(type_name(writing.dtype));
     #[unroll]
     for panel in 0..comptime!(width / PANEL) {
-        let mut results = Array::<f32>::new(OF_PANEL);
-        let mut own_slopes = Array::<f32>::new(OF_PANEL);
+        outbox.wait_for_slots(2usize);
         #[unroll]
-        for group in 0..OF_PANEL / LANES {
-            let first = comptime!(group * LANES);
-            let (values, their_slopes) =
-                values_and_slopes(four(sums, comptime!(panel * OF_PANEL + first)), function);
-            put_four(&mut results, first, values);
-            put_four(&mut own_slopes, first, their_slopes);
+        for square in 0..SQUARES_IN_SLOT {
+            let mut results = Array::<f32>::new(OF_SQUARE);
+            let mut own_slopes = Array::<f32>::new(OF_SQUARE);
+            #[unroll]
+            for group in 0..OF_SQUARE / LANES {
+                let first = comptime!(group * LANES);
+                let own = four(sums, comptime!(panel * OF_PANEL + square * OF_SQUARE + first));
+                let (values, their_slopes) = values_and_slopes(own, function);
+                put_four(&mut results, first, values);
+                put_four(&mut own_slopes, first, their_slopes);
+            }
+            put_square(outbox.slot(0usize), square, halves(&results, 0usize, half_type));
+            put_square(outbox.slot(1usize), square, halves(&own_slopes, 0usize, half_type));
         }
-        outbox.send(&results, out, &panel_at(place, panel), PANEL, writing);
-        outbox.send(&own_slopes, slopes, &panel_at(place, panel), PANEL, writing);
+        outbox.send_slot(out, place, comptime!(panel * PANEL), writing);
+        outbox.send_slot(slopes, place, comptime!(panel * PANEL), writing);
     }
 }
 
