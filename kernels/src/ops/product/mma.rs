@@ -218,25 +218,24 @@ fn write<O: Float>(
     slot: usize,
 ) {
     let piece = lane() % 8;
-    // A slot holds two squares.
     #[unroll]
-    for pair in 0..SQUARES * SQUARES / 2 {
-        let top = own_warp() / 2 * PANEL + comptime!(2 * pair / SQUARES * SQUARE);
-        let column =
-            own_warp() % 2 * PANEL + comptime!(2 * pair % SQUARES * SQUARE) + piece * LANES;
-        sync_warp();
-        put_floats(slot, sums, comptime!(16 * pair));
-        sync_warp();
-        for round in 0..4usize {
-            let row = 4 * round + lane() / 8;
-            results.write(
-                out,
-                slopes,
-                bias,
-                job,
-                InTile { row: top + row, column },
-                slot_floats(slot, row, piece),
-            );
+    for down in 0..SQUARES {
+        let top = own_warp() / 2 * PANEL + comptime!(down * SQUARE);
+        // The branch also keeps ptxas from loading all slopes at once, for which it lacks the registers.
+        if job.top + top < job.end_row {
+            // A slot holds two squares.
+            #[unroll]
+            for pair in 0..SQUARES / 2 {
+                let column = own_warp() % 2 * PANEL + comptime!(2 * pair * SQUARE) + piece * LANES;
+                sync_warp();
+                put_floats(slot, sums, comptime!(8 * (down * SQUARES + 2 * pair)));
+                sync_warp();
+                for round in 0..4usize {
+                    let row = 4 * round + lane() / 8;
+                    let place = InTile { row: top + row, column };
+                    results.write(out, slopes, bias, job, place, slot_floats(slot, row, piece));
+                }
+            }
         }
     }
 }
