@@ -8,7 +8,7 @@ use manynode_kernels::layers::{
 };
 use manynode_testkit::{Test, assert_close, tests};
 
-use crate::exact::{Exact, dot, log_sum_exp};
+use crate::exact::{Exact, dot};
 use crate::layer_case::{Case, NODES, Node, is_thorough, read};
 
 pub(crate) fn tests() -> Vec<Test> {
@@ -26,12 +26,6 @@ pub(crate) fn tests() -> Vec<Test> {
         norms_of_queries_and_keys_are_exact,
         the_residual_stream_adds_and_drops_inside_its_norms,
         rotary_positions_are_exact,
-        cross_entropy_is_exact,
-        the_output_layer_in_chunks_is_exact,
-        ignored_targets_have_no_loss_and_the_caller_divides,
-        the_first_of_the_largest_logits_is_the_guess,
-        an_ignored_row_is_never_a_hit,
-        tiny_probabilities_reach_the_gradient_in_f16,
         dropout_is_the_same_on_every_device_and_in_every_grouping,
         layers_work_under_burns_own_checkpointing,
     ]
@@ -42,17 +36,17 @@ pub(crate) fn shapes<T: Copy>(quick: usize, all: &[T], device: &Device) -> Vec<T
     all[..if is_thorough(device) { all.len() } else { quick }].to_vec()
 }
 
-fn index(at: usize, below: usize) -> usize {
+pub(crate) fn index(at: usize, below: usize) -> usize {
     (Key::new(at as u64).bits() % below as u64) as usize
 }
 
-fn indices(count: usize, below: usize, device: &Device) -> Tensor<1, Int> {
+pub(crate) fn indices(count: usize, below: usize, device: &Device) -> Tensor<1, Int> {
     let indices: Vec<_> = (0..count).map(|at| index(at, below) as i32).collect();
     Tensor::from_data(indices.as_slice(), device)
 }
 
 /// Each row of `input` times each row of `weight`.
-fn times_transposed(input: &[Exact], weight: &[Exact], width: usize) -> Vec<Exact> {
+pub(crate) fn times_transposed(input: &[Exact], weight: &[Exact], width: usize) -> Vec<Exact> {
     input.chunks(width).flat_map(|row| weight.chunks(width).map(move |it| dot(row, it))).collect()
 }
 
@@ -399,123 +393,6 @@ fn rotary_positions_are_exact(device: &Device) {
             },
         );
     }
-}
-
-fn mean_loss(logits: &[Exact], classes: usize, node: usize) -> Vec<Exact> {
-    let rows = logits.len() / classes;
-    let loss = |(row, logits): (usize, &[Exact])| {
-        log_sum_exp(logits) - logits[index(node * rows + row, classes)]
-    };
-    vec![logits.chunks(classes).enumerate().map(loss).sum::<Exact>() / rows as f64]
-}
-
-fn cross_entropy_is_exact(device: &Device) {
-    for [rows, classes] in shapes(1, &[[6, 10], [1, 2], [50, 65], [3, 5000]], device) {
-        Case { inputs: &[[rows, classes]], weights: &[] }.compare(
-            device,
-            |logits, _| {
-                let targets = indices(NODES * rows, classes, device);
-                layers::cross_entropy(logits[0].clone() * 64.0, targets, NODES).unsqueeze_dim(1)
-            },
-            |node| {
-                let logits: Vec<_> = node.inputs[0].iter().map(|&logit| logit * 64.0).collect();
-                mean_loss(&logits, classes, node.number)
-            },
-        );
-    }
-}
-
-fn the_output_layer_in_chunks_is_exact(device: &Device) {
-    let all = [[10, 6, 37, 3], [4, 3, 8, 100], [150, 16, 61, 70]];
-    for [rows, width, classes, chunk_rows] in shapes(1, &all, device) {
-        Case { inputs: &[[rows, width]], weights: &[&[classes, width]] }.compare(
-            device,
-            |input, weights| {
-                let targets = indices(NODES * rows, classes, device);
-                let held = chunk_rows * classes;
-                let predictions = layers::linear_cross_entropy_within(
-                    input[0].clone(),
-                    weights[0].clone(),
-                    targets,
-                    held,
-                );
-                // As a sum over rows, the gradients are not small beside the tolerance.
-                predictions.losses().unsqueeze_dim(1) * rows as f64
-            },
-            |node| {
-                let logits = times_transposed(node.inputs[0], node.weights[0], width);
-                vec![mean_loss(&logits, classes, node.number)[0] * rows as f64]
-            },
-        );
-    }
-}
-
-fn ignored_targets_have_no_loss_and_the_caller_divides(device: &Device) {
-    let width = 6;
-    let divisors = [0.5, 2.0, 3.0];
-    for [rows, classes] in shapes(1, &[[10, 37], [20, 5]], device) {
-        // The last node has no target at all.
-        let counts = |at: &usize| at % 3 != 1 && *at < (NODES - 1) * rows;
-        let target = |at| if counts(&at) { index(at, classes) as i32 } else { layers::IGNORED };
-        let targets: Vec<_> = (0..NODES * rows).map(target).collect();
-        Case { inputs: &[[rows, width]], weights: &[&[classes, width]] }.compare(
-            device,
-            |input, weights| {
-                let targets = Tensor::from_data(targets.as_slice(), device);
-                let predictions = layers::linear_cross_entropy_within(
-                    input[0].clone(),
-                    weights[0].clone(),
-                    targets,
-                    4 * classes,
-                );
-                predictions.losses_over(Tensor::from_floats(divisors, device)).unsqueeze_dim(1)
-            },
-            |node| {
-                let logits = times_transposed(node.inputs[0], node.weights[0], width);
-                let loss = |(at, logits): (usize, &[Exact])| {
-                    (log_sum_exp(logits) - logits[index(at, classes)]) * f64::from(counts(&at))
-                };
-                let losses = (node.number * rows..).zip(logits.chunks(classes)).map(loss);
-                vec![losses.sum::<Exact>() / divisors[node.number]]
-            },
-        );
-    }
-}
-
-fn an_ignored_row_is_never_a_hit(device: &Device) {
-    // A GPU reads an ignored target as the last class.
-    let weight = Tensor::<2>::from_floats([[0.0], [1.0]], device);
-    let targets = Tensor::from_ints([1, layers::IGNORED, 0], device);
-    let predictions =
-        layers::linear_cross_entropy(Tensor::ones([3, 1], device), weight.into(), targets);
-    assert_eq!(predictions.hits().try_into_vec_as::<i64>().unwrap(), [1]);
-    let log_sum = 1f64.exp().ln_1p();
-    assert_close("losses", &read(predictions.of_rows()), &[log_sum - 1.0, 0.0, log_sum], 1e-6);
-}
-
-fn the_first_of_the_largest_logits_is_the_guess(device: &Device) {
-    // All are negative, so a GPU's padding of zeros would win if it counted.
-    let weight = Tensor::<2>::from_floats([[-3.0], [-1.0], [-1.0], [-2.0], [-5.0]], device);
-    let targets = Tensor::from_ints([1, 2, 0, 1, 1, 1], device);
-    let predictions = layers::linear_cross_entropy(
-        Tensor::ones([6, 1], device),
-        Weight::shared(weight, 2),
-        targets,
-    );
-    assert_eq!(predictions.hits().try_into_vec_as::<i64>().unwrap(), [1, 3]);
-}
-
-fn tiny_probabilities_reach_the_gradient_in_f16(device: &Device) {
-    let precision = if Precision::F16.is_on(device) { Precision::F16 } else { Precision::F32 };
-    let weight = Tensor::<2>::from_floats([[0.0], [-18.0]], device).autodiff().require_grad();
-    let head = Weight::from(weight.clone()).at(precision);
-    let predictions = layers::linear_cross_entropy(
-        Tensor::ones([1, 1], device),
-        head,
-        Tensor::zeros([1], device),
-    );
-    let gradient = read(weight.grad(&predictions.losses().backward()).unwrap());
-    assert_close("e^-18", &gradient[1..], &[(-18f64).exp()], 1e-10);
 }
 
 fn dropout_is_the_same_on_every_device_and_in_every_grouping(device: &Device) {

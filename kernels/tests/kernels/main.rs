@@ -13,6 +13,7 @@ mod guard;
 mod images;
 mod layer_case;
 mod layers;
+mod losses;
 mod masks;
 mod optimizers;
 mod products;
@@ -32,6 +33,7 @@ fn main() -> std::process::ExitCode {
         guard::tests(),
         compression::tests(),
         layers::tests(),
+        losses::tests(),
         images::tests(),
         attention::tests(),
         experts::tests(),
