@@ -118,12 +118,13 @@ def of_fleet(sizes: list[int], nodes: int, steps: int) -> dict[str, Any]:
 
 def strategies(_: Path, _train: Train) -> Iterator[Job]:
     variants = [(f"`{kind}`", kind, {"strategy.kind": kind}) for kind in STRATEGIES.split()]
+    variants.append(("`muloco`, beside Muon in `f32`", "muloco-f32", {"strategy.kind": "muloco"}))
     for kind in COMPRESSIONS.split():
         variants.append((f"`ddp` in `{kind}`", kind, {"strategy.kind": "ddp", "strategy.compression.kind": kind}))
     for size, (sizes, nodes, steps) in FLEETS.items():
         for name, method, strategy in variants:
             # Its products outweigh the model's many times.
-            fleet = sizes, nodes, steps // 10 if method == "muloco" else steps
+            fleet = sizes, nodes, steps // 10 if method in torch_jobs.MUONS else steps
             work = partial(torch_jobs.train_perceptrons, *fleet, BATCH, method)
             peer_name = "PyTorch" if method in torch_jobs.EXCHANGES else "PyTorch, no exchange"
             yield Job(name, size, "train", of_fleet(*fleet) | strategy, peer_name, work)

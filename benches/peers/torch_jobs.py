@@ -126,7 +126,7 @@ EXCHANGES = {"power-sgd": power_sgd, "demo": demo, "top-k": top_k}
 
 
 class Muon(torch.optim.Optimizer):  # type: ignore[misc]
-    """In `f32`, as manynode's. PyTorch's own multiplies in `bf16`, which is very slow where a processor lacks that."""
+    """In `f32`, as manynode's. PyTorch's own multiplies in `bf16`, which wins only where a processor has that."""
 
     def step(self) -> None:
         for weight in self.param_groups[0]["params"]:
@@ -142,6 +142,9 @@ class Muon(torch.optim.Optimizer):  # type: ignore[misc]
             weight.data.sub_(x if wide is direction else x.T, alpha=0.02)
 
 
+MUONS = {"muloco": torch.optim.Muon, "muloco-f32": lambda weights: Muon(weights, {})}
+
+
 class Perceptrons:
     """Unless `method` is among the exchanges, its nodes exchange nothing, so no strategy in PyTorch is faster."""
 
@@ -153,9 +156,9 @@ class Perceptrons:
         def optimizers(replica: nn.Sequential) -> list[torch.optim.Optimizer]:
             if method == "demo":
                 return [torch.optim.SGD(replica.parameters(), fused=True)]
-            hidden = [layer.weight for layer in replica[:-1:2]] if method == "muloco" else []
+            hidden = [layer.weight for layer in replica[:-1:2]] if method in MUONS else []
             others = [tensor for tensor in replica.parameters() if all(tensor is not it for it in hidden)]
-            return [torch.optim.AdamW(others, fused=True), *([Muon(hidden, {})] if hidden else [])]
+            return [torch.optim.AdamW(others, fused=True), *([MUONS[method](hidden)] if hidden else [])]
 
         self.replicas = [build() for _ in range(nodes)]
         self.optimizers = [optimizers(replica) for replica in self.replicas]
